@@ -1,0 +1,1 @@
+"""The decode role: admits sequences, borrows their KV and streams tokens. Internal."""

@@ -1,0 +1,1 @@
+"""Moves blocks between pools."""

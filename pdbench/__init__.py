@@ -1,0 +1,1 @@
+"""The load generator and trace readers behind `pdctl bench`. Internal."""

@@ -1,0 +1,1 @@
+"""What routers and nodes share: wire types, the registry, settings and block hashes. Internal."""

@@ -1,0 +1,60 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pdcluster.errors import UserError
+
+_TEXT_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    revision: str  # the hub's commit; empty for a folder
+
+    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.folder / name
+        if not path.exists() and not required:
+            return {}
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise UserError(f"{path} must hold a JSON object")
+        return content
+
+    def tokenizer_hash(self) -> str:
+        """Identifies what token ids mean, whatever the file's spacing and key order."""
+        content = json.dumps(self.read_json("tokenizer.json"), sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def find_model(model: str, revision: str | None = None, *, weights: bool, progress: bool = False) -> ModelFiles:
+    """Returns the files of `model`, a folder or a hub name, and downloads those that are missing."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return ModelFiles(folder.resolve(), "")
+    if folder.exists() or model.startswith(("/", ".", "~")):
+        raise UserError(f"the model {model!r} is not a folder")
+
+    # The hub client takes a while to import, and a folder does not need it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    if not progress:
+        disable_progress_bars()
+    patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
+    try:
+        snapshot = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # The client lets through the errors of its HTTP library, which varies by version.
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"the model {model!r} is not a folder, and the hub did not provide it: {cause}") from error
+    return ModelFiles(snapshot, snapshot.name)

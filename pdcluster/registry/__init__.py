@@ -1,0 +1,1 @@
+"""The registry: etcd, or an embedded server that speaks the part of its API that we use."""

@@ -1,0 +1,1 @@
+"""The scheduler, blocks, models and backends. Internal."""

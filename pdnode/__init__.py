@@ -1,0 +1,1 @@
+"""The node process: hosts one engine and both roles, and registers itself. Internal."""

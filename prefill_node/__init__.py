@@ -1,0 +1,1 @@
+"""The prefill role: computes prompts and lends their KV. Internal."""

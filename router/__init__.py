@@ -1,0 +1,1 @@
+"""The HTTP API, text in and out, placement and stream recovery. Internal."""

@@ -1,0 +1,58 @@
+"""The seam between the HTTP API, which deals in text, and the cluster, which deals in token ids."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pdcluster.sampling import Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class OverloadedError(Exception):
+    """Every queue is full. Nothing was started."""
+
+    retry_after_s = 1
+
+
+class UnavailableError(Exception):
+    """No node came to serve the request in time."""
+
+
+class GenerationError(Exception):
+    """The request cannot be finished, on any node."""
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationRequest:
+    prompt: list[int]  # not empty, and every id is in the vocabulary
+    max_tokens: int  # at least 1, and fits the context together with the prompt
+    sampling: Sampling
+    stop_token_ids: tuple[int, ...] = ()
+
+
+class Generation(Protocol):
+    """One running sequence. Whoever starts it must close it."""
+
+    async def read(self) -> tuple[list[int], FinishReason | None]:
+        """Waits for at least one new token, and returns all new ones. Safe to cancel: no token is lost.
+
+        The last tokens come with the reason; after "stop" the very last is the stop token.
+        Raises `UnavailableError` or `GenerationError`.
+        """
+
+    def close(self) -> None:
+        """Stops the work if it is still going. May be called more than once."""
+
+
+class Cluster(Protocol):
+    def unready_reason(self) -> str | None:
+        """Why `/health` should fail, or None when requests can be served."""
+
+    def known_max_model_len(self) -> int | None:
+        """The longest sequence, prompt and answer together, that the nodes take; None before any has joined."""
+
+    async def max_model_len(self) -> int:
+        """The same, after waiting a bounded time for a node. Raises `UnavailableError` or `OverloadedError`."""
+
+    def start(self, requests: list[GenerationRequest]) -> list[Generation]:
+        """Starts all of the sequences, or raises `OverloadedError` and starts none."""
