@@ -1,0 +1,1 @@
+"""Servers and files that tests of every package share."""
