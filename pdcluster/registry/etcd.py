@@ -202,7 +202,7 @@ class _Server:
         self._logging_in = asyncio.Lock()
         self._closed = False
 
-    async def call(self, request: Any, timeout_s: float = ATTEMPT_TIMEOUT_S) -> Any:
+    async def call(self, request: Any, timeout_s: float) -> Any:
         try:
             async with asyncio.timeout(timeout_s):
                 token = await self._log_in()
@@ -219,7 +219,7 @@ class _Server:
 
     async def follow(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
         """Yields what is under `prefix`, now and after each change, until it raises `_Failure`."""
-        listing = await self.call(rpc.RangeRequest(**_key_range(prefix)))
+        listing = await self.call(rpc.RangeRequest(**_key_range(prefix)), ATTEMPT_TIMEOUT_S)
         view, revision = _values(listing), listing.header.revision
         create = rpc.WatchCreateRequest(**_key_range(prefix), start_revision=revision + 1)
         method: grpc.aio.UnaryStreamMultiCallable[Any, Any] = self._channel.unary_stream(
@@ -253,8 +253,8 @@ class _Server:
         try:
             while not (await asyncio.wait([read], timeout=WATCH_PROBE_INTERVAL_S))[0]:
                 # A quiet prefix and a frozen or cut-off server look alike. Only the first can answer a quorum read.
-                probe = await self.call(rpc.RangeRequest(key=_key_range(prefix)["key"], count_only=True))
-                if probe.header.revision < revision:
+                probe = rpc.RangeRequest(key=_key_range(prefix)["key"], count_only=True)
+                if (await self.call(probe, ATTEMPT_TIMEOUT_S)).header.revision < revision:
                     raise _Failure("the revision went backwards")
         finally:
             if not read.cancel() and not read.cancelled():

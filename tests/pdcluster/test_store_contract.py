@@ -22,15 +22,16 @@ def etcd(tmp_path_factory):
 
 
 @pytest.fixture(params=["etcd", "embedded"])
-def kind(request):
+def server(request):
+    """The real etcd, or None where the embedded registry is under test."""
     return request.getfixturevalue("etcd") if request.param == "etcd" else None
 
 
 @pytest.fixture
-async def connect(kind):
+async def connect(server):
     async with AsyncExitStack() as stack:
-        if kind:
-            endpoint, user = kind.endpoint, "root"
+        if server:
+            endpoint, user = server.endpoint, "root"
         else:
             endpoint, user = await stack.enter_async_context(embedded_registry(PASSWORD)), EMBEDDED_USER
 
