@@ -1,0 +1,116 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from pdcluster.errors import UserError
+from pdctl.bench import bench
+
+SMALL = ("--num-prompts", "3", "--input-len", "10", "--output-len", "4")
+
+
+@pytest.fixture
+def invoke(server):
+    app = typer.Typer()
+    app.command()(bench)
+    return lambda *flags: CliRunner().invoke(app, flags, env={"PDCTL_URL": server.url}, catch_exceptions=False)
+
+
+@pytest.fixture
+def trace(tmp_path):
+    def write(*rows):
+        path = tmp_path / "trace.jsonl"
+        fields = ("timestamp", "input_length", "output_length")
+        path.write_text("".join(json.dumps(dict(zip(fields, row, strict=True))) + "\n" for row in rows))
+        return str(path)
+
+    return write
+
+
+def test_a_table_is_the_default(invoke):
+    result = invoke(*SMALL)
+    assert result.exit_code == 0
+    assert "3 completed, 0 failed" in result.stdout
+    assert "Output    12 tokens" in result.stdout
+
+
+def test_json_is_alone_on_stdout_and_has_null_for_what_was_not_measured(invoke):
+    report = json.loads(invoke("--random-output-len", "1", "--request-rate", "inf", "--json").stdout)
+    assert (report["version"], report["model"], report["completed"], report["input_tokens"]) == (1, "first", 32, 8192)
+    assert report["ttft_ms"]["p99"] > 0
+    assert report["tpot_ms"] == dict.fromkeys(["mean", "p50", "p90", "p99", "max"])
+
+
+def test_prompts_repeat_only_when_the_seed_is_given(invoke, server):
+    seed = json.loads(invoke("--num-prompts", "1", "--json").stdout)["seed"]
+    invoke("--num-prompts", "1")
+    invoke("--num-prompts", "1", "--seed", str(seed))
+    first, fresh, repeated = (body["prompt"] for body in server.bodies)
+    assert first == repeated != fresh
+
+
+@pytest.mark.parametrize("flags", [["--text-prompts"], ["--endpoint", "/v1/chat/completions"]])
+def test_text_prompts_have_a_word_for_each_token(invoke, server, flags):
+    assert json.loads(invoke(*SMALL, *flags, "--json").stdout)["input_tokens"] == 30
+    body = server.bodies[0]
+    assert isinstance(body["prompt"] if flags == ["--text-prompts"] else body["messages"][0]["content"], str)
+
+
+def test_failures_are_listed_as_plain_text_and_set_the_exit_status(invoke, server):
+    server.faults = {4: "refuse"}
+    result = invoke(*SMALL)
+    assert result.exit_code == 1
+    assert "3  HTTP 503: [/bold] no [2Jroom" in result.stdout
+
+
+def test_overlong_requests_in_a_trace_are_announced_and_counted(invoke, trace):
+    path = trace((0, 10, 2), (1000, 5000, 2), (2000, 20, 2), (9000, 40, 2))
+    result = invoke("--trace", path, "--duration", "5", "--speed", "100", "--json")
+    report = json.loads(result.stdout)
+    assert "1 of them will count as failed" in result.stderr
+    assert (result.exit_code, report["completed"], report["failed"], report["input_tokens"]) == (1, 2, 1, 30)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--speed", "2"], "--speed needs --trace"),
+        (["--trace", "any", "--num-prompts", "5"], "--num-prompts cannot be used with --trace"),
+        (["--request-rate", "0"], "--request-rate must be above 0"),
+        (["--request-rate", "nan"], "--request-rate must be above 0"),
+        (["--input-len", "2000"], "every request is longer than the server's max_model_len of 2000"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused_before_any_request(invoke, server, flags, message):
+    with pytest.raises(UserError, match=message):
+        invoke(*flags)
+    assert server.bodies == []
+
+
+def test_ctrl_c_reports_what_finished(server, trace, pytestconfig):
+    server.faults = {3: "stall"}
+    # A test run in the background of a shell hands down an ignored SIGINT.
+    script = (
+        "import signal, typer; from pdctl.bench import bench;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); typer.run(bench)"
+    )
+    flags = ["--url", server.url, "--trace", trace((0, 5, 2), (0, 5, 3), (0, 5, 2)), "--max-concurrency", "1", "--json"]
+    command = [sys.executable, "-c", script, *flags]
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) as process:
+        try:
+            assert server.stalled.wait(60)
+            process.send_signal(signal.SIGINT)
+            report = json.loads(process.communicate(timeout=60)[0])
+        finally:
+            process.kill()
+    assert process.returncode == 130
+    assert (report["interrupted"], report["requests"], report["completed"], report["failed"]) == (True, 3, 1, 0)
+
+
+def test_importing_the_command_loads_nothing_heavy(pytestconfig):
+    script = "import sys, pdctl.bench; print(*{'aiohttp', 'numpy', 'pdbench'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath).split() == []
