@@ -1,0 +1,77 @@
+"""Reads a request's body and checks it against a schema. Whatever is wrong with it becomes a 4xx."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request
+
+from router.api.errors import ApiError, invalid
+from router.api.limits import MAX_BODY_BYTES
+from router.api.unsupported import refuse_unsupported
+
+Schema = TypeVar("Schema", bound=msgspec.Struct)
+
+_LOCATED = re.compile(r"(?P<problem>.*) - at `\$\.(?P<path>[^`]*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(?P<name>\w+)`")
+
+
+async def read_body(request: Request) -> bytearray:
+    body = bytearray()
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        _check_size(int(declared))
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return body
+
+
+def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
+    fields = _decode(body, schema)
+    refuse_unsupported(fields)
+    present = {name: fields[name] for name in schema.__struct_fields__ if fields.get(name) is not None}
+    try:
+        return msgspec.convert(present, schema)
+    except msgspec.ValidationError as error:
+        if located := _LOCATED.fullmatch(str(error)):
+            raise invalid(located["path"], located["problem"]) from None
+        if missing := _MISSING.fullmatch(str(error)):
+            raise invalid(missing["name"], "this field is required") from None
+        raise ApiError(400, str(error)) from None
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes", code="request_too_large")
+
+
+def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(body)
+    except RecursionError:
+        raise ApiError(400, "the request body is nested too deeply") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        if name := _field_outside_json(body, schema):
+            raise invalid(name, "holds NaN, a number out of range, or text that is not valid Unicode") from None
+        raise ApiError(400, f"the request body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the request body must be a JSON object")
+    return fields
+
+
+def _field_outside_json(body: bytearray, schema: type[msgspec.Struct]) -> str | None:
+    """The strict parser reports only a byte offset. Python's own takes such values, so it can tell whose they are."""
+    try:
+        fields = json.loads(body.decode(errors="surrogateescape"))
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields, dict):
+        return None
+    for name in schema.__struct_fields__:
+        try:
+            json.dumps(fields.get(name), allow_nan=False, ensure_ascii=False).encode()
+        except (ValueError, RecursionError):
+            return name
+    return None

@@ -1,0 +1,44 @@
+"""Ties the work for a request to its connection: when the client leaves, the work is cancelled."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+
+class ConnectedResponse(Response):
+    """A raw ASGI response that runs `respond`, to be returned once the request's body has been read.
+
+    An exception that `respond` raises before it sends headers reaches the app's handlers.
+    """
+
+    def __init__(self, respond: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            async with task_group() as group:
+                watch = group.create_task(_raise_on_disconnect(receive))
+                await self._respond(send)
+                watch.cancel()
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that raises its first failure unwrapped, since a response can report only one."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
+async def _raise_on_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect

@@ -1,0 +1,78 @@
+"""Gives every failure the status and JSON shape that OpenAI's clients expect."""
+
+from collections.abc import Mapping
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from router.generation import GenerationError, OverloadedError, UnavailableError
+
+# A message may quote the request, which can run to megabytes.
+_MAX_MESSAGE_CHARS = 2000
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> dict[str, object]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        message = self.message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
+    """A 400 that names the field in its message too, since many clients show nothing else."""
+    return ApiError(400, f"{param}: {problem}", param=param, code=code)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case OverloadedError():
+            headers = {"Retry-After": str(error.retry_after_s)}
+            return ApiError(429, str(error) or "every queue is full", code="overloaded", headers=headers)
+        case UnavailableError():
+            return ApiError(503, str(error) or "no node is ready", code="unavailable")
+        case GenerationError():
+            return ApiError(500, str(error) or "generation failed", code="generation_failed")
+        case HTTPException():
+            return ApiError(error.status_code, str(error.detail), headers=error.headers)
+        case RequestValidationError():
+            first = error.errors()[0]
+            return invalid(".".join(str(part) for part in first["loc"][1:]) or "body", first["msg"])
+        case ClientDisconnect():
+            return ApiError(400, "the connection closed before the request's end")
+    return ApiError(500, "internal error; the router's log has the cause")
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    cluster_errors = (OverloadedError, UnavailableError, GenerationError)
+    # Starlette raises an error again after the handler for `Exception`, so only unforeseen ones reach the log.
+    for kind in (ApiError, *cluster_errors, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _render)
+
+
+async def _render(request: Request, cause: Exception) -> Response:
+    error = as_api_error(cause)
+    if isinstance(cause, HTTPException):
+        error.message = f"{error.message}: {request.method} {request.scope['path']}"
+    return Response(msgspec.json.encode(error.body()), error.status, error.headers, "application/json")

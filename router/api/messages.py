@@ -1,0 +1,58 @@
+"""Brings OpenAI's chat messages into the form that chat templates are written for."""
+
+from typing import Any
+
+import msgspec
+
+from router.api.errors import invalid
+from router.api.schema import ContentPart, Message, ToolCall
+
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+
+
+def template_messages(messages: list[Message]) -> list[dict[str, Any]]:
+    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _turn(message: Message, path: str) -> dict[str, Any]:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise invalid(f"{path}.content", f"a {message.role} message needs content")
+    if isinstance(content, list):
+        content = "\n".join(_part_text(part, f"{path}.content[{index}]") for index, part in enumerate(content))
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": [_tool_call(call) for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+    }
+    # Templates test whether a key is present, so an empty one is left out.
+    return {"role": message.role, "content": content or "", **{key: value for key, value in optional.items() if value}}
+
+
+def _part_text(part: ContentPart | str, path: str) -> str:
+    if isinstance(part, str):
+        return part
+    if part.type not in _TEXT_PART_TYPES:
+        raise invalid(path, f"this model takes text only, and this part is of type {part.type!r}")
+    field, text = ("refusal", part.refusal) if part.type == "refusal" else ("text", part.text)
+    if text is None:
+        raise invalid(f"{path}.{field}", "this field is required")
+    return text
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    function = {
+        "name": call.function.name,
+        "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments,
+    }
+    return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}
+
+
+def _parsed(arguments: str) -> object:
+    """Templates expect an object. A model may have written broken JSON, which must not end the conversation."""
+    try:
+        return msgspec.json.decode(arguments)
+    except (msgspec.DecodeError, RecursionError):
+        return arguments

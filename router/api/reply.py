@@ -1,0 +1,53 @@
+"""Reads a request's choices to their end and sends them to the client, at once or as a stream."""
+
+import logging
+
+import msgspec
+from starlette.types import Send
+
+from router.api.choice import Choice
+from router.api.connection import task_group
+from router.api.errors import as_api_error
+from router.api.shapes import Shape
+from router.api.sse import EventStream
+from router.generation import GenerationError, OverloadedError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+
+async def send_whole(send: Send, shape: Shape, choices: list[Choice]) -> None:
+    async with task_group() as group:
+        outputs = [group.create_task(choice.read_all()) for choice in choices]
+    body = msgspec.json.encode(shape.whole(choices, [output.result() for output in outputs]))
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def send_stream(send: Send, shape: Shape, choices: list[Choice]) -> None:
+    events = EventStream(send)
+    await events.open()
+    try:
+        async with task_group() as group:
+            keep_alive = group.create_task(events.keep_alive())
+            for relay in [group.create_task(_relay(choice, shape, events)) for choice in choices]:
+                await relay
+            keep_alive.cancel()
+    except Exception as error:  # The status has gone out, so an event is the only way left to tell the client.
+        if not isinstance(error, GenerationError | OverloadedError | UnavailableError):
+            logger.exception("a stream failed")
+        for choice in choices:
+            choice.generation.close()  # before the write, which a slow client can hold up
+        await events.write(as_api_error(error).body())
+    else:
+        if shape.ends_with_usage:
+            await events.write(shape.usage_chunk(choices))
+    await events.close()
+
+
+async def _relay(choice: Choice, shape: Shape, events: EventStream) -> None:
+    first = True
+    while not choice.finished:
+        # Nothing is read while the write waits, so a slow client's tokens stay in the cluster's bounded buffer.
+        await events.write(shape.chunk(choice, await choice.read(), first=first))
+        first = False

@@ -1,0 +1,41 @@
+"""Writes server-sent events straight to ASGI."""
+
+import asyncio
+
+import msgspec
+from starlette.types import Send
+
+# A quiet stream gets a comment after one to two of these; proxies commonly close a line after 30 or 60 s.
+KEEP_ALIVE_S = 5.0
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+]
+_encode = msgspec.json.Encoder().encode
+
+
+class EventStream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._quiet = True
+
+    async def open(self) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
+
+    async def write(self, event: object) -> None:
+        """Waits while the client's buffer is full."""
+        self._quiet = False
+        await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
+
+    async def keep_alive(self) -> None:
+        """Runs until cancelled. It looks at a flag now and then, so an event costs no timer."""
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._quiet:
+                await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            self._quiet = True
+
+    async def close(self) -> None:
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n", "more_body": False})

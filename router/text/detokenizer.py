@@ -1,0 +1,84 @@
+"""Turns a sequence's tokens into text one at a time, at a bounded cost for each, and never splits a character."""
+
+from tokenizers.decoders import DecodeStream
+
+from router.text.model import ServedModel
+
+_REPLACEMENT = "\ufffd"
+# `DecodeStream` decodes all held tokens again at each step, so a long run of invalid bytes takes quadratic time.
+_MAX_HELD_TOKENS = 16
+# An unfinished character has at most three bytes, and a token at least one.
+_UNFINISHED_TOKENS = 3
+_CONTEXT_SEARCH_TOKENS = 8
+
+
+class Detokenizer:
+    _stream: DecodeStream
+    # The stream cannot be asked what it holds, so these mirror it.
+    _context: list[int]  # tokens already shown, which decide how the next ones are spaced
+    _held: list[int]
+    _shown_chars: int  # how much of the held tokens' text has gone out
+
+    def __init__(self, model: ServedModel, prompt: list[int], *, skip_special_tokens: bool) -> None:
+        self._tokenizer = model.tokenizer
+        self._textless = model.textless_token_ids
+        self._skipped = model.special_token_ids if skip_special_tokens else frozenset()
+        self._restart(self._context_from(prompt), held=[])
+
+    def step(self, token: int) -> str:
+        """Returns the text that `token` completes, which may be none."""
+        if token in self._textless or token in self._skipped:
+            return ""
+        self._held.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer, token)
+        except Exception:
+            # With byte fallback, one invalid byte spoils the whole run of byte tokens, even those already shown.
+            # The stream then raises a bare `Exception` and stays broken.
+            return self.flush()
+        if text is None:
+            return self._release_settled() if len(self._held) >= _MAX_HELD_TOKENS else ""
+        text = text[self._shown_chars :]
+        self._context, self._held, self._shown_chars = self._held, [], 0
+        return text
+
+    def flush(self) -> str:
+        """Returns the text of all held tokens, with U+FFFD for bytes that make no character."""
+        if not self._held:
+            return ""
+        text = self._held_text()
+        self._restart(self._context_from(self._held), held=[])
+        return text
+
+    def _release_settled(self) -> str:
+        """Gives up all held text but its last character, the only one that later bytes can still complete."""
+        tail = self._held[-_UNFINISHED_TOKENS:]
+        tail_text = self._decode(tail)
+        if not tail_text.endswith(_REPLACEMENT):
+            return self.flush()
+        text = self._held_text()
+        self._restart([], held=tail, shown_chars=len(tail_text) - 1)
+        return text[:-1]
+
+    def _restart(self, context: list[int], *, held: list[int], shown_chars: int = 0) -> None:
+        self._context = context
+        self._held = held
+        self._shown_chars = shown_chars
+        self._stream = DecodeStream(context + held, skip_special_tokens=False)
+
+    def _held_text(self) -> str:
+        before, text = self._decode(self._context), self._decode(self._context + self._held)
+        text = text[len(before) :] if text.startswith(before) else self._decode(self._held)
+        return text[self._shown_chars :]
+
+    def _context_from(self, tokens: list[int]) -> list[int]:
+        """SentencePiece drops the space before a text's first word, so decoding starts behind a token of whole text."""
+        for token in reversed(tokens[-_CONTEXT_SEARCH_TOKENS:]):
+            text = self._decode([token])
+            if text and not text.endswith(_REPLACEMENT):
+                return [token]
+        return []
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return text

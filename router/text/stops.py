@@ -1,0 +1,32 @@
+"""Finds stop strings in text that arrives in pieces, and holds back what may turn out to begin one."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._first_chars = {stop[0] for stop in self._stops}
+        self._held = ""
+        self.found = False
+
+    def feed(self, piece: str) -> str:
+        """Returns the text that can be shown. Once `found` is set, the text has ended."""
+        if not self._stops:
+            return piece
+        text = self._held + piece
+        # The stop that ends first wins, so the result does not depend on where the pieces were cut.
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.found, self._held = True, ""
+            return text[: min(matches)[1]]
+        for start, char in enumerate(text):
+            if char in self._first_chars and any(stop.startswith(text[start:]) for stop in self._stops):
+                self._held = text[start:]
+                return text[:start]
+        self._held = ""
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
