@@ -9,7 +9,6 @@ _REPLACEMENT = "\ufffd"
 _MAX_HELD_TOKENS = 16
 # An unfinished character has at most three bytes, and a token at least one.
 _UNFINISHED_TOKENS = 3
-_CONTEXT_SEARCH_TOKENS = 8
 
 
 class Detokenizer:
@@ -23,7 +22,11 @@ class Detokenizer:
         self._tokenizer = model.tokenizer
         self._textless = model.textless_token_ids
         self._skipped = model.special_token_ids if skip_special_tokens else frozenset()
-        self._restart(self._context_from(prompt), held=[])
+        # SentencePiece drops the space before a text's first word, so decoding starts behind another token.
+        # The prompt's own last one may be special or a part of a character, so a plain one stands in for it.
+        self._stand_in = [] if model.plain_token_id is None else [model.plain_token_id]
+        prompt_has_text = not model.special_token_ids.issuperset(prompt)
+        self._restart(self._stand_in if prompt_has_text else [], held=[])
 
     def step(self, token: int) -> str:
         """Returns the text that `token` completes, which may be none."""
@@ -47,7 +50,7 @@ class Detokenizer:
         if not self._held:
             return ""
         text = self._held_text()
-        self._restart(self._context_from(self._held), held=[])
+        self._restart(self._stand_in, held=[])
         return text
 
     def _release_settled(self) -> str:
@@ -70,14 +73,6 @@ class Detokenizer:
         before, text = self._decode(self._context), self._decode(self._context + self._held)
         text = text[len(before) :] if text.startswith(before) else self._decode(self._held)
         return text[self._shown_chars :]
-
-    def _context_from(self, tokens: list[int]) -> list[int]:
-        """SentencePiece drops the space before a text's first word, so decoding starts behind a token of whole text."""
-        for token in reversed(tokens[-_CONTEXT_SEARCH_TOKENS:]):
-            text = self._decode([token])
-            if text and not text.endswith(_REPLACEMENT):
-                return [token]
-        return []
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)

@@ -20,6 +20,7 @@ class ServedModel:
     chat_template: ChatTemplate | None
     special_token_ids: frozenset[int]
     textless_token_ids: frozenset[int]  # never shown: EOS, and embedding rows that the tokenizer has no token for
+    plain_token_id: int | None  # any token that is only letters or digits
 
     @classmethod
     def load(cls, files: ModelFiles, name: str) -> Self:
@@ -47,6 +48,7 @@ class ServedModel:
             chat_template=ChatTemplate(source, special_tokens) if source else None,
             special_token_ids=frozenset(token for token, added in added_tokens.items() if added.special),
             textless_token_ids=eos_token_ids | {i for i in range(vocab_size) if tokenizer.id_to_token(i) is None},
+            plain_token_id=next((i for i in range(vocab_size) if tokenizer.decode([i]).isalnum()), None),
         )
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:

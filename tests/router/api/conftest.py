@@ -1,0 +1,49 @@
+"""A server for each test, with the official client and a plain one."""
+
+import aiohttp
+import openai
+import pytest
+
+from router.api.app import create_app
+from tests.router.api.scripted import ScriptedCluster, serving
+from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return load_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def cluster():
+    cluster = ScriptedCluster([[b"Hel", b"lo", [EOS]]])
+    yield cluster
+    assert all(generation.closed.is_set() for generation in cluster.generations)
+
+
+@pytest.fixture
+def get_model(tiny_model):
+    async def get_model():
+        return tiny_model
+
+    return get_model
+
+
+@pytest.fixture
+async def url(cluster, get_model):
+    async with serving(create_app(cluster, get_model, api_key=None)) as url:
+        yield url
+
+
+@pytest.fixture
+async def client(url):
+    # With no certificates to load, a client is made in a fraction of the time.
+    plain = openai.DefaultAsyncHttpxClient(verify=False, trust_env=False)
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=plain) as client:
+        yield client
+
+
+@pytest.fixture
+async def http(url):
+    async with aiohttp.ClientSession(url) as session:
+        yield session

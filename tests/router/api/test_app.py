@@ -1,0 +1,75 @@
+"""The model list, health, keys, and routes that others add to the app."""
+
+import aiohttp
+import openai
+import pytest
+from fastapi import APIRouter, Depends
+
+from pdcluster.errors import UserError
+from router.api.app import create_app
+from router.api.auth import require_bearer
+from router.api.errors import ApiError
+from router.generation import UnavailableError
+from tests.router.api.scripted import MAX_MODEL_LEN, serving
+
+V1_ROUTES = [("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/v1/chat/completions")]
+BODY = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+async def test_the_model_is_listed_with_its_context_length(client, cluster):
+    assert [(model.id, model.max_model_len) async for model in client.models.list()] == [("acme/tiny", MAX_MODEL_LEN)]
+    cluster.has_node = False
+    assert (await client.models.retrieve("acme/tiny")).max_model_len is None
+    with pytest.raises(openai.NotFoundError, match="acme/tiny"):
+        await client.models.retrieve("other")
+
+
+async def test_health_fails_with_the_reason(http, cluster):
+    assert (await http.get("/health")).status == 200
+    cluster.reason = "no node is ready"
+    response = await http.get("/health")
+    assert (response.status, (await response.json())["error"]["message"]) == (503, "no node is ready")
+
+
+async def test_a_model_that_is_not_known_in_time_is_a_503(cluster):
+    async def get_model():
+        raise UnavailableError("no node has joined")
+
+    async with serving(create_app(cluster, get_model, api_key=None)) as url, aiohttp.ClientSession(url) as http:
+        for method, route in V1_ROUTES:
+            assert (await http.request(method, route, json=BODY)).status == 503
+
+
+async def test_the_key_guards_v1_but_not_health(cluster, get_model):
+    async with serving(create_app(cluster, get_model, api_key="sésame")) as url, aiohttp.ClientSession(url) as http:
+        assert (await http.get("/health")).status == 200
+        for method, route in [*V1_ROUTES, ("GET", "/v1/models/acme/tiny")]:
+            for header in (None, "Bearer", "Bearer sésam", "Basic sésame", "sésame"):
+                headers = {"Authorization": header} if header else {}
+                response = await http.request(method, route, json=BODY, headers=headers)
+                assert (response.status, (await response.json())["error"]["code"]) == (401, "invalid_api_key")
+            response = await http.request(method, route, json=BODY, headers={"Authorization": "bearer sésame"})
+            assert response.status == 200
+
+
+def test_an_empty_key_is_refused_rather_than_matching_no_key():
+    with pytest.raises(UserError, match="empty"):
+        require_bearer("")
+
+
+async def test_added_routes_get_the_same_error_shape(cluster, get_model):
+    admin = APIRouter(dependencies=[Depends(require_bearer("token"))])
+
+    @admin.get("/admin")
+    async def refuse(count: int):
+        raise ApiError(409, "busy", code="busy", headers={"Retry-After": "2"})
+
+    app = create_app(cluster, get_model, api_key=None)
+    app.include_router(admin)
+    headers = {"Authorization": "Bearer token"}
+    async with serving(app) as url, aiohttp.ClientSession(url) as http:
+        assert (await http.get("/admin?count=1")).status == 401
+        busy = await http.get("/admin?count=1", headers=headers)
+        assert (busy.status, busy.headers["Retry-After"], (await busy.json())["error"]["code"]) == (409, "2", "busy")
+        wrong = await http.get("/admin?count=many", headers=headers)
+        assert (wrong.status, (await wrong.json())["error"]["param"]) == (400, "count")

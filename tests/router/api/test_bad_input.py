@@ -1,0 +1,174 @@
+"""Bad input gets an OpenAI-shaped 4xx that names the field, before any header, and starts nothing."""
+
+import io
+import json
+import re
+
+import pytest
+
+from router.api import limits
+from tests.router.api.scripted import MAX_MODEL_LEN
+from tests.router.text.tiny_tokenizers import VOCAB_SIZE
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+VALID = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+@pytest.fixture
+def refused(http, cluster):
+    async def refused(route, body, status=400):
+        if isinstance(body, dict):
+            body = json.dumps({**VALID, "stream": True, **body}).encode()
+        response = await http.post(route, data=io.BytesIO(body) if isinstance(body, bytes) else body)
+        assert response.status == status
+        error = (await response.json())["error"]
+        assert error.keys() == {"message", "type", "param", "code"}
+        assert error["type"] == "invalid_request_error"
+        assert not cluster.generations
+        return error
+
+    return refused
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+BAD_VALUES = {
+    "prompt": [
+        *(None, "", [], [[]], [""], ["a", ""], 3, {}, [True], [[False]], [1.5], [1, "a"], [[1], 2], [[[1]]], [None]),
+        *([-1], [VOCAB_SIZE], [[1], [VOCAB_SIZE]], [2**80], "\ud800", ["a"] * (limits.MAX_PROMPTS + 1)),
+    ],
+    "temperature": [-1, "1", True, float("nan"), float("inf"), 1e30, 10**400],
+    "top_p": [-0.1, 1.1, float("nan")],
+    "top_k": [-2, 1.5, 2**31, 10**30],
+    "seed": [2**63, -(2**63) - 1, "1", 1.5],
+    "max_tokens": [0, -1, True, 10**30],
+    "max_completion_tokens": [0],
+    "stop": [3, [3], ["\udc00"], "a" * (limits.MAX_STOP_STRING_CHARS + 1), ["a"] * (limits.MAX_STOP_STRINGS + 1)],
+    "stop_token_ids": [[-1], [VOCAB_SIZE], [True], 1, [1] * (limits.MAX_STOP_TOKEN_IDS + 1)],
+    "stream": ["yes", 1],
+    "stream_options": [[], {"include_usage": "yes"}],
+    "model": [3],
+    "messages": [
+        *(None, [], "Hi", ["Hi"], [{}], [{"role": "wizard", "content": "a"}], user(None), user(3), user("\ud800")),
+        *(user([{"type": "text"}]), user([3]), user("a") * (limits.MAX_MESSAGES + 1)),
+        [{"role": "assistant", "tool_calls": [{}]}],
+    ],
+    "chat_template_kwargs": [[], {"extra": float("nan")}],
+}
+
+
+@pytest.mark.parametrize("field", BAD_VALUES)
+async def test_a_bad_value_is_refused_by_name(refused, field):
+    for value in BAD_VALUES[field]:
+        error = await refused(CHAT if field in ("messages", "chat_template_kwargs") else COMPLETIONS, {field: value})
+        assert error["param"].startswith(field), value
+        assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": ', "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"prompt": "\xff"}', "prompt"),
+        (b'{"prompt": "a", "top_p": 1e999}', "top_p"),
+        (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", "seed|not valid JSON"),
+        (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+    ],
+    ids=range(7),
+)
+async def test_a_body_that_does_not_parse_is_refused_with_the_cause(refused, body, cause):
+    assert re.search(cause, (await refused(COMPLETIONS, body))["message"])
+
+
+async def test_a_huge_body_is_refused_with_or_without_a_declared_length(refused):
+    body = b" " * (limits.MAX_BODY_BYTES + 1)
+
+    async def chunked():
+        yield body
+
+    for data in (body, chunked()):
+        assert str(limits.MAX_BODY_BYTES) in (await refused(COMPLETIONS, data, 413))["message"]
+
+
+async def test_an_image_is_refused_because_the_model_takes_text_only(refused):
+    error = await refused(CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])})
+    assert error["param"] == "messages[0].content[0]"
+    assert "text only" in error["message"]
+
+
+async def test_a_templates_refusal_reaches_the_client(refused):
+    assert "roles must alternate" in (await refused(CHAT, {"messages": user("refuse")}))["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param", "count"),
+    [
+        (COMPLETIONS, {"prompt": [1] * MAX_MODEL_LEN}, "prompt", MAX_MODEL_LEN),
+        (COMPLETIONS, {"prompt": [[1], [1] * 600]}, "prompt", 600),
+        (COMPLETIONS, {"prompt": [1] * 500, "max_tokens": 13}, "max_tokens", 513),
+        (CHAT, {"messages": user("a" * 2000)}, "messages", 2018),
+    ],
+)
+async def test_too_long_a_request_is_told_both_counts(refused, route, fields, param, count):
+    error = await refused(route, fields)
+    assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+    assert f"maximum context length is {MAX_MODEL_LEN} tokens" in error["message"]
+    assert f" {count} tokens" in error["message"]
+
+
+async def test_a_feature_that_we_lack_is_refused_by_name(refused):
+    features = [
+        *(("n", 2), ("n", 0), ("best_of", 2), ("logprobs", True), ("logprobs", 0), ("echo", True), ("suffix", "a")),
+        *(("tools", [{"type": "function"}]), ("tool_choice", "required"), ("response_format", {"type": "json_object"})),
+        *(("guided_regex", "a"), ("presence_penalty", 0.5), ("repetition_penalty", 1.1), ("logit_bias", {"1": 1})),
+        *(("min_p", 0.1), ("min_tokens", 1), ("bad_words", ["a"]), ("cache_salt", "a")),
+    ]
+    for name, value in features:
+        for route in (COMPLETIONS, CHAT):
+            error = await refused(route, {name: value})
+            assert (error["param"], error["code"]) == (name, "unsupported_parameter")
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+async def test_neutral_values_and_unknown_fields_are_accepted(http, route):
+    neutral = {
+        "n": 1,
+        "best_of": 1,
+        "logprobs": False,
+        "top_logprobs": 0,
+        "echo": False,
+        "suffix": None,
+        "tools": [],
+        "tool_choice": "none",
+        "response_format": {"type": "text"},
+        "logit_bias": {},
+        "frequency_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "min_p": 0,
+        "stop": None,
+        "stream_options": None,
+        "user": "u",
+        "novel": [1],
+    }
+    response = await http.post(route, json={**VALID, **neutral})
+    assert (await response.json())["usage"]["completion_tokens"] == 6
+
+
+async def test_another_models_name_gets_a_404_that_lists_ours(refused):
+    error = await refused(CHAT, {"model": "other"}, 404)
+    assert error["code"] == "model_not_found"
+    assert "acme/tiny" in error["message"]
+
+
+@pytest.mark.parametrize("fields", [{}, {"model": None}, {"model": "default"}, {"model": "null"}])
+async def test_a_placeholder_name_means_the_served_model(http, fields):
+    assert (await (await http.post(CHAT, json={**VALID, **fields})).json())["model"] == "acme/tiny"
+
+
+@pytest.mark.parametrize(("route", "status"), [("/v1/embeddings", 404), ("/v1/models", 405)])
+async def test_a_wrong_route_or_method_is_named(refused, route, status):
+    assert f"POST {route}" in (await refused(route, {}, status))["message"]

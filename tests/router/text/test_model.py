@@ -1,0 +1,100 @@
+"""Loading a model's text files."""
+
+import pytest
+
+from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles, find_model
+from router.text.model import ServedModel
+from tests.router.text.tiny_tokenizers import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, load_tiny_model
+
+
+def test_the_vocabulary_is_the_engines_and_the_hash_is_the_files(tmp_path):
+    model = load_tiny_model(tmp_path)
+    assert model.vocab_size == VOCAB_SIZE > model.tokenizer.get_vocab_size()
+    assert model.tokenizer_hash == ModelFiles(tmp_path, "").tokenizer_hash()
+
+
+def test_eos_ids_come_from_both_configs_and_the_tokenizer(tmp_path):
+    files = {
+        "config.json": {"vocab_size": VOCAB_SIZE, "eos_token_id": 1},
+        "generation_config.json": {"eos_token_id": [2, 3, VOCAB_SIZE]},
+        "tokenizer_config.json": {"eos_token": {"content": "</s>"}},
+    }
+    assert load_tiny_model(tmp_path, files=files).eos_token_ids == {1, 2, 3, EOS}
+
+
+def test_stored_truncation_and_padding_are_ignored(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=3)
+    model = load_tiny_model(tmp_path, tokenizer)
+    assert model.encode(["a", "abcdef"], add_special_tokens=True) == [[BOS, *b"a"], [BOS, *b"abcdef"]]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"tokenizer.json": None}, "tokenizer.json is missing"),
+        ({"tokenizer.json": "{"}, "cannot load the tokenizer"),
+        ({"tokenizer.json": {"model": 3}}, "cannot load the tokenizer"),
+        ({"config.json": {}}, "vocab_size"),
+        ({"chat_template.jinja": "{% for %}"}, "does not compile"),
+        ({"chat_template.jinja": "{{ x | no_such_filter }}"}, "no_such_filter"),
+        ({"chat_template.jinja": "{% break %}"}, "does not compile"),
+        ({"tokenizer_config.json": {"chat_template": 3}}, "chat_template"),
+    ],
+)
+def test_a_bad_file_is_reported_with_its_cause(tmp_path, files, cause):
+    with pytest.raises(UserError, match=cause):
+        load_tiny_model(tmp_path, files=files)
+
+
+NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
+
+
+@pytest.mark.parametrize(
+    ("files", "rendered"),
+    [
+        ({"tokenizer_config.json": {"chat_template": "string"}}, "string"),
+        ({"tokenizer_config.json": {"chat_template": NAMED}}, "named"),
+        ({"chat_template.json": {"chat_template": "json"}}, "json"),
+        ({"chat_template.json": {"chat_template": "json"}, "chat_template.jinja": "jinja"}, "jinja"),
+        ({"special_tokens_map.json": {"cls_token": "<c>"}, "chat_template.jinja": "{{ cls_token }}"}, "<c>"),
+    ],
+)
+def test_the_template_is_found_wherever_models_keep_it(tmp_path, files, rendered):
+    assert load_tiny_model(tmp_path, files=files).chat_template.render([], add_generation_prompt=True) == rendered
+
+
+def test_smollm2_gives_the_ids_that_transformers_gives():
+    model = ServedModel.load(find_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), "smol")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Héllo 🌍"}]
+    text = model.chat_template.render(messages, add_generation_prompt=True)
+    # From `apply_chat_template` of transformers 5.27.
+    expected = [
+        1,
+        9690,
+        198,
+        6077,
+        5453,
+        30,
+        2,
+        198,
+        1,
+        4093,
+        198,
+        56,
+        2756,
+        31394,
+        15107,
+        230,
+        231,
+        2,
+        198,
+        1,
+        520,
+        9531,
+        198,
+    ]
+    assert model.encode([text], add_special_tokens=False) == [expected]
+    assert (model.vocab_size, model.eos_token_ids) == (49152, {2})
