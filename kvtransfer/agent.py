@@ -1,0 +1,175 @@
+"""The Agent: lends one pool's blocks to peers, and reads theirs into it."""
+
+import operator
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from typing import Self, TypeVar
+
+from kvtransfer import handshake
+from kvtransfer.card import Card, unix_address
+from kvtransfer.channel import STALL_S, Channel
+from kvtransfer.errors import TransferError, explain
+from kvtransfer.listener import Listener
+from kvtransfer.loans import Loans
+from kvtransfer.peer import Peer
+from kvtransfer.pool import PROBE_BLOCKS, Pool, check_blocks, check_shape
+from kvtransfer.probe import Probe, probe_block
+from kvtransfer.route import Route, Transfer
+from kvtransfer.transports import start_transports
+from kvtransfer.transports.base import Lending, Link
+
+T = TypeVar("T")
+
+
+class Agent:
+    """Safe to call from any thread. Only making and closing one can block."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        *,
+        token: str,
+        host: str = "127.0.0.1",
+        advertise_host: str | None = None,
+        protocols: Sequence[str] | None = None,
+    ) -> None:
+        check_shape(pool.num_blocks, pool.block_bytes)
+        if pool.num_blocks <= PROBE_BLOCKS:
+            raise ValueError(f"the pool needs more blocks than the {PROBE_BLOCKS} that its agent keeps for probes")
+        if not token:
+            raise ValueError("the token must not be empty")
+        self._pool = pool
+        self._token = token
+        self._probe = Probe(pool)
+        self._loans = Loans(probe_block(pool.num_blocks))
+        self._lock = threading.Lock()
+        self._peers: dict[bytes, tuple[Card, Peer]] = {}
+        self._running: set[Peer] = set()  # with those that have retired but still hold a link
+        self._closed = False
+        with ExitStack() as resources:
+            self._transports, self._lacking = start_transports(Lending(pool, self._loans, host), protocols, resources)
+            agent_id, port, sockets = secrets.token_hex(16), 0, []
+            if any(transport.local for transport in self._transports.values()):
+                sockets.append(resources.enter_context(_listen_unix(agent_id)))
+            if not all(transport.local for transport in self._transports.values()):
+                sockets.append(resources.enter_context(_listen_tcp(host)))
+                port = sockets[-1].getsockname()[1]
+            advertised = advertise_host or (socket.gethostname() if host in ("", "0.0.0.0", "::") else host)
+            card = Card(agent_id, advertised, port, int(pool.num_blocks), int(pool.block_bytes), list(self._transports))
+            self.card = card.encode()
+            resources.callback(Listener(sockets, partial(handshake.admit, card=card, token=token), self._lend).close)
+            self._resources = resources.pop_all()
+
+    def grant(self, key: bytes, blocks: Sequence[int]) -> None:
+        """Adds blocks to the loan `key`."""
+        check_blocks(blocks, self._pool.num_blocks - PROBE_BLOCKS)
+        self._loans.grant(key, blocks)
+
+    def revoke(self, key: bytes) -> None:
+        self._loans.revoke(key)
+
+    def connect(self, card: bytes) -> Future[str]:
+        """Chooses and proves the path to a lender, ahead of the first read, and gives its name."""
+        return self._submit(card, lambda _, route: route.connect())
+
+    def read(self, card: bytes, key: bytes, source: Sequence[int], target: Sequence[int]) -> Future[Transfer]:
+        """Copies the lender's `source` blocks to this pool's `target` blocks.
+
+        Once the future is done, with a result or an error, nothing writes the target blocks any more.
+        """
+        return self._submit(card, partial(self._read, key, list(source), list(target)))
+
+    def close(self) -> None:
+        """Fails the reads that wait, and returns once nothing here touches the pool."""
+        with self._lock:
+            self._closed = True
+            peers = list(self._running)
+        for peer in peers:
+            peer.retire()
+        for peer in peers:
+            peer.join()
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, card: bytes, job: Callable[[Card, Route], T]) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            with self._lock:
+                if self._closed:
+                    raise TransferError("the agent is closed")
+                lender, peer = self._peers.get(card) or self._add_peer(card)
+                while not peer.submit(future, partial(job, lender)):
+                    lender, peer = self._add_peer(card)
+        except (TransferError, OSError) as error:
+            future.set_exception(TransferError(explain(error)))
+        return future
+
+    def _add_peer(self, card: bytes) -> tuple[Card, Peer]:
+        lender = Card.decode(card)
+        if lender.block_bytes != self._pool.block_bytes:
+            raise TransferError(f"block_bytes differ: {self._pool.block_bytes} here, {lender.block_bytes} at {lender}")
+        paths = {
+            path: lack or (None if path in lender.paths else "the lender does not offer it")
+            for path, lack in self._lacking.items()
+        }
+        make_route = partial(Route, str(lender), paths, partial(self._open_link, lender))
+        peer = Peer(make_route, partial(self._forget_peer, card))
+        self._running.add(peer)
+        self._peers[card] = lender, peer
+        return lender, peer
+
+    def _forget_peer(self, card: bytes, peer: Peer) -> None:
+        with self._lock:
+            self._running.remove(peer)
+            if card in self._peers and self._peers[card][1] is peer:
+                del self._peers[card]
+
+    def _read(self, key: bytes, source: list[int], target: list[int], lender: Card, route: Route) -> Transfer:
+        source, target = list(map(operator.index, source)), list(map(operator.index, target))
+        if len(source) != len(target):
+            raise TransferError(f"{len(source)} source blocks do not pair with {len(target)} target blocks")
+        if len(set(target)) != len(target):
+            raise TransferError("a target block is named twice")
+        check_blocks(source, lender.num_blocks - PROBE_BLOCKS, "source block")
+        check_blocks(target, self._pool.num_blocks - PROBE_BLOCKS, "target block")
+        return route.read(key, source, target, len(source) * self._pool.block_bytes)
+
+    def _open_link(self, lender: Card, path: str, patience_s: float) -> Link:
+        transport = self._transports[path]
+        with ExitStack() as undo:
+            channel = handshake.dial(lender, self._token, local=transport.local, patience_s=patience_s)
+            undo.callback(channel.close)
+            channel.patience_s = STALL_S
+            channel.send({"path": path})
+            probe_digest = channel.receive()["probe"]
+            link = transport.open(channel, lender)
+            undo.callback(link.close)
+            self._probe.prove(link, lender.num_blocks, probe_digest)
+            undo.pop_all()
+        return link
+
+    def _lend(self, channel: Channel) -> None:
+        transport = self._transports[channel.receive()["path"]]
+        channel.send({"probe": self._probe.digest})
+        transport.serve(channel)
+
+
+def _listen_unix(agent_id: str) -> socket.socket:
+    return socket.create_server(unix_address(agent_id), family=socket.AF_UNIX)
+
+
+def _listen_tcp(host: str) -> socket.socket:
+    try:
+        return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise TransferError(f"cannot listen on {host}: {error}") from error

@@ -1,0 +1,132 @@
+"""Pools: equal blocks of opaque bytes, and the kind that lives in shareable host memory."""
+
+import fcntl
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+PROBE_BLOCKS = 2
+"""The last this-many blocks of a pool belong to its Agent, which proves paths with them."""
+
+Rows = NDArray[np.uint8]  # [rows, block_bytes]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a pool's blocks lie, for transports that reach them without `read` and `write`."""
+
+    address: int
+    gpu: int | None  # None for host memory
+
+
+class Pool(ABC):
+    """Block i is the run of `block_bytes` at `i * block_bytes`. With only `read` and `write`, it moves over TCP."""
+
+    num_blocks: int
+    block_bytes: int
+    region: Region | None = None
+
+    @abstractmethod
+    def read(self, blocks: Sequence[int], out: memoryview) -> None:
+        """Copies the blocks into `out`, end to end. Blocks until done; called from any thread."""
+
+    @abstractmethod
+    def write(self, blocks: Sequence[int], data: memoryview) -> None:
+        """Fills the blocks from `data`. Blocks until done; called from any thread."""
+
+    def close(self) -> None:  # noqa: B027 (a pool need not own anything)
+        """Gives the memory back. Close the pool's Agent and SwapSpace first."""
+
+    def host_rows(self, count: int) -> Rows:
+        """Host memory for `count` blocks, of the kind that this pool copies to and from fastest."""
+        return np.zeros((count, self.block_bytes), np.uint8)
+
+    def copy_out(self, blocks: Sequence[int], host: Rows, rows: Sequence[int]) -> None:
+        """Like `read`, into scattered rows."""
+        for start, stop in _stretches(rows):
+            self.read(blocks[start:stop], flat(host[rows[start] : rows[start] + stop - start]))
+
+    def copy_in(self, host: Rows, rows: Sequence[int], blocks: Sequence[int]) -> None:
+        """Like `write`, from scattered rows."""
+        for start, stop in _stretches(rows):
+            self.write(blocks[start:stop], flat(host[rows[start] : rows[start] + stop - start]))
+
+
+class HostPool(Pool):
+    """A pool in a memfd: committed page by page as it is touched, and alive for as long as anyone maps it."""
+
+    def __init__(self, num_blocks: int, block_bytes: int) -> None:
+        check_shape(num_blocks, block_bytes)
+        self.num_blocks = num_blocks
+        self.block_bytes = block_bytes
+        fd = os.memfd_create("kvtransfer-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._file = os.fdopen(fd, "r+b", buffering=0)
+        self._file.truncate(num_blocks * block_bytes)
+        # Shrinking the file would kill everyone who maps it with SIGBUS.
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.array: Rows = np.frombuffer(mmap.mmap(fd, 0), np.uint8).reshape(num_blocks, block_bytes)
+        self.region = Region(self.array.ctypes.data, gpu=None)
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def read(self, blocks: Sequence[int], out: memoryview) -> None:
+        check_blocks(blocks, self.num_blocks)
+        copy_rows(self.array, blocks, as_rows(out, len(blocks), self.block_bytes), range(len(blocks)))
+
+    def write(self, blocks: Sequence[int], data: memoryview) -> None:
+        check_blocks(blocks, self.num_blocks)
+        copy_rows(as_rows(data, len(blocks), self.block_bytes), range(len(blocks)), self.array, blocks)
+
+    def close(self) -> None:
+        self._file.close()
+        # The mapping goes with its last view, so a view that outlives the pool stays safe to touch.
+        self.array = np.empty((0, self.block_bytes), np.uint8)
+
+
+def check_shape(num_blocks: int, block_bytes: int) -> None:
+    if num_blocks < 1:
+        raise ValueError(f"num_blocks must be positive, not {num_blocks}")
+    if block_bytes < 16 or block_bytes % 16:
+        raise ValueError(f"block_bytes must be a positive multiple of 16, not {block_bytes}")
+
+
+def check_blocks(blocks: Sequence[int], limit: int, noun: str = "block") -> None:
+    if len(blocks):
+        for block in (min(blocks), max(blocks)):
+            if not 0 <= block < limit:
+                raise ValueError(f"{noun} {block} is outside 0..{limit - 1}")
+
+
+def as_rows(buffer: memoryview, count: int, block_bytes: int) -> Rows:
+    if buffer.nbytes != count * block_bytes:
+        raise ValueError(f"{count} blocks take {count * block_bytes} bytes, but the buffer has {buffer.nbytes}")
+    return np.frombuffer(buffer, np.uint8).reshape(count, block_bytes)
+
+
+def flat(rows: Rows) -> memoryview:
+    return rows.reshape(-1).data
+
+
+def runs(source: Sequence[int], target: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Yields (first source, first target, count) for each stretch that is consecutive on both sides."""
+    start = 0
+    for stop in range(1, len(source) + 1):
+        if stop == len(source) or source[stop] != source[stop - 1] + 1 or target[stop] != target[stop - 1] + 1:
+            yield source[start], target[start], stop - start
+            start = stop
+
+
+def copy_rows(origin: Rows, source: Sequence[int], destination: Rows, target: Sequence[int]) -> None:
+    # Indexing with the lists would go through a temporary and copy everything twice.
+    for first_source, first_target, count in runs(source, target):
+        destination[first_target : first_target + count] = origin[first_source : first_source + count]
+
+
+def _stretches(rows: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return ((start, start + count) for start, _, count in runs(range(len(rows)), rows))
