@@ -5,10 +5,12 @@ from contextlib import ExitStack
 
 from kvtransfer.errors import TransferError, explain
 from kvtransfer.transports.base import Lending, Transport
+from kvtransfer.transports.cuda_ipc import CudaIpcTransport
 from kvtransfer.transports.shm import ShmTransport
 from kvtransfer.transports.tcp import TcpTransport
+from kvtransfer.transports.ucx import RdmaTransport, UcxTransport
 
-TRANSPORTS: list[type[Transport]] = [ShmTransport, TcpTransport]
+TRANSPORTS: list[type[Transport]] = [CudaIpcTransport, ShmTransport, RdmaTransport, UcxTransport, TcpTransport]
 
 
 def describe_environment() -> dict[str, str]:

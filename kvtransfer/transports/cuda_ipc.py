@@ -1,0 +1,82 @@
+"""CUDA IPC: the borrower maps the lender's GPU memory and gathers from it, on one GPU or across NVLink or PCIe.
+
+`kvtransfer.cuda` is imported only for a pool that is on a GPU.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+from kvtransfer.card import Card
+from kvtransfer.channel import Channel
+from kvtransfer.errors import TransferError, explain
+from kvtransfer.transports.base import Lending, Link, Transport
+
+if TYPE_CHECKING:
+    from kvtransfer.cuda import CudaPool
+    from kvtransfer.cuda.gather import Gather
+    from kvtransfer.cuda.memory import Mapping
+
+
+class CudaIpcTransport(Transport):
+    path = "cuda_ipc"
+    protocol = "ipc"
+    local = True
+
+    def __init__(self, lending: Lending) -> None:
+        if lending.pool.region is None or lending.pool.region.gpu is None:
+            raise TransferError("the pool is not a CudaPool")
+        from kvtransfer.cuda.gather import Gather
+
+        self._pool = cast("CudaPool", lending.pool)
+        self._gather = Gather(self._pool)
+        self._fd = self._pool.mapping.export()
+
+    @classmethod
+    def describe(cls) -> str:
+        try:
+            from kvtransfer.cuda.gather import Gather  # noqa: F401 (needs every library that a read needs)
+            from kvtransfer.cuda.gpu import visible_gpus
+
+            count = len(visible_gpus())
+        except ImportError as error:
+            return f"unavailable: needs the cuda extra ({error})"
+        except Exception as error:  # the bindings raise errors of their own where there is no driver
+            return f"unavailable: no usable NVIDIA driver ({explain(error)})"
+        return f"available: between GPU pools on one machine, in one network namespace ({count} visible)"
+
+    def serve(self, channel: Channel) -> None:
+        channel.send({"gpu": self._pool.gpu.uuid, "size_bytes": self._pool.mapping.size_bytes})
+        channel.send_fd(self._fd)
+        channel.wait()
+
+    def open(self, channel: Channel, lender: Card) -> Link:
+        from kvtransfer.cuda.memory import Mapping
+
+        offer = channel.receive()
+        fd = channel.receive_fd()
+        try:
+            self._pool.gpu.check_reach(offer["gpu"])
+            if offer["size_bytes"] < lender.num_blocks * lender.block_bytes:
+                raise TransferError("the lender's memory is smaller than its card says")
+            return _CudaIpcLink(channel, self._gather, Mapping.borrow(self._pool.gpu, fd, offer["size_bytes"]))
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        os.close(self._fd)
+        self._gather.close()
+
+
+class _CudaIpcLink(Link):
+    def __init__(self, channel: Channel, gather: "Gather", lent: "Mapping") -> None:
+        super().__init__(channel)
+        self._gather = gather
+        self._lent = lent
+
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int]) -> float:
+        return self._gather.run(self._lent.address, source, target)
+
+    def close(self) -> None:
+        super().close()
+        self._lent.close()
