@@ -1,0 +1,145 @@
+"""One router's `Generate` call: starts and stops its sequences, and streams their tokens a step at a time."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+from decode_node.borrower import Borrower
+from pdcluster.process import first_of
+from pdcluster.sampling import Sampling
+from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire.channels import Context
+from pdengine import messages as m
+from pdengine.client import EngineClient
+
+log = logging.getLogger(__name__)
+
+# A router this far behind loses the call, and resumes its sequences when it can take tokens again.
+MAX_UNSENT_TOKENS = 200_000
+
+
+@dataclass
+class _Attempt:
+    start: pb.Start
+    sequence: int = 0
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+class Session:
+    def __init__(self, engine: EngineClient, borrower: Borrower) -> None:
+        self._engine = engine
+        self._borrower = borrower
+        self._attempts: dict[int, _Attempt] = {}
+        self._unsent = pb.Progress()
+        self._has_unsent = asyncio.Event()
+        self._overflowed = asyncio.Event()
+
+    async def serve(self, orders: AsyncIterator[pb.Orders], context: Context) -> None:
+        try:
+            await first_of(self._obey(orders), self._write(context), self._overflowed.wait())
+        finally:
+            self._close_all()
+
+    async def _obey(self, stream: AsyncIterator[pb.Orders]) -> None:
+        async for orders in stream:
+            for start in orders.starts:
+                self._start(start)
+            for release in orders.releases:
+                self._release(release)
+            for attempt in orders.cancels:
+                self._close(attempt)
+
+    async def _write(self, context: Context) -> None:
+        while True:
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
+            progress, self._unsent = self._unsent, pb.Progress()
+            await context.write(progress)
+
+    def _start(self, start: pb.Start) -> None:
+        tokens = list(start.tokens)
+        problem = self._engine.problem_with(tokens, start.max_len)
+        if len(tokens) >= start.max_len or start.attempt in self._attempts:
+            problem = "the sequence is complete or already running"
+        if not (0 <= start.temperature < math.inf and 0 <= start.top_p <= 1):
+            problem = "the sampling parameters are out of range"
+        if problem:
+            self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
+            return
+        attempt = self._attempts[start.attempt] = _Attempt(start)
+        attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(partial(self._on_event, start.attempt)))
+        has_lender = start.HasField("prefiller") or start.HasField("holder")
+        order = m.Submit(
+            attempt.sequence,
+            m.Purpose.GENERATE,
+            tokens,
+            start.prompt_len,
+            start.max_len,
+            Sampling(start.temperature, start.top_k, start.top_p, start.seed),
+            frozenset(start.stop_token_ids),
+            borrow_min_tokens=start.borrow_min_tokens if has_lender else None,
+            held=start.held,
+            suspect=start.suspect,
+        )
+        self._engine.send(order)
+
+    def _release(self, release: pb.Release) -> None:
+        if attempt := self._attempts.get(release.attempt):
+            start = attempt.start
+            if problem := self._engine.problem_with([*start.tokens, *release.tokens, 0], start.max_len):
+                self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
+                self._close(start.attempt)
+            else:
+                self._engine.send(m.Release(attempt.sequence, list(release.tokens)))
+
+    def _on_event(self, number: int, event: m.SequenceEvent) -> None:
+        match event:
+            case m.Sampled():
+                self._unsent.attempts.append(number)
+                self._unsent.positions.append(event.position)
+                self._unsent.tokens.append(event.token)
+                self._has_unsent.set()
+                if event.last:
+                    self._close(number)
+                if len(self._unsent.tokens) > MAX_UNSENT_TOKENS:
+                    log.warning("dropping a router that has stopped reading")
+                    self._overflowed.set()
+                    self._close_all()
+            case m.Admitted():
+                self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING))
+            case m.WantsLoan():
+                attempt = self._attempts[number]
+                attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt.start, event)).cancel)
+            case m.Held():
+                self._notify(number, pb.Notice(kind=pb.Notice.HELD))
+            case m.Crashed():
+                self._notify(number, pb.Notice(kind=pb.Notice.CRASHED_ALONE if event.alone else pb.Notice.CRASHED))
+
+    async def _borrow(self, start: pb.Start, wanted: m.WantsLoan) -> None:
+        compute = start.HasField("prefiller")
+        outcome = await self._borrower.borrow(
+            wanted,
+            list(start.tokens),
+            start.prefiller if compute else start.holder,
+            compute=compute,
+            holder=start.holder if compute and start.HasField("holder") else None,
+            on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING)),
+        )
+        self._notify(start.attempt, outcome)
+
+    def _notify(self, attempt: int, notice: pb.Notice) -> None:
+        notice.attempt = attempt
+        self._unsent.notices.append(notice)
+        self._has_unsent.set()
+
+    def _close(self, number: int) -> None:
+        if attempt := self._attempts.pop(number, None):
+            attempt.cleanup.close()
+
+    def _close_all(self) -> None:
+        for number in list(self._attempts):
+            self._close(number)

@@ -1,0 +1,56 @@
+"""Lets pdctl find the routers that the same user runs on this machine, with their admin tokens.
+
+A router offers them on an abstract Unix socket, and each side checks the other's user. Unlike a file, the socket is
+gone however the router ends.
+"""
+
+import json
+import os
+import re
+import socket
+import struct
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class LocalRouter:
+    url: str
+    token: str
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
+
+
+async def offer(router: LocalRouter) -> None:
+    import asyncio  # Commands that only call `find_routers` start faster without it.
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0pdserve-router-{os.geteuid()}-{os.urandom(8).hex()}")
+        listener.listen()
+        listener.setblocking(False)
+        while True:
+            connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            with connection:
+                if _is_same_user(connection):
+                    try:
+                        connection.send(json.dumps(asdict(router)).encode())
+                    except OSError:
+                        continue
+
+
+def find_routers() -> list[LocalRouter]:
+    sockets = Path("/proc/net/unix").read_text(errors="replace")
+    routers = []
+    for name in sorted(set(re.findall(rf"@(pdserve-router-{os.geteuid()}-\w+)", sockets))):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(2)
+            try:
+                connection.connect("\0" + name)
+                if _is_same_user(connection):
+                    routers.append(LocalRouter(**json.loads(connection.recv(1 << 16))))
+            except (OSError, ValueError):
+                continue  # It has just ended, or is frozen.
+    return routers

@@ -1,0 +1,97 @@
+"""What every long-running process of ours does at its start: logging, signals, and dying with its parent."""
+
+import asyncio
+import ctypes
+import logging
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+
+from pdcluster.errors import UserError
+
+_PR_SET_PDEATHSIG = 1
+_PARENT_VARIABLE = "PDSERVE_PARENT_PID"
+
+
+def configure_logging(level: str, name: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S", force=True)
+    for package in ("pdctl", "router", "pdnode", "prefill_node", "decode_node", "pdengine", "kvtransfer", "pdcluster"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+def on_stop_signal() -> asyncio.Event:
+    """The first SIGTERM, SIGINT or SIGHUP sets the event. A second Ctrl-C ends the process at once."""
+    stop = asyncio.Event()
+
+    def handle(number: int) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            os._exit(128 + number)  # Children die with their parent, and nothing is kept on disk.
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup's wish stands
+            asyncio.get_running_loop().add_signal_handler(number, handle, number)
+    return stop
+
+
+async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs the jobs until one ends, cancels the rest, and raises what that one raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
+    """Runs a server. The process ends with it, without waiting for threads such as a download's."""
+
+    async def run() -> None:
+        status = 1
+        try:
+            await main
+            status = 0
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(status)
+
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 is too few for streams.
+    uvloop.run(run())
+    raise AssertionError("unreachable")
+
+
+async def spawn(module: str, config: bytes, *, pass_fds: tuple[int, ...] = ()) -> asyncio.subprocess.Process:
+    """Runs a module that calls `read_parent_config`. The config has secrets, so it is not an argument."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", module),  # -P: the working directory must not shadow our packages
+        stdin=asyncio.subprocess.PIPE,
+        pass_fds=pass_fds,
+        env={**os.environ, _PARENT_VARIABLE: str(os.getpid())},
+        start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order.
+    )
+    assert process.stdin is not None
+    process.stdin.write(config)
+    process.stdin.close()
+    return process
+
+
+def read_parent_config() -> bytes:
+    """Returns what `spawn` passed. From here on, the kernel kills this process when its parent ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[_PARENT_VARIABLE]):
+        sys.exit(1)
+    return sys.stdin.buffer.read()

@@ -1,0 +1,138 @@
+"""The cluster's keys in the registry: who the nodes are, what role each has, and the token that they share."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import secrets
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import TypeVar
+
+import msgspec
+
+from pdcluster.errors import UserError
+from pdcluster.registry.etcd import EtcdStore
+from pdcluster.registry.records import FORMAT_VERSION, Assignment, Member, SharedToken
+from pdcluster.registry.store import RegistryError, Store
+from pdcluster.settings import ClusterSettings
+
+log = logging.getLogger(__name__)
+
+# Routers go on using a node that answers though its lease has lapsed, so a short lease costs nothing.
+LEASE_TTL_S = 5
+_FIRST_CONTACT_S = 10.0
+
+Record = TypeVar("Record", Member, Assignment, SharedToken)
+
+
+class Membership:
+    def __init__(self, store: Store, cluster_name: str) -> None:
+        self._store = store
+        self._prefix = f"/pdserve/{cluster_name}/"
+        self._shared_token: bytes | None = None
+
+    @classmethod
+    def connect(cls, settings: ClusterSettings) -> "Membership":
+        if not settings.etcd:
+            raise UserError("--etcd is required; `pdctl up` runs a cluster without it")
+        store = EtcdStore(
+            settings.etcd,
+            user=settings.etcd_user,
+            password=settings.etcd_password,
+            ca_file=settings.etcd_ca_file,
+            cert_file=settings.etcd_cert_file,
+            key_file=settings.etcd_key_file,
+        )
+        return cls(store, settings.cluster_name)
+
+    async def close(self) -> None:
+        await self._store.close()
+
+    async def first_contact(self, token: str | None) -> str:
+        """Waits briefly for the registry. Returns `token`, or else the one that members share through it."""
+        deadline = asyncio.get_running_loop().time() + _FIRST_CONTACT_S
+        key = self._prefix + "token"
+        while True:
+            try:
+                if token:
+                    await self._store.get(key)
+                    return token
+                proposal = msgspec.json.encode(SharedToken(secrets.token_urlsafe(32)))
+                self._shared_token = await self._store.create(key, proposal)
+            except RegistryError as error:
+                if asyncio.get_running_loop().time() > deadline:
+                    raise UserError(str(error)) from error
+                await asyncio.sleep(0.5)
+                continue
+            if shared := _decode(key, self._shared_token, SharedToken):
+                return shared.token
+            raise UserError(f"the registry's key {key} is not in a format that this release reads")
+
+    async def members(self) -> list[Member]:
+        prefix = self._prefix + "members/"
+        found = (_decode(key, value, Member) for key, value in (await self._store.list(prefix)).items())
+        return [member for member in found if member]
+
+    def watch_members(self) -> AsyncGenerator[dict[str, Member], None]:
+        return self._watch("members/", Member)
+
+    def watch_assignments(self, node_id: str = "") -> AsyncGenerator[dict[str, Assignment], None]:
+        return self._watch("roles/" + node_id, Assignment)
+
+    async def assign(self, node_id: str, assignment: Assignment) -> bool:
+        """Returns False if the node is not registered."""
+        return await self._store.replace(f"{self._prefix}roles/{node_id}", msgspec.json.encode(assignment))
+
+    async def stay_registered(self, member: Member, assignment: Callable[[], Assignment]) -> None:
+        """Keeps a node in the registry until cancelled, and puts it back as it stands if the registry loses it."""
+        lease, failing = 0, False
+        try:
+            while True:
+                try:
+                    if not lease or not await self._store.refresh(lease):
+                        lease = await self._register(member, assignment())
+                    if failing:
+                        log.info("the registry is back")
+                    failing = False
+                except RegistryError as error:
+                    if not failing:
+                        log.warning("serving goes on without the registry: %s", error)
+                    failing = True
+                # Jitter keeps a large cluster from registering all at once after an outage.
+                await asyncio.sleep(random.uniform(0.15, 0.3) * LEASE_TTL_S)
+        finally:
+            with contextlib.suppress(RegistryError, TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._store.revoke(lease)
+
+    async def _register(self, member: Member, assignment: Assignment) -> int:
+        lease = await self._store.grant(LEASE_TTL_S)
+        if self._shared_token:
+            await self._store.create(self._prefix + "token", self._shared_token)
+        await self._store.put(f"{self._prefix}roles/{member.id}", msgspec.json.encode(assignment), lease)
+        await self._store.put(f"{self._prefix}members/{member.id}", msgspec.json.encode(member), lease)
+        return lease
+
+    async def _watch(self, prefix: str, kind: type[Record]) -> AsyncGenerator[dict[str, Record], None]:
+        before: Mapping[str, bytes] = {}
+        records: dict[str, Record | None] = {}
+        async with contextlib.aclosing(self._store.watch(self._prefix + prefix)) as views:
+            async for view in views:
+                records = {
+                    key: records[key] if before.get(key) == value else _decode(key, value, kind)
+                    for key, value in view.items()
+                }
+                before = dict(view)
+                yield {key.rpartition("/")[2]: record for key, record in records.items() if record}
+
+
+def _decode(key: str, value: bytes, kind: type[Record]) -> Record | None:
+    try:
+        record = msgspec.json.decode(value, type=kind)
+    except msgspec.DecodeError as error:
+        log.warning("ignoring the registry's key %r: %s", key, error)
+        return None
+    if record.version != FORMAT_VERSION:
+        log.warning("ignoring the registry's key %r: it has format %d, not %d", key, record.version, FORMAT_VERSION)
+        return None
+    return record

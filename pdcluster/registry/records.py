@@ -1,0 +1,79 @@
+"""The records in the registry. They are JSON with a format version; readers ignore fields that they don't know."""
+
+import hashlib
+from enum import StrEnum
+
+import msgspec
+
+from pdcluster.settings import Role
+
+FORMAT_VERSION = 1
+PROTOCOL_VERSION = 1
+
+
+class NodeState(StrEnum):
+    """Only a ready node is given work. A node reports the first four itself; routers conclude the rest."""
+
+    READY = "ready"
+    STALLED = "stalled"  # its engine is overdue
+    STOPPING = "stopping"
+    ISOLATED = "isolated"  # no transport that it may use reaches its peers
+    UNREACHABLE = "unreachable"
+    INCOMPATIBLE = "incompatible"  # it has another tokenizer or protocol
+    DRAINING = "draining"
+    DRAINED = "drained"
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """All that decides a block's bytes. Nodes lend to each other only if the whole of it agrees."""
+
+    weights: str
+    config: str  # shapes, norms and RoPE
+    kv_dtype: str
+    block_size: int
+    protocol: int = PROTOCOL_VERSION
+
+    def digest(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
+
+    def same_model(self, other: "Fingerprint") -> bool:
+        """Whether a stream that began under one may go on under the other."""
+        return (self.weights, self.config) == (other.weights, other.config)
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in self.__struct_fields__)
+        return [f"{name} {ours} against {theirs}" for name, ours, theirs in pairs if ours != theirs]
+
+
+class Member(msgspec.Struct, frozen=True):
+    """What stays true of a node while it runs."""
+
+    id: str
+    address: str
+    host: str
+    pod: str | None
+    pid: int
+    backend: str
+    gpus: list[str]
+    model: str
+    served_model_name: str
+    revision: str
+    tokenizer: str
+    fingerprint: Fingerprint
+    max_model_len: int
+    kv_blocks: int
+    kv_block_bytes: int
+    version: int = FORMAT_VERSION
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    """What the operator wants of a node."""
+
+    role: Role
+    drained: bool = False
+    version: int = FORMAT_VERSION
+
+
+class SharedToken(msgspec.Struct, frozen=True):
+    token: str
+    version: int = FORMAT_VERSION

@@ -1,0 +1,1 @@
+"""The gRPC wire: stubs generated from proto/ by `make stubs`, and the channels that carry them."""

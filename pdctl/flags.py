@@ -1,0 +1,58 @@
+"""Makes a command's flags and environment variables from the settings classes among its parameters."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import Field, fields
+from typing import Annotated, Any
+
+import typer
+
+from pdcluster.settings import Settings, flag
+
+Command = Callable[..., None]
+
+
+def variable(name: str) -> str:
+    return f"PDCTL_{name.upper()}"
+
+
+def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] = {}) -> Callable[[Command], Command]:
+    """Replaces each parameter whose type is a `Settings` class by an option for each of its fields."""
+
+    def decorate(command: Command) -> Command:
+        parameters, groups = [], {}
+        for name, parameter in inspect.signature(command).parameters.items():
+            kind = parameter.annotation
+            if isinstance(kind, type) and issubclass(kind, Settings):
+                declared = [field for field in fields(kind) if field.name not in without]
+                groups[name] = (kind, [field.name for field in declared])
+                parameters += [_option(field, aliases.get(field.name)) for field in declared]
+            else:
+                parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            settings = {name: kind(**{key: values.pop(key) for key in keys}) for name, (kind, keys) in groups.items()}
+            command(**values, **settings)
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _option(field: Field[Any], alias: str | None) -> inspect.Parameter:
+    name = flag(field.name)
+    option = typer.Option(
+        f"{name}/--no-{name[2:]}" if field.type is bool else name,
+        *([alias] if alias else []),
+        help=field.metadata["help"],
+        hidden=field.metadata["internal"],
+        metavar="|".join(field.metadata["choices"]) or None,
+        envvar=variable(field.name),
+        show_envvar=False,
+    )
+    annotation = Annotated[field.type, option]  # type: ignore[name-defined]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

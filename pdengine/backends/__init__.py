@@ -1,0 +1,1 @@
+"""The backends, which run steps on a device."""

@@ -1,0 +1,41 @@
+"""What the engine needs of a backend. A backend is imported only once it is chosen."""
+
+from concurrent.futures import Future
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtransfer import Pool
+from pdcluster.hub import ModelFiles
+from pdcluster.settings import EngineSettings
+from pdengine.backends.capacity import Capacity
+from pdengine.backends.choice import choose_backend
+from pdengine.model.config import ModelConfig
+from pdengine.step import Step
+
+
+class Backend(Protocol):
+    name: str
+    gpus: list[str]
+    dtype: str
+    weights: str  # identifies them
+    capacity: Capacity
+    pool: Pool
+    depth: int  # how many steps may be in flight
+
+    def launch(self, step: Step) -> Future[list[int]]:
+        """Starts a step, which runs after those launched before. The result has its samples."""
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        """Runs a step with nothing else in flight, and returns [sample, vocabulary] instead of sampling."""
+
+
+def load_backend(files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> Backend:
+    if choose_backend(settings) == "cuda":
+        from pdengine.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(files, config, settings)
+    from pdengine.backends.paddle.backend import PaddleBackend
+
+    return PaddleBackend(files, config, settings)

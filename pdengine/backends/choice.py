@@ -1,0 +1,29 @@
+"""Chooses a backend from what the machine has, without importing a tensor library."""
+
+import ctypes
+import importlib.util
+
+from pdcluster.errors import UserError
+from pdcluster.settings import EngineSettings
+
+
+def count_gpus() -> int:
+    """The NVIDIA GPUs that this process may use, CUDA_VISIBLE_DEVICES considered."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def choose_backend(settings: EngineSettings) -> str:
+    has_extra = all(importlib.util.find_spec(name) for name in ("torch", "flashinfer"))
+    if settings.backend == "auto":
+        wants_gpu = settings.device is None or settings.device.isdigit()
+        return "cuda" if wants_gpu and has_extra and count_gpus() else "paddle"
+    if settings.backend == "cuda" and not count_gpus():
+        raise UserError("the cuda backend needs an NVIDIA GPU and its driver, and none was found")
+    if settings.backend == "cuda" and not has_extra:
+        raise UserError("the cuda backend needs FlashInfer and PyTorch: install pdserve with its `cuda` extra")
+    return settings.backend

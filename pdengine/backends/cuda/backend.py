@@ -1,0 +1,131 @@
+"""Loads a model onto a GPU, sizes its pool from a memory profile, and runs steps two deep."""
+
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import cycle
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvtransfer import Pool
+from kvtransfer.cuda import CudaPool
+from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles
+from pdcluster.sampling import Sampling
+from pdcluster.settings import EngineSettings
+from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
+from pdengine.backends.cuda.attention import HEAD_DIMS
+from pdengine.backends.cuda.ops import TorchTensors
+from pdengine.backends.cuda.runner import Runner
+from pdengine.model.config import ModelConfig
+from pdengine.model.decoder import Tensor
+from pdengine.model.loader import load_decoder
+from pdengine.step import Item, Step
+
+_DEFAULT_STEP_TOKENS = 8192
+# The CUDA context, loaded kernels and graphs. A constant, because measuring the device as a whole would count
+# whatever a neighbour was allocating at that moment.
+_UNTRACKED_BYTES = 1.25 * GIB
+_POOL_WAIT_S = 10.0
+
+
+class CudaBackend:
+    name = "cuda"
+    depth = 2
+
+    def __init__(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> None:
+        device = _choose_device(settings.device)
+        self.gpus = [f"{device}: {torch.cuda.get_device_name()}"]
+        self.dtype = config.dtype if settings.dtype == "auto" else settings.dtype
+        if self.dtype == "float32":
+            raise UserError("--dtype float32 is not supported on the cuda backend; bfloat16 and float16 are")
+        if config.head_dim not in HEAD_DIMS:
+            raise UserError(f"head_dim {config.head_dim} is not supported on the cuda backend; {HEAD_DIMS} are")
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(1)  # Host tensors here are tiny, and spinning workers would take the router's cores.
+        self._vocab_size = config.vocab_size
+        # Before the engine's loop starts, so that `launch` never allocates. One more than can be in flight.
+        buffers = torch.zeros(self.depth + 1, settings.max_num_seqs, dtype=torch.int32, pin_memory=True)
+        self._results = cycle(buffers)
+        self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (device,))
+        try:
+            self._load(files, config, settings, device)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            free, total = torch.cuda.mem_get_info()
+            raise UserError(
+                f"GPU {device} ran out of memory, with {free / GIB:.1f} of {total / GIB:.1f} GiB free. If other "
+                "processes use it, lower --gpu-memory-utilization; otherwise the model is too large for it"
+            ) from error
+
+    def launch(self, step: Step) -> Future[list[int]]:
+        logits = self._runner.forward(step)
+        result = next(self._results)[: 0 if logits is None else len(logits)]
+        if logits is not None:
+            result.copy_(self._runner.sample(logits), non_blocking=True)
+        finished = torch.cuda.Event(blocking=True)
+        finished.record()
+        return self._waiter.submit(_wait_for, finished, result)
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        logits = self._runner.forward(step)
+        torch.cuda.current_stream().synchronize()
+        return np.empty((0, self._vocab_size), np.float32) if logits is None else logits.float().cpu().numpy()
+
+    def _load(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, device: int) -> None:
+        decoder, self.weights = load_decoder(files, config, settings, TorchTensors(getattr(torch, self.dtype)))
+        max_len = wanted_model_len(config, settings)
+        step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
+        self._runner = Runner(decoder, config, settings.block_size, max_len, step_tokens, settings.max_num_seqs)
+
+        block_bytes = 2 * math.prod(config.block_shape(settings.block_size))
+        share = torch.cuda.mem_get_info()[1] * settings.gpu_memory_utilization / settings.nodes_on_device
+        spare_bytes = share - self._profile(settings, block_bytes, max_len, step_tokens) - _UNTRACKED_BYTES
+        self.capacity = fit_capacity(config, settings, block_bytes, spare_bytes, step_tokens)
+        pool = _allocate_pool(self.capacity.pool_blocks, block_bytes, device)
+        self.pool: Pool = pool
+        self._runner.use_pool(pool.tensor)
+        if not settings.enforce_eager:
+            self._runner.capture_graphs()
+
+    def _profile(self, settings: EngineSettings, block_bytes: int, max_len: int, step_tokens: int) -> int:
+        """Runs the largest step on a pool of one block, which also compiles its kernels. Returns the peak memory."""
+        self._runner.use_pool(torch.zeros(1, block_bytes, dtype=torch.uint8, device="cuda"))
+        items = min(settings.max_num_seqs, step_tokens)
+        lengths = sorted(min(max_len, len(range(index, step_tokens, items))) for index in range(items))
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for step in (lengths, [1]):
+            blocks = [[0] * -(-length // settings.block_size) for length in step]
+            self.launch([Item(0, 0, [0] * n, held, Sampling()) for n, held in zip(step, blocks, strict=True)]).result()
+        return int(torch.cuda.max_memory_reserved())
+
+
+def _wait_for(finished: torch.cuda.Event, result: Tensor) -> list[int]:
+    finished.synchronize()
+    return list(result.tolist())
+
+
+def _choose_device(wanted: str | None) -> int:
+    if not torch.cuda.is_available():
+        raise UserError(f"PyTorch {torch.__version__} cannot use the GPU: it needs a CUDA build and a driver for it")
+    count = torch.cuda.device_count()
+    if wanted is not None and not (wanted.isdigit() and int(wanted) < count):
+        raise UserError(f"--device must be a GPU's index from 0 to {count - 1} on the cuda backend, not {wanted!r}")
+    torch.cuda.set_device(device := int(wanted or 0))
+    if (capability := torch.cuda.get_device_capability()) < (8, 0):
+        raise UserError(f"the cuda backend needs compute capability 8.0 or later; GPU {device} has {capability}")
+    return device
+
+
+def _allocate_pool(num_blocks: int, block_bytes: int, device: int) -> CudaPool:
+    """A dead node's pool lives on until its borrowers unmap it, so a node that replaces it waits for the room."""
+    deadline = time.monotonic() + _POOL_WAIT_S
+    while True:
+        try:
+            return CudaPool(num_blocks, block_bytes, device)
+        except MemoryError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)

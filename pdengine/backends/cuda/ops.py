@@ -1,0 +1,66 @@
+"""The decoder's operations on an NVIDIA GPU."""
+
+from dataclasses import dataclass
+
+import torch
+
+from pdengine.backends.cuda import kernels
+from pdengine.backends.cuda.attention import Attention
+from pdengine.backends.cuda.inputs import Inputs
+from pdengine.model.decoder import Layer, Linear, Tensor
+
+
+class TorchTensors:
+    framework = "pt"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cuda", self._dtype)
+
+    def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
+        generator = torch.Generator("cuda").manual_seed(seed)
+        return torch.empty(shape, dtype=self._dtype, device="cuda").normal_(mean, std, generator=generator)
+
+    def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
+        return weights[0] if len(weights) == 1 else torch.cat(weights), torch.cat(biases) if biases else None
+
+
+def apply_linear(x: Tensor, linear: Linear) -> Tensor:
+    return torch.nn.functional.linear(x, *linear)
+
+
+@dataclass(frozen=True, slots=True)
+class CudaOps:
+    inputs: Inputs
+    attention: Attention
+    kv: list[tuple[Tensor, Tensor]]  # each layer's keys and values, [block, kv_head, token, dim]
+    rope: Tensor
+    samples: Tensor  # those of the step before
+    eps: float
+    num_tokens: int
+    num_samples: int
+
+    linear = staticmethod(apply_linear)
+    silu_mul = staticmethod(kernels.silu_mul)
+
+    def embed(self, table: Tensor) -> Tensor:
+        tokens, feeds = (self.inputs.device[name][: self.num_tokens] for name in ("tokens", "feeds"))
+        return table.index_select(0, torch.where(feeds < 0, tokens, self.samples[feeds]))
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return kernels.add_norm(x, residual, weight, self.eps)
+
+    def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
+        positions, slots = self.inputs.device["positions"], self.inputs.device["slots"]
+        norms = (layer.q_norm, layer.k_norm)
+        return kernels.rope_and_store(qkv, positions, slots, self.rope, norms, self.kv[index][0], self.eps)
+
+    def attend(self, q: Tensor, index: int) -> Tensor:
+        return self.attention.run(q, self.kv[index])
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        if self.num_samples == self.num_tokens:
+            return x
+        return x.index_select(0, self.inputs.device["sampled"][: self.num_samples])

@@ -1,0 +1,93 @@
+"""Queues steps on the GPU without waiting for it: decode steps as CUDA graphs, and the rest kernel by kernel."""
+
+from bisect import bisect_left
+from functools import partial
+
+import torch
+
+from pdengine.backends.cuda.attention import Attention, make_workspace
+from pdengine.backends.cuda.inputs import Inputs
+from pdengine.backends.cuda.ops import CudaOps, apply_linear
+from pdengine.backends.cuda.sampler import sample
+from pdengine.model.config import ModelConfig
+from pdengine.model.decoder import Decoder, Tensor
+from pdengine.step import Step, count_decodes
+
+_MAX_GRAPH_BATCH = 512
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, config: ModelConfig, block_size: int, max_len: int, max_tokens: int, max_items: int
+    ) -> None:
+        self._decoder, self._config, self._block_size, self._max_items = decoder, config, block_size, max_items
+        self._inputs = Inputs(max_tokens, max_items, -(-max_len // block_size), block_size, config.vocab_size)
+        self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
+        self._samples = torch.zeros(max_items, dtype=torch.int32, device="cuda")
+        self._make_attention = partial(
+            Attention, config, block_size, decoder.embedding.dtype, self._inputs, make_workspace()
+        )
+        self._attention = self._make_attention()
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Attention, Tensor]] = {}
+        self._graph_batches: list[int] = []
+        self._staged = torch.cuda.Event()
+
+    def use_pool(self, blocks: Tensor) -> None:
+        """`blocks` is [block, bytes]. Graphs are captured after this, since they keep its address."""
+        shape = self._config.block_shape(self._block_size)
+        self._pool = blocks.view(self._decoder.embedding.dtype).view(-1, *shape)
+        self._kv = [(self._pool[:, :, layer, 0], self._pool[:, :, layer, 1]) for layer in range(shape[1])]
+
+    def capture_graphs(self) -> None:
+        largest = min(self._max_items, _MAX_GRAPH_BATCH)
+        batches = sorted({size for size in (1, 2, 4, 8, 24, *range(16, largest, 16), largest) if size <= largest})
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for batch in reversed(batches):  # The largest first, so that the others reuse its memory.
+                attention = self._make_attention(batch)
+                self._inputs.stage([], padding=batch)
+                attention.plan(batch, batch)
+                ops = self._ops(attention, batch, batch)
+                self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
+                stream.synchronize()
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool=memory)
+                hidden = self._decoder.forward(ops, sample=True)
+                graph.capture_end()
+                self._graphs[batch] = (graph, attention, hidden)
+        self._graph_batches = batches
+
+    def forward(self, step: Step) -> Tensor | None:
+        """Returns the logits, if the step samples."""
+        # The pinned buffers, ours and FlashInfer's, are about to be rewritten.
+        self._staged.synchronize()
+        num_decodes, num_samples = count_decodes(step), sum(item.sampling is not None for item in step)
+        fitting = bisect_left(self._graph_batches, len(step))
+        if num_decodes == num_samples == len(step) and fitting < len(self._graph_batches):
+            batch = self._graph_batches[fitting]
+            graph, attention, hidden = self._graphs[batch]
+            self._inputs.stage(step, padding=batch - len(step))
+            attention.plan(batch, batch)
+            self._staged.record()
+            graph.replay()
+            return apply_linear(hidden[: len(step)], self._decoder.head)
+
+        self._inputs.stage(step)
+        self._attention.plan(num_decodes, len(step))
+        self._staged.record()
+        for item in step:
+            if item.seal:
+                self._pool[item.blocks[-1], :, :, :, item.end % self._block_size :].zero_()
+        ops = self._ops(self._attention, sum(len(item.tokens) for item in step), num_samples)
+        hidden = self._decoder.forward(ops, sample=num_samples > 0)
+        return None if hidden is None else apply_linear(hidden, self._decoder.head)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """The samples also stay on the device, as the next step's input."""
+        sample(logits, self._inputs.device["sampling"], self._samples)
+        return self._samples[: len(logits)]
+
+    def _ops(self, attention: Attention, num_tokens: int, num_samples: int) -> CudaOps:
+        shared = (self._kv, self._rope, self._samples, self._config.norm_eps)
+        return CudaOps(self._inputs, attention, *shared, num_tokens, num_samples)

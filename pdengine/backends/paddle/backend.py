@@ -1,0 +1,104 @@
+"""Loads a model into Paddle, sizes its pool and runs steps."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtransfer import HostPool, Pool
+from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles
+from pdcluster.settings import EngineSettings
+from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
+from pdengine.backends.paddle.library import available_memory_bytes, paddle, use_cores
+from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
+from pdengine.backends.paddle.pool import DevicePool, host_rows
+from pdengine.backends.sampling import scores
+from pdengine.model.config import ModelConfig
+from pdengine.model.loader import load_decoder
+from pdengine.step import Step
+
+_DEFAULT_STEP_TOKENS = 512
+_CPU_POOL_BYTES = 4 * GIB  # more than a CPU's batches use; its pages are committed only when written
+_DEVICE_WORKSPACE_BYTES = 2 * GIB
+
+
+class PaddleBackend:
+    name = "paddle"
+    depth = 1  # Sampling ends on the host, so there is nothing for a second step to overlap.
+
+    def __init__(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> None:
+        self._config, self._settings = config, settings
+        self._device = _choose_device(settings.device)
+        on_cpu = self._device == "cpu"
+        if on_cpu and settings.dtype not in ("auto", "float32"):
+            raise UserError(
+                f"--dtype {settings.dtype} is not supported on a CPU, where Paddle computes in float32 only"
+            )
+        self.gpus = [] if on_cpu else [self._device]
+        self.dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else config.dtype
+        self._prepare_thread()
+        self._decoder, self.weights = load_decoder(files, config, settings, PaddleTensors(self.dtype))
+
+        block_values = math.prod(config.block_shape(settings.block_size))
+        block_bytes = block_values * (4 if self.dtype == "float32" else 2)
+        spare_bytes = 0 if settings.num_gpu_blocks_override else self._spare_bytes(block_bytes)
+        step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
+        self.capacity = fit_capacity(config, settings, block_bytes, spare_bytes, step_tokens)
+        self._rope = config.rope.table(config.head_dim, self.capacity.max_model_len)
+        self.pool: Pool
+        if on_cpu:
+            self.pool = HostPool(self.capacity.pool_blocks, block_bytes)
+            self._rows = host_rows(self.pool, config.head_dim)
+        else:
+            block_rows = block_values // config.head_dim
+            self.pool = DevicePool(self.capacity.pool_blocks, block_rows, config.head_dim, self.dtype)
+            self._rows = self.pool.rows
+        # Steps run beside the engine's loop, which goes on serving loans meanwhile.
+        self._worker = ThreadPoolExecutor(1, "step", self._prepare_thread)
+
+    def launch(self, step: Step) -> Future[list[int]]:
+        return self._worker.submit(self._run, step)
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        ops = PaddleOps(step, self._config, self._rope, self._rows, self._settings.block_size)
+        hidden = self._decoder.forward(ops, sample=any(item.sampling for item in step))
+        if hidden is not None:
+            return np.asarray(apply_linear(hidden, self._decoder.head).astype("float32").numpy())
+        if self.gpus:
+            paddle.device.synchronize()  # The step counts as finished on return.
+        return np.empty((0, self._config.vocab_size), np.float32)
+
+    def _run(self, step: Step) -> list[int]:
+        rows = iter(self.logits(step))
+        return [int(scores(next(rows), item.sampling, item.end).argmax()) for item in step if item.sampling]
+
+    def _prepare_thread(self) -> None:
+        paddle.set_device(self._device)
+        paddle.set_grad_enabled(False)
+        use_cores(self._settings.nodes_on_device)
+
+    def _spare_bytes(self, block_bytes: int) -> float:
+        settings = self._settings
+        if self._device == "cpu":
+            one_sequence = (wanted_model_len(self._config, settings) // settings.block_size + 8) * block_bytes
+            return min(max(_CPU_POOL_BYTES, one_sequence), available_memory_bytes() / 2 / settings.nodes_on_device)
+        try:
+            total = int(paddle.device.get_device_properties(self._device).total_memory)
+            used = int(paddle.device.max_memory_reserved(self._device))
+        except (AttributeError, ValueError, RuntimeError) as error:
+            raise UserError(f"Paddle cannot tell {self._device}'s memory; give --num-gpu-blocks-override") from error
+        return total * settings.gpu_memory_utilization / settings.nodes_on_device - used - _DEVICE_WORKSPACE_BYTES
+
+
+def _choose_device(wanted: str | None) -> str:
+    if wanted:
+        kind = paddle.get_device().partition(":")[0]
+        if wanted.isdigit() and kind == "cpu":
+            raise UserError(f"--device {wanted} names a GPU, but the installed Paddle finds none")
+        try:
+            paddle.set_device(f"{kind}:{wanted}" if wanted.isdigit() else wanted)
+        except ValueError as error:
+            raise UserError(f"the installed Paddle cannot use --device {wanted}: {error}") from error
+    return str(paddle.get_device())

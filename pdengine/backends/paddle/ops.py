@@ -1,0 +1,84 @@
+"""The decoder's operations in Paddle."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdengine.backends.paddle.attention import PagedAttention
+from pdengine.backends.paddle.library import paddle
+from pdengine.model.config import ModelConfig
+from pdengine.model.decoder import Layer, Linear, Tensor
+from pdengine.step import Step, sampled_rows
+
+
+class PaddleTensors:
+    framework = "paddle"
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        return tensor.to(paddle.get_device()).astype(self._dtype)
+
+    def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
+        values = np.random.default_rng(seed).standard_normal(shape, np.float32) * std + mean
+        return self.adopt(paddle.to_tensor(values))
+
+    def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
+        return weights[0] if len(weights) == 1 else paddle.concat(weights), paddle.concat(biases) if biases else None
+
+
+def apply_linear(x: Tensor, linear: Linear) -> Tensor:
+    weight, bias = linear
+    out = paddle.matmul(x, weight, transpose_y=True)
+    return out if bias is None else out.add_(bias)
+
+
+class PaddleOps:
+    linear = staticmethod(apply_linear)
+
+    def __init__(
+        self, step: Step, config: ModelConfig, rope: NDArray[np.float32], rows: Tensor, block_size: int
+    ) -> None:
+        self._config = config
+        self._attention = PagedAttention(step, rows, config, block_size)
+        self._tokens = paddle.to_tensor([token for item in step for token in item.tokens], "int64")
+        sampled = sampled_rows(step)
+        self._sampled = paddle.to_tensor(sampled, "int64") if 0 < len(sampled) < len(self._tokens) else None
+        cos, sin = np.concatenate([rope[item.start : item.end] for item in step]).transpose(1, 0, 2)
+        self._cos = paddle.to_tensor(np.concatenate([cos, cos], axis=1)[:, None]).astype(rows.dtype)
+        self._sin = paddle.to_tensor(np.concatenate([-sin, sin], axis=1)[:, None]).astype(rows.dtype)
+
+    def embed(self, table: Tensor) -> Tensor:
+        return paddle.gather(table, self._tokens)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if residual is not None:
+            x.add_(residual)
+        return self._norm(x, weight), x
+
+    def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
+        config = self._config
+        heads = qkv.reshape([qkv.shape[0], -1, config.head_dim])
+        q, k, v = paddle.split(heads, [config.num_heads, config.num_kv_heads, config.num_kv_heads], axis=1)
+        if config.qk_norm:
+            q, k = self._norm(q, layer.q_norm), self._norm(k, layer.k_norm)
+        self._attention.store(paddle.concat([self._rotate(k), v], axis=1), index)
+        return self._rotate(q)
+
+    def attend(self, q: Tensor, index: int) -> Tensor:
+        return self._attention.attend(q, index)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return paddle.nn.functional.swiglu(gate_up)
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        return x if self._sampled is None else paddle.gather(x, self._sampled)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        wide = x if x.dtype == paddle.float32 else x.astype("float32")
+        mean_square = (wide * wide).sum(-1, keepdim=True).scale_(1 / x.shape[-1], self._config.norm_eps)
+        normed = wide * mean_square.rsqrt_()
+        return (normed if wide is x else normed.astype(x.dtype)).multiply_(weight)
+
+    def _rotate(self, x: Tensor) -> Tensor:
+        return (x * self._cos).add_(paddle.roll(x, self._config.head_dim // 2, -1).multiply_(self._sin))

@@ -1,0 +1,137 @@
+"""The engine's loop: take commands, schedule, launch, and settle each step as it finishes."""
+
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import NoReturn
+
+from pdcluster.sampling import Sampling
+from pdcluster.steptime import StepTime
+from pdengine import messages as m
+from pdengine.backends.base import Backend
+from pdengine.mailbox import Mailbox
+from pdengine.policy.scheduler import Scheduler
+from pdengine.step import Item, Step
+from pdengine.transfers import Transfers
+from pdengine.vitals import Vitals
+
+# A step counts as hung after this grace plus so many times its predicted duration: a long step is no hang.
+_GRACE_S = 3.0
+_PATIENCE = 8
+_IDLE_TICK_S = 0.25
+_LOAD_INTERVAL_S = 0.02
+_CALIBRATION_TOKENS = 512
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        transfers: Transfers,
+        mailbox: Mailbox,
+        vitals: Vitals,
+        attention_share: float,
+    ) -> None:
+        self._backend, self._scheduler, self._lifecycle = backend, scheduler, scheduler.lifecycle
+        self._transfers, self._mailbox, self._vitals = transfers, mailbox, vitals
+        self._attention_share = attention_share
+        self._step_time = StepTime()
+        self._work: deque[float] = deque()  # of the steps in flight
+        self._step_began = 0.0
+        self._load, self._load_sent = m.Load(), 0.0
+
+    def calibrate(self) -> None:
+        """Times a decode step and a prefill step. It also runs, before any request, all that compiles on first use."""
+        capacity, size = self._backend.capacity, self._lifecycle.block_size
+
+        def time_step(tokens: int, *, lent: bool = False) -> float:
+            blocks = list(range(-(-tokens // size)))
+            item = Item(0, 0, [0] * tokens, blocks, None if lent else Sampling(1.0), seal=lent and tokens % size > 0)
+            began = time.monotonic()
+            self._backend.launch([item]).result()
+            return time.monotonic() - began
+
+        time_step(2, lent=True)
+        floor_s = min(time_step(1) for _ in range(3))
+        tokens = min(
+            _CALIBRATION_TOKENS if self._backend.gpus else 64, capacity.max_step_tokens, capacity.max_model_len
+        )
+        self._step_time = StepTime(
+            floor_s, max(min(time_step(tokens) for _ in range(2)) - floor_s, floor_s / 4) / tokens
+        )
+        self._expect_progress()
+
+    def run(self) -> NoReturn:
+        scheduler, timeout_s = self._scheduler, 0.0
+        while True:
+            for command in self._mailbox.wait(timeout_s):
+                self._obey(command)
+            scheduler.admit()
+            step = scheduler.schedule() if len(scheduler.in_flight) < self._backend.depth else None
+            # Tokens and loans go out first, since launching a step can take longer than a step.
+            load_is_current = self._send_events()
+            if step:
+                self._launch(step)
+            elif not scheduler.in_flight:
+                self._expect_progress()
+            timeout_s = 0 if step else _IDLE_TICK_S if load_is_current else _LOAD_INTERVAL_S
+
+    def _obey(self, command: m.Command) -> None:
+        match command:
+            case m.Submit():
+                self._lifecycle.submit(command)
+            case m.Cancel():
+                self._transfers.abandon_reads(command.id)
+                self._lifecycle.cancel(command.id)
+            case m.Read():
+                self._transfers.read(command)
+            case m.EndBorrow():
+                self._transfers.abandon_reads(command.id)
+                self._lifecycle.end_borrow(command.id, command.confirmed)
+            case m.Release():
+                self._lifecycle.release(command.id, command.tokens)
+            case m.Confirm():
+                self._lifecycle.confirm(command.id)
+            case m.Connect():
+                self._transfers.connect(command)
+            case m.SetRole():
+                self._scheduler.role = command.role
+
+    def _launch(self, step: Step) -> None:
+        # In tokens, with attention to earlier ones counted at what it costs.
+        self._work.append(sum(len(item.tokens) * (1 + item.end * self._attention_share) for item in step))
+        if len(self._work) == 1:
+            self._step_began = time.monotonic()
+        self._expect_progress()
+        self._mailbox.when_done(self._backend.launch(step), self._settle)
+
+    def _settle(self, result: Future[list[int]]) -> None:
+        self._scheduler.settle(result.result())
+        now = time.monotonic()
+        self._step_time.observe(self._work.popleft(), now - self._step_began)
+        self._step_began = now
+        self._expect_progress()
+
+    def _expect_progress(self) -> None:
+        self._vitals.set_in_flight([item.sequence for step in self._scheduler.in_flight for item in step])
+        self._vitals.expect_progress_within(_GRACE_S + _PATIENCE * sum(map(self._step_time.predict_s, self._work)))
+
+    def _send_events(self) -> bool:
+        """Returns whether the front now has the current load, which is sent at a bounded rate."""
+        self._transfers.catch_up()
+        events, now = self._lifecycle.events, time.monotonic()
+        load_is_due = now - self._load_sent >= _LOAD_INTERVAL_S
+        if load_is_due:
+            load = self._scheduler.load()
+            load.kv_bytes_received = self._transfers.bytes_received
+            load.step_floor_s, load.step_token_s = self._step_time.floor_s, self._step_time.token_s
+            if load != self._load:
+                self._load, self._load_sent = load, now
+                events.append(load)
+            if changes := self._lifecycle.cache.take_changes():
+                events.append(changes)
+        if events:
+            self._mailbox.send(events)
+            events.clear()
+        return load_is_due

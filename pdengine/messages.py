@@ -1,0 +1,182 @@
+"""What a node's front and its engine process say to each other, as MessagePack over ZeroMQ."""
+
+from enum import Enum
+
+import msgspec
+
+from pdcluster.registry.records import Fingerprint
+from pdcluster.sampling import Sampling
+from pdcluster.settings import EngineSettings, Role
+
+
+class Purpose(Enum):
+    GENERATE = "generate"
+    PREFILL = "prefill"  # a loan: compute what is missing, and lend it all
+    SHARE = "share"  # a loan of only what is cached
+
+
+class Launch(msgspec.Struct):
+    """The engine process's config."""
+
+    name: str
+    log_level: str
+    model_folder: str
+    settings: EngineSettings
+    token: str
+    host: str
+    advertise_host: str
+    socket: str
+    vitals_fd: int
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class About(Message):
+    """Concerns one sequence, by a number that the front gave it."""
+
+    id: int
+
+
+# From the front.
+
+
+class Submit(About):
+    purpose: Purpose
+    tokens: list[int]
+    prompt_len: int = 0
+    max_len: int = 0
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    borrow_min_tokens: int | None = None  # None: there is no lender
+    held: bool = False
+    suspect: bool = False
+    lend_from: int = 0
+    loan_key: bytes = b""
+
+
+class Cancel(About):
+    pass
+
+
+class Read(About):
+    """Copy a lender's blocks into the sequence's, from its block number `first` on."""
+
+    card: bytes
+    key: bytes
+    blocks: list[int]
+    first: int
+    reply_to: int  # the id that the `ReadDone` goes to
+
+
+class EndBorrow(About):
+    confirmed: int  # KV up to this position is good; 0 if the loan failed
+
+
+class Release(About):
+    tokens: list[int]
+
+
+class Confirm(About):
+    pass
+
+
+class Connect(About):
+    """Prove a path to a peer. Answered like a `Read`."""
+
+    card: bytes
+
+
+class SetRole(Message):
+    role: Role
+
+
+Command = Submit | Cancel | Read | EndBorrow | Release | Confirm | Connect | SetRole
+
+
+# From the engine.
+
+
+class Sampled(About):
+    position: int
+    token: int
+    last: bool
+
+
+class Admitted(About):
+    pass
+
+
+class WantsLoan(About):
+    """Blocks are reserved, and the KV from `start` to `end` is missing. Must be answered by `EndBorrow`."""
+
+    start: int
+    end: int
+
+
+class ReadDone(About):
+    error: str = ""
+    path: str = ""
+    size_bytes: int = 0
+    duration_s: float = 0.0
+
+
+class Held(About):
+    pass
+
+
+class Lendable(About):
+    blocks: list[int]
+    end: int
+    last: bool
+
+
+class Confirmed(About):
+    end: int
+    tokens_hash: bytes
+
+
+class Refused(About):
+    reason: str
+
+
+class Crashed(About):
+    """Made by the front: the engine crashed while a step with this sequence ran."""
+
+    alone: bool
+
+
+class Ready(Message):
+    backend: str
+    gpus: list[str]
+    fingerprint: Fingerprint
+    vocab_size: int
+    max_model_len: int
+    kv_blocks: int
+    kv_block_bytes: int
+    card: bytes
+
+
+class Failed(Message):
+    reason: str
+
+
+class Load(Message):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_in_use: int = 0
+    backlog_tokens: int = 0
+    prompt_tokens_computed: int = 0
+    kv_bytes_received: int = 0
+    step_floor_s: float = 0.0
+    step_token_s: float = 0.0
+
+
+class CacheChanged(Message):
+    cached: list[int]
+    evicted: list[int]
+
+
+SequenceEvent = Sampled | Admitted | WantsLoan | ReadDone | Held | Lendable | Confirmed | Refused | Crashed
+Event = SequenceEvent | Ready | Failed | Load | CacheChanged

@@ -1,0 +1,1 @@
+"""The one decoder, and how a checkpoint's config and weights map onto it."""

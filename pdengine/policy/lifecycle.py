@@ -1,0 +1,162 @@
+"""Takes sequences through their states, from submission to the release of their blocks, loans included."""
+
+from pdcluster.hashing import extend_hashes, hash_tokens
+from pdengine import messages as m
+from pdengine.policy.admission import Admission
+from pdengine.policy.cache import Cache, Swap
+from pdengine.policy.sequence import Sequence, State
+
+
+class Lifecycle:
+    """Calls about a sequence that has ended are ignored: the front learns of an end a moment later."""
+
+    def __init__(self, cache: Cache, block_size: int, max_num_seqs: int) -> None:
+        self.cache = cache
+        self.block_size = block_size
+        self.admission = Admission(cache, block_size, max_num_seqs)
+        self.sequences: dict[int, Sequence] = {}  # until their blocks are released
+        self.events: list[m.Event] = []  # for the engine to send
+        self.grants: list[tuple[bytes, list[int] | None]] = []  # for the engine to pass on; None revokes a loan's
+        self._restoring: dict[Swap, Sequence] = {}
+
+    def submit(self, order: m.Submit) -> None:
+        self.sequences[order.id] = sequence = Sequence.of(order)
+        self.admission.enqueue(sequence)
+
+    def cancel(self, sequence_id: int) -> None:
+        if (sequence := self.sequences.get(sequence_id)) and sequence.state is not State.ENDED:
+            self.end(sequence)
+
+    def admit(self, *, loans_first: bool) -> None:
+        for sequence, reservation in self.admission.admit(loans_first=loans_first):
+            if reservation is None:
+                self.events.append(m.Refused(sequence.order.id, "its blocks are held by its own borrowing"))
+                self.end(sequence)
+                continue
+            sequence.blocks = reservation.blocks
+            sequence.published = reservation.num_cached
+            sequence.computed = reservation.num_cached * self.block_size
+            if not sequence.is_loan:
+                self.events.append(m.Admitted(sequence.order.id))
+            if reservation.restore:
+                sequence.move_to(State.RESTORING)
+                sequence.busy += 1
+                self._restoring[reservation.restore] = sequence
+            else:
+                self._proceed(sequence)
+
+    def swapped(self, swap: Swap, succeeded: bool) -> None:
+        self.cache.swapped(swap, succeeded)
+        if (sequence := self._restoring.pop(swap, None)) and self.finish_work(sequence):
+            sequence.computed += len(swap.blocks) * self.block_size if succeeded else 0
+            self._proceed(sequence)
+
+    def begin_read(self, read: m.Read) -> list[int] | None:
+        """The blocks to read into, which stay reserved until `end_read`."""
+        if not (sequence := self._find(read.id, State.BORROWING)):
+            return None
+        assert read.first * self.block_size >= sequence.computed, "cached blocks are shared, and never written"
+        sequence.busy += 1
+        return sequence.blocks[read.first : read.first + len(read.blocks)]
+
+    def end_read(self, sequence_id: int) -> None:
+        sequence = self.sequences[sequence_id]
+        if self.finish_work(sequence):
+            self._leave_borrowing(sequence)
+
+    def end_borrow(self, sequence_id: int, confirmed: int) -> None:
+        if sequence := self._find(sequence_id, State.BORROWING):
+            sequence.confirmed = confirmed
+            self._leave_borrowing(sequence)
+
+    def release(self, sequence_id: int, tokens: list[int]) -> None:
+        if sequence := self._find(sequence_id, State.HELD):
+            sequence.tokens += tokens
+            sequence.samples = True
+            sequence.move_to(State.RUNNING)
+
+    def confirm(self, sequence_id: int) -> None:
+        """Vouches that a loan's blocks were held from their announcement until now, and ends it."""
+        if loan := self._find(sequence_id, State.LENT):
+            self.events.append(m.Confirmed(sequence_id, loan.computed, hash_tokens(loan.tokens[: loan.computed])))
+            self.end(loan)
+        else:
+            self.events.append(m.Refused(sequence_id, "the loan no longer stands"))
+
+    def advanced(self, sequence: Sequence) -> None:
+        """Acts on a rise of `computed`: caches full blocks, tells a borrower, and parks what has caught up."""
+        full = sequence.computed // self.block_size
+        if full > sequence.published:
+            hashes = extend_hashes(sequence.hashes, sequence.tokens, self.block_size)
+            for index in range(sequence.published, full):
+                self.cache.pool.publish(sequence.blocks[index], hashes[index])
+            sequence.published = full
+        caught_up = not sequence.samples and (
+            sequence.computed == sequence.known or sequence.order.purpose is m.Purpose.SHARE
+        )
+        if sequence.is_loan:
+            self._announce(sequence, last=caught_up)
+        if caught_up:
+            sequence.move_to(State.LENT if sequence.is_loan else State.HELD)
+            if not sequence.is_loan:
+                self.events.append(m.Held(sequence.order.id))
+        elif sequence.state is not State.RUNNING:
+            sequence.move_to(State.RUNNING)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Takes the blocks of a sequence with nothing in flight. It starts again from what the cache keeps."""
+        self.admission.remove(sequence)
+        sequence.move_to(State.WAITING)
+        self.cache.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = sequence.scheduled = 0
+        self.admission.enqueue(sequence, first=True)
+
+    def end(self, sequence: Sequence) -> None:
+        self.admission.remove(sequence)
+        sequence.move_to(State.ENDED)
+        if sequence.is_loan:
+            self.grants.append((sequence.order.loan_key, None))
+        self._free_if_untouched(sequence)
+
+    def finish_work(self, sequence: Sequence) -> bool:
+        """Notes that a step or transfer has let go of the sequence's blocks. Returns whether it still lives."""
+        sequence.busy -= 1
+        if sequence.state is State.ENDED:
+            self._free_if_untouched(sequence)
+            return False
+        return True
+
+    def _free_if_untouched(self, sequence: Sequence) -> None:
+        if not sequence.busy:
+            self.cache.pool.release(sequence.blocks)
+            del self.sequences[sequence.order.id]
+
+    def _find(self, sequence_id: int, state: State) -> Sequence | None:
+        sequence = self.sequences.get(sequence_id)
+        return sequence if sequence and sequence.state is state else None
+
+    def _proceed(self, sequence: Sequence) -> None:
+        sequence.scheduled = sequence.computed
+        missing = sequence.reusable - sequence.computed
+        borrow = sequence.may_borrow and missing >= max(1, sequence.order.borrow_min_tokens or 0)
+        sequence.may_borrow = False  # After a failed loan or a preemption, it computes.
+        if borrow:
+            sequence.move_to(State.BORROWING)
+            self.events.append(m.WantsLoan(sequence.order.id, sequence.computed, sequence.reusable))
+        else:
+            self.advanced(sequence)
+
+    def _leave_borrowing(self, sequence: Sequence) -> None:
+        # A read that is still going would overwrite whatever a step computed in its blocks.
+        if sequence.confirmed is not None and not sequence.busy:
+            sequence.computed = max(sequence.computed, sequence.confirmed)
+            self._proceed(sequence)
+
+    def _announce(self, loan: Sequence, *, last: bool) -> None:
+        end = loan.computed if last else loan.computed - loan.computed % self.block_size
+        if end > loan.announced or last:
+            blocks = loan.blocks[loan.announced // self.block_size : -(-end // self.block_size)]
+            self.grants.append((loan.order.loan_key, blocks))
+            self.events.append(m.Lendable(loan.order.id, blocks, end, last))
+            loan.announced = max(loan.announced, end)

@@ -1,0 +1,38 @@
+"""The description of one step: all that a backend learns from the scheduler. Plain data, so it can be sent."""
+
+from itertools import accumulate
+
+import msgspec
+
+from pdcluster.sampling import Sampling
+
+
+class Item(msgspec.Struct, array_like=True, gc=False):
+    """The part of one sequence that a step computes."""
+
+    sequence: int
+    start: int  # the position of tokens[0]
+    tokens: list[int]
+    blocks: list[int]  # those of positions 0 to `end`
+    sampling: Sampling | None = None  # set if the token at `end` is wanted
+    feed: int = -1  # if not -1, the one token is still on the device: this sample of the step before
+    seal: bool = False  # the last block is about to be lent, so its unused slots must be wiped
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+# Items of a single token come first. A step yields one sample for each item that has `sampling`, in order.
+Step = list[Item]
+
+
+def sampled_rows(step: Step) -> list[int]:
+    """Where the tokens whose successors are sampled lie among all of the step's tokens."""
+    ends = accumulate(len(item.tokens) for item in step)
+    return [end - 1 for item, end in zip(step, ends, strict=True) if item.sampling]
+
+
+def count_decodes(step: Step) -> int:
+    """How many items of a single token the step starts with."""
+    return next((index for index, item in enumerate(step) if len(item.tokens) > 1), len(step))

@@ -1,0 +1,82 @@
+"""Carries out what the lifecycle decides about blocks: reads from lenders, grants to borrowers, and swaps."""
+
+import logging
+from collections import defaultdict
+from concurrent.futures import Future
+from functools import partial
+
+from kvtransfer import Agent, Pool, SwapSpace, Transfer
+from pdengine import messages as m
+from pdengine.mailbox import Mailbox
+from pdengine.policy.cache import Swap
+from pdengine.policy.lifecycle import Lifecycle
+
+log = logging.getLogger(__name__)
+
+
+class Transfers:
+    def __init__(
+        self, lifecycle: Lifecycle, mailbox: Mailbox, pool: Pool, agent: Agent, swap_space: SwapSpace | None
+    ) -> None:
+        self.bytes_received = 0
+        self._lifecycle, self._mailbox = lifecycle, mailbox
+        self._pool, self._agent, self._swap_space = pool, agent, swap_space
+        self._reads: defaultdict[int, set[Future[Transfer]]] = defaultdict(set)
+
+    def read(self, read: m.Read) -> None:
+        if (target := self._lifecycle.begin_read(read)) is not None:
+            future = self._agent.read(read.card, read.key, read.blocks, target)
+            self._reads[read.id].add(future)
+            self._mailbox.when_done(future, partial(self._read_done, read))
+
+    def abandon_reads(self, sequence_id: int) -> None:
+        """Drops those that have not started. The others still end through `_read_done`."""
+        for future in self._reads.get(sequence_id, ()):
+            future.cancel()
+
+    def connect(self, connect: m.Connect) -> None:
+        def done(future: Future[str]) -> None:
+            error = future.exception()
+            outcome = m.ReadDone(connect.id, str(error)) if error else m.ReadDone(connect.id, path=future.result())
+            self._lifecycle.events.append(outcome)
+
+        self._mailbox.when_done(self._agent.connect(connect.card), done)
+
+    def catch_up(self) -> None:
+        """Must run before the lifecycle's events are sent, and before a freed block is written again."""
+        lifecycle = self._lifecycle
+        for key, blocks in lifecycle.grants:
+            if blocks is None:
+                self._agent.revoke(key)
+            else:
+                self._agent.grant(key, blocks)
+        lifecycle.grants.clear()
+        for swap in lifecycle.cache.swaps:
+            assert self._swap_space is not None
+            space = self._swap_space
+            future = space.save(swap.blocks, swap.slots) if swap.to_host else space.load(swap.slots, swap.blocks)
+            self._mailbox.when_done(future, partial(self._swap_done, swap))
+        lifecycle.cache.swaps.clear()
+
+    def poison(self, block: int) -> None:
+        self._pool.write([block], memoryview(b"\xff" * self._pool.block_bytes))  # NaN in every float type
+
+    def _read_done(self, read: m.Read, future: Future[Transfer]) -> None:
+        self._reads[read.id].remove(future)
+        if not self._reads[read.id]:
+            del self._reads[read.id]
+        if future.cancelled() or future.exception():
+            outcome = m.ReadDone(
+                read.reply_to, "abandoned" if future.cancelled() else str(future.exception()) or "failed"
+            )
+        else:
+            transfer = future.result()
+            self.bytes_received += transfer.size_bytes
+            outcome = m.ReadDone(read.reply_to, "", transfer.path, transfer.size_bytes, transfer.duration_s)
+        self._lifecycle.events.append(outcome)
+        self._lifecycle.end_read(read.id)
+
+    def _swap_done(self, swap: Swap, future: Future[None]) -> None:
+        if error := future.exception():
+            log.warning("a copy to or from the host tier failed: %s", error)
+        self._lifecycle.swapped(swap, error is None)

@@ -1,0 +1,125 @@
+"""A node's life: start the engine, serve, and stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import secrets
+import socket
+import time
+from pathlib import Path
+
+from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles, find_model
+from pdcluster.process import configure_logging, first_of, on_stop_signal
+from pdcluster.registry.membership import Membership
+from pdcluster.registry.records import Member
+from pdcluster.settings import DEFAULT_MODEL, NodeSettings
+from pdcluster.wire import node_pb2_grpc
+from pdcluster.wire.channels import Credentials, join_address
+from pdengine import messages as m
+from pdengine.client import EngineClient
+from pdengine.model.config import read_config
+from pdnode.config import NodeConfig
+from pdnode.duties import Duties
+from pdnode.service import NodeService
+
+log = logging.getLogger(__name__)
+
+
+def fetch_model(config: NodeConfig) -> ModelFiles:
+    if config.model_folder:
+        return ModelFiles(Path(config.model_folder), config.model_revision)
+    name, revision = config.model.model or DEFAULT_MODEL, config.model.revision
+    files = find_model(name, revision, weights=False)
+    read_config(files.read_json("config.json"))  # A model that we can't run is refused before the long download.
+    if config.engine.load_format == "dummy":
+        return files
+    return find_model(name, files.revision or None, weights=True, progress=True)
+
+
+async def run_node(config: NodeConfig) -> None:
+    node = _Node(config)
+    configure_logging(config.cluster.log_level, node.id)
+    stop = on_stop_signal()
+    async with node.cleanup:
+        await first_of(node.start(), stop.wait())
+        if not stop.is_set():
+            await node.serve(stop)
+
+
+class _Node:
+    def __init__(self, config: NodeConfig) -> None:
+        self.id = f"node-{secrets.token_hex(4)}"
+        self.cleanup = contextlib.AsyncExitStack()
+        self._config = config
+
+    async def start(self) -> None:
+        config, began = self._config, time.monotonic()
+        membership = Membership.connect(config.cluster)
+        self.cleanup.push_async_callback(membership.close)
+        credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))
+        self._server, port = credentials.listen(config.node.node_host, config.node.node_port)
+        host = _advertised_host(config.node)
+        files = await asyncio.to_thread(fetch_model, config)
+
+        engine = EngineClient()
+        self.cleanup.push_async_callback(engine.close)
+        tokenizer, _ = await asyncio.gather(
+            asyncio.to_thread(files.tokenizer_hash),
+            engine.start(
+                self.id, config.cluster.log_level, files, config.engine, credentials.token, config.node.node_host, host
+            ),
+        )
+
+        member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
+        self._duties = Duties(member, config.role, membership, credentials, engine)
+        service = NodeService(self.id, credentials, engine, self._duties.borrower, self._duties.reporter)
+        node_pb2_grpc.add_NodeServicer_to_server(service, self._server)  # type: ignore[no-untyped-call]
+        await self._server.start()
+        if config.engine.cache_transfer_protocol:
+            await self._duties.check_paths()
+        gc.freeze()
+        log.info("serving as %s at %s, after %.1f s", config.role, member.address, time.monotonic() - began)
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        duties = self._duties
+
+        async def until_done() -> None:
+            try:
+                drain = duties.drain_on(stop, self._config.cluster.drain_timeout_s)
+                await first_of(drain, duties.watch_for_death(), duties.watch_for_hang())
+            finally:
+                await self._server.stop(None)  # before leaving the registry, which may be slow to answer
+
+        await first_of(until_done(), duties.stay_registered(), duties.follow_assignment(), duties.recheck_paths())
+
+    def _describe(self, address: str, files: ModelFiles, tokenizer: str, ready: m.Ready) -> Member:
+        model = self._config.model.model or DEFAULT_MODEL
+        return Member(
+            id=self.id,
+            address=address,
+            host=socket.gethostname(),
+            pod=os.environ.get("POD_NAME") or None,
+            pid=os.getpid(),
+            backend=ready.backend,
+            gpus=ready.gpus,
+            model=model if files.revision else str(files.folder),
+            served_model_name=self._config.model.served_model_name or model,
+            revision=files.revision,
+            tokenizer=tokenizer,
+            fingerprint=ready.fingerprint,
+            max_model_len=ready.max_model_len,
+            kv_blocks=ready.kv_blocks,
+            kv_block_bytes=ready.kv_block_bytes,
+        )
+
+
+def _advertised_host(settings: NodeSettings) -> str:
+    if settings.advertise_host or settings.node_host not in ("0.0.0.0", "::"):
+        return settings.advertise_host or settings.node_host
+    with contextlib.suppress(OSError):
+        if not (address := socket.gethostbyname(socket.gethostname())).startswith("127."):
+            return address
+    raise UserError("this host's name does not resolve to an address that others can reach; give --advertise-host")

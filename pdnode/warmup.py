@@ -1,0 +1,34 @@
+"""Compiles kernels ahead of time, by starting an engine as a node would and ending it once it is ready."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import replace
+
+from pdcluster.hub import find_model
+from pdcluster.process import first_of, on_stop_signal
+from pdcluster.settings import DEFAULT_MODEL, EngineSettings, ModelSettings
+from pdengine.backends.choice import choose_backend
+from pdengine.client import EngineClient
+
+
+async def warm_up(model: ModelSettings, settings: EngineSettings) -> None:
+    if choose_backend(settings) != "cuda":
+        print("The paddle backend compiles nothing, so there is nothing to do.")
+        return
+    began, engine = time.monotonic(), EngineClient()
+
+    async def compile_kernels() -> None:
+        files = await asyncio.to_thread(find_model, model.model or DEFAULT_MODEL, model.revision, weights=False)
+        print("Compiling kernels. The first time for a head size and dtype takes a few minutes.", flush=True)
+        # Kernels depend on the model's shape alone, so neither its weights nor a full pool are needed.
+        shape_only = replace(
+            settings, load_format="dummy", num_gpu_blocks_override=64, max_model_len=None, swap_space=0
+        )
+        await engine.start("warmup", "error", files, shape_only, secrets.token_hex())
+        print(f"The kernels are compiled and cached, after {time.monotonic() - began:.0f} s.")
+
+    try:
+        await first_of(compile_kernels(), on_stop_signal().wait())
+    finally:
+        await engine.close()

@@ -1,0 +1,72 @@
+"""The lender's side of `Borrow`: has the engine compute a prompt, announces its blocks, and confirms the loan."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire.channels import Context
+from pdcluster.wire.conversation import Conversation, PeerLostError, converse
+from pdengine import messages as m
+from pdengine.client import EngineClient
+
+log = logging.getLogger(__name__)
+
+# Gets a prefix from the node that holds it. The decode role has the means, and the node passes them in.
+FetchPrefix = Callable[[m.WantsLoan, list[int], pb.Peer], Coroutine[Any, Any, object]]
+
+
+class Lender:
+    def __init__(self, engine: EngineClient, fetch_prefix: FetchPrefix) -> None:
+        self._engine = engine
+        self._fetch_prefix = fetch_prefix
+        self._fingerprint = engine.ready.fingerprint.digest()
+
+    async def lend(self, context: Context) -> None:
+        """Serves one loan. However the call ends, a silent borrower included, the loan ends with it."""
+        async with converse(context, pb.LenderMessage(), self._engine.is_on_time) as talk:
+            try:
+                request = (await talk.next()).request
+                ending = self._refuse(request) or await self._serve(talk, request)
+                talk.outbox.put_nowait(ending)
+                while True:  # The borrower hangs up once it has the last message.
+                    await talk.next()
+            except PeerLostError as error:
+                log.debug("a borrower left: %s", error)
+
+    def _refuse(self, request: pb.LoanRequest) -> pb.LenderMessage | None:
+        if request.fingerprint != self._fingerprint:
+            return pb.LenderMessage(refusal="its fingerprint differs")
+        if request.start % self._engine.ready.fingerprint.block_size or request.start > len(request.tokens):
+            return pb.LenderMessage(refusal="a loan must start at the edge of one of its blocks")
+        problem = self._engine.problem_with(list(request.tokens), len(request.tokens))
+        return pb.LenderMessage(refusal=problem) if problem else None
+
+    async def _serve(self, talk: Conversation, request: pb.LoanRequest) -> pb.LenderMessage:
+        engine, key, tokens = self._engine, secrets.token_bytes(16), list(request.tokens)
+        purpose = m.Purpose.PREFILL if request.compute else m.Purpose.SHARE
+        fetches = request.compute and request.HasField("holder")
+        fetching: asyncio.Task[object] | None = None
+        with engine.sequence(talk.inbox.put_nowait) as loan:
+            order = m.Submit(loan, purpose, tokens, len(tokens), lend_from=request.start, loan_key=key)
+            order.borrow_min_tokens = 0 if fetches else None
+            engine.send(order)
+            talk.outbox.put_nowait(pb.LenderMessage(grant=pb.Grant(card=engine.ready.card, key=key)))
+            try:
+                while True:
+                    match await talk.next():
+                        case m.WantsLoan() as wanted:
+                            fetching = asyncio.create_task(self._fetch_prefix(wanted, tokens, request.holder))
+                        case m.Lendable(blocks=blocks, end=end, last=last):
+                            talk.outbox.put_nowait(pb.LenderMessage(chunk=pb.Chunk(blocks=blocks, end=end, last=last)))
+                        case pb.BorrowerMessage(finished_reading=True):
+                            engine.send(m.Confirm(loan))
+                        case m.Confirmed(end=end, tokens_hash=tokens_hash):
+                            return pb.LenderMessage(confirmation=pb.Confirmation(end=end, tokens_hash=tokens_hash))
+                        case m.Refused(reason=reason):
+                            return pb.LenderMessage(refusal=reason)
+            finally:
+                if fetching:
+                    fetching.cancel()

@@ -1,0 +1,155 @@
+"""Keeps every stream on a node that suits it: admits, places, resumes, migrates, and waits when there is none."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from pdcluster.registry.records import NodeState
+from pdcluster.settings import Role, RouterSettings
+from router.fleet import Fleet
+from router.generation import Generation, GenerationRequest, OverloadedError, UnavailableError
+from router.placement import Placement, Placer
+from router.stream import Milestone, Phase, Stream
+from router.view import NodeView
+
+_REVIEW_INTERVAL_S = 0.1
+_FINISH_IN_PLACE_TOKENS = 8  # this few take no longer to decode than a migration takes
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, settings: RouterSettings, nodes_expected: int = 1) -> None:
+        self.streams: set[Stream] = set()
+        self.milestones: Counter[Milestone] = Counter()
+        self._fleet, self._settings = fleet, settings
+        self._nodes_expected = nodes_expected
+        self._placer = Placer(settings.remote_prefill_min_tokens, random.Random())
+        self._unanswered: set[Stream] = set()
+        self._parked: dict[Stream, asyncio.TimerHandle] = {}
+        self._num_awaiting_node = 0
+        self._max_model_len: int | None = None
+        fleet.on_change = self._on_fleet_change
+
+    def unready_reason(self) -> str | None:
+        ready = len(self._fleet.ready)
+        if ready >= self._nodes_expected:
+            return None
+        if ready:
+            return f"{ready} of {self._nodes_expected} nodes are ready"
+        others = [
+            f"{view.member.id} is {view.state} {view.detail and f'({view.detail})'}" for view in self._fleet.views
+        ]
+        return "; ".join(["no node is ready", *map(str.strip, others[:3])])
+
+    def known_max_model_len(self) -> int | None:
+        return self._max_model_len
+
+    async def max_model_len(self) -> int:
+        await self.wait_for(lambda: self._max_model_len)
+        assert self._max_model_len is not None
+        return self._max_model_len
+
+    async def wait_for(self, condition: Callable[[], object]) -> None:
+        """Lets a request wait, within the bounds on time and on numbers, for what the first node will bring."""
+        if condition():
+            return
+        if self._num_awaiting_node >= self._settings.max_waiting:
+            raise OverloadedError("too many requests are waiting for a node")
+        self._num_awaiting_node += 1
+        try:
+            await asyncio.wait_for(self._fleet.wait_until(condition), self._settings.node_wait_s)
+        except TimeoutError:
+            raise self._unavailable() from None
+        finally:
+            self._num_awaiting_node -= 1
+
+    def start(self, requests: list[GenerationRequest]) -> list[Generation]:
+        ready = self._fleet.ready
+        decoders = [view for view in ready if view.assignment.role is not Role.PREFILL] or ready
+        # Our own count is exact and immediate; the nodes' counts include what other routers have sent.
+        waiting = max(len(self._unanswered), sum(view.report.waiting for view in decoders))
+        if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(decoders)):
+            raise OverloadedError(f"the cluster is overloaded: {waiting} requests are waiting")
+        return [self.open(request) for request in requests]
+
+    def open(self, request: GenerationRequest, placement: Placement | None = None) -> Stream:
+        stream = Stream(request, self)
+        self.streams.add(stream)
+        self._unanswered.add(stream)
+        if placement:
+            self._start(stream, placement)
+        else:
+            self.place(stream)
+        return stream
+
+    def place(self, stream: Stream) -> None:
+        if not self._try_to_place(stream) and stream not in self._parked:
+            give_up = asyncio.get_running_loop().call_later
+            self._parked[stream] = give_up(self._settings.node_wait_s, lambda: stream.fail(self._unavailable()))
+
+    def note(self, stream: Stream, milestone: Milestone) -> None:
+        self.milestones[milestone] += 1
+        if milestone in (Milestone.ANSWERED, Milestone.ENDED):
+            self._unanswered.discard(stream)
+        if milestone is Milestone.ENDED:
+            self.streams.remove(stream)
+            self._unpark(stream)
+
+    async def run(self) -> None:
+        """Looks again at intervals, since a stream that could not move yet may now be able to."""
+        while True:
+            await asyncio.sleep(_REVIEW_INTERVAL_S)
+            self._review()
+
+    def _on_fleet_change(self) -> None:
+        if ready := self._fleet.ready:
+            # The least, so that any node can resume any stream.
+            self._max_model_len = min(view.member.max_model_len for view in ready)
+            if len(ready) >= self._nodes_expected:
+                self._nodes_expected = 1  # Once all have come, one is enough.
+            for stream in list(self._parked):
+                self._try_to_place(stream)
+        self._review()
+
+    def _review(self) -> None:
+        """Moves streams off nodes that are stalled, leaving, or meant for prefill."""
+        views = self._fleet.views
+        fit = {view for view in views if view.state is NodeState.READY and view.assignment.role is not Role.PREFILL}
+        for stream in self.streams:
+            if stream.successor and stream.successor.link.view.state is not NodeState.READY:
+                stream.lose(stream.successor)
+            if (attempt := stream.attempt) is None or (node := attempt.link.view) in fit:
+                continue
+            if node.state is NodeState.STALLED:
+                if self._try_to_place(stream):
+                    self.note(stream, Milestone.RESUMED)
+            elif attempt.phase is Phase.QUEUED:  # It has no KV to lose.
+                if node.state is not NodeState.READY or self._placer.has_decoder(stream.job, views):
+                    self._try_to_place(stream)
+            elif attempt.phase is Phase.DECODING:
+                self._migrate(stream, node)
+
+    def _migrate(self, stream: Stream, source: NodeView) -> None:
+        if stream.successor or stream.tokens_left <= _FINISH_IN_PLACE_TOKENS:
+            return
+        if placement := self._placer.place_move(stream.job, source, self._fleet.views, time.monotonic()):
+            stream.migrate(self._fleet.links[placement.decoder.member.id], placement)
+
+    def _try_to_place(self, stream: Stream) -> bool:
+        placement = self._placer.place(stream.job, self._fleet.views, time.monotonic())
+        if placement:
+            self._start(stream, placement)
+        return placement is not None
+
+    def _start(self, stream: Stream, placement: Placement) -> None:
+        self._unpark(stream)
+        stream.start(self._fleet.links[placement.decoder.member.id], placement)
+
+    def _unpark(self, stream: Stream) -> None:
+        if timer := self._parked.pop(stream, None):
+            timer.cancel()
+
+    def _unavailable(self) -> UnavailableError:
+        reason = self.unready_reason() or "no ready node has this stream's weights and room for its length"
+        return UnavailableError(f"waited {self._settings.node_wait_s:g} s for a node: {reason}")

@@ -1,0 +1,129 @@
+"""A router's connection to one node: the call that carries tokens, and the call that carries reports."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import grpc
+
+from pdcluster.process import first_of
+from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire.channels import SILENCE_S, Credentials, NodeChannel, describe
+from router.view import NodeView
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.25
+_TOKENS_PER_MESSAGE = 1 << 17
+_attempt_numbers = itertools.count(1)
+
+
+class Listener(Protocol):
+    def on_token(self, position: int, token: int) -> None: ...
+
+    def on_notice(self, notice: pb.Notice) -> None: ...
+
+    def on_lost(self) -> None: ...
+
+
+class Link:
+    """Whatever comes for an attempt that has been cancelled, or lost with a connection, is dropped here."""
+
+    def __init__(self, view: NodeView, credentials: Credentials, on_change: Callable[[], None]) -> None:
+        self.view = view
+        self.registered = True
+        self._credentials, self._on_change = credentials, on_change
+        self._listeners: dict[int, Listener] = {}
+        self._outbox: deque[pb.Orders] = deque()
+        self._outbox_tokens = 0
+        self._has_orders = asyncio.Event()
+
+    def start(self, start: pb.Start, listener: Listener) -> int:
+        start.attempt = next(_attempt_numbers)
+        self._listeners[start.attempt] = listener
+        self._orders(len(start.tokens)).starts.append(start)
+        return start.attempt
+
+    def release(self, attempt: int, tokens: list[int]) -> None:
+        self._orders(len(tokens)).releases.add(attempt=attempt, tokens=tokens)
+
+    def end(self, attempt: int, *, finished: bool = False) -> None:
+        if self._listeners.pop(attempt, None) and not finished:
+            self._orders(1).cancels.append(attempt)
+
+    async def run(self) -> None:
+        """Connects again and again. A node is given up only when it is both out of the registry and out of reach."""
+        view = self.view
+        while self.registered:
+            channel = self._credentials.connect(view.member.id, view.member.address)
+            try:
+                generate = channel.call("Generate")
+                await first_of(self._receive(generate), self._send(generate), self._watch(channel))
+            except (grpc.RpcError, TimeoutError, ConnectionError, asyncio.InvalidStateError) as error:
+                self._lose(describe(error))
+            finally:
+                await channel.close()
+            await asyncio.sleep(_RETRY_S)
+
+    def _orders(self, tokens: int) -> pb.Orders:
+        if not self._outbox or self._outbox_tokens + tokens > _TOKENS_PER_MESSAGE:
+            self._outbox.append(pb.Orders())
+            self._outbox_tokens = 0
+        self._outbox_tokens += tokens
+        self._has_orders.set()
+        return self._outbox[-1]
+
+    async def _send(self, call: Any) -> None:
+        while True:
+            await self._has_orders.wait()
+            self._has_orders.clear()
+            while self._outbox:
+                try:
+                    await call.write(self._outbox.popleft())
+                except (grpc.RpcError, asyncio.InvalidStateError):
+                    await asyncio.Future()  # `_receive` ends the call, once it has the node's last messages.
+
+    async def _receive(self, call: Any) -> None:
+        listeners = self._listeners
+        async for progress in call:
+            for notice in progress.notices:
+                if listener := listeners.get(notice.attempt):
+                    listener.on_notice(notice)
+            for attempt, position, token in zip(progress.attempts, progress.positions, progress.tokens, strict=True):
+                if listener := listeners.get(attempt):
+                    listener.on_token(position, token)
+        raise ConnectionError("it ended the call")
+
+    async def _watch(self, channel: NodeChannel) -> None:
+        view, call = self.view, channel.call("Watch", pb.WatchRequest())
+        for number in itertools.count():
+            async with asyncio.timeout(SILENCE_S):
+                report = await call.read()
+            if report is grpc.aio.EOF or report.number != number:  # A new call brings a new snapshot of the cache.
+                raise ConnectionError("its reports broke off")
+            before = view.state
+            view.take_report(report, time.monotonic())
+            if view.state is not before:
+                log.info("%s (%s) is %s%s", view.member.id, view.assignment.role, view.state, _colon(view.detail))
+                self._on_change()
+
+    def _lose(self, reason: str) -> None:
+        view, lost = self.view, list(self._listeners.values())
+        if view.unreachable in ("", "connecting"):
+            expected = view.report.state == "stopping" and not lost
+            level = logging.DEBUG if expected else logging.WARNING
+            log.log(level, "%s is unreachable, with %d streams to resume: %s", view.member.id, len(lost), reason)
+        view.unreachable = reason
+        self._listeners.clear()
+        self._outbox.clear()
+        for listener in lost:
+            listener.on_lost()
+        self._on_change()
+
+
+def _colon(detail: str) -> str:
+    return f": {detail}" if detail else ""

@@ -1,0 +1,68 @@
+"""The router's HTTP socket, and uvicorn on it."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Iterator
+
+import uvicorn
+from fastapi import FastAPI
+
+from pdcluster.errors import UserError
+from pdcluster.settings import RouterSettings
+from pdcluster.wire.channels import join_address
+
+_BACKLOG = 4096
+_KEEP_ALIVE_S = 75  # above the idle time of most clients and proxies, so that they close first
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process's own handlers decide what stops, and in what order.
+
+
+class HttpListener:
+    """Binds at once, so that a port in use is reported before anything is downloaded or started."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        self._settings = settings
+        if settings.ssl_certfile:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+            except OSError as error:
+                raise UserError(f"cannot use {settings.ssl_certfile} with {settings.ssl_keyfile}: {error}") from error
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            cause = (error.strerror or str(error)).partition(" (while")[0]
+            raise UserError(f"cannot listen on {join_address(settings.host, settings.port)}: {cause}") from error
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        self.url = (
+            f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, self._socket.getsockname()[1])}"
+        )
+
+    async def serve(self, app: FastAPI, stop: asyncio.Event, drain_timeout_s: float) -> None:
+        """After `stop` it takes no new connection, and returns once its responses have ended."""
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=round(drain_timeout_s),
+            ssl_certfile=self._settings.ssl_certfile,
+            ssl_keyfile=self._settings.ssl_keyfile,
+        )
+        server = _Server(config)
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        try:
+            await server.serve([self._socket])
+        finally:
+            stopping.cancel()

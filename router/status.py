@@ -1,0 +1,56 @@
+"""Describes the cluster for `pdctl status`."""
+
+from collections import Counter
+from typing import Any
+
+from pdcluster.registry.records import Fingerprint
+from router.dispatcher import Dispatcher
+from router.stream import Milestone, Phase
+from router.view import NodeView
+
+_FROM_MEMBER = ("id", "host", "pod", "pid", "address", "backend", "gpus", "model", "revision", "max_model_len")
+_FROM_REPORT = ("running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed")
+
+
+def describe_cluster(views: list[NodeView], dispatcher: Dispatcher) -> dict[str, Any]:
+    fingerprints = Counter(view.member.fingerprint for view in views)
+    phases = _count_phases(dispatcher)
+    nodes = [_describe_node(view, fingerprints.most_common(1)[0][0], phases) for view in views]
+    counts = {
+        name.value: dispatcher.milestones[name] for name in (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
+    }
+    return {
+        "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
+        "router": {"streams": len(dispatcher.streams), **counts},
+    }
+
+
+def _describe_node(view: NodeView, usual: Fingerprint, phases: Counter[tuple[NodeView, Phase]]) -> dict[str, Any]:
+    return {
+        **{name: getattr(view.member, name) for name in _FROM_MEMBER},
+        "role": view.assignment.role,
+        "reported_role": view.report.role,
+        "state": view.state,
+        "detail": view.detail,
+        "differences": view.member.fingerprint.differences(usual),
+        **{name: getattr(view.report, name) for name in _FROM_REPORT},
+        "kv_blocks": view.member.kv_blocks,
+        "kv_pool_bytes": view.member.kv_blocks * view.member.kv_block_bytes,
+        "paths": dict(view.report.paths),
+        "streams": {phase.value: phases[view, phase] for phase in Phase},
+    }
+
+
+def _count_phases(dispatcher: Dispatcher) -> Counter[tuple[NodeView, Phase]]:
+    """This router's streams, counted at each node that they depend on just now."""
+    counts: Counter[tuple[NodeView, Phase]] = Counter()
+    for stream in dispatcher.streams:
+        if attempt := stream.attempt:
+            phase, nodes = attempt.phase, [attempt.link.view]
+            if stream.successor:
+                phase = Phase.MIGRATING
+                nodes.append(stream.successor.link.view)
+            elif phase in (Phase.PREFILLING, Phase.TRANSFERRING) and attempt.placement.prefiller:
+                nodes.append(attempt.placement.prefiller)
+            counts.update((node, phase) for node in nodes)
+    return counts

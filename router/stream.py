@@ -1,0 +1,200 @@
+"""A live sequence, as the router holds it. Its tokens are all that any node needs in order to go on with it."""
+
+import asyncio
+from enum import StrEnum
+from typing import Protocol
+
+from pdcluster.registry.records import Fingerprint
+from pdcluster.wire import node_pb2 as pb
+from router.generation import FinishReason, GenerationError, GenerationRequest
+from router.link import Link
+from router.placement import Job, Placement
+from router.view import NodeView
+
+# A client this far behind has its sequence stopped, and resumed when it reads again.
+MAX_UNREAD_TOKENS = 1024
+# Tokens that clear a suspect: one from its prefill, and one from a decode step.
+_ACQUITTAL_TOKENS = 2
+
+
+class Phase(StrEnum):
+    QUEUED = "queued"
+    PREFILLING = "prefilling"
+    TRANSFERRING = "transferring"
+    DECODING = "decoding"
+    MIGRATING = "migrating"
+
+
+class Milestone(StrEnum):
+    ANSWERED = "answered"  # it has its first token
+    RESUMED = "resumed"
+    MIGRATED = "migrated"
+    PAUSED = "paused"
+    ENDED = "ended"
+
+
+class Owner(Protocol):
+    def place(self, stream: "Stream") -> None:
+        """Starts the stream on a node, now or when there is one."""
+
+    def note(self, stream: "Stream", milestone: Milestone) -> None: ...
+
+
+class Attempt:
+    """One node's turn at a stream."""
+
+    def __init__(self, stream: "Stream", link: Link, placement: Placement, start: pb.Start) -> None:
+        self.link, self.placement = link, placement
+        self.phase = Phase.MIGRATING if start.held else Phase.QUEUED
+        self.known_tokens = len(start.tokens)
+        self._stream = stream
+        self.number = link.start(start, self)
+
+    def on_token(self, position: int, token: int) -> None:
+        self.phase = Phase.DECODING
+        self._stream.take_token(position, token)
+
+    def on_notice(self, notice: pb.Notice) -> None:
+        if self.phase is not Phase.MIGRATING:
+            self.phase = Phase.TRANSFERRING if notice.kind == pb.Notice.TRANSFERRING else Phase.PREFILLING
+        self._stream.take_notice(self, notice)
+
+    def on_lost(self) -> None:
+        self._stream.lose(self)
+
+    def end(self, *, finished: bool = False) -> None:
+        self.link.end(self.number, finished=finished)
+
+
+class Stream:
+    def __init__(self, request: GenerationRequest, owner: Owner) -> None:
+        self.attempt: Attempt | None = None  # the only one whose tokens count
+        self.successor: Attempt | None = None  # held on another node, where it is getting the KV
+        self.loan: pb.Notice | None = None  # how the last one went
+        self._request, self._owner = request, owner
+        self._tokens = list(request.prompt)
+        self._max_len = len(request.prompt) + request.max_tokens
+        self._num_read = len(request.prompt)
+        self._model: Fingerprint | None = None
+        self._suspect_until = 0  # the length at which a suspect is cleared
+        self._paused = False
+        self._ending: FinishReason | Exception | None = None
+        self._has_news = asyncio.Event()
+
+    @property
+    def job(self) -> Job:
+        return Job(self._tokens, self._max_len, self._model, suspect=len(self._tokens) < self._suspect_until)
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_len - len(self._tokens)
+
+    async def read(self) -> tuple[list[int], FinishReason | None]:
+        while self._num_read == len(self._tokens) and self._ending is None:
+            self._has_news.clear()
+            await self._has_news.wait()
+        tokens, self._num_read = self._tokens[self._num_read :], len(self._tokens)
+        if isinstance(self._ending, Exception):
+            if not tokens:
+                raise self._ending
+            return tokens, None
+        if self._paused and self._ending is None:
+            self._paused = False
+            self._owner.place(self)
+        return tokens, self._ending
+
+    def close(self) -> None:
+        self.fail(GenerationError("the request was cancelled"))
+
+    def fail(self, error: Exception) -> None:
+        if self._ending is None:
+            self._end(error)
+
+    def start(self, link: Link, placement: Placement) -> None:
+        """Continues on a node, from the tokens so far. Any earlier attempt is cancelled."""
+        self._stop()
+        self.attempt = Attempt(self, link, placement, self._order(placement, held=False))
+
+    def migrate(self, link: Link, placement: Placement) -> None:
+        self.successor = Attempt(self, link, placement, self._order(placement, held=True))
+
+    def take_token(self, position: int, token: int) -> None:
+        assert self.attempt is not None
+        if position != len(self._tokens):
+            self.lose(self.attempt)
+            return
+        self._tokens.append(token)
+        self._has_news.set()
+        if self._model is None:
+            self._model = self.attempt.link.view.member.fingerprint
+            self._owner.note(self, Milestone.ANSWERED)
+        if token in self._request.stop_token_ids or len(self._tokens) == self._max_len:
+            self.attempt.end(finished=True)
+            self._end("stop" if token in self._request.stop_token_ids else "length")
+        elif len(self._tokens) - self._num_read >= MAX_UNREAD_TOKENS:
+            self._paused = True
+            self._stop()
+            self._owner.note(self, Milestone.PAUSED)
+
+    def take_notice(self, attempt: Attempt, notice: pb.Notice) -> None:
+        match notice.kind:
+            case pb.Notice.BORROWED:
+                self.loan = notice
+            case pb.Notice.HELD if attempt is self.successor:
+                self.successor = None
+                self._stop()
+                self.attempt, attempt.phase = attempt, Phase.DECODING
+                attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :])
+                self._owner.note(self, Milestone.MIGRATED)
+            case pb.Notice.REFUSED if attempt is self.successor:
+                self.lose(attempt)
+            case pb.Notice.REFUSED:
+                self.fail(GenerationError(f"the node refused the request: {notice.detail}"))
+            case pb.Notice.CRASHED_ALONE if self.job.suspect:
+                self.fail(GenerationError("this request crashed an engine again when it was retried alone"))
+            case pb.Notice.CRASHED | pb.Notice.CRASHED_ALONE:
+                # It is resumed with the rest when the node's call ends, a moment from now.
+                self._suspect_until = len(self._tokens) + _ACQUITTAL_TOKENS
+
+    def lose(self, attempt: Attempt) -> None:
+        if attempt is self.successor:
+            attempt.end()
+            self.successor = None
+        elif attempt is self.attempt:
+            self._stop()
+            self._owner.note(self, Milestone.RESUMED)
+            self._owner.place(self)
+
+    def _stop(self) -> None:
+        for attempt in (self.attempt, self.successor):
+            if attempt:
+                attempt.end()
+        self.attempt = self.successor = None
+
+    def _end(self, ending: FinishReason | Exception) -> None:
+        self._ending = ending
+        self._stop()
+        self._has_news.set()
+        self._owner.note(self, Milestone.ENDED)
+
+    def _order(self, placement: Placement, *, held: bool) -> pb.Start:
+        sampling = self._request.sampling
+        return pb.Start(
+            tokens=self._tokens,
+            prompt_len=len(self._request.prompt),
+            max_len=self._max_len,
+            stop_token_ids=self._request.stop_token_ids,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            seed=sampling.seed,
+            prefiller=_peer(placement.prefiller),
+            holder=_peer(placement.holder),
+            borrow_min_tokens=placement.borrow_min_tokens,
+            held=held,
+            suspect=self.job.suspect,
+        )
+
+
+def _peer(node: NodeView | None) -> pb.Peer | None:
+    return pb.Peer(id=node.member.id, address=node.member.address) if node else None
