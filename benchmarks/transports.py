@@ -99,7 +99,7 @@ def lend(settings: argparse.Namespace) -> None:
             threading.Thread(target=serve_bare_tcp, args=(server, side), daemon=True).start()
             offer |= {"port": server.getsockname()[1], "memfd": f"/proc/{os.getpid()}/fd/{side.pool.fileno()}"}
             if "ucx" in settings.paths:
-                worker = Worker(side.pool, side.pool.region, {})
+                worker = Worker(side.pool, side.pool.region, {}, lends=True)
                 stack.callback(worker.close)
                 offer["nixl"] = base64.b64encode(worker.metadata()).decode()
         print(json.dumps(offer), flush=True)
@@ -234,7 +234,7 @@ def main() -> None:
     parser.add_argument("--paths", nargs="+", choices=[*PROTOCOLS, "swap"])
     parser.add_argument("--blocks", type=int)
     parser.add_argument("--block-bytes", type=int)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=41)
     parser.add_argument("--lend", action="store_true", help=argparse.SUPPRESS)
     defaults = DEFAULTS[parser.parse_args().device]
     parser.set_defaults(**defaults)

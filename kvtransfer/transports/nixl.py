@@ -34,14 +34,17 @@ def load_bindings() -> Any:
 
 
 class Worker:
-    """One UCX context, with its own connections, progress thread and registration of the pool."""
+    """One UCX context, with its own connections and registration of the pool.
 
-    def __init__(self, pool: Pool, region: Region, settings: dict[str, str]) -> None:
+    One that `lends` has a progress thread. A borrower's is driven by `finish_read`, and is slower with both.
+    """
+
+    def __init__(self, pool: Pool, region: Region, settings: dict[str, str], *, lends: bool) -> None:
         self._nixl = load_bindings()
         self._region = region
         self._block_bytes = pool.block_bytes
         config = self._nixl.nixlAgentConfig()
-        config.useProgThread = True
+        config.useProgThread = lends
         config.pthrDelay = _PROGRESS_SLEEP_US
         # This must stay the only reference, so that `close` destroys the object at once.
         self._agent = self._nixl.nixlAgent(secrets.token_hex(8), config)
@@ -78,7 +81,7 @@ class Worker:
         return True
 
     def close(self) -> None:
-        """Stops the progress thread, destroys the sockets and queue pairs, and deregisters the pool."""
+        """Destroys the sockets and queue pairs, and deregisters the pool."""
         try:
             while self._reads:
                 self._agent.releaseXferReq(self._reads.pop())

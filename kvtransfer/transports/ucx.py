@@ -36,7 +36,7 @@ class UcxTransport(Transport):
         if lending.pool.region is None:
             raise TransferError("the pool is neither a HostPool nor a CudaPool")
         self._pool, self._region = lending.pool, lending.pool.region
-        self._worker = Worker(self._pool, self._region, self._settings)
+        self._worker = Worker(self._pool, self._region, self._settings, lends=True)
         self._offer = {
             "metadata": base64.b64encode(self._worker.metadata()).decode(),
             "address": self._region.address,
@@ -57,7 +57,7 @@ class UcxTransport(Transport):
 
     def open(self, channel: Channel, lender: Card) -> Link:
         offer = channel.receive()
-        worker = Worker(self._pool, self._region, self._settings)
+        worker = Worker(self._pool, self._region, self._settings, lends=False)
         try:
             worker.meet(base64.b64decode(offer["metadata"]), Region(offer["address"], offer["gpu"]))
         except BaseException:
