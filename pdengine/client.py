@@ -41,7 +41,7 @@ class EngineClient:
         self._decoder = msgspec.msgpack.Decoder(list[m.Event])
         self._commands: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._events = zmq.asyncio.Context.instance().socket(zmq.PULL)
-        self._commands.sndhwm = 0
+        self._commands.setsockopt(zmq.SNDHWM, 0)
         for socket, name in ((self._commands, "commands"), (self._events, "events")):
             # Abstract sockets leave no file behind, but have no permissions either.
             socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())

@@ -1,54 +1,32 @@
-from collections.abc import Iterable as _Iterable
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar
-
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Peer(_message.Message):
-    __slots__ = ("address", "id")
+    __slots__ = ("id", "address")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     id: str
     address: str
-    def __init__(self, id: str | None = ..., address: str | None = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("cancels", "releases", "starts")
+    __slots__ = ("starts", "releases", "cancels")
     STARTS_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(
-        self,
-        starts: _Iterable[Start | _Mapping] | None = ...,
-        releases: _Iterable[Release | _Mapping] | None = ...,
-        cancels: _Iterable[int] | None = ...,
-    ) -> None: ...
+    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = (
-        "attempt",
-        "borrow_min_tokens",
-        "held",
-        "holder",
-        "max_len",
-        "prefiller",
-        "prompt_len",
-        "seed",
-        "stop_token_ids",
-        "suspect",
-        "temperature",
-        "tokens",
-        "top_k",
-        "top_p",
-    )
+    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "suspect")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -77,23 +55,7 @@ class Start(_message.Message):
     borrow_min_tokens: int
     held: bool
     suspect: bool
-    def __init__(
-        self,
-        attempt: int | None = ...,
-        tokens: _Iterable[int] | None = ...,
-        prompt_len: int | None = ...,
-        max_len: int | None = ...,
-        stop_token_ids: _Iterable[int] | None = ...,
-        temperature: float | None = ...,
-        top_k: int | None = ...,
-        top_p: float | None = ...,
-        seed: int | None = ...,
-        prefiller: Peer | _Mapping | None = ...,
-        holder: Peer | _Mapping | None = ...,
-        borrow_min_tokens: int | None = ...,
-        held: bool = ...,
-        suspect: bool = ...,
-    ) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., suspect: bool = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("attempt", "tokens")
@@ -101,10 +63,10 @@ class Release(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, attempt: int | None = ..., tokens: _Iterable[int] | None = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("attempts", "notices", "positions", "tokens")
+    __slots__ = ("attempts", "positions", "tokens", "notices")
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -113,16 +75,10 @@ class Progress(_message.Message):
     positions: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
-    def __init__(
-        self,
-        attempts: _Iterable[int] | None = ...,
-        positions: _Iterable[int] | None = ...,
-        tokens: _Iterable[int] | None = ...,
-        notices: _Iterable[Notice | _Mapping] | None = ...,
-    ) -> None: ...
+    def __init__(self, attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("attempt", "detail", "duration_s", "kind", "path", "size_bytes")
+    __slots__ = ("attempt", "kind", "detail", "path", "size_bytes", "duration_s")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -133,7 +89,6 @@ class Notice(_message.Message):
         REFUSED: _ClassVar[Notice.Kind]
         CRASHED: _ClassVar[Notice.Kind]
         CRASHED_ALONE: _ClassVar[Notice.Kind]
-
     KIND_UNSPECIFIED: Notice.Kind
     PREFILLING: Notice.Kind
     TRANSFERRING: Notice.Kind
@@ -154,46 +109,21 @@ class Notice(_message.Message):
     path: str
     size_bytes: int
     duration_s: float
-    def __init__(
-        self,
-        attempt: int | None = ...,
-        kind: Notice.Kind | str | None = ...,
-        detail: str | None = ...,
-        path: str | None = ...,
-        size_bytes: int | None = ...,
-        duration_s: float | None = ...,
-    ) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., detail: _Optional[str] = ..., path: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_s: _Optional[float] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = (
-        "backlog_tokens",
-        "cached",
-        "detail",
-        "evicted",
-        "kv_blocks_in_use",
-        "kv_bytes_received",
-        "number",
-        "paths",
-        "prompt_tokens_computed",
-        "role",
-        "running",
-        "state",
-        "step_floor_s",
-        "step_token_s",
-        "waiting",
-    )
+    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "number", "cached", "evicted")
     class PathsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
-        def __init__(self, key: str | None = ..., value: str | None = ...) -> None: ...
-
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STATE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -224,37 +154,18 @@ class Report(_message.Message):
     number: int
     cached: _containers.RepeatedScalarFieldContainer[int]
     evicted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(
-        self,
-        state: str | None = ...,
-        detail: str | None = ...,
-        role: str | None = ...,
-        running: int | None = ...,
-        waiting: int | None = ...,
-        kv_blocks_in_use: int | None = ...,
-        kv_bytes_received: int | None = ...,
-        prompt_tokens_computed: int | None = ...,
-        backlog_tokens: int | None = ...,
-        step_floor_s: float | None = ...,
-        step_token_s: float | None = ...,
-        paths: _Mapping[str, str] | None = ...,
-        number: int | None = ...,
-        cached: _Iterable[int] | None = ...,
-        evicted: _Iterable[int] | None = ...,
-    ) -> None: ...
+    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class BorrowerMessage(_message.Message):
-    __slots__ = ("finished_reading", "request")
+    __slots__ = ("request", "finished_reading")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FINISHED_READING_FIELD_NUMBER: _ClassVar[int]
     request: LoanRequest
     finished_reading: bool
-    def __init__(
-        self, request: LoanRequest | _Mapping | None = ..., finished_reading: bool = ...
-    ) -> None: ...
+    def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ...) -> None: ...
 
 class LoanRequest(_message.Message):
-    __slots__ = ("compute", "fingerprint", "holder", "start", "tokens")
+    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -265,17 +176,10 @@ class LoanRequest(_message.Message):
     start: int
     compute: bool
     holder: Peer
-    def __init__(
-        self,
-        fingerprint: str | None = ...,
-        tokens: _Iterable[int] | None = ...,
-        start: int | None = ...,
-        compute: bool = ...,
-        holder: Peer | _Mapping | None = ...,
-    ) -> None: ...
+    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
-    __slots__ = ("chunk", "confirmation", "grant", "refusal")
+    __slots__ = ("grant", "chunk", "confirmation", "refusal")
     GRANT_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
@@ -284,13 +188,7 @@ class LenderMessage(_message.Message):
     chunk: Chunk
     confirmation: Confirmation
     refusal: str
-    def __init__(
-        self,
-        grant: Grant | _Mapping | None = ...,
-        chunk: Chunk | _Mapping | None = ...,
-        confirmation: Confirmation | _Mapping | None = ...,
-        refusal: str | None = ...,
-    ) -> None: ...
+    def __init__(self, grant: _Optional[_Union[Grant, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., confirmation: _Optional[_Union[Confirmation, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("card", "key")
@@ -298,7 +196,7 @@ class Grant(_message.Message):
     KEY_FIELD_NUMBER: _ClassVar[int]
     card: bytes
     key: bytes
-    def __init__(self, card: bytes | None = ..., key: bytes | None = ...) -> None: ...
+    def __init__(self, card: _Optional[bytes] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("blocks", "end", "last")
@@ -308,9 +206,7 @@ class Chunk(_message.Message):
     blocks: _containers.RepeatedScalarFieldContainer[int]
     end: int
     last: bool
-    def __init__(
-        self, blocks: _Iterable[int] | None = ..., end: int | None = ..., last: bool = ...
-    ) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., end: _Optional[int] = ..., last: bool = ...) -> None: ...
 
 class Confirmation(_message.Message):
     __slots__ = ("end", "tokens_hash")
@@ -318,4 +214,4 @@ class Confirmation(_message.Message):
     TOKENS_HASH_FIELD_NUMBER: _ClassVar[int]
     end: int
     tokens_hash: bytes
-    def __init__(self, end: int | None = ..., tokens_hash: bytes | None = ...) -> None: ...
+    def __init__(self, end: _Optional[int] = ..., tokens_hash: _Optional[bytes] = ...) -> None: ...

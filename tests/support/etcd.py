@@ -1,35 +1,23 @@
 """A real etcd in a child process, which tests can kill, freeze, wipe and start again at the same address."""
 
 import http.client
-import os
 import secrets
 import shutil
 import socket
 import ssl
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
 from tests.support.certificates import Certificates
+from tests.support.processes import start_child
 
 BIN = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 START_TIMEOUT_S = 30
 
-# A launcher asks for the signal, because `preexec_fn` is unsafe beside gRPC's threads.
-_DIE_WITH_PARENT = """
-import ctypes, os, sys
-PR_SET_PDEATHSIG, SIGKILL = 1, 9
-ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
-if os.getppid() == int(sys.argv[1]):
-    os.execv(sys.argv[2], sys.argv[2:])
-"""
-# The signal comes when the parent *thread* ends, so children are started from one that lasts.
-_parent_thread = ThreadPoolExecutor(max_workers=1)
 _ports_given: set[int] = set()
 
 
@@ -91,11 +79,10 @@ class Etcd:
 
     def _launch(self) -> None:
         assert not self._process, "etcd is already running"
-        command = [sys.executable, "-IS", "-c", _DIE_WITH_PARENT, str(os.getpid()), *self._command()]
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / "etcd.log").open("ab") as log:
             # etcd would take settings and proxies from the environment.
-            self._process = _parent_thread.submit(subprocess.Popen, command, env={}, stdout=log, stderr=log).result()
+            self._process = start_child(self._command(), env={}, stdout=log, stderr=log)
 
     def _command(self) -> list[str]:
         command = [

@@ -1,0 +1,126 @@
+"""What moving KV costs on one GPU, on the Qwen3-8B shape with random weights, through a prefill and a decode node.
+
+python -m benchmarks.disaggregation [--trace AzureLLMInferenceTrace_conv.csv] [flags of pdctl up]
+"""
+
+import argparse
+import os
+import signal
+import statistics
+import tempfile
+import time
+
+from benchmarks.shapes import VOCAB, random_prompt, write_shape
+from tests.support.client import wait_until
+from tests.support.cluster import Endpoint, pdctl, up
+
+REPEATS = 5
+SWAP_GIB = 8
+
+
+def ttft_ms(cluster: Endpoint, prompt: list[int]) -> float:
+    time.sleep(0.3)  # The nodes are to be idle.
+    answer = cluster.ask(prompt, 1)
+    answer.result()
+    return answer.ttft_s * 1000
+
+
+def compare_ttft(cluster: Endpoint) -> None:
+    """The two layouts alternate on the same processes: the decode node alone, as a mixed node, is the baseline."""
+    prefiller, decoder = cluster.node("prefill")["id"], cluster.node("decode")["id"]
+    split, mixed = [], []
+    for _ in range(REPEATS + 1):
+        cluster.drain(prefiller)
+        cluster.set_role(decoder, "mixed")
+        mixed.append(ttft_ms(cluster, random_prompt(4096)))
+        cluster.set_role(prefiller, "prefill")
+        cluster.set_role(decoder, "decode")
+        with cluster.measuring() as work:
+            split.append(ttft_ms(cluster, random_prompt(4096)))
+        assert work[prefiller][0] == 4095, work
+    two, one = statistics.median(split[1:]), statistics.median(mixed[1:])
+    print(f"TTFT of 4,096 tokens: {two:.1f} ms through two nodes, {one:.1f} ms on one mixed node ({two - one:+.1f})")
+    probes = [
+        cluster.admin.call("probe", {"borrower": decoder, "lender": prefiller, "tokens": 4096}) for _ in range(REPEATS)
+    ]
+    rate = statistics.median(probe["size_bytes"] / probe["duration_s"] / 1e9 for probe in probes)
+    print(f"its KV, {probes[0]['size_bytes'] / 1e6:.0f} MB, moves over {probes[0]['path']} at {rate:,.0f} GB/s")
+
+
+def migrate(cluster: Endpoint) -> None:
+    gaps = []
+    for _ in range(REPEATS):
+        before, source, target = cluster.count("migrated"), cluster.node("decode")["id"], cluster.node("prefill")["id"]
+        answer = cluster.ask(random_prompt(8000), 150).started(20)
+        began = time.monotonic()
+        cluster.set_role(target, "decode")
+        cluster.set_role(source, "prefill")
+        answer.result()
+        assert cluster.count("migrated") == before + 1
+        gaps.append(answer.longest_gap_s(since=began) * 1000)
+    print(
+        f"longest gap while a stream with 8,000 tokens migrates: median {statistics.median(gaps):.1f} ms, most {max(gaps):.1f}"
+    )
+
+
+def hit_host_tier(cluster: Endpoint) -> None:
+    prefiller, decoder = cluster.node("prefill"), cluster.node("decode")
+    cluster.drain(prefiller["id"])
+    prompts = [random_prompt(4096) for _ in range(REPEATS)]
+    cold = [ttft_ms(cluster, prompt) for prompt in prompts]
+    # A whole pool of other prompts pushes them out of it.
+    for answer in [cluster.ask(random_prompt(4096), 1) for _ in range(decoder["kv_blocks"] // 256 + 1)]:
+        answer.result()
+    with cluster.measuring() as work:
+        warm = [ttft_ms(cluster, prompt) for prompt in prompts]
+    assert work[decoder["id"]][0] <= 16 * REPEATS, work
+    hit, miss = statistics.median(warm), statistics.median(cold)
+    print(f"TTFT of 4,096 tokens: {hit:.1f} ms from the host tier, {miss:.1f} ms recomputed ({miss / hit:.1f} times)")
+    cluster.set_role(prefiller["id"], "prefill")
+
+
+def kill_lender(cluster: Endpoint) -> None:
+    lender, borrower = cluster.node("prefill"), cluster.node("decode")["id"]
+    answers = [cluster.ask(random_prompt(20_000), 16) for _ in range(3)]
+    wait_until(lambda: cluster.nodes()[borrower]["streams"]["transferring"])
+    os.kill(lender["pid"], signal.SIGKILL)
+    for answer in answers:
+        answer.result()
+
+    def successor() -> dict | None:
+        ready = [node for node in cluster.nodes().values() if node["state"] == "ready"]
+        return next((node for node in ready if node["id"] not in (lender["id"], borrower)), None)
+
+    blocks = wait_until(successor, 120)["kv_blocks"]
+    state = cluster.nodes()[borrower]["state"]
+    print(
+        f"lender killed in a transfer: the borrower is {state}; the new node has {blocks} blocks, the old had {lender['kv_blocks']}"
+    )
+
+
+def replay(cluster: Endpoint, trace: str) -> None:
+    with cluster.measuring() as work:
+        print(
+            pdctl("bench", f"--url={cluster.url}", f"--trace={trace}", "--duration=60", f"--vocab-size={VOCAB}").stdout
+        )
+    for name, node in cluster.nodes().items():
+        print(
+            f"{node['role']}: computed {work[name][0]:,} prompt tokens, received {work[name][1] / 1e9:.1f} GB {node['paths']}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trace", help="also replay its first minute")
+    options, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        flags += [f"--model={write_shape('qwen3-8b', folder)}", "--load-format=dummy", f"--swap-space={SWAP_GIB}"]
+        with up(folder, *flags, timeout_s=1200) as cluster:
+            for measure in (compare_ttft, migrate, hit_host_tier, kill_lender):
+                measure(cluster)
+            if options.trace:
+                replay(cluster, options.trace)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Whole clusters on a GPU, on each backend that is installed."""
+
+import random
+
+import pytest
+
+from pdcluster.sampling import Sampling
+from tests.reference.checkpoints import SLICE_VOCAB, smollm2_slice, write_tiny
+from tests.support.backends import ON_GPUS
+from tests.support.cluster import pdctl, up
+from tests.support.oracle import Oracle
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1500)]
+
+# In logit units: a few BF16 steps at these models' logits. A wrong block costs several units.
+BF16_TOLERANCE = 0.25
+
+
+def flags_for(where):
+    return [f"--{name}={value}" for name, value in where.items()]
+
+
+def run_and_check(cluster, oracle, vocab, lengths):
+    """Each prompt runs twice, so the second round starts from the prefix cache. Half of them are sampled."""
+    rng = random.Random(0)
+    prompts = [rng.choices(range(vocab), k=length) for length in lengths]
+    for _ in range(2):
+        answers = [cluster.ask(p, 20 + 3 * i, Sampling(float(i % 2), seed=i)) for i, p in enumerate(prompts)]
+        for answer in answers:
+            assert max(oracle.shortfalls(answer.prompt, answer.result(), answer.sampling)) <= BF16_TOLERANCE
+    return cluster.settled()
+
+
+@pytest.mark.parametrize("where", ON_GPUS)
+@pytest.mark.parametrize("protocol", ["ipc", "tcp"])
+def test_two_nodes_serve_real_weights_with_the_reference_text(tmp_path, where, protocol):
+    if protocol == "ipc" and where["backend"] != "cuda":
+        pytest.skip("only the cuda backend's pools can be mapped")
+    flags = [f"--model={smollm2_slice()}", f"--cache-transfer-protocol={protocol}", "--remote-prefill-min-tokens=0"]
+    flags += ["--num-gpu-blocks-override=400", "--max-num-batched-tokens=512", "--poison-freed-blocks"]
+    with up(tmp_path, *flags, *flags_for(where), timeout_s=1200) as cluster:
+        run_and_check(cluster, Oracle(smollm2_slice(), where), SLICE_VOCAB, [1, 15, 16, 17, 33, 100, 700, 2000])
+        assert set(cluster.node("decode")["paths"].values()) == {{"ipc": "cuda_ipc", "tcp": "tcp"}[protocol]}
+        assert "failed" not in cluster.process.log
+        assert pdctl("doctor", f"--url={cluster.url}").returncode == 0
+
+
+@pytest.mark.parametrize("where", ON_GPUS)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--gpu-memory-utilization=0.05",
+        "--gpu-memory-utilization=0.05 --enforce-eager",
+        "--gpu-memory-utilization=0.05 --no-enable-prefix-caching",
+        "--gpu-memory-utilization=0.05 --enforce-eager --no-enable-prefix-caching",
+        "--num-gpu-blocks-override=40 --swap-space=0.01 --poison-freed-blocks",
+    ],
+)
+def test_graphs_the_memory_profile_and_the_cache_work_in_every_combination(tmp_path, where, flags):
+    model = write_tiny(tmp_path / "model")
+    with up(tmp_path, model, *flags.split(), *flags_for(where), command="serve", timeout_s=1200) as cluster:
+        run_and_check(cluster, Oracle(model, where), 256, range(1, 300, 15))

@@ -1,0 +1,102 @@
+"""The Triton kernels against plain FP32, on random inputs and odd sizes. TRITON_INTERPRET=1 runs them on a CPU."""
+
+import os
+import struct
+
+import numpy as np
+import pytest
+
+from pdcluster.sampling import Sampling
+from pdengine.backends.sampling import noise_key, scores
+
+pytestmark = pytest.mark.gpu
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def draw(torch):
+    dtype = torch.float16 if DEVICE == "cpu" else torch.bfloat16  # The interpreter does not round BF16 as a GPU does.
+    return lambda *shape: torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def assert_close(actual, expected):
+    assert (actual.float() - expected).norm() / expected.norm() < 4e-3
+
+
+def rms_norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.float()
+
+
+@pytest.mark.parametrize("width", [100, 4096])
+def test_add_norm(draw, width):
+    from pdengine.backends.cuda.kernels import add_norm
+
+    x, residual, weight = draw(7, width), draw(7, width), draw(width)
+    total = x.float() + residual.float()
+    normed, summed = add_norm(x, residual, weight, 1e-5)
+    assert_close(summed, total)
+    assert_close(normed, rms_norm(total, weight))
+
+
+def test_silu_mul(torch, draw):
+    from pdengine.backends.cuda.kernels import silu_mul
+
+    gate_up = draw(5, 2 * 1100)
+    gate, up = gate_up.float().chunk(2, -1)
+    assert_close(silu_mul(gate_up), torch.nn.functional.silu(gate) * up)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (20, 10, 128, True)])
+def test_rope_and_store(torch, draw, heads, kv_heads, dim, normed):
+    from pdengine.backends.cuda.kernels import rope_and_store
+
+    qkv, rope = draw(4, (heads + 2 * kv_heads) * dim), draw(9, 2, dim // 2).float()
+    norms = (draw(dim), draw(dim)) if normed else (None, None)
+    positions, slots = (torch.tensor(v, dtype=torch.int32, device=DEVICE) for v in ([8, 0, 3, 1], [13, 2, 24, -1]))
+    pool = torch.zeros_like(draw(5, kv_heads, 3, 2, 5, dim))
+    q, k, v = qkv.float().view(4, -1, dim).split([heads, kv_heads, kv_heads], 1)
+
+    def rotate(x, weight):
+        low, high = (rms_norm(x, weight) if normed else x).chunk(2, -1)
+        cos, sin = rope[positions.long(), :, None].unbind(1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+    expected = pool.float()
+    for token, slot in enumerate([13, 2, 24]):
+        expected[slot // 5, :, 1, :, slot % 5] = torch.stack([rotate(k, norms[1])[token], v[token]], 1)
+    assert_close(rope_and_store(qkv, positions, slots, rope, norms, pool[:, :, 1, 0], 1e-5), rotate(q, norms[0]))
+    assert_close(pool, expected)
+
+
+def sample_on_device(torch, logits, samplings):
+    from pdengine.backends.cuda.sampler import PARAMETER_FORMAT, sample
+
+    rows = [(s.temperature and 1 / s.temperature, s.top_p, s.top_k, 0, noise_key(s.seed, 7)) for s in samplings]
+    packed = bytearray(b"".join(struct.pack(PARAMETER_FORMAT, *row) for row in rows))
+    out = torch.full([len(rows)], -1, dtype=torch.int32, device=DEVICE)
+    sample(logits, torch.frombuffer(packed, dtype=torch.int32).to(DEVICE), out)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("vocab", [1001, 9000 if DEVICE == "cpu" else 151936])
+def test_the_sampler_picks_what_the_numpy_form_picks(torch, draw, vocab):
+    kinds = [(0, 0, 1), (1, 0, 1), (0.7, 0, 0.9), (1.5, 0, 0.1), (1, 1, 1), (2, 40, 1), (1, 900, 0.5), (1e-4, 0, 0.9)]
+    samplings = [Sampling(*kind, seed=seed * 2**62 + 5) for kind in kinds for seed in range(4)]
+    logits = draw(len(samplings), vocab) * 3
+    logits[1::2] -= 20  # negative all through
+    rows = logits.float().cpu().numpy()
+    for row, sampling, token in zip(rows, samplings, sample_on_device(torch, logits, samplings), strict=True):
+        scored = scores(row, sampling, 7)
+        assert scored.max() - scored[token] < 1e-3, sampling
+
+
+def test_the_sampler_ends_with_a_valid_token_whatever_the_logits(torch, draw):
+    logits = draw(12, 1001)
+    logits[:3], logits[3:6, 5], logits[6:9], logits[9:] = np.nan, np.inf, -np.inf, 0
+    samplings = [Sampling(), Sampling(1.0, 5, 0.5), Sampling(1.0, 0, 0.5)] * 4
+    assert all(0 <= token < 1001 for token in sample_on_device(torch, logits, samplings))

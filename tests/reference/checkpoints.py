@@ -1,0 +1,180 @@
+"""Small checkpoints for tests: tiny ones made from a seed, and a slice of the real SmolLM2. They need only NumPy."""
+
+import json
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 256
+EOS = 2
+SLICE_LAYERS, SLICE_VOCAB = 3, 2048
+
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 4096,
+    "hidden_act": "silu",
+    "eos_token_id": EOS,
+}
+_LLAMA = {**_SHAPE, "model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+_SHORT_CONTEXT = {"factor": 8.0, "original_max_position_embeddings": 64}
+
+TINY = {
+    "llama": {**_LLAMA, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
+    "llama-biased-tied": {
+        **_LLAMA,
+        "num_key_value_heads": 2,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "llama3-rope": {
+        **_LLAMA,
+        "rope_theta": 500000.0,
+        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT_CONTEXT},
+    },
+    "llama-yarn": {**_LLAMA, "rope_scaling": {"type": "yarn", **_SHORT_CONTEXT}},
+    "qwen2": {
+        **_SHAPE,
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        "hidden_size": 448,
+        "num_attention_heads": 7,
+        "sliding_window": 32,
+        "use_sliding_window": False,
+    },
+    "qwen3": {
+        **_SHAPE,
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "num_attention_heads": 10,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "beta_fast": 16,
+            "truncate": False,
+            **_SHORT_CONTEXT,
+        },
+    },
+    "ernie4_5": {
+        **_SHAPE,
+        "model_type": "ernie4_5",
+        "architectures": ["Ernie4_5ForCausalLM"],
+        "head_dim": 128,
+        "use_bias": True,
+    },
+}
+
+# Each checkpoint is given PROMPT_LEN tokens, and the logits after these positions are kept.
+PROMPT_LEN = 150
+POSITIONS = [0, 15, 16, 99, 147, 148, 149]
+
+
+def reference_prompt(vocab_size):
+    return np.random.RandomState(0).randint(0, vocab_size, PROMPT_LEN).tolist()
+
+
+def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, **overrides) -> Path:
+    config = TINY[name] | overrides
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {key: _draw(key, shape, seed) for key, shape in _shapes(TINY[name]).items()}
+    if shards == 1:
+        save_bfloat16(folder / "model.safetensors", tensors)
+    else:
+        where = {key: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors" for index, key in enumerate(tensors)}
+        for file in set(where.values()):
+            save_bfloat16(folder / file, {key: tensors[key] for key in tensors if where[key] == file})
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": where}))
+    write_tokenizer(folder, VOCAB)
+    return folder
+
+
+def write_tokenizer(folder: Path, vocab_size):
+    """Token n is the word `tn`."""
+    tokenizer = Tokenizer(models.WordLevel({f"t{token}": token for token in range(vocab_size)}, unk_token="t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for message in messages %}t1 {{ message.content }} {% endfor %}t3"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+
+
+def smollm2_slice() -> Path:
+    """The first layers and tokens of the real weights, whose outliers are what make 16-bit arithmetic hard."""
+    folder = Path(__file__).resolve().parents[2] / ".tools" / "smollm2-slice"
+    if (folder / "config.json").exists():
+        return folder
+    from pdcluster.hub import find_model
+
+    files = find_model(SMOLLM2, weights=True)
+    config = files.read_json("config.json") | {"num_hidden_layers": SLICE_LAYERS, "vocab_size": SLICE_VOCAB}
+    content = np.memmap(files.folder / "model.safetensors", np.uint8, "r")
+    (header_size,) = struct.unpack("<Q", content[:8])
+    header, tensors = json.loads(bytes(content[8 : 8 + header_size])), {}
+    for key, shape in _shapes(config).items():
+        start, end = (8 + header_size + offset for offset in header[key]["data_offsets"])
+        tensors[key] = content[start:end].view(np.uint16).reshape(header[key]["shape"])[: shape[0]]
+    folder.mkdir(parents=True, exist_ok=True)
+    save_bfloat16(folder / "model.safetensors", tensors)
+    write_tokenizer(folder, SLICE_VOCAB)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_bfloat16(path, tensors):
+    """`tensors` hold the bits as uint16. NumPy has no bfloat16, so the safetensors library cannot write them."""
+    header, offset = {"__metadata__": {"format": "pt"}}, 0
+    for key, bits in tensors.items():
+        header[key] = {"dtype": "BF16", "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
+        offset += bits.nbytes
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    path.write_bytes(struct.pack("<Q", len(encoded)) + encoded + b"".join(bits.tobytes() for bits in tensors.values()))
+
+
+def _draw(key, shape, seed):
+    # RandomState's stream is frozen, so the weights stay those that the reference was made with.
+    values = np.random.RandomState(zlib.crc32(key.encode(), seed)).standard_normal(shape)
+    if key.endswith("norm.weight"):
+        values = 1 + 0.2 * values
+    elif key.endswith(".bias") or "embed" in key:
+        values *= 0.2
+    else:  # Strong enough that the output depends on every block of the context.
+        values *= 1.3 / np.sqrt(shape[1])
+    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _shapes(config):
+    hidden, mlp, kind = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    q, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
+    if not config.get("tie_word_embeddings", kind == "ernie4_5"):
+        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+    linears = {
+        **{f"self_attn.{name}_proj": (size, hidden) for name, size in (("q", q), ("k", kv), ("v", kv))},
+        "self_attn.o_proj": (hidden, q),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    all_biased = config.get("use_bias") or config.get("mlp_bias")
+    biased = list(linears)[: len(linears) if all_biased else 3 if kind == "qwen2" else 0]
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if kind == "qwen3":
+        norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in linears.items()}
+        shapes |= {f"model.layers.{layer}.{name}.bias": linears[name][:1] for name in biased}
+        shapes |= {f"model.layers.{layer}.{name}.weight": (size,) for name, size in norms.items()}
+    return shapes

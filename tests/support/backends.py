@@ -1,0 +1,40 @@
+"""Loads backends in the test's own process, and names the ones that this machine has."""
+
+import importlib.util
+
+import pytest
+
+from pdcluster.hub import ModelFiles
+from pdcluster.settings import EngineSettings
+from pdengine.backends.base import load_backend
+from pdengine.model.config import read_config
+
+CPU = {"backend": "paddle", "device": "cpu"}
+CUDA = {"backend": "cuda"}
+
+
+def _paddle_gpu_is_installed():
+    from importlib.metadata import distributions
+
+    return any(found.name == "paddlepaddle-gpu" for found in distributions())
+
+
+ON_GPUS = [
+    *([pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)] if importlib.util.find_spec("flashinfer") else []),
+    *(
+        [pytest.param({"backend": "paddle", "device": "gpu:0"}, id="paddle-gpu", marks=pytest.mark.gpu)]
+        if _paddle_gpu_is_installed()
+        else []
+    ),
+]
+EVERYWHERE = [pytest.param(CPU, id="paddle"), *ON_GPUS]
+
+
+def open_backend(folder, where=CPU, **settings):
+    files = ModelFiles(folder, "")
+    settings = {"num_gpu_blocks_override": 64, "max_num_seqs": 16, **where, **settings}
+    return load_backend(files, read_config(files.read_json("config.json")), EngineSettings(**settings))
+
+
+def fill_with_nan(pool, blocks):
+    pool.write(list(blocks), memoryview(b"\xff" * (pool.block_bytes * len(blocks))))

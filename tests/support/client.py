@@ -1,0 +1,104 @@
+"""A streaming client that records each token and when it came."""
+
+import contextlib
+import http.client
+import json
+import socket
+import threading
+import time
+from dataclasses import asdict
+from urllib.parse import urlsplit
+
+from pdcluster.sampling import Sampling
+
+
+def wait_until(condition, timeout_s=60, what=None):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(0.005)
+    return result
+
+
+def post(url, body, route="/v1/completions"):
+    """Returns the connection, with the request sent."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=200)
+    connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+    return connection
+
+
+class Answer:
+    """A completion, which is read in the background from the moment it is made."""
+
+    def __init__(self, url, prompt, max_tokens, sampling=None, **fields):
+        self.prompt, self.max_tokens, self.sampling = prompt, max_tokens, sampling or Sampling()
+        self.tokens, self.times = [], []
+        self.finish_reason = self.error = self.status = self.headers = None
+        self.disconnected = False
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "stream": True,
+            "return_token_ids": True,
+            "ignore_eos": True,
+        }
+        self.began = time.monotonic()
+        self._connection = post(url, body | asdict(self.sampling) | fields)
+        self._socket = self._connection.sock
+        self._thread = threading.Thread(target=self._read, daemon=True)
+        self._thread.start()
+
+    @property
+    def ended(self):
+        return not self._thread.is_alive()
+
+    @property
+    def ttft_s(self):
+        return self.times[0] - self.began
+
+    def longest_gap_s(self, since=0.0):
+        return max(b - a for a, b in zip(self.times, self.times[1:], strict=False) if b > since)
+
+    def started(self, tokens=1):
+        wait_until(lambda: len(self.tokens) >= tokens or self.ended, what="tokens")
+        assert len(self.tokens) >= tokens, self.error
+        return self
+
+    def join(self):
+        self._thread.join(200)
+        assert self.ended, "the stream never ended"
+        return self
+
+    def result(self):
+        assert self.join().finish_reason and not self.error, f"after {len(self.tokens)} tokens: {self.error}"
+        assert len(self.tokens) == self.max_tokens or self.finish_reason == "stop"
+        return self.tokens
+
+    def disconnect(self):
+        self.disconnected = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.join()
+
+    def _read(self):
+        try:
+            response = self._connection.getresponse()
+            self.status, self.headers = response.status, response.headers
+            if response.status != 200:
+                self.error = json.load(response)["error"]["message"]
+            for line in response:
+                if line.startswith(b"data: {"):
+                    self._take(json.loads(line[6:]))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self.error = repr(error)
+        finally:
+            self._connection.close()
+
+    def _take(self, chunk):
+        if "error" in chunk:
+            self.error = chunk["error"]["message"]
+            return
+        (choice,) = chunk["choices"]
+        self.times += [time.monotonic()] * len(choice["token_ids"])
+        self.tokens += choice["token_ids"]
+        self.finish_reason = choice["finish_reason"]

@@ -1,0 +1,80 @@
+"""Plants faults in a real node's processes, so that the product needs no hooks. Python imports this at start-up."""
+
+import os
+import signal
+import sys
+import time
+
+CRASH_TOKENS = [250, 251, 252]
+SLOW_TOKEN_S = 0.004
+
+
+def crash():
+    """The engine dies of a segmentation fault in any step that computes CRASH_TOKENS."""
+    from pdengine.backends.paddle.backend import PaddleBackend
+
+    run = PaddleBackend._run
+
+    def run_or_crash(self, step):
+        if any(item.tokens[:3] == CRASH_TOKENS for item in step):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return run(self, step)
+
+    PaddleBackend._run = run_or_crash
+
+
+def slow():
+    """Each step takes time in proportion to its tokens, as with a large model."""
+    from pdengine.backends.paddle.backend import PaddleBackend
+
+    run = PaddleBackend._run
+
+    def run_slowly(self, step):
+        time.sleep(SLOW_TOKEN_S * sum(len(item.tokens) for item in step))
+        return run(self, step)
+
+    PaddleBackend._run = run_slowly
+
+
+def revoke():
+    """The lender takes each loan back as it announces the last blocks, and word of that is slower than the read."""
+    from pdengine.policy.lifecycle import Lifecycle
+    from pdengine.policy.sequence import State
+
+    advanced = Lifecycle.advanced
+
+    def advance_and_revoke(self, sequence):
+        advanced(self, sequence)
+        if sequence.state is State.LENT:
+            self.end(sequence)
+
+    Lifecycle.advanced = advance_and_revoke
+
+
+def foreign():
+    """The lender computes other tokens than it was asked for."""
+    from pdengine.policy.lifecycle import Lifecycle
+
+    submit = Lifecycle.submit
+
+    def submit_other_tokens(self, order):
+        order.tokens.reverse()
+        submit(self, order)
+
+    Lifecycle.submit = submit_other_tokens
+
+
+def trusting():
+    """The borrower uses what it has read without the lender's confirmation."""
+    from decode_node.borrower import Borrower
+
+    async def take_on_trust(self, talk, tokens):
+        return len(tokens)
+
+    Borrower._confirm = take_on_trust
+
+
+_FAULTS = (crash, slow, revoke, foreign) if "pdengine" in sys.orig_argv else (trusting,)
+for _fault in _FAULTS:
+    if _fault.__name__ in os.environ.get("SABOTAGE", "").split(","):
+        _fault()
