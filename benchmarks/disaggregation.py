@@ -58,9 +58,7 @@ def migrate(cluster: Endpoint) -> None:
         answer.result()
         assert cluster.count("migrated") == before + 1
         gaps.append(answer.longest_gap_s(since=began) * 1000)
-    print(
-        f"longest gap while a stream with 8,000 tokens migrates: median {statistics.median(gaps):.1f} ms, most {max(gaps):.1f}"
-    )
+    print(f"longest gap as 8,000 tokens migrate: median {statistics.median(gaps):.1f} ms, most {max(gaps):.1f}")
 
 
 def hit_host_tier(cluster: Endpoint) -> None:
@@ -93,9 +91,7 @@ def kill_lender(cluster: Endpoint) -> None:
 
     blocks = wait_until(successor, 120)["kv_blocks"]
     state = cluster.nodes()[borrower]["state"]
-    print(
-        f"lender killed in a transfer: the borrower is {state}; the new node has {blocks} blocks, the old had {lender['kv_blocks']}"
-    )
+    print(f"lender killed in a transfer: borrower {state}; new pool {blocks} blocks, old {lender['kv_blocks']}")
 
 
 def replay(cluster: Endpoint, trace: str) -> None:
@@ -104,9 +100,8 @@ def replay(cluster: Endpoint, trace: str) -> None:
             pdctl("bench", f"--url={cluster.url}", f"--trace={trace}", "--duration=60", f"--vocab-size={VOCAB}").stdout
         )
     for name, node in cluster.nodes().items():
-        print(
-            f"{node['role']}: computed {work[name][0]:,} prompt tokens, received {work[name][1] / 1e9:.1f} GB {node['paths']}"
-        )
+        tokens, received = work[name]
+        print(f"{node['role']}: computed {tokens:,} prompt tokens, received {received / 1e9:.1f} GB {node['paths']}")
 
 
 def main() -> None:

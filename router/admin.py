@@ -86,7 +86,9 @@ def admin_routes(
             return {"error": f"they never pair: {', '.join(differences)}"}
         length = min(tokens + 1, *(view.member.max_model_len - 1 for view in pair))
         prompt = random.choices(range(vocab_size), k=length)
-        with contextlib.closing(dispatcher.open(GenerationRequest(prompt, 1, Sampling()), Placement(*pair))) as stream:
+        with contextlib.closing(
+            dispatcher.start_at(GenerationRequest(prompt, 1, Sampling()), Placement(*pair))
+        ) as stream:
             await stream.read()
         if (loan := stream.loan) is None or loan.detail:
             return {"error": loan.detail if loan else "the request was served without a loan"}

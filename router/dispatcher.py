@@ -26,6 +26,7 @@ class Dispatcher:
         self._nodes_expected = nodes_expected
         self._placer = Placer(settings.remote_prefill_min_tokens, random.Random())
         self._unanswered: set[Stream] = set()
+        self._followers: dict[Stream, list[Stream]] = {}
         self._parked: dict[Stream, asyncio.TimerHandle] = {}
         self._num_awaiting_node = 0
         self._max_model_len: int | None = None
@@ -71,16 +72,18 @@ class Dispatcher:
         waiting = max(len(self._unanswered), sum(view.report.waiting for view in decoders))
         if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(decoders)):
             raise OverloadedError(f"the cluster is overloaded: {waiting} requests are waiting")
-        return [self.open(request) for request in requests]
+        streams = [self._open(request) for request in requests]
+        for request, stream in zip(requests, streams, strict=True):
+            if request.choice == 0:
+                followers = self._followers[stream] = []
+                self.place(stream)
+            else:
+                followers.append(stream)
+        return list(streams)
 
-    def open(self, request: GenerationRequest, placement: Placement | None = None) -> Stream:
-        stream = Stream(request, self)
-        self.streams.add(stream)
-        self._unanswered.add(stream)
-        if placement:
-            self._start(stream, placement)
-        else:
-            self.place(stream)
+    def start_at(self, request: GenerationRequest, placement: Placement) -> Stream:
+        stream = self._open(request)
+        self._start(stream, placement)
         return stream
 
     def place(self, stream: Stream) -> None:
@@ -92,6 +95,7 @@ class Dispatcher:
         self.milestones[milestone] += 1
         if milestone in (Milestone.ANSWERED, Milestone.ENDED):
             self._unanswered.discard(stream)
+            self._start_followers(stream)
         if milestone is Milestone.ENDED:
             self.streams.remove(stream)
             self._unpark(stream)
@@ -101,6 +105,23 @@ class Dispatcher:
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
             self._review()
+
+    def _open(self, request: GenerationRequest) -> Stream:
+        stream = Stream(request, self)
+        self.streams.add(stream)
+        self._unanswered.add(stream)
+        return stream
+
+    def _start_followers(self, first: Stream) -> None:
+        """A prompt's other choices start where the first has just left its KV, so it is computed and moved once."""
+        for stream in self._followers.pop(first, ()):
+            if stream not in self.streams:
+                continue
+            if first.attempt:
+                first.attempt.link.view.note_work(time.monotonic(), 1, 0)
+                self._start(stream, Placement(first.attempt.link.view))
+            else:
+                self.place(stream)
 
     def _on_fleet_change(self) -> None:
         if ready := self._fleet.ready:
@@ -116,7 +137,7 @@ class Dispatcher:
         """Moves streams off nodes that are stalled, leaving, or meant for prefill."""
         views = self._fleet.views
         fit = {view for view in views if view.state is NodeState.READY and view.assignment.role is not Role.PREFILL}
-        for stream in self.streams:
+        for stream in list(self.streams):
             if stream.successor and stream.successor.link.view.state is not NodeState.READY:
                 stream.lose(stream.successor)
             if (attempt := stream.attempt) is None or (node := attempt.link.view) in fit:

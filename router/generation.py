@@ -28,6 +28,7 @@ class GenerationRequest:
     max_tokens: int  # at least 1, and fits the context together with the prompt
     sampling: Sampling
     stop_token_ids: tuple[int, ...] = ()
+    choice: int = 0  # above 0, it has the prompt of the request before it
 
 
 class Generation(Protocol):

@@ -9,11 +9,13 @@ from starlette.types import Send
 from router.api.body import parse_body, read_body
 from router.api.choice import Choice
 from router.api.connection import ConnectedResponse
+from router.api.errors import invalid
+from router.api.limits import MAX_CHOICES
 from router.api.models import ModelSource, check_model_name
 from router.api.prompts import chat_prompts, check_in_vocabulary, completion_prompts
 from router.api.reply import send_stream, send_whole
 from router.api.schema import ChatRequest, CompletionRequest, GenerationFields
-from router.api.sequences import sequence_for
+from router.api.sequences import sequences_for
 from router.api.shapes import ChatShape, CompletionShape, Shape
 from router.generation import Cluster
 from router.text.model import ServedModel
@@ -58,11 +60,15 @@ def completion_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 async def _generate(
     send: Send, cluster: Cluster, model: ServedModel, request: GenerationFields, prompts: list[list[int]], shape: Shape
 ) -> None:
+    if len(prompts) * request.n > MAX_CHOICES:
+        raise invalid("n", f"{request.n} choices for each of {len(prompts)} prompts are more than {MAX_CHOICES}")
     max_model_len = await cluster.max_model_len()
-    generations = cluster.start([sequence_for(request, prompt, model, max_model_len) for prompt in prompts])
+    sequences = [each for prompt in prompts for each in sequences_for(request, prompt, model, max_model_len)]
+    generations = cluster.start(sequences)
     try:
         choices = []
-        for index, (prompt, generation) in enumerate(zip(prompts, generations, strict=True)):
+        for index, (sequence, generation) in enumerate(zip(sequences, generations, strict=True)):
+            prompt = sequence.prompt
             output = OutputText(
                 model, prompt, stops=request.stop_strings, skip_special_tokens=request.skip_special_tokens
             )

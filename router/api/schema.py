@@ -18,6 +18,7 @@ class StreamOptions(Struct, frozen=True):
 
 class GenerationFields(Struct, kw_only=True):
     model: str = ""
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: TokenCount | None = None

@@ -1,4 +1,4 @@
-"""Turns a request's fields and one of its prompts into the sequence that the cluster is asked for."""
+"""Turns a request's fields and one of its prompts into the sequences that the cluster is asked for."""
 
 import random
 
@@ -14,12 +14,15 @@ _MIN_TEMPERATURE = 1e-5
 _MIN_TOP_P = 1e-9
 
 
-def sequence_for(
+def sequences_for(
     request: GenerationFields, prompt: list[int], model: ServedModel, max_model_len: int
-) -> GenerationRequest:
+) -> list[GenerationRequest]:
     stop_token_ids = {*request.stop_token_ids, *(() if request.ignore_eos else model.eos_token_ids)}
     max_tokens = _max_tokens(request, len(prompt), max_model_len)
-    return GenerationRequest(prompt, max_tokens, _sampling(request, model), tuple(sorted(stop_token_ids)))
+    sampling, stops = _sampling(request, model), tuple(sorted(stop_token_ids))
+    return [
+        GenerationRequest(prompt, max_tokens, sampling.for_choice(choice), stops, choice) for choice in range(request.n)
+    ]
 
 
 def _sampling(request: GenerationFields, model: ServedModel) -> Sampling:

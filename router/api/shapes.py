@@ -101,6 +101,7 @@ class ChatShape(Shape):
 
 
 def _usage(choices: list[Choice]) -> Json:
-    prompt = sum(len(choice.prompt) for choice in choices)
+    # The choices of one prompt share its list, and it counts once.
+    prompt = sum({id(choice.prompt): len(choice.prompt) for choice in choices}.values())
     completion = sum(choice.completion_tokens for choice in choices)
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -6,7 +6,7 @@ from router.api.errors import invalid
 
 # For each field, the values that ask for nothing, besides null, false and an empty string, list or object.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("best_of", "repetition_penalty", "length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     "response_format": ({"type": "text"},),

@@ -1,0 +1,119 @@
+"""Loans that fail, and nodes that must not lend to each other. The answer is right all the same."""
+
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.reference.checkpoints import write_tiny
+from tests.support.client import wait_until
+from tests.support.cluster import pdctl
+
+
+def borrows(router, decoder, tokens):
+    with router.measuring() as work:
+        router.ask(tokens).result()
+    return work[decoder.id][0] == 1
+
+
+def test_a_revoked_loan_is_recomputed_and_would_give_wrong_text_without_the_confirmation(cluster, oracle, prompt):
+    lender = cluster.node("prefill", "--no-enable-prefix-caching", sabotage="revoke")
+    careful, trusting = cluster.node("decode"), cluster.node("decode", sabotage="trusting")
+    router, tokens = cluster.serve(lender, careful, trusting), prompt(60)
+
+    router.drain(trusting.id)
+    assert oracle.agrees(tokens, router.ask(tokens).result())
+    assert "the loan no longer stands" in careful.log
+
+    router.set_role(trusting.id, "decode")
+    router.drain(careful.id)
+    assert not oracle.agrees(tokens, router.ask(tokens).result())
+
+
+def test_kv_of_other_tokens_is_not_used(cluster, oracle, prompt):
+    lender, decoder = cluster.node("prefill", sabotage="foreign"), cluster.node("decode")
+    router, tokens = cluster.serve(lender, decoder), prompt(60)
+    assert oracle.agrees(tokens, router.ask(tokens).result())
+    assert "it confirmed other tokens" in decoder.log
+
+
+@pytest.mark.parametrize("protocol", ["ipc", "tcp"])
+def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(cluster, oracle, prompt, protocol):
+    flag = f"--cache-transfer-protocol={protocol}"
+    lender, decoder = cluster.node("prefill", flag, sabotage="slow"), cluster.node("decode", flag)
+    router = cluster.serve(lender, decoder)
+
+    def in_transfer():
+        answer = router.ask(prompt(500), 20)
+        wait_until(lambda: router.nodes()[decoder.id]["streams"]["transferring"])
+        return answer
+
+    answer = in_transfer()
+    with lender.frozen():
+        assert oracle.agrees(answer.prompt, answer.result())
+        # These take the blocks that the loan was read into, and are running when the lender wakes.
+        later = [router.ask(prompt(300), 400).started() for _ in range(2)]
+    assert all(oracle.agrees(answer.prompt, answer.result()) for answer in later)
+    wait_until(lambda: borrows(router, decoder, prompt(30)), what="the ban on the lender to expire")
+
+    answer = in_transfer()
+    with decoder.frozen():
+        assert oracle.agrees(answer.prompt, answer.result())
+        wait_until(lambda: router.nodes()[lender.id]["kv_blocks_in_use"] == 0, what="the loan to be revoked")
+    router.wait_for_state(decoder.id)
+    router.settled()
+
+    answer = in_transfer()
+    lender.kill()
+    assert oracle.agrees(answer.prompt, answer.result())
+    router.settled()
+
+
+def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, oracle, prompt):
+    decoders = [cluster.node("decode"), cluster.node("decode")]
+    other_blocks = cluster.node("prefill", "--block-size=32")
+    other_weights = cluster.node("prefill", f"--model={write_tiny(tmp_path / 'tuned', seed=1)}")
+    router, tokens = cluster.serve(*decoders, other_blocks, other_weights), prompt(100)
+    with router.measuring() as work:
+        assert oracle.agrees(tokens, router.ask(tokens).result())
+    assert sorted(work.values()) == [(0, 0)] * 3 + [(100, 0)]
+    status = pdctl("status", f"--url={router.url}").stdout
+    assert f"{other_blocks.id} cannot share KV with the others: block_size 32 against 16" in status
+    assert f"{other_weights.id} cannot share KV with the others: weights " in status
+
+    # A stream may go on under another block size, but never under other weights.
+    answer = router.ask(prompt(20), 1000).started()
+    for node in decoders:
+        node.signal_all(signal.SIGSTOP)
+    router.set_role(other_weights.id, "decode")
+    assert oracle.agrees(answer.prompt, answer.result())
+    assert router.nodes()[other_weights.id]["prompt_tokens_computed"] == 0
+
+
+def test_a_node_that_no_allowed_path_joins_to_its_peers_is_not_ready(cluster):
+    first = cluster.node("prefill", "--cache-transfer-protocol=tcp")
+    router = cluster.serve(first)
+    second = cluster.node("decode", "--cache-transfer-protocol=ipc")
+    router.wait_for_state(second.id, "isolated")
+    assert f"no allowed path to {first.id}" in router.nodes()[second.id]["detail"]
+    first.popen.terminate()
+    router.wait_for_state(second.id)
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "ucx"])
+def test_many_transfers_share_their_connections(cluster, oracle, prompt, protocol):
+    options = {"env": {"UCX_NET_DEVICES": "lo"}}
+    nodes = [cluster.node(role, f"--cache-transfer-protocol={protocol}", **options) for role in ("prefill", "decode")]
+    router = cluster.serve(*nodes)
+
+    def connections_after(requests):
+        for _ in range(requests):
+            tokens = prompt(100)
+            assert oracle.agrees(tokens, router.ask(tokens, 2).result())
+        time.sleep(0.1)
+        processes = (psutil.Process(nodes[1].popen.pid), nodes[1].engine)
+        return {(found.laddr, found.raddr) for process in processes for found in process.net_connections("tcp")}
+
+    assert connections_after(3) == connections_after(40)
+    assert router.settled()[nodes[1].id]["paths"] == {nodes[0].id: protocol}

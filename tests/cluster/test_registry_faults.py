@@ -1,0 +1,52 @@
+"""Serving while etcd is down, and after it has lost everything."""
+
+import json
+import time
+
+from pdcluster.registry.membership import LEASE_TTL_S
+from tests.support.client import wait_until
+from tests.support.cluster import pdctl
+
+
+def test_the_cluster_serves_through_an_outage_and_registers_again_as_it_stands(cluster, etcd, oracle, prompt):
+    first, second = cluster.node("decode"), cluster.node("prefill")
+    router = cluster.serve(first, second)
+    router.set_role(first.id, "prefill")
+    router.set_role(second.id, "decode")
+    wait_until(lambda: all(node["role"] == node["reported_role"] for node in router.nodes().values()))
+
+    def serves_through_both():
+        tokens = prompt(40)
+        with router.measuring() as work:
+            assert oracle.agrees(tokens, router.ask(tokens).result())
+        return work[first.id][0] == 39
+
+    etcd.kill()
+    time.sleep(LEASE_TTL_S + 1)
+    assert serves_through_both()
+    assert "registry" in pdctl("drain", first.id, f"--url={router.url}").stderr
+
+    etcd.wipe()
+    etcd.start()
+    assert serves_through_both()
+    wait_until(lambda: len(roles_in(etcd)) == 2)
+    newcomer = cluster.serve(first, second)
+    assert roles_in(etcd) == {name: node["role"] for name, node in newcomer.nodes().items()}
+    assert roles_in(etcd) == {first.id: "prefill", second.id: "decode"}
+    assert router.count("resumed") == 0
+
+
+def test_records_that_cannot_be_read_are_passed_over(cluster, etcd, prompt):
+    etcd.control("put", "/pdserve/default/members/broken", "{")
+    etcd.control("put", "/pdserve/default/roles/later", json.dumps({"role": "decode", "version": 2}))
+    node = cluster.node("mixed")
+    router = cluster.serve(node)
+    assert router.ask(prompt(4)).result() and list(router.nodes()) == [node.id]
+    assert "it has format 2, not 1" in router.process.log
+
+
+def roles_in(etcd):
+    lines = etcd.control("get", "--prefix", "/pdserve/default/roles/").splitlines()
+    return {
+        key.rpartition("/")[2]: json.loads(value)["role"] for key, value in zip(lines[::2], lines[1::2], strict=True)
+    }

@@ -1,0 +1,91 @@
+"""Every door is shut to a caller without its key."""
+
+import json
+import ssl
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+
+from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire import node_pb2_grpc
+from tests.reference.checkpoints import write_tiny, write_tokenizer
+from tests.support.certificates import make_certificates
+from tests.support.client import wait_until
+from tests.support.cluster import Cluster, pdctl
+from tests.support.etcd import Etcd
+
+
+def fetch(url, token=None, body=None, context=None):
+    headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
+    try:
+        return opener.open(urllib.request.Request(url, body and json.dumps(body).encode(), headers)).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def test_by_default_everything_listens_on_loopback_and_no_secret_is_an_argument(pair):
+    parent = psutil.Process(pair.process.popen.pid)
+    family = [parent, *parent.children(recursive=True)]
+    listening = [found for process in family for found in process.net_connections() if found.status == "LISTEN"]
+    assert len(listening) >= 6
+    assert {found.laddr.ip.removeprefix("::ffff:") for found in listening} == {"127.0.0.1"}
+    assert all(process.cmdline()[-2] == "-m" for process in family[1:])
+
+
+def test_the_admin_api_always_needs_its_token(pair):
+    assert fetch(f"{pair.url}/admin/status") == fetch(f"{pair.url}/admin/drain", "guess", {"node": "n"}) == 401
+    assert "needs its admin token" in pdctl("status", f"--url={pair.url}", "--admin-token=guess").stderr
+
+
+@pytest.mark.parametrize("metadata", [(), (("token-bin", b"guess"),)])
+def test_every_call_to_a_node_needs_the_cluster_token(pair, metadata):
+    node = pair.node("decode")
+    metadata = (*metadata, ("node", node["id"]))
+    with grpc.insecure_channel(node["address"], [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = node_pb2_grpc.NodeStub(channel)
+        for call, request in ((stub.Watch, pb.WatchRequest()), (stub.Generate, iter(())), (stub.Borrow, iter(()))):
+            with pytest.raises(grpc.RpcError) as refusal:
+                next(call(request, metadata=metadata))
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_a_node_with_another_token_or_tokenizer_is_never_used(cluster, tmp_path):
+    write_tokenizer(other := write_tiny(tmp_path / "other"), 200)
+    stranger, foreigner = cluster.node("mixed", "--cluster-token=other"), cluster.node("mixed", f"--model={other}")
+    router = cluster.router(f"--model={cluster.model}")
+    router.wait_for_state(foreigner.id, "incompatible")
+    wait_until(lambda: "cluster token" in router.nodes().get(stranger.id, {}).get("detail", ""))
+    assert "tokenizer" in router.nodes()[foreigner.id]["detail"]
+    assert fetch(f"{router.url}/health") == 503
+
+
+def test_tls_on_http_grpc_and_etcd(tmp_path, tiny_model):
+    files = make_certificates(tmp_path)
+    flags = [
+        f"--{use}-{kind}-file={getattr(files, f'{kind}_file')}"
+        for use in ("etcd", "grpc")
+        for kind in ("ca", "cert", "key")
+    ]
+    with Etcd(tmp_path, tls=files) as etcd, Cluster(tmp_path, etcd, tiny_model, flags) as cluster:
+        nodes = [cluster.node("prefill"), cluster.node("decode")]
+        plain = cluster.serve(*nodes)
+        secure = cluster.router(f"--ssl-certfile={files.cert_file}", f"--ssl-keyfile={files.key_file}", "--api-key=k")
+        context, body = ssl.create_default_context(cafile=files.ca_file), {"prompt": [5] * 40}
+        wait_until(
+            lambda: pdctl("status", f"--url={secure.url}", f"--ca-file={files.ca_file}").stdout.count("ready") == 2
+        )
+        assert [fetch(f"{secure.url}/v1/completions", key, body, context) for key in (None, "k")] == [401, 200]
+        assert plain.settled()[nodes[1].id]["kv_bytes_received"] > 0
+        assert "CERTIFICATE_VERIFY_FAILED" in pdctl("status", f"--url={secure.url}").stderr
+
+        anonymous = grpc.ssl_channel_credentials(Path(files.ca_file).read_bytes())
+        address, options = plain.node("decode")["address"], [("grpc.enable_http_proxy", 0)]
+        for channel in (grpc.insecure_channel(address, options), grpc.secure_channel(address, anonymous, options)):
+            with channel, pytest.raises(grpc.RpcError) as refusal:
+                next(node_pb2_grpc.NodeStub(channel).Watch(pb.WatchRequest()))
+            assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE

@@ -1,0 +1,91 @@
+"""How `pdctl up` starts, restarts nodes, ends, and answers ordinary mistakes."""
+
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from pdcluster.local_token import find_routers
+from tests.reference.checkpoints import write_tiny
+from tests.support.client import wait_until
+from tests.support.cluster import TINY_FLAGS, Process, pdctl, up
+
+
+def all_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_until(lambda: not any(map(alive, processes)), 20, "every child to end")
+
+
+def test_a_dead_node_is_restarted_in_its_last_role(tmp_path, tiny_model, oracle, prompt):
+    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve") as cluster:
+        old = cluster.node("mixed")
+        cluster.set_role(old["id"], "decode")
+        answer = cluster.ask(prompt(20), 1000).started()
+        os.kill(old["pid"], signal.SIGKILL)
+        assert oracle.agrees(answer.prompt, answer.result())
+        assert cluster.node("decode")["id"] != old["id"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, tiny_model, prompt, ending):
+    (scratch := tmp_path / "scratch").mkdir()
+    env = {"TMPDIR": str(scratch), "XDG_RUNTIME_DIR": str(scratch)}
+    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve", env=env) as cluster:
+        children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
+        answer = cluster.ask(prompt(20), 600).started()
+        cluster.process.popen.send_signal(ending)
+        if ending != signal.SIGKILL:
+            assert len(answer.result()) == 600
+            assert cluster.process.popen.wait() == 0
+        assert len(children) == 2 and all_gone(children)
+        assert "Traceback" not in cluster.process.log and "WARNING" not in cluster.process.log
+        assert cluster.url not in [router.url for router in find_routers()]
+        assert not list(scratch.iterdir())
+
+
+def test_ctrl_c_during_start_up_is_quiet(tmp_path, tiny_model):
+    process = Process(tmp_path, ["up", "--port=0", f"--model={tiny_model}", *TINY_FLAGS])
+    parent = psutil.Process(process.popen.pid)
+    children = wait_until(lambda: len(found := parent.children(recursive=True)) == 4 and found)
+    process.popen.send_signal(signal.SIGINT)
+    assert process.popen.wait() == 0 and all_gone(children)
+    assert "Traceback" not in process.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--prefill=0 --decode=0", "a cluster needs a node"),
+        ("--model=/no/such/folder", "is not a folder"),
+        ("--block-size=0", "--block-size must be from 1 to 1024, not 0"),
+        ("--gpu-memory-utilization=nan", "--gpu-memory-utilization must be"),
+        ("--backend=tpu", "must be one of auto, paddle, cuda"),
+        ("--ssl-certfile=a", "go together"),
+        ("--backend=cuda", "the cuda backend needs"),
+        ("--max-model-len=5000", "above the model's limit, 4096"),
+        ("--max-model-len=100 --num-gpu-blocks-override=2", "does not fit the KV pool"),
+        ("--dtype=bfloat16", "float32 only"),
+        ("--cache-transfer-protocol=pigeon", "pigeon"),
+    ],
+)
+def test_a_mistake_is_named(tiny_model, flags, words):
+    run = pdctl("up", "--port=0", "--prefill=0", f"--model={tiny_model}", *flags.split(), CUDA_VISIBLE_DEVICES="")
+    assert run.returncode == 1 and words in run.stderr and "Traceback" not in run.stderr
+
+
+def test_a_port_in_use_and_an_unsupported_model_get_one_line(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            pdctl("up", f"--port={port}").stderr
+            == f"error: cannot listen on 127.0.0.1:{port}: Address already in use\n"
+        )
+    (line,) = pdctl("serve", write_tiny(tmp_path, model_type="mamba"), "--port=0").stderr.splitlines()
+    assert "'mamba') is not supported" in line
