@@ -35,7 +35,7 @@ class Dispatcher:
     def unready_reason(self) -> str | None:
         ready = len(self._fleet.ready)
         if ready >= self._nodes_expected:
-            return None
+            return None if self._fleet.has_tokenizer else "the router is loading its tokenizer"
         if ready:
             return f"{ready} of {self._nodes_expected} nodes are ready"
         others = [

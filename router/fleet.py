@@ -28,6 +28,10 @@ class Fleet:
     def ready(self) -> list[NodeView]:
         return [view for view in self.views if view.state is NodeState.READY]
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
     def use_tokenizer(self, tokenizer_hash: str) -> None:
         self._tokenizer = tokenizer_hash
         self._reconcile()
@@ -72,9 +76,7 @@ class Fleet:
     def _objection_to(self, member: Member) -> str:
         if member.fingerprint.protocol != PROTOCOL_VERSION:
             return f"it speaks protocol {member.fingerprint.protocol}, and the router {PROTOCOL_VERSION}"
-        if self._tokenizer is None:
-            return "the router has not loaded its tokenizer yet"
-        if member.tokenizer != self._tokenizer:
+        if self._tokenizer not in (None, member.tokenizer):
             return f"the tokenizer of its model, {member.model}, is not the router's"
         return ""
 

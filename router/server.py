@@ -80,8 +80,8 @@ async def run_router(model: ModelSettings, settings: RouterSettings, cluster: Cl
 async def _load_model(router: Router, settings: ModelSettings) -> None:
     source, revision, name = settings.model, settings.revision, settings.served_model_name
     if source is None:
-        await router.fleet.wait_until(lambda: any(not view.unreachable for view in router.fleet.views))
-        member = next(view.member for view in router.fleet.views if not view.unreachable)
+        await router.fleet.wait_until(lambda: router.fleet.ready)
+        member = router.fleet.ready[0].member
         source, revision, name = member.model, member.revision or None, name or member.served_model_name
     try:
         files = await asyncio.to_thread(find_model, source, revision, weights=False)

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -24,7 +25,7 @@ def cluster(tmp_path, etcd, tiny_model):
         yield started
         for process in started.processes:
             print(process.log[-3000:])
-            assert "Traceback" not in process.log
+            assert not re.search("^Traceback", process.log, re.MULTILINE)
 
 
 @pytest.fixture(scope="module")

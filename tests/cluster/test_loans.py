@@ -45,6 +45,7 @@ def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(cluster, o
     router = cluster.serve(lender, decoder)
 
     def in_transfer():
+        wait_until(lambda: borrows(router, decoder, prompt(30)), what="any ban on the lender to expire")
         answer = router.ask(prompt(500), 20)
         wait_until(lambda: router.nodes()[decoder.id]["streams"]["transferring"])
         return answer
@@ -55,7 +56,6 @@ def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(cluster, o
         # These take the blocks that the loan was read into, and are running when the lender wakes.
         later = [router.ask(prompt(300), 400).started() for _ in range(2)]
     assert all(oracle.agrees(answer.prompt, answer.result()) for answer in later)
-    wait_until(lambda: borrows(router, decoder, prompt(30)), what="the ban on the lender to expire")
 
     answer = in_transfer()
     with decoder.frozen():

@@ -25,6 +25,7 @@ def test_streams_outlive_every_node_that_served_them(cluster, oracle, prompt):
         answer.started(len(answer.tokens) + 60)
     assert decoder.popen.wait() == 1 and "the engine was killed" in decoder.log
     prefiller.kill()
+    router.wait_for_state(prefiller.id, "unreachable")
     answers.append(router.ask(prompt(40)))  # With no node at all, requests wait.
     latecomer = cluster.node("decode")
     assert all_agree(oracle, answers)

@@ -58,6 +58,13 @@ class CudaBackend:
                 f"GPU {device} ran out of memory, with {free / GIB:.1f} of {total / GIB:.1f} GiB free. If other "
                 "processes use it, lower --gpu-memory-utilization; otherwise the model is too large for it"
             ) from error
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in ("nvcc", "C compiler")):
+                raise
+            raise UserError(
+                "cannot compile the GPU kernels, which needs g++ and the CUDA toolkit's nvcc (on PATH or under "
+                f"CUDA_HOME); --backend paddle needs neither. The cause: {str(error).strip()[-600:]}"
+            ) from error
 
     def launch(self, step: Step) -> Future[list[int]]:
         logits = self._runner.forward(step)

@@ -1,4 +1,4 @@
-"""Queues steps on the GPU without waiting for it: decode steps as CUDA graphs, and the rest kernel by kernel."""
+"""Queues steps on the GPU without waiting for it: small steps as CUDA graphs, and the rest kernel by kernel."""
 
 from bisect import bisect_left
 from functools import partial
@@ -11,9 +11,12 @@ from pdengine.backends.cuda.ops import CudaOps, apply_linear
 from pdengine.backends.cuda.sampler import sample
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Tensor
-from pdengine.step import Step, count_decodes
+from pdengine.step import Item, Step, count_decodes
 
 _MAX_GRAPH_BATCH = 512
+# A short chunk replays a decode graph too, a row for each token. Each row reads its context anew, and up to this
+# many keys that costs less than launching the kernels one by one.
+_MAX_REREAD_KEYS = 1 << 16
 
 
 class Runner:
@@ -62,32 +65,48 @@ class Runner:
         """Returns the logits, if the step samples."""
         # The pinned buffers, ours and FlashInfer's, are about to be rewritten.
         self._staged.synchronize()
-        num_decodes, num_samples = count_decodes(step), sum(item.sampling is not None for item in step)
-        fitting = bisect_left(self._graph_batches, len(step))
-        if num_decodes == num_samples == len(step) and fitting < len(self._graph_batches):
-            batch = self._graph_batches[fitting]
-            graph, attention, hidden = self._graphs[batch]
-            self._inputs.stage(step, padding=batch - len(step))
-            attention.plan(batch, batch)
-            self._staged.record()
-            graph.replay()
-            return apply_linear(hidden[: len(step)], self._decoder.head)
-
-        self._inputs.stage(step)
-        self._attention.plan(num_decodes, len(step))
-        self._staged.record()
         for item in step:
             if item.seal:
                 self._pool[item.blocks[-1], :, :, :, item.end % self._block_size :].zero_()
-        ops = self._ops(self._attention, sum(len(item.tokens) for item in step), num_samples)
-        hidden = self._decoder.forward(ops, sample=num_samples > 0)
-        return None if hidden is None else apply_linear(hidden, self._decoder.head)
+        num_tokens = sum(len(item.tokens) for item in step)
+        num_samples = sum(item.sampling is not None for item in step)
+        fitting = bisect_left(self._graph_batches, num_tokens)
+        reread_keys = sum((len(item.tokens) - 1) * item.end for item in step)
+        if fitting < len(self._graph_batches) and reread_keys <= _MAX_REREAD_KEYS:
+            hidden = self._replay(_as_decodes(step, self._block_size), self._graph_batches[fitting], num_samples)
+        else:
+            self._inputs.stage(step)
+            self._attention.plan(count_decodes(step), len(step))
+            self._staged.record()
+            hidden = self._decoder.forward(self._ops(self._attention, num_tokens, num_samples), sample=num_samples > 0)
+        return apply_linear(hidden, self._decoder.head) if num_samples else None
 
     def sample(self, logits: Tensor) -> Tensor:
         """The samples also stay on the device, as the next step's input."""
         sample(logits, self._inputs.device["sampling"], self._samples)
         return self._samples[: len(logits)]
 
+    def _replay(self, rows: Step, batch: int, num_samples: int) -> Tensor:
+        graph, attention, hidden = self._graphs[batch]
+        self._inputs.stage(rows, padding=batch - len(rows))
+        attention.plan(batch, batch)
+        self._staged.record()
+        graph.replay()
+        return self._ops(attention, len(rows), num_samples).sampled_rows(hidden[: len(rows)])
+
     def _ops(self, attention: Attention, num_tokens: int, num_samples: int) -> CudaOps:
         shared = (self._kv, self._rope, self._samples, self._config.norm_eps)
         return CudaOps(self._inputs, attention, *shared, num_tokens, num_samples)
+
+
+def _as_decodes(step: Step, block_size: int) -> Step:
+    """A row for each token. That stays causal, since a layer writes the KV of all rows before any attends."""
+    rows = []
+    for item in step:
+        if len(item.tokens) == 1:
+            rows.append(item)
+            continue
+        for position, token in enumerate(item.tokens, item.start):
+            rows.append(Item(item.sequence, position, [token], item.blocks[: position // block_size + 1]))
+        rows[-1].sampling = item.sampling
+    return rows

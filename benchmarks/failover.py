@@ -1,0 +1,93 @@
+"""How long a role switch and a failover take under load, on real processes with etcd and a tiny seeded model.
+
+python -m benchmarks.failover
+"""
+
+import random
+import signal
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from tests.reference.checkpoints import write_tiny
+from tests.support.client import Answer, wait_until
+from tests.support.cluster import Cluster, Endpoint, Process
+from tests.support.etcd import Etcd
+
+STREAMS = 16
+POOL = "--num-gpu-blocks-override=8192"
+
+
+def start_load(router: Endpoint) -> list[Answer]:
+    answers = [router.ask(random.choices(range(256), k=100), 1500) for _ in range(STREAMS)]
+    return [answer.started(5) for answer in answers]
+
+
+def end_load(router: Endpoint, answers: list[Answer]) -> None:
+    assert not any(answer.ended for answer in answers)
+    for answer in answers:
+        answer.disconnect()
+    router.settled()
+
+
+def show(name: str, durations_s: list[float]) -> None:
+    median, most = statistics.median(durations_s) * 1000, max(durations_s) * 1000
+    print(f"{name:58}median {median:7.1f} ms, most {most:7.1f} ms, of {len(durations_s)}")
+
+
+def switch_roles(router: Endpoint, node: Process) -> None:
+    """The clock stops when a new request has been placed. What `node` then does for it shows the new role."""
+    durations: dict[str, list[float]] = {"prefill": [], "decode": []}
+    for role in ["prefill", "decode"] * 10:
+        answers = start_load(router)
+        before, began = router.nodes()[node.id], time.monotonic()
+        router.set_role(node.id, role)
+        probe = router.ask(random.choices(range(256), k=200), 1500)
+        while probe.status is None:  # The headers go out as soon as the request is placed.
+            time.sleep(0.0002)
+        durations[role].append(time.monotonic() - began)
+        probe.started(20)
+        after = router.nodes()[node.id]
+        assert after["prompt_tokens_computed"] - before["prompt_tokens_computed"] >= 199
+        assert after["streams"]["decoding"] == (role == "decode")
+        end_load(router, [*answers, probe])
+    for role, measured in durations.items():
+        show(f"switch to {role}, until a request is placed under it", measured)
+
+
+def fail_over(router: Endpoint, victim: Process, fault: signal.Signals) -> tuple[float, float]:
+    """Returns the seconds until the victim's streams are sent on, and the longest pause that a client sees."""
+    answers, before = start_load(router), router.count("resumed")
+    began = time.monotonic()
+    victim.signal_all(fault)
+    wait_until(lambda: router.count("resumed") > before)
+    sent_on_s = time.monotonic() - began
+    pause_s = max(answer.started(len(answer.tokens) + 2).longest_gap_s(since=began) for answer in answers)
+    victim.kill()
+    end_load(router, answers)
+    return sent_on_s, pause_s
+
+
+def measure(cluster: Cluster) -> None:
+    steady, switching = cluster.node("decode", POOL), cluster.node("decode", POOL)
+    router = cluster.serve(steady, switching)
+    switch_roles(router, switching)
+    switching.kill()
+    for fault in (signal.SIGKILL, signal.SIGSTOP):
+        results = []
+        for _ in range(5):
+            victim = cluster.node("decode", POOL)
+            router.wait_for_state(victim.id)
+            results.append(fail_over(router, victim, fault))
+        show(f"{fault.name}, until its streams are sent on", [sent_on_s for sent_on_s, _ in results])
+        show(f"{fault.name}, the longest pause that a client sees", [pause_s for _, pause_s in results])
+
+
+if __name__ == "__main__":
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Etcd(Path(name)) as etcd,
+        Cluster(Path(name), etcd, write_tiny(Path(name) / "model")) as started,
+    ):
+        measure(started)

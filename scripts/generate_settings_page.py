@@ -1,0 +1,45 @@
+"""Writes docs/settings.md from the settings' declarations."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from pdcluster import settings
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Generated from pdcluster/settings.py by `make stubs`. -->
+
+Each flag can also be given as a variable: `--max-model-len` is `PDCTL_MAX_MODEL_LEN`. A flag wins, and a blank
+variable counts as unset. Give secrets as variables, since other users can read a command line.
+`pdctl up` and `pdctl serve` take every flag here.
+"""
+GROUPS = {
+    "Model (`router`, `node`, `warmup`)": settings.ModelSettings,
+    "Router (`router`)": settings.RouterSettings,
+    "Engine (`node`, `warmup`)": settings.EngineSettings,
+    "Node (`node`, where `--host` and `--port` are short forms)": settings.NodeSettings,
+    "Cluster (`router`, `node`)": settings.ClusterSettings,
+}
+
+
+def render() -> str:
+    lines = [INTRODUCTION]
+    for title, group in GROUPS.items():
+        lines += [f"## {title}\n", "| flag | default | meaning |", "|---|---|---|"]
+        for field in fields(group):
+            if field.metadata["internal"]:
+                continue
+            name, default = settings.flag(field.name), "" if field.default is None else str(field.default)
+            if isinstance(field.default, bool):
+                name, default = f"--[no-]{name[2:]}", "on" if field.default else "off"
+            choices = f"One of {', '.join(field.metadata['choices'])}. " if field.metadata["choices"] else ""
+            lines.append(f"| `{name}` | {default} | {choices}{field.metadata['help']} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

@@ -1,0 +1,76 @@
+"""Makes a virtual environment and installs this checkout into it. It does nothing when that is up to date.
+
+install.py VENV --dev                 with the test tools, at the versions in constraints.txt
+install.py VENV --then-up [FLAG ...]  then runs `pdctl up`
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# The `rdma` extra's own package would bring PyTorch, which the tests do without.
+NIXL_FOR_TESTS = "nixl-cu12==1.5.1"
+
+
+def has_nvidia_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+
+
+def can_compile_kernels() -> bool:
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+    return bool(shutil.which("c++") and (shutil.which("nvcc") or (toolkit / "bin" / "nvcc").exists()))
+
+
+def requirements(python: Path, extras: "list[str]") -> "list[str]":
+    """Paddle's builds have different names and the same files, so pip would overwrite one with another."""
+    import tomllib
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = project["dependencies"] + [each for extra in extras for each in project["optional-dependencies"][extra]]
+    check = "import importlib.util, sys; sys.exit(importlib.util.find_spec('paddle') is None)"
+    if subprocess.run([python, "-P", "-c", check], check=False).returncode == 0:
+        return [each for each in wanted if not each.startswith("paddlepaddle")]
+    return list(wanted)
+
+
+def install(venv: Path, extras: "list[str]") -> None:
+    python, inputs = venv / "bin" / "python", (ROOT / "pyproject.toml", ROOT / "constraints.txt")
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + bytes(ROOT)).hexdigest()
+    stamp = venv / "-".join([".pdserve", *extras])
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    print(f"Installing into {venv}{', with the cuda extra' if 'cuda' in extras else ''}...", flush=True)
+    has_pip = python.exists() and not subprocess.run([python, "-m", "pip", "-V"], capture_output=True).returncode
+    if not has_pip:
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    pip = [str(python), "-m", "pip", "install", "--disable-pip-version-check"]
+    pinned = ["-c", str(ROOT / "constraints.txt")] if "dev" in extras else []
+    subprocess.run([*pip, *pinned, *requirements(python, extras)], check=True)
+    nixl = [NIXL_FOR_TESTS] if "dev" in extras else []
+    subprocess.run([*pip, "--quiet", "--no-deps", "-e", str(ROOT), *nixl], check=True)
+    stamp.write_text(digest)
+
+
+def main() -> None:
+    if not (3, 11) <= sys.version_info[:2] <= (3, 13):
+        sys.exit(f"error: pdserve needs Python 3.11 to 3.13, not {sys.version.split()[0]}; try PYTHON=python3.12")
+    venv, mode, gpu = Path(sys.argv[1]).resolve(), sys.argv[2], has_nvidia_gpu()
+    try:
+        install(venv, ["cuda"] * gpu + ["dev"] * (mode == "--dev"))
+    except subprocess.CalledProcessError:
+        sys.exit("error: the installation failed; the cause is above")
+    if mode == "--then-up":
+        if gpu and not can_compile_kernels() and not os.environ.get("PDCTL_BACKEND"):
+            print("The cuda backend needs g++ and the CUDA toolkit to compile its kernels; using paddle.", flush=True)
+            os.environ["PDCTL_BACKEND"] = "paddle"
+        os.execv(venv / "bin" / "pdctl", ["pdctl", "up", *sys.argv[3:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from pdcluster.settings import EngineSettings, RouterSettings
+from pdctl.flags import with_settings
+from scripts.generate_settings_page import PAGE, render
+from tests.support.cluster import pdctl
+
+
+def parse(*arguments, **env):
+    app, seen = typer.Typer(rich_markup_mode=None), []
+
+    @app.command()
+    @with_settings()
+    def command(engine: EngineSettings, router: RouterSettings) -> None:
+        seen.extend([engine, router])
+
+    result = CliRunner().invoke(app, list(arguments), env=env)
+    return seen or result.output
+
+
+def test_flags_win_over_variables_and_variables_over_defaults():
+    engine, router = parse("--port=1", "--no-enable-prefix-caching", PDCTL_PORT="2", PDCTL_BLOCK_SIZE="32")
+    assert (router.port, engine.block_size, engine.enable_prefix_caching, engine.max_num_seqs) == (1, 32, False, 256)
+
+
+@pytest.mark.parametrize(("value", "expected"), [("", False), ("0", False), ("false", False), ("1", True)])
+def test_a_blank_or_zero_variable_is_not_true(value, expected):
+    assert parse(PDCTL_ENFORCE_EAGER=value)[0].enforce_eager is expected
+
+
+def test_a_variable_injected_by_kubernetes_is_named_and_not_guessed_at():
+    assert "'tcp://service:80' is not a valid" in parse(PDCTL_PORT="tcp://service:80")
+
+
+def test_the_settings_page_is_current():
+    assert PAGE.read_text() == render(), "run `make stubs`"
+
+
+def test_the_command_line_loads_nothing_heavy():
+    code = (
+        "import sys, pdctl.cli; print(*{'grpc', 'numpy', 'fastapi', 'paddle', 'torch', 'aiohttp'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_a_router_that_is_not_there_gets_one_line():
+    assert pdctl("status", "--url=ftp://x").stderr.startswith("error: --url 'ftp://x' is not valid")
+    assert pdctl("router", "--port=0").stderr == "error: --etcd is required; `pdctl up` runs a cluster without it\n"

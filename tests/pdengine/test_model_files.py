@@ -1,0 +1,91 @@
+"""Configs and checkpoints that cannot be run exactly are refused by name."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pdcluster.errors import UserError
+from pdengine.model.config import read_config
+from tests.reference.checkpoints import TINY, save_bfloat16, write_tiny
+from tests.support.backends import open_backend
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act to gelu"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "ramp": 1}}, "ramp"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+    ],
+)
+def test_an_unsupported_config_is_refused(change, words):
+    with pytest.raises(UserError, match=words):
+        read_config(TINY["llama"] | change)
+
+
+def test_yarn_extends_the_context_as_qwen_s_instructions_expect():
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    assert read_config(TINY["qwen2"] | {"rope_scaling": scaling}).max_positions == 16384
+
+
+def test_the_fingerprint_follows_rope_and_every_weight(tmp_path):
+    plain = read_config(TINY["llama"])
+    assert plain.digest() != read_config(TINY["llama"] | {"rope_theta": 2e4}).digest()
+    assert plain.digest() == read_config(TINY["llama"] | {"_name_or_path": "x", "rope_theta": 10000}).digest()
+
+    one, two = write_tiny(tmp_path / "one"), write_tiny(tmp_path / "two")
+    assert open_backend(one).weights == open_backend(two).weights
+    content = bytearray((two / "model.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (two / "model.safetensors").write_bytes(content)
+    assert open_backend(one).weights != open_backend(two).weights
+
+
+def test_dummy_weights_need_no_file_and_follow_their_seed(tmp_path):
+    (write_tiny(tmp_path) / "model.safetensors").unlink()
+    assert len({open_backend(tmp_path, load_format="dummy", seed=seed).weights for seed in (0, 0, 1)}) == 2
+    with pytest.raises(UserError, match=r"neither model\.safetensors"):
+        open_backend(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "does not call for: model.layers.1"),
+        ({"intermediate_size": 100}, r"has shape \[176, 128\]; config.json implies \[100, 128\]"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path, change, words):
+    with pytest.raises(UserError, match=words):
+        open_backend(write_tiny(tmp_path, **change))
+
+
+def test_a_broken_file_is_named(tmp_path):
+    shard = write_tiny(tmp_path, shards=2) / "model-00002-of-00002.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(UserError, match=f"cannot read .*{shard.name}"):
+        open_backend(tmp_path)
+    shard.unlink()
+    with pytest.raises(UserError, match=f"cannot read .*{shard.name}"):
+        open_backend(tmp_path)
+    save_bfloat16(shard, {"other": np.zeros(1, np.uint16)})
+    with pytest.raises(UserError, match="has no tensor"):
+        open_backend(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(TINY["llama"])[:-1])
+    with pytest.raises(UserError, match=r"config\.json is not valid JSON"):
+        open_backend(tmp_path)

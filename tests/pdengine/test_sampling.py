@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from pdcluster.sampling import Sampling
+from pdengine.backends.sampling import gumbel_noise, scores
+
+LOGITS = np.log(np.array([0.4, 0.25, 0.2, 0.1, 0.05], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (0.0, 0, 1.0, [1, 0, 0, 0, 0]),
+        (1e-4, 0, 1.0, [1, 0, 0, 0, 0]),
+        (1.0, 0, 1.0, [40, 25, 20, 10, 5]),
+        (0.5, 0, 1.0, [1600, 625, 400, 100, 25]),
+        (1.0, 3, 1.0, [40, 25, 20, 0, 0]),
+        (1.0, 0, 0.7, [40, 25, 20, 0, 0]),
+        (1.0, 3, 0.7, [40, 25, 0, 0, 0]),  # The nucleus is that of the k tokens: 65 of 85 is above 0.7.
+        (1.0, 0, 1e-9, [1, 0, 0, 0, 0]),
+    ],
+)
+@pytest.mark.parametrize("vary", ["seed", "position"])
+def test_tokens_come_with_their_probabilities(temperature, top_k, top_p, weights, vary):
+    draws = [(n, 9) if vary == "seed" else (9, n) for n in range(4000)]
+    tokens = [scores(LOGITS, Sampling(temperature, top_k, top_p, seed), position).argmax() for seed, position in draws]
+    shares, expected = np.bincount(tokens, minlength=5) / len(draws), np.array(weights) / sum(weights)
+    assert np.abs(shares - expected).max() < 0.025
+    assert not shares[expected == 0].any()
+
+
+def test_the_noise_is_finite_and_gumbel():
+    noise = gumbel_noise(12345 << 20, np.arange(1 << 24, dtype=np.uint32))
+    assert np.isfinite(noise).all()
+    assert (noise.mean(), noise.var()) == pytest.approx((np.euler_gamma, np.pi**2 / 6), abs=0.01)

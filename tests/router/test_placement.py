@@ -1,0 +1,99 @@
+import random
+from collections import Counter
+
+from pdcluster.hashing import extend_hashes, short_hash
+from pdcluster.registry.records import Assignment, Fingerprint, Member
+from pdcluster.settings import Role
+from pdcluster.wire import node_pb2 as pb
+from router.placement import Job, Placement, Placer
+from router.view import NodeView
+
+PROMPT = list(range(4001))
+JOB = Job(PROMPT, 5000)
+USUAL = Fingerprint("w", "c", "bfloat16", 16)
+
+
+def node(role, *, cached=0, fingerprint=USUAL, drained=False, max_model_len=8192, **load):
+    member = Member("n", "a", "h", None, 1, "cuda", [], "m", "m", "", "t", fingerprint, max_model_len, 10_000, 1)
+    view = NodeView(member, Assignment(Role(role), drained))
+    hashes = [short_hash(block) for block in extend_hashes([], PROMPT[:cached], 16)]
+    view.take_report(pb.Report(**{"state": "ready", **load}, step_floor_s=0.007, step_token_s=25e-6, cached=hashes), 0)
+    return view
+
+
+def place(*nodes, job=JOB, min_tokens=16, now=0.0):
+    return Placer(min_tokens, random.Random(0)).place(job, nodes, now)
+
+
+def test_a_prompt_goes_through_the_least_loaded_of_each_role():
+    busy_prefill, prefill = node("prefill", backlog_tokens=3000), node("prefill")
+    busy_decode, decode = node("decode", running=5), node("decode", running=4)
+    assert place(busy_prefill, prefill, busy_decode, decode) == Placement(decode, prefill, None, 16)
+
+
+def test_a_burst_is_spread_before_any_report_shows_it_and_is_not_counted_twice_after():
+    nodes = [node("mixed") for _ in range(4)]
+    assert set(Counter(place(*nodes).decoder for _ in range(20)).values()) == {5}
+    nodes[0].take_report(pb.Report(state="ready", number=1, running=5), 1.0)
+    assert nodes[0].sequences == 5
+
+
+def test_a_cache_hit_outweighs_a_short_queue_but_not_a_long_one():
+    cold, decode = node("prefill"), node("decode")
+    assert place(cold, warm := node("prefill", cached=4000, backlog_tokens=200), decode, min_tokens=0).prefiller is warm
+    placement = place(cold, warm := node("prefill", cached=4000, backlog_tokens=9000), decode, min_tokens=0)
+    assert (placement.prefiller, placement.holder) == (cold, warm)
+
+
+def test_a_conversation_stays_with_its_kv_or_fetches_it():
+    prefill, idle = node("prefill"), node("decode")
+    assert place(prefill, idle, holder := node("decode", cached=4000, running=1)) == Placement(holder)
+    assert place(prefill, idle, holder := node("decode", cached=4000, running=30)) == Placement(idle, holder=holder)
+
+
+def test_short_prompts_mixed_nodes_and_overflow_prefill_in_place_unless_forced():
+    cases = [(0, "decode", Job(PROMPT[:16], 99)), (0, "mixed", JOB), (50_000, "decode", JOB)]
+    for backlog, role, job in cases:
+        assert place(node("prefill", backlog_tokens=backlog), node(role), job=job).prefiller is None
+        assert place(node("prefill", backlog_tokens=backlog), node(role), job=job, min_tokens=0).prefiller
+
+
+def test_either_role_serves_alone_and_unfit_nodes_never_do():
+    unfit = [node("decode", drained=True), node("decode", state="stalled"), node("decode", max_model_len=4999)]
+    assert place(*unfit) is None
+    for role in ("prefill", "decode"):
+        assert place(*unfit, only := node(role)) == Placement(only)
+
+
+def test_a_full_pool_is_avoided():
+    assert place(node("mixed", kv_blocks_in_use=9990), roomy := node("mixed", running=40)).decoder is roomy
+
+
+def test_a_different_kv_dtype_never_lends_and_different_weights_never_continue():
+    other_dtype = Fingerprint("w", "c", "float16", 16)
+    assert other_dtype.differences(USUAL) == ["kv_dtype float16 against bfloat16"]
+    assert place(node("prefill", fingerprint=other_dtype, cached=4000), decode := node("decode")) == Placement(decode)
+
+    begun, tuned = Job(PROMPT, 5000, USUAL), node("decode", fingerprint=Fingerprint("x", "c", "bfloat16", 16))
+    assert place(tuned, job=begun) is None
+    assert place(tuned, same := node("prefill", fingerprint=other_dtype), job=begun) == Placement(same)
+
+
+def test_a_suspect_is_kept_off_lenders():
+    decode = node("decode")
+    assert place(node("prefill", cached=4000), decode, job=Job(PROMPT, 5000, suspect=True)) == Placement(decode)
+
+
+def test_a_stream_moves_to_a_prefill_node_only_if_its_own_is_leaving():
+    placer, prefill, source = Placer(16, random.Random(0)), node("prefill"), node("prefill")
+    assert placer.place_move(JOB, source, [source, prefill], 0) is None
+    source = node("decode", drained=True)
+    assert placer.place_move(JOB, source, [source, prefill], 0) == Placement(prefill, holder=source)
+
+
+def test_a_new_call_s_snapshot_replaces_the_cache():
+    view = node("mixed", cached=64)
+    view.take_report(pb.Report(state="ready", number=1, evicted=list(view.cached)[:1], cached=[7]), 0)
+    assert len(view.cached) == 4
+    view.take_report(pb.Report(state="ready", number=0, cached=[9]), 0)
+    assert view.cached == {9}
