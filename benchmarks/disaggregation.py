@@ -14,8 +14,8 @@ from benchmarks.shapes import VOCAB, random_prompt, write_shape
 from tests.support.client import wait_until
 from tests.support.cluster import Endpoint, pdctl, up
 
-REPEATS = 5
-SWAP_GIB = 8
+REPEATS = 11
+SWAP_GIB = 20
 
 
 def ttft_ms(cluster: Endpoint, prompt: list[int]) -> float:

@@ -50,7 +50,7 @@ def switch_roles(router: Endpoint, node: Process) -> None:
         probe.started(20)
         after = router.nodes()[node.id]
         assert after["prompt_tokens_computed"] - before["prompt_tokens_computed"] >= 199
-        assert after["streams"]["decoding"] == (role == "decode")
+        assert after["streams"]["decoding"] == (role == "decode"), (role, router.nodes())
         end_load(router, [*answers, probe])
     for role, measured in durations.items():
         show(f"switch to {role}, until a request is placed under it", measured)

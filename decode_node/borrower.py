@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from decode_node.lenders import Lenders
 from pdcluster.hashing import hash_tokens
 from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire.channels import describe
 from pdcluster.wire.conversation import Conversation, PeerLostError, converse
 from pdengine import messages as m
 from pdengine.client import EngineClient
@@ -43,24 +44,25 @@ class Borrower:
             compute=compute,
             holder=holder,
         )
-        outcome, confirmed = pb.Notice(kind=pb.Notice.BORROWED), 0
+        outcome = pb.Notice(kind=pb.Notice.BORROWED)
         try:
             async with self._open(lender, request) as (talk, grant):
                 end = await self._read_chunks(talk, grant, wanted, outcome, on_first_chunk)
-                confirmed = await self._confirm(talk, tokens[:end])
+                self._engine.send(m.EndBorrow(wanted.id, await self._confirm(talk, tokens[:end])))
                 if outcome.path:
                     self._lenders.note_path(lender, outcome.path)
-        except (PeerLostError, LoanError) as error:
-            outcome.detail = str(error)
-            log.warning("a loan from %s failed, so this node computes the KV: %s", lender.id, error)
-        finally:
-            self._engine.send(m.EndBorrow(wanted.id, confirmed))
+        except Exception as error:  # Whatever went wrong, the sequence must go on.
+            self._engine.send(m.EndBorrow(wanted.id, 0))
+            outcome.detail, foreseen = describe(error), isinstance(error, PeerLostError | LoanError)
+            log.warning(
+                "a loan from %s failed, so this node computes the KV: %s", lender.id, error, exc_info=not foreseen
+            )
         return outcome
 
     async def prove_path(self, lender: pb.Peer) -> str:
         """Moves checked bytes from a peer's pool. Raises `LoanError` or `PeerLostError` if no allowed path works."""
         async with self._open(lender, pb.LoanRequest(fingerprint=self._fingerprint, tokens=[0])) as (talk, grant):
-            with self._engine.sequence(talk.inbox.put_nowait) as reply_to:
+            with self._engine.listen(talk.inbox.put_nowait) as reply_to:
                 self._engine.send(m.Connect(reply_to, grant.card))
                 while not isinstance(done := await _next(talk), m.ReadDone):
                     pass
@@ -86,7 +88,7 @@ class Borrower:
         """Returns the position up to which KV has arrived."""
         first = next_block = wanted.start // self._block_size
         end, reading, announced_all = 0, 0, False
-        with self._engine.sequence(talk.inbox.put_nowait) as reply_to:
+        with self._engine.listen(talk.inbox.put_nowait) as reply_to:
             while reading or not announced_all:
                 message = await _next(talk)
                 if isinstance(message, m.ReadDone):

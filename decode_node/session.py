@@ -20,11 +20,14 @@ log = logging.getLogger(__name__)
 
 # A router this far behind loses the call, and resumes its sequences when it can take tokens again.
 MAX_UNSENT_TOKENS = 200_000
+# News of a phase can wait, and sending it at once would hold up the loan that it is about.
+_NOTICE_DELAY_S = 0.004
 
 
 @dataclass
 class _Attempt:
     start: pb.Start
+    tokens: list[int]
     sequence: int = 0
     cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -58,7 +61,8 @@ class Session:
             await self._has_unsent.wait()
             self._has_unsent.clear()
             progress, self._unsent = self._unsent, pb.Progress()
-            await context.write(progress)
+            if progress.tokens or progress.notices:
+                await context.write(progress)
 
     def _start(self, start: pb.Start) -> None:
         tokens = list(start.tokens)
@@ -70,7 +74,7 @@ class Session:
         if problem:
             self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
             return
-        attempt = self._attempts[start.attempt] = _Attempt(start)
+        attempt = self._attempts[start.attempt] = _Attempt(start, tokens)
         attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(partial(self._on_event, start.attempt)))
         has_lender = start.HasField("prefiller") or start.HasField("holder")
         order = m.Submit(
@@ -90,7 +94,7 @@ class Session:
     def _release(self, release: pb.Release) -> None:
         if attempt := self._attempts.get(release.attempt):
             start = attempt.start
-            if problem := self._engine.problem_with([*start.tokens, *release.tokens, 0], start.max_len):
+            if problem := self._engine.problem_with([*attempt.tokens, *release.tokens, 0], start.max_len):
                 self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
                 self._close(start.attempt)
             else:
@@ -110,31 +114,31 @@ class Session:
                     self._overflowed.set()
                     self._close_all()
             case m.Admitted():
-                self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING))
+                self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING), urgent=False)
             case m.WantsLoan():
                 attempt = self._attempts[number]
-                attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt.start, event)).cancel)
+                attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt.start, attempt.tokens, event)).cancel)
             case m.Held():
                 self._notify(number, pb.Notice(kind=pb.Notice.HELD))
             case m.Crashed():
                 self._notify(number, pb.Notice(kind=pb.Notice.CRASHED_ALONE if event.alone else pb.Notice.CRASHED))
 
-    async def _borrow(self, start: pb.Start, wanted: m.WantsLoan) -> None:
+    async def _borrow(self, start: pb.Start, tokens: list[int], wanted: m.WantsLoan) -> None:
         compute = start.HasField("prefiller")
         outcome = await self._borrower.borrow(
             wanted,
-            list(start.tokens),
+            tokens,
             start.prefiller if compute else start.holder,
             compute=compute,
             holder=start.holder if compute and start.HasField("holder") else None,
-            on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING)),
+            on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING), urgent=False),
         )
-        self._notify(start.attempt, outcome)
+        self._notify(start.attempt, outcome, urgent=False)
 
-    def _notify(self, attempt: int, notice: pb.Notice) -> None:
+    def _notify(self, attempt: int, notice: pb.Notice, *, urgent: bool = True) -> None:
         notice.attempt = attempt
         self._unsent.notices.append(notice)
-        self._has_unsent.set()
+        asyncio.get_running_loop().call_later(0 if urgent else _NOTICE_DELAY_S, self._has_unsent.set)
 
     def _close(self, number: int) -> None:
         if attempt := self._attempts.pop(number, None):

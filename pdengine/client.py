@@ -112,16 +112,32 @@ class EngineClient:
             self._commands.send(msgspec.msgpack.encode(command), zmq.NOBLOCK)
 
     @contextlib.contextmanager
-    def sequence(self, listener: Listener) -> Iterator[int]:
-        """Yields a new sequence id. On leaving, the engine drops whatever it still has under that id."""
-        sequence_id = next(self._ids)
-        self._listeners[sequence_id] = listener
+    def listen(self, listener: Listener) -> Iterator[int]:
+        """Yields a new id, whose events go to `listener`."""
+        new_id = next(self._ids)
+        self._listeners[new_id] = listener
         try:
-            yield sequence_id
+            yield new_id
         finally:
-            del self._listeners[sequence_id]
+            del self._listeners[new_id]
             self._sequence_closed.set()
-            self.send(m.Cancel(sequence_id))
+
+    @contextlib.contextmanager
+    def sequence(self, listener: Listener) -> Iterator[int]:
+        """Yields an id to submit a sequence under. On leaving, the engine drops it unless it has ended by itself."""
+        ended = False
+
+        def relay(event: m.SequenceEvent) -> None:
+            nonlocal ended
+            ended = isinstance(event, m.Confirmed) or (isinstance(event, m.Sampled) and event.last)
+            listener(event)
+
+        with self.listen(relay) as sequence_id:
+            try:
+                yield sequence_id
+            finally:
+                if not ended:
+                    self.send(m.Cancel(sequence_id))
 
     def problem_with(self, tokens: list[int], max_len: int) -> str | None:
         """Why the engine must not be given these tokens. Routers check too, but one bad id would crash it."""

@@ -70,11 +70,12 @@ class Engine:
             scheduler.admit()
             step = scheduler.schedule() if len(scheduler.in_flight) < self._backend.depth else None
             # Tokens and loans go out first, since launching a step can take longer than a step.
-            load_is_current = self._send_events()
+            had_events = self._send_events()
             if step:
                 self._launch(step)
             elif not scheduler.in_flight:
                 self._expect_progress()
+            load_is_current = self._send_load(yielding=had_events and not scheduler.in_flight)
             timeout_s = 0 if step else _IDLE_TICK_S if load_is_current else _LOAD_INTERVAL_S
 
     def _obey(self, command: m.Command) -> None:
@@ -118,20 +119,25 @@ class Engine:
         self._vitals.expect_progress_within(_GRACE_S + _PATIENCE * sum(map(self._step_time.predict_s, self._work)))
 
     def _send_events(self) -> bool:
-        """Returns whether the front now has the current load, which is sent at a bounded rate."""
         self._transfers.catch_up()
-        events, now = self._lifecycle.events, time.monotonic()
-        load_is_due = now - self._load_sent >= _LOAD_INTERVAL_S
-        if load_is_due:
-            load = self._scheduler.load()
-            load.kv_bytes_received = self._transfers.bytes_received
-            load.step_floor_s, load.step_token_s = self._step_time.floor_s, self._step_time.token_s
-            if load != self._load:
-                self._load, self._load_sent = load, now
-                events.append(load)
-            if changes := self._lifecycle.cache.take_changes():
-                events.append(changes)
+        events, self._lifecycle.events = self._lifecycle.events, []
         if events:
             self._mailbox.send(events)
-            events.clear()
-        return load_is_due
+        return bool(events)
+
+    def _send_load(self, *, yielding: bool) -> bool:
+        """Sends what has changed, at a bounded rate. Returns whether the front is now up to date.
+
+        While `yielding`, it leaves the front to pass on the token or loan that it was just given.
+        """
+        now = time.monotonic()
+        if yielding or now - self._load_sent < _LOAD_INTERVAL_S:
+            return False
+        load = self._scheduler.load()
+        load.kv_bytes_received = self._transfers.bytes_received
+        load.step_floor_s, load.step_token_s = self._step_time.floor_s, self._step_time.token_s
+        changes = self._lifecycle.cache.take_changes()
+        if changes or load != self._load:
+            self._load, self._load_sent = load, now
+            self._mailbox.send([load, changes] if changes else [load])
+        return True

@@ -10,7 +10,7 @@ from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import HEARTBEAT_S, Context
 from pdengine import messages as m
 
-_MIN_INTERVAL_S = 0.04
+_MIN_INTERVAL_S = 0.03
 _MAX_CACHE_EVENTS = 20_000
 
 
@@ -56,9 +56,10 @@ class Reporter:
                     block, cached = watcher.changes.popitem()
                     (report.cached if cached else report.evicted).append(block)
                 await context.write(report)
-                await asyncio.sleep(_MIN_INTERVAL_S)
                 if not watcher.changes:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(watcher.due.wait(), HEARTBEAT_S - _MIN_INTERVAL_S)
+                # After the change and not before it, so that the token or loan that caused it goes out first.
+                await asyncio.sleep(_MIN_INTERVAL_S)
         finally:
             self._watchers.remove(watcher)

@@ -29,23 +29,24 @@ class Lender:
         async with converse(context, pb.LenderMessage(), self._engine.is_on_time) as talk:
             try:
                 request = (await talk.next()).request
-                ending = self._refuse(request) or await self._serve(talk, request)
+                tokens = list(request.tokens)
+                ending = self._refuse(request, tokens) or await self._serve(talk, request, tokens)
                 talk.outbox.put_nowait(ending)
                 while True:  # The borrower hangs up once it has the last message.
                     await talk.next()
             except PeerLostError as error:
                 log.debug("a borrower left: %s", error)
 
-    def _refuse(self, request: pb.LoanRequest) -> pb.LenderMessage | None:
+    def _refuse(self, request: pb.LoanRequest, tokens: list[int]) -> pb.LenderMessage | None:
         if request.fingerprint != self._fingerprint:
             return pb.LenderMessage(refusal="its fingerprint differs")
-        if request.start % self._engine.ready.fingerprint.block_size or request.start > len(request.tokens):
+        if request.start % self._engine.ready.fingerprint.block_size or request.start > len(tokens):
             return pb.LenderMessage(refusal="a loan must start at the edge of one of its blocks")
-        problem = self._engine.problem_with(list(request.tokens), len(request.tokens))
+        problem = self._engine.problem_with(tokens, len(tokens))
         return pb.LenderMessage(refusal=problem) if problem else None
 
-    async def _serve(self, talk: Conversation, request: pb.LoanRequest) -> pb.LenderMessage:
-        engine, key, tokens = self._engine, secrets.token_bytes(16), list(request.tokens)
+    async def _serve(self, talk: Conversation, request: pb.LoanRequest, tokens: list[int]) -> pb.LenderMessage:
+        engine, key = self._engine, secrets.token_bytes(16)
         purpose = m.Purpose.PREFILL if request.compute else m.Purpose.SHARE
         fetches = request.compute and request.HasField("holder")
         fetching: asyncio.Task[object] | None = None

@@ -8,9 +8,8 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import takewhile
 
-from pdcluster.hashing import extend_hashes, short_hash
+from pdcluster.hashing import chain_hashes, short_hash
 from pdcluster.registry.records import Fingerprint, NodeState
 from pdcluster.settings import Role
 from router.view import NodeView
@@ -90,9 +89,8 @@ class Placer:
         self, job: Job, group: list[NodeView], decoders: set[NodeView]
     ) -> Iterable[tuple[float, Placement, int]]:
         """For each decoder: the cost, the placement, and the tokens that it leaves to compute."""
-        needed, block_size = len(job.tokens) - 1, group[0].member.fingerprint.block_size
-        hashes = [short_hash(block) for block in extend_hashes([], job.tokens[:needed], block_size)]
-        hit = {node: block_size * len(list(takewhile(node.cached.__contains__, hashes))) for node in group}
+        needed = len(job.tokens) - 1
+        hit = _cached_tokens(job.tokens, group) if len(group) > 1 else {group[0]: 0}  # One node leaves no choice.
         richest = max(group, key=hit.__getitem__)
 
         def plan(node: NodeView) -> tuple[float, NodeView | None, int]:
@@ -123,6 +121,18 @@ class Placer:
             and uncached >= self._min_tokens
             and prefiller.wait_s <= _OVERFLOW_FACTOR * local_s + _OVERFLOW_SLACK_S
         )
+
+
+def _cached_tokens(tokens: list[int], group: list[NodeView]) -> dict[NodeView, int]:
+    """Hashes only as far as some node has the prefix, so a prompt that nobody has seen costs next to nothing."""
+    block_size, hit = group[0].member.fingerprint.block_size, dict.fromkeys(group, 0)
+    for count, block_hash in enumerate(chain_hashes(tokens[:-1], block_size), 1):
+        short = short_hash(block_hash)
+        if not (group := [node for node in group if short in node.cached]):
+            break
+        for node in group:
+            hit[node] = count * block_size
+    return hit
 
 
 def _crowding_s(job: Job, node: NodeView) -> float:

@@ -85,8 +85,9 @@ class SideStream:
 
     @contextmanager
     def mark(self) -> Iterator[Any]:
-        """An event at the stream's present end. Waiting for it sleeps, without the GIL."""
-        event = call(driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC))
+        """An event at the stream's present end. Waiting for it spins without the GIL, since a wake-up from sleep
+        can take longer than the copy."""
+        event = call(driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_DEFAULT))
         try:
             call(driver.cuEventRecord, event, self.handle)
             yield event

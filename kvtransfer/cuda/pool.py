@@ -11,6 +11,9 @@ from kvtransfer.cuda.gpu import Gpu, SideStream, call
 from kvtransfer.cuda.memory import Mapping, pinned_bytes
 from kvtransfer.pool import Pool, Region, Rows, as_rows, check_blocks, check_shape, runs
 
+# Copies to the host queue on one engine, so a long one would hold up the owner's own, such as a step's tokens.
+_OUTWARD_BYTES = 32 << 20
+
 
 class CudaPool(Pool):
     """Its copies run on side streams, which wait for no other: hand it only blocks whose kernels have finished."""
@@ -47,9 +50,13 @@ class CudaPool(Pool):
     def copy_out(self, blocks: Sequence[int], host: Rows, rows: Sequence[int]) -> None:
         if not host.flags.writeable:
             raise ValueError("the buffer is read-only")
-        pieces = [(there, here, size_bytes) for here, there, size_bytes in self._pieces(blocks, host, rows)]
+        check_blocks(blocks, self.num_blocks)
+        check_blocks(rows, len(host), "row")
+        count = max(1, _OUTWARD_BYTES // self.block_bytes)
         with self.gpu.current():
-            self._outward.copy(pieces)
+            for first in range(0, len(blocks), count):
+                pieces = self._pieces(blocks[first : first + count], host, rows[first : first + count])
+                self._outward.copy([(there, here, size_bytes) for here, there, size_bytes in pieces])
 
     def copy_in(self, host: Rows, rows: Sequence[int], blocks: Sequence[int]) -> None:
         pieces = self._pieces(blocks, host, rows)

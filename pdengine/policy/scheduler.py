@@ -28,7 +28,7 @@ class Scheduler:
         self._cache = lifecycle.cache
         self._block_size = lifecycle.block_size
         # With a host tier, this many blocks are saved ahead of need, so that admission seldom waits for a copy.
-        self._room_ahead = min(max_tokens // self._block_size, self._cache.pool.num_blocks // 8)
+        self._room_ahead = min(2 * max_tokens // self._block_size, self._cache.pool.num_blocks // 8)
         self._suspect_ran_last = False
 
     def admit(self) -> None:

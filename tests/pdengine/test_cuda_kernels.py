@@ -43,6 +43,14 @@ def test_add_norm(draw, width):
     assert_close(normed, rms_norm(total, weight))
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(7, 100), (64, 4096), (33, 2100)])
+def test_matrix_vector(draw, outputs, inputs):
+    from pdengine.backends.cuda.kernels import matrix_vector
+
+    x, weight = draw(1, inputs), draw(outputs, inputs)
+    assert_close(matrix_vector(x, weight), x.float() @ weight.float().T)
+
+
 def test_silu_mul(torch, draw):
     from pdengine.backends.cuda.kernels import silu_mul
 

@@ -86,9 +86,9 @@ def test_a_suspect_is_kept_off_lenders():
 
 def test_a_stream_moves_to_a_prefill_node_only_if_its_own_is_leaving():
     placer, prefill, source = Placer(16, random.Random(0)), node("prefill"), node("prefill")
+    leaving = node("decode", drained=True)
     assert placer.place_move(JOB, source, [source, prefill], 0) is None
-    source = node("decode", drained=True)
-    assert placer.place_move(JOB, source, [source, prefill], 0) == Placement(prefill, holder=source)
+    assert placer.place_move(JOB, leaving, [leaving, prefill], 0) == Placement(prefill, holder=leaving)
 
 
 def test_a_new_call_s_snapshot_replaces_the_cache():

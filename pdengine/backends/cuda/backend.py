@@ -71,7 +71,7 @@ class CudaBackend:
         result = next(self._results)[: 0 if logits is None else len(logits)]
         if logits is not None:
             result.copy_(self._runner.sample(logits), non_blocking=True)
-        finished = torch.cuda.Event(blocking=True)
+        finished = torch.cuda.Event()  # Its waiter spins, which costs a core and saves the wake-up on every token.
         finished.record()
         return self._waiter.submit(_wait_for, finished, result)
 

@@ -1,4 +1,4 @@
-"""The fused Triton kernels between the matrix products. Each computes in FP32.
+"""The decoder's Triton kernels. Each computes in FP32.
 
 No argument varies from step to step except through the grid, so nothing compiles after warm-up.
 """
@@ -38,6 +38,27 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     block = triton.next_power_of_2(width)
     _add_norm[(rows,)](x, total, weight, eps, width, block, residual is not None, num_warps=8 if block > 2048 else 4)
     return x, total
+
+
+@triton.jit
+def _matrix_vector(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, OUT: tl.constexpr, IN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * 2 + tl.arange(0, 2)
+    total = tl.zeros([2, BLOCK], tl.float32)
+    for start in range(0, IN, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        tile = tl.load(weight + rows[:, None] * IN + columns, (rows[:, None] < OUT) & (columns < IN), 0.0)
+        total += tile.to(tl.float32) * tl.load(x + columns, columns < IN, 0.0).to(tl.float32)
+    tl.store(out + rows, tl.sum(total, 1), rows < OUT)
+
+
+def matrix_vector(x: Tensor, weight: Tensor) -> Tensor:
+    """[1, in] times [out, in]. For a single row this reads the weights faster than cuBLAS does."""
+    outputs, inputs = weight.shape
+    out, block = x.new_empty(1, outputs), min(2048, triton.next_power_of_2(inputs))
+    _matrix_vector[(-(-outputs // 2),)](x, weight, out, outputs, inputs, block, num_warps=max(1, block // 256))
+    return out
 
 
 @triton.jit

@@ -28,7 +28,10 @@ class TorchTensors:
 
 
 def apply_linear(x: Tensor, linear: Linear) -> Tensor:
-    return torch.nn.functional.linear(x, *linear)
+    weight, bias = linear
+    if len(x) == 1 and bias is None:
+        return kernels.matrix_vector(x, weight)
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 @dataclass(frozen=True, slots=True)
