@@ -20,7 +20,7 @@ POOL = "--num-gpu-blocks-override=8192"
 
 
 def start_load(router: Endpoint) -> list[Answer]:
-    answers = [router.ask(random.choices(range(256), k=100), 1500) for _ in range(STREAMS)]
+    answers = [router.ask(random.choices(range(256), k=100), 3900) for _ in range(STREAMS)]
     return [answer.started(5) for answer in answers]
 
 
@@ -43,13 +43,13 @@ def switch_roles(router: Endpoint, node: Process) -> None:
         answers = start_load(router)
         before, began = router.nodes()[node.id], time.monotonic()
         router.set_role(node.id, role)
-        probe = router.ask(random.choices(range(256), k=200), 1500)
+        probe = router.ask(random.choices(range(256), k=33), 3900)
         while probe.status is None:  # The headers go out as soon as the request is placed.
             time.sleep(0.0002)
         durations[role].append(time.monotonic() - began)
         probe.started(20)
         after = router.nodes()[node.id]
-        assert after["prompt_tokens_computed"] - before["prompt_tokens_computed"] >= 199
+        assert after["prompt_tokens_computed"] - before["prompt_tokens_computed"] >= 32
         assert after["streams"]["decoding"] == (role == "decode"), (role, router.nodes())
         end_load(router, [*answers, probe])
     for role, measured in durations.items():
