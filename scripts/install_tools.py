@@ -15,6 +15,10 @@ class Tool(NamedTuple):
 
 TOOLS = [
     Tool("etcd", "3.4.16", program="etcd"),
+    Tool("kubernetes-client", "1.34.3", program="kubectl"),
+    Tool("kubernetes-helm", "4.2.0", program="helm"),
+    Tool("kubernetes-server", "1.34.3", program="kube-apiserver"),
+    Tool("prometheus", "2.34.0", program="prometheus"),
 ]
 CHANNEL = "conda-forge"
 PREFIX = Path(__file__).resolve().parents[1] / ".tools"
