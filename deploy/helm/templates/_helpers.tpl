@@ -1,0 +1,120 @@
+{{/* Helpers that serve several components take a list: the root context, then their own arguments. */}}
+
+{{/* A StatefulSet's name has room for 52 characters. The hash keeps long release names apart. */}}
+{{- define "pdserve.name" -}}
+{{- $release := (index . 0).Release.Name -}}
+{{- $prefix := contains "pdserve" $release | ternary $release (printf "%s-pdserve" $release) -}}
+{{- if gt (len $prefix) 44 -}}
+{{- $prefix = printf "%s-%s" (trunc 35 $prefix | trimSuffix "-") (sha256sum $release | trunc 8) -}}
+{{- end -}}
+{{ $prefix }}-{{ index . 1 }}
+{{- end }}
+
+{{- define "pdserve.selector" -}}
+app.kubernetes.io/name: pdserve
+app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{/* Arguments: the name's suffix, the component and, optionally, more labels. */}}
+{{- define "pdserve.metadata" -}}
+{{- $root := index . 0 -}}
+{{- $labels := include "pdserve.selector" (list $root (index . 2)) | fromYaml -}}
+{{- $_ := set $labels "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+{{- $_ = set $labels "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{- if gt (len .) 3 }}{{ $labels = merge $labels (index . 3) }}{{ end -}}
+name: {{ include "pdserve.name" . }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- toYaml $labels | nindent 2 }}
+{{- end }}
+
+{{/* What every pod has. Argument: the component's values. */}}
+{{- define "pdserve.pod" -}}
+{{- $root := index . 0 -}}
+{{/* A Service named "pdctl" would otherwise inject PDCTL_PORT=tcp://... */ -}}
+enableServiceLinks: false
+securityContext: {{- toYaml $root.Values.podSecurityContext | nindent 2 }}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick (index . 1) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- if $value }}
+{{ dict $key $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Argument: the labels of the pods to spread. */}}
+{{- define "pdserve.spread" -}}
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- nindent 8 . }}
+{{- end }}
+
+{{- define "pdserve.lockedDown" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities:
+  drop: [ALL]
+{{- end }}
+
+{{/* Arguments: the volume's name and its `persistence` values. */}}
+{{- define "pdserve.claimTemplate" -}}
+volumeClaimTemplates:
+  - apiVersion: v1
+    kind: PersistentVolumeClaim
+    metadata:
+      name: {{ index . 0 }}
+    spec:
+      accessModes: [ReadWriteOnce]
+      {{- with (index . 1).storageClass }}
+      storageClassName: {{ quote . }}
+      {{- end }}
+      resources:
+        requests:
+          storage: {{ (index . 1).size }}
+{{- end }}
+
+{{/* The name and key of a secret. Arguments: the suffix of the generated Secret, and the secret's values. */}}
+{{- define "pdserve.secretRef" -}}
+{{- $secret := index . 2 -}}
+name: {{ $secret.existingSecret | default (include "pdserve.name" .) | quote }}
+key: {{ empty $secret.existingSecret | ternary "token" $secret.key | quote }}
+{{- end }}
+
+{{/* Arguments: as for secretRef, then the variable. */}}
+{{- define "pdserve.secretEnv" -}}
+- name: {{ index . 3 }}
+  valueFrom:
+    secretKeyRef: {{- include "pdserve.secretRef" . | nindent 6 }}
+{{- end }}
+
+{{- define "pdserve.routerScheme" -}}
+{{ empty .Values.router.tls.existingSecret | ternary "http" "https" }}
+{{- end }}
+
+{{/*
+etcd takes its members from flags only at its first start, so one member that became three would split in two.
+Under another name, the other size starts afresh on volumes of its own.
+*/}}
+{{- define "pdserve.etcdSuffix" -}}
+{{ eq (int .Values.etcd.replicas) 1 | ternary "etcd" "etcd3" }}
+{{- end }}
+
+{{- define "pdserve.etcdEndpoints" -}}
+{{- $name := include "pdserve.name" (list . (include "pdserve.etcdSuffix" .)) -}}
+{{- $service := printf "%s.%s.svc" $name .Release.Namespace -}}
+{{- if .Values.etcd.external.endpoints -}}
+{{ join "," .Values.etcd.external.endpoints }}
+{{- else if eq (int .Values.etcd.replicas) 1 -}}
+{{ $service }}:2379
+{{- else -}}
+{{ range $i := until 3 }}{{ if $i }},{{ end }}{{ $name }}-{{ $i }}.{{ $service }}:2379{{ end }}
+{{- end -}}
+{{- end }}

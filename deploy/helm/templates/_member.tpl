@@ -1,0 +1,105 @@
+{{/* What routers and nodes share. Nothing here may depend on the model, or a change of model would restart routers. */}}
+
+{{- define "pdserve.memberArgs" -}}
+- {{ printf "--etcd=%s" (include "pdserve.etcdEndpoints" .) | quote }}
+- --cluster-name={{ .Release.Namespace }}.{{ .Release.Name }}
+- --drain-timeout-s={{ int .Values.drainTimeoutSeconds }}
+- --log-level={{ .Values.logLevel }}
+{{- with .Values.etcd.external }}
+{{- if .user }}
+- {{ printf "--etcd-user=%s" .user | quote }}
+{{- end }}
+{{- if .tls.existingSecret }}
+- --etcd-ca-file=/etc/pdserve/etcd/ca.crt
+{{- end }}
+{{- if .tls.clientCertificate }}
+- --etcd-cert-file=/etc/pdserve/etcd/tls.crt
+- --etcd-key-file=/etc/pdserve/etcd/tls.key
+{{- end }}
+{{- end }}
+{{- if .Values.grpcTls.existingSecret }}
+- --grpc-ca-file=/etc/pdserve/grpc/ca.crt
+- --grpc-cert-file=/etc/pdserve/grpc/tls.crt
+- --grpc-key-file=/etc/pdserve/grpc/tls.key
+- {{ printf "--grpc-server-name=%s" .Values.grpcTls.serverName | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "pdserve.memberEnv" -}}
+- name: POD_NAME
+  valueFrom:
+    fieldRef:
+      fieldPath: metadata.name
+- name: HF_HOME
+  value: /var/cache/huggingface
+{{ include "pdserve.secretEnv" (list . "cluster-token" .Values.secrets.clusterToken "PDCTL_CLUSTER_TOKEN") }}
+{{- if .Values.secrets.hubToken.existingSecret }}
+{{ include "pdserve.secretEnv" (list . "" .Values.secrets.hubToken "HF_TOKEN") }}
+{{- end }}
+{{- if .Values.etcd.external.user }}
+{{ include "pdserve.secretEnv" (list . "" .Values.etcd.external.password "PDCTL_ETCD_PASSWORD") }}
+{{- end }}
+{{- end }}
+
+{{- define "pdserve.memberMounts" -}}
+- name: model-cache
+  mountPath: /var/cache/huggingface
+- name: home
+  mountPath: /home/pdserve
+- name: tmp
+  mountPath: /tmp
+{{- if .Values.etcd.external.tls.existingSecret }}
+- name: etcd-tls
+  mountPath: /etc/pdserve/etcd
+  readOnly: true
+{{- end }}
+{{- if .Values.grpcTls.existingSecret }}
+- name: grpc-tls
+  mountPath: /etc/pdserve/grpc
+  readOnly: true
+{{- end }}
+{{- with .Values.extraVolumeMounts }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* All but the model cache, which a node pod may have from a claim template. */}}
+{{- define "pdserve.memberVolumes" -}}
+- name: home
+  emptyDir: {}
+- name: tmp
+  emptyDir: {}
+{{- with .Values.etcd.external.tls.existingSecret }}
+- name: etcd-tls
+  secret:
+    secretName: {{ quote . }}
+{{- end }}
+{{- with .Values.grpcTls.existingSecret }}
+- name: grpc-tls
+  secret:
+    secretName: {{ quote . }}
+{{- end }}
+{{- with .Values.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "pdserve.modelCacheVolume" -}}
+- name: model-cache
+  {{- with .Values.modelCache.existingClaim }}
+  persistentVolumeClaim:
+    claimName: {{ quote . }}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- end }}
+
+{{/* Arguments: the component and its values. */}}
+{{- define "pdserve.podLabels" -}}
+{{ merge (include "pdserve.selector" . | fromYaml) (index . 2).podLabels | toYaml }}
+{{- end }}
+
+{{/* The time to drain, and then to leave etcd and exit, before Kubernetes kills the process. */}}
+{{- define "pdserve.graceSeconds" -}}
+{{ add .Values.drainTimeoutSeconds 15 }}
+{{- end }}

@@ -1,0 +1,235 @@
+# A Hugging Face name, or a folder on one of extraVolumes. A change replaces the node pods, and no router.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+# The branch, tag or commit on the hub.
+revision: ""
+# The model's name in the API. Default: the value of `model`.
+servedModelName: ""
+
+# The first counts of nodes. `pdctl scale` changes them later, and its counts stand until one of these changes.
+prefill:
+  replicas: 1
+decode:
+  replicas: 1
+mixed:
+  replicas: 0
+# Nodes in one pod exchange KV over NVLink or shared memory. Totals round up to whole pods.
+nodesPerPod: 1
+# `pdctl scale` refuses a larger total.
+maxNodes: 64
+
+# No image is published: build the Dockerfile's two targets and push them to a repository of your own.
+image:
+  repository: pdserve
+  # For routers, and for nodes without a GPU.
+  cpuTag: cpu
+  cudaTag: cuda
+  pullPolicy: IfNotPresent
+  # Names of Secrets. They also serve etcd and Redis.
+  pullSecrets: []
+
+gpu:
+  # One GPU for each node, and the cuda image.
+  enabled: true
+  resource: nvidia.com/gpu
+
+# The transports that KV may take, from ipc, rdma, ucx and tcp. Default: ipc, rdma and tcp.
+transferProtocols: []
+
+rdma:
+  enabled: false
+  # What each node pod asks of the RDMA device plugin, such as {rdma/hca_shared: 1}.
+  resources: {}
+  # The value of the k8s.v1.cni.cncf.io/networks annotation, which attaches secondary networks.
+  networks: ""
+  # Advertise the address of this interface, such as net1, in place of the pod's. Routers must reach it too.
+  advertiseInterface: ""
+  # The NIC of each node of a pod, in the order of its GPUs. A name may repeat.
+  devices: []
+  # UCX_IB_GID_INDEX, for RoCE. Default: UCX's choice.
+  gidIndex: null
+  # Adds the IPC_LOCK capability, which only the `privileged` Pod Security level allows.
+  ipcLock: true
+
+# How long a stopping router or node gives its streams.
+drainTimeoutSeconds: 120
+logLevel: info
+
+# A secret with no existingSecret is generated once, and kept through upgrades. `key` is the key in existingSecret.
+secrets:
+  adminToken:
+    existingSecret: ""
+    key: token
+  clusterToken:
+    existingSecret: ""
+    key: token
+  # /v1 is open unless this is enabled or names a Secret.
+  apiKey:
+    enabled: false
+    existingSecret: ""
+    key: token
+  # HF_TOKEN, for gated and private models. Never generated.
+  hubToken:
+    existingSecret: ""
+    key: token
+
+# Mutual TLS between routers and nodes.
+grpcTls:
+  # Holds ca.crt, tls.crt and tls.key. The certificate must be good for both servers and clients.
+  existingSecret: ""
+  # A name in that certificate, since no certificate can list the pods' addresses.
+  serverName: ""
+
+# Where downloaded models are kept (HF_HOME). Default: an emptyDir, so each new pod downloads again.
+modelCache:
+  # One claim for all routers and nodes: ReadWriteMany, unless they share a host.
+  existingClaim: ""
+  # Or a claim for each node pod. Kubernetes does not let an upgrade change these.
+  persistence:
+    enabled: false
+    size: 100Gi
+    storageClass: ""
+
+# For routers and nodes alike, since routers read the tokenizer from the folder that nodes read the weights from.
+extraVolumes: []
+extraVolumeMounts: []
+
+router:
+  replicas: 2
+  # How long a request waits when no node is ready. It must outlast a model load for the rollout of a single pod
+  # to fail no request.
+  nodeWaitSeconds: 900
+  # How long a stopping router goes on accepting, while proxies learn that it has left the Service.
+  preStopSeconds: 5
+  # Serve HTTPS with the tls.crt and tls.key of this Secret.
+  tls:
+    existingSecret: ""
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+  # Further flags of `pdctl router`, such as --max-waiting=256.
+  extraArgs: []
+  extraEnv: []
+  resources:
+    requests:
+      cpu: 500m
+      memory: 512Mi
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+nodes:
+  # Further flags of `pdctl node`, such as --max-model-len=8192.
+  extraArgs: []
+  extraEnv: []
+  # For a whole pod. The chart adds the GPUs and the RDMA resources.
+  resources:
+    requests:
+      cpu: "1"
+      memory: 2Gi
+  # The most that /dev/shm may hold. Only what is used counts towards the pod's memory.
+  shmSize: 8Gi
+  runtimeClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+# For routers, nodes, etcd and Redis. Set an id to null where the platform assigns it.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  # Otherwise each start would walk the whole model cache.
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+etcd:
+  # 1 or 3. Three need persistence.
+  replicas: 1
+  image: quay.io/coreos/etcd:v3.5.21
+  # Serving outlives an etcd that comes back empty, so one member can do without. Kubernetes does not let an
+  # upgrade change these, unless `replicas` changes too.
+  persistence:
+    enabled: false
+    size: 2Gi
+    storageClass: ""
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  # With endpoints here, the chart runs no etcd of its own.
+  external:
+    endpoints: []
+    user: ""
+    password:
+      existingSecret: ""
+      key: password
+    tls:
+      # Holds ca.crt, and with clientCertificate also tls.crt and tls.key.
+      existingSecret: ""
+      clientCertificate: false
+
+# Nothing in this release of pdserve uses Redis: no router or node is told of it.
+redis:
+  enabled: false
+  image: redis:7.4-alpine
+  password:
+    existingSecret: ""
+    key: password
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+# Lets an eviction take one router, one node pod and one of three etcd members at a time.
+disruptionBudgets:
+  enabled: true
+
+networkPolicy:
+  # The chart's etcd has no password, so this policy is all that guards it.
+  enabled: true
+  # The peers that may reach routers. Default: any. A list must include the API server's addresses, through
+  # which pdctl comes, and Prometheus.
+  routerFrom: []
+  # The peers that may reach the nodes' health and metrics port. Default: any.
+  metricsFrom: []
+
+# Exposes /v1 and /health only.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+# The first two need the Prometheus Operator's resource types. `labels` are those that it, or Grafana, selects by.
+monitoring:
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+    # How Prometheus verifies routers that serve HTTPS.
+    tlsConfig: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
