@@ -17,12 +17,14 @@ nodesPerPod: 1
 # `pdctl scale` refuses a larger total.
 maxNodes: 64
 
-# No image is published: build the Dockerfile's two targets and push them to a repository of your own.
+# No image is published: build the Dockerfile's targets and push them to a repository of your own.
 image:
   repository: pdserve
-  # For routers, and for nodes without a GPU.
+  # For nodes without a GPU, and with one.
   cpuTag: cpu
   cudaTag: cuda
+  # For the smaller `router` target. Default: routers run cpuTag.
+  routerTag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. They also serve etcd and Redis.
   pullSecrets: []

@@ -13,10 +13,7 @@ spec:
     - ports:
         - port: 8000
       {{- with .Values.networkPolicy.routerFrom }}
-      from:
-        - podSelector:
-            matchLabels: {{- $routers | nindent 14 }}
-        {{- toYaml . | nindent 8 }}
+      from: {{- toYaml . | nindent 8 }}
       {{- end }}
 ---
 apiVersion: networking.k8s.io/v1

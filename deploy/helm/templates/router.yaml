@@ -42,7 +42,7 @@ spec:
       terminationGracePeriodSeconds: {{ add (include "pdserve.graceSeconds" .) $router.preStopSeconds }}
       containers:
         - name: router
-          image: {{ printf "%s:%s" .Values.image.repository .Values.image.cpuTag | quote }}
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.routerTag | default .Values.image.cpuTag) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command:
             - pdctl

@@ -1,0 +1,311 @@
+"""The chart, as Helm renders it and as a real API server takes it. No pod runs here."""
+
+import base64
+import functools
+import json
+import re
+import socket
+import subprocess
+import tomllib
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from pdctl.cli import app
+from tests.support.etcd import BIN
+from tests.support.kubernetes import CommandError, ControlPlane
+from tests.support.processes import start_child
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm"
+EXAMPLES = {path.stem: (f"--values={path}",) for path in sorted((CHART / "examples").glob("*.yaml"))}
+# The options that no example uses.
+OPTIONS = (
+    "--set=revision=main,servedModelName=chat,image.pullSecrets={pull},redis.enabled=true,secrets.apiKey.enabled=true",
+    "--set=ingress.enabled=true,ingress.host=llm.example,ingress.tlsSecret=site,ingress.className=edge",
+    "--set=rdma.enabled=true,rdma.ipcLock=false,rdma.advertiseInterface=net1,rdma.gidIndex=0",
+    "--set=grpcTls.existingSecret=grpc,grpcTls.serverName=nodes,router.tls.existingSecret=https",
+    "--set=modelCache.existingClaim=cache,monitoring.dashboard.enabled=true,nodes.runtimeClassName=nvidia",
+    "--set=extraVolumes[0].name=models,extraVolumes[0].persistentVolumeClaim.claimName=models",
+    "--set=extraVolumeMounts[0].name=models,extraVolumeMounts[0].mountPath=/models",
+    "--set=router.extraArgs={--max-waiting=8},nodes.extraArgs={--max-model-len=64}",
+    "--set=nodes.extraEnv[0].name=PDCTL_DTYPE,nodes.extraEnv[0].value=float16,router.podLabels.team=a",
+    "--set=networkPolicy.routerFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.metricsFrom[0].ipBlock.cidr=10.0.0.0/8",
+)
+EXTERNAL = (
+    "--set=etcd.external.endpoints={a:2379,b:2379},etcd.external.user=me,etcd.external.password.existingSecret=etcd",
+    "--set=etcd.external.tls.existingSecret=etcd-tls,etcd.external.tls.clientCertificate=true",
+    "--set=secrets.adminToken.existingSecret=mine,secrets.adminToken.key=admin",
+    "--set=secrets.clusterToken.existingSecret=mine,secrets.apiKey.existingSecret=mine",
+    "--set=secrets.hubToken.existingSecret=hub,router.preStopSeconds=0",
+)
+VARIANTS = {"defaults": (), **EXAMPLES, "options": OPTIONS, "external": EXTERNAL}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
+        plane.kubectl("create", "-f-", input=json.dumps({**runtime, "handler": "nvidia"}))
+        yield plane
+
+
+def helm_offline(*arguments):
+    return subprocess.run([BIN / "helm", *arguments], env={"KUBECONFIG": "/dev/null"}, capture_output=True, text=True)
+
+
+@functools.cache
+def render(*arguments, release="llm"):
+    done = helm_offline("template", release, CHART, *arguments)
+    assert done.returncode == 0, done.stderr
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(done.stdout) if item}
+
+
+def router_pod(objects):
+    return objects["Deployment", "llm-pdserve-router"]["spec"]["template"]
+
+
+def node_pod(objects):
+    return objects["StatefulSet", "llm-pdserve-nodes"]["spec"]["template"]
+
+
+def pods_of(objects):
+    """A Pod for each workload, as its controller would make it."""
+    for (kind, name), item in objects.items():
+        if kind in ("Deployment", "StatefulSet"):
+            template = item["spec"]["template"]
+            claims = [claim["metadata"]["name"] for claim in item["spec"].get("volumeClaimTemplates", [])]
+            volumes = [{"name": claim, "persistentVolumeClaim": {"claimName": claim}} for claim in claims]
+            spec = {**template["spec"], "volumes": template["spec"].get("volumes", []) + volumes}
+            yield {"apiVersion": "v1", "kind": "Pod", "metadata": {**template["metadata"], "name": name}, "spec": spec}
+
+
+def read_secrets(plane, namespace):
+    found = json.loads(plane.kubectl("get", "secrets", "-n", namespace, "--field-selector=type=Opaque", "-ojson"))
+    return {item["metadata"]["name"]: base64.b64decode(item["data"]["token"]) for item in found["items"]}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_lint(variant):
+    done = helm_offline("lint", "--strict", CHART, *VARIANTS[variant])
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_chart_has_the_version_of_the_package():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert chart["version"] == chart["appVersion"] == version
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
+    def create(objects):
+        return plane.kubectl("create", "-n", variant, "--dry-run=server", "-f-", input=yaml.safe_dump_all(objects))
+
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": variant, "labels": labels}}
+    plane.kubectl("create", "-f-", input=json.dumps(namespace))
+    plane.helm("install", "llm", CHART, "-n", variant, *VARIANTS[variant])
+    plane.kubectl("wait", "-n", variant, "--for=create", "serviceaccount/default")
+    objects = render(*VARIANTS[variant])
+    if variant == "rdma":
+        with pytest.raises(CommandError, match=r'violates PodSecurity "restricted.*"IPC_LOCK"'):
+            create(pods_of(objects))
+        objects = render(*VARIANTS[variant], "--set=rdma.ipcLock=false")
+    assert create(pods_of(objects)).count("created") == {"external": 2, "options": 4}.get(variant, 3)
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ("prefil.replicas=2", "prefil"),
+        ("decode.replica=2", "replica"),
+        ("etcd.external.tls.existingsecret=a", "existingsecret"),
+        ("nodes.resources.request.cpu=1", "request"),
+        ("prefill.replicas=-1", "/prefill/replicas"),
+        ("decode.replicas=two", "/decode/replicas"),
+        ("nodesPerPod=0", "/nodesPerPod"),
+        ("etcd.replicas=2", "/etcd/replicas"),
+        ("transferProtocols={nvlink}", "/transferProtocols"),
+        ("prefill.replicas=0,decode.replicas=0", "a cluster needs a node"),
+        ("decode.replicas=4,nodesPerPod=4,maxNodes=6", "8 nodes in whole pods of 4, but maxNodes is 6"),
+        ("rdma.enabled=true,rdma.devices={a},nodesPerPod=2", "each of a pod's 2 nodes"),
+        ("etcd.replicas=3", "etcd.persistence.enabled"),
+        ("etcd.external.user=me", "no endpoints"),
+        ("etcd.external.endpoints={a:1},etcd.external.user=me", "go together"),
+        ("etcd.external.endpoints={a:1},etcd.external.tls.clientCertificate=true", "tls.existingSecret"),
+        ("grpcTls.existingSecret=grpc", "grpcTls.serverName"),
+        ("modelCache.existingClaim=a,modelCache.persistence.enabled=true", "not both"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, complaint):
+    done = helm_offline("template", CHART, f"--set={values}")
+    assert done.returncode != 0
+    assert complaint in done.stderr
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("pod", [router_pod, node_pod])
+def test_pdctl_knows_every_flag_and_variable(variant, pod):
+    (container,) = pod(render(*VARIANTS[variant]))["spec"]["containers"]
+    program, name, *arguments = container["command"]
+    command = typer.main.get_command(app).commands[name]
+    variables = {variable["name"] for variable in container["env"]}
+
+    assert program == "pdctl"
+    assert command.make_context(name, list(arguments)).params["cluster_name"] == "default.llm"
+    assert {each for each in variables if each.startswith("PDCTL_")} <= {option.envvar for option in command.params}
+    assert {"POD_NAME", "PDCTL_CLUSTER_TOKEN", *re.findall(r"\$\((\w+)\)", " ".join(arguments))} <= variables
+
+
+def test_counts_restart_no_pod_and_a_model_restarts_no_router():
+    before = render()
+    counts = render("--set=prefill.replicas=4,decode.replicas=8,maxNodes=12")
+    model = render("--set=model=other/model,revision=v2,servedModelName=other")
+
+    assert list(pods_of(counts)) == list(pods_of(before))
+    assert counts["StatefulSet", "llm-pdserve-nodes"]["metadata"]["annotations"] == {
+        "pdserve.io/first-counts": "prefill=4 decode=8 mixed=0",
+        "pdserve.io/nodes-per-pod": "1",
+        "pdserve.io/max-nodes": "12",
+    }
+    assert router_pod(model) == router_pod(before)
+    assert node_pod(model) != node_pod(before)
+
+
+def test_a_pod_gets_a_gpu_for_each_node_and_its_rdma_devices():
+    pod = node_pod(render(*EXAMPLES["rdma"]))
+    (container,) = pod["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 4, "rdma/hca_shared": 1}
+    assert pod["metadata"]["annotations"] == {"k8s.v1.cni.cncf.io/networks": "roce"}
+    assert not container["securityContext"]["readOnlyRootFilesystem"]
+    assert {"name": "UCX_IB_GID_INDEX", "value": "0"} in node_pod(render(*OPTIONS))["spec"]["containers"][0]["env"]
+    assert "limits" not in node_pod(render(*EXAMPLES["cpu"]))["spec"]["containers"][0]["resources"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "secret", "key", "scheme"),
+    [("options", "llm-pdserve-admin-token", "token", "https"), ("external", "mine", "admin", "http")],
+)
+def test_the_service_leads_pdctl_to_the_token_that_routers_have(variant, secret, key, scheme):
+    objects = render(*VARIANTS[variant])
+    assert objects["Service", "llm-pdserve-router"]["metadata"]["annotations"] == {
+        "pdserve.io/admin-secret": secret,
+        "pdserve.io/admin-secret-key": key,
+        "pdserve.io/scheme": scheme,
+    }
+    variable = {"name": "PDCTL_ADMIN_TOKEN", "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+    assert variable in router_pod(objects)["spec"]["containers"][0]["env"]
+
+
+@pytest.mark.parametrize(("variant", "name"), [("cpu", "llm-pdserve-etcd"), ("rdma", "llm-pdserve-etcd3")])
+def test_the_etcd_commands_form_one_cluster_at_the_endpoints_that_nodes_are_given(tmp_path, variant, name):
+    objects = render(*EXAMPLES[variant])
+    spec = objects["StatefulSet", name]["spec"]
+    pods = [f"{name}-{i}" for i in range(spec["replicas"])]
+    with ExitStack() as stack:
+        probes = {(pod, port): socket.create_server(("127.0.0.1", 0)) for pod in pods for port in ("2379", "2380")}
+        ports = {key: stack.enter_context(probe).getsockname()[1] for key, probe in probes.items()}
+    hosts = {f"{pod}.{spec['serviceName']}.default.svc": pod for pod in pods}
+    if "clusterIP" not in objects["Service", name]["spec"]:
+        hosts = {f"{name}.default.svc": pods[0]}
+
+    def on_loopback(text, pod=""):
+        owners = {**hosts, "0.0.0.0": pod, "127.0.0.1": pod}
+        text = text.replace("$(POD_NAME)", pod).replace("/var/lib/etcd", str(tmp_path / pod))
+        return re.sub(r"([\w.-]+):(23\d\d)", lambda found: f"127.0.0.1:{ports[owners[found[1]], found[2]]}", text)
+
+    (endpoints,) = (each for each in node_pod(objects)["spec"]["containers"][0]["command"] if "--etcd=" in each)
+    with ExitStack() as stack:
+        for pod in pods:
+            program, *flags = spec["template"]["spec"]["containers"][0]["command"]
+            child = start_child([BIN / program, *(on_loopback(flag, pod) for flag in flags)], env={})
+            stack.callback(child.wait)
+            stack.callback(child.kill)
+        where = on_loopback(endpoints).replace("--etcd", "--endpoints")
+        ask = [BIN / "etcdctl", where, "--dial-timeout=30s", "--command-timeout=30s"]
+        assert subprocess.check_output([*ask, "put", "key", "value"], env={}, text=True) == "OK\n"
+        assert len(subprocess.check_output([*ask, "member", "list"], env={}).splitlines()) == len(pods)
+
+
+def test_the_ingress_leaves_out_the_admin_api_and_metrics():
+    (rule,) = render(*OPTIONS)["Ingress", "llm-pdserve-router"]["spec"]["rules"]
+    assert {path["path"]: path["pathType"] for path in rule["http"]["paths"]} == {"/v1": "Prefix", "/health": "Exact"}
+
+
+def test_monitoring_carries_the_files_and_tells_routers_from_nodes():
+    objects = render(*(f"--set=monitoring.{each}.enabled=true" for each in ("serviceMonitor", "prometheusRule")))
+    jobs = {}
+    for name in ("router", "nodes"):
+        monitor, service = (objects[kind, f"llm-pdserve-{name}"] for kind in ("ServiceMonitor", "Service"))
+        assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+        assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+        jobs[name] = service["metadata"]["labels"][monitor["spec"]["jobLabel"]]
+    assert jobs == {"router": "pdserve-router", "nodes": "pdserve-node"}
+    rules = yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert objects["PrometheusRule", "llm-pdserve-alerts"]["spec"] == rules
+    dashboard = (CHART / "files/dashboard.json").read_text()
+    assert render(*OPTIONS)["ConfigMap", "llm-pdserve-dashboard"]["data"] == {"pdserve.json": dashboard}
+
+
+def test_long_release_names_fit_a_statefulset_and_stay_apart():
+    first, second = ({name for _, name in render(*EXAMPLES["rdma"], release="x" * 52 + end)} for end in "ab")
+    assert not first & second
+    assert max(map(len, first)) <= 52
+
+
+def test_secrets_and_a_scale_survive_upgrades_rollbacks_and_applying_again(plane):
+    release = ("llm", CHART, "-n", "kept", "--set=redis.enabled=true,secrets.apiKey.enabled=true")
+    nodes = ("-n", "kept", "statefulset/llm-pdserve-nodes")
+    plane.helm("install", *release, "--create-namespace")
+    secrets = read_secrets(plane, "kept")
+    assert len(set(secrets.values())) == 4
+    plane.kubectl("scale", *nodes, "--replicas=5")
+
+    changes = {
+        "upgrade": lambda: plane.helm("upgrade", *release, "--set=model=other/model"),
+        "rollback": lambda: plane.helm("rollback", "llm", "-n", "kept"),
+        "blind": lambda: plane.kubectl("apply", "-f-", input=plane.helm("template", *release)),
+        "sighted": lambda: plane.kubectl("apply", "-f-", input=plane.helm("template", *release, "--dry-run=server")),
+    }
+    for name, change in changes.items():
+        change()
+        assert read_secrets(plane, "kept") == secrets, name
+        assert plane.kubectl("get", *nodes, "-ojsonpath={.spec.replicas}") == "5", name
+
+
+def test_a_rendering_that_can_see_the_cluster_brings_new_secrets(plane):
+    plane.kubectl("create", "namespace", "applied")
+    plane.kubectl("apply", "-f-", input=plane.helm("template", "llm", CHART, "-n", "applied", "--dry-run=server"))
+    secrets = read_secrets(plane, "applied")
+    assert set(secrets) == {"llm-pdserve-admin-token", "llm-pdserve-cluster-token"}
+    assert all(len(secret) == 40 for secret in secrets.values())
+
+
+def test_routers_may_do_what_they_need_and_no_more(plane):
+    def allowed(account, namespace):
+        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectRulesReview"}
+        who = f"--as=system:serviceaccount:roles:{account}"
+        body = json.dumps({**review, "spec": {"namespace": namespace}})
+        answer = json.loads(plane.kubectl("create", who, "--validate=false", "-ojson", "-f-", input=body))
+        return {
+            (verb, resource, name)
+            for rule in answer["status"]["resourceRules"]
+            for verb in rule["verbs"]
+            for resource in rule["resources"]
+            for name in rule.get("resourceNames", ["*"])
+        }
+
+    plane.helm("install", "llm", CHART, "-n", "roles", "--create-namespace")
+    anyone = allowed("default", "roles")
+    assert allowed("llm-pdserve-router", "roles") - anyone == {
+        ("get", "statefulsets", "llm-pdserve-nodes"),
+        *((verb, "statefulsets/scale", "llm-pdserve-nodes") for verb in ("get", "patch", "update")),
+        *(("list", resource, "*") for resource in ("pods", "events", "resourcequotas")),
+    }
+    assert allowed("llm-pdserve-router", "default") == anyone
+    with_token = [pod for pod in pods_of(render(*OPTIONS)) if pod["spec"].get("automountServiceAccountToken", True)]
+    assert [pod["spec"]["serviceAccountName"] for pod in with_token] == ["llm-pdserve-router"]
