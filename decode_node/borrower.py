@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 from decode_node.lenders import Lenders
 from pdcluster.hashing import hash_tokens
+from pdcluster.tracing import Span
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import describe
 from pdcluster.wire.conversation import Conversation, PeerLostError, converse
@@ -31,13 +32,16 @@ class Borrower:
         wanted: m.WantsLoan,
         tokens: list[int],
         lender: pb.Peer,
+        traceparent: str,
         *,
         compute: bool = False,
         holder: pb.Peer | None = None,
         on_first_chunk: Callable[[], None] = lambda: None,
     ) -> pb.Notice:
         """Fills the blocks that the engine has reserved. If that fails, the engine computes the KV in them."""
+        span = Span("borrow", traceparent)
         request = pb.LoanRequest(
+            traceparent=span.traceparent,
             fingerprint=self._fingerprint,
             tokens=tokens[: wanted.end],
             start=wanted.start,
@@ -49,14 +53,18 @@ class Borrower:
             async with self._open(lender, request) as (talk, grant):
                 end = await self._read_chunks(talk, grant, wanted, outcome, on_first_chunk)
                 self._engine.send(m.EndBorrow(wanted.id, await self._confirm(talk, tokens[:end])))
-                if outcome.path:
-                    self._lenders.note_path(lender, outcome.path)
         except Exception as error:  # Whatever went wrong, the sequence must go on.
             self._engine.send(m.EndBorrow(wanted.id, 0))
             outcome.detail, foreseen = describe(error), isinstance(error, PeerLostError | LoanError)
             log.warning(
                 "a loan from %s failed, so this node computes the KV: %s", lender.id, error, exc_info=not foreseen
             )
+        finally:
+            span.annotate(
+                {"pdserve.lender": lender.id, "pdserve.path": outcome.path, "pdserve.bytes": outcome.size_bytes}
+            )
+            span.end()
+        self._lenders.note_loan(lender, outcome)
         return outcome
 
     async def prove_path(self, lender: pb.Peer) -> str:

@@ -1,4 +1,4 @@
-"""Keeps one channel to each lender, and briefly avoids a lender that could not be reached."""
+"""Keeps one channel to each lender, counts its loans, and briefly avoids one that could not be reached."""
 
 import contextlib
 import time
@@ -27,13 +27,28 @@ class Lenders:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self._entries: dict[str, _Entry] = {}
+        self._totals = pb.Report()
 
-    @property
-    def paths(self) -> dict[str, str]:
-        return {lender_id: entry.path for lender_id, entry in self._entries.items() if entry.path}
+    def report(self) -> pb.Report:
+        """The fields of a report that are about borrowing."""
+        report = pb.Report(paths={name: entry.path for name, entry in self._entries.items() if entry.path})
+        report.MergeFrom(self._totals)
+        return report
 
     def note_path(self, lender: pb.Peer, path: str) -> None:
-        self._entries[lender.id].path = path
+        if entry := self._entries.get(lender.id):
+            entry.path = path
+
+    def note_loan(self, lender: pb.Peer, outcome: pb.Notice) -> None:
+        if outcome.detail:
+            self._totals.loan_failures += 1
+            self._totals.last_loan_failure = f"a failed loan from {lender.id}: {outcome.detail}"
+        elif outcome.path:
+            self.note_path(lender, outcome.path)
+            totals = self._totals.transfers[outcome.path]
+            totals.loans += 1
+            totals.size_bytes += outcome.size_bytes
+            totals.duration_s += outcome.duration_s
 
     @contextlib.asynccontextmanager
     async def channel_to(self, lender: pb.Peer) -> AsyncIterator[NodeChannel]:

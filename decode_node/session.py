@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from functools import partial
 from decode_node.borrower import Borrower
 from pdcluster.process import first_of
 from pdcluster.sampling import Sampling
+from pdcluster.tracing import Span
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import Context
 from pdengine import messages as m
@@ -28,6 +30,8 @@ _NOTICE_DELAY_S = 0.004
 class _Attempt:
     start: pb.Start
     tokens: list[int]
+    span: Span
+    began: float = field(default_factory=time.monotonic)
     sequence: int = 0
     cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -74,7 +78,8 @@ class Session:
         if problem:
             self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
             return
-        attempt = self._attempts[start.attempt] = _Attempt(start, tokens)
+        attempt = self._attempts[start.attempt] = _Attempt(start, tokens, Span("generate", start.traceparent))
+        attempt.cleanup.callback(attempt.span.end)
         attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(partial(self._on_event, start.attempt)))
         has_lender = start.HasField("prefiller") or start.HasField("holder")
         order = m.Submit(
@@ -114,21 +119,24 @@ class Session:
                     self._overflowed.set()
                     self._close_all()
             case m.Admitted():
-                self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING), urgent=False)
+                queued_s = time.monotonic() - self._attempts[number].began
+                self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING, duration_s=queued_s), urgent=False)
             case m.WantsLoan():
                 attempt = self._attempts[number]
-                attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt.start, attempt.tokens, event)).cancel)
+                attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt, event)).cancel)
             case m.Held():
                 self._notify(number, pb.Notice(kind=pb.Notice.HELD))
             case m.Crashed():
                 self._notify(number, pb.Notice(kind=pb.Notice.CRASHED_ALONE if event.alone else pb.Notice.CRASHED))
 
-    async def _borrow(self, start: pb.Start, tokens: list[int], wanted: m.WantsLoan) -> None:
+    async def _borrow(self, attempt: _Attempt, wanted: m.WantsLoan) -> None:
+        start = attempt.start
         compute = start.HasField("prefiller")
         outcome = await self._borrower.borrow(
             wanted,
-            tokens,
+            attempt.tokens,
             start.prefiller if compute else start.holder,
+            attempt.span.traceparent,
             compute=compute,
             holder=start.holder if compute and start.HasField("holder") else None,
             on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING), urgent=False),

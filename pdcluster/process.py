@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from pdcluster import tracing
 from pdcluster.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
@@ -65,6 +66,7 @@ def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
             print(f"error: {error}", file=sys.stderr)
         except BaseException:
             traceback.print_exc()
+        tracing.flush()
         sys.stdout.flush()
         os._exit(status)
 

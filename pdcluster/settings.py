@@ -62,7 +62,7 @@ class Settings:
 @dataclass(frozen=True)
 class ModelSettings(Settings):
     model: str | None = setting(
-        None, f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}; a router takes its first node's."
+        None, f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}; a router follows its nodes'."
     )
     revision: str | None = setting(None, "The branch, tag or commit on the hub.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: the value of --model.")
@@ -114,6 +114,11 @@ class NodeSettings(Settings):
     advertise_host: str | None = setting(
         None, "The address at which others reach a node. Default: --node-host, or the host's own for 0.0.0.0."
     )
+    advertise_interface: str | None = setting(None, "Advertise the address of this network interface instead.")
+    rdma_devices: str | None = setting(None, "The RDMA device for each GPU in turn, such as mlx5_0,mlx5_1.")
+    http_port: int | None = setting(
+        None, "Serve the nodes' /live, /health and /metrics on this port. Default: off.", least=1, most=65535
+    )
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,7 @@ class ClusterSettings(Settings):
     grpc_key_file: str | None = setting(None, "The key of --grpc-cert-file.")
     grpc_server_name: str | None = setting(None, "The name in the nodes' certificates. Default: each one's address.")
     drain_timeout_s: float = setting(120.0, "How long a stopping router or node gives its streams.", least=0)
+    otlp_traces_endpoint: str | None = setting(None, "Send OpenTelemetry spans to this OTLP/HTTP URL.")
     log_level: str = setting("info", "The least level to log.", choices=("debug", "info", "warning", "error"))
 
     def __post_init__(self) -> None:
@@ -161,5 +167,7 @@ class ClusterSettings(Settings):
         self._require_together("etcd_user", "etcd_password")
         self._require_together("etcd_cert_file", "etcd_key_file")
         self._require_together("grpc_ca_file", "grpc_cert_file", "grpc_key_file")
+        if self.otlp_traces_endpoint and not self.otlp_traces_endpoint.startswith(("http://", "https://")):
+            raise UserError("--otlp-traces-endpoint must be an http:// or https:// URL, such as http://collector:4318")
         if not re.fullmatch(r"[\w.-]+", self.cluster_name):
             raise UserError("--cluster-name may have only letters, digits, '.', '_' and '-'")

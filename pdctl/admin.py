@@ -1,32 +1,109 @@
-"""Calls a router's admin API. It uses the standard library alone, so that commands start fast."""
+"""Finds a router and calls its admin API. Outside Kubernetes that takes only the standard library, which is fast."""
 
+import contextlib
+import functools
+import inspect
 import json
 import ssl
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from http.client import HTTPException
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-import typer
+from typer import Option
 
 from pdcluster.errors import UserError
 from pdcluster.local_token import find_routers
+from pdctl.flags import Command, set_parameters
 
 Url = Annotated[
-    str | None,
-    typer.Option(envvar="PDCTL_URL", help="The router.", show_default="the one that you run on this machine"),
+    str | None, Option(envvar="PDCTL_URL", help="The router.", show_default="yours here, else by kube context")
 ]
-Token = Annotated[
-    str | None, typer.Option("--admin-token", envvar="PDCTL_ADMIN_TOKEN", help="Not needed for your own local router.")
-]
-CaFile = Annotated[str | None, typer.Option(envvar="PDCTL_CA_FILE", help="The PEM authority of an HTTPS router.")]
+Token = Annotated[str | None, Option(envvar="PDCTL_ADMIN_TOKEN", help="Needed only with --url, for another's router.")]
+CaFile = Annotated[str | None, Option(envvar="PDCTL_CA_FILE", help="The PEM authority of an HTTPS router.")]
+Namespace = Annotated[str | None, Option("--namespace", "-n", help="The Kubernetes namespace of the release.")]
+Release = Annotated[str | None, Option(help="The Helm release, if the namespace has several.")]
+
+# (path, headers, body, timeout in seconds) -> (status, body)
+Transport = Callable[[str, dict[str, str], bytes | None, float], tuple[int, bytes]]
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-class NoRouterError(UserError):
-    pass
+class TransientError(UserError):
+    """No router answered, or what it depends on did not."""
+
+
+class Admin:
+    """Looks for the router at the first call."""
+
+    def __init__(
+        self,
+        url: Url = None,
+        admin_token: Token = None,
+        ca_file: CaFile = None,
+        namespace: Namespace = None,
+        release: Release = None,
+    ) -> None:
+        self.was_named = bool(url or namespace or release)
+        self._url, self._token, self._ca_file = url, admin_token, ca_file
+        self._namespace, self._release = namespace, release
+
+    def call(self, route: str, body: dict[str, Any] | None = None, timeout_s: float = 15) -> dict[str, Any]:
+        name, token, transport = self._router
+        if not token.isprintable():
+            raise UserError("the admin token has a control character in it")
+        headers = {"X-Admin-Token": token.encode().decode("latin-1"), "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            status, content = transport(f"/admin/{route}", headers, data, timeout_s)
+        except UserError as error:
+            raise TransientError(str(error)) from error
+        if status == 401:
+            raise UserError(f"{name} needs its admin token: give --admin-token or set PDCTL_ADMIN_TOKEN")
+        try:
+            answer = dict(json.loads(content))
+            if status == 200:
+                return answer
+            raise (TransientError if status == 503 else UserError)(answer["error"]["message"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{name} answered {status}, and not as a pdserve router would") from error
+
+    @functools.cached_property
+    def _router(self) -> tuple[str, str, Transport]:
+        """In turn: the one named, the user's own on this machine, and the release in the kube context."""
+        url, local = self._url, find_routers()
+        if not self.was_named and len(local) > 1:
+            raise UserError(f"you run several routers, so choose one with --url: {', '.join(r.url for r in local)}")
+        if self._namespace or self._release or not (url or local):
+            from pdctl.kube import find_release
+
+            try:
+                if release := find_release(self._namespace, self._release):
+                    return release.name, self._token or release.read_token(), release.request
+            except UserError as error:
+                if self.was_named:
+                    raise
+                raise TransientError(f"you run no router here (`pdctl up` starts one), and {error}") from error
+        url = url or (local[0].url if local else _DEFAULT_URL)
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        endpoint = _endpoint(url)
+        token = self._token or next((found.token for found in local if _endpoint(found.url) == endpoint), "")
+        return f"the router at {url}", token, _direct(url, self._ca_file)
+
+
+def with_admin(command: Callable[..., None]) -> Command:
+    """Replaces a command's first parameter, an `Admin`, by the options that say which cluster is meant."""
+    options = inspect.signature(Admin).parameters
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # as after `| head`
+            command(Admin(**{name: values.pop(name) for name in options}), **values)
+
+    return set_parameters(run, [*list(inspect.signature(command).parameters.values())[1:], *options.values()])
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -34,54 +111,30 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """Following one would hand the token to wherever it points."""
 
 
-class Admin:
-    def __init__(self, url: str | None, token: str | None, ca_file: str | None) -> None:
-        self.url, self._token = _locate(url, token)
-        handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
-        if _endpoint(self.url)[0] == "127.0.0.1":
-            handlers.append(urllib.request.ProxyHandler({}))
-        if ca_file:
-            try:
-                handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file)))
-            except OSError as error:
-                raise UserError(f"cannot use --ca-file {ca_file}: {error}") from error
-        self._opener = urllib.request.build_opener(*handlers)
-
-    def call(self, route: str, body: dict[str, Any] | None = None, timeout_s: float = 10) -> dict[str, Any]:
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
-        data = None if body is None else json.dumps(body).encode()
+def _direct(url: str, ca_file: str | None) -> Transport:
+    handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
+    if _endpoint(url)[0] == "127.0.0.1":
+        handlers.append(urllib.request.ProxyHandler({}))
+    if ca_file:
         try:
-            request = urllib.request.Request(f"{self.url}/admin/{route}", data, headers)
-            with self._opener.open(request, timeout=timeout_s) as response:
-                return dict(json.load(response))
+            handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file)))
+        except OSError as error:
+            raise UserError(f"cannot use --ca-file {ca_file}: {error}") from error
+    opener = urllib.request.build_opener(*handlers)
+
+    def request(path: str, headers: dict[str, str], body: bytes | None, timeout_s: float) -> tuple[int, bytes]:
+        try:
+            with opener.open(urllib.request.Request(url + path, body, headers), timeout=timeout_s) as response:
+                return response.status, response.read()
         except urllib.error.HTTPError as error:
-            raise UserError(self._explain(error)) from error
+            return error.code, error.read()
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise NoRouterError(
-                f"no router answers at {self.url} ({cause}); start one with `pdctl up`, or give --url"
+            raise UserError(
+                f"no router answers at {url} ({cause}); start one with `pdctl up`, or give --url"
             ) from error
-        except ValueError as error:
-            raise UserError(f"{self.url} is not a pdserve router, or the token is not valid in a header") from error
 
-    def _explain(self, error: urllib.error.HTTPError) -> str:
-        if error.code == 401:
-            return f"the router at {self.url} needs its admin token: give --admin-token or set PDCTL_ADMIN_TOKEN"
-        try:
-            return str(json.load(error)["error"]["message"])
-        except (ValueError, KeyError, TypeError):
-            return f"{self.url} answered {error.code}; it may not be a pdserve router"
-
-
-def _locate(url: str | None, token: str | None) -> tuple[str, str]:
-    if url:
-        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        wanted = _endpoint(url)
-        return url, token or next((found.token for found in find_routers() if _endpoint(found.url) == wanted), "")
-    routers = find_routers()
-    if len(routers) > 1:
-        raise UserError(f"you run several routers, so choose one with --url: {', '.join(r.url for r in routers)}")
-    return (routers[0].url, token or routers[0].token) if routers else (_DEFAULT_URL, token or "")
+    return request
 
 
 def _endpoint(url: str) -> tuple[str, int]:

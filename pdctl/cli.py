@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from pdcluster.errors import UserError
-from pdctl import doctor, launch, roles, status
+from pdctl import doctor, events, launch, roles, scale, status
 from pdctl.bench import bench
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
     *(launch.up, launch.serve, launch.router, launch.node),
-    *(status.status, roles.role, roles.drain, doctor.doctor),
+    *(status.status, events.events, scale.scale, roles.role, roles.drain, doctor.doctor),
     *(bench, launch.warmup),
 ):
     app.command()(command)

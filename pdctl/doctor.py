@@ -6,32 +6,30 @@ from typing import Annotated
 
 import typer
 
-from pdctl.admin import Admin, CaFile, NoRouterError, Token, Url
+from pdctl.admin import Admin, TransientError, with_admin
 from pdctl.table import print_table, printable
 
 _PACKAGES = ("pdserve", "paddlepaddle", "paddlepaddle-gpu", "torch", "triton", "flashinfer-python", "grpcio")
 _PROBE_TIMEOUT_S = 300
 
 
+@with_admin
 def doctor(
+    admin: Admin,
     tokens: Annotated[
         int | None,
         typer.Option(
             min=1, help="The length of the prompt sent through each pair.", show_default="4096 on GPUs, else 256"
         ),
     ] = None,
-    url: Url = None,
-    token: Token = None,
-    ca_file: CaFile = None,
 ) -> None:
     """Show this machine's environment and, for each pair of nodes, the path that KV takes and its rate."""
     print_table(_environment())
     print()
-    admin = Admin(url, token, ca_file)
     try:
         nodes = admin.call("status")["nodes"]
-    except NoRouterError as error:
-        if url:
+    except TransientError as error:
+        if admin.was_named:
             raise
         print(f"No pairs were checked: {error}")
         return

@@ -29,18 +29,24 @@ def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] =
                 groups[name] = (kind, [field.name for field in declared])
                 parameters += [_option(field, aliases.get(field.name)) for field in declared]
             else:
-                parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+                parameters.append(parameter)
 
         @functools.wraps(command)
         def run(**values: Any) -> None:
             settings = {name: kind(**{key: values.pop(key) for key in keys}) for name, (kind, keys) in groups.items()}
             command(**values, **settings)
 
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
+        return set_parameters(run, parameters)
 
     return decorate
+
+
+def set_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Typer makes a command's options from its signature."""
+    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    command.__signature__ = inspect.Signature(by_keyword)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def _option(field: Field[Any], alias: str | None) -> inspect.Parameter:
@@ -52,7 +58,6 @@ def _option(field: Field[Any], alias: str | None) -> inspect.Parameter:
         hidden=field.metadata["internal"],
         metavar="|".join(field.metadata["choices"]) or None,
         envvar=variable(field.name),
-        show_envvar=False,
     )
     annotation = Annotated[field.type, option]  # type: ignore[name-defined]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

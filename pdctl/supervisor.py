@@ -1,19 +1,17 @@
-"""Runs the nodes of `pdctl up` as child processes, and starts again any that dies."""
+"""Runs a node as a child process, and starts it again if it dies."""
 
 import asyncio
 import contextlib
 import logging
 import signal
 import socket
-from collections import Counter
 from dataclasses import replace
 
 import msgspec
+import psutil
 
 from pdcluster.errors import UserError
 from pdcluster.process import first_of, spawn
-from pdcluster.settings import Role
-from pdengine.backends.choice import choose_backend, count_gpus
 from pdnode.config import NodeConfig
 from router.fleet import Fleet
 from router.view import NodeView
@@ -21,66 +19,56 @@ from router.view import NodeView
 log = logging.getLogger(__name__)
 
 _MAX_BACKOFF_S = 30.0
-_STOP_S = 5.0
-
-
-def assign_devices(roles: list[Role], template: NodeConfig) -> list[NodeConfig]:
-    """Gives each node a GPU, in turn. The others stay visible to it, which CUDA IPC between cards needs."""
-    engine, port = template.engine, template.node.node_port
-    gpus = count_gpus() if engine.device is None and choose_backend(engine) == "cuda" else 0
-    devices = [str(index % gpus) if gpus else engine.device for index in range(len(roles))]
-    sharing = Counter(devices)
-    for device, count in sharing.items():
-        if count > 1 and device not in (None, "cpu"):
-            log.warning(
-                "%d nodes must share GPU %s: each gets 1/%d of its memory, and they take turns", count, device, count
-            )
-    return [
-        replace(
-            template,
-            role=role,
-            engine=replace(engine, device=device, nodes_on_device=sharing[device]),
-            node=replace(template.node, node_port=port and port + index),
-        )
-        for index, (role, device) in enumerate(zip(roles, devices, strict=True))
-    ]
+_EXIT_S = 5.0
 
 
 class Child:
     def __init__(self, config: NodeConfig, fleet: Fleet) -> None:
-        self._config, self._fleet = config, fleet
+        self.config = config
+        self.view: NodeView | None = None  # of the process that runs now, once it has registered
+        self.failed_starts = 0
+        self._fleet = fleet
         self._process: asyncio.subprocess.Process | None = None
-        self._view: NodeView | None = None
 
-    async def run(self) -> None:
-        """Raises if the node never comes up at all, since trying again would only repeat its error."""
-        backoff_s = 0.0
+    async def run(self, *, must_start: bool) -> None:
+        """With `must_start`, raises if the node never comes up, since trying again would only repeat its error."""
         while True:
-            before = self._view
-            self._process = await spawn("pdnode", msgspec.json.encode(self._config))
+            self._process = await spawn("pdnode", msgspec.json.encode(self.config))
             await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
-            if self._view is None:
-                raise UserError(f"the {self._config.role} node did not start")
-            self._config = replace(self._config, role=self._view.assignment.role)
-            backoff_s = min(2 * backoff_s + 1, _MAX_BACKOFF_S) if self._view is before else 0
-            log.warning("a %s node ended with status %s; starting another", self._config.role, self._process.returncode)
-            await asyncio.sleep(backoff_s)
+            if self.view:
+                self.config = replace(self.config, role=self.view.assignment.role)
+                self.view, self.failed_starts, must_start = None, 0, False
+            elif must_start:
+                raise UserError(f"the {self.config.role} node did not start")
+            else:
+                self.failed_starts += 1
+            log.warning("a %s node ended with status %s; starting another", self.config.role, self._process.returncode)
+            await asyncio.sleep(min(2 ** min(self.failed_starts, 8) - 1, _MAX_BACKOFF_S))
 
-    async def stop(self) -> None:
+    async def stop(self, drain_timeout_s: float) -> None:
+        """To be called once `run` has been cancelled."""
         if self._process is None:
             return
-        for how in (signal.SIGTERM, signal.SIGKILL):
+        for how, patience_s in ((signal.SIGTERM, drain_timeout_s + _EXIT_S), (signal.SIGKILL, _EXIT_S)):
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 self._process.send_signal(how)
-                await asyncio.wait_for(self._process.wait(), _STOP_S)
+                await asyncio.wait_for(self._process.wait(), patience_s)
+
+    def memory_bytes(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            if self._process:
+                front = psutil.Process(self._process.pid)
+                return sum(process.memory_info().rss for process in (front, *front.children()))
+        return 0
 
     async def _find_in_fleet(self, pid: int) -> None:
+        # A dead node's record lasts a few seconds, and in a restarted container it can have this very pid.
         def find() -> NodeView | None:
-            host = socket.gethostname()
-            return next(
-                (view for view in self._fleet.views if (view.member.pid, view.member.host) == (pid, host)), None
+            ours = (
+                view for view in self._fleet.views if (view.member.pid, view.member.host) == (pid, socket.gethostname())
             )
+            return next((view for view in ours if not view.unreachable), None)
 
         await self._fleet.wait_until(find)
-        self._view = find()
+        self.view = find()
         await asyncio.Future()

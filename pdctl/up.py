@@ -3,32 +3,34 @@
 import asyncio
 import contextlib
 import json
-import logging
 import secrets
 import shlex
 from dataclasses import replace
 
+from pdcluster import tracing
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdcluster.registry.membership import Membership
 from pdcluster.settings import DEFAULT_MODEL, ClusterSettings, Role, RouterSettings
 from pdcluster.wire.channels import Credentials
-from pdctl.supervisor import Child, assign_devices
+from pdctl.local_pool import LocalPool
+from pdengine.backends.choice import choose_backend
 from pdnode.config import NodeConfig
-from pdnode.node import fetch_model
+from pdnode.node import with_model_files
+from pdnode.probes import serve_probes
+from router.fleet import Fleet
 from router.listener import HttpListener
 from router.server import Router
 from router.text.model import ServedModel
-
-log = logging.getLogger(__name__)
 
 # Longer than --remote-prefill-min-tokens with any chat template, so that it crosses both nodes.
 _QUESTION = "In two or three short sentences, and in words that a child would understand, explain why the sky is blue."
 
 
-async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterSettings) -> None:
+async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterSettings, max_nodes: int | None) -> None:
     configure_logging(template.cluster.log_level, "router")
     listener, stop, started = HttpListener(settings), on_stop_signal(), asyncio.Event()
+    tracing.configure(template.cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
 
     async def abort_start() -> None:
         await stop.wait()
@@ -41,29 +43,26 @@ async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterS
             cluster = await _with_registry(template.cluster, cleanup)
             membership = Membership.connect(cluster)
             cleanup.push_async_callback(membership.close)
-            credentials = Credentials(cluster, await membership.first_contact(cluster.cluster_token))
-            configs = assign_devices(roles, replace(template, cluster=cluster))
-            files = await asyncio.to_thread(fetch_model, template)
-            name = template.model.served_model_name or template.model.model or DEFAULT_MODEL
-            router = Router(listener, settings, membership, credentials, nodes_expected=len(roles))
-            configs = [
-                replace(config, model_folder=str(files.folder), model_revision=files.revision) for config in configs
-            ]
-            children = [Child(config, router.fleet) for config in configs]
-            cleanup.push_async_callback(_stop_all, children)
+            fleet = Fleet(membership, Credentials(cluster, await membership.first_contact(cluster.cluster_token)))
+            choose_backend(template.engine)  # A backend that is missing is reported before the download.
+            config = await asyncio.to_thread(with_model_files, replace(template, cluster=cluster))
+            pool = LocalPool(roles, config, fleet, max_nodes)
+            cleanup.push_async_callback(pool.stop, 0)  # The router has finished its streams by then.
+            router = Router(listener, settings, membership, fleet, pool, nodes_expected=len(roles))
 
             async def welcome() -> None:
-                model = await asyncio.to_thread(ServedModel.load, files, name)
-                router.use_model(model)
-                await router.fleet.wait_until(lambda: router.dispatcher.unready_reason() is None)
-                print(
-                    f"\npdserve is ready at {listener.url}. Try:\n\n{_curl_line(listener.url, model, settings)}\n",
-                    flush=True,
-                )
+                assert config.files is not None
+                name = config.model.served_model_name or config.model.model or DEFAULT_MODEL
+                model = await asyncio.to_thread(ServedModel.load, config.files, name)
+                router.catalog.use(model)
+                await fleet.wait_until(lambda: router.dispatcher.unready_reason() is None)
+                example = _curl_line(listener.url, model, settings)
+                print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n", flush=True)
                 await asyncio.Future()
 
             started.set()
-            await first_of(router.run(stop, cluster.drain_timeout_s), welcome(), *(child.run() for child in children))
+            probes = serve_probes(config.node, pool.reports, len(roles))
+            await first_of(pool.run(), router.run(stop, cluster.drain_timeout_s), welcome(), probes)
 
         await first_of(run(), abort_start())
 
@@ -74,11 +73,8 @@ async def _with_registry(cluster: ClusterSettings, cleanup: contextlib.AsyncExit
     password = secrets.token_urlsafe(32)
     endpoint = await cleanup.enter_async_context(embedded_registry(password))
     cluster = replace(cluster, etcd_ca_file=None, etcd_cert_file=None, etcd_key_file=None)
+    cluster = replace(cluster, cluster_token=cluster.cluster_token or secrets.token_urlsafe(32))
     return replace(cluster, etcd=endpoint, etcd_user=EMBEDDED_USER, etcd_password=password)
-
-
-async def _stop_all(children: list[Child]) -> None:
-    await asyncio.gather(*(child.stop() for child in children))
 
 
 def _curl_line(url: str, model: ServedModel, settings: RouterSettings) -> str:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import traceback
 from pathlib import Path
 
@@ -43,7 +44,10 @@ def assemble(launch: m.Launch, mailbox: Mailbox) -> tuple[Engine, m.Ready]:
     except TransferError as error:
         raise UserError(f"this node could not move KV: {error}") from error
     num_slots = int(settings.swap_space * GIB // pool.block_bytes) if settings.enable_prefix_caching else 0
-    swap_space = SwapSpace(pool, num_slots) if num_slots else None
+    try:
+        swap_space = SwapSpace(pool, num_slots) if num_slots else None
+    except (MemoryError, ValueError) as error:
+        raise UserError(f"this host has no room for --swap-space {settings.swap_space:g} GiB") from error
 
     cache = Cache(capacity.num_blocks, num_slots, enabled=settings.enable_prefix_caching)
     lifecycle = Lifecycle(cache, settings.block_size, settings.max_num_seqs)
@@ -79,6 +83,10 @@ def main() -> None:
     mailbox = Mailbox(launch.socket)
     try:
         engine, ready = assemble(launch, mailbox)
+        # A service manager may signal every process of a node, and the front needs its engine in order to drain.
+        # This comes after loading, because Paddle installs handlers of its own.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
         gc.freeze()  # A full collection over the libraries' objects would pause every stream.
         mailbox.send([ready])
         engine.run()

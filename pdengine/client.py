@@ -22,9 +22,6 @@ from pdengine.vitals import Vitals
 
 Listener = Callable[[m.SequenceEvent], None]
 
-# These come from outside, the kernel's OOM killer included, and are no request's doing.
-_KILLED = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
-
 
 class EngineClient:
     ready: m.Ready
@@ -79,7 +76,7 @@ class EngineClient:
         if self._receiver.done():
             self._receiver.result()
         status = self._exit.result()
-        if status not in _KILLED:
+        if status != -signal.SIGKILL:  # That comes from outside, and is no request's doing.
             suspects = self.vitals.in_flight()
             for suspect in suspects:
                 self._deliver(m.Crashed(suspect, alone=len(suspects) == 1))

@@ -169,6 +169,9 @@ class Load(Message):
     backlog_tokens: int = 0
     prompt_tokens_computed: int = 0
     kv_bytes_received: int = 0
+    preemptions: int = 0
+    cache_queried_tokens: int = 0
+    cache_hit_tokens: int = 0
     step_floor_s: float = 0.0
     step_token_s: float = 0.0
 

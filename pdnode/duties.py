@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 
 from decode_node.borrower import Borrower, LoanError
 from decode_node.lenders import Lenders
@@ -22,31 +23,32 @@ log = logging.getLogger(__name__)
 
 _GIVE_UP_ON_ENGINE_S = 60.0
 _PATH_RETRY_S = 3.0
+_PATH_CHECKS_S = 30.0
 _PEERS_TO_TRY = 3
 # A stopping node waits this long with nothing to do, for requests placed before the routers heard.
-_QUIET_S = 0.3
+_QUIET_S = 1.0
 
 
 class Duties:
     def __init__(
         self, member: Member, role: Role, membership: Membership, credentials: Credentials, engine: EngineClient
     ) -> None:
-        self._member, self._membership, self._engine = member, membership, engine
+        self.member, self._membership, self._engine = member, membership, engine
         self._assignment = Assignment(role)
         self._lenders = Lenders(credentials)
-        self._stopping = False
+        self._stopping = self._has_path = False
         self._isolation = ""  # why no allowed path reaches a peer
         self.borrower = Borrower(engine, self._lenders)
-        self.reporter = Reporter(self._describe)
+        self.reporter = Reporter(self.describe)
         engine.on_status = self.reporter.on_status
         engine.send(m.SetRole(role))
 
     async def stay_registered(self) -> None:
-        await self._membership.stay_registered(self._member, lambda: self._assignment)
+        await self._membership.stay_registered(self.member, lambda: self._assignment)
 
     async def follow_assignment(self) -> None:
-        async for assignments in self._membership.watch_assignments(self._member.id):
-            assignment = assignments.get(self._member.id, self._assignment)
+        async for assignments in self._membership.watch_assignments(self.member.id):
+            assignment = assignments.get(self.member.id, self._assignment)
             if assignment != self._assignment:
                 log.info("draining" if assignment.drained else f"the role is now {assignment.role}")
                 self._assignment = assignment
@@ -72,10 +74,9 @@ class Duties:
         failures = []
         try:
             members = await self._membership.members()
-        except RegistryError as error:
-            self._isolation = str(error)
+        except RegistryError:
             return
-        peers = [peer for peer in members if peer.fingerprint == self._member.fingerprint and peer != self._member]
+        peers = [peer for peer in members if peer.fingerprint == self.member.fingerprint and peer != self.member]
         for peer in random.sample(peers, min(len(peers), _PEERS_TO_TRY)):
             try:
                 await self.borrower.prove_path(pb.Peer(id=peer.id, address=peer.address))
@@ -84,14 +85,17 @@ class Duties:
             except LoanError as error:
                 failures.append(f"no allowed path to {peer.id}: {error}")
             else:
+                self._has_path = True
                 failures.clear()
                 break
         if failures and not self._isolation:
             log.warning("not ready: %s", failures[0])
         self._isolation = failures[0] if failures else ""
 
-    async def recheck_paths(self) -> None:
-        while self._isolation:
+    async def recheck_paths(self, *, limited: bool) -> None:
+        """Nodes that start together don't see each other at first. Later ones do the checking themselves."""
+        until = time.monotonic() + _PATH_CHECKS_S
+        while limited and not self._has_path and (self._isolation or time.monotonic() < until):
             await asyncio.sleep(_PATH_RETRY_S)
             await self.check_paths()
         await asyncio.Future()
@@ -103,11 +107,11 @@ class Duties:
         self.reporter.report_soon()
         try:
             async with asyncio.timeout(timeout_s):
-                await self._engine.wait_until_unused(_QUIET_S)
+                await self._engine.wait_until_unused(_QUIET_S if self.reporter.is_watched else 0.05)
         except TimeoutError:
             log.warning("stopping after %g s with work left, which the routers will resume elsewhere", timeout_s)
 
-    def _describe(self) -> pb.Report:
+    def describe(self) -> pb.Report:
         state, detail = NodeState.READY, ""
         if overdue_s := self._engine.vitals.overdue_s():
             state, detail = NodeState.STALLED, f"its engine is {overdue_s:.0f} s overdue"
@@ -116,4 +120,6 @@ class Duties:
         elif self._isolation:
             state, detail = NodeState.ISOLATED, self._isolation
         load = {name: getattr(self._engine.load, name) for name in m.Load.__struct_fields__}
-        return pb.Report(state=state, detail=detail, role=self._assignment.role, paths=self._lenders.paths, **load)
+        report = pb.Report(state=state, detail=detail, role=self._assignment.role, **load)
+        report.MergeFrom(self._lenders.report())
+        return report

@@ -8,14 +8,18 @@ import os
 import secrets
 import socket
 import time
-from pathlib import Path
+from dataclasses import replace
 
+import psutil
+
+from pdcluster import tracing
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles, find_model
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Member
 from pdcluster.settings import DEFAULT_MODEL, NodeSettings
+from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire import node_pb2_grpc
 from pdcluster.wire.channels import Credentials, join_address
 from pdengine import messages as m
@@ -23,30 +27,38 @@ from pdengine.client import EngineClient
 from pdengine.model.config import read_config
 from pdnode.config import NodeConfig
 from pdnode.duties import Duties
+from pdnode.probes import serve_probes
 from pdnode.service import NodeService
 
 log = logging.getLogger(__name__)
 
 
-def fetch_model(config: NodeConfig) -> ModelFiles:
-    if config.model_folder:
-        return ModelFiles(Path(config.model_folder), config.model_revision)
-    name, revision = config.model.model or DEFAULT_MODEL, config.model.revision
-    files = find_model(name, revision, weights=False)
+def with_model_files(config: NodeConfig) -> NodeConfig:
+    """Downloads what is missing."""
+    if config.files:
+        return config
+    name = config.model.model or DEFAULT_MODEL
+    files = find_model(name, config.model.revision, weights=False)
     read_config(files.read_json("config.json"))  # A model that we can't run is refused before the long download.
-    if config.engine.load_format == "dummy":
-        return files
-    return find_model(name, files.revision or None, weights=True, progress=True)
+    if config.engine.load_format != "dummy":
+        files = find_model(name, files.revision or None, weights=True, progress=True)
+    return replace(config, model_folder=str(files.folder), model_revision=files.revision)
 
 
 async def run_node(config: NodeConfig) -> None:
     node = _Node(config)
     configure_logging(config.cluster.log_level, node.id)
     stop = on_stop_signal()
-    async with node.cleanup:
-        await first_of(node.start(), stop.wait())
-        if not stop.is_set():
-            await node.serve(stop)
+    tracing.configure(config.cluster.otlp_traces_endpoint, "pdserve-node", node.id)
+    _choose_rdma_device(config)
+
+    async def live() -> None:
+        async with node.cleanup:
+            await first_of(node.start(), stop.wait())
+            if not stop.is_set():
+                await node.serve(stop)
+
+    await first_of(live(), serve_probes(config.node, node.reports, expected=1))
 
 
 class _Node:
@@ -54,6 +66,10 @@ class _Node:
         self.id = f"node-{secrets.token_hex(4)}"
         self.cleanup = contextlib.AsyncExitStack()
         self._config = config
+        self._duties: Duties | None = None
+
+    def reports(self) -> list[tuple[Member, pb.Report]]:
+        return [(self._duties.member, self._duties.describe())] if self._duties else []
 
     async def start(self) -> None:
         config, began = self._config, time.monotonic()
@@ -62,7 +78,8 @@ class _Node:
         credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))
         self._server, port = credentials.listen(config.node.node_host, config.node.node_port)
         host = _advertised_host(config.node)
-        files = await asyncio.to_thread(fetch_model, config)
+        files = (await asyncio.to_thread(with_model_files, config)).files
+        assert files is not None
 
         engine = EngineClient()
         self.cleanup.push_async_callback(engine.close)
@@ -74,17 +91,19 @@ class _Node:
         )
 
         member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
-        self._duties = Duties(member, config.role, membership, credentials, engine)
-        service = NodeService(self.id, credentials, engine, self._duties.borrower, self._duties.reporter)
+        duties = Duties(member, config.role, membership, credentials, engine)
+        service = NodeService(self.id, credentials, engine, duties.borrower, duties.reporter)
         node_pb2_grpc.add_NodeServicer_to_server(service, self._server)  # type: ignore[no-untyped-call]
         await self._server.start()
         if config.engine.cache_transfer_protocol:
-            await self._duties.check_paths()
+            await duties.check_paths()
+        self._duties = duties
         gc.freeze()
         log.info("serving as %s at %s, after %.1f s", config.role, member.address, time.monotonic() - began)
 
     async def serve(self, stop: asyncio.Event) -> None:
         duties = self._duties
+        assert duties is not None
 
         async def until_done() -> None:
             try:
@@ -93,7 +112,8 @@ class _Node:
             finally:
                 await self._server.stop(None)  # before leaving the registry, which may be slow to answer
 
-        await first_of(until_done(), duties.stay_registered(), duties.follow_assignment(), duties.recheck_paths())
+        paths = duties.recheck_paths(limited=bool(self._config.engine.cache_transfer_protocol))
+        await first_of(until_done(), duties.stay_registered(), duties.follow_assignment(), paths)
 
     def _describe(self, address: str, files: ModelFiles, tokenizer: str, ready: m.Ready) -> Member:
         model = self._config.model.model or DEFAULT_MODEL
@@ -116,7 +136,21 @@ class _Node:
         )
 
 
+def _choose_rdma_device(config: NodeConfig) -> None:
+    """UCX reads its devices from the environment, which the engine inherits."""
+    if config.node.rdma_devices:
+        names, gpu = config.node.rdma_devices.split(","), config.engine.device or ""
+        name = names[(int(gpu) if gpu.isdigit() else config.index) % len(names)].strip()
+        os.environ["UCX_NET_DEVICES"] = name if ":" in name else f"{name}:1"
+
+
 def _advertised_host(settings: NodeSettings) -> str:
+    if name := settings.advertise_interface:
+        interfaces = psutil.net_if_addrs()
+        for found in interfaces.get(name, []):
+            if found.family == socket.AF_INET:
+                return found.address
+        raise UserError(f"--advertise-interface {name} has no IPv4 address; the interfaces are {', '.join(interfaces)}")
     if settings.advertise_host or settings.node_host not in ("0.0.0.0", "::"):
         return settings.advertise_host or settings.node_host
     with contextlib.suppress(OSError):

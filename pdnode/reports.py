@@ -28,6 +28,10 @@ class Reporter:
         self._cached: set[int] = set()
         self._watchers: set[_Watcher] = set()
 
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._watchers)
+
     def on_status(self, event: m.Load | m.CacheChanged) -> None:
         if isinstance(event, m.CacheChanged):
             changes = {block: True for block in event.cached if block not in self._cached}

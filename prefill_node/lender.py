@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from pdcluster.tracing import Span
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import Context
 from pdcluster.wire.conversation import Conversation, PeerLostError, converse
@@ -15,7 +16,7 @@ from pdengine.client import EngineClient
 log = logging.getLogger(__name__)
 
 # Gets a prefix from the node that holds it. The decode role has the means, and the node passes them in.
-FetchPrefix = Callable[[m.WantsLoan, list[int], pb.Peer], Coroutine[Any, Any, object]]
+FetchPrefix = Callable[[m.WantsLoan, list[int], pb.Peer, str], Coroutine[Any, Any, object]]
 
 
 class Lender:
@@ -50,6 +51,7 @@ class Lender:
         purpose = m.Purpose.PREFILL if request.compute else m.Purpose.SHARE
         fetches = request.compute and request.HasField("holder")
         fetching: asyncio.Task[object] | None = None
+        span = Span("lend", request.traceparent)
         with engine.sequence(talk.inbox.put_nowait) as loan:
             order = m.Submit(loan, purpose, tokens, len(tokens), lend_from=request.start, loan_key=key)
             order.borrow_min_tokens = 0 if fetches else None
@@ -59,7 +61,8 @@ class Lender:
                 while True:
                     match await talk.next():
                         case m.WantsLoan() as wanted:
-                            fetching = asyncio.create_task(self._fetch_prefix(wanted, tokens, request.holder))
+                            fetch = self._fetch_prefix(wanted, tokens, request.holder, span.traceparent)
+                            fetching = asyncio.create_task(fetch)
                         case m.Lendable(blocks=blocks, end=end, last=last):
                             talk.outbox.put_nowait(pb.LenderMessage(chunk=pb.Chunk(blocks=blocks, end=end, last=last)))
                         case pb.BorrowerMessage(finished_reading=True):
@@ -69,5 +72,6 @@ class Lender:
                         case m.Refused(reason=reason):
                             return pb.LenderMessage(refusal=reason)
             finally:
+                span.end()
                 if fetching:
                     fetching.cancel()

@@ -1,14 +1,14 @@
 """The admin API, which pdctl calls. It always needs the admin token. Internal: pdctl is its public form."""
 
-import asyncio
 import contextlib
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends
 
-from pdcluster.registry.membership import Membership
+from pdcluster.counts import parse_counts
+from pdcluster.errors import UserError
 from pdcluster.registry.records import Assignment, NodeState
 from pdcluster.registry.store import RegistryError
 from pdcluster.sampling import Sampling
@@ -17,81 +17,102 @@ from router.api.auth import require_bearer
 from router.api.errors import ApiError
 from router.dispatcher import Dispatcher
 from router.fleet import Fleet
-from router.generation import GenerationRequest
+from router.generation import GenerationRequest, Origin
 from router.placement import Placement
+from router.scaling.provisioner import ProvisionError
+from router.scaling.scaler import Scaler
 from router.status import describe_cluster
-from router.text.model import ServedModel
 from router.view import NodeView
 
-_ECHO_S = 2.0
+Text = Annotated[str, Body(embed=True)]
+
+_PROBE_VOCABULARY = 100  # ids that every model has
 
 
-def admin_routes(
-    fleet: Fleet,
-    dispatcher: Dispatcher,
-    membership: Membership,
-    model: Callable[[], Awaitable[ServedModel]],
-    token: str,
-) -> APIRouter:
-    routes = APIRouter(prefix="/admin", dependencies=[Depends(require_bearer(token))])
+def admin_routes(fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler, token: str) -> APIRouter:
+    # Kubernetes' API server keeps the Authorization header for itself when it proxies pdctl's calls.
+    routes = APIRouter(prefix="/admin", dependencies=[Depends(require_bearer(token, or_header="x-admin-token"))])
 
-    def find(name: str) -> NodeView:
-        found = [
-            view
-            for view in fleet.views
-            if name and view.member.id.removeprefix("node-").startswith(name.removeprefix("node-"))
-        ]
-        if len(found) == 1:
-            return found[0]
-        known = ", ".join(sorted(view.member.id for view in found or fleet.views)) or "none"
-        raise ApiError(
-            404, f"{name!r} matches several nodes: {known}" if found else f"no node {name!r}; the nodes are: {known}"
-        )
-
-    async def assign(view: NodeView, assignment: Assignment) -> dict[str, str]:
-        try:
-            registered = await membership.assign(view.member.id, assignment)
-        except RegistryError as error:
-            raise ApiError(503, f"roles are kept in the registry, and it did not take the change: {error}") from error
-        if not registered:
+    async def assign(view: NodeView, assignment: Assignment) -> None:
+        if not await fleet.assign(view, assignment):
             raise ApiError(409, f"{view.member.id} is not in the registry just now; it may have died")
-        # The change comes back through our own watch, and the next request should be placed under it.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(fleet.wait_until(lambda: view.assignment == assignment), _ECHO_S)
-        return {"id": view.member.id}
 
     @routes.get("/status")
     async def status() -> dict[str, Any]:
-        return describe_cluster(fleet.views, dispatcher)
+        return describe_cluster(fleet.views, dispatcher, scaler)
+
+    @routes.get("/events")
+    async def events() -> dict[str, Any]:
+        return {"events": list(fleet.events.recent)}
 
     @routes.post("/role")
-    async def set_role(node: Annotated[str, Body()], role: Annotated[Role, Body()]) -> dict[str, str]:
-        return await assign(find(node), Assignment(role))
+    async def set_role(node: Text, role: Annotated[Role, Body()]) -> dict[str, list[str]]:
+        views = _find(fleet, node)
+        with _reported():
+            for view in views:
+                await scaler.pin(view, role)
+                await assign(view, Assignment(role))
+        return {"ids": [view.member.id for view in views]}
 
     @routes.post("/drain")
-    async def drain(node: Annotated[str, Body(embed=True)]) -> dict[str, str]:
-        view = find(node)
-        return await assign(view, Assignment(view.assignment.role, drained=True))
+    async def drain(node: Text) -> dict[str, list[str]]:
+        views = _find(fleet, node)
+        with _reported():
+            for view in views:
+                await assign(view, Assignment(view.assignment.role, drained=True))
+        return {"ids": [view.member.id for view in views]}
+
+    @routes.post("/scale")
+    async def scale(counts: Text) -> dict[str, Any]:
+        with _reported():
+            return {"wanted": await scaler.request(parse_counts([counts]))}
+
+    @routes.get("/scale")
+    async def progress() -> dict[str, Any]:
+        with _reported():
+            return await scaler.progress()
 
     @routes.post("/probe")
-    async def probe(
-        borrower: Annotated[str, Body()], lender: Annotated[str, Body()], tokens: Annotated[int, Body(gt=0)]
-    ) -> dict[str, Any]:
+    async def probe(borrower: Text, lender: Text, tokens: Annotated[int, Body(gt=0)]) -> dict[str, Any]:
         """Sends a random prompt through the pair, so that the path and its rate are those that requests get."""
-        vocab_size = (await model()).vocab_size
-        pair = find(borrower), find(lender)
+        pair = _find(fleet, borrower)[0], _find(fleet, lender)[0]
         if unready := [view for view in pair if view.state is not NodeState.READY]:
             return {"error": f"{unready[0].member.id} is {unready[0].state}"}
         if differences := pair[0].member.fingerprint.differences(pair[1].member.fingerprint):
             return {"error": f"they never pair: {', '.join(differences)}"}
         length = min(tokens + 1, *(view.member.max_model_len - 1 for view in pair))
-        prompt = random.choices(range(vocab_size), k=length)
-        with contextlib.closing(
-            dispatcher.start_at(GenerationRequest(prompt, 1, Sampling()), Placement(*pair))
-        ) as stream:
+        origin = Origin("doctor", pair[0].member.served_model_name, pair[0].model_key)
+        request = GenerationRequest(random.choices(range(_PROBE_VOCABULARY), k=length), 1, Sampling(), origin=origin)
+        with contextlib.closing(dispatcher.start_at(request, Placement(*pair))) as stream:
             await stream.read()
         if (loan := stream.loan) is None or loan.detail:
             return {"error": loan.detail if loan else "the request was served without a loan"}
         return {"path": loan.path, "size_bytes": loan.size_bytes, "duration_s": loan.duration_s}
 
     return routes
+
+
+def _find(fleet: Fleet, name: str) -> list[NodeView]:
+    """The live nodes of the pod with that name, or the one node whose id starts so."""
+    if in_pod := [view for view in fleet.views if view.member.pod == name and not view.unreachable]:
+        return in_pod
+    start = "node-" + name.removeprefix("node-")
+    found = [view for view in fleet.views if name and view.member.id.startswith(start)]
+    if len(found) == 1:
+        return found
+    known = ", ".join(sorted(view.name for view in found or fleet.views)) or "none"
+    raise ApiError(
+        404, f"{name!r} matches several nodes: {known}" if found else f"no node {name!r}; there are: {known}"
+    )
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise ApiError(400, str(error)) from error
+    except RegistryError as error:
+        raise ApiError(503, f"roles and counts are kept in the registry, which did not answer: {error}") from error
+    except ProvisionError as error:
+        raise ApiError(503, str(error)) from error

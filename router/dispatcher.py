@@ -11,6 +11,7 @@ from pdcluster.settings import Role, RouterSettings
 from router.fleet import Fleet
 from router.generation import Generation, GenerationRequest, OverloadedError, UnavailableError
 from router.placement import Placement, Placer
+from router.record import Record
 from router.stream import Milestone, Phase, Stream
 from router.view import NodeView
 
@@ -26,16 +27,17 @@ class Dispatcher:
         self._nodes_expected = nodes_expected
         self._placer = Placer(settings.remote_prefill_min_tokens, random.Random())
         self._unanswered: set[Stream] = set()
+        self._counters = {Milestone.RESUMED: fleet.metrics.resumes, Milestone.MIGRATED: fleet.metrics.migrations}
         self._followers: dict[Stream, list[Stream]] = {}
         self._parked: dict[Stream, asyncio.TimerHandle] = {}
         self._num_awaiting_node = 0
-        self._max_model_len: int | None = None
+        self._max_model_len: dict[str, int] = {}
         fleet.on_change = self._on_fleet_change
 
     def unready_reason(self) -> str | None:
         ready = len(self._fleet.ready)
         if ready >= self._nodes_expected:
-            return None if self._fleet.has_tokenizer else "the router is loading its tokenizer"
+            return None
         if ready:
             return f"{ready} of {self._nodes_expected} nodes are ready"
         others = [
@@ -43,24 +45,24 @@ class Dispatcher:
         ]
         return "; ".join(["no node is ready", *map(str.strip, others[:3])])
 
-    def known_max_model_len(self) -> int | None:
-        return self._max_model_len
+    def known_max_model_len(self, model_key: str) -> int | None:
+        return self._max_model_len.get(model_key)
 
-    async def max_model_len(self) -> int:
-        await self.wait_for(lambda: self._max_model_len)
-        assert self._max_model_len is not None
-        return self._max_model_len
+    async def max_model_len(self, model_key: str) -> int:
+        await self.wait_for(lambda: model_key in self._max_model_len)
+        return self._max_model_len[model_key]
 
     async def wait_for(self, condition: Callable[[], object]) -> None:
         """Lets a request wait, within the bounds on time and on numbers, for what the first node will bring."""
         if condition():
             return
         if self._num_awaiting_node >= self._settings.max_waiting:
-            raise OverloadedError("too many requests are waiting for a node")
+            raise self._overloaded("too many requests are waiting for a node")
         self._num_awaiting_node += 1
         try:
             await asyncio.wait_for(self._fleet.wait_until(condition), self._settings.node_wait_s)
         except TimeoutError:
+            self._fleet.metrics.failed.labels("unavailable").inc()
             raise self._unavailable() from None
         finally:
             self._num_awaiting_node -= 1
@@ -71,7 +73,7 @@ class Dispatcher:
         # Our own count is exact and immediate; the nodes' counts include what other routers have sent.
         waiting = max(len(self._unanswered), sum(view.report.waiting for view in decoders))
         if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(decoders)):
-            raise OverloadedError(f"the cluster is overloaded: {waiting} requests are waiting")
+            raise self._overloaded(f"the cluster is overloaded: {waiting} requests are waiting")
         streams = [self._open(request) for request in requests]
         for request, stream in zip(requests, streams, strict=True):
             if request.choice == 0:
@@ -93,6 +95,8 @@ class Dispatcher:
 
     def note(self, stream: Stream, milestone: Milestone) -> None:
         self.milestones[milestone] += 1
+        if counter := self._counters.get(milestone):
+            counter.inc()
         if milestone in (Milestone.ANSWERED, Milestone.ENDED):
             self._unanswered.discard(stream)
             self._start_followers(stream)
@@ -107,7 +111,7 @@ class Dispatcher:
             self._review()
 
     def _open(self, request: GenerationRequest) -> Stream:
-        stream = Stream(request, self)
+        stream = Stream(request, self, Record(request, self._fleet.metrics))
         self.streams.add(stream)
         self._unanswered.add(stream)
         return stream
@@ -126,7 +130,8 @@ class Dispatcher:
     def _on_fleet_change(self) -> None:
         if ready := self._fleet.ready:
             # The least, so that any node can resume any stream.
-            self._max_model_len = min(view.member.max_model_len for view in ready)
+            longest_first = sorted(ready, key=lambda view: -view.member.max_model_len)
+            self._max_model_len |= {view.model_key: view.member.max_model_len for view in longest_first}
             if len(ready) >= self._nodes_expected:
                 self._nodes_expected = 1  # Once all have come, one is enough.
             for stream in list(self._parked):
@@ -146,7 +151,7 @@ class Dispatcher:
                 if self._try_to_place(stream):
                     self.note(stream, Milestone.RESUMED)
             elif attempt.phase is Phase.QUEUED:  # It has no KV to lose.
-                if node.state is not NodeState.READY or self._placer.has_decoder(stream.job, views):
+                if self._placer.better_than(node, stream.job, views):
                     self._try_to_place(stream)
             elif attempt.phase is Phase.DECODING:
                 self._migrate(stream, node)
@@ -170,6 +175,10 @@ class Dispatcher:
     def _unpark(self, stream: Stream) -> None:
         if timer := self._parked.pop(stream, None):
             timer.cancel()
+
+    def _overloaded(self, message: str) -> OverloadedError:
+        self._fleet.metrics.failed.labels("overloaded").inc()
+        return OverloadedError(message)
 
     def _unavailable(self) -> UnavailableError:
         reason = self.unready_reason() or "no ready node has this stream's weights and room for its length"

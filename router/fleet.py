@@ -1,23 +1,31 @@
 """The nodes as this router sees them: follows the registry, and keeps a link to each."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import PROTOCOL_VERSION, Assignment, Member, NodeState
+from pdcluster.registry.records import Assignment, Member, NodeState
 from pdcluster.wire.channels import Credentials
+from router.events import Events, Kind
 from router.link import Link
-from router.view import NodeView
+from router.metrics import Metrics
+from router.view import CONNECTING, NodeView
+
+_ECHO_S = 2.0
 
 
 class Fleet:
-    def __init__(self, membership: Membership, credentials: Credentials) -> None:
+    def __init__(
+        self, membership: Membership, credentials: Credentials, concerns: Callable[[Member], bool] = lambda _: True
+    ) -> None:
         self.links: dict[str, Link] = {}
+        self.events, self.metrics = Events(), Metrics()
         self.on_change: Callable[[], None] = lambda: None
-        self._membership, self._credentials = membership, credentials
-        self._members: dict[str, Member] = {}
+        self.judge: Callable[[NodeView], None] = lambda view: None  # says whether and for what a node can be used
+        self._membership, self._credentials, self._concerns = membership, credentials, concerns
+        self._members: dict[str, Member] | None = None
         self._assignments: dict[str, Assignment] = {}
-        self._tokenizer: str | None = None
         self._changed = asyncio.Event()
 
     @property
@@ -29,56 +37,67 @@ class Fleet:
         return [view for view in self.views if view.state is NodeState.READY]
 
     @property
-    def has_tokenizer(self) -> bool:
-        return self._tokenizer is not None
-
-    def use_tokenizer(self, tokenizer_hash: str) -> None:
-        self._tokenizer = tokenizer_hash
-        self._reconcile()
+    def is_settled(self) -> bool:
+        """Whether every registered node has been tried."""
+        if self._members is None or self._members.keys() - self.links.keys():
+            return False
+        return all(view.unreachable != CONNECTING for view in self.views)
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """`condition` is tried whenever a node comes, goes, or changes its state or role."""
         while not condition():
             await self._changed.wait()
 
+    async def assign(self, view: NodeView, assignment: Assignment) -> bool:
+        """Returns once the change has come back through our own watch, or False if the node is not registered."""
+        if not await self._membership.assign(view.member.id, assignment):
+            return False
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.wait_until(lambda: view.assignment == assignment), _ECHO_S)
+        return True
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             self._tasks.create_task(self._follow_members())
             self._tasks.create_task(self._follow_assignments())
 
+    def reconcile(self) -> None:
+        members = self._members or {}
+        for node_id in members.keys() & self._assignments.keys() - self.links.keys():
+            view = NodeView(members[node_id], self._assignments[node_id])
+            self.links[node_id] = Link(view, self._credentials, self.events, self.metrics, self._announce)
+            self._tasks.create_task(self._keep(self.links[node_id]))
+        for node_id, link in self.links.items():
+            # What the registry has forgotten stays as it was: it may be the registry that is at fault.
+            link.registered = node_id in members
+            self._take_assignment(link.view, self._assignments.get(node_id, link.view.assignment))
+            self.judge(link.view)
+        self._announce()
+
     async def _follow_members(self) -> None:
         async for members in self._membership.watch_members():
-            self._members = members
-            self._reconcile()
+            self._members = {name: member for name, member in members.items() if self._concerns(member)}
+            self.reconcile()
 
     async def _follow_assignments(self) -> None:
         async for assignments in self._membership.watch_assignments():
             self._assignments = assignments
-            self._reconcile()
+            self.reconcile()
 
-    def _reconcile(self) -> None:
-        for node_id in self._members.keys() & self._assignments.keys() - self.links.keys():
-            view = NodeView(self._members[node_id], self._assignments[node_id])
-            self.links[node_id] = Link(view, self._credentials, self._announce)
-            self._tasks.create_task(self._keep(self.links[node_id]))
-        for node_id, link in self.links.items():
-            # What the registry has forgotten stays as it was: it may be the registry that is at fault.
-            link.registered = node_id in self._members
-            link.view.assignment = self._assignments.get(node_id, link.view.assignment)
-            link.view.incompatible = self._objection_to(link.view.member)
-        self._announce()
+    def _take_assignment(self, view: NodeView, new: Assignment) -> None:
+        old, view.assignment = view.assignment, new
+        if new.role is not old.role:
+            self.metrics.role_changes.inc()
+            self.events.add(Kind.ROLE, f"{view.name} changes from {old.role} to {new.role}")
+        if new.retiring and not old.retiring:
+            self.events.add(Kind.SCALE, f"{view.name} is drained, to be removed")
+        elif new.drained != old.drained:
+            self.events.add(Kind.ROLE, f"{view.name} is {'drained' if new.drained else 'given work again'}")
 
     async def _keep(self, link: Link) -> None:
         await link.run()
         del self.links[link.view.member.id]
         self._announce()
-
-    def _objection_to(self, member: Member) -> str:
-        if member.fingerprint.protocol != PROTOCOL_VERSION:
-            return f"it speaks protocol {member.fingerprint.protocol}, and the router {PROTOCOL_VERSION}"
-        if self._tokenizer not in (None, member.tokenizer):
-            return f"the tokenizer of its model, {member.model}, is not the router's"
-        return ""
 
     def _announce(self) -> None:
         self.on_change()

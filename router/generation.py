@@ -1,6 +1,6 @@
 """The seam between the HTTP API, which deals in text, and the cluster, which deals in token ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from pdcluster.sampling import Sampling
@@ -23,12 +23,21 @@ class GenerationError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
+class Origin:
+    request_id: str = ""
+    model_name: str = ""
+    model_key: str = ""  # only nodes with this key know what the tokens mean
+    traceparent: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationRequest:
     prompt: list[int]  # not empty, and every id is in the vocabulary
     max_tokens: int  # at least 1, and fits the context together with the prompt
     sampling: Sampling
     stop_token_ids: tuple[int, ...] = ()
     choice: int = 0  # above 0, it has the prompt of the request before it
+    origin: Origin = field(default_factory=Origin)
 
 
 class Generation(Protocol):
@@ -41,18 +50,18 @@ class Generation(Protocol):
         Raises `UnavailableError` or `GenerationError`.
         """
 
-    def close(self) -> None:
-        """Stops the work if it is still going. May be called more than once."""
+    def close(self, *, completed: bool = False) -> None:
+        """Stops the work if it is still going: `completed` after a stop string. May be called more than once."""
 
 
 class Cluster(Protocol):
     def unready_reason(self) -> str | None:
         """Why `/health` should fail, or None when requests can be served."""
 
-    def known_max_model_len(self) -> int | None:
+    def known_max_model_len(self, model_key: str) -> int | None:
         """The longest sequence, prompt and answer together, that the nodes take; None before any has joined."""
 
-    async def max_model_len(self) -> int:
+    async def max_model_len(self, model_key: str) -> int:
         """The same, after waiting a bounded time for a node. Raises `UnavailableError` or `OverloadedError`."""
 
     def start(self, requests: list[GenerationRequest]) -> list[Generation]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,13 +10,15 @@ from typing import Any, Protocol
 import grpc
 
 from pdcluster.process import first_of
+from pdcluster.registry.records import NodeState
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import SILENCE_S, Credentials, NodeChannel, describe
-from router.view import NodeView
-
-log = logging.getLogger(__name__)
+from router.events import Events, Kind
+from router.metrics import Metrics
+from router.view import CONNECTING, NodeView
 
 _RETRY_S = 0.25
+_FALLBACK_EVENT_INTERVAL_S = 10.0
 _TOKENS_PER_MESSAGE = 1 << 17
 _attempt_numbers = itertools.count(1)
 
@@ -33,10 +34,13 @@ class Listener(Protocol):
 class Link:
     """Whatever comes for an attempt that has been cancelled, or lost with a connection, is dropped here."""
 
-    def __init__(self, view: NodeView, credentials: Credentials, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, view: NodeView, credentials: Credentials, events: Events, metrics: Metrics, on_change: Callable[[], None]
+    ) -> None:
         self.view = view
         self.registered = True
-        self._credentials, self._on_change = credentials, on_change
+        self._credentials, self._events, self._metrics, self._on_change = credentials, events, metrics, on_change
+        self._fallback_told_at = 0.0
         self._listeners: dict[int, Listener] = {}
         self._outbox: deque[pb.Orders] = deque()
         self._outbox_tokens = 0
@@ -105,18 +109,30 @@ class Link:
                 report = await call.read()
             if report is grpc.aio.EOF or report.number != number:  # A new call brings a new snapshot of the cache.
                 raise ConnectionError("its reports broke off")
-            before = view.state
+            before, state = view.report, "" if view.unreachable else view.report.state
             view.take_report(report, time.monotonic())
-            if view.state is not before:
-                log.info("%s (%s) is %s%s", view.member.id, view.assignment.role, view.state, _colon(view.detail))
+            if number:
+                self._tell_fallbacks(before, report)
+            if report.state != state:
+                self._events.add(Kind.NODE, f"{view.name} is {report.state}{_colon(report.detail)}")
                 self._on_change()
+
+    def _tell_fallbacks(self, before: pb.Report, report: pb.Report) -> None:
+        name, now = self.view.name, time.monotonic()
+        if report.loan_failures > before.loan_failures and now - self._fallback_told_at > _FALLBACK_EVENT_INTERVAL_S:
+            self._fallback_told_at = now
+            self._events.add(Kind.FALLBACK, f"{name} computes KV itself after {report.last_loan_failure}")
+        for lender, path in report.paths.items():
+            if lender in before.paths and before.paths[lender] != path:
+                self._events.add(Kind.FALLBACK, f"{name} reads from {lender} over {path}, not {before.paths[lender]}")
 
     def _lose(self, reason: str) -> None:
         view, lost = self.view, list(self._listeners.values())
-        if view.unreachable in ("", "connecting"):
-            expected = view.report.state == "stopping" and not lost
-            level = logging.DEBUG if expected else logging.WARNING
-            log.log(level, "%s is unreachable, with %d streams to resume: %s", view.member.id, len(lost), reason)
+        if view.report.state == NodeState.STOPPING and not lost and not view.unreachable:
+            self._events.add(Kind.NODE, f"{view.name} has stopped")
+        elif view.unreachable in ("", CONNECTING):
+            self._metrics.node_losses.inc()
+            self._events.add(Kind.DEATH, f"{view.name} is unreachable, with {len(lost)} streams to resume: {reason}")
         view.unreachable = reason
         self._listeners.clear()
         self._outbox.clear()

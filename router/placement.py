@@ -6,7 +6,7 @@ the time, so it can be run against any cluster, real or made up.
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from pdcluster.hashing import chain_hashes, short_hash
@@ -26,6 +26,7 @@ class Job:
     tokens: list[int]
     max_len: int
     model: Fingerprint | None = None  # once it has tokens, a stream stays with the weights that made them
+    model_key: str = ""
     suspect: bool = False  # kept off lenders, which it might crash too
 
 
@@ -42,9 +43,12 @@ class Placer:
         self._min_tokens = remote_prefill_min_tokens
         self._rng = rng
 
-    def place(self, job: Job, nodes: Iterable[NodeView], now: float) -> Placement | None:
+    def place(self, job: Job, nodes: Collection[NodeView], now: float) -> Placement | None:
         """With no decode node, prefill nodes decode; with no prefill node, decode nodes prefill."""
         usable = self._usable(job, nodes)
+        if not usable and job.model_key:
+            # The last node of a model that is being replaced: no other will come that knows these tokens.
+            usable = self._usable(job, nodes, NodeState.STOPPING)
         decoders = {node for node in usable if node.assignment.role is not Role.PREFILL} or set(usable)
         groups = defaultdict(list)  # Only nodes with one fingerprint lend to each other.
         for node in usable:
@@ -60,25 +64,25 @@ class Placer:
 
     def place_move(self, job: Job, source: NodeView, nodes: Iterable[NodeView], now: float) -> Placement | None:
         """Where to migrate a sequence, or None if no node suits it better than `source`."""
-        usable = [node for node in self._usable(job, nodes) if node is not source]
-        targets = [node for node in usable if node.assignment.role is not Role.PREFILL]
-        if not targets and source.state is not NodeState.READY:
-            targets = usable
-        if not targets:
+        if not (targets := self.better_than(source, job, nodes)):
             return None
         fingerprint = source.member.fingerprint
         target = min(targets, key=lambda node: (node.member.fingerprint != fingerprint, _crowding_s(job, node)))
         target.note_work(now, 1, 0)
         return Placement(target, holder=source if target.member.fingerprint == fingerprint else None)
 
-    def has_decoder(self, job: Job, nodes: Iterable[NodeView]) -> bool:
-        return any(node.assignment.role is not Role.PREFILL for node in self._usable(job, nodes))
+    def better_than(self, source: NodeView, job: Job, nodes: Iterable[NodeView]) -> list[NodeView]:
+        """Nodes that decode; or, if there is none and `source` is leaving, any."""
+        usable = [node for node in self._usable(job, nodes) if node is not source]
+        decoders = [node for node in usable if node.assignment.role is not Role.PREFILL]
+        return decoders if decoders or source.state is NodeState.READY else usable
 
-    def _usable(self, job: Job, nodes: Iterable[NodeView]) -> list[NodeView]:
+    def _usable(self, job: Job, nodes: Iterable[NodeView], state: NodeState = NodeState.READY) -> list[NodeView]:
         usable = [
             node
             for node in nodes
-            if node.state is NodeState.READY
+            if node.state is state
+            and node.model_key == job.model_key
             and job.max_len <= node.member.max_model_len
             and (job.model is None or job.model.same_model(node.member.fingerprint))
         ]

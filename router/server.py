@@ -3,20 +3,29 @@
 import asyncio
 import gc
 import logging
+import os
 import secrets
+import socket
 
-from pdcluster.errors import UserError
+from fastapi import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from pdcluster import tracing
 from pdcluster.hub import find_model
 from pdcluster.local_token import LocalRouter, offer
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
+from pdcluster.registry.records import Leader
 from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
 from pdcluster.wire.channels import Credentials
 from router.admin import admin_routes
 from router.api.app import create_app
+from router.catalog import Catalog
 from router.dispatcher import Dispatcher
 from router.fleet import Fleet
 from router.listener import HttpListener
+from router.scaling.provisioner import Provisioner
+from router.scaling.scaler import Scaler
 from router.text.model import ServedModel
 
 log = logging.getLogger(__name__)
@@ -28,66 +37,76 @@ class Router:
         listener: HttpListener,
         settings: RouterSettings,
         membership: Membership,
-        credentials: Credentials,
+        fleet: Fleet,
+        provisioner: Provisioner | None,
         nodes_expected: int = 1,
     ) -> None:
-        self.fleet = Fleet(membership, credentials)
-        self.dispatcher = Dispatcher(self.fleet, settings, nodes_expected)
-        self._listener = listener
-        self._model: ServedModel | None = None
+        self.catalog, self.dispatcher = Catalog(fleet), Dispatcher(fleet, settings, nodes_expected)
+        self._listener, self._fleet = listener, fleet
+        me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
+        self._scaler = scaler = Scaler(fleet, membership, provisioner, me)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)
-        self._app = create_app(self.dispatcher, self._get_model, api_key=settings.api_key)
-        self._app.include_router(
-            admin_routes(self.fleet, self.dispatcher, membership, self._get_model, self._admin_token)
+        self._app = app = create_app(self.dispatcher, self._get_model, api_key=settings.api_key)
+        app.include_router(admin_routes(fleet, self.dispatcher, scaler, self._admin_token))
+        fleet.metrics.watch(
+            lambda: fleet.views, lambda: scaler.wanted.counts if scaler.wanted else {}, lambda: scaler.leads
         )
 
-    def use_model(self, model: ServedModel) -> None:
-        self._model = model
-        self.fleet.use_tokenizer(model.tokenizer_hash)
-        gc.freeze()  # A full collection over the libraries' objects would pause every stream.
+        @app.get("/live")
+        async def live() -> dict[str, str]:
+            return {"status": "ok"}
+
+        @app.get("/metrics")
+        async def metrics() -> Response:
+            return Response(generate_latest(fleet.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def run(self, stop: asyncio.Event, drain_timeout_s: float) -> None:
+        async def lead_until_stopped() -> None:
+            await first_of(self._scaler.run(), stop.wait())  # Another router leads while this one's streams end.
+            await asyncio.Future()
+
+        gc.freeze()  # A full collection over the libraries' objects would pause every stream.
         await first_of(
             self._listener.serve(self._app, stop, drain_timeout_s),
-            self.fleet.run(),
+            self._fleet.run(),
             self.dispatcher.run(),
+            lead_until_stopped(),
             offer(LocalRouter(self._listener.url, self._admin_token)),
         )
 
-    async def _get_model(self) -> ServedModel:
-        await self.dispatcher.wait_for(lambda: self._model)
-        assert self._model is not None
-        return self._model
+    async def _get_model(self, name: str) -> ServedModel:
+        while (model := self.catalog.choose(name)) is None:
+            await self.dispatcher.wait_for(lambda: self.catalog.choose(name))
+        return model
 
 
-async def run_router(model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings) -> None:
+async def run_router(
+    model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings, statefulset: str | None
+) -> None:
     configure_logging(cluster.log_level, "router")
     listener, stop = HttpListener(settings), on_stop_signal()
+    tracing.configure(cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
     membership = Membership.connect(cluster)
     router: Router | None = None
 
     async def start() -> None:
         nonlocal router
-        token = await membership.first_contact(cluster.cluster_token)
-        router = Router(listener, settings, membership, Credentials(cluster, token))
+        fleet = Fleet(membership, Credentials(cluster, await membership.first_contact(cluster.cluster_token)))
+        provisioner = None
+        if statefulset:
+            from router.scaling.kubernetes import KubernetesProvisioner
+
+            provisioner = KubernetesProvisioner(statefulset)
+        starting = Router(listener, settings, membership, fleet, provisioner)
+        if model.model:
+            files = await asyncio.to_thread(find_model, model.model, model.revision, weights=False)
+            starting.catalog.use(
+                await asyncio.to_thread(ServedModel.load, files, model.served_model_name or model.model)
+            )
+        router = starting
 
     await first_of(start(), stop.wait())
     if router:
         log.info("listening on %s", listener.url)
-        await first_of(router.run(stop, cluster.drain_timeout_s), _load_model(router, model))
-
-
-async def _load_model(router: Router, settings: ModelSettings) -> None:
-    source, revision, name = settings.model, settings.revision, settings.served_model_name
-    if source is None:
-        await router.fleet.wait_until(lambda: router.fleet.ready)
-        member = router.fleet.ready[0].member
-        source, revision, name = member.model, member.revision or None, name or member.served_model_name
-    try:
-        files = await asyncio.to_thread(find_model, source, revision, weights=False)
-    except UserError as error:
-        if settings.model:
-            raise
-        raise UserError(f"cannot load the first node's tokenizer, so give --model: {error}") from error
-    router.use_model(await asyncio.to_thread(ServedModel.load, files, name or source))
-    await asyncio.Future()
+        following = [] if model.model else [router.catalog.follow_nodes(model.served_model_name)]
+        await first_of(router.run(stop, cluster.drain_timeout_s), *following)

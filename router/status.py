@@ -5,6 +5,7 @@ from typing import Any
 
 from pdcluster.registry.records import Fingerprint
 from router.dispatcher import Dispatcher
+from router.scaling.scaler import Scaler
 from router.stream import Milestone, Phase
 from router.view import NodeView
 
@@ -12,7 +13,7 @@ _FROM_MEMBER = ("id", "host", "pod", "pid", "address", "backend", "gpus", "model
 _FROM_REPORT = ("running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed")
 
 
-def describe_cluster(views: list[NodeView], dispatcher: Dispatcher) -> dict[str, Any]:
+def describe_cluster(views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler) -> dict[str, Any]:
     fingerprints = Counter(view.member.fingerprint for view in views)
     phases = _count_phases(dispatcher)
     nodes = [_describe_node(view, fingerprints.most_common(1)[0][0], phases) for view in views]
@@ -21,7 +22,8 @@ def describe_cluster(views: list[NodeView], dispatcher: Dispatcher) -> dict[str,
     }
     return {
         "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
-        "router": {"streams": len(dispatcher.streams), **counts},
+        "wanted": scaler.wanted and scaler.wanted.counts,
+        "router": {"leader": scaler.leader and scaler.leader.name, "streams": len(dispatcher.streams), **counts},
     }
 
 

@@ -9,6 +9,7 @@ from pdcluster.wire import node_pb2 as pb
 from router.generation import FinishReason, GenerationError, GenerationRequest
 from router.link import Link
 from router.placement import Job, Placement
+from router.record import Record
 from router.view import NodeView
 
 # A client this far behind has its sequence stopped, and resumed when it reads again.
@@ -67,11 +68,11 @@ class Attempt:
 
 
 class Stream:
-    def __init__(self, request: GenerationRequest, owner: Owner) -> None:
+    def __init__(self, request: GenerationRequest, owner: Owner, record: Record) -> None:
         self.attempt: Attempt | None = None  # the only one whose tokens count
         self.successor: Attempt | None = None  # held on another node, where it is getting the KV
         self.loan: pb.Notice | None = None  # how the last one went
-        self._request, self._owner = request, owner
+        self._request, self._owner, self._record = request, owner, record
         self._tokens = list(request.prompt)
         self._max_len = len(request.prompt) + request.max_tokens
         self._num_read = len(request.prompt)
@@ -83,7 +84,8 @@ class Stream:
 
     @property
     def job(self) -> Job:
-        return Job(self._tokens, self._max_len, self._model, suspect=len(self._tokens) < self._suspect_until)
+        suspect = len(self._tokens) < self._suspect_until
+        return Job(self._tokens, self._max_len, self._model, self._request.origin.model_key, suspect)
 
     @property
     def tokens_left(self) -> int:
@@ -103,8 +105,9 @@ class Stream:
             self._owner.place(self)
         return tokens, self._ending
 
-    def close(self) -> None:
-        self.fail(GenerationError("the request was cancelled"))
+    def close(self, *, completed: bool = False) -> None:
+        if self._ending is None:
+            self._end(GenerationError("the request was cancelled"), outcome="stop" if completed else "abort")
 
     def fail(self, error: Exception) -> None:
         if self._ending is None:
@@ -114,6 +117,7 @@ class Stream:
         """Continues on a node, from the tokens so far. Any earlier attempt is cancelled."""
         self._stop()
         self.attempt = Attempt(self, link, placement, self._order(placement, held=False))
+        self._record.placed(link.view.member.id)
 
     def migrate(self, link: Link, placement: Placement) -> None:
         self.successor = Attempt(self, link, placement, self._order(placement, held=True))
@@ -124,6 +128,7 @@ class Stream:
             self.lose(self.attempt)
             return
         self._tokens.append(token)
+        self._record.token()
         self._has_news.set()
         if self._model is None:
             self._model = self.attempt.link.view.member.fingerprint
@@ -137,6 +142,7 @@ class Stream:
             self._owner.note(self, Milestone.PAUSED)
 
     def take_notice(self, attempt: Attempt, notice: pb.Notice) -> None:
+        self._record.noticed(notice)
         match notice.kind:
             case pb.Notice.BORROWED:
                 self.loan = notice
@@ -145,6 +151,7 @@ class Stream:
                 self._stop()
                 self.attempt, attempt.phase = attempt, Phase.DECODING
                 attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :])
+                self._record.placed(attempt.link.view.member.id)
                 self._owner.note(self, Milestone.MIGRATED)
             case pb.Notice.REFUSED if attempt is self.successor:
                 self.lose(attempt)
@@ -171,8 +178,9 @@ class Stream:
                 attempt.end()
         self.attempt = self.successor = None
 
-    def _end(self, ending: FinishReason | Exception) -> None:
+    def _end(self, ending: FinishReason | Exception, outcome: str | None = None) -> None:
         self._ending = ending
+        self._record.end(outcome or ending)
         self._stop()
         self._has_news.set()
         self._owner.note(self, Milestone.ENDED)
@@ -191,6 +199,7 @@ class Stream:
             prefiller=_peer(placement.prefiller),
             holder=_peer(placement.holder),
             borrow_min_tokens=placement.borrow_min_tokens,
+            traceparent=self._record.span.traceparent,
             held=held,
             suspect=self.job.suspect,
         )

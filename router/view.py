@@ -8,6 +8,7 @@ from pdcluster.wire import node_pb2 as pb
 
 # Work placed this long before a report arrived is taken to be in that report.
 _REPORT_LAG_S = 0.03
+CONNECTING = "connecting"
 
 
 @dataclass(eq=False)
@@ -15,13 +16,18 @@ class NodeView:
     member: Member
     assignment: Assignment
     report: pb.Report = field(default_factory=pb.Report)
-    unreachable: str = "connecting"  # why, or empty
+    unreachable: str = CONNECTING  # why, or empty
     incompatible: str = ""
+    model_key: str = ""
     cached: set[int] = field(default_factory=set)
     # Reports count the work of every router, but only up to a moment ago: (when, sequences, prompt tokens).
     _unreported: deque[tuple[float, int, int]] = field(default_factory=deque)
     _unreported_sequences: int = 0
     _unreported_tokens: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.member.id} ({self.member.pod})" if self.member.pod else self.member.id
 
     @property
     def state(self) -> NodeState:

@@ -1,18 +1,18 @@
-"""The cluster's keys in the registry: who the nodes are, what role each has, and the token that they share."""
+"""The cluster's keys in the registry: the nodes, their roles, the wanted counts, the leader and the token."""
 
 import asyncio
 import contextlib
 import logging
 import random
 import secrets
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import TypeVar
 
 import msgspec
 
 from pdcluster.errors import UserError
 from pdcluster.registry.etcd import EtcdStore
-from pdcluster.registry.records import FORMAT_VERSION, Assignment, Member, SharedToken
+from pdcluster.registry.records import FORMAT_VERSION, Assignment, Leader, Member, SharedToken, Wanted
 from pdcluster.registry.store import RegistryError, Store
 from pdcluster.settings import ClusterSettings
 
@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 # Routers go on using a node that answers though its lease has lapsed, so a short lease costs nothing.
 LEASE_TTL_S = 5
 _FIRST_CONTACT_S = 10.0
+# A registry with no token may have just lost it. Running members put it back within this time.
+_TOKEN_GRACE_S = 3.0
 
-Record = TypeVar("Record", Member, Assignment, SharedToken)
+Record = TypeVar("Record", Member, Assignment, SharedToken, Wanted, Leader)
 
 
 class Membership:
@@ -57,6 +59,8 @@ class Membership:
                 if token:
                     await self._store.get(key)
                     return token
+                if await self._store.get(key) is None:
+                    await asyncio.sleep(_TOKEN_GRACE_S)
                 proposal = msgspec.json.encode(SharedToken(secrets.token_urlsafe(32)))
                 self._shared_token = await self._store.create(key, proposal)
             except RegistryError as error:
@@ -83,14 +87,52 @@ class Membership:
         """Returns False if the node is not registered."""
         return await self._store.replace(f"{self._prefix}roles/{node_id}", msgspec.json.encode(assignment))
 
+    async def wanted(self) -> Wanted | None:
+        value = await self._store.get(key := self._prefix + "wanted")
+        return None if value is None else _decode(key, value, Wanted)
+
+    async def set_wanted(self, wanted: Wanted) -> None:
+        await self._store.put(self._prefix + "wanted", msgspec.json.encode(wanted))
+
+    async def watch_wanted(self) -> AsyncGenerator[Wanted | None, None]:
+        async for records in self._watch("wanted", Wanted):
+            yield records.get("wanted")
+
+    async def campaign(self, me: Leader, on_leader: Callable[[Leader | None], None]) -> None:
+        """Takes the leader's key whenever it is free, and says who has it; None while the registry is down."""
+        key = self._prefix + "leader"
+
+        async def claim(lease: int, is_new: bool) -> None:
+            on_leader(_decode(key, await self._store.create(key, msgspec.json.encode(me), lease), Leader))
+
+        try:
+            await self._hold_lease(claim, lambda: on_leader(None))
+        finally:
+            on_leader(None)
+
     async def stay_registered(self, member: Member, assignment: Callable[[], Assignment]) -> None:
         """Keeps a node in the registry until cancelled, and puts it back as it stands if the registry loses it."""
+
+        async def register(lease: int, is_new: bool) -> None:
+            if is_new:
+                await self._store.put(f"{self._prefix}roles/{member.id}", msgspec.json.encode(assignment()), lease)
+                await self._store.put(f"{self._prefix}members/{member.id}", msgspec.json.encode(member), lease)
+
+        await self._hold_lease(register, lambda: None)
+
+    async def _hold_lease(self, use: Callable[[int, bool], Awaitable[None]], on_failure: Callable[[], None]) -> None:
+        """Calls `use` after each refresh, and with a new lease when the last is gone."""
         lease, failing = 0, False
         try:
             while True:
                 try:
-                    if not lease or not await self._store.refresh(lease):
-                        lease = await self._register(member, assignment())
+                    if lease and await self._store.refresh(lease):
+                        await use(lease, False)
+                    else:
+                        if self._shared_token:
+                            await self._store.create(self._prefix + "token", self._shared_token)
+                        await use(fresh := await self._store.grant(LEASE_TTL_S), True)
+                        lease = fresh
                     if failing:
                         log.info("the registry is back")
                     failing = False
@@ -98,20 +140,13 @@ class Membership:
                     if not failing:
                         log.warning("serving goes on without the registry: %s", error)
                     failing = True
+                    on_failure()
                 # Jitter keeps a large cluster from registering all at once after an outage.
                 await asyncio.sleep(random.uniform(0.15, 0.3) * LEASE_TTL_S)
         finally:
             with contextlib.suppress(RegistryError, TimeoutError):
                 async with asyncio.timeout(1):
                     await self._store.revoke(lease)
-
-    async def _register(self, member: Member, assignment: Assignment) -> int:
-        lease = await self._store.grant(LEASE_TTL_S)
-        if self._shared_token:
-            await self._store.create(self._prefix + "token", self._shared_token)
-        await self._store.put(f"{self._prefix}roles/{member.id}", msgspec.json.encode(assignment), lease)
-        await self._store.put(f"{self._prefix}members/{member.id}", msgspec.json.encode(member), lease)
-        return lease
 
     async def _watch(self, prefix: str, kind: type[Record]) -> AsyncGenerator[dict[str, Record], None]:
         before: Mapping[str, bytes] = {}

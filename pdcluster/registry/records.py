@@ -67,10 +67,28 @@ class Member(msgspec.Struct, frozen=True):
 
 
 class Assignment(msgspec.Struct, frozen=True):
-    """What the operator wants of a node."""
+    """What is wanted of a node."""
 
     role: Role
     drained: bool = False
+    retiring: bool = False  # drained by the leader, in order to be removed
+    version: int = FORMAT_VERSION
+
+
+class Wanted(msgspec.Struct, frozen=True):
+    counts: dict[Role, int]
+    first_counts: str = ""  # what the deployment declared when these were set; a change of that replaces them
+    pinned: dict[str, Role] = {}  # roles that an operator has given to single nodes since
+    version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        if self.counts.keys() != set(Role) or min(self.counts.values()) < 0:
+            raise ValueError("each role needs a count of at least 0")
+
+
+class Leader(msgspec.Struct, frozen=True):
+    name: str
+    id: str
     version: int = FORMAT_VERSION
 
 

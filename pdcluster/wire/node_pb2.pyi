@@ -26,7 +26,7 @@ class Orders(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "suspect")
+    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "suspect")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Start(_message.Message):
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     BORROW_MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -54,8 +55,9 @@ class Start(_message.Message):
     holder: Peer
     borrow_min_tokens: int
     held: bool
+    traceparent: str
     suspect: bool
-    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., suspect: bool = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., suspect: bool = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("attempt", "tokens")
@@ -116,7 +118,7 @@ class WatchRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "number", "cached", "evicted")
+    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "transfers", "loan_failures", "last_loan_failure", "preemptions", "cache_queried_tokens", "cache_hit_tokens", "number", "cached", "evicted")
     class PathsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +126,13 @@ class Report(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class TransfersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TransferTotals
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TransferTotals, _Mapping]] = ...) -> None: ...
     STATE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +145,12 @@ class Report(_message.Message):
     STEP_FLOOR_S_FIELD_NUMBER: _ClassVar[int]
     STEP_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
     PATHS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    LOAN_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    LAST_LOAN_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_QUERIED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
@@ -151,10 +166,26 @@ class Report(_message.Message):
     step_floor_s: float
     step_token_s: float
     paths: _containers.ScalarMap[str, str]
+    transfers: _containers.MessageMap[str, TransferTotals]
+    loan_failures: int
+    last_loan_failure: str
+    preemptions: int
+    cache_queried_tokens: int
+    cache_hit_tokens: int
     number: int
     cached: _containers.RepeatedScalarFieldContainer[int]
     evicted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., transfers: _Optional[_Mapping[str, TransferTotals]] = ..., loan_failures: _Optional[int] = ..., last_loan_failure: _Optional[str] = ..., preemptions: _Optional[int] = ..., cache_queried_tokens: _Optional[int] = ..., cache_hit_tokens: _Optional[int] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TransferTotals(_message.Message):
+    __slots__ = ("loans", "size_bytes", "duration_s")
+    LOANS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    loans: int
+    size_bytes: int
+    duration_s: float
+    def __init__(self, loans: _Optional[int] = ..., size_bytes: _Optional[int] = ..., duration_s: _Optional[float] = ...) -> None: ...
 
 class BorrowerMessage(_message.Message):
     __slots__ = ("request", "finished_reading")
@@ -165,18 +196,20 @@ class BorrowerMessage(_message.Message):
     def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ...) -> None: ...
 
 class LoanRequest(_message.Message):
-    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder")
+    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     start: int
     compute: bool
     holder: Peer
-    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
     __slots__ = ("grant", "chunk", "confirmation", "refusal")

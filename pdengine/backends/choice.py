@@ -1,6 +1,7 @@
 """Chooses a backend from what the machine has, without importing a tensor library."""
 
 import ctypes
+import importlib.metadata
 import importlib.util
 
 from pdcluster.errors import UserError
@@ -15,6 +16,12 @@ def count_gpus() -> int:
         return 0
     count = ctypes.c_int()
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def runs_on_nvidia(settings: EngineSettings) -> bool:
+    if choose_backend(settings) == "cuda":
+        return True
+    return settings.device != "cpu" and any(importlib.metadata.distributions(name="paddlepaddle-gpu"))
 
 
 def choose_backend(settings: EngineSettings) -> str:

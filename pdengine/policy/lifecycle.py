@@ -17,11 +17,13 @@ class Lifecycle:
         self.sequences: dict[int, Sequence] = {}  # until their blocks are released
         self.events: list[m.Event] = []  # for the engine to send
         self.grants: list[tuple[bytes, list[int] | None]] = []  # for the engine to pass on; None revokes a loan's
+        self.queried_tokens = self.hit_tokens = 0
         self._restoring: dict[Swap, Sequence] = {}
 
     def submit(self, order: m.Submit) -> None:
         self.sequences[order.id] = sequence = Sequence.of(order)
-        self.admission.enqueue(sequence)
+        # A client in mid-answer goes before those that have not begun.
+        self.admission.enqueue(sequence, first=not sequence.is_loan and len(order.tokens) > order.prompt_len)
 
     def cancel(self, sequence_id: int) -> None:
         if (sequence := self.sequences.get(sequence_id)) and sequence.state is not State.ENDED:
@@ -137,6 +139,9 @@ class Lifecycle:
         return sequence if sequence and sequence.state is state else None
 
     def _proceed(self, sequence: Sequence) -> None:
+        if sequence.state is not State.BORROWING and sequence.order.purpose is not m.Purpose.SHARE:
+            self.queried_tokens += len(sequence.tokens)
+            self.hit_tokens += sequence.computed
         sequence.scheduled = sequence.computed
         missing = sequence.reusable - sequence.computed
         borrow = sequence.may_borrow and missing >= max(1, sequence.order.borrow_min_tokens or 0)

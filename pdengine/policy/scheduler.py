@@ -82,6 +82,9 @@ class Scheduler:
             kv_blocks_in_use=self._cache.num_in_use,
             backlog_tokens=sum(max(0, s.reusable - s.computed) for s in to_compute),
             prompt_tokens_computed=self.prompt_tokens_computed,
+            preemptions=self.preemptions,
+            cache_queried_tokens=self.lifecycle.queried_tokens,
+            cache_hit_tokens=self.lifecycle.hit_tokens,
         )
 
     def _ready(self) -> list[Sequence]:
@@ -113,6 +116,8 @@ class Scheduler:
     def _fill(self, ready: list[Sequence]) -> Step:
         decoding = [s for s in ready if s.known - s.scheduled == 1]
         prefilling = [s for s in ready if s.known - s.scheduled > 1]
+        if prefilling:  # Loans come on top of the limit on sequences, so a full batch must leave them a place.
+            del decoding[self._max_items - 1 :]
         budget = self._max_tokens
         if decoding and self.role is Role.DECODE:
             budget = min(budget, len(decoding) + max(1, int(budget * _DECODE_ROLE_PREFILL_SHARE)))

@@ -10,7 +10,7 @@ from router.generation import Cluster
 
 
 def create_app(cluster: Cluster, model: ModelSource, *, api_key: str | None) -> FastAPI:
-    """`await model()` may wait a bounded time for the model to be known, and raise `UnavailableError`."""
+    """`await model(name)` may wait a bounded time for the model to be known, and raise `UnavailableError`."""
     # FastAPI cannot describe bodies that msgspec parses, so its generated pages would mislead.
     app = FastAPI(title="pdserve", openapi_url=None)
     install_error_handlers(app)

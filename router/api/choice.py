@@ -21,7 +21,7 @@ class Choice:
         if delta.finish_reason is not None:
             self.finished = True
             # After a stop string the node is still going, and must not wait for the client or the other choices.
-            self.generation.close()
+            self.generation.close(completed=True)
         return delta
 
     async def read_all(self) -> Delta:

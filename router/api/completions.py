@@ -10,14 +10,14 @@ from router.api.body import parse_body, read_body
 from router.api.choice import Choice
 from router.api.connection import ConnectedResponse
 from router.api.errors import invalid
-from router.api.limits import MAX_CHOICES
+from router.api.limits import MAX_CHOICE_TOKENS, MAX_CHOICES
 from router.api.models import ModelSource, check_model_name
 from router.api.prompts import chat_prompts, check_in_vocabulary, completion_prompts
 from router.api.reply import send_stream, send_whole
 from router.api.schema import ChatRequest, CompletionRequest, GenerationFields
 from router.api.sequences import sequences_for
 from router.api.shapes import ChatShape, CompletionShape, Shape
-from router.generation import Cluster
+from router.generation import Cluster, Origin
 from router.text.model import ServedModel
 from router.text.output import OutputText
 
@@ -38,11 +38,13 @@ def completion_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 
         # Every wait is in here, where a disconnect cancels it.
         async def respond(send: Send) -> None:
-            model = await get_model()
+            model = await get_model(request.model)
             check_model_name(request.model, model)
             check_in_vocabulary(max(request.stop_token_ids, default=0), model, "stop_token_ids")
             prompts = await tokenize(request, model, body_bytes)
-            await _generate(send, cluster, model, request, prompts, shape(request, model.name))
+            layout = shape(request, model.name)
+            origin = Origin(layout.id, model.name, model.key, http.headers.get("traceparent", ""))
+            await _generate(send, cluster, model, request, prompts, layout, origin)
 
         return ConnectedResponse(respond)
 
@@ -58,12 +60,20 @@ def completion_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 
 
 async def _generate(
-    send: Send, cluster: Cluster, model: ServedModel, request: GenerationFields, prompts: list[list[int]], shape: Shape
+    send: Send,
+    cluster: Cluster,
+    model: ServedModel,
+    request: GenerationFields,
+    prompts: list[list[int]],
+    shape: Shape,
+    origin: Origin,
 ) -> None:
     if len(prompts) * request.n > MAX_CHOICES:
         raise invalid("n", f"{request.n} choices for each of {len(prompts)} prompts are more than {MAX_CHOICES}")
-    max_model_len = await cluster.max_model_len()
-    sequences = [each for prompt in prompts for each in sequences_for(request, prompt, model, max_model_len)]
+    if request.n > 1 and (tokens := sum(map(len, prompts))) * request.n > MAX_CHOICE_TOKENS:
+        raise invalid("n", f"{request.n} choices times {tokens} prompt tokens are more than {MAX_CHOICE_TOKENS}")
+    max_model_len = await cluster.max_model_len(model.key)
+    sequences = [each for prompt in prompts for each in sequences_for(request, prompt, model, max_model_len, origin)]
     generations = cluster.start(sequences)
     try:
         choices = []
@@ -75,5 +85,5 @@ async def _generate(
             choices.append(Choice(index, prompt, generation, output))
         await (send_stream if request.stream else send_whole)(send, shape, choices)
     finally:
-        for generation in generations:
+        for generation in reversed(generations):  # The end of a first choice would start those that wait for it.
             generation.close()

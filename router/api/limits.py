@@ -3,6 +3,7 @@
 MAX_BODY_BYTES = 8 * 2**20
 MAX_PROMPTS = 256
 MAX_CHOICES = 1024  # prompts times n
+MAX_CHOICE_TOKENS = 2**21  # prompt tokens times n, since every choice has its own copy
 MAX_MESSAGES = 8192
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024

@@ -9,7 +9,7 @@ from router.api.errors import ApiError
 from router.generation import Cluster
 from router.text.model import ServedModel
 
-ModelSource = Callable[[], Awaitable[ServedModel]]
+ModelSource = Callable[[str], Awaitable[ServedModel]]  # by the name asked for
 
 # FastDeploy's examples send the last two.
 _PLACEHOLDER_NAMES = ("", "default", "null")
@@ -31,16 +31,16 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
             "object": "model",
             "created": created,
             "owned_by": "pdserve",
-            "max_model_len": cluster.known_max_model_len(),
+            "max_model_len": cluster.known_max_model_len(model.key),
         }
 
     @routes.get("/models")
     async def list_models() -> dict[str, object]:
-        return {"object": "list", "data": [describe(await get_model())]}
+        return {"object": "list", "data": [describe(await get_model(""))]}
 
     @routes.get("/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, object]:
-        model = await get_model()
+        model = await get_model(name)
         check_model_name(name, model)
         return describe(model)
 

@@ -5,7 +5,7 @@ import random
 from pdcluster.sampling import Sampling
 from router.api.errors import ApiError
 from router.api.schema import ChatRequest, GenerationFields
-from router.generation import GenerationRequest
+from router.generation import GenerationRequest, Origin
 from router.text.model import ServedModel
 
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -15,13 +15,14 @@ _MIN_TOP_P = 1e-9
 
 
 def sequences_for(
-    request: GenerationFields, prompt: list[int], model: ServedModel, max_model_len: int
+    request: GenerationFields, prompt: list[int], model: ServedModel, max_model_len: int, origin: Origin
 ) -> list[GenerationRequest]:
     stop_token_ids = {*request.stop_token_ids, *(() if request.ignore_eos else model.eos_token_ids)}
     max_tokens = _max_tokens(request, len(prompt), max_model_len)
     sampling, stops = _sampling(request, model), tuple(sorted(stop_token_ids))
     return [
-        GenerationRequest(prompt, max_tokens, sampling.for_choice(choice), stops, choice) for choice in range(request.n)
+        GenerationRequest(prompt, max_tokens, sampling.for_choice(choice), stops, choice, origin)
+        for choice in range(request.n)
     ]
 
 

@@ -23,8 +23,9 @@ class Shape(ABC):
         self._with_token_ids = request.return_token_ids
         self.ends_with_usage = bool(request.stream_options.include_usage)
         self._running_usage = self.ends_with_usage and bool(request.stream_options.continuous_usage_stats)
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head: Json = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.id,
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
             "model": model_name,

@@ -21,6 +21,7 @@ class ServedModel:
     special_token_ids: frozenset[int]
     textless_token_ids: frozenset[int]  # never shown: EOS, and embedding rows that the tokenizer has no token for
     plain_token_id: int | None  # any token that is only letters or digits
+    key: str = ""  # tells apart the models of a router that follows its nodes
 
     @classmethod
     def load(cls, files: ModelFiles, name: str) -> Self:

@@ -74,7 +74,8 @@ def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, ora
     decoders = [cluster.node("decode"), cluster.node("decode")]
     other_blocks = cluster.node("prefill", "--block-size=32")
     other_weights = cluster.node("prefill", f"--model={write_tiny(tmp_path / 'tuned', seed=1)}")
-    router, tokens = cluster.serve(*decoders, other_blocks, other_weights), prompt(100)
+    flags = [f"--model={cluster.model}", "--remote-prefill-min-tokens=0"]
+    router, tokens = cluster.serve(*decoders, other_blocks, other_weights, flags=flags), prompt(100)
     with router.measuring() as work:
         assert oracle.agrees(tokens, router.ask(tokens).result())
     assert sorted(work.values()) == [(0, 0)] * 3 + [(100, 0)]
@@ -92,9 +93,8 @@ def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, ora
 
 
 def test_a_node_that_no_allowed_path_joins_to_its_peers_is_not_ready(cluster):
-    first = cluster.node("prefill", "--cache-transfer-protocol=tcp")
-    router = cluster.serve(first)
-    second = cluster.node("decode", "--cache-transfer-protocol=ipc")
+    first, second = (cluster.node("mixed", f"--cache-transfer-protocol={protocol}") for protocol in ("tcp", "ipc"))
+    router = cluster.router()
     router.wait_for_state(second.id, "isolated")
     assert f"no allowed path to {first.id}" in router.nodes()[second.id]["detail"]
     first.popen.terminate()

@@ -1,5 +1,6 @@
 """Nodes that die, freeze, hang, crash or stop."""
 
+import signal
 import time
 
 from pdcluster.sampling import Sampling
@@ -87,7 +88,7 @@ def test_a_terminated_node_hands_over_its_streams_and_the_last_one_finishes_its_
     prefiller, decoder = cluster.node("prefill"), cluster.node("decode")
     router = cluster.serve(prefiller, decoder)
     answers = start_streams(router, prompt, max_tokens=1500)
-    decoder.popen.terminate()
+    decoder.signal_all(signal.SIGTERM)  # its engine too, as systemd would
     assert decoder.popen.wait() == 0
     prefiller.popen.terminate()
     assert all_agree(oracle, answers)

@@ -5,7 +5,7 @@ import time
 
 from pdcluster.registry.membership import LEASE_TTL_S
 from tests.support.client import wait_until
-from tests.support.cluster import pdctl
+from tests.support.cluster import Cluster, pdctl
 
 
 def test_the_cluster_serves_through_an_outage_and_registers_again_as_it_stands(cluster, etcd, oracle, prompt):
@@ -34,6 +34,16 @@ def test_the_cluster_serves_through_an_outage_and_registers_again_as_it_stands(c
     assert roles_in(etcd) == {name: node["role"] for name, node in newcomer.nodes().items()}
     assert roles_in(etcd) == {first.id: "prefill", second.id: "decode"}
     assert router.count("resumed") == 0
+
+
+def test_a_router_alone_keeps_the_shared_token_through_a_loss_of_data(tmp_path, etcd, tiny_model, prompt):
+    with Cluster(tmp_path, etcd, tiny_model, shared_flags=()) as cluster:
+        router = cluster.router()
+        etcd.kill()
+        etcd.wipe()
+        etcd.start()
+        router.wait_for_state(cluster.node("mixed").id)
+        assert router.ask(prompt(4)).result()
 
 
 def test_records_that_cannot_be_read_are_passed_over(cluster, etcd, prompt):

@@ -114,7 +114,13 @@ def test_cancelling_in_any_phase_frees_every_block(pair, oracle, prompt, phase):
 
 def test_a_bad_request_harms_no_other(pair, oracle, prompt):
     good = pair.ask(prompt(20), 300).started()
-    for bad in (pair.ask([256]), pair.ask(prompt(4096)), pair.ask([]), pair.ask(prompt(3), top_p=2)):
+    for bad in (
+        pair.ask([256]),
+        pair.ask(prompt(4096)),
+        pair.ask([]),
+        pair.ask(prompt(3), top_p=2),
+        pair.ask(prompt(4000), n=1000),
+    ):
         assert bad.join().status == 400
     assert oracle.agrees(good.prompt, good.result())
 

@@ -71,6 +71,8 @@ def test_ctrl_c_during_start_up_is_quiet(tmp_path, tiny_model):
         ("--backend=cuda", "the cuda backend needs"),
         ("--max-model-len=5000", "above the model's limit, 4096"),
         ("--max-model-len=100 --num-gpu-blocks-override=2", "does not fit the KV pool"),
+        ("--swap-space=1e9", "no room for --swap-space"),
+        ("--max-nodes=1 --mixed=1", "less than the 2 nodes"),
         ("--dtype=bfloat16", "float32 only"),
         ("--cache-transfer-protocol=pigeon", "pigeon"),
     ],

@@ -275,6 +275,21 @@ def test_a_lender_refuses_rather_than_wait_for_blocks_that_its_borrows_hold():
     assert node.lifecycle.events[-1] == m.Refused(2, "its blocks are held by its own borrowing")
 
 
+def test_a_resumed_stream_goes_before_requests_that_have_not_begun():
+    node = Node(max_seqs=1)
+    node.generate(1, [1], 3)
+    node.lifecycle.submit(m.Submit(2, m.Purpose.GENERATE, [2, 5], prompt_len=1, max_len=4))
+    assert node.run()[0][0].sequence == 2
+
+
+def test_a_full_decode_batch_leaves_a_place_for_a_loan():
+    node = Node(max_seqs=2, depth=1)
+    for number in (1, 2):
+        node.generate(number, [number], 9)
+    node.lifecycle.submit(m.Submit(3, m.Purpose.PREFILL, [3] * 4))
+    assert [item.sequence for item in node.run()[0]] == [1, 3]
+
+
 def test_cache_events_cover_both_tiers():
     node = Node(blocks=4, host_slots=3)
     node.generate(1, [1] * 13, 1)

@@ -3,9 +3,11 @@
 import contextlib
 import http.client
 import json
+import random
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
@@ -25,6 +27,25 @@ def post(url, body, route="/v1/completions"):
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=200)
     connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
     return connection
+
+
+@contextlib.contextmanager
+def steady_traffic(url, clients=4):
+    """Yields the list of answers so far. On leaving, every one of them has ended without an error."""
+    answers, stop = [], threading.Event()
+
+    def run():
+        while not stop.is_set():
+            answers.append(answer := Answer(url, random.choices(range(256), k=60), 200))
+            answer.join()
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(run) for _ in range(clients)]
+        try:
+            yield answers
+        finally:
+            stop.set()
+    assert [each.result() for each in running] and all(answer.result() for answer in answers)
 
 
 class Answer:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -30,6 +31,11 @@ TINY_FLAGS = [
 def pdctl(*arguments, **env):
     command = [*PDCTL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, env=os.environ | env, check=False)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 class Process:
@@ -136,7 +142,7 @@ class Endpoint:
     @staticmethod
     def _try_admin(url):
 
-        return any(router.url == url for router in find_routers()) and Admin(url, None, None)
+        return any(router.url == url for router in find_routers()) and Admin(url)
 
 
 @contextlib.contextmanager
@@ -154,7 +160,7 @@ def up(folder, *flags, command="up", timeout_s=120, **options):
 
 
 class Cluster:
-    def __init__(self, folder, etcd, model, shared_flags=()):
+    def __init__(self, folder, etcd, model, shared_flags=("--cluster-token=shared",)):
         self.folder, self.etcd, self.model = folder, etcd, model
         self.processes = []
         self._shared = [f"--etcd={etcd.endpoint}", *shared_flags]

@@ -11,9 +11,11 @@ HEAD_DIMS = (64, 128, 256)
 _WORKSPACE_BYTES = 256 << 20
 
 
-def make_workspace() -> Tensor:
+def make_workspace(config: ModelConfig, max_items: int) -> Tensor:
     """Scratch that every `Attention` shares, since they all run on one stream."""
-    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+    # Split decoding keeps FP32 partial outputs for a tile of 16 rows, for each head of each sequence.
+    partial_bytes = max_items * config.num_heads * 16 * (config.head_dim + 1) * 4
+    return torch.zeros(_WORKSPACE_BYTES + partial_bytes, dtype=torch.uint8, device="cuda")
 
 
 class Attention:

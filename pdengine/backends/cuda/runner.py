@@ -28,7 +28,12 @@ class Runner:
         self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
         self._samples = torch.zeros(max_items, dtype=torch.int32, device="cuda")
         self._make_attention = partial(
-            Attention, config, block_size, decoder.embedding.dtype, self._inputs, make_workspace()
+            Attention,
+            config,
+            block_size,
+            decoder.embedding.dtype,
+            self._inputs,
+            make_workspace(config, min(max_items, _MAX_GRAPH_BATCH)),
         )
         self._attention = self._make_attention()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Attention, Tensor]] = {}

@@ -42,7 +42,12 @@ def _cgroup_numbers(name: str) -> list[int]:
 
 
 def available_memory_bytes() -> int:
-    return min([int(psutil.virtual_memory().available), *_cgroup_numbers("memory.max")])
+    available = int(psutil.virtual_memory().available)
+    if limit := _cgroup_numbers("memory.max"):
+        # `memory.current` would count the page cache too, which gives way when memory is needed.
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, limit[0] - int(used["anon"]) - int(used["shmem"]))
+    return available
 
 
 def use_cores(nodes: int) -> None:

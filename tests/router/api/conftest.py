@@ -23,7 +23,7 @@ def cluster():
 
 @pytest.fixture
 def get_model(tiny_model):
-    async def get_model():
+    async def get_model(name):
         return tiny_model
 
     return get_model

@@ -36,7 +36,7 @@ class ScriptedGeneration:
                 return tokens, "length"
         return tokens, None
 
-    def close(self):
+    def close(self, *, completed=False):
         self.closed.set()
 
 
@@ -59,10 +59,10 @@ class ScriptedCluster:
     def unready_reason(self):
         return self.reason
 
-    def known_max_model_len(self):
+    def known_max_model_len(self, model_key):
         return self.context_tokens if self.has_node else None
 
-    async def max_model_len(self):
+    async def max_model_len(self, model_key):
         if not self.has_node:
             self.waiting.set()
             try:

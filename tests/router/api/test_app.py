@@ -32,7 +32,7 @@ async def test_health_fails_with_the_reason(http, cluster):
 
 
 async def test_a_model_that_is_not_known_in_time_is_a_503(cluster):
-    async def get_model():
+    async def get_model(name):
         raise UnavailableError("no node has joined")
 
     async with serving(create_app(cluster, get_model, api_key=None)) as url, aiohttp.ClientSession(url) as http:

@@ -75,7 +75,7 @@ async def test_max_completion_tokens_wins_over_max_tokens(client):
 
 
 async def test_a_model_with_no_template_still_completes(cluster, tmp_path):
-    async def get_model():
+    async def get_model(name):
         return load_tiny_model(tmp_path, files={"tokenizer_config.json": {"eos_token": "</s>"}})
 
     async with serving(create_app(cluster, get_model, api_key=None)) as url, aiohttp.ClientSession(url) as http:

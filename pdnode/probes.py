@@ -1,0 +1,43 @@
+"""The HTTP port of a node, or of the nodes in one pod: probes and metrics."""
+
+import asyncio
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from pdcluster.errors import UserError
+from pdcluster.node_metrics import NodeMetrics, Nodes
+from pdcluster.registry.records import NodeState
+from pdcluster.settings import NodeSettings
+from pdcluster.wire.channels import join_address
+
+
+async def serve_probes(settings: NodeSettings, nodes: Nodes, expected: int) -> None:
+    """Runs until cancelled. `nodes` gives those that have started."""
+    if settings.http_port is None:
+        await asyncio.Future()
+    registry = CollectorRegistry()
+    registry.register(NodeMetrics(nodes))
+
+    async def live(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def health(_: web.Request) -> web.Response:
+        ready = sum(report.state == NodeState.READY for _, report in nodes())
+        return web.Response(status=200 if ready >= expected else 503, text=f"{ready} of {expected} nodes are ready\n")
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/live", live), web.get("/health", health), web.get("/metrics", metrics)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, settings.node_host, settings.http_port).start()
+        await asyncio.Future()
+    except OSError as error:
+        address = join_address(settings.node_host, settings.http_port or 0)
+        raise UserError(f"cannot listen on {address}: {error.strerror}") from error
+    finally:
+        await runner.cleanup()

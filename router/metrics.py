@@ -1,0 +1,77 @@
+"""The router's Prometheus metrics. They have vLLM's names where vLLM measures the same thing."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pdcluster.counts import Counts
+from pdcluster.node_metrics import NodeMetrics
+from pdcluster.registry.records import NodeState
+from pdcluster.settings import Role
+from router.view import NodeView
+
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_GAP_SECONDS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 5, 10)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.gap = self._histogram("vllm:inter_token_latency_seconds", "Between two tokens.", _GAP_SECONDS)
+        self.per_token = self._histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean gap between tokens.", _GAP_SECONDS
+        )
+        self.whole = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.phases = {
+            "queue": self._histogram("vllm:request_queue_time_seconds", "Waiting for a node and for its blocks."),
+            "prefill": self._histogram("vllm:request_prefill_time_seconds", "Waiting for the KV to be computed."),
+            "transfer": self._histogram("pdserve:request_transfer_time_seconds", "Moving the prompt's KV."),
+            "decode": self._histogram("vllm:request_decode_time_seconds", "From the first token to the last."),
+        }
+        self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of answered requests.", "model_name")
+        self.output_tokens = self._counter("vllm:generation_tokens", "Tokens generated.", "model_name")
+        self.finished = self._counter("vllm:request_success", "Requests that ended.", "model_name", "finished_reason")
+        self.failed = self._counter("pdserve:request_failures", "Requests that got a 429 or a 5xx.", "cause")
+        self.resumes = self._counter("pdserve:resumes", "Streams sent on after their node was lost.")
+        self.migrations = self._counter("pdserve:migrations", "Streams moved with their KV.")
+        self.role_changes = self._counter("pdserve:role_changes", "Role changes that this router saw.")
+        self.node_losses = self._counter("pdserve:node_losses", "Nodes that this router lost without warning.")
+        for cause in ("overloaded", "unavailable", "error"):  # A rate needs the zero before the first failure.
+            self.failed.labels(cause)
+
+    def watch(
+        self, views: Callable[[], list[NodeView]], wanted: Callable[[], Counts], leads: Callable[[], bool]
+    ) -> None:
+        self.registry.register(NodeMetrics(lambda: [(v.member, v.report) for v in views() if not v.unreachable]))
+        self.registry.register(_ClusterMetrics(views, wanted, leads))
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Any:
+        return Histogram(name, meaning, ["model_name"], buckets=buckets, registry=self.registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Any:
+        return Counter(name, meaning, labels, registry=self.registry)
+
+
+class _ClusterMetrics(Collector):
+    def __init__(
+        self, views: Callable[[], list[NodeView]], wanted: Callable[[], Counts], leads: Callable[[], bool]
+    ) -> None:
+        self._views, self._wanted, self._leads = views, wanted, leads
+
+    def collect(self) -> Iterator[Metric]:
+        tally = Tally((view.assignment.role, view.state) for view in self._views())
+        nodes = GaugeMetricFamily("pdserve:nodes", "Nodes, as this router sees them.", labels=["role", "state"])
+        wanted = GaugeMetricFamily("pdserve:wanted_nodes", "The wanted counts, if any are set.", labels=["role"])
+        for role in Role:
+            for state in NodeState:
+                nodes.add_metric([role, state], tally[role, state])
+        for role, count in self._wanted().items():
+            wanted.add_metric([role], count)
+        yield from (nodes, wanted, GaugeMetricFamily("pdserve:leader", "1 on the leading router.", self._leads()))

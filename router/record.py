@@ -1,0 +1,83 @@
+"""Accounts for one sequence's time: its log line, its metrics and its span. None of them has any of its text."""
+
+import logging
+import time
+
+from pdcluster.tracing import Span
+from pdcluster.wire import node_pb2 as pb
+from router.generation import GenerationRequest, UnavailableError
+from router.metrics import Metrics
+
+log = logging.getLogger("router.requests")
+
+
+class Record:
+    def __init__(self, request: GenerationRequest, metrics: Metrics) -> None:
+        self.span = Span("llm_request", request.origin.traceparent)
+        self._request, self._metrics = request, metrics
+        self._model = request.origin.model_name
+        self._gaps, self._output_tokens = metrics.gap.labels(self._model), metrics.output_tokens.labels(self._model)
+        self._began = self._placed = time.monotonic()
+        self._first = self._last = 0.0
+        self._queue_s: float | None = None
+        self._transfer_s = 0.0
+        self._tokens = 0
+        self._nodes: list[str] = []
+
+    def placed(self, node_id: str) -> None:
+        self._nodes.append(node_id)
+        self._placed = time.monotonic()
+
+    def noticed(self, notice: pb.Notice) -> None:
+        if self._first:
+            return
+        if notice.kind == pb.Notice.PREFILLING:
+            self._queue_s = self._placed - self._began + notice.duration_s
+        elif notice.kind == pb.Notice.BORROWED:
+            self._transfer_s = notice.duration_s
+
+    def token(self) -> None:
+        now = time.monotonic()
+        if self._first:
+            self._gaps.observe(now - self._last)
+        else:
+            self._first = now
+            self._metrics.first_token.labels(self._model).observe(now - self._began)
+            self._metrics.prompt_tokens.labels(self._model).inc(len(self._request.prompt))
+        self._last = now
+        self._tokens += 1
+        self._output_tokens.inc()
+
+    def end(self, ending: str | Exception) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        waited_s = (self._first or now) - self._began
+        queue_s = waited_s if self._queue_s is None else self._queue_s
+        phases = {
+            "queue": queue_s,
+            "prefill": max(0.0, waited_s - queue_s - self._transfer_s),
+            "transfer": self._transfer_s,
+            "decode": self._last - self._first,
+        }
+        if isinstance(ending, Exception):
+            ending = "unavailable" if isinstance(ending, UnavailableError) else "error"
+            metrics.failed.labels(ending).inc()
+        else:
+            metrics.finished.labels(self._model, ending).inc()
+        if ending in ("stop", "length"):
+            metrics.whole.labels(self._model).observe(now - self._began)
+            for name, duration_s in phases.items():
+                metrics.phases[name].labels(self._model).observe(duration_s)
+            if self._tokens > 1:
+                metrics.per_token.labels(self._model).observe(phases["decode"] / (self._tokens - 1))
+
+        facts: dict[str, str | int | float] = {
+            "request": self._request.origin.request_id,
+            "outcome": ending,
+            "prompt_tokens": len(self._request.prompt),
+            "output_tokens": self._tokens,
+            **{f"{name}_ms": round(duration_s * 1000, 1) for name, duration_s in phases.items()},
+            "nodes": ",".join(self._nodes[-8:]) or "none",
+        }
+        log.info("%s", " ".join(f"{name}={value}" for name, value in facts.items()))
+        self.span.annotate({f"pdserve.{name}": value for name, value in facts.items()})
+        self.span.end()

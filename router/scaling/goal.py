@@ -1,0 +1,65 @@
+"""Sets the wanted counts against the nodes that there are: what the leader has to do, and how far it has got."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from pdcluster.counts import Counts, format_counts
+from pdcluster.registry.records import NodeState, Wanted
+from pdcluster.settings import Role
+from router.scaling.provisioner import Pool, Provisioner
+from router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
+from router.view import NodeView
+
+
+def pool_size(counts: Counts, pool: Pool) -> int:
+    return -(-sum(counts.values()) // pool.step) * pool.step
+
+
+@dataclass(frozen=True)
+class Goal:
+    wanted: Wanted
+    pool: Pool | None  # None where nodes are started by hand
+    size: int
+    staying: list[NodeView]
+    leaving: list[NodeView]
+    changes: dict[NodeView, Role]
+
+    @classmethod
+    def of(cls, wanted: Wanted, views: list[NodeView], pool: Pool | None, provisioner: Provisioner | None) -> "Goal":
+        present = [view for view in views if not view.unreachable]
+        size, going = len(present), set()
+        if pool and provisioner:
+            size = pool_size(wanted.counts, pool)
+            going = provisioner.leaving([view.member for view in most_expendable_first(present, wanted.counts)], size)
+        leaving = [view for view in present if view.member.id in going]
+        staying = [view for view in present if view.member.id not in going and view.report.state != NodeState.STOPPING]
+        return cls(wanted, pool, size, staying, leaving, choose_changes(staying, wanted.counts, wanted.pinned))
+
+    def waiting_for(self) -> list[str]:
+        """Empty once the goal is reached."""
+        reasons = [f"{view.name} is leaving, with {view.sequences} sequences left" for view in self.leaving]
+        changing = {*self.changes, *(view for view in self.staying if view.report.role != view.assignment.role)}
+        if changing := changing | {view for view in self.staying if view.assignment.retiring}:
+            reasons.append(f"{len(changing)} nodes are changing role")
+        working = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
+        reasons += [f"{v.name} is {v.state}: {v.detail}" for v in self.staying if v.state not in working]
+        if self.pool and (self.pool.size != self.size or len(self.staying) < self.size):
+            reasons += [f"{len(self.staying)} of {self.size} nodes are up", *self.pool.pending]
+        return reasons
+
+    def remarks(self) -> list[str]:
+        """Where the outcome will differ from what was asked for."""
+        total = sum(self.wanted.counts.values())
+        if self.size < total:
+            now = format_counts(Counter(self.changes.get(view, view.assignment.role) for view in self.staying))
+            return [
+                f"Could not add {total - self.size} nodes, since these were started by hand. The {self.size} that "
+                f"there are serve as {now}. Start more with `pdctl node`, and they will be given their roles."
+            ]
+        if self.size == total:
+            return []
+        cause = f"Pods have {self.pool.step} nodes each" if self.pool else "Nodes started by hand are not stopped"
+        return [
+            f"{cause}, so there are {self.size} nodes and not {total}. Spare nodes ({self.size - total}) "
+            f"serve as {SPARE_ROLE}: they do both phases."
+        ]

@@ -1,0 +1,78 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdcluster.counts import parse_counts
+from pdcluster.errors import UserError
+from pdcluster.registry.records import Assignment, Fingerprint, Member
+from pdcluster.settings import Role
+from pdcluster.wire import node_pb2 as pb
+from router.scaling.roles import choose_changes, most_expendable_first, share_out
+from router.view import NodeView
+
+P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
+counts = st.fixed_dictionaries({role: st.integers(0, 9) for role in Role}).filter(lambda wanted: any(wanted.values()))
+
+
+def node(name, role, running=0, **assignment):
+    member = Member(name, "a", "h", None, 1, "cuda", [], "m", "m", "", "t", Fingerprint("w", "c", "f", 16), 99, 9, 1)
+    return NodeView(member, Assignment(role, **assignment), pb.Report(running=running))
+
+
+def test_counts_are_read_however_they_are_spaced():
+    assert parse_counts(["Prefill=4,", "decode=08 mixed=0"]) == {P: 4, D: 8, M: 0}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("prefil=4", "did you mean prefill"),
+        ("gpu=4", "the roles are"),
+        ("decode=-1", "not '-1'"),
+        ("decode=1.5", "whole number"),
+        ("decode=", "whole number"),
+        ("decode 8", "not ROLE=COUNT"),
+        ("decode=1 decode=2", "twice"),
+    ],
+)
+def test_a_mistake_in_the_counts_is_named(words, message):
+    with pytest.raises(UserError, match=message):
+        parse_counts(words.split())
+
+
+def test_too_few_nodes_are_shared_in_proportion_and_spare_ones_are_mixed():
+    wanted = {P: 4, D: 8, M: 0}
+    assert [share_out(wanted, nodes) for nodes in (1, 2, 6, 14)] == [
+        {P: 0, D: 1, M: 0},
+        {P: 1, D: 1, M: 0},
+        {P: 2, D: 4, M: 0},
+        {P: 4, D: 8, M: 2},
+    ]
+
+
+@given(counts, st.integers(0, 30))
+def test_one_more_node_never_lowers_a_count(wanted, nodes):
+    assert Counter(share_out(wanted, nodes)) < Counter(share_out(wanted, nodes + 1))
+
+
+@given(counts, st.lists(st.tuples(st.sampled_from(Role), st.integers(0, 5)), max_size=20))
+def test_the_counts_are_reached_with_the_fewest_changes(wanted, described):
+    nodes = [node(str(index), *each) for index, each in enumerate(described)]
+    changes, target = choose_changes(nodes, wanted, {}), Counter(share_out(wanted, len(nodes)))
+    assert Counter(changes.get(each, each.assignment.role) for each in nodes) == target
+    assert len(changes) == (Counter(each.assignment.role for each in nodes) - target).total()
+
+
+def test_the_idlest_node_changes_unless_an_operator_chose():
+    busy, idle, wanted = node("busy", D, 9), node("idle", D), {P: 1, D: 1, M: 0}
+    assert choose_changes([idle, busy], wanted, {}) == {idle: P}
+    assert choose_changes([idle, busy], wanted, {"busy": P}) == {busy: P}
+
+
+def test_the_node_to_remove_is_one_that_has_begun_to_leave_or_else_has_least_to_move():
+    prefill, busy, idle, wanted = node("p", P), node("b", D, 9), node("i", D, 1), {P: 1, D: 1, M: 0}
+    assert most_expendable_first([prefill, busy, idle], wanted)[0] is idle
+    retiring = node("r", D, 20, drained=True, retiring=True)
+    assert most_expendable_first([prefill, busy, idle, retiring], wanted)[0] is retiring
