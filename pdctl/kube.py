@@ -71,6 +71,11 @@ class _ApiServer:
         except (httpx2.LocalProtocolError, UnicodeError):
             # The library's message would show the token.
             raise UserError(f"cannot {goal}: a token has characters that are not valid in a header") from None
+        except httpx2.ReadTimeout as error:
+            raise UserError(
+                f"cannot {goal}: the request to {self._config.cluster.server} was sent, but no answer came within "
+                f"{timeout_s:g} s; try again"
+            ) from error
         except (httpx2.HTTPError, httpx2.InvalidURL, ConfigError, OSError) as error:
             raise UserError(
                 f"cannot {goal}: no answer from the Kubernetes API server at {self._config.cluster.server} "

@@ -184,6 +184,9 @@ def test_a_silent_or_absent_api_server_is_an_error(log_in, monkeypatch):
         log_in(server=f"https://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(UserError, match=r"no answer from the Kubernetes API server .*timed out"):
             find_release(None, None)
+        log_in(server=f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(UserError, match="was sent, but no answer came"):
+            find_release(None, None)
     with pytest.raises(UserError, match=r"no answer from the Kubernetes API server .*refused"):
         find_release(None, None)
 
