@@ -167,6 +167,9 @@ async def test_a_size_beyond_the_limit_or_a_quota_is_objected_to(namespace):
     await eventually(lambda: provisioner.objection(6), lambda said: "cores has room for 1 of the 2" in str(said))
     assert await provisioner.objection(4) is None
 
+    # One pod at a time, since two would race for the last of the quota.
+    await provisioner.resize(4, [])
+    await pending(provisioner, "nodes-0 cannot be scheduled", "nodes-1 cannot be scheduled")
     await provisioner.resize(6, [])
     await pending(provisioner, "nodes-0", "nodes-1", 'nodes-2 cannot be created: pods "nodes-2" is forbidden: exceeded')
     assert await provisioner.objection(2) is None
