@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 
+from benchmarks.failover import switch_roles
 from benchmarks.shapes import VOCAB, random_prompt, write_shape
 from tests.support.client import wait_until
 from tests.support.cluster import Endpoint, pdctl, up
@@ -59,6 +60,13 @@ def migrate(cluster: Endpoint) -> None:
         assert cluster.count("migrated") == before + 1
         gaps.append(answer.longest_gap_s(since=began) * 1000)
     print(f"longest gap as 8,000 tokens migrate: median {statistics.median(gaps):.1f} ms, most {max(gaps):.1f}")
+
+
+def switch_under_load(cluster: Endpoint) -> None:
+    switching = cluster.node("prefill")["id"]
+    cluster.set_role(switching, "decode")
+    switch_roles(cluster, switching)
+    cluster.set_role(switching, "prefill")
 
 
 def hit_host_tier(cluster: Endpoint) -> None:
@@ -111,7 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags += [f"--model={write_shape('qwen3-8b', folder)}", "--load-format=dummy", f"--swap-space={SWAP_GIB}"]
         with up(folder, *flags, timeout_s=1200) as cluster:
-            for measure in (compare_ttft, migrate, hit_host_tier, kill_lender):
+            for measure in (compare_ttft, migrate, switch_under_load, hit_host_tier, kill_lender):
                 measure(cluster)
             if options.trace:
                 replay(cluster, options.trace)

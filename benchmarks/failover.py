@@ -1,4 +1,4 @@
-"""How long a role switch and a failover take under load, on real processes with etcd and a tiny seeded model.
+"""How long role switches and failovers take under load, on real processes with etcd and a tiny seeded model.
 
 python -m benchmarks.failover
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import Answer, wait_until
-from tests.support.cluster import Cluster, Endpoint, Process
+from tests.support.cluster import TINY_FLAGS, Cluster, Endpoint, Process, pdctl, up
 from tests.support.etcd import Etcd
 
 STREAMS = 16
@@ -36,21 +36,21 @@ def show(name: str, durations_s: list[float]) -> None:
     print(f"{name:58}median {median:7.1f} ms, most {most:7.1f} ms, of {len(durations_s)}")
 
 
-def switch_roles(router: Endpoint, node: Process) -> None:
-    """The clock stops when a new request has been placed. What `node` then does for it shows the new role."""
+def switch_roles(router: Endpoint, node_id: str) -> None:
+    """The clock stops when a new request has been placed. What the node then does for it shows the new role."""
     durations: dict[str, list[float]] = {"prefill": [], "decode": []}
     for role in ["prefill", "decode"] * 10:
         answers = start_load(router)
-        before, began = router.nodes()[node.id], time.monotonic()
-        router.set_role(node.id, role)
+        before, began = router.nodes()[node_id], time.monotonic()
+        router.set_role(node_id, role)
         probe = router.ask(random.choices(range(256), k=33), 3900)
         while probe.status is None:  # The headers go out as soon as the request is placed.
             time.sleep(0.0002)
         durations[role].append(time.monotonic() - began)
         probe.started(20)
-        after = router.nodes()[node.id]
+        after = router.nodes()[node_id]
         assert after["prompt_tokens_computed"] - before["prompt_tokens_computed"] >= 32
-        assert after["streams"]["decoding"] == (role == "decode"), (role, router.nodes())
+        assert after["streams"]["decoding"] == (role == "decode")
         end_load(router, [*answers, probe])
     for role, measured in durations.items():
         show(f"switch to {role}, until a request is placed under it", measured)
@@ -69,10 +69,20 @@ def fail_over(router: Endpoint, victim: Process, fault: signal.Signals) -> tuple
     return sent_on_s, pause_s
 
 
+def rescale(folder: Path) -> None:
+    with up(folder, f"--model={write_tiny(folder / 'local')}", *TINY_FLAGS) as router:
+        durations = []
+        for counts in ["prefill=1 decode=2", "prefill=2 decode=1"] * 5:
+            began = time.monotonic()
+            assert pdctl("scale", *counts.split(), f"--url={router.url}").returncode == 0
+            durations.append(time.monotonic() - began)
+        show("`pdctl scale` across three local nodes, start to exit", durations[1:])
+
+
 def measure(cluster: Cluster) -> None:
     steady, switching = cluster.node("decode", POOL), cluster.node("decode", POOL)
     router = cluster.serve(steady, switching)
-    switch_roles(router, switching)
+    switch_roles(router, switching.id)
     switching.kill()
     for fault in (signal.SIGKILL, signal.SIGSTOP):
         results = []
@@ -91,3 +101,5 @@ if __name__ == "__main__":
         Cluster(Path(name), etcd, write_tiny(Path(name) / "model")) as started,
     ):
         measure(started)
+    with tempfile.TemporaryDirectory() as name:
+        rescale(Path(name))

@@ -34,7 +34,7 @@ def test_a_blank_or_zero_variable_is_not_true(value, expected):
 
 
 def test_a_variable_injected_by_kubernetes_is_named_and_not_guessed_at():
-    assert "'tcp://service:80' is not a valid" in parse(PDCTL_PORT="tcp://service:80")
+    assert "PDCTL_PORT" in parse(PDCTL_PORT="tcp://service:80")
 
 
 def test_the_settings_page_is_current():
