@@ -13,7 +13,7 @@ HUB = "10.77.0.1"
 
 def can_isolate():
     try:
-        ip("link", "add", "a", "type", "veth", "peer", "name", "b", prefix=ISOLATE)
+        ip("link", "add", "name", "a", "type", "veth", "peer", "name", "b", prefix=ISOLATE)
     except (OSError, subprocess.CalledProcessError):
         return False
     return True
