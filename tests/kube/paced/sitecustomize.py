@@ -1,0 +1,17 @@
+"""Slows an engine's steps, so that streams last through a drain and leave the cores to the pods that start."""
+
+import sys
+import time
+
+STEP_S = 0.03
+
+if "pdengine" in sys.orig_argv:
+    from pdengine.backends.paddle.backend import PaddleBackend
+
+    _run = PaddleBackend._run
+
+    def _run_slowly(self, step):
+        time.sleep(STEP_S)
+        return _run(self, step)
+
+    PaddleBackend._run = _run_slowly

@@ -1,0 +1,192 @@
+"""The chart and pdctl against real Kubernetes controllers. `test_end_to_end.py` runs each of these in namespaces."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.kube.kubelet import node as kubelet
+from tests.kube.release import MODELS_CLAIM, Release, finish, read_until
+from tests.kube.traffic import Model, Traffic
+from tests.reference.checkpoints import VOCAB, write_tiny
+from tests.support.certificates import make_certificates
+from tests.support.kubernetes import ControlPlane
+from tests.support.network import HUB, make_hub
+
+IMAGE_ENV = {"HOME": "/home/pdserve", "PYTHONPATH": str(Path(__file__).with_name("paced"))}
+
+
+@pytest.fixture
+def models(tmp_path):
+    """The second has other weights, and its tokenizer numbers the same words backwards."""
+    folders = {name: write_tiny(tmp_path / "models" / name, seed=seed) for seed, name in enumerate(["first", "second"])}
+    file = folders["second"] / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    tokenizer["model"]["vocab"] = {word: VOCAB - 1 - token for word, token in tokenizer["model"]["vocab"].items()}
+    file.write_text(json.dumps(tokenizer))
+    return {name: Model(folder) for name, folder in folders.items()}
+
+
+@pytest.fixture
+def release(tmp_path, models):
+    make_hub()
+    with (
+        ControlPlane(tmp_path / "plane", HUB) as plane,
+        kubelet.Node(plane, tmp_path / "pods", IMAGE_ENV, {MODELS_CLAIM: tmp_path / "models"}) as node,
+    ):
+        release = Release(plane, node.api, tmp_path)
+        yield release
+        print(release.kubectl("get", "pods", "-o", "wide"))
+        logs = {log: log.read_text() for log in sorted(tmp_path.glob("pods/*/*/*.log"))}
+        for log, text in logs.items():
+            print(f"--- {log}\n{text[-1500:]}")
+        assert not node.api.errors
+        assert not release.restarted()
+        assert not [log for log, text in logs.items() if "Traceback" in text]
+        assert not [
+            pod["metadata"]["name"] for pod in release.last_seen.values() if pod["status"]["phase"] == "Failed"
+        ], "a pod that was told to stop did not end cleanly"
+
+
+def test_scaling(release, models):
+    release.helm("install")
+    release.settle(2, prefill=1, decode=1)
+    assert_serves(release, models["first"])
+
+    with Traffic(release.url, [models["first"]]) as traffic:
+        release.kubectl("cordon", kubelet.NAME)
+        scale = release.start_scale("prefill=4", "decode=8")
+        assert "were unschedulable" in read_until(scale, "cannot be scheduled")
+        release.kubectl("uncordon", kubelet.NAME)
+        finish(scale)
+        assert release.roles() == {"prefill": 4, "decode": 8}
+        assert release.wait_for(lambda: transfer_paths(release), "a transfer") == {"tcp"}
+
+        scale_across(release, prefill=7, decode=5)
+
+        before = assignments(release)
+        assert "more than the 12" in release.pdctl("scale", "prefill=5", "decode=8", fails=True)
+        assert assignments(release) == before
+
+        with release.scaling_forbidden():
+            scale = release.start_scale("prefill=1", "decode=2")
+            drained = wait_for_drained_pods(release, nodes=9)
+            assert "scaling is on hold" in read_until(scale, "cannot scale")
+            assert_events_tell_of_the_scales(release)
+            leader = kill_leader(release, traffic)
+            assert scale.poll() is None and not release.removed
+        finish(scale)
+        assert release.roles() == {"prefill": 1, "decode": 2}
+        release.settle(3, prefill=1, decode=2)
+        assert release.status()["router"]["leader"] in set(release.pods("router")) - {leader}
+        assert sorted(release.removed) == drained
+
+        release.helm("upgrade")
+        assert_scale_is_kept(release, prefill=1, decode=2)
+        release.kubectl("apply", "-f", "-", input=release.helm("template"))
+        assert_scale_is_kept(release, prefill=1, decode=2)
+        release.helm("upgrade", {"prefill.replicas": 2, "decode.replicas": 2})
+        release.settle(4, prefill=2, decode=2)
+        assert (len(release.added), len(release.removed)) == (13, 9)
+
+
+def test_model_rollouts(release, models, tmp_path):
+    # Three etcd members and mutual TLS come along, since nothing else starts them from the chart.
+    tls = make_certificates(tmp_path / "tls")
+    files = {"ca.crt": tls.ca_file, "tls.crt": tls.cert_file, "tls.key": tls.key_file}
+    release.kubectl("create", "secret", "generic", "grpc", *(f"--from-file={key}={files[key]}" for key in files))
+    etcd = {"etcd.replicas": 3, "etcd.persistence.enabled": "true"}
+    release.helm("install", etcd | {"grpcTls.existingSecret": "grpc", "grpcTls.serverName": "localhost"})
+    release.settle(2, prefill=1, decode=1)
+    with Traffic(release.url, models.values()):
+        change_model_and_back(release, models, pods=2, prefill=1, decode=1)
+        release.scale("prefill=0", "decode=0", "mixed=1")
+        release.settle(1, mixed=1)
+        change_model_and_back(release, models, pods=1, mixed=1)
+
+
+def test_two_nodes_in_a_pod(release, models):
+    release.helm("install", {"nodesPerPod": 2})
+    release.settle(1, prefill=1, decode=1)
+    assert_serves(release, models["first"])
+    with Traffic(release.url, models.values()):
+        assert release.wait_for(lambda: transfer_paths(release), "a transfer") == {"shm"}
+        release.scale("prefill=2", "decode=4")
+        assert release.roles() == {"prefill": 2, "decode": 4}
+        assert Counter(node["pod"] for node in release.status()["nodes"]) == dict.fromkeys(release.pods("node"), 2)
+
+        scale_across(release, prefill=4, decode=2)
+
+        with release.scaling_forbidden():
+            scale = release.start_scale("prefill=1", "decode=2")
+            drained = wait_for_drained_pods(release, nodes=2)
+        assert "Spare nodes (1) serve as mixed" in finish(scale)
+        release.settle(2, prefill=1, decode=2, mixed=1)
+        assert release.removed == drained
+
+        change_model_and_back(release, models, pods=2, prefill=1, decode=2, mixed=1)
+
+
+def assert_serves(release, model):
+    assert model.wrote("t1 t20 t30 t40 t3", *release.chat("t20 t30 t40"))
+
+
+def transfer_paths(release):
+    return {path for node in release.status()["nodes"] for path in node["paths"].values()}
+
+
+def assignments(release):
+    return {node["id"]: (node["role"], node["state"]) for node in release.status()["nodes"]}
+
+
+def scale_across(release, **roles):
+    before = (len(release.added), len(release.removed), set(assignments(release)))
+    release.scale(*(f"{role}={count}" for role, count in roles.items()))
+    assert release.roles() == roles
+    assert (len(release.added), len(release.removed), set(assignments(release))) == before
+
+
+def wait_for_drained_pods(release, nodes):
+    def drained():
+        found = [node["pod"] for node in release.status()["nodes"] if node["state"] == "drained"]
+        return len(found) == nodes and sorted(set(found))
+
+    return release.wait_for(drained, f"{nodes} drained nodes")
+
+
+def assert_events_tell_of_the_scales(release):
+    events = release.pdctl("events")
+    for expected in ("prefill=4 decode=8", "from decode to prefill", "nodes-11) is drained"):
+        assert expected in events
+
+
+def kill_leader(release, traffic):
+    """Returns its name, once another pod has taken its place."""
+    leader = release.status()["router"]["leader"]
+    # The streams of a router that is killed are lost by design, so the clients keep to the other one meanwhile.
+    (follower,) = (pod for name, pod in release.pods("router").items() if name != leader)
+    traffic.move_to(f"http://{follower['status']['podIP']}:8000")
+    release.kubectl("delete", "pod", leader, "--force", "--grace-period=0")
+    release.wait_for(lambda: len(release.ready_pods("router").keys() - {leader}) == 2, "a new router")
+    traffic.move_to(release.url)
+    return leader
+
+
+def assert_scale_is_kept(release, **roles):
+    # This changes no count, but returns only once the cluster is at those that a router now takes to be wanted.
+    release.scale("mixed=0")
+    assert release.roles() == roles
+
+
+def change_model_and_back(release, models, pods, **roles):
+    routers = set(release.pods("router"))
+    release.most_node_pods = pods
+    release.helm("upgrade", {"model": "/models/second"})
+    release.settle(pods, "second", **roles)
+    assert_serves(release, models["second"])
+    release.roll_back()
+    release.settle(pods, "first", **roles)
+    assert_serves(release, models["first"])
+    assert release.most_node_pods == pods
+    assert set(release.pods("router")) == routers
