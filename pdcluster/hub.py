@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,10 @@ def find_model(model: str, revision: str | None = None, *, weights: bool, progre
 
     # The hub client takes a while to import, and a folder does not need it.
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-    if not progress:
-        disable_progress_bars()
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        (enable_progress_bars if progress else disable_progress_bars)()
     patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
     try:
         snapshot = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))

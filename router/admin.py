@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Body, Depends
 
 from pdcluster.counts import parse_counts
@@ -43,7 +44,7 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler, token: st
 
     @routes.get("/events")
     async def events() -> dict[str, Any]:
-        return {"events": list(fleet.events.recent)}
+        return {"events": msgspec.to_builtins(list(fleet.events.recent))}
 
     @routes.post("/role")
     async def set_role(node: Text, role: Annotated[Role, Body()]) -> dict[str, list[str]]:

@@ -1,15 +1,21 @@
 """What has happened to the cluster lately, as this router saw it."""
 
-import itertools
+import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
 from enum import StrEnum
+
+from pdcluster.registry.membership import Membership
+from pdcluster.registry.records import Event, History
+from pdcluster.registry.store import RegistryError
 
 log = logging.getLogger(__name__)
 
 _KEPT = 1000
+_STORED = 200
 
 
 class Kind(StrEnum):
@@ -20,19 +26,23 @@ class Kind(StrEnum):
     SCALE = "scale"
 
 
-@dataclass(frozen=True)
-class Event:
-    number: int
-    time: float  # since the epoch
-    kind: Kind
-    message: str
-
-
 class Events:
     def __init__(self) -> None:
         self.recent: deque[Event] = deque(maxlen=_KEPT)
-        self._numbers = itertools.count(1)
 
     def add(self, kind: Kind, message: str) -> None:
         log.log(logging.WARNING if kind in (Kind.DEATH, Kind.FALLBACK) else logging.INFO, "%s", message)
-        self.recent.append(Event(next(self._numbers), time.time(), kind, message))
+        self.recent.append(Event(time.time(), kind, message))
+
+    async def share(self, membership: Membership, leads: Callable[[], bool]) -> None:
+        """Starts from the events that a leader has stored, and stores the latest while this router leads."""
+        inherited, stored = False, None
+        while True:
+            with contextlib.suppress(RegistryError):
+                if not inherited:
+                    earlier = await membership.history() or History([])
+                    self.recent, inherited = deque([*earlier.events, *self.recent], _KEPT), True
+                if leads() and self.recent and (newest := self.recent[-1]) is not stored:
+                    await membership.set_history(History(list(self.recent)[-_STORED:]))
+                    stored = newest
+            await asyncio.sleep(1)

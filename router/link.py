@@ -114,7 +114,10 @@ class Link:
             if number:
                 self._tell_fallbacks(before, report)
             if report.state != state:
-                self._events.add(Kind.NODE, f"{view.name} is {report.state}{_colon(report.detail)}")
+                self._events.add(
+                    Kind.NODE,
+                    f"{view.name} is {view.state if view.assignment.drained else report.state}{_colon(report.detail)}",
+                )
                 self._on_change()
 
     def _tell_fallbacks(self, before: pb.Report, report: pb.Report) -> None:

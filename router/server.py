@@ -42,7 +42,7 @@ class Router:
         nodes_expected: int = 1,
     ) -> None:
         self.catalog, self.dispatcher = Catalog(fleet), Dispatcher(fleet, settings, nodes_expected)
-        self._listener, self._fleet = listener, fleet
+        self._listener, self._fleet, self._membership = listener, fleet, membership
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
         self._scaler = scaler = Scaler(fleet, membership, provisioner, me)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)
@@ -71,6 +71,7 @@ class Router:
             self._fleet.run(),
             self.dispatcher.run(),
             lead_until_stopped(),
+            self._fleet.events.share(self._membership, lambda: self._scaler.leads),
             offer(LocalRouter(self._listener.url, self._admin_token)),
         )
 
@@ -107,6 +108,6 @@ async def run_router(
 
     await first_of(start(), stop.wait())
     if router:
-        log.info("listening on %s", listener.url)
+        log.info("listening on %s (bound to %s)", listener.url, settings.host)
         following = [] if model.model else [router.catalog.follow_nodes(model.served_model_name)]
         await first_of(router.run(stop, cluster.drain_timeout_s), *following)

@@ -12,7 +12,7 @@ import msgspec
 
 from pdcluster.errors import UserError
 from pdcluster.registry.etcd import EtcdStore
-from pdcluster.registry.records import FORMAT_VERSION, Assignment, Leader, Member, SharedToken, Wanted
+from pdcluster.registry.records import FORMAT_VERSION, Assignment, History, Leader, Member, SharedToken, Wanted
 from pdcluster.registry.store import RegistryError, Store
 from pdcluster.settings import ClusterSettings
 
@@ -24,7 +24,7 @@ _FIRST_CONTACT_S = 10.0
 # A registry with no token may have just lost it. Running members put it back within this time.
 _TOKEN_GRACE_S = 3.0
 
-Record = TypeVar("Record", Member, Assignment, SharedToken, Wanted, Leader)
+Record = TypeVar("Record", Member, Assignment, SharedToken, Wanted, Leader, History)
 
 
 class Membership:
@@ -88,11 +88,16 @@ class Membership:
         return await self._store.replace(f"{self._prefix}roles/{node_id}", msgspec.json.encode(assignment))
 
     async def wanted(self) -> Wanted | None:
-        value = await self._store.get(key := self._prefix + "wanted")
-        return None if value is None else _decode(key, value, Wanted)
+        return await self._get("wanted", Wanted)
 
     async def set_wanted(self, wanted: Wanted) -> None:
         await self._store.put(self._prefix + "wanted", msgspec.json.encode(wanted))
+
+    async def history(self) -> History | None:
+        return await self._get("events", History)
+
+    async def set_history(self, history: History) -> None:
+        await self._store.put(self._prefix + "events", msgspec.json.encode(history))
 
     async def watch_wanted(self) -> AsyncGenerator[Wanted | None, None]:
         async for records in self._watch("wanted", Wanted):
@@ -147,6 +152,10 @@ class Membership:
             with contextlib.suppress(RegistryError, TimeoutError):
                 async with asyncio.timeout(1):
                     await self._store.revoke(lease)
+
+    async def _get(self, name: str, kind: type[Record]) -> Record | None:
+        value = await self._store.get(self._prefix + name)
+        return None if value is None else _decode(self._prefix + name, value, kind)
 
     async def _watch(self, prefix: str, kind: type[Record]) -> AsyncGenerator[dict[str, Record], None]:
         before: Mapping[str, bytes] = {}

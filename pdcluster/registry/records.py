@@ -86,6 +86,19 @@ class Wanted(msgspec.Struct, frozen=True):
             raise ValueError("each role needs a count of at least 0")
 
 
+class Event(msgspec.Struct, frozen=True):
+    time: float  # since the epoch; only ever shown to people
+    kind: str
+    message: str
+
+
+class History(msgspec.Struct, frozen=True):
+    """The leader's latest events, for routers that start later."""
+
+    events: list[Event]
+    version: int = FORMAT_VERSION
+
+
 class Leader(msgspec.Struct, frozen=True):
     name: str
     id: str

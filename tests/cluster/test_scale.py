@@ -73,6 +73,9 @@ def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etc
         scale(follower, "prefill=2", "decode=0", "--no-wait")
         leader.process.kill()
     wait_until(lambda: roles(follower) == {"prefill": 2, "mixed": 1})
+    wait_until(lambda: "prefill=2" in etcd.control("get", "/pdserve/default/events"))
+    newcomer = cluster.router()
+    wait_until(lambda: "wanted counts are prefill=4 decode=8" in pdctl("events", f"--url={newcomer.url}").stdout)
     assert "Spare nodes (1) serve as mixed" in scale(follower, "prefill=2")
 
     etcd.kill()

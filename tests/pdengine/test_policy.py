@@ -4,12 +4,11 @@ A slot's KV is the prefix that it was computed from, and the next token is a has
 reads. So any wrong, stale or missing slot changes the text, or trips an assertion first.
 """
 
+import random
 import zlib
 from collections import deque
 
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+import pytest
 
 from pdcluster.settings import Role
 from pdengine import messages as m
@@ -92,31 +91,17 @@ class Node:
         self.lifecycle.submit(order)
 
 
-class TwoNodes(RuleBasedStateMachine):
+class TwoNodes:
     """Two nodes that lend to each other. The test plays their fronts, with every message delayed at random."""
 
-    @initialize(
-        blocks=st.integers(9, 20),
-        host_slots=st.sampled_from([0, 3, 30]),
-        budget=st.integers(1, 12),
-        max_seqs=st.integers(1, 5),
-        caching=st.booleans(),
-        depth=st.integers(1, 2),
-    )
-    def start(self, **sizes):
+    def __init__(self, **sizes):
         self.nodes = [Node(**sizes), Node(**sizes)]
         self.tokens, self.expected, self.home, self.share = {}, {}, {}, set()
         self.next_block = {}  # by borrowing sequence; its loan has the negated id
         self.reads = deque()
 
-    @rule(
-        side=st.integers(0, 1),
-        prompt=st.tuples(st.integers(0, 16), st.lists(st.integers(1, 2), min_size=1, max_size=8)),
-        max_tokens=st.integers(1, 12),
-        how=st.sampled_from(["local", "prefill", "prefill", "share", "held", "suspect"]),
-    )
-    def submit(self, side, prompt, max_tokens, how):
-        number, tokens = len(self.home) + 1, [1] * prompt[0] + prompt[1]
+    def submit(self, side, tokens, max_tokens, how):
+        number = len(self.home) + 1
         self.home[number], self.tokens[number] = side, list(tokens)
         self.expected[number] = expected_answer(tokens, len(tokens) + max_tokens)
         if how in ("share", "held"):
@@ -131,11 +116,6 @@ class TwoNodes(RuleBasedStateMachine):
             suspect=how == "suspect",
         )
 
-    @rule(side=st.integers(0, 1), role=st.sampled_from(Role))
-    def set_role(self, side, role):
-        self.nodes[side].scheduler.role = role
-
-    @rule(side=st.integers(0, 1), actions=st.text("sfwe", min_size=1, max_size=6), swaps_work=st.booleans())
     def work(self, side, actions, swaps_work=True):
         node = self.nodes[side]
         for action in actions:
@@ -149,8 +129,6 @@ class TwoNodes(RuleBasedStateMachine):
                 while node.lifecycle.events:
                     self._handle(side, node.lifecycle.events.pop(0))
 
-    @precondition(lambda self: self.reads)
-    @rule()
     def finish_read(self):
         number, source, target, last = self.reads.popleft()
         borrower, lender = self.nodes[self.home[number]], self.nodes[1 - self.home[number]]
@@ -160,10 +138,7 @@ class TwoNodes(RuleBasedStateMachine):
         if last:
             lender.lifecycle.confirm(-number)
 
-    @precondition(lambda self: self.home)
-    @rule(data=st.data(), fault=st.sampled_from(["cancel", "revoke", "give up"]))
-    def interrupt(self, data, fault):
-        number = data.draw(st.sampled_from(list(self.home)))
+    def interrupt(self, number, fault):
         borrower, lender = self.nodes[self.home[number]].lifecycle, self.nodes[1 - self.home[number]].lifecycle
         if fault == "cancel":
             self.expected.pop(number, None)
@@ -174,18 +149,15 @@ class TwoNodes(RuleBasedStateMachine):
             return
         lender.cancel(-number)
 
-    @invariant()
-    def a_suspect_is_in_flight_alone(self):
+    def check_that_a_suspect_is_in_flight_alone(self):
         for node in self.nodes:
             items = [item for step in node.scheduler.in_flight for item in step]
             if any(node.lifecycle.sequences[item.sequence].tokens_to_run_alone for item in items):
                 assert len(items) == 1
 
-    def teardown(self):
+    def finish(self):
         """Left alone, everything finishes with the right text, and every block is released."""
-        if not hasattr(self, "nodes"):
-            return
-        for _ in range(3000):
+        for _ in range(5000):
             if not any(node.lifecycle.sequences or node.lifecycle.events or node.cache.swaps for node in self.nodes):
                 break
             self.work(0, "sfwe")
@@ -220,8 +192,37 @@ class TwoNodes(RuleBasedStateMachine):
                 there.end_borrow(number, 0)
 
 
-TestTwoNodes = TwoNodes.TestCase
-TestTwoNodes.settings = settings(max_examples=300, stateful_step_count=60, deadline=None, derandomize=True)
+@pytest.mark.parametrize("batch", range(8))
+def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch):
+    # Long uniform walks, since full pools and reads that outlast their loan are rare in short ones.
+    for seed in range(50 * batch, 50 * batch + 50):
+        print("seed", seed)
+        rng = random.Random(seed)
+        world = TwoNodes(
+            blocks=rng.randint(9, 20),
+            host_slots=rng.choice([0, 3, 30]),
+            budget=rng.randint(1, 12),
+            max_seqs=rng.randint(1, 5),
+            caching=rng.random() < 0.8,
+            depth=rng.randint(1, 2),
+        )
+        prefixes = [rng.choices(range(1, 9), k=16) for _ in range(5)]
+        for _ in range(600):
+            side, action = rng.randint(0, 1), rng.random()
+            if action < 0.05:
+                tokens = rng.choice(prefixes)[: rng.randint(0, 16)] + rng.choices([1, 2], k=rng.randint(1, 8))
+                how = rng.choice(["local", "prefill", "prefill", "prefill", "share", "held", "suspect"])
+                world.submit(side, tokens, rng.randint(1, 12), how)
+            elif action < 0.06:
+                world.nodes[side].scheduler.role = rng.choice(list(Role))
+            elif action < 0.1 and (live := list(world.nodes[side].lifecycle.sequences)):
+                world.interrupt(abs(rng.choice(live[:4])), rng.choice(["cancel", "revoke", "give up"]))
+            elif action < 0.2 and world.reads:
+                world.finish_read()
+            else:
+                world.work(side, rng.choices("sfwe", k=4), swaps_work=rng.random() < 0.8)
+            world.check_that_a_suspect_is_in_flight_alone()
+        world.finish()
 
 
 def lengths(steps):
