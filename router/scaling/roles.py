@@ -23,19 +23,19 @@ def share_out(wanted: Counts, nodes: int) -> Counts:
 
 
 def choose_changes(nodes: list[NodeView], wanted: Counts, pinned: Mapping[str, Role]) -> dict[NodeView, Role]:
-    """The fewest changes that reach the counts. `pinned` is what operators asked of single nodes."""
+    """The fewest changes that reach the counts. `pinned`, what operators asked of single nodes, stands."""
     room = Counter(share_out(wanted, len(nodes)))
     changes: dict[NodeView, Role] = {}
     unplaced = []
     # Who comes first keeps its role: a drained node would add nothing to another, and a busy one has most to move.
     for node in sorted(nodes, key=lambda n: (n.member.id not in pinned, not n.assignment.drained, -n.sequences)):
         role = pinned.get(node.member.id, node.assignment.role)
-        if room[role] > 0:
+        if room[role] > 0 or node.member.id in pinned:
             room[role] -= 1
             changes[node] = role
         else:
             unplaced.append(node)
-    changes.update(zip(unplaced, room.elements(), strict=True))
+    changes.update(zip(unplaced, room.elements(), strict=False))  # A pin beyond a role's share leaves room over.
     return {node: role for node, role in changes.items() if role is not node.assignment.role}
 
 

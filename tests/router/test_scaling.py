@@ -69,6 +69,7 @@ def test_the_idlest_node_changes_unless_an_operator_chose():
     busy, idle, wanted = node("busy", D, 9), node("idle", D), {P: 1, D: 1, M: 0}
     assert choose_changes([idle, busy], wanted, {}) == {idle: P}
     assert choose_changes([idle, busy], wanted, {"busy": P}) == {busy: P}
+    assert choose_changes([idle, busy], {P: 5, D: 7, M: 0}, {"busy": P, "idle": P}) == {busy: P, idle: P}
 
 
 def test_the_node_to_remove_is_one_that_has_begun_to_leave_or_else_has_least_to_move():
