@@ -27,7 +27,8 @@ def ip(*arguments, prefix=()):
 def make_hub():
     assert not Path("/proc/net/route").read_text().splitlines()[1:], "this is not a new network namespace"
     ip("link", "set", "lo", "up")
-    ip("link", "add", "hub", "type", "bridge")
+    # A bridge with no address of its own takes its ports' lowest, and hosts lose it for a while when that changes.
+    ip("link", "add", "hub", "address", "02:00:00:00:00:01", "type", "bridge")
     ip("address", "add", f"{HUB}/24", "dev", "hub")
     ip("link", "set", "hub", "up")
 
