@@ -81,6 +81,9 @@ def test_scaling(release, models):
         release.settle(3, prefill=1, decode=2)
         assert release.status()["router"]["leader"] in set(release.pods("router")) - {leader}
         assert sorted(release.removed) == drained
+        assert_events_tell_of_the_scales(release)
+        for _ in range(5):  # The Service picks a router at random, and the new one has to know the history too.
+            assert_events_tell_of_the_scales(release)
 
         release.helm("upgrade")
         assert_scale_is_kept(release, prefill=1, decode=2)
