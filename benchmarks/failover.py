@@ -1,22 +1,29 @@
 """How long role switches and failovers take under load, on real processes with etcd and a tiny seeded model.
 
-python -m benchmarks.failover
+    python -m benchmarks.failover [--unpaced]
+
+Steps are slowed to 30 ms, as if a device ran them. Unpaced, the tiny model's tokens take every core that there is.
 """
 
 import random
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import Answer, wait_until
-from tests.support.cluster import TINY_FLAGS, Cluster, Endpoint, Process, pdctl, up
+from tests.support.cluster import ROOT, TINY_FLAGS, Cluster, Endpoint, Process, pdctl, up
 from tests.support.etcd import Etcd
 
 STREAMS = 16
-POOL = "--num-gpu-blocks-override=8192"
+PACE = {} if "--unpaced" in sys.argv else {"PYTHONPATH": str(ROOT / "tests/kube/paced")}
+
+
+def start_node(cluster: Cluster) -> Process:
+    return cluster.node("decode", "--num-gpu-blocks-override=8192", env=PACE)
 
 
 def start_load(router: Endpoint) -> list[Answer]:
@@ -41,6 +48,7 @@ def switch_roles(router: Endpoint, node_id: str) -> None:
     durations: dict[str, list[float]] = {"prefill": [], "decode": []}
     for role in ["prefill", "decode"] * 10:
         answers = start_load(router)
+        time.sleep(0.3)  # Until the reports catch up, they still show the load's prompts as a backlog.
         before, began = router.nodes()[node_id], time.monotonic()
         router.set_role(node_id, role)
         probe = router.ask(random.choices(range(256), k=33), 3900)
@@ -80,14 +88,14 @@ def rescale(folder: Path) -> None:
 
 
 def measure(cluster: Cluster) -> None:
-    steady, switching = cluster.node("decode", POOL), cluster.node("decode", POOL)
+    steady, switching = start_node(cluster), start_node(cluster)
     router = cluster.serve(steady, switching)
     switch_roles(router, switching.id)
     switching.kill()
     for fault in (signal.SIGKILL, signal.SIGSTOP):
         results = []
         for _ in range(5):
-            victim = cluster.node("decode", POOL)
+            victim = start_node(cluster)
             router.wait_for_state(victim.id)
             results.append(fail_over(router, victim, fault))
         show(f"{fault.name}, until its streams are sent on", [sent_on_s for sent_on_s, _ in results])
