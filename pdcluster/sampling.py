@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:

@@ -4,7 +4,7 @@ import asyncio
 from enum import StrEnum
 from typing import Protocol
 
-from pdcluster.registry.records import Fingerprint
+from pdcluster.registry.records import SUSPECT_TOKENS, Fingerprint
 from pdcluster.wire import node_pb2 as pb
 from router.generation import FinishReason, GenerationError, GenerationRequest
 from router.link import Link
@@ -14,8 +14,6 @@ from router.view import NodeView
 
 # A client this far behind has its sequence stopped, and resumed when it reads again.
 MAX_UNREAD_TOKENS = 1024
-# Tokens that clear a suspect: one from its prefill, and one from a decode step.
-_ACQUITTAL_TOKENS = 2
 
 
 class Phase(StrEnum):
@@ -161,7 +159,7 @@ class Stream:
                 self.fail(GenerationError("this request crashed an engine again when it was retried alone"))
             case pb.Notice.CRASHED | pb.Notice.CRASHED_ALONE:
                 # It is resumed with the rest when the node's call ends, a moment from now.
-                self._suspect_until = len(self._tokens) + _ACQUITTAL_TOKENS
+                self._suspect_until = len(self._tokens) + SUSPECT_TOKENS
 
     def lose(self, attempt: Attempt) -> None:
         if attempt is self.successor:

@@ -7,9 +7,8 @@ and the token's id. There is no generator state, so a sequence gives the same te
 import numpy as np
 from numpy.typing import NDArray
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import MIN_TEMPERATURE, Sampling
 
-MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 _MASK = (1 << 64) - 1
 
 

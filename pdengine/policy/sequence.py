@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from pdcluster.registry.records import SUSPECT_TOKENS
 from pdengine.messages import Purpose, Submit
-
-# One token from its prefill and one from a decode step show that a suspect can do both.
-_SUSPECT_TOKENS = 2
 
 
 class State(Enum):
@@ -57,7 +55,7 @@ class Sequence:
             list(order.tokens),
             samples=order.purpose is Purpose.GENERATE and not order.held,
             may_borrow=order.borrow_min_tokens is not None,
-            tokens_to_run_alone=_SUSPECT_TOKENS if order.suspect else 0,
+            tokens_to_run_alone=SUSPECT_TOKENS if order.suspect else 0,
             announced=order.lend_from,
         )
 

@@ -2,15 +2,14 @@
 
 import random
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import MIN_TEMPERATURE, Sampling
 from router.api.errors import ApiError
 from router.api.schema import ChatRequest, GenerationFields
 from router.generation import GenerationRequest, Origin
 from router.text.model import ServedModel
 
 _DEFAULT_COMPLETION_TOKENS = 16
-# Below these only the best token has a chance, and the values may round to 0 on a node.
-_MIN_TEMPERATURE = 1e-5
+# Below this only the best token has a chance, and the value may round to 0 on a node.
 _MIN_TOP_P = 1e-9
 
 
@@ -28,7 +27,7 @@ def sequences_for(
 
 def _sampling(request: GenerationFields, model: ServedModel) -> Sampling:
     seed = random.getrandbits(64) if request.seed is None else request.seed % 2**64
-    if request.temperature < _MIN_TEMPERATURE or request.top_p < _MIN_TOP_P:
+    if request.temperature < MIN_TEMPERATURE or request.top_p < _MIN_TOP_P:
         return Sampling(seed=seed)
     top_k = request.top_k if 0 < request.top_k < model.vocab_size else 0
     return Sampling(temperature=request.temperature, top_k=top_k, top_p=request.top_p, seed=seed)

@@ -5,9 +5,9 @@ from itertools import accumulate, chain
 
 import torch
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import MIN_TEMPERATURE, Sampling
 from pdengine.backends.cuda.sampler import PARAMETER_FORMAT, PARAMETER_WORDS
-from pdengine.backends.sampling import MIN_TEMPERATURE, noise_key
+from pdengine.backends.sampling import noise_key
 from pdengine.model.decoder import Tensor
 from pdengine.step import Step, sampled_rows
 
