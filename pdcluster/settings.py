@@ -66,6 +66,14 @@ class ModelSettings(Settings):
     )
     revision: str | None = setting(None, "The branch, tag or commit on the hub.")
     served_model_name: str | None = setting(None, "The model's name in the API. Default: the value of --model.")
+    chat_template: str | None = setting(None, "A Jinja chat template, or its file. Default: the model's.")
+    tool_call_parser: str = setting("auto", "The format of tool calls. auto goes by the chat template.")
+    reasoning_parser: str = setting("auto", "The format of reasoning. auto goes by the chat template.")
+    generation_config: str = setting(
+        "auto",
+        "auto takes sampling defaults from the model's generation_config.json; none and vllm do not.",
+        choices=("auto", "none", "vllm"),
+    )
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,8 @@ class EngineSettings(Settings):
     )
     enable_prefix_caching: bool = setting(True, "Keep finished sequences' KV for prompts that start the same way.")
     swap_space: float = setting(0.0, "GiB of host memory, per node, for prefix blocks evicted from the pool.", least=0)
+    tensor_parallel_size: int = setting(1, "GPUs, or CPU processes, that share a node's model.", least=1, most=64)
+    enable_expert_parallel: bool = setting(False, "Give each rank whole experts, not a slice of every expert.")
     enforce_eager: bool = setting(False, "Do not use CUDA graphs.")
     cache_transfer_protocol: str | None = setting(
         None, "The transports that KV may take, from ipc, rdma, ucx and tcp, with commas. Default: ipc,rdma,tcp."
@@ -126,6 +136,9 @@ class RouterSettings(Settings):
     host: str = setting("127.0.0.1", "The address on which the router listens for HTTP.")
     port: int = setting(8000, "The router's port; 0 takes a free one.", least=0, most=65535)
     api_key: str | None = setting(None, "The bearer token that /v1 requires. Default: none is required.")
+    api_keys_file: str | None = setting(None, "A YAML file of keys, each with its request and token limits.")
+    redis: str | None = setting(None, "A Redis URL, through which routers share key limits and stored responses.")
+    workers: int = setting(1, "Processes that serve the router's port.", least=1, most=64)
     admin_token: str | None = setting(
         None, "The bearer token of the admin API. Default: a random one, which the same user's pdctl finds."
     )
@@ -136,10 +149,16 @@ class RouterSettings(Settings):
     )
     max_waiting: int = setting(1024, "Requests that may wait for a first token, per node; then comes 429.", least=1)
     node_wait_s: float = setting(30.0, "How long a request waits when there is no node; then comes 503.", least=0)
+    slo_ttft_ms: float | None = setting(None, "The target for the first token. It turns the planner on.", least=1)
+    slo_itl_ms: float | None = setting(None, "The target for the gap between tokens.", least=1)
+    min_prefill: int = setting(0, "The fewest prefill nodes that the planner leaves.", least=0)
+    min_decode: int = setting(0, "The fewest decode nodes that the planner leaves.", least=0)
+    min_mixed: int = setting(0, "The fewest mixed nodes that the planner leaves.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_together("ssl_certfile", "ssl_keyfile")
+        self._require_together("slo_ttft_ms", "slo_itl_ms")
 
 
 @dataclass(frozen=True)

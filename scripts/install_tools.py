@@ -19,6 +19,7 @@ TOOLS = [
     Tool("kubernetes-helm", "4.2.0", program="helm"),
     Tool("kubernetes-server", "1.34.3", program="kube-apiserver"),
     Tool("prometheus", "2.34.0", program="prometheus"),
+    Tool("redis-server", "8.8.0", program="redis-server"),
 ]
 CHANNEL = "conda-forge"
 PREFIX = Path(__file__).resolve().parents[1] / ".tools"
