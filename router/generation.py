@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import NO_RULES, Rules, Sampling
 
 FinishReason = Literal["stop", "length"]
 
@@ -22,6 +22,10 @@ class GenerationError(Exception):
     """The request cannot be finished, on any node."""
 
 
+class RulesError(GenerationError):
+    """The request's own fault: its grammar failed, or its rules left no token to choose."""
+
+
 @dataclass(frozen=True, slots=True)
 class Origin:
     request_id: str = ""
@@ -33,11 +37,14 @@ class Origin:
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     prompt: list[int]  # not empty, and every id is in the vocabulary
-    max_tokens: int  # at least 1, and fits the context together with the prompt
+    max_tokens: int  # fits the context together with the prompt; 0 only computes the prompt
     sampling: Sampling
     stop_token_ids: tuple[int, ...] = ()
     choice: int = 0  # above 0, it has the prompt of the request before it
     origin: Origin = field(default_factory=Origin)
+    rules: Rules = NO_RULES
+    prompt_logprobs: int | None = None  # like `Sampling.logprobs`, for the prompt; choices can share the first's
+    cache_salt: str = ""  # cached KV is shared only between requests with the same salt
 
 
 class Generation(Protocol):
@@ -46,8 +53,8 @@ class Generation(Protocol):
     async def read(self) -> tuple[list[int], FinishReason | None]:
         """Waits for at least one new token, and returns all new ones. Safe to cancel: no token is lost.
 
-        The last tokens come with the reason; after "stop" the very last is the stop token.
-        Raises `UnavailableError` or `GenerationError`.
+        The last tokens come with the reason; after "stop" the very last is the stop token. With `max_tokens`
+        0, the result is no tokens and "length". Raises `UnavailableError` or `GenerationError`.
         """
 
     def close(self, *, completed: bool = False) -> None:
