@@ -65,6 +65,7 @@ class Member(msgspec.Struct, frozen=True):
     max_model_len: int
     kv_blocks: int
     kv_block_bytes: int
+    tensor_parallel_size: int = 1
     version: int = FORMAT_VERSION
 
 
