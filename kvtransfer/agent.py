@@ -14,6 +14,7 @@ from kvtransfer import handshake
 from kvtransfer.card import Card, unix_address
 from kvtransfer.channel import STALL_S, Channel
 from kvtransfer.errors import TransferError, explain
+from kvtransfer.heads import check_heads, check_pairing, span_of
 from kvtransfer.listener import Listener
 from kvtransfer.loans import Loans
 from kvtransfer.peer import Peer
@@ -37,15 +38,17 @@ class Agent:
         host: str = "127.0.0.1",
         advertise_host: str | None = None,
         protocols: Sequence[str] | None = None,
+        heads: int = 1,
     ) -> None:
         check_shape(pool.num_blocks, pool.block_bytes)
+        check_heads(heads, pool.block_bytes)
         if pool.num_blocks <= PROBE_BLOCKS:
             raise ValueError(f"the pool needs more blocks than the {PROBE_BLOCKS} that its agent keeps for probes")
         if not token:
             raise ValueError("the token must not be empty")
         self._pool = pool
         self._token = token
-        self._probe = Probe(pool)
+        self._probe = Probe(pool, pool.block_bytes // heads)
         self._loans = Loans(probe_block(pool.num_blocks))
         self._lock = threading.Lock()
         self._peers: dict[bytes, tuple[Card, Peer]] = {}
@@ -60,7 +63,8 @@ class Agent:
                 sockets.append(resources.enter_context(_listen_tcp(host)))
                 port = sockets[-1].getsockname()[1]
             advertised = advertise_host or (socket.gethostname() if host in ("", "0.0.0.0", "::") else host)
-            card = Card(agent_id, advertised, port, int(pool.num_blocks), int(pool.block_bytes), list(self._transports))
+            shape = int(pool.num_blocks), int(pool.block_bytes), int(heads)
+            self._card = card = Card(agent_id, advertised, port, *shape, list(self._transports))
             self.card = card.encode()
             resources.callback(Listener(sockets, partial(handshake.admit, card=card, token=token), self._lend).close)
             self._resources = resources.pop_all()
@@ -77,12 +81,20 @@ class Agent:
         """Chooses and proves the path to a lender, ahead of the first read, and gives its name."""
         return self._submit(card, lambda _, route: route.connect())
 
-    def read(self, card: bytes, key: bytes, source: Sequence[int], target: Sequence[int]) -> Future[Transfer]:
-        """Copies the lender's `source` blocks to this pool's `target` blocks.
+    def read(
+        self,
+        card: bytes,
+        key: bytes,
+        source: Sequence[int],
+        target: Sequence[int],
+        source_heads: range | None = None,
+        target_heads: range | None = None,
+    ) -> Future[Transfer]:
+        """Copies the lender's `source` blocks to this pool's `target` blocks: all their heads, or those given.
 
-        Once the future is done, with a result or an error, nothing writes the target blocks any more.
+        Once the future is done, with a result or an error, this read writes the target blocks no more.
         """
-        return self._submit(card, partial(self._read, key, list(source), list(target)))
+        return self._submit(card, partial(self._read, key, list(source), list(target), source_heads, target_heads))
 
     def close(self) -> None:
         """Fails the reads that wait, and returns once nothing here touches the pool."""
@@ -116,8 +128,7 @@ class Agent:
 
     def _add_peer(self, card: bytes) -> tuple[Card, Peer]:
         lender = Card.decode(card)
-        if lender.block_bytes != self._pool.block_bytes:
-            raise TransferError(f"block_bytes differ: {self._pool.block_bytes} here, {lender.block_bytes} at {lender}")
+        check_pairing(lender, self._card)
         paths = {
             path: lack or (None if path in lender.paths else "the lender does not offer it")
             for path, lack in self._lacking.items()
@@ -134,7 +145,16 @@ class Agent:
             if card in self._peers and self._peers[card][1] is peer:
                 del self._peers[card]
 
-    def _read(self, key: bytes, source: list[int], target: list[int], lender: Card, route: Route) -> Transfer:
+    def _read(
+        self,
+        key: bytes,
+        source: list[int],
+        target: list[int],
+        source_heads: range | None,
+        target_heads: range | None,
+        lender: Card,
+        route: Route,
+    ) -> Transfer:
         source, target = list(map(operator.index, source)), list(map(operator.index, target))
         if len(source) != len(target):
             raise TransferError(f"{len(source)} source blocks do not pair with {len(target)} target blocks")
@@ -142,7 +162,7 @@ class Agent:
             raise TransferError("a target block is named twice")
         check_blocks(source, lender.num_blocks - PROBE_BLOCKS, "source block")
         check_blocks(target, self._pool.num_blocks - PROBE_BLOCKS, "target block")
-        return route.read(key, source, target, len(source) * self._pool.block_bytes)
+        return route.read(key, source, target, span_of(lender, source_heads, self._card, target_heads))
 
     def _open_link(self, lender: Card, path: str, patience_s: float) -> Link:
         transport = self._transports[path]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 
 from kvtransfer.errors import TransferError, explain
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Card:
     port: int  # 0 where no path needs the network
     num_blocks: int
     block_bytes: int
+    heads: int
     paths: list[str]
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ PROBE_BLOCKS = 2
 """The last this-many blocks of a pool belong to its Agent, which proves paths with them."""
 
 Rows = NDArray[np.uint8]  # [rows, block_bytes]
+
+_rewriting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,20 @@ class Pool(ABC):
     @abstractmethod
     def write(self, blocks: Sequence[int], data: memoryview) -> None:
         """Fills the blocks from `data`. Blocks until done; called from any thread."""
+
+    def read_part(self, blocks: Sequence[int], part: slice, out: memoryview) -> None:
+        """Like `read`, for only those bytes of each block."""
+        whole = np.empty((len(blocks), self.block_bytes), np.uint8)
+        self.read(blocks, flat(whole))
+        as_rows(out, len(blocks), part.stop - part.start)[:] = whole[:, part]
+
+    def write_part(self, blocks: Sequence[int], part: slice, data: memoryview) -> None:
+        """Like `write`, for only those bytes of each block."""
+        whole = np.empty((len(blocks), self.block_bytes), np.uint8)
+        with _rewriting:  # Other parts of the same blocks may be arriving from other lenders.
+            self.read(blocks, flat(whole))
+            whole[:, part] = as_rows(data, len(blocks), part.stop - part.start)
+            self.write(blocks, flat(whole))
 
     def close(self) -> None:  # noqa: B027 (a pool need not own anything)
         """Gives the memory back. Close the pool's Agent and SwapSpace first."""

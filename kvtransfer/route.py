@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kvtransfer.channel import STALL_S
 from kvtransfer.errors import NotLentError, StalledError, TransferError, explain
+from kvtransfer.heads import Span
 from kvtransfer.transports.base import Link
 
 log = logging.getLogger("kvtransfer")
@@ -60,10 +61,10 @@ class Route:
     def connect(self) -> str:
         return self._use(lambda _: self._path)
 
-    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], size_bytes: int) -> Transfer:
-        duration_s = self._use(lambda link: link.read(key, source, target) if source else 0.0)
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> Transfer:
+        duration_s = self._use(lambda link: link.read(key, source, target, span) if source else 0.0)
         self._bans.pop(self._path, None)
-        return Transfer(self._path, size_bytes, duration_s)
+        return Transfer(self._path, len(source) * span.size_bytes, duration_s)
 
     def tend(self) -> None:
         """Moves to a better path that has proved itself again, and lets go of a lender that has left."""

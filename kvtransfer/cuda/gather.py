@@ -12,21 +12,23 @@ from cuda.bindings import driver
 from kvtransfer.cuda.gpu import SideStream, call
 from kvtransfer.cuda.memory import pinned_bytes
 from kvtransfer.cuda.pool import CudaPool
+from kvtransfer.heads import Span
 
 _TILE_WORDS = 4096
 _WARPS = 8
 _PAIR_BYTES = 16
 
 
-# Addresses and counts reach the kernel only as data, so nothing but the block size can make Triton compile it again.
-@triton.jit  # type: ignore[untyped-decorator]
-def _gather(pairs: tl.tensor, BLOCK_WORDS: tl.constexpr, TILE_WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
-    tiles = (BLOCK_WORDS + TILE_WORDS - 1) // TILE_WORDS
+# Addresses and counts reach the kernel only as data, so no read can make Triton compile it again. A piece's size comes
+# in fours of words, from which the compiler knows that it may move 16 bytes at a time.
+@triton.jit(do_not_specialize=["quads"])  # type: ignore[untyped-decorator]
+def _gather(pairs: tl.tensor, quads: tl.tensor, TILE_WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
+    tiles = tl.cdiv(4 * quads, TILE_WORDS)
     pair = pairs + 2 * (tl.program_id(0) // tiles)
     source = tl.multiple_of(tl.load(pair).to(tl.pointer_type(tl.int32)), 16)
     target = tl.multiple_of(tl.load(pair + 1).to(tl.pointer_type(tl.int32)), 16)
     words = (tl.program_id(0) % tiles) * TILE_WORDS + tl.arange(0, TILE_WORDS)
-    inside = words < BLOCK_WORDS
+    inside = words < 4 * quads
     tl.store(target + words, tl.load(source + words, mask=inside), mask=inside)
 
 
@@ -44,19 +46,23 @@ class Gather:
             self._pairs = torch.empty((pool.num_blocks, 2), dtype=torch.int64, device=device)
             torch.cuda.current_stream(device).synchronize()  # kernels queued there may still use that memory
         self._host_pairs = pinned_bytes(pool.gpu, pool.num_blocks * _PAIR_BYTES).view(np.int64).reshape(-1, 2)
-        self.run(pool.mapping.address, [pool.num_blocks - 1], [pool.num_blocks - 2])  # the agent's own two blocks
+        last = pool.num_blocks - 1  # It and the one before are the agent's own.
+        self.run(pool.mapping.address, pool.block_bytes, [last], [last - 1], Span(0, 0, pool.block_bytes))
 
-    def run(self, lent_address: int, source: Sequence[int], target: Sequence[int]) -> float:
+    def run(
+        self, lent_address: int, lent_block_bytes: int, source: Sequence[int], target: Sequence[int], span: Span
+    ) -> float:
         """Returns the kernel's seconds, once it has finished."""
-        block_bytes, count = self._pool.block_bytes, len(source)
-        programs = count * triton.cdiv(block_bytes // 4, _TILE_WORDS)
+        count = len(source)
+        programs = count * triton.cdiv(span.size_bytes // 4, _TILE_WORDS)
+        there, here = lent_address + span.source_start, self._pool.mapping.address + span.target_start
         with self._lock, self._pool.gpu.current(), torch.cuda.stream(self._torch_stream):
-            self._host_pairs[:count, 0] = np.array(source, np.int64) * block_bytes + lent_address
-            self._host_pairs[:count, 1] = np.array(target, np.int64) * block_bytes + self._pool.mapping.address
+            self._host_pairs[:count, 0] = np.array(source, np.int64) * lent_block_bytes + there
+            self._host_pairs[:count, 1] = np.array(target, np.int64) * self._pool.block_bytes + here
             table = (self._pairs.data_ptr(), self._host_pairs.ctypes.data, count * _PAIR_BYTES)
             call(driver.cuMemcpyAsync, *table, self._stream.handle)
             with self._stream.mark() as start:
-                _gather[(programs,)](self._pairs, block_bytes // 4, _TILE_WORDS, num_warps=_WARPS)
+                _gather[(programs,)](self._pairs, span.size_bytes // 16, _TILE_WORDS, num_warps=_WARPS)
                 with self._stream.mark() as end:
                     call(driver.cuEventSynchronize, end)
                     return float(call(driver.cuEventElapsedTime, start, end)) / 1000

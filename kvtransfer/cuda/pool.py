@@ -44,6 +44,16 @@ class CudaPool(Pool):
     def write(self, blocks: Sequence[int], data: memoryview) -> None:
         self.copy_in(as_rows(data, len(blocks), self.block_bytes), range(len(blocks)), blocks)
 
+    def read_part(self, blocks: Sequence[int], part: slice, out: memoryview) -> None:
+        pieces = self._part_pieces(blocks, part, out)
+        with self.gpu.current():
+            self._outward.copy([(there, here, size_bytes) for here, there, size_bytes in pieces])
+
+    def write_part(self, blocks: Sequence[int], part: slice, data: memoryview) -> None:
+        pieces = self._part_pieces(blocks, part, data)
+        with self.gpu.current():
+            self._inward.copy(pieces)
+
     def host_rows(self, count: int) -> Rows:
         return pinned_bytes(self.gpu, count * self.block_bytes).reshape(count, self.block_bytes)
 
@@ -77,3 +87,9 @@ class CudaPool(Pool):
         check_blocks(rows, len(host), "row")
         here, there, size = self.mapping.address, host.ctypes.data, self.block_bytes
         return [(here + int(block) * size, there + int(row) * size, n * size) for block, row, n in runs(blocks, rows)]
+
+    def _part_pieces(self, blocks: Sequence[int], part: slice, host: memoryview) -> list[tuple[int, int, int]]:
+        check_blocks(blocks, self.num_blocks)
+        size = part.stop - part.start
+        here, there = self.mapping.address + part.start, as_rows(host, len(blocks), size).ctypes.data
+        return [(here + int(block) * self.block_bytes, there + row * size, size) for row, block in enumerate(blocks)]

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from kvtransfer.card import Card
 from kvtransfer.channel import Channel
+from kvtransfer.heads import Span
 from kvtransfer.loans import Loans
 from kvtransfer.pool import Pool
 
@@ -27,8 +28,8 @@ class Link(ABC):
         self.channel = channel
 
     @abstractmethod
-    def read(self, key: bytes, source: Sequence[int], target: Sequence[int]) -> float:
-        """Moves blocks, whose indices are already checked, and returns the seconds that it took.
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
+        """Moves a span of each block, all of it already checked, and returns the seconds that it took.
 
         Gives up after `STALL_S` without progress. Any error but `NotLentError` is followed by `close`.
         """

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from kvtransfer.card import Card
 from kvtransfer.channel import Channel
 from kvtransfer.errors import TransferError, explain
+from kvtransfer.heads import Span
 from kvtransfer.transports.base import Lending, Link, Transport
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ class CudaIpcTransport(Transport):
             self._pool.gpu.check_reach(offer["gpu"])
             if offer["size_bytes"] < lender.num_blocks * lender.block_bytes:
                 raise TransferError("the lender's memory is smaller than its card says")
-            return _CudaIpcLink(channel, self._gather, Mapping.borrow(self._pool.gpu, fd, offer["size_bytes"]))
+            lent = Mapping.borrow(self._pool.gpu, fd, offer["size_bytes"])
+            return _CudaIpcLink(channel, self._gather, lent, lender.block_bytes)
         finally:
             os.close(fd)
 
@@ -69,13 +71,13 @@ class CudaIpcTransport(Transport):
 
 
 class _CudaIpcLink(Link):
-    def __init__(self, channel: Channel, gather: "Gather", lent: "Mapping") -> None:
+    def __init__(self, channel: Channel, gather: "Gather", lent: "Mapping", lent_block_bytes: int) -> None:
         super().__init__(channel)
         self._gather = gather
-        self._lent = lent
+        self._lent, self._lent_block_bytes = lent, lent_block_bytes
 
-    def read(self, key: bytes, source: Sequence[int], target: Sequence[int]) -> float:
-        return self._gather.run(self._lent.address, source, target)
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
+        return self._gather.run(self._lent.address, self._lent_block_bytes, source, target, span)
 
     def close(self) -> None:
         super().close()

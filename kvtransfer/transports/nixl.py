@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvtransfer.errors import TransferError
+from kvtransfer.heads import Span
 from kvtransfer.pool import Pool, Region
 
 _PROGRESS_SLEEP_US = 100_000  # traffic wakes the progress thread; with NIXL's default of 0 it would spin on a core
@@ -61,12 +62,13 @@ class Worker:
         """The worker's address and the pool's remote keys: whoever has these can reach the whole pool."""
         return bytes(self._agent.getLocalMD())
 
-    def meet(self, metadata: bytes, region: Region) -> None:
+    def meet(self, metadata: bytes, region: Region, block_bytes: int) -> None:
         self._lender = self._agent.loadRemoteMD(metadata)
-        self._lent = region
+        self._lent, self._lent_block_bytes = region, block_bytes
 
-    def start_read(self, source: Sequence[int], target: Sequence[int]) -> int:
-        here, there = self._describe(self._region, target), self._describe(self._lent, source)
+    def start_read(self, source: Sequence[int], target: Sequence[int], span: Span) -> int:
+        here = self._describe(self._region, self._block_bytes, target, span.target)
+        there = self._describe(self._lent, self._lent_block_bytes, source, span.source)
         read: int = self._agent.createXferReq(self._nixl.NIXL_READ, here, there, self._lender, "", [])
         self._reads.add(read)
         self._agent.postXferReq(read, "")
@@ -88,10 +90,10 @@ class Worker:
         finally:
             self._agent = None
 
-    def _describe(self, region: Region, blocks: Sequence[int]) -> Any:
+    def _describe(self, region: Region, block_bytes: int, blocks: Sequence[int], part: slice) -> Any:
         pieces = np.empty((len(blocks), 3), np.uint64)  # [block, address | size in bytes | device]
-        pieces[:, 0] = np.array(blocks, np.uint64) * self._block_bytes + region.address
-        pieces[:, 1:] = self._block_bytes, region.gpu or 0
+        pieces[:, 0] = np.array(blocks, np.uint64) * block_bytes + (region.address + part.start)
+        pieces[:, 1:] = part.stop - part.start, region.gpu or 0
         return self._nixl.nixlXferDList(self._segment(region), pieces)
 
     def _segment(self, region: Region) -> Any:

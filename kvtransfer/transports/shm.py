@@ -10,7 +10,8 @@ import numpy as np
 from kvtransfer.card import Card
 from kvtransfer.channel import Channel
 from kvtransfer.errors import TransferError
-from kvtransfer.pool import HostPool, copy_rows
+from kvtransfer.heads import Span
+from kvtransfer.pool import HostPool, Rows, copy_rows
 from kvtransfer.transports.base import Lending, Link, Transport
 
 
@@ -44,21 +45,21 @@ class ShmTransport(Transport):
             mapping = mmap.mmap(fd, lender.num_blocks * lender.block_bytes, prot=mmap.PROT_READ)
         finally:
             os.close(fd)
-        return _ShmLink(channel, self._pool, mapping)
+        return _ShmLink(channel, self._pool, np.frombuffer(mapping, np.uint8).reshape(-1, lender.block_bytes))
 
     def close(self) -> None:
         os.close(self._read_only_fd)
 
 
 class _ShmLink(Link):
-    def __init__(self, channel: Channel, pool: HostPool, mapping: mmap.mmap) -> None:
+    def __init__(self, channel: Channel, pool: HostPool, lent: Rows) -> None:
         super().__init__(channel)
         self._pool = pool
-        self._lent = np.frombuffer(mapping, np.uint8).reshape(-1, pool.block_bytes)
+        self._lent = lent
 
-    def read(self, key: bytes, source: Sequence[int], target: Sequence[int]) -> float:
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
         started = time.perf_counter()
-        copy_rows(self._lent, source, self._pool.array, target)
+        copy_rows(self._lent[:, span.source], source, self._pool.array[:, span.target], target)
         return time.perf_counter() - started
 
     def close(self) -> None:

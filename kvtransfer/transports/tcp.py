@@ -1,15 +1,17 @@
-"""TCP: the borrower names a loan and its blocks, and the lender sends them.
+"""TCP: the borrower names a loan, its blocks and the part of each that it wants, and the lender sends them.
 
 The answer is a message, then the blocks in slices. After each slice one byte says whether the loan still stood.
 """
 
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 from kvtransfer.card import Card
 from kvtransfer.channel import Channel
-from kvtransfer.errors import NotLentError
+from kvtransfer.errors import NotLentError, TransferError
+from kvtransfer.heads import Span
 from kvtransfer.pool import HostPool, Pool, flat
 from kvtransfer.transports.base import Lending, Link, Transport
 
@@ -36,13 +38,16 @@ class TcpTransport(Transport):
         stream = _BlockStream(channel, self._pool)
         while channel.wait():
             request = channel.receive()
+            start, stop = map(operator.index, request["part"])
+            if not 0 <= start < stop <= self._pool.block_bytes:
+                raise TransferError(f"the borrower asked for bytes {start} to {stop} of a block")
             try:
                 stands = self._loans.claim(bytes.fromhex(request["key"]), request["blocks"])
             except NotLentError as error:
                 channel.send({"refusal": str(error)})
             else:
                 channel.send({})
-                stream.send(request["blocks"], stands)
+                stream.send(request["blocks"], slice(start, stop), stands)
 
     def open(self, channel: Channel, lender: Card) -> Link:
         return _TcpLink(channel, self._pool)
@@ -53,12 +58,12 @@ class _TcpLink(Link):
         super().__init__(channel)
         self._stream = _BlockStream(channel, pool)
 
-    def read(self, key: bytes, source: Sequence[int], target: Sequence[int]) -> float:
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
         started = time.perf_counter()
-        self.channel.send({"key": key.hex(), "blocks": source})
+        self.channel.send({"key": key.hex(), "blocks": source, "part": [span.source.start, span.source.stop]})
         if refusal := self.channel.receive().get("refusal"):
             raise NotLentError(refusal)
-        self._stream.receive(target)
+        self._stream.receive(target, span.target)
         return time.perf_counter() - started
 
 
@@ -69,12 +74,13 @@ class _BlockStream:
         self._channel = channel
         self._pool = pool
         self._in_place = flat(pool.array) if isinstance(pool, HostPool) else None
-        self._slice_blocks = max(1, min(_SLICE_BYTES // pool.block_bytes, _SLICE_BLOCKS))
 
-    def send(self, blocks: Sequence[int], stands: Callable[[], bool]) -> None:
-        for part, views in self._slices(blocks):
-            if self._in_place is None:
-                self._pool.read(part, views[0])
+    def send(self, blocks: Sequence[int], part: slice, stands: Callable[[], bool]) -> None:
+        for some, views in self._slices(blocks, part):
+            if self._in_place is None and self._is_whole(part):
+                self._pool.read(some, views[0])
+            elif self._in_place is None:
+                self._pool.read_part(some, part, views[0])
             unsent_bytes = self._channel.send_views(views, stands)
             if not stands():
                 # The blocks may be someone else's by now. Zeros complete the slice, which keeps the connection.
@@ -82,24 +88,32 @@ class _BlockStream:
                 return
             self._channel.send_bytes(_STOOD)
 
-    def receive(self, blocks: Sequence[int]) -> None:
+    def receive(self, blocks: Sequence[int], part: slice) -> None:
         verdict = memoryview(bytearray(1))
-        for part, views in self._slices(blocks):
+        for some, views in self._slices(blocks, part):
             self._channel.receive_views([*views, verdict])
             if verdict != _STOOD:
                 raise NotLentError("the loan was revoked during the read")
-            if self._in_place is None:
-                self._pool.write(part, views[0])
+            if self._in_place is None and self._is_whole(part):
+                self._pool.write(some, views[0])
+            elif self._in_place is None:
+                self._pool.write_part(some, part, views[0])
 
-    def _slices(self, blocks: Sequence[int]) -> Iterator[tuple[Sequence[int], list[memoryview]]]:
-        block_bytes = self._pool.block_bytes
-        for start in range(0, len(blocks), self._slice_blocks):
-            part = blocks[start : start + self._slice_blocks]
+    def _is_whole(self, part: slice) -> bool:
+        return bool(part.stop - part.start == self._pool.block_bytes)
+
+    def _slices(self, blocks: Sequence[int], part: slice) -> Iterator[tuple[Sequence[int], list[memoryview]]]:
+        """Both sides cut at the same places, although their blocks may differ in size."""
+        block_bytes, part_bytes = self._pool.block_bytes, part.stop - part.start
+        count = max(1, min(_SLICE_BYTES // part_bytes, _SLICE_BLOCKS))
+        for first in range(0, len(blocks), count):
+            some = blocks[first : first + count]
             if self._in_place is None:
-                yield part, [self._staging[: len(part) * block_bytes]]
+                yield some, [self._staging[: len(some) * part_bytes]]
             else:
-                yield part, [self._in_place[block * block_bytes : (block + 1) * block_bytes] for block in part]
+                starts = (block * block_bytes + part.start for block in some)
+                yield some, [self._in_place[start : start + part_bytes] for start in starts]
 
     @cached_property
     def _staging(self) -> memoryview:
-        return flat(self._pool.host_rows(self._slice_blocks))
+        return flat(self._pool.host_rows(min(-(-_SLICE_BYTES // self._pool.block_bytes), _SLICE_BLOCKS)))

@@ -14,6 +14,7 @@ from pathlib import Path
 from kvtransfer.card import Card
 from kvtransfer.channel import STALL_S, Channel
 from kvtransfer.errors import StalledError, TransferError, explain
+from kvtransfer.heads import Span
 from kvtransfer.pool import Region
 from kvtransfer.transports.base import Lending, Link, Transport
 from kvtransfer.transports.nixl import Worker, load_bindings
@@ -59,11 +60,11 @@ class UcxTransport(Transport):
         offer = channel.receive()
         worker = Worker(self._pool, self._region, self._settings, lends=False)
         try:
-            worker.meet(base64.b64decode(offer["metadata"]), Region(offer["address"], offer["gpu"]))
+            worker.meet(base64.b64decode(offer["metadata"]), Region(offer["address"], offer["gpu"]), lender.block_bytes)
         except BaseException:
             worker.close()
             raise
-        return _UcxLink(channel, worker, self._pool.block_bytes)
+        return _UcxLink(channel, worker)
 
     def close(self) -> None:
         self._worker.close()
@@ -96,19 +97,19 @@ class RdmaTransport(UcxTransport):
 
 
 class _UcxLink(Link):
-    def __init__(self, channel: Channel, worker: Worker, block_bytes: int) -> None:
+    def __init__(self, channel: Channel, worker: Worker) -> None:
         super().__init__(channel)
         self._worker = worker
-        self._slice_blocks = max(1, _SLICE_BYTES // block_bytes)
 
-    def read(self, key: bytes, source: Sequence[int], target: Sequence[int]) -> float:
+    def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
         started = time.perf_counter()
         in_flight: deque[int] = deque()
-        for start in range(0, len(source), self._slice_blocks):
+        slice_blocks = max(1, _SLICE_BYTES // span.size_bytes)
+        for start in range(0, len(source), slice_blocks):
             if len(in_flight) == _SLICES_IN_FLIGHT:
                 self._finish(in_flight.popleft())
-            part = slice(start, start + self._slice_blocks)
-            in_flight.append(self._worker.start_read(source[part], target[part]))
+            part = slice(start, start + slice_blocks)
+            in_flight.append(self._worker.start_read(source[part], target[part], span))
         for read in in_flight:
             self._finish(read)
         return time.perf_counter() - started

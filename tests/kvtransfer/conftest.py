@@ -28,9 +28,9 @@ def new_pool(cleanup):
 def new_agent(cleanup, new_pool):
     """Returns an agent and its pool. One that `lends` has every block filled and granted."""
 
-    def make(protocols=("ipc", "tcp"), *, lends=False, token=TOKEN, **shape):
+    def make(protocols=("ipc", "tcp"), *, lends=False, token=TOKEN, heads=1, **shape):
         pool = new_pool(**shape)
-        agent = cleanup.enter_context(Agent(pool, token=token, protocols=protocols))
+        agent = cleanup.enter_context(Agent(pool, token=token, protocols=protocols, heads=heads))
         if lends:
             lend(agent, pool)
         return agent, pool

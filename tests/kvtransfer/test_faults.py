@@ -28,8 +28,8 @@ def faulty(monkeypatch):
             super().__init__(sound.channel)
             self.sound = sound
 
-        def read(self, key, source, target):
-            return 0.0 if Faulty.fault() else self.sound.read(key, source, target)
+        def read(self, *arguments):
+            return 0.0 if Faulty.fault() else self.sound.read(*arguments)
 
     class Faulty(ShmTransport):
         path = protocol = "faulty"

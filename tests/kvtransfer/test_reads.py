@@ -150,9 +150,10 @@ def test_bad_indices_fail_only_their_own_read(new_agent, source, target, named):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 1}, "version 1"),
         ({"port": "80"}, "malformed"),
-        ({"block_bytes": 32}, "block_bytes differ: 4096 here, 32"),
+        ({"block_bytes": 32}, "4096 bytes in 1 here, and 32 bytes in 1"),
+        ({"heads": 0}, "heads differ in size"),
         ({"id": "an earlier agent"}, "another agent answers"),
         ({"num_blocks": 1000}, "another agent answers"),
     ],
