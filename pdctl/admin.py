@@ -9,7 +9,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from http.client import HTTPException
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from typer import Option
@@ -36,6 +36,13 @@ class TransientError(UserError):
     """No router answered, or what it depends on did not."""
 
 
+class _Router(NamedTuple):
+    name: str
+    token: str
+    transport: Transport
+    locate: Callable[[], tuple[str, str | None]]
+
+
 class Admin:
     """Looks for the router at the first call."""
 
@@ -52,7 +59,7 @@ class Admin:
         self._namespace, self._release = namespace, release
 
     def call(self, route: str, body: dict[str, Any] | None = None, timeout_s: float = 15) -> dict[str, Any]:
-        name, token, transport = self._router
+        name, token, transport, _ = self._router
         if not token.isprintable():
             raise UserError("the admin token has a control character in it")
         headers = {"X-Admin-Token": token.encode().decode("latin-1"), "Content-Type": "application/json"}
@@ -71,8 +78,12 @@ class Admin:
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{name} answered {status}, and not as a pdserve router would") from error
 
+    def locate(self) -> tuple[str, str | None]:
+        """The URL at which a browser finds the router, and the command that must run for that, if any."""
+        return self._router.locate()
+
     @functools.cached_property
-    def _router(self) -> tuple[str, str, Transport]:
+    def _router(self) -> _Router:
         """In turn: the one named, the user's own on this machine, and the release in the kube context."""
         url, local = self._url, find_routers()
         if not self.was_named and len(local) > 1:
@@ -82,7 +93,8 @@ class Admin:
 
             try:
                 if release := find_release(self._namespace, self._release):
-                    return release.name, self._token or release.read_token(), release.request
+                    token = self._token or release.read_token()
+                    return _Router(release.name, token, release.request, release.forwarding)
             except UserError as error:
                 if self.was_named:
                     raise
@@ -91,7 +103,7 @@ class Admin:
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         endpoint = _endpoint(url)
         token = self._token or next((found.token for found in local if _endpoint(found.url) == endpoint), "")
-        return f"the router at {url}", token, _direct(url, self._ca_file)
+        return _Router(f"the router at {url}", token, _direct(url, self._ca_file), lambda: (url, None))
 
 
 def with_admin(command: Callable[..., None]) -> Command:

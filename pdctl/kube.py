@@ -128,6 +128,11 @@ class Release:
             )
         raise self._server.explain(goal, response, fix)
 
+    def forwarding(self) -> tuple[str, str]:
+        """A local URL of the routers, and the command that opens it."""
+        command = f"kubectl -n {self._namespace} port-forward service/{self._service} 8000:http"
+        return f"{self._annotation('scheme')}://127.0.0.1:8000", command
+
     def _annotation(self, name: str) -> str:
         key = f"pdserve.io/{name}"
         if key not in self._annotations:

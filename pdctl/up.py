@@ -57,7 +57,8 @@ async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterS
                 router.catalog.use(model)
                 await fleet.wait_until(lambda: router.dispatcher.unready_reason() is None)
                 example = _curl_line(listener.url, model, settings)
-                print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n", flush=True)
+                print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n")
+                print("`pdctl ui` gives a link to the live page.\n", flush=True)
                 await asyncio.Future()
 
             started.set()
@@ -83,5 +84,5 @@ def _curl_line(url: str, model: ServedModel, settings: RouterSettings) -> str:
     if model.chat_template is None:
         body, route = {"prompt": _QUESTION}, "completions"
     data = shlex.quote(json.dumps({**body, "max_tokens": 80, "temperature": 0}))
-    key = ' -H "Authorization: Bearer $PDCTL_API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $PDCTL_API_KEY"' if settings.api_key or settings.api_keys_file else ""
     return f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json'{key} -d {data}"

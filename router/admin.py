@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -30,7 +31,13 @@ Text = Annotated[str, Body(embed=True)]
 _PROBE_VOCABULARY = 100  # ids that every model has
 
 
-def admin_routes(fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler, token: str) -> APIRouter:
+def admin_routes(
+    fleet: Fleet,
+    dispatcher: Dispatcher,
+    scaler: Scaler,
+    token: str,
+    in_workers: Callable[[], Awaitable[Counter[str]]] | None = None,
+) -> APIRouter:
     # Kubernetes' API server keeps the Authorization header for itself when it proxies pdctl's calls.
     routes = APIRouter(prefix="/admin", dependencies=[Depends(require_bearer(token, or_header="x-admin-token"))])
 
@@ -40,7 +47,8 @@ def admin_routes(fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler, token: st
 
     @routes.get("/status")
     async def status() -> dict[str, Any]:
-        return describe_cluster(fleet.views, dispatcher, scaler)
+        streams: Mapping[str, int] = await in_workers() if in_workers else {}
+        return describe_cluster(fleet.views, dispatcher, scaler, streams)
 
     @routes.get("/events")
     async def events() -> dict[str, Any]:

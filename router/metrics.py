@@ -12,6 +12,7 @@ from pdcluster.counts import Counts
 from pdcluster.node_metrics import NodeMetrics
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import Role
+from router.live.latency import Latencies
 from router.view import NodeView
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -23,6 +24,7 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.latencies = Latencies()
         self.first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self.gap = self._histogram("vllm:inter_token_latency_seconds", "Between two tokens.", _GAP_SECONDS)
         self.per_token = self._histogram(

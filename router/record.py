@@ -2,6 +2,7 @@
 
 import logging
 import time
+from array import array
 
 from pdcluster.tracing import Span
 from pdcluster.wire import node_pb2 as pb
@@ -21,6 +22,7 @@ class Record:
         self._first = self._last = 0.0
         self._queue_s: float | None = None
         self._transfer_s = 0.0
+        self._gaps_s = array("f")
         self._tokens = 0
         self._nodes: list[str] = []
 
@@ -40,9 +42,11 @@ class Record:
         now = time.monotonic()
         if self._first:
             self._gaps.observe(now - self._last)
+            self._gaps_s.append(now - self._last)
         else:
             self._first = now
             self._metrics.first_token.labels(self._model).observe(now - self._began)
+            self._metrics.latencies.first_token(now, now - self._began)
             self._metrics.prompt_tokens.labels(self._model).inc(len(self._request.prompt))
         self._last = now
         self._tokens += 1
@@ -51,6 +55,7 @@ class Record:
     def end(self, ending: str | Exception) -> None:
         metrics, now = self._metrics, time.monotonic()
         waited_s = (self._first or now) - self._began
+        metrics.latencies.ended(now, waited_s, self._gaps_s, failed=isinstance(ending, Exception))
         queue_s = waited_s if self._queue_s is None else self._queue_s
         phases = {
             "queue": queue_s,
