@@ -1,12 +1,13 @@
 """The commands that start servers."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Annotated
 
 import typer
 
 from pdcluster.errors import UserError
-from pdcluster.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role, RouterSettings
+from pdcluster.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role, RouterSettings, flag
+from pdctl.compat.translate import warn
 from pdctl.flags import with_settings
 from pdnode.config import NodeConfig
 
@@ -35,15 +36,30 @@ def up(
 def serve(
     *,
     name: Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")] = None,
+    config: Annotated[str | None, typer.Option(help="A YAML file of flags. The command line wins.")] = None,
+    data_parallel_size: Annotated[int, typer.Option(min=1, help="Run this many nodes.")] = 1,
+    splitwise_role: Annotated[
+        Role, typer.Option(help="prefill and decode run only nodes, for the routers of --etcd.")
+    ] = Role.MIXED,
     models: ModelSettings,
     routing: RouterSettings,
     engine: EngineSettings,
     nodes: NodeSettings,
     cluster: ClusterSettings,
 ) -> None:
-    """Run one mixed node behind a router."""
-    models = replace(models, model=name or models.model)
-    _run_locally([Role.MIXED], NodeConfig(Role.MIXED, models, engine, nodes, cluster), routing)
+    """Run one mixed node behind a router. It takes the usual flags of vLLM and FastDeploy."""
+    # `ServeCommand` has by now turned `config`, and the flags of other servers, into our own.
+    template = NodeConfig(splitwise_role, replace(models, model=name or models.model), engine, nodes, cluster)
+    if splitwise_role is Role.MIXED:
+        _run_locally([Role.MIXED] * data_parallel_size, template, routing)
+        return
+    if not cluster.etcd:
+        raise UserError(f"--splitwise-role {splitwise_role} needs --etcd; `pdctl up` runs both roles without it")
+    for settings in (routing, replace(models, model=None, revision=None, served_model_name=None)):
+        for field in fields(settings):
+            if getattr(settings, field.name) != field.default:
+                warn(f"ignoring {flag(field.name)}: a {splitwise_role} node serves no API; give it to `pdctl router`")
+    _run_nodes(template, data_parallel_size)
 
 
 @with_settings()
@@ -74,15 +90,7 @@ def node(
     cluster: ClusterSettings,
 ) -> None:
     """Run a node, which registers in etcd."""
-    from pdcluster.process import run_to_exit
-    from pdnode.node import run_node
-
-    config = NodeConfig(role, models, engine, nodes, cluster)
-    if count == 1:
-        run_to_exit(run_node(config))
-    from pdctl.pod import run_pod
-
-    run_to_exit(run_pod(config, count))
+    _run_nodes(NodeConfig(role, models, engine, nodes, cluster), count)
 
 
 @with_settings(without=("served_model_name",))
@@ -92,6 +100,17 @@ def warmup(*, models: ModelSettings, engine: EngineSettings) -> None:
     from pdnode.warmup import warm_up
 
     run_to_exit(warm_up(models, engine))
+
+
+def _run_nodes(config: NodeConfig, count: int) -> None:
+    from pdcluster.process import run_to_exit
+    from pdnode.node import run_node
+
+    if count == 1:
+        run_to_exit(run_node(config))
+    from pdctl.pod import run_pod
+
+    run_to_exit(run_pod(config, count))
 
 
 def _run_locally(

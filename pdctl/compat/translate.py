@@ -1,0 +1,148 @@
+"""Rewrites the arguments of `pdctl serve`, and its config file, as flags of our own."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from typer.core import TyperCommand
+
+from pdcluster.errors import UserError
+from pdctl.compat.table import FOREIGN, SYNONYMS, VALUES
+from pdctl.table import printable
+
+Flags = dict[str, Any]  # by name without dashes; a switch is a bool, and a value is text or a file's list or mapping
+
+_GRAPHS = "graph-optimization-config"
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_SCALES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--help" not in args:
+            options = [each for each in self.params if each.opts[0].startswith("--")]
+            args = translate(args, {each.opts[0][2:]: bool(each.secondary_opts) for each in options})
+        return super().parse_args(ctx, args)
+
+
+def warn(message: str) -> None:
+    print(printable(f"warning: {message}"), file=sys.stderr)
+
+
+def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:
+    """`ours` says of each of our own flags whether it is a switch."""
+    known = {**{name: each.is_switch for name, each in FOREIGN.items()}, _GRAPHS: False, "use-cudagraph": True, **ours}
+    flags = _with_graphs(dict(_from_command_line(arguments, known)))
+    if path := flags.pop("config", None):
+        flags = _with_graphs(dict(_from_file(path, known))) | flags
+    if flags.get("tokenizer") == flags.get("model"):
+        flags.pop("tokenizer", None)
+    if flags.get("splitwise-role") in ("prefill", "decode"):  # as for `pdctl node`
+        flags = {f"node-{name}" if name in ("host", "port") else name: value for name, value in flags.items()}
+    translated = []
+    for name, value in flags.items():
+        if name not in ours:
+            _judge(name, value)
+        elif isinstance(value, bool):
+            translated.append(f"--{name}" if value else f"--no-{name}")
+        elif (text := _our_value(name, value)) is not None:
+            translated.append(f"--{name}={text}")
+    return translated
+
+
+def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
+    rest, name, has_model = arguments[::-1], "", False
+    while rest:
+        word = rest.pop()
+        if not word.startswith("-"):
+            if has_model:  # The word is not shown, since it may be a second --api-key.
+                raise UserError(f"there is a word too many after --{name}, which takes one value at most")
+            name, has_model = "model", True
+            yield name, word
+            continue
+        spelled, equals, value = re.sub(r"^-O=?(?=\d)", "--optimization-level=", word).partition("=")
+        spelled, dot, member = spelled.partition(".")  # vLLM's way to give one member of a JSON value
+        name, negated = _resolve(spelled, known, "`pdctl serve`")
+        if known[name]:
+            yield name, (_truth(name, value) if equals else True) != negated
+            continue
+        if not equals:
+            if not rest or rest[-1].startswith("--"):
+                raise UserError(f"--{name} needs a value")
+            value = rest.pop()
+        if name == "model" and has_model:
+            raise UserError("the model is given twice, or a flag before --model has a value too many")
+        has_model |= name == "model"
+        yield name, {member: value} if dot else value
+
+
+def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
+    from pdcluster.yaml_file import read_yaml
+
+    content, seen = read_yaml(path) or {}, set()
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must have a line for each flag, such as 'max-model-len: 8192'")
+    for spelled, value in content.items():
+        name, negated = _resolve(str(spelled), known, path)
+        if name in seen or name == "config":
+            raise UserError(f"{path} gives --{name} a second time")
+        seen.add(name)
+        if value is not None:
+            yield name, _truth(name, value) != negated if known[name] else value
+
+
+def _resolve(spelled: str, known: Mapping[str, bool], source: str) -> tuple[str, bool]:
+    """Returns the flag's name, and whether this is its --no- form."""
+    name = spelled.lstrip("-").replace("_", "-")
+    name = SYNONYMS.get(name, name)
+    if name in known:
+        return name, False
+    if known.get(name.removeprefix("no-")):
+        return name.removeprefix("no-"), True
+    from difflib import get_close_matches
+
+    hint = "".join(f"; did you mean --{close}?" for close in get_close_matches(name, known, 1, 0.85))
+    raise UserError(printable(f"{source}: {spelled} is not a flag that pdserve knows{hint}"))
+
+
+def _truth(name: str, value: object) -> bool:
+    if (truth := _TRUTHS.get(str(value).lower())) is None:
+        raise UserError(f"{name} must be true or false, not {value!r}")
+    return truth
+
+
+def _with_graphs(flags: Flags) -> Flags:
+    """FastDeploy has two ways to say the opposite of --enforce-eager."""
+    config = flags.pop(_GRAPHS, {})
+    try:
+        config = json.loads(config) if isinstance(config, str) else config
+    except ValueError as error:
+        raise UserError(f"--{_GRAPHS} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise UserError(f'--{_GRAPHS} must be an object, such as {{"use_cudagraph": true}}')
+    use_graphs = config.pop("use_cudagraph", flags.pop("use-cudagraph", None))
+    if config:
+        warn(f"--{_GRAPHS}: ignoring {', '.join(map(str, config))}: the backend chooses its kernels and graphs")
+    return flags if use_graphs is None else {"enforce-eager": not _truth("use_cudagraph", use_graphs)} | flags
+
+
+def _judge(name: str, value: object) -> None:
+    foreign = FOREIGN[name]
+    if str(value).lower() in foreign.met:
+        return
+    if foreign.refused:
+        raise UserError(f"--{name} is not supported: {foreign.reason}")
+    warn(f"ignoring --{'no-' if value is False else ''}{name}: {foreign.reason}")
+
+
+def _our_value(name: str, value: object) -> str | None:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, str):
+        raise UserError(f"--{name} takes one plain value")
+    if name in ("max-model-len", "max-num-batched-tokens") and re.fullmatch(r"\d+(\.\d+)?[kKmM]", value):
+        return str(int(Decimal(value[:-1]) * _SCALES[value[-1]]))
+    return VALUES.get(name, {}).get(value, value)
