@@ -1,6 +1,6 @@
-"""Where weights come from: a Hugging Face safetensors checkpoint, sharded or not, or a seed."""
+"""Where weights come from, and the usual such place: a safetensors checkpoint, in one file or several."""
 
-import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
-from pdengine.model.decoder import Linear, Tensor
+from pdengine.model.decoder import Tensor
+
+Part = tuple[slice, ...]  # of a tensor's leading axes
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -20,26 +22,27 @@ class Tensors(Protocol):
 
     framework: str  # as safetensors names it
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        """Brings a loaded tensor to the backend's device and dtype."""
+    def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
+        """A contiguous copy on the backend's device, in its dtype or, if `wide`, in FP32."""
 
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor: ...
-
-    def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
-        """One layer whose output is those of the [out, in] `weights` side by side."""
 
 
 class Source(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    def read(self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False) -> Tensor:
+        """`shape` is that of the whole tensor, of which only `part` is read."""
 
-    def finish(self) -> str:
-        """Checks that nothing was left unread, and returns what identifies these weights."""
+    def skip(self, names: Iterable[str]) -> None:
+        """Leaves these to other ranks."""
+
+    def finish(self, unused_prefixes: tuple[str, ...]) -> str:
+        """Checks that nothing else was left unread, and returns what identifies these weights."""
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, tensors: Tensors) -> None:
+    def __init__(self, files: ModelFiles, tensors: Tensors, *, identify: bool) -> None:
         self._tensors = tensors
         self._file_of: dict[str, Any] = {}
         paths = _shards(files)
@@ -49,48 +52,41 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise UserError(f"cannot read {path}: {error}") from error
             self._file_of |= dict.fromkeys(shard.keys(), shard)
+        self._unread = set(self._file_of)
         # Every byte is hashed, beside the load, since a fine-tune may differ from its base in a single tensor.
         hashers = ThreadPoolExecutor(4)
-        self._hashes = hashers.map(_hash_file, paths)
+        self._hashes = hashers.map(_hash_file, paths) if identify else None
         hashers.shutdown(wait=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        shard = self._file_of.pop(name, None)
-        if shard is None:
+    def read(self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False) -> Tensor:
+        if name not in self._file_of:
             raise UserError(f"the checkpoint has no tensor {name}")
-        stored = shard.get_slice(name)
+        self._unread.discard(name)
+        stored = self._file_of[name].get_slice(name)
         if stored.get_dtype() not in _FLOAT_TYPES:
             raise UserError(f"the checkpoint's {name} is of type {stored.get_dtype()}, which is not supported")
         if tuple(stored.get_shape()) != shape:
             raise UserError(
                 f"the checkpoint's {name} has shape {stored.get_shape()}; config.json implies {list(shape)}"
             )
-        return self._tensors.adopt(shard.get_tensor(name))
+        return self._tensors.adopt(stored[part or slice(None)], wide=wide)
 
-    def finish(self) -> str:
+    def skip(self, names: Iterable[str]) -> None:
+        self._unread.difference_update(names)
+
+    def finish(self, unused_prefixes: tuple[str, ...]) -> str:
         # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
-        if unread := sorted(name for name in self._file_of if not name.endswith("rotary_emb.inv_freq")):
-            raise UserError(f"the checkpoint has {len(unread)} tensors that config.json does not call for: {unread[0]}")
-        return xxhash.xxh3_128_hexdigest(b"".join(self._hashes))
-
-
-class DummyWeights:
-    def __init__(self, seed: int, tensors: Tensors) -> None:
-        self._seed = seed
-        self._tensors = tensors
-
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
-        return self._tensors.normal(shape, mean, 0.02, zlib.crc32(name.encode(), self._seed))
-
-    def finish(self) -> str:
-        return f"dummy-{self._tensors.framework}-{self._seed}"
+        unread = [
+            n for n in self._unread if not n.startswith(unused_prefixes) and not n.endswith("rotary_emb.inv_freq")
+        ]
+        if unread:
+            raise UserError(
+                f"the checkpoint has {len(unread)} tensors that config.json does not call for: {min(unread)}"
+            )
+        return xxhash.xxh3_128_hexdigest(b"".join(self._hashes)) if self._hashes else ""
 
 
 def _shards(files: ModelFiles) -> list[Path]:

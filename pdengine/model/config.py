@@ -1,24 +1,27 @@
 """Reads a checkpoint's config.json into the decoder's shapes and switches. What we can't run exactly is refused."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
-
 from pdcluster.errors import UserError
-from pdengine.model.families import FAMILIES
+from pdengine.model.families import FAMILIES, Family
+from pdengine.model.mixture import Mixture
+from pdengine.model.options import Options
 from pdengine.model.rope import Rope, read_rope
+from pdengine.model.shard import Shard
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The fields describe the whole model. `num_heads`, `num_kv_heads` and `block_shape` are those of `shard`."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     num_layers: int
-    num_heads: int
-    num_kv_heads: int
+    total_heads: int
+    total_kv_heads: int
     head_dim: int
     norm_eps: float
     rope: Rope
@@ -28,12 +31,35 @@ class ModelConfig:
     out_bias: bool
     mlp_bias: bool
     tied_head: bool
-    max_positions: int
-    dtype: str  # the 16-bit type that suits the checkpoint
+    mixture: Mixture | None
+    # The digest is made from the repr, and these are no part of it.
+    max_positions: int = field(repr=False)
+    dtype: str = field(repr=False)  # the 16-bit type that suits the checkpoint
+    unused_prefixes: tuple[str, ...] = field(repr=False)  # of tensors that a checkpoint may have and we don't run
+    shard: Shard = field(default=Shard(), repr=False)
 
     def digest(self) -> str:
         """Covers all that shapes the result, given the weights."""
-        return hashlib.sha256(repr(replace(self, max_positions=0, dtype="")).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+
+    def sharded(self, shard: Shard) -> "ModelConfig":
+        if shard.expert_parallel and not self.mixture:
+            raise UserError("--enable-expert-parallel needs a mixture of experts, and this model is dense")
+        if obstacle := self._undivided(shard):
+            sizes = [n for n in range(1, self.total_heads + 1) if not self._undivided(replace(shard, size=n))]
+            raise UserError(
+                f"--tensor-parallel-size {shard.size} does not divide this model's {obstacle}; "
+                f"these sizes work: {', '.join(map(str, sizes))}"
+            )
+        return replace(self, shard=shard)
+
+    @property
+    def num_heads(self) -> int:
+        return self.total_heads // self.shard.size
+
+    @property
+    def num_kv_heads(self) -> int:
+        return max(1, self.total_kv_heads // self.shard.size)
 
     def block_shape(self, block_size: int) -> tuple[int, ...]:
         """[kv_head, layer, k|v, token, dim]: a block is one run of bytes, and so is any range of its heads."""
@@ -42,8 +68,27 @@ class ModelConfig:
     @property
     def attention_share(self) -> float:
         """The arithmetic of attending to one earlier token, as a share of one token's matrix products."""
-        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        return 2 * q / (self.hidden_size * (2 * q + 2 * kv + 3 * self.intermediate_size))
+        q, kv = self.total_heads * self.head_dim, self.total_kv_heads * self.head_dim
+        mlp = 3.0 * self.intermediate_size
+        if mixture := self.mixture:  # Only the router and the experts that a token takes count.
+            sparse = mixture.num_experts + 3 * mixture.width * (mixture.top_k + mixture.num_shared)
+            mlp += (sparse - mlp) * len(mixture.layers) / self.num_layers
+        return 2 * q / (self.hidden_size * (2 * q + 2 * kv + mlp))
+
+    def _undivided(self, shard: Shard) -> str | None:
+        """Names what cannot be cut into `shard.size` equal parts, if there is such a thing."""
+        counts, mixture = {"{} attention heads": self.total_heads}, self.mixture
+        if shard.size % self.total_kv_heads:  # Otherwise each is replicated.
+            counts["{} KV heads"] = self.total_kv_heads
+        if not mixture or len(mixture.layers) < self.num_layers:
+            counts["MLP width of {}"] = self.intermediate_size
+        if mixture:
+            if shard.expert_parallel:
+                counts["{} experts"] = mixture.num_experts
+            else:
+                counts["expert width of {}"] = mixture.width
+            counts["shared experts' width of {}"] = mixture.num_shared * mixture.width
+        return next((what.format(count) for what, count in counts.items() if count % shard.size), None)
 
 
 # Options that change the result, with the values under which they don't.
@@ -52,7 +97,6 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "compression_config": (),
     "use_sliding_window": (False,),
-    "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
     "dual_chunk_attention_config": (),
@@ -61,55 +105,53 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 
 
 def read_config(raw: dict[str, Any]) -> ModelConfig:
+    family = _find_family(raw)
+    raw = {**family.defaults, **raw}
+    options = Options(raw)
+    options.require(_MUST_BE)
+    if other_layers := set(options.read("layer_types", list[str], [])) - {"full_attention"}:
+        raise UserError(f"config.json has layer_types {sorted(other_layers)}, which are not supported")
+
+    hidden_size, num_heads = options.count("hidden_size"), options.count("num_attention_heads")
+    num_layers, max_positions = options.count("num_hidden_layers"), options.count("max_position_embeddings")
+    rope = read_rope(raw, max_positions)
+    # Elsewhere transformers disregards the key or fails on it, so what its author meant is unknown.
+    if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in family.defaults:
+        raise UserError(f"config.json sets partial_rotary_factor, which is not supported for {raw['model_type']}")
+    drafts = range(num_layers, num_layers + max(1, options.index("num_nextn_predict_layers", 1)))
+    config = ModelConfig(
+        vocab_size=options.count("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=options.count("intermediate_size"),
+        num_layers=num_layers,
+        total_heads=num_heads,
+        total_kv_heads=options.count("num_key_value_heads", num_heads),
+        head_dim=options.count("head_dim", hidden_size // num_heads),
+        norm_eps=options.amount("rms_norm_eps"),
+        rope=rope,
+        rope_interleaved=family.rope_interleaved,
+        qk_norm=options.switch(family.qk_norm),
+        qkv_bias=options.switch(family.qkv_bias),
+        out_bias=options.switch(family.out_bias),
+        mlp_bias=options.switch(family.mlp_bias),
+        tied_head=options.switch("tie_word_embeddings"),
+        mixture=family.read_mixture(options, num_layers) if family.read_mixture else None,
+        max_positions=rope.reach(max_positions),
+        dtype="float16" if (raw.get("dtype") or raw.get("torch_dtype")) == "float16" else "bfloat16",
+        unused_prefixes=tuple(map(family.draft_prefix.format, drafts)) if family.draft_prefix else (),
+    )
+    if config.total_heads % config.total_kv_heads or config.head_dim % 2:
+        raise UserError("config.json needs an even head_dim, and num_key_value_heads that divides num_attention_heads")
+    if (rotated := rope.rotated(config.head_dim)) % 2 or not rotated:
+        raise UserError(f"config.json's partial_rotary_factor must leave a head whole pairs to rotate, not {rotated}")
+    return config
+
+
+def _find_family(raw: dict[str, Any]) -> Family:
     family = FAMILIES.get(str(raw.get("model_type")))
-    architectures = raw.get("architectures") or []
+    architectures = Options(raw).read("architectures", list[str], [])
     if family is None or any(name not in family.architectures for name in architectures):
         supported = ", ".join(known.architectures[0] for known in FAMILIES.values())
         found = f"{architectures or ''} (model_type {raw.get('model_type')!r})".strip()
         raise UserError(f"the architecture {found} is not supported; these are: {supported}")
-    for option, allowed in _MUST_BE.items():
-        if raw.get(option) is not None and raw[option] not in allowed:
-            raise UserError(f"config.json sets {option} to {str(raw[option])[:80]}, which is not supported")
-    if other_layers := set(raw.get("layer_types") or ()) - {"full_attention"}:
-        raise UserError(f"config.json has layer_types {sorted(other_layers)}, which are not supported")
-
-    raw = {**family.defaults, **raw}
-
-    def read(name: str, kind: type, default: Any = None) -> Any:
-        value = default if raw.get(name) is None else raw[name]
-        try:
-            value = msgspec.convert(value, kind)
-        except msgspec.ValidationError as error:
-            raise UserError(f"config.json has no valid {name}: {error}") from error
-        if kind is not bool and value <= 0:
-            raise UserError(f"config.json has no valid {name}: it must be above 0, not {value}")
-        return value
-
-    def switch(source: str | bool) -> bool:
-        return source if isinstance(source, bool) else bool(read(source, bool, False))
-
-    hidden_size, num_heads = read("hidden_size", int), read("num_attention_heads", int)
-    max_positions = read("max_position_embeddings", int)
-    rope = read_rope(raw, max_positions)
-    config = ModelConfig(
-        vocab_size=read("vocab_size", int),
-        hidden_size=hidden_size,
-        intermediate_size=read("intermediate_size", int),
-        num_layers=read("num_hidden_layers", int),
-        num_heads=num_heads,
-        num_kv_heads=read("num_key_value_heads", int, num_heads),
-        head_dim=read("head_dim", int, hidden_size // num_heads),
-        norm_eps=read("rms_norm_eps", float),
-        rope=rope,
-        rope_interleaved=family.rope_interleaved,
-        qk_norm=family.qk_norm,
-        qkv_bias=switch(family.qkv_bias),
-        out_bias=switch(family.out_bias),
-        mlp_bias=switch(family.mlp_bias),
-        tied_head=switch("tie_word_embeddings"),
-        max_positions=rope.reach(max_positions),
-        dtype="float16" if (raw.get("dtype") or raw.get("torch_dtype")) == "float16" else "bfloat16",
-    )
-    if config.num_heads % config.num_kv_heads or config.head_dim % 2:
-        raise UserError("config.json needs an even head_dim, and num_key_value_heads that divides num_attention_heads")
-    return config
+    return family

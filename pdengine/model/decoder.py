@@ -1,11 +1,30 @@
 """The decoder, written once against the few operations that a backend provides."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-# A backend's own tensor, and its own form of a linear layer.
+from pdengine.model.shard import Group
+
+# A backend's own tensor, and its own forms of a linear layer, a router, its choices and a layer's experts.
 Tensor = Any
 Linear = Any
+Router = Any
+Routes = Any
+Experts = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True, slots=True)
+class Sparse:
+    router: Router
+    experts: Experts
+    shared: Mlp | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +35,7 @@ class Layer:
     k_norm: Tensor | None
     out: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Sparse
 
 
 class Ops(Protocol):
@@ -39,6 +57,12 @@ class Ops(Protocol):
 
     def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
+    def route(self, x: Tensor, router: Router) -> Routes:
+        """Chooses each token's experts and their weights."""
+
+    def mix(self, x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+        """-> the weighted sum of what each token's experts on this rank make of it, plus `shared`"""
+
     def sampled_rows(self, x: Tensor) -> Tensor:
         """[token, width] -> [sample, width]"""
 
@@ -49,9 +73,11 @@ class Decoder:
     layers: list[Layer]
     final_norm: Tensor
     head: Linear
+    group: Group[Tensor] | None = None  # None if this is the whole model
+    split_head: bool = False  # whether `head` has only this rank's part of the vocabulary
 
     def forward(self, ops: Ops, *, sample: bool) -> Tensor | None:
-        """Fills in the step's KV. If `sample`, returns what `head` turns into logits: [sample, hidden]."""
+        """Fills in the step's KV. If `sample`, returns what `logits` takes: [sample, hidden]."""
         x, residual = ops.embed(self.embedding), None
         for index, layer in enumerate(self.layers):
             last = index == len(self.layers) - 1
@@ -62,6 +88,21 @@ class Decoder:
             x = ops.attend(q, index)
             if last:  # All KV is written, so only the rows that are sampled matter from here on.
                 x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
-            x, residual = ops.add_norm(ops.linear(x, layer.out), residual, layer.mlp_norm)
-            x = ops.linear(ops.silu_mul(ops.linear(x, layer.gate_up)), layer.down)
+            x, residual = ops.add_norm(self._sum(ops.linear(x, layer.out)), residual, layer.mlp_norm)
+            x = self._sum(_feed_forward(ops, x, layer.mlp))
         return ops.add_norm(x, residual, self.final_norm)[0]
+
+    def logits(self, hidden: Tensor, linear: Callable[[Tensor, Linear], Tensor]) -> Tensor:
+        """[sample, hidden] -> [sample, vocabulary], on every rank."""
+        logits = linear(hidden, self.head)
+        return self.group.all_gather(logits) if self.group and self.split_head else logits
+
+    def _sum(self, x: Tensor) -> Tensor:
+        return self.group.all_reduce(x) if self.group else x
+
+
+def _feed_forward(ops: Ops, x: Tensor, mlp: Mlp | Sparse) -> Tensor:
+    if isinstance(mlp, Mlp):
+        return ops.linear(ops.silu_mul(ops.linear(x, mlp.gate_up)), mlp.down)
+    shared = _feed_forward(ops, x, mlp.shared) if mlp.shared else None
+    return ops.mix(x, ops.route(x, mlp.router), mlp.experts, shared)

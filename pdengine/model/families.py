@@ -1,22 +1,35 @@
 """The model families. Each is a few switches on the one decoder, and the defaults that its config may leave out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from pdengine.model.mixture import Mixture, read_ernie, read_glm, read_qwen3
+from pdengine.model.options import Options
 
 
 @dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]
     defaults: dict[str, Any]
-    # Each bias is fixed, or follows the config key named here.
+    # Each of these is fixed, or follows the config key named here.
     qkv_bias: str | bool = False
     out_bias: str | bool = False
     mlp_bias: str | bool = False
-    qk_norm: bool = False
+    qk_norm: str | bool = False
     rope_interleaved: bool = False
+    read_mixture: Callable[[Options, int], Mixture] | None = None
+    # How the names of multi-token prediction's tensors begin, which are not run. {} counts on from the last layer.
+    draft_prefix: str | None = None
 
 
 _QWEN_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768, "num_key_value_heads": 32}
+_ERNIE_DEFAULTS = {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
 
 FAMILIES = {
     "llama": Family(
@@ -34,19 +47,41 @@ FAMILIES = {
         out_bias="attention_bias",
         qk_norm=True,
     ),
+    "qwen3_moe": Family(
+        ("Qwen3MoeForCausalLM",),
+        {**_QWEN_DEFAULTS, "num_key_value_heads": 4},
+        qkv_bias="attention_bias",
+        out_bias="attention_bias",
+        qk_norm=True,
+        read_mixture=read_qwen3,
+    ),
     "ernie4_5": Family(
         ("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM"),
-        {
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 5e5,
-            "max_position_embeddings": 131072,
-            "num_key_value_heads": 2,
-            "head_dim": 128,
-            "tie_word_embeddings": True,
-        },
+        {**_ERNIE_DEFAULTS, "num_key_value_heads": 2, "head_dim": 128},
         qkv_bias="use_bias",
         out_bias="use_bias",
         mlp_bias="use_bias",
         rope_interleaved=True,
+    ),
+    "ernie4_5_moe": Family(
+        ("Ernie4_5_MoeForCausalLM",),
+        {**_ERNIE_DEFAULTS, "num_key_value_heads": 4},
+        rope_interleaved=True,
+        read_mixture=read_ernie,
+        draft_prefix="model.mtp_",
+    ),
+    "glm4_moe": Family(
+        ("Glm4MoeForCausalLM",),
+        {
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e4,
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 8,
+            "partial_rotary_factor": 0.5,
+        },
+        qkv_bias="attention_bias",
+        qk_norm="use_qk_norm",
+        read_mixture=read_glm,
+        draft_prefix="model.layers.{}.",
     ),
 }

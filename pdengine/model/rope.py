@@ -13,18 +13,33 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 Floats = NDArray[np.floating[Any]]
 
 
-class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     rope_theta: Positive
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
 
     def reach(self, max_positions: int) -> int:
         return max_positions
 
+    def rotated(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
+
+    def order(self, head_dim: int, *, interleaved: bool) -> list[int]:
+        """A head's dimensions, in the order that makes a pair of each in the first half and that in the second."""
+        turning, still = range(self.rotated(head_dim)), range(self.rotated(head_dim), head_dim)
+        half = len(turning) // 2
+        low, high = (turning[::2], turning[1::2]) if interleaved else (turning[:half], turning[half:])
+        return [*low, *still[::2], *high, *still[1::2]]
+
     def table(self, head_dim: int, num_positions: int) -> NDArray[np.float32]:
-        """[position, cos|sin, head_dim / 2]"""
-        frequencies = self._stretch(self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim))
+        """[position, cos|sin, head_dim / 2]. Pairs that do not rotate come last, and turn by an angle of 0."""
+        rotated = self.rotated(head_dim)
+        frequencies = self._stretch(self.rope_theta ** (-np.arange(0, rotated, 2) / rotated))
         # Angles are rounded to FP32 because that is what the models were trained with.
         angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies.astype(np.float32))
-        return np.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._gain(), np.float32)
+        table = np.zeros((num_positions, 2, head_dim // 2), np.float32)
+        table[:, 0] = 1
+        table[:, :, : rotated // 2] = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._gain()
+        return table
 
     def _stretch(self, frequencies: Floats) -> Floats:
         return frequencies
@@ -91,12 +106,11 @@ def read_rope(raw: dict[str, Any], max_positions: int) -> Rope:
     given = raw.get(key) or {}
     if not isinstance(given, dict):
         raise UserError(f"config.json has no valid {key}: it must be an object")
-    parameters = {"rope_theta": raw["rope_theta"]} | {name: value for name, value in given.items() if value is not None}
+    parameters = {"rope_theta": raw["rope_theta"], "partial_rotary_factor": raw.get("partial_rotary_factor") or 1}
+    parameters |= {name: value for name, value in given.items() if value is not None}
     name = str(parameters.pop("rope_type", parameters.pop("type", "default")))
     if name not in _SCHEMES:
         raise UserError(f"config.json asks for {name!r} RoPE scaling, which is not supported; llama3 and yarn are")
-    if parameters.get("partial_rotary_factor") == 1:
-        del parameters["partial_rotary_factor"]
     if name != "default":
         original = "original_max_position_embeddings"
         parameters[original] = raw.get(original) or parameters.get(original, max_positions)

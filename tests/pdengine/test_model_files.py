@@ -14,7 +14,7 @@ from tests.support.backends import open_backend
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "mixtral"}, "mixtral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

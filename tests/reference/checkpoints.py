@@ -26,6 +26,8 @@ _SHAPE = {
 }
 _LLAMA = {**_SHAPE, "model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 _SHORT_CONTEXT = {"factor": 8.0, "original_max_position_embeddings": 64}
+_FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+_SPARSE = {**_SHAPE, **_FOUR_HEADS, "num_hidden_layers": 3, "moe_intermediate_size": 48}
 
 TINY = {
     "llama": {**_LLAMA, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
@@ -72,6 +74,43 @@ TINY = {
         "architectures": ["Ernie4_5ForCausalLM"],
         "head_dim": 128,
         "use_bias": True,
+    },
+    # These four can be cut into 2 and 4 ranks, which then replicate their KV heads.
+    "llama-biased": {**_LLAMA, **_FOUR_HEADS, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        **_SPARSE,
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "ernie4_5_moe": {
+        **_SPARSE,
+        "model_type": "ernie4_5_moe",
+        "architectures": ["Ernie4_5_MoeForCausalLM"],
+        "moe_num_experts": 8,
+        "moe_k": 3,
+        "moe_num_shared_experts": 2,
+        "moe_layer_start_index": 1,
+        "num_nextn_predict_layers": 1,
+    },
+    "glm4_moe": {
+        **_SPARSE,
+        "model_type": "glm4_moe",
+        "architectures": ["Glm4MoeForCausalLM"],
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 1,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 1,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "num_nextn_predict_layers": 1,
     },
 }
 
@@ -145,8 +184,10 @@ def save_bfloat16(path, tensors):
 def _draw(key, shape, seed):
     # RandomState's stream is frozen, so the weights stay those that the reference was made with.
     values = np.random.RandomState(zlib.crc32(key.encode(), seed)).standard_normal(shape)
-    if key.endswith("norm.weight"):
+    if key.endswith(("norm.weight", "norm.0.weight")):
         values = 1 + 0.2 * values
+    elif key.endswith("correction_bias"):  # Enough to change some choices, and not to make them all.
+        values *= 0.05
     elif key.endswith(".bias") or "embed" in key:
         values *= 0.2
     else:  # Strong enough that the output depends on every block of the context.
@@ -155,26 +196,50 @@ def _draw(key, shape, seed):
 
 
 def _shapes(config):
-    hidden, mlp, kind = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    hidden, kind, layers = config["hidden_size"], config["model_type"], config["num_hidden_layers"]
     dim = config.get("head_dim", hidden // config["num_attention_heads"])
     q, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
-    if not config.get("tie_word_embeddings", kind == "ernie4_5"):
+    if not config.get("tie_word_embeddings", kind.startswith("ernie")):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    linears = {
-        **{f"self_attn.{name}_proj": (size, hidden) for name, size in (("q", q), ("k", kv), ("v", kv))},
-        "self_attn.o_proj": (hidden, q),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
-    }
+    attention = {f"self_attn.{name}_proj": (size, hidden) for name, size in (("q", q), ("k", kv), ("v", kv))}
     all_biased = config.get("use_bias") or config.get("mlp_bias")
-    biased = list(linears)[: len(linears) if all_biased else 3 if kind == "qwen2" else 0]
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if kind == "qwen3":
+    if kind.startswith("qwen3") or config.get("use_qk_norm"):
         norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
-    for layer in range(config["num_hidden_layers"]):
+    for layer in range(layers):
+        dense = "moe" not in kind or layer in config.get("mlp_only_layers", [0])
+        mlp = _mlp_shapes("mlp", hidden, config["intermediate_size"]) if dense else _mixture_shapes(config)
+        linears = attention | {"self_attn.o_proj": (hidden, q)} | mlp
+        biased = linears if all_biased else attention if kind in ("qwen2", "glm4_moe") else ()
         shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in linears.items()}
         shapes |= {f"model.layers.{layer}.{name}.bias": linears[name][:1] for name in biased}
         shapes |= {f"model.layers.{layer}.{name}.weight": (size,) for name, size in norms.items()}
+        if not dense and kind == "ernie4_5_moe":
+            shapes[f"model.layers.{layer}.mlp.moe_statics.e_score_correction_bias"] = (1, config["moe_num_experts"])
+        if not dense and kind == "glm4_moe":
+            shapes[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
+    if config.get("num_nextn_predict_layers"):  # One tensor stands for the layer of multi-token prediction.
+        shapes[f"model.layers.{layers}.enorm.weight" if kind == "glm4_moe" else "model.mtp_emb_norm.0.weight"] = (
+            hidden,
+        )
+    return shapes
+
+
+def _mlp_shapes(name, hidden, width):
+    return {
+        f"{name}.gate_proj": (width, hidden),
+        f"{name}.up_proj": (width, hidden),
+        f"{name}.down_proj": (hidden, width),
+    }
+
+
+def _mixture_shapes(config):
+    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
+    count = config.get("num_experts") or config.get("moe_num_experts") or config["n_routed_experts"]
+    shapes = {"mlp.gate": (count, hidden)}
+    for expert in range(count):
+        shapes |= _mlp_shapes(f"mlp.experts.{expert}", hidden, width)
+    if shared := config.get("moe_num_shared_experts") or config.get("n_shared_experts"):
+        shapes |= _mlp_shapes("mlp.shared_experts", hidden, shared * width)
     return shapes

@@ -18,7 +18,9 @@ HERE = Path(__file__).parent
 
 def load(folder, dtype):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    # transformers knows GLM's layer for multi-token prediction only by the numbers that it has in published models.
+    draft = f"model.layers.{model.config.num_hidden_layers}."
+    assert not report["missing_keys"] and all(key.startswith(draft) for key in report["unexpected_keys"]), report
     return model
 
 

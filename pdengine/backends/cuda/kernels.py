@@ -53,10 +53,10 @@ def _matrix_vector(
     tl.store(out + rows, tl.sum(total, 1), rows < OUT)
 
 
-def matrix_vector(x: Tensor, weight: Tensor) -> Tensor:
+def matrix_vector(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """[1, in] times [out, in]. For a single row this reads the weights faster than cuBLAS does."""
     outputs, inputs = weight.shape
-    out, block = x.new_empty(1, outputs), min(2048, triton.next_power_of_2(inputs))
+    out, block = x.new_empty(1, outputs, dtype=dtype), min(2048, triton.next_power_of_2(inputs))
     _matrix_vector[(-(-outputs // 2),)](x, weight, out, outputs, inputs, block, num_warps=max(1, block // 256))
     return out
 

@@ -4,20 +4,23 @@ from dataclasses import dataclass
 
 import torch
 
-from pdengine.backends.cuda import kernels
+from pdengine.backends.cuda import experts, kernels, routing
 from pdengine.backends.cuda.attention import Attention
 from pdengine.backends.cuda.inputs import Inputs
 from pdengine.model.decoder import Layer, Linear, Tensor
+from pdengine.model.mixture import Mixture
 
 
 class TorchTensors:
     framework = "pt"
+    make_experts = staticmethod(experts.make_experts)
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        return tensor.to("cuda", self._dtype)
+    def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
+        dtype = torch.float32 if wide else self._dtype
+        return tensor.to("cuda", dtype, copy=True, memory_format=torch.contiguous_format)
 
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
         generator = torch.Generator("cuda").manual_seed(seed)
@@ -25,6 +28,9 @@ class TorchTensors:
 
     def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
         return weights[0] if len(weights) == 1 else torch.cat(weights), torch.cat(biases) if biases else None
+
+    def make_router(self, weight: Tensor, bias: Tensor | None, mixture: Mixture, held: range) -> routing.Router:
+        return routing.make_router(weight, bias, mixture, held, self._dtype)
 
 
 def apply_linear(x: Tensor, linear: Linear) -> Tensor:
@@ -47,6 +53,7 @@ class CudaOps:
 
     linear = staticmethod(apply_linear)
     silu_mul = staticmethod(kernels.silu_mul)
+    mix = staticmethod(experts.mix)
 
     def embed(self, table: Tensor) -> Tensor:
         tokens, feeds = (self.inputs.device[name][: self.num_tokens] for name in ("tokens", "feeds"))
@@ -62,6 +69,10 @@ class CudaOps:
 
     def attend(self, q: Tensor, index: int) -> Tensor:
         return self.attention.run(q, self.kv[index])
+
+    def route(self, x: Tensor, router: routing.Router) -> routing.Routes:
+        # Only a graph's steps have padding, and there every row is sampled, so the slots always line up with `x`.
+        return routing.route(x, router, self.inputs.device["slots"])
 
     def sampled_rows(self, x: Tensor) -> Tensor:
         if self.num_samples == self.num_tokens:

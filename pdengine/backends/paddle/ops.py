@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from pdengine.backends.paddle import experts
 from pdengine.backends.paddle.attention import PagedAttention
 from pdengine.backends.paddle.library import paddle
 from pdengine.model.config import ModelConfig
@@ -12,16 +13,19 @@ from pdengine.step import Step, sampled_rows
 
 class PaddleTensors:
     framework = "paddle"
+    make_router = experts.Router
+    make_experts = staticmethod(experts.make_experts)
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        return tensor.to(paddle.get_device()).astype(self._dtype)
+    def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
+        tensor, dtype = tensor.contiguous().to(paddle.get_device()), "float32" if wide else self._dtype
+        return tensor.clone() if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
 
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
         values = np.random.default_rng(seed).standard_normal(shape, np.float32) * std + mean
-        return self.adopt(paddle.to_tensor(values))
+        return paddle.to_tensor(values)
 
     def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
         return weights[0] if len(weights) == 1 else paddle.concat(weights), paddle.concat(biases) if biases else None
@@ -35,6 +39,8 @@ def apply_linear(x: Tensor, linear: Linear) -> Tensor:
 
 class PaddleOps:
     linear = staticmethod(apply_linear)
+    route = staticmethod(experts.route)
+    mix = staticmethod(experts.mix)
 
     def __init__(
         self, step: Step, config: ModelConfig, rope: NDArray[np.float32], rows: Tensor, block_size: int

@@ -1,0 +1,236 @@
+"""The experts' products. A grid depends only on the number of tokens, so the host never learns the routes."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+from pdengine.backends.cuda.routing import Routes
+from pdengine.model.decoder import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    gate_up: Tensor  # [expert, gate|up * width, hidden]
+    down: Tensor  # [expert, hidden, width]
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    pairs: int
+    outputs: int  # with those of gate and up counted apart
+    inputs: int
+    warps: int
+    stages: int
+
+
+# For gate|up and for down, by the most pairs that an expert gets on average. Measured on an H100.
+_TILINGS = {
+    12: (Tiling(16, 128, 128, 4, 3), Tiling(16, 64, 128, 4, 3)),
+    96: (Tiling(64, 128, 64, 4, 4), Tiling(64, 128, 64, 4, 3)),
+    float("inf"): (Tiling(128, 256, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
+}
+_UP = (2, 2048, 8)
+_DOWN = (2, 256, 4)
+
+
+def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
+    gate_up = torch.cat([half for halves in zip(gates, ups, strict=True) for half in halves])
+    experts = Experts(gate_up.unflatten(0, (len(gates), -1)), torch.stack(downs))
+    # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
+    counts = gate_up.new_zeros(len(gates), dtype=torch.int32)
+    nowhere = Routes(counts[:1, None], gate_up.new_zeros(1, 1, dtype=torch.float32), counts, counts[:, None])
+    for tilings in _TILINGS.values():
+        _products_by_expert(gate_up[:1], nowhere, experts, tilings)
+    return experts
+
+
+def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+    if routes.counts is None:
+        return _mix_by_token(x, routes, experts, shared)
+    (tokens, top_k), hidden = routes.experts.shape, x.shape[1]
+    tilings = next(tilings for most, tilings in _TILINGS.items() if tokens * top_k <= most * len(experts.down))
+    products, out, block = _products_by_expert(x, routes, experts, tilings), torch.empty_like(x), 512
+    _sum_choices[(tokens, -(-hidden // block))](
+        products, routes.experts, shared, out, hidden, top_k, block, num_warps=2
+    )
+    return out
+
+
+def _products_by_expert(x: Tensor, routes: Routes, experts: Experts, tilings: tuple[Tiling, Tiling]) -> Tensor:
+    """-> [pair, hidden], weighted. The row of a pair without an expert is not written."""
+    inner = _grouped(x, experts.gate_up, routes, tilings[0], gated=True)
+    return _grouped(inner, experts.down, routes, tilings[1], gated=False)
+
+
+def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
+    (tokens, top_k), (count, rows, inputs) = routes.experts.shape, matrices.shape
+    out = x.new_empty(tokens * top_k, rows // (1 + gated))
+    most_tiles = min(len(out) // tiling.pairs + count, count * -(-tokens // tiling.pairs), len(out))
+    stage_bytes = (tiling.pairs + tiling.outputs) * tiling.inputs * x.element_size()
+    _grouped_product[(most_tiles * -(-rows // tiling.outputs),)](
+        *(x, matrices, out, routes.counts, routes.pairs, routes.weights, tokens, top_k),
+        *(count, out.shape[1], inputs, gated, triton.next_power_of_2(count)),
+        *(tiling.pairs, tiling.outputs, tiling.inputs),
+        num_warps=tiling.warps,
+        num_stages=min(tiling.stages, _shared_memory_bytes(x.device) // stage_bytes),
+    )
+    return out
+
+
+@cache
+def _shared_memory_bytes(device: torch.device) -> int:
+    if device.type == "cpu":  # Triton's interpreter
+        return 1 << 20
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+
+@triton.jit(do_not_specialize=["tokens", "top_k"])
+def _grouped_product(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    weights: tl.tensor,
+    tokens: int,
+    top_k: int,
+    EXPERTS: tl.constexpr,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    GATED: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program takes PAIRS of one expert's pairs through ROWS of its matrix. Those past the last tile end at once.
+
+    If GATED, `x` has a row for each token and the result is silu(gate) * up. If not, it has one for each pair and the
+    result is weighted.
+    """
+    COLUMNS: tl.constexpr = ROWS // (1 + GATED)
+    tile, first_column = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
+    everyone = tl.arange(0, EXPERT_BLOCK)
+    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), PAIRS)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    if expert < EXPERTS:
+        places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
+        listed = places < tl.load(counts + expert)
+        pair = tl.load(pairs + expert * tokens + places, listed, 0).to(tl.int64)
+        steps, rows = tl.arange(0, STEP), tl.arange(0, ROWS)
+        # Rows of gate and up alternate, so that one product gives both and each meets its partner in one thread.
+        rows = (first_column + rows // 2) % OUT + rows % 2 * OUT if GATED else (first_column + rows) % OUT
+        left = x + (pair // top_k if GATED else pair)[:, None] * IN + steps[None, :]
+        right = matrices + expert.to(tl.int64) * (1 + GATED) * OUT * IN + rows[None, :] * IN + steps[:, None]
+        total = tl.zeros([PAIRS, ROWS], tl.float32)
+        for start in range(0, IN, STEP):
+            inside = steps < (IN - start if IN % STEP else STEP)
+            some = tl.load(left + start, listed[:, None] & inside[None, :], 0.0)
+            total = tl.dot(some, tl.load(right + start, inside[:, None], 0.0), total)
+        if GATED:
+            gate, up = tl.split(tl.reshape(total, [PAIRS, COLUMNS, 2]))
+            result = gate * tl.sigmoid(gate) * up
+        else:
+            result = total * tl.load(weights + pair)[:, None]
+        columns = first_column + tl.arange(0, COLUMNS)[None, :]
+        tl.store(out + pair[:, None] * OUT + columns, result, listed[:, None] & (columns < OUT))
+
+
+@triton.jit
+def _sum_choices(
+    products: tl.tensor,
+    experts: tl.tensor,
+    shared: tl.tensor | None,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, total = columns < HIDDEN, tl.zeros([BLOCK], tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * HIDDEN + columns, inside, 0.0)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        total += tl.load(products + pair * HIDDEN + columns, inside & (tl.load(experts + pair) >= 0), 0.0)
+    tl.store(out + token * HIDDEN + columns, total, inside)
+
+
+def _mix_by_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+    """Matrix-vector products, in two kernels of many small programs that keep the memory busy."""
+    (tokens, top_k), (_, hidden, width) = routes.experts.shape, experts.down.shape
+    inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
+    rows, block, warps = _UP
+    _gate_up_vector[(-(-width // rows), len(inner))](
+        x, experts.gate_up, routes.experts, inner, hidden, width, top_k, rows, block, num_warps=warps
+    )
+    rows, block, warps = _DOWN
+    _down_vector[(-(-hidden // rows), tokens)](
+        *(inner, experts.down, routes.experts, routes.weights, shared, out),
+        *(hidden, width, top_k, triton.next_power_of_2(top_k), rows, block),
+        num_warps=warps,
+    )
+    return out
+
+
+@triton.jit
+def _gate_up_vector(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    experts: tl.tensor,
+    inner: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    expert = tl.load(experts + pair).to(tl.int64)
+    wanted = (rows < WIDTH) & (expert >= 0)
+    gates, ups = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    for start in tl.static_range(0, HIDDEN, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        at, inside = matrices + (expert * 2 * WIDTH + rows[:, None]) * HIDDEN + columns, columns < HIDDEN
+        vector = tl.load(x + pair // TOP_K * HIDDEN + columns, inside, 0.0).to(tl.float32)
+        gates += tl.load(at, wanted[:, None] & inside, 0.0).to(tl.float32) * vector
+        ups += tl.load(at + WIDTH * HIDDEN, wanted[:, None] & inside, 0.0).to(tl.float32) * vector
+    gate = tl.sum(gates, 1)
+    tl.store(inner + pair * WIDTH + rows, gate * tl.sigmoid(gate) * tl.sum(ups, 1), wanted)
+
+
+@triton.jit
+def _down_vector(
+    inner: tl.tensor,
+    matrices: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor | None,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    CHOICE_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes ROWS of all of a token's experts, so it also makes their sum. Tiles are [row, choice, column]."""
+    rows, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    choices = tl.arange(0, CHOICE_BLOCK)[None, :, None]
+    pair = token * TOP_K + choices
+    expert = tl.load(experts + pair, choices < TOP_K, -1).to(tl.int64)
+    weight = tl.load(weights + pair, choices < TOP_K, 0.0)
+    totals = tl.zeros([ROWS, CHOICE_BLOCK, BLOCK], tl.float32)
+    for start in tl.static_range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, None, :]
+        inside = (expert >= 0) & (columns < WIDTH)
+        tile = tl.load(matrices + (expert * HIDDEN + rows[:, None, None] % HIDDEN) * WIDTH + columns, inside, 0.0)
+        totals += tile.to(tl.float32) * tl.load(inner + pair * WIDTH + columns, inside, 0.0).to(tl.float32)
+    total = tl.sum(tl.sum(totals * weight, 2), 1)
+    if shared is not None:
+        total += tl.load(shared + token * HIDDEN + rows, rows < HIDDEN, 0.0)
+    tl.store(out + token * HIDDEN + rows, total, rows < HIDDEN)

@@ -1,0 +1,45 @@
+"""Mixtures of experts in Paddle. The host chooses, and each expert then takes its tokens in two matrix products."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdengine.backends.paddle.library import paddle
+from pdengine.model.decoder import Tensor
+from pdengine.model.mixture import Mixture
+
+Routes = list[tuple[int, NDArray[np.intp], NDArray[np.float32]]]  # an expert, its tokens and their weights
+Experts = list[tuple[Tensor, Tensor]]  # [gate|up * width, hidden] and [hidden, width]
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    weight: Tensor
+    bias: Tensor | None
+    mixture: Mixture
+    held: range
+
+
+def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
+    return [(paddle.concat([gate, up]), down) for gate, up, down in zip(gates, ups, downs, strict=True)]
+
+
+def route(x: Tensor, router: Router) -> Routes:
+    logits = paddle.matmul(x.astype("float32"), router.weight, transpose_y=True).numpy()
+    chosen, weights = router.mixture.choose(logits, None if router.bias is None else router.bias.numpy())
+    return [
+        (expert - router.held.start, np.nonzero(chosen == expert)[0], weights[chosen == expert])
+        for expert in np.unique(chosen).tolist()
+        if expert in router.held
+    ]
+
+
+def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+    total = paddle.zeros(x.shape, "float32") if shared is None else shared.astype("float32")
+    for expert, tokens, weights in routes:
+        (gate_up, down), rows = experts[expert], paddle.to_tensor(tokens)
+        inner = paddle.nn.functional.swiglu(paddle.matmul(paddle.gather(x, rows), gate_up, transpose_y=True))
+        out = paddle.matmul(inner, down, transpose_y=True).astype("float32")
+        paddle.index_add_(total, rows, 0, out.multiply_(paddle.to_tensor(weights[:, None])))
+    return total.astype(x.dtype)

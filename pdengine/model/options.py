@@ -1,0 +1,42 @@
+"""Typed access to config.json, whose errors name the key."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from pdcluster.errors import UserError
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Amount = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Options:
+    """A key that is missing or null takes the default, and is an error without one."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        self._raw = raw
+
+    def read(self, name: str, kind: Any, default: Any = None) -> Any:
+        try:
+            return msgspec.convert(default if self._raw.get(name) is None else self._raw[name], kind)
+        except msgspec.ValidationError as error:
+            raise UserError(f"config.json has no valid {name}: {error}") from error
+
+    def count(self, name: str, default: int | None = None) -> int:
+        return int(self.read(name, _Count, default))
+
+    def index(self, name: str, default: int, *, least: int = 0) -> int:
+        return int(self.read(name, Annotated[int, msgspec.Meta(ge=least)], default))
+
+    def amount(self, name: str, default: float | None = None) -> float:
+        return float(self.read(name, _Amount, default))
+
+    def switch(self, source: str | bool) -> bool:
+        """A fixed value, or that of the key which `source` names."""
+        return source if isinstance(source, bool) else bool(self.read(source, bool, False))
+
+    def require(self, allowed: dict[str, tuple[Any, ...]]) -> None:
+        """Refuses options that would change the result. `allowed` has the values under which they don't."""
+        for name, values in allowed.items():
+            if (value := self._raw.get(name)) is not None and value not in values:
+                raise UserError(f"config.json sets {name} to {str(value)[:80]}, which is not supported")
