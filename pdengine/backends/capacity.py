@@ -37,7 +37,7 @@ def fit_capacity(
     if num_blocks < 2:
         raise UserError(
             f"no memory is left for KV: the model needs {-spare_bytes / GIB:.1f} GiB more than this node's share. "
-            "Raise --gpu-memory-utilization, or run fewer nodes on the device"
+            "Raise --gpu-memory-utilization or --tensor-parallel-size, or run fewer nodes on the device"
         )
     pool_tokens, wanted = num_blocks * settings.block_size, wanted_model_len(config, settings)
     if pool_tokens < wanted:

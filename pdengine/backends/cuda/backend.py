@@ -22,6 +22,7 @@ from pdengine.backends.cuda.runner import Runner
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
 from pdengine.model.loader import load_decoder
+from pdengine.ranks.host_group import ALONE, HostGroup
 from pdengine.step import Item, Step
 
 _DEFAULT_STEP_TOKENS = 8192
@@ -35,7 +36,11 @@ class CudaBackend:
     name = "cuda"
     depth = 2
 
-    def __init__(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> None:
+    def __init__(
+        self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
+    ) -> None:
+        if ranks.size > 1:
+            raise UserError("--tensor-parallel-size above 1 is not supported on the cuda backend")
         device = _choose_device(settings.device)
         self.gpus = [f"{device}: {torch.cuda.get_device_name()}"]
         self.dtype = config.dtype if settings.dtype == "auto" else settings.dtype

@@ -11,12 +11,14 @@ from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
+from pdengine.backends.paddle.group import PaddleGroup
 from pdengine.backends.paddle.library import available_memory_bytes, paddle, use_cores
 from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
 from pdengine.backends.paddle.pool import DevicePool, host_rows
 from pdengine.backends.sampling import scores
 from pdengine.model.config import ModelConfig
 from pdengine.model.loader import load_decoder
+from pdengine.ranks.host_group import ALONE, HostGroup
 from pdengine.step import Step
 
 _DEFAULT_STEP_TOKENS = 512
@@ -28,8 +30,15 @@ class PaddleBackend:
     name = "paddle"
     depth = 1  # Sampling ends on the host, so there is nothing for a second step to overlap.
 
-    def __init__(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> None:
+    def __init__(
+        self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
+    ) -> None:
         self._config, self._settings = config, settings
+        self._sharers = settings.nodes_on_device * ranks.size  # processes that divide the device
+        if ranks.size > 1 and (settings.device or paddle.get_device()) != "cpu":
+            raise UserError(
+                "--tensor-parallel-size above 1 needs --backend cuda, or --device cpu on the paddle backend"
+            )
         self._device = _choose_device(settings.device)
         on_cpu = self._device == "cpu"
         if on_cpu and settings.dtype not in ("auto", "float32"):
@@ -39,11 +48,12 @@ class PaddleBackend:
         self.gpus = [] if on_cpu else [self._device]
         self.dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else config.dtype
         self._prepare_thread()
-        self._decoder, self.weights = load_decoder(files, config, settings, PaddleTensors(self.dtype))
+        group = PaddleGroup(ranks) if ranks.size > 1 else None
+        self._decoder, self.weights = load_decoder(files, config, settings, PaddleTensors(self.dtype), group)
 
         block_values = math.prod(config.block_shape(settings.block_size))
         block_bytes = block_values * (4 if self.dtype == "float32" else 2)
-        spare_bytes = 0 if settings.num_gpu_blocks_override else self._spare_bytes(block_bytes)
+        spare_bytes = 0 if settings.num_gpu_blocks_override else ranks.least(int(self._spare_bytes(block_bytes)))
         step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
         self.capacity = fit_capacity(config, settings, block_bytes, spare_bytes, step_tokens)
         self._rope = config.rope.table(config.head_dim, self.capacity.max_model_len)
@@ -65,31 +75,34 @@ class PaddleBackend:
         ops = PaddleOps(step, self._config, self._rope, self._rows, self._settings.block_size)
         hidden = self._decoder.forward(ops, sample=any(item.sampling for item in step))
         if hidden is not None:
-            return np.asarray(apply_linear(hidden, self._decoder.head).astype("float32").numpy())
+            return np.asarray(self._decoder.logits(hidden, apply_linear).astype("float32").numpy())
         if self.gpus:
             paddle.device.synchronize()  # The step counts as finished on return.
         return np.empty((0, self._config.vocab_size), np.float32)
 
     def _run(self, step: Step) -> list[int]:
         rows = iter(self.logits(step))
+        if self._config.shard.rank:
+            return []
         return [int(scores(next(rows), item.sampling, item.end).argmax()) for item in step if item.sampling]
 
     def _prepare_thread(self) -> None:
         paddle.set_device(self._device)
         paddle.set_grad_enabled(False)
-        use_cores(self._settings.nodes_on_device)
+        use_cores(self._sharers)
 
     def _spare_bytes(self, block_bytes: int) -> float:
         settings = self._settings
         if self._device == "cpu":
             one_sequence = (wanted_model_len(self._config, settings) // settings.block_size + 8) * block_bytes
-            return min(max(_CPU_POOL_BYTES, one_sequence), available_memory_bytes() / 2 / settings.nodes_on_device)
+            wanted = max(_CPU_POOL_BYTES // self._config.shard.size, one_sequence)
+            return min(wanted, available_memory_bytes() / 2 / self._sharers)
         try:
             total = int(paddle.device.get_device_properties(self._device).total_memory)
             used = int(paddle.device.max_memory_reserved(self._device))
         except (AttributeError, ValueError, RuntimeError) as error:
             raise UserError(f"Paddle cannot tell {self._device}'s memory; give --num-gpu-blocks-override") from error
-        return total * settings.gpu_memory_utilization / settings.nodes_on_device - used - _DEVICE_WORKSPACE_BYTES
+        return total * settings.gpu_memory_utilization / self._sharers - used - _DEVICE_WORKSPACE_BYTES
 
 
 def _choose_device(wanted: str | None) -> str:
