@@ -122,5 +122,7 @@ def _run_locally(
         raise UserError("--prefill, --decode and --mixed are all 0; a cluster needs a node")
     from pdcluster.process import run_to_exit
     from pdctl.up import run_cluster
+    from router.server import check_router_settings
 
+    check_router_settings(template.model, routing, template.cluster)
     run_to_exit(run_cluster(roles, template, routing, max_nodes))

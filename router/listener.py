@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Iterator
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from pdcluster.errors import UserError
 from pdcluster.settings import RouterSettings
@@ -26,26 +26,24 @@ class _Server(uvicorn.Server):
 class HttpListener:
     """Binds at once, so that a port in use is reported before anything is downloaded or started."""
 
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, inherited: socket.socket | None = None) -> None:
         self._settings = settings
         if settings.ssl_certfile:
             try:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
             except OSError as error:
                 raise UserError(f"cannot use {settings.ssl_certfile} with {settings.ssl_keyfile}: {error}") from error
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        try:
-            self._socket = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
-        except OSError as error:
-            cause = (error.strerror or str(error)).partition(" (while")[0]
-            raise UserError(f"cannot listen on {join_address(settings.host, settings.port)}: {cause}") from error
+        self._socket = inherited or _bind(settings)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = (
             f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, self._socket.getsockname()[1])}"
         )
 
-    async def serve(self, app: FastAPI, stop: asyncio.Event, drain_timeout_s: float) -> None:
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    async def serve(self, app: ASGIApp, stop: asyncio.Event, drain_timeout_s: float) -> None:
         """After `stop` it takes no new connection, and returns once its responses have ended."""
         config = uvicorn.Config(
             app,
@@ -66,3 +64,12 @@ class HttpListener:
             await server.serve([self._socket])
         finally:
             stopping.cancel()
+
+
+def _bind(settings: RouterSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise UserError(f"cannot listen on {join_address(settings.host, settings.port)}: {cause}") from error

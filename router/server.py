@@ -1,11 +1,11 @@
 """Puts a router together and runs it."""
 
 import asyncio
-import gc
 import logging
 import os
 import secrets
 import socket
+from dataclasses import replace
 
 from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -18,36 +18,48 @@ from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Leader
 from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
 from pdcluster.wire.channels import Credentials
+from router.accounts.accounts import HeldAccounts
 from router.admin import admin_routes
-from router.api.app import create_app
-from router.catalog import Catalog
-from router.dispatcher import Dispatcher
+from router.config import RouterConfig
 from router.fleet import Fleet
+from router.front import Front
 from router.listener import HttpListener
+from router.live.routes import LivePage
 from router.scaling.provisioner import Provisioner
 from router.scaling.scaler import Scaler
-from router.text.model import ServedModel
+from router.workers.crew import Crew
+from router.workers.sums import Summed
 
 log = logging.getLogger(__name__)
 
 
 class Router:
+    """The first process. `config` has the cluster's token, and the registry's address, for the workers."""
+
     def __init__(
         self,
         listener: HttpListener,
-        settings: RouterSettings,
+        config: RouterConfig | RouterSettings,
         membership: Membership,
         fleet: Fleet,
         provisioner: Provisioner | None,
         nodes_expected: int = 1,
     ) -> None:
-        self.catalog, self.dispatcher = Catalog(fleet), Dispatcher(fleet, settings, nodes_expected)
+        if isinstance(config, RouterSettings):
+            config = RouterConfig(ModelSettings(), config, ClusterSettings(), ".")
+        settings = config.routing
         self._listener, self._fleet, self._membership = listener, fleet, membership
+        self._accounts = _accounts(settings, config.cluster)
+        self.front = Front(config, fleet, self._accounts, nodes_expected)
+        self.catalog, self.dispatcher = self.front.catalog, self.front.dispatcher
+        app, dispatcher = self.front.app, self.front.dispatcher
+        self._crew = crew = Crew(config, listener, app, self._accounts)
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
         self._scaler = scaler = Scaler(fleet, membership, provisioner, me)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)
-        self._app = app = create_app(self.dispatcher, self._get_model, api_key=settings.api_key)
-        app.include_router(admin_routes(fleet, self.dispatcher, scaler, self._admin_token))
+        self._live = LivePage(lambda: fleet.views, fleet.events, fleet.metrics.latencies, settings)
+        app.include_router(admin_routes(fleet, dispatcher, scaler, self._admin_token, lambda: crew.count("streams")))
+        app.include_router(self._live.routes(self._admin_token))
         fleet.metrics.watch(
             lambda: fleet.views, lambda: scaler.wanted.counts if scaler.wanted else {}, lambda: scaler.leads
         )
@@ -58,33 +70,42 @@ class Router:
 
         @app.get("/metrics")
         async def metrics() -> Response:
-            return Response(generate_latest(fleet.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+            summed = Summed(fleet.metrics.registry, await crew.count("metrics"))
+            return Response(generate_latest(summed), media_type=CONTENT_TYPE_LATEST)
 
     async def run(self, stop: asyncio.Event, drain_timeout_s: float) -> None:
+        async def serve() -> None:
+            await asyncio.gather(self._listener.serve(self.front.app, stop, drain_timeout_s), self._crew.run(stop))
+
         async def lead_until_stopped() -> None:
             await first_of(self._scaler.run(), stop.wait())  # Another router leads while this one's streams end.
             await asyncio.Future()
 
-        gc.freeze()  # A full collection over the libraries' objects would pause every stream.
         await first_of(
-            self._listener.serve(self._app, stop, drain_timeout_s),
-            self._fleet.run(),
-            self.dispatcher.run(),
+            serve(),
+            self.front.run(),
+            self._accounts.run(),
+            self._live.run(),
             lead_until_stopped(),
             self._fleet.events.share(self._membership, lambda: self._scaler.leads),
             offer(LocalRouter(self._listener.url, self._admin_token)),
         )
 
-    async def _get_model(self, name: str) -> ServedModel:
-        while (model := self.catalog.choose(name)) is None:
-            await self.dispatcher.wait_for(lambda: self.catalog.choose(name))
-        return model
+
+def check_router_settings(model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings) -> None:
+    """Raises for what is wrong with them before anything is downloaded or started."""
+    _accounts(settings, cluster)
+
+
+def _accounts(settings: RouterSettings, cluster: ClusterSettings) -> HeldAccounts:
+    return HeldAccounts(settings.api_key, settings.api_keys_file, settings.redis, cluster.cluster_name)
 
 
 async def run_router(
     model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings, statefulset: str | None
 ) -> None:
     configure_logging(cluster.log_level, "router")
+    check_router_settings(model, settings, cluster)
     listener, stop = HttpListener(settings), on_stop_signal()
     tracing.configure(cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
     membership = Membership.connect(cluster)
@@ -92,22 +113,21 @@ async def run_router(
 
     async def start() -> None:
         nonlocal router
-        fleet = Fleet(membership, Credentials(cluster, await membership.first_contact(cluster.cluster_token)))
+        token = await membership.first_contact(cluster.cluster_token)
+        config = RouterConfig(model, settings, replace(cluster, cluster_token=token))
         provisioner = None
         if statefulset:
             from router.scaling.kubernetes import KubernetesProvisioner
 
             provisioner = KubernetesProvisioner(statefulset)
-        starting = Router(listener, settings, membership, fleet, provisioner)
         if model.model:
             files = await asyncio.to_thread(find_model, model.model, model.revision, weights=False)
-            starting.catalog.use(
-                await asyncio.to_thread(ServedModel.load, files, model.served_model_name or model.model)
-            )
+            config = replace(config, model_folder=str(files.folder), model_revision=files.revision)
+        starting = Router(listener, config, membership, Fleet(membership, Credentials(cluster, token)), provisioner)
+        await starting.front.load_model()
         router = starting
 
     await first_of(start(), stop.wait())
     if router:
         log.info("listening on %s (bound to %s)", listener.url, settings.host)
-        following = [] if model.model else [router.catalog.follow_nodes(model.served_model_name)]
-        await first_of(router.run(stop, cluster.drain_timeout_s), *following)
+        await router.run(stop, cluster.drain_timeout_s)

@@ -1,0 +1,1 @@
+"""What belongs to an API key: its limits, and its stored responses."""

@@ -1,0 +1,65 @@
+"""All that the API asks about keys. One process of a router holds it, and the other workers ask that one."""
+
+from typing import Protocol
+
+from pdcluster.process import first_of
+from router.accounts.keys import Keys
+from router.accounts.limits import Limits, Verdict
+from router.accounts.redis import SharedRedis
+from router.accounts.store import Store
+
+
+class Accounts(Protocol):
+    """`digest` stands for a key. Where no key is required it is empty, and all callers are one."""
+
+    needs_key: bool
+
+    async def admit(self, digest: str, counted: bool) -> Verdict | None:
+        """None for a key that is not known. A request that is not `counted` is never refused for a limit."""
+
+    def charge(self, digest: str, tokens: int) -> None: ...
+
+    async def save(self, digest: str, response_id: str, value: bytes) -> None: ...
+
+    async def load(self, digest: str, response_id: str) -> bytes | None: ...
+
+    async def delete(self, digest: str, response_id: str) -> bool: ...
+
+
+class HeldAccounts:
+    def __init__(
+        self,
+        api_key: str | None = None,
+        keys_file: str | None = None,
+        redis_url: str | None = None,
+        cluster_name: str = "default",
+    ) -> None:
+        self._keys = Keys(api_key, keys_file)
+        self.needs_key = self._keys.required
+        self._redis = SharedRedis(redis_url, cluster_name) if redis_url else None
+        self._limits, self._store = Limits(self._redis), Store(self._redis)
+
+    async def run(self) -> None:
+        try:
+            await first_of(self._keys.follow_file(), *([self._redis.run(self._store.catch_up)] if self._redis else []))
+        finally:
+            if self._redis:
+                await self._redis.finish()
+
+    async def admit(self, digest: str, counted: bool) -> Verdict | None:
+        if (key := self._keys.by_digest.get(digest)) is None:
+            return None
+        return await self._limits.admit(digest, key) if counted else Verdict(key.name, True, {})
+
+    def charge(self, digest: str, tokens: int) -> None:
+        if key := self._keys.by_digest.get(digest):
+            self._limits.charge(digest, key, tokens)
+
+    async def save(self, digest: str, response_id: str, value: bytes) -> None:
+        await self._store.save(f"{digest}:{response_id}", value)
+
+    async def load(self, digest: str, response_id: str) -> bytes | None:
+        return await self._store.load(f"{digest}:{response_id}")
+
+    async def delete(self, digest: str, response_id: str) -> bool:
+        return await self._store.delete(f"{digest}:{response_id}")

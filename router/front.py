@@ -1,0 +1,42 @@
+"""The part of a router that each of its processes has: the API, and the streams behind it."""
+
+import asyncio
+import gc
+
+from pdcluster.process import first_of
+from pdcluster.settings import DEFAULT_MODEL
+from router.accounts.accounts import Accounts
+from router.api.app import create_app
+from router.catalog import Catalog
+from router.config import RouterConfig
+from router.dispatcher import Dispatcher
+from router.fleet import Fleet
+from router.text.model import ServedModel
+
+
+class Front:
+    def __init__(self, config: RouterConfig, fleet: Fleet, accounts: Accounts, nodes_expected: int = 1) -> None:
+        self.catalog, self.dispatcher = Catalog(fleet), Dispatcher(fleet, config.routing, nodes_expected)
+        self.app = create_app(self.dispatcher, self._get_model, accounts=accounts)
+        self._config, self._fleet = config, fleet
+
+    async def load_model(self) -> ServedModel | None:
+        """Loads the model that the router was given, if any."""
+        settings, files = self._config.model, self._config.files
+        if files is None:
+            return None
+        name = settings.served_model_name or settings.model or DEFAULT_MODEL
+        model = await asyncio.to_thread(ServedModel.load, files, name)
+        self.catalog.use(model)
+        return model
+
+    async def run(self) -> None:
+        gc.freeze()  # A full collection over the libraries' objects would pause every stream.
+        config = self._config
+        following = [] if config.files else [self.catalog.follow_nodes(config.model.served_model_name)]
+        await first_of(self._fleet.run(), self.dispatcher.run(), *following)
+
+    async def _get_model(self, name: str) -> ServedModel:
+        while (model := self.catalog.choose(name)) is None:
+            await self.dispatcher.wait_for(lambda: self.catalog.choose(name))
+        return model

@@ -1,0 +1,58 @@
+"""A worker, as a child of the router's first process."""
+
+import logging
+import socket
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from pdcluster import tracing
+from pdcluster.process import configure_logging, first_of, on_stop_signal, read_parent_config, run_to_exit
+from pdcluster.registry.membership import Membership
+from pdcluster.wire.channels import Credentials
+from router.api.auth import MODEL_PATHS
+from router.fleet import Fleet
+from router.front import Front
+from router.listener import HttpListener
+from router.status import count_streams
+from router.workers.accounts import AskedAccounts
+from router.workers.crew import WorkerConfig
+from router.workers.pipe import Pipe
+from router.workers.relay import Relay
+from router.workers.sums import count_metrics
+
+
+async def run_worker(config: WorkerConfig) -> None:
+    settings, cluster = config.router.routing, config.router.cluster
+    configure_logging(cluster.log_level, f"router worker {config.number}")
+    logging.getLogger("router.events").setLevel(logging.ERROR)  # The first process tells of the same ones.
+    listener = HttpListener(settings, socket.socket(fileno=config.listener_fd))
+    tracing.configure(cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
+    pipe = await Pipe.open(socket.socket(fileno=config.pipe_fd))
+    assert cluster.cluster_token is not None
+    fleet = Fleet(Membership.connect(cluster), Credentials(cluster, cluster.cluster_token))
+    front = Front(config.router, fleet, AskedAccounts(pipe, bool(settings.api_key or settings.api_keys_file)))
+    relay = Relay(pipe)
+    await front.load_model()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await (front.app if scope["path"].startswith(MODEL_PATHS) else relay)(scope, receive, send)
+
+    async def serve() -> None:
+        # One that starts while the registry is down knows of no node, and must not take requests from the others.
+        await fleet.wait_until(lambda: fleet.is_settled)
+        stop = on_stop_signal()
+        pipe.call("serving")
+        await listener.serve(app, stop, cluster.drain_timeout_s)
+
+    async def metrics() -> dict[str, float]:
+        return count_metrics(fleet.metrics)
+
+    async def streams() -> dict[str, int]:
+        return dict(count_streams(front.dispatcher))
+
+    await first_of(serve(), front.run(), pipe.run({"metrics": metrics, "streams": streams, **relay.handlers}))
+
+
+if __name__ == "__main__":
+    run_to_exit(run_worker(msgspec.json.decode(read_parent_config(), type=WorkerConfig)))

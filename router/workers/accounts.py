@@ -1,0 +1,36 @@
+"""A worker's way to the accounts, which the first process holds so that limits and responses are the router's."""
+
+import msgspec
+
+from router.accounts.accounts import Accounts
+from router.accounts.limits import Verdict
+from router.workers.pipe import Handlers, Pipe
+
+
+class AskedAccounts:
+    def __init__(self, pipe: Pipe, needs_key: bool) -> None:
+        self.needs_key, self._call = needs_key, pipe.call
+
+    async def admit(self, digest: str, counted: bool) -> Verdict | None:
+        verdict = await self._call("admit", digest, counted)
+        return None if verdict is None else msgspec.convert(verdict, Verdict)
+
+    def charge(self, digest: str, tokens: int) -> None:
+        self._call("charge", digest, tokens)
+
+    async def save(self, digest: str, response_id: str, value: bytes) -> None:
+        await self._call("save", digest, response_id, value)
+
+    async def load(self, digest: str, response_id: str) -> bytes | None:
+        value: bytes | None = await self._call("load", digest, response_id)
+        return value
+
+    async def delete(self, digest: str, response_id: str) -> bool:
+        return bool(await self._call("delete", digest, response_id))
+
+
+def answer_accounts(accounts: Accounts) -> Handlers:
+    async def charge(digest: str, tokens: int) -> None:
+        accounts.charge(digest, tokens)
+
+    return {"charge": charge} | {name: getattr(accounts, name) for name in ("admit", "save", "load", "delete")}

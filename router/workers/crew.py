@@ -1,0 +1,100 @@
+"""The first process's hold on its workers: starts them, replaces one that dies, sums their counts and stops them."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections import Counter
+from dataclasses import dataclass
+
+import msgspec
+from starlette.types import ASGIApp
+
+from pdcluster.errors import UserError
+from pdcluster.process import first_of, spawn
+from router.accounts.accounts import Accounts
+from router.config import RouterConfig
+from router.listener import HttpListener
+from router.stream import Milestone
+from router.workers.accounts import answer_accounts
+from router.workers.pipe import Pipe
+from router.workers.relay import answer_relayed
+
+log = logging.getLogger(__name__)
+
+_ANSWER_S = 1.0
+_EXIT_S = 5.0
+_RETRY_S = 5.0
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    router: RouterConfig
+    number: int
+    listener_fd: int
+    pipe_fd: int
+
+
+class Crew:
+    def __init__(self, config: RouterConfig, listener: HttpListener, app: ASGIApp, accounts: Accounts) -> None:
+        self._config, self._listener, self._app, self._accounts = config, listener, app, accounts
+        self._counts: dict[Pipe, dict[str, Counter[str]]] = {}  # the last heard from each serving worker
+        # What workers that have ended had counted stays in the sums, which must never fall.
+        self._of_ended: dict[str, Counter[str]] = {"metrics": Counter(), "streams": Counter()}
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """After `stop`, returns once the workers' responses have ended."""
+        await asyncio.gather(*(self._keep(number, stop) for number in range(2, self._config.routing.workers + 1)))
+
+    async def count(self, kind: str) -> Counter[str]:
+        """The sum of the workers' "metrics" or "streams". A worker that is slow to answer counts as it did before."""
+
+        async def ask(pipe: Pipe, counts: dict[str, Counter[str]]) -> None:
+            with contextlib.suppress(TimeoutError):
+                if (answer := await asyncio.wait_for(pipe.call(kind), _ANSWER_S)) is not None:
+                    counts[kind] = Counter(answer)
+
+        await asyncio.gather(*(ask(pipe, counts) for pipe, counts in self._counts.items()))
+        total = self._of_ended[kind].copy()
+        for counts in self._counts.values():
+            total.update(counts[kind])  # Unlike +, this keeps the zeros, such as a histogram's empty buckets.
+        return total
+
+    async def _keep(self, number: int, stop: asyncio.Event) -> None:
+        is_first = True
+        while not stop.is_set():
+            status, has_served = await self._run_one(number, stop)
+            if stop.is_set():
+                return
+            if is_first and not has_served:
+                raise UserError(f"worker {number} did not start")
+            is_first = False
+            log.warning("worker %d ended with status %s; starting another", number, status)
+            await first_of(stop.wait(), asyncio.sleep(0 if has_served else _RETRY_S))
+
+    async def _run_one(self, number: int, stop: asyncio.Event) -> tuple[int, bool]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            config = WorkerConfig(self._config, number, self._listener.fileno(), theirs.fileno())
+            fds = (config.listener_fd, config.pipe_fd)
+            process = await spawn("router.workers", msgspec.json.encode(config), pass_fds=fds)
+        pipe = await Pipe.open(ours)
+
+        async def serving() -> None:
+            self._counts[pipe] = {kind: Counter() for kind in self._of_ended}
+            log.info("worker %d is serving, as process %d", number, process.pid)
+
+        async def end_when_stopped() -> None:
+            await stop.wait()
+            for how, wait_s in ((signal.SIGTERM, self._config.cluster.drain_timeout_s), (signal.SIGKILL, 0)):
+                with contextlib.suppress(ProcessLookupError):
+                    process.send_signal(how)
+                await asyncio.sleep(wait_s + _EXIT_S)
+
+        handlers = {"serving": serving, **answer_accounts(self._accounts), **answer_relayed(pipe, self._app)}
+        await first_of(pipe.run(handlers), end_when_stopped())
+        if counts := self._counts.pop(pipe, None):
+            self._of_ended["metrics"].update(counts["metrics"])
+            self._of_ended["streams"].update({name: counts["streams"][name] for name in map(str, Milestone)})
+        return await process.wait(), counts is not None
