@@ -9,7 +9,14 @@ from typing import Any
 
 from pdcluster.errors import UserError
 
-_TEXT_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+_TEXT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 

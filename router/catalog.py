@@ -12,6 +12,7 @@ from dataclasses import replace
 from pdcluster.errors import UserError
 from pdcluster.hub import find_model
 from pdcluster.registry.records import PROTOCOL_VERSION, Member
+from pdcluster.settings import ModelSettings
 from router.fleet import Fleet
 from router.text.model import ServedModel
 from router.view import NodeView
@@ -42,13 +43,15 @@ class Catalog:
         best = max(ready, key=lambda key: (self._followed[key].name == name, ready[key]), default=None)
         return None if best is None else self._followed[best]
 
-    async def follow_nodes(self, name: str | None) -> None:
+    async def follow_nodes(self, settings: ModelSettings | str | None) -> None:
+        if not isinstance(settings, ModelSettings):
+            settings = ModelSettings(served_model_name=settings)
         while True:
             await self._fleet.wait_until(self._unknown)
             for member in self._unknown():
                 if (key := _key(member)) not in self._followed:
                     try:
-                        self._followed[key] = await asyncio.to_thread(_load, member, name)
+                        self._followed[key] = await asyncio.to_thread(_load, member, settings)
                     except UserError as error:
                         if self._failures.get(key) != str(error):
                             log.warning("cannot use %s: %s", member.id, error)
@@ -78,12 +81,12 @@ def _key(member: Member) -> str:
     return " ".join([member.tokenizer, member.fingerprint.config, member.revision, member.served_model_name])
 
 
-def _load(member: Member, name: str | None) -> ServedModel:
+def _load(member: Member, settings: ModelSettings) -> ServedModel:
     try:
         files = find_model(member.model, member.revision or None, weights=False)
     except UserError as error:
         raise UserError(f"the router cannot load its tokenizer: {error}") from error
-    model = ServedModel.load(files, name or member.served_model_name)
+    model = ServedModel.load(files, settings.served_model_name or member.served_model_name, settings)
     if model.tokenizer_hash != member.tokenizer:
         raise UserError(f"the tokenizer that the router finds at {member.model} is not the node's")
     return replace(model, key=_key(member))

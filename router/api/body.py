@@ -2,19 +2,23 @@
 
 import json
 import re
+from array import array
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request
 
 from router.api.errors import ApiError, invalid
-from router.api.limits import MAX_BODY_BYTES
+from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING
 from router.api.unsupported import refuse_unsupported
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
 
-_LOCATED = re.compile(r"(?P<problem>.*) - at `\$\.(?P<path>[^`]*)`", re.DOTALL)
+_LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>[^`]*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(?P<name>\w+)`")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 async def read_body(request: Request) -> bytearray:
@@ -29,8 +33,28 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
-    fields = _decode(body, schema)
-    refuse_unsupported(fields)
+    check_structure(body)
+    return convert_fields(_decode(body, schema), schema)
+
+
+def check_structure(text: bytes | bytearray, param: str | None = None) -> None:
+    """Bounds the nesting and the number of arrays and objects of JSON text, in far less time than parsing takes."""
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
+        return
+    # Without escapes, quotes come in pairs. Dropping adjacent ones leaves few strings to cut out.
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    steps = b"".join(bytes(marks).split(b'"')[::2]).translate(_DEPTH_STEPS)
+    if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
+        problem = f"is nested too deeply; the limit is {MAX_NESTING} levels"
+    elif len(steps) > 2 * MAX_CONTAINERS:
+        problem = f"has more than {MAX_CONTAINERS} arrays and objects"
+    else:
+        return
+    raise invalid(param, problem) if param else ApiError(400, f"the request body {problem}")
+
+
+def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
+    refuse_unsupported(fields, schema.__struct_fields__)
     present = {name: fields[name] for name in schema.__struct_fields__ if fields.get(name) is not None}
     try:
         return msgspec.convert(present, schema)
@@ -50,8 +74,6 @@ def _check_size(size_bytes: int) -> None:
 def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(body)
-    except RecursionError:
-        raise ApiError(400, "the request body is nested too deeply") from None
     except (msgspec.DecodeError, ValueError) as error:
         if name := _field_outside_json(body, schema):
             raise invalid(name, "holds NaN, a number out of range, or text that is not valid Unicode") from None
@@ -65,13 +87,13 @@ def _field_outside_json(body: bytearray, schema: type[msgspec.Struct]) -> str | 
     """The strict parser reports only a byte offset. Python's own takes such values, so it can tell whose they are."""
     try:
         fields = json.loads(body.decode(errors="surrogateescape"))
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
     if not isinstance(fields, dict):
         return None
     for name in schema.__struct_fields__:
         try:
             json.dumps(fields.get(name), allow_nan=False, ensure_ascii=False).encode()
-        except (ValueError, RecursionError):
+        except ValueError:
             return name
     return None

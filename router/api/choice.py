@@ -1,27 +1,74 @@
 """One choice of a response: a running sequence, read as text."""
 
+import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
+from pdcluster.sampling import Logprobs
 from router.generation import Generation
-from router.text.output import Delta, OutputText
+from router.text.delta import Delta
+from router.text.output import OutputText
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of the prompt's
+    reasoning_tokens: int  # of the completion's
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    @classmethod
+    def of(cls, choices: Sequence["Choice"]) -> Self:
+        prompts = {choice.prompt.index: choice.prompt for choice in choices}.values()  # Each counts once.
+        return cls(
+            sum(len(prompt.tokens) for prompt in prompts),
+            sum(choice.output.num_tokens for choice in choices),
+            sum(getattr(prompt.first, "cached_tokens", 0) for prompt in prompts),
+            sum(choice.output.num_reasoning_tokens for choice in choices),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What the choices of one prompt share."""
+
+    index: int
+    tokens: list[int]
+    first: Generation  # the one that computes the prompt
+    scored: asyncio.Event | None  # None unless its logprobs were asked for
+
+    @property
+    def logprobs(self) -> list[Logprobs]:
+        return self.first.prompt_logprobs  # type: ignore
 
 
 @dataclass(slots=True)
 class Choice:
     index: int
-    prompt: list[int]
+    prompt: Prompt
     generation: Generation
     output: OutputText
-    completion_tokens: int = 0
+    has_logprobs: bool
     finished: bool = False
 
     async def read(self) -> Delta:
-        delta = self.output.add(*await self.generation.read())
-        self.completion_tokens += len(delta.token_ids)
+        """The prompt's logprobs are complete once this has returned, so its choices must be read side by side."""
+        generation, scored = self.generation, self.prompt.scored
+        if scored and generation is not self.prompt.first:
+            await scored.wait()
+        tokens, finish_reason = await generation.read()
+        if scored:
+            scored.set()
+        delta = self.output.add(tokens, finish_reason, generation.take_logprobs() if self.has_logprobs else ())  # type: ignore
         if delta.finish_reason is not None:
             self.finished = True
             # After a stop string the node is still going, and must not wait for the client or the other choices.
-            self.generation.close(completed=True)
+            generation.close(completed=True)
         return delta
 
     async def read_all(self) -> Delta:

@@ -1,6 +1,7 @@
 """Gives every failure the status and JSON shape that OpenAI's clients expect."""
 
 from collections.abc import Mapping
+from typing import TypedDict
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -8,11 +9,22 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from router.generation import GenerationError, OverloadedError, UnavailableError
+from router.generation import GenerationError, OverloadedError, RulesError, UnavailableError
 
 # A message may quote the request, which can run to megabytes.
 _MAX_MESSAGE_CHARS = 2000
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class Failure(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: Failure
 
 
 class ApiError(Exception):
@@ -32,7 +44,7 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
-    def body(self) -> dict[str, object]:
+    def body(self) -> ErrorReply:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = self.message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
@@ -52,6 +64,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(429, str(error) or "every queue is full", code="overloaded", headers=headers)
         case UnavailableError():
             return ApiError(503, str(error) or "no node is ready", code="unavailable")
+        case RulesError():
+            return ApiError(400, str(error), code="unsatisfiable")
         case GenerationError():
             return ApiError(500, str(error) or "generation failed", code="generation_failed")
         case HTTPException():

@@ -1,12 +1,18 @@
-"""Bounds on one request, set above real use. docs/api.md states them."""
+"""Bounds on one request, set above real use. docs/api.md states them, with those of `pdcluster.sampling`."""
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_NESTING = 64
+MAX_CONTAINERS = 2**18  # arrays and objects in a body, which cost far more to parse than their two bytes
 MAX_PROMPTS = 256
 MAX_CHOICES = 1024  # prompts times n
 MAX_CHOICE_TOKENS = 2**21  # prompt tokens times n, since every choice has its own copy
+MAX_PROMPT_SCORES = 2**20  # prompt tokens times n times the tokens scored at each
 MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+MAX_NAME_CHARS = 256  # of a tool
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 256
-MAX_TEMPERATURE = 100.0
-MAX_TOP_K = 2**31 - 1
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 256
+MAX_SALT_CHARS = 1024

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from router.api.errors import invalid
+from router.api.body import check_structure
+from router.api.errors import ApiError, invalid
 from router.api.schema import ContentPart, Message, ToolCall
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
@@ -22,7 +23,7 @@ def _turn(message: Message, path: str) -> dict[str, Any]:
         content = "\n".join(_part_text(part, f"{path}.content[{index}]") for index, part in enumerate(content))
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_calls": [_tool_call(call) for call in message.tool_calls or ()],
         "tool_call_id": message.tool_call_id,
     }
@@ -53,6 +54,7 @@ def _tool_call(call: ToolCall) -> dict[str, Any]:
 def _parsed(arguments: str) -> object:
     """Templates expect an object. A model may have written broken JSON, which must not end the conversation."""
     try:
+        check_structure(arguments.encode())
         return msgspec.json.decode(arguments)
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, ApiError):
         return arguments

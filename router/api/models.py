@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from typing import Literal, TypedDict
 
 from fastapi import APIRouter
 
 from router.api.errors import ApiError
+from router.api.openapi import describe
 from router.generation import Cluster
 from router.text.model import ServedModel
 
@@ -13,6 +15,19 @@ ModelSource = Callable[[str], Awaitable[ServedModel]]  # by the name asked for
 
 # FastDeploy's examples send the last two.
 _PLACEHOLDER_NAMES = ("", "default", "null")
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
 
 
 def check_model_name(name: str, model: ServedModel) -> None:
@@ -25,7 +40,7 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     routes = APIRouter()
     created = int(time.time())
 
-    def describe(model: ServedModel) -> dict[str, object]:
+    def card(model: ServedModel) -> ModelCard:
         return {
             "id": model.name,
             "object": "model",
@@ -34,14 +49,16 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
             "max_model_len": cluster.known_max_model_len(model.key),
         }
 
-    @routes.get("/models")
-    async def list_models() -> dict[str, object]:
-        return {"object": "list", "data": [describe(await get_model(""))]}
+    @routes.get("/models", response_model=None, openapi_extra=describe(reply=ModelList))
+    async def list_models() -> ModelList:
+        """The served model. `max_model_len` is null until a node has joined."""
+        return {"object": "list", "data": [card(await get_model(""))]}
 
-    @routes.get("/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, object]:
+    @routes.get("/models/{name:path}", response_model=None, openapi_extra=describe(reply=ModelCard))
+    async def retrieve_model(name: str) -> ModelCard:
+        """The served model, by its name."""
         model = await get_model(name)
         check_model_name(name, model)
-        return describe(model)
+        return card(model)
 
     return routes

@@ -1,28 +1,45 @@
-"""Turns a request's prompt or messages into token ids that a node can take."""
+"""Turns a request's prompt or messages into token ids that a node can take. All of it blocks."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import cast
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import msgspec
 
 from router.api.errors import invalid
 from router.api.limits import MAX_PROMPTS
 from router.api.messages import template_messages
-from router.api.schema import ChatRequest, CompletionRequest
+from router.api.schema import ChatRequest, CompletionRequest, TextRequest
+from router.api.tools import tool_markup
+from router.text.formats import hermes
 from router.text.model import ServedModel
-from router.text.template import RenderError
-
-# Up to here, tokenizing holds the event loop for under a millisecond.
-_MAX_INLINE_BYTES = 1024
-# Few threads, because tokenizing takes over a hundred times the text's size in memory.
-_THREADS = ThreadPoolExecutor(4, thread_name_prefix="tokenize")
+from router.text.parser import Markup
+from router.text.template import ChatTemplate, RenderError
+from router.text.tool_prompt import with_tools_as_text
 
 
-async def completion_prompts(request: CompletionRequest, model: ServedModel, body_bytes: int) -> list[list[int]]:
+@dataclass(frozen=True, slots=True)
+class Prompts:
+    tokens: list[list[int]]
+    markup: Markup | None = None  # None if the answers are plain text
+
+
+def prompts_for(request: TextRequest, model: ServedModel) -> Prompts:
+    if isinstance(request, ChatRequest):
+        return _chat_prompt(request, model)
+    return Prompts(_checked(_completion_prompts(request, model), model, "prompt"))
+
+
+def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None:
+    if largest_id >= model.vocab_size:
+        raise invalid(param, f"token id {largest_id} is outside the model's vocabulary of {model.vocab_size} tokens")
+
+
+def _completion_prompts(request: CompletionRequest, model: ServedModel) -> list[list[int]]:
     items = [request.prompt] if isinstance(request.prompt, str) else request.prompt
     kinds = set(map(type, items))
     if kinds == {int}:
-        return _checked([cast(list[int], items)], model, "prompt")
+        return [cast(list[int], items)]
     if len(kinds) > 1:
         raise invalid("prompt", "must be a string, or a list of only strings, only token ids or only lists of them")
     if len(items) > MAX_PROMPTS:
@@ -30,37 +47,55 @@ async def completion_prompts(request: CompletionRequest, model: ServedModel, bod
     if not all(items):
         raise invalid("prompt", "must not be empty")
     if kinds == {list}:
-        return _checked(cast(list[list[int]], items), model, "prompt")
-
-    def encode() -> list[list[int]]:
-        prompts = model.encode(cast(list[str], items), add_special_tokens=request.add_special_tokens)
-        return _checked(prompts, model, "prompt")
-
-    return await _run(encode, body_bytes)
+        return cast(list[list[int]], items)
+    return model.encode(cast(list[str], items), add_special_tokens=request.add_special_tokens)
 
 
-async def chat_prompts(request: ChatRequest, model: ServedModel, body_bytes: int) -> list[list[int]]:
-    template = model.chat_template
+def _chat_prompt(request: ChatRequest, model: ServedModel) -> Prompts:
+    template = model.tool_template if request.tools else model.chat_template
     if template is None:
-        raise invalid("messages", f"the model {model.name!r} has no chat template; use /v1/completions")
+        problem = f"the model {model.name!r} has no chat template; use /v1/completions, or start with --chat-template"
+        raise invalid("messages", problem)
+    markup = tool_markup(request, model)
+    turns = template_messages(request.messages)
+    try:
+        text = _render(request, turns, template, model)
+    except RenderError as error:
+        raise invalid("messages", f"the model's chat template refused them: {error}") from None
+    tokens = _checked(model.encode([text], add_special_tokens=request.add_special_tokens), model, "messages")
+    if known := model.reasoning_format:
+        # A template opens the reasoning, or closes it to turn it off, or leaves the choice to the model.
+        if request.continue_final_message:
+            is_open = known.start in turns[-1]["content"] and known.end not in turns[-1]["content"]
+            is_over = not is_open and bool(turns[-1]["content"])
+        else:
+            is_open, is_over = (text.rstrip().endswith(marker) for marker in (known.start, known.end))
+        if not is_over or known.wrapper:
+            markup = replace(markup, reasoning=known, reasoning_is_open=is_open)
+    return Prompts(tokens, markup if markup.tools or markup.reasoning else None)
 
-    def encode() -> list[list[int]]:
-        try:
-            text = template.render(
-                template_messages(request.messages),
-                add_generation_prompt=request.add_generation_prompt,
-                variables=request.chat_template_kwargs,
-            )
-        except RenderError as error:
-            raise invalid("messages", f"the model's chat template refused them: {error}") from None
-        return _checked(model.encode([text], add_special_tokens=request.add_special_tokens), model, "messages")
 
-    return await _run(encode, body_bytes)
-
-
-def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None:
-    if largest_id >= model.vocab_size:
-        raise invalid(param, f"token id {largest_id} is outside the model's vocabulary of {model.vocab_size} tokens")
+def _render(request: ChatRequest, turns: list[dict[str, Any]], template: ChatTemplate, model: ServedModel) -> str:
+    variables: dict[str, Any] = {}
+    if effort := request.reasoning_effort:
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables |= request.chat_template_kwargs or {}
+    if request.tools:
+        tools = list(msgspec.to_builtins(request.tools))
+        if template.takes_tools:
+            variables["tools"] = tools
+        else:
+            offered = [] if request.tool_choice == "none" else tools
+            turns = with_tools_as_text(turns, offered, model.tool_format or hermes.TOOLS)
+    if not request.continue_final_message:
+        return template.render(turns, add_generation_prompt=request.add_generation_prompt, variables=variables)
+    # The template ends every turn, so the text is cut where the last one's content does.
+    end = uuid.uuid4().hex
+    turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + end}]
+    text, found, _ = template.render(turns, add_generation_prompt=False, variables=variables).partition(end)
+    if not found:
+        raise invalid("continue_final_message", "the model's chat template leaves the last message out")
+    return text
 
 
 def _checked(prompts: list[list[int]], model: ServedModel, param: str) -> list[list[int]]:
@@ -70,9 +105,3 @@ def _checked(prompts: list[list[int]], model: ServedModel, param: str) -> list[l
         # Tokenized text is checked too: a tokenizer may have added tokens that the model has no row for.
         check_in_vocabulary(max(prompt), model, param)
     return prompts
-
-
-async def _run(encode: Callable[[], list[list[int]]], body_bytes: int) -> list[list[int]]:
-    if body_bytes <= _MAX_INLINE_BYTES:
-        return encode()
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, encode)

@@ -1,6 +1,7 @@
 """Reads a request's choices to their end and sends them to the client, at once or as a stream."""
 
 import logging
+from typing import Any
 
 import msgspec
 from starlette.types import Send
@@ -10,22 +11,27 @@ from router.api.connection import task_group
 from router.api.errors import as_api_error
 from router.api.shapes import Shape
 from router.api.sse import EventStream
+from router.api.threads import off_loop
 from router.generation import GenerationError, OverloadedError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
 
-async def send_whole(send: Send, shape: Shape, choices: list[Choice]) -> None:
+async def send_whole(send: Send, shape: Shape[Any]) -> None:
+    choices = shape.answer.choices
     async with task_group() as group:
-        outputs = [group.create_task(choice.read_all()) for choice in choices]
-    body = msgspec.json.encode(shape.whole(choices, [output.result() for output in outputs]))
+        reads = [group.create_task(choice.read_all()) for choice in choices]
+    outputs = [read.result() for read in reads]
+    body = await off_loop(
+        lambda: msgspec.json.encode(shape.whole(outputs)), sum(map(shape.work_bytes, choices, outputs))
+    )
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 
-async def send_stream(send: Send, shape: Shape, choices: list[Choice]) -> None:
-    events = EventStream(send)
+async def send_stream(send: Send, shape: Shape[Any]) -> None:
+    choices, events = shape.answer.choices, EventStream(send)
     await events.open()
     try:
         async with task_group() as group:
@@ -41,13 +47,13 @@ async def send_stream(send: Send, shape: Shape, choices: list[Choice]) -> None:
         await events.write(as_api_error(error).body())
     else:
         if shape.ends_with_usage:
-            await events.write(shape.usage_chunk(choices))
+            await events.write(shape.usage_chunk())
     await events.close()
 
 
-async def _relay(choice: Choice, shape: Shape, events: EventStream) -> None:
-    first = True
+async def _relay(choice: Choice, shape: Shape[Any], events: EventStream) -> None:
+    delta = await choice.read()
+    await events.write(await off_loop(lambda: shape.chunk(choice, delta, first=True), shape.work_bytes(choice, delta)))
     while not choice.finished:
         # Nothing is read while the write waits, so a slow client's tokens stay in the cluster's bounded buffer.
-        await events.write(shape.chunk(choice, await choice.read(), first=first))
-        first = False
+        await events.write(shape.chunk(choice, await choice.read(), first=False))

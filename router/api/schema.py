@@ -4,16 +4,46 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from pdcluster import sampling
 from router.api import limits
+from router.text.defaults import RepetitionPenalty, Share, Temperature, TopK
 
+Json = dict[str, Any]
 TokenId = Annotated[int, Meta(ge=0)]
-TokenCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
+Penalty = Annotated[float, Meta(ge=-sampling.MAX_PENALTY, le=sampling.MAX_PENALTY)]
+BiasedToken = Annotated[str, Meta(pattern="^[0-9]{1,10}$")]
+Bias = Annotated[float, Meta(ge=-sampling.MAX_BIAS, le=sampling.MAX_BIAS)]
+BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_CHARS)]
+TopCount = Annotated[int, Meta(ge=0, le=sampling.MAX_TOP_LOGPROBS)]
+Choices = Annotated[list[str], Meta(min_length=1)]
 
 
 class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: Json
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, frozen=True):
+    """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: None = None  # declared so as to be refused
 
 
 class GenerationFields(Struct, kw_only=True):
@@ -23,15 +53,37 @@ class GenerationFields(Struct, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
-    temperature: Annotated[float, Meta(ge=0, le=limits.MAX_TEMPERATURE)] = 1.0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1, le=limits.MAX_TOP_K)] = 0
+    min_tokens: TokenCount = 0
+    # The model gives the defaults of these five.
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    min_p: Share | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[BiasedToken, Bias], Meta(max_length=sampling.MAX_BIASED_TOKENS)] | None = None
+    bad_words: Annotated[tuple[BadWord, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
+    bad_words_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=limits.MAX_STOP_STRINGS)] = ()
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = ()
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    echo: bool = False
+    prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARS)] = ""
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | str | None = None
+    guided_json_object: bool = False
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -41,6 +93,17 @@ class GenerationFields(Struct, kw_only=True):
 class CompletionRequest(GenerationFields, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     add_special_tokens: bool = True
+    logprobs: TopCount | bool = False
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many of the likeliest tokens each token's score comes with, or None for no scores."""
+        return None if self.logprobs is False else int(self.logprobs)
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        asked = (self.prompt_logprobs, self.num_logprobs if self.echo else None)
+        return max((count for count in asked if count is not None), default=None)
 
 
 class ContentPart(Struct):
@@ -51,7 +114,7 @@ class ContentPart(Struct):
 
 class FunctionCall(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | Json | None = None
 
 
 class ToolCall(Struct):
@@ -64,12 +127,48 @@ class Message(Struct):
     content: str | list[ContentPart | str] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, by vLLM's newer name
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+Tools = Annotated[tuple[Tool, ...], Meta(max_length=limits.MAX_TOOLS)]
+
+
 class ChatRequest(GenerationFields, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+    messages: Messages
+    tools: Tools = ()
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_max_tokens: TokenCount | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
     add_special_tokens: bool = False  # a template writes its own BOS
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        return self.prompt_logprobs
+
+
+TextRequest = CompletionRequest | ChatRequest

@@ -1,10 +1,12 @@
-"""Turns a request's fields and one of its prompts into the sequences that the cluster is asked for."""
+"""Turns a request's fields and its prompts into the sequences that the cluster is asked for."""
 
 import random
 
-from pdcluster.sampling import MIN_TEMPERATURE, Sampling
-from router.api.errors import ApiError
-from router.api.schema import ChatRequest, GenerationFields
+from pdcluster.sampling import MIN_TEMPERATURE, Rules, Sampling
+from router.api.errors import ApiError, invalid
+from router.api.limits import MAX_CHOICE_TOKENS, MAX_CHOICES, MAX_PROMPT_SCORES
+from router.api.prompts import check_in_vocabulary
+from router.api.schema import ChatRequest, TextRequest
 from router.generation import GenerationRequest, Origin
 from router.text.model import ServedModel
 
@@ -13,37 +15,78 @@ _DEFAULT_COMPLETION_TOKENS = 16
 _MIN_TOP_P = 1e-9
 
 
+def check_request(request: TextRequest, prompts: list[list[int]], model: ServedModel) -> None:
+    """What can be refused without waiting for a node."""
+    check_in_vocabulary(max(request.stop_token_ids, default=0), model, "stop_token_ids")
+    is_chat, tokens = isinstance(request, ChatRequest), sum(map(len, prompts))
+    if len(prompts) * request.n > MAX_CHOICES:
+        raise invalid("n", f"{request.n} choices for each of {len(prompts)} prompts are more than {MAX_CHOICES}")
+    if request.n > 1 and tokens * request.n > MAX_CHOICE_TOKENS:
+        raise invalid("n", f"{request.n} choices times {tokens} prompt tokens are more than {MAX_CHOICE_TOKENS}")
+    if (top := request.num_prompt_logprobs) is not None and tokens * request.n * (top + 1) > MAX_PROMPT_SCORES:
+        problem = f"{top + 1} scores for each of {tokens * request.n} prompt tokens are more than {MAX_PROMPT_SCORES}"
+        raise invalid("logprobs" if request.prompt_logprobs is None else "prompt_logprobs", problem)
+    if isinstance(request, ChatRequest) and request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    param, asked = _token_limit(request)
+    if asked == 0 and request.prompt_logprobs is None and (is_chat or not request.echo):
+        raise invalid(param, "must be at least 1, unless a completion's echo or prompt_logprobs is asked for")
+
+
 def sequences_for(
-    request: GenerationFields, prompt: list[int], model: ServedModel, max_model_len: int, origin: Origin
+    request: TextRequest, prompt: list[int], model: ServedModel, rules: Rules, max_model_len: int, origin: Origin
 ) -> list[GenerationRequest]:
-    stop_token_ids = {*request.stop_token_ids, *(() if request.ignore_eos else model.eos_token_ids)}
-    max_tokens = _max_tokens(request, len(prompt), max_model_len)
-    sampling, stops = _sampling(request, model), tuple(sorted(stop_token_ids))
+    eos = () if request.ignore_eos and not rules.grammar else model.eos_token_ids  # A grammar ends with it.
+    stops = tuple(sorted({*request.stop_token_ids, *eos}))
+    max_tokens = _max_tokens(request, len(prompt), model, max_model_len)
+    if request.min_tokens > max_tokens:
+        raise invalid("min_tokens", f"is more than the {max_tokens} tokens that the answer may have")
+    sampling = _sampling(request, model)
     return [
-        GenerationRequest(prompt, max_tokens, sampling.for_choice(choice), stops, choice, origin)
+        GenerationRequest(
+            prompt,
+            max_tokens,
+            sampling.for_choice(choice) if choice else sampling,
+            stops,
+            choice,
+            origin,
+            rules,
+            None if choice else request.num_prompt_logprobs,
+            request.cache_salt,
+        )
         for choice in range(request.n)
     ]
 
 
-def _sampling(request: GenerationFields, model: ServedModel) -> Sampling:
+def _sampling(request: TextRequest, model: ServedModel) -> Sampling:
+    defaults = model.defaults
+    temperature = defaults.temperature if request.temperature is None else request.temperature
+    top_p = defaults.top_p if request.top_p is None else request.top_p
+    top_k = defaults.top_k if request.top_k is None else request.top_k
+    min_p = defaults.min_p if request.min_p is None else request.min_p
     seed = random.getrandbits(64) if request.seed is None else request.seed % 2**64
-    if request.temperature < MIN_TEMPERATURE or request.top_p < _MIN_TOP_P:
-        return Sampling(seed=seed)
-    top_k = request.top_k if 0 < request.top_k < model.vocab_size else 0
-    return Sampling(temperature=request.temperature, top_k=top_k, top_p=request.top_p, seed=seed)
+    if temperature < MIN_TEMPERATURE or top_p < _MIN_TOP_P:
+        return Sampling(seed=seed, logprobs=request.num_logprobs)
+    return Sampling(temperature, top_k if 0 < top_k < model.vocab_size else 0, top_p, seed, min_p, request.num_logprobs)
 
 
-def _max_tokens(request: GenerationFields, prompt_tokens: int, max_model_len: int) -> int:
+def _token_limit(request: TextRequest) -> tuple[str, int | None]:
+    if request.max_completion_tokens is not None:
+        return "max_completion_tokens", request.max_completion_tokens
+    return "max_tokens", request.max_tokens
+
+
+def _max_tokens(request: TextRequest, prompt_tokens: int, model: ServedModel, max_model_len: int) -> int:
     is_chat = isinstance(request, ChatRequest)
     room = max_model_len - prompt_tokens
-    asked = request.max_completion_tokens or request.max_tokens
-    if room < 1:
+    param, asked = _token_limit(request)
+    if room < (0 if asked == 0 else 1):
         problem = f"the prompt has {prompt_tokens} tokens, which leaves no room for an answer"
         raise _too_long("messages" if is_chat else "prompt", max_model_len, problem)
     if asked is None:
-        return room if is_chat else min(room, _DEFAULT_COMPLETION_TOKENS)
+        usual = (model.defaults.max_new_tokens or room) if is_chat else _DEFAULT_COMPLETION_TOKENS
+        return min(room, max(usual, request.min_tokens))
     if asked > room:
-        param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
         problem = f"you requested {prompt_tokens + asked} tokens ({prompt_tokens} in the prompt, {asked} in {param})"
         raise _too_long(param, max_model_len, problem)
     return asked

@@ -1,108 +1,169 @@
-"""The JSON of completions and chat completions, whole and in chunks. Token ids sit where vLLM puts them."""
+"""Lays out one response to a completion or a chat completion, whole or in chunks."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Generic, Literal, TypeVar
 
-from router.api.choice import Choice
-from router.api.schema import GenerationFields
-from router.text.output import Delta
+from msgspec import UNSET, UnsetType
 
-Json = dict[str, Any]
+from pdcluster.sampling import Logprobs
+from router.api import reply_schema as reply
+from router.api.answer import Answer
+from router.api.choice import Choice, Prompt, Usage
+from router.api.messages import template_messages
+from router.api.schema import ChatRequest, CompletionRequest
+from router.api.scores import Scores
+from router.text.delta import CallPiece, Delta
+from router.text.detokenizer import spell_prompt
+
+R = TypeVar("R", CompletionRequest, ChatRequest)
+_BYTES_PER_SCORE = 16  # in units of text to tokenize, which takes about as long
 
 
-class Shape(ABC):
-    """Lays out one response."""
-
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, request: GenerationFields, model_name: str) -> None:
-        self._with_token_ids = request.return_token_ids
+class Shape(ABC, Generic[R]):
+    def __init__(self, request: R, answer: Answer, response_id: str) -> None:
+        self.answer = answer
         self.ends_with_usage = bool(request.stream_options.include_usage)
+        self._request: R = request
         self._running_usage = self.ends_with_usage and bool(request.stream_options.continuous_usage_stats)
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._head: Json = {
-            "id": self.id,
-            "object": self.chunk_object if request.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": model_name,
-        }
+        self._id, self._created, self._model = response_id, int(time.time()), answer.model.name
+        self._scores = Scores(answer.model.spelling, as_token_ids=request.return_tokens_as_token_ids)
 
-    def whole(self, choices: list[Choice], outputs: list[Delta]) -> Json:
-        entries = [
-            self._entry(choice, output, self._whole_content(output))
-            for choice, output in zip(choices, outputs, strict=True)
-        ]
-        response = {**self._head, "choices": entries, "usage": _usage(choices)}
-        if self._with_token_ids:
-            for choice, entry in zip(choices, entries, strict=True):
-                self._prompt_holder(response, entry)["prompt_token_ids"] = choice.prompt
+    @abstractmethod
+    def whole(self, outputs: list[Delta]) -> object: ...
+
+    @abstractmethod
+    def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> object: ...
+
+    @abstractmethod
+    def usage_chunk(self) -> object: ...
+
+    def work_bytes(self, choice: Choice, delta: Delta) -> int:
+        """How much work it is to lay out a choice's prompt and `delta`, for `off_loop`."""
+        top, prompt_top = self._request.num_logprobs, self._request.num_prompt_logprobs
+        for_prompt = self._request.echo if prompt_top is None else prompt_top + 1
+        scores = len(choice.prompt.tokens) * for_prompt + len(delta.logprobs) * ((top or 0) + 1)
+        return scores * _BYTES_PER_SCORE
+
+    def _usage(self, choices: list[Choice]) -> reply.TokenUsage:
+        usage = Usage.of(choices)
+        details = UNSET if self.answer.is_plain else reply.CompletionDetails(usage.reasoning_tokens)
+        cached = reply.PromptDetails(usage.cached_tokens)
+        return reply.TokenUsage(usage.prompt_tokens, usage.completion_tokens, usage.total_tokens, cached, details)
+
+    def _chunk_usage(self, choice: Choice) -> reply.TokenUsage | UnsetType | None:
+        if not self.ends_with_usage:
+            return UNSET
+        return self._usage([choice]) if self._running_usage else None
+
+    def _describe_prompt(self, holder: reply.CompletionChoice | reply.ChatCompletion, prompt: Prompt) -> None:
+        if self._request.return_token_ids:
+            holder.prompt_token_ids = prompt.tokens
+        if self._request.prompt_logprobs is not None:
+            holder.prompt_logprobs = self._scores.for_prompt(prompt, self._request.prompt_logprobs)
+
+
+class CompletionShape(Shape[CompletionRequest]):
+    def __init__(self, request: CompletionRequest, answer: Answer, response_id: str) -> None:
+        super().__init__(request, answer, response_id)
+        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by the prompt's index
+
+    def whole(self, outputs: list[Delta]) -> reply.Completion:
+        choices = self.answer.choices
+        entries = [self._entry(choice, output, first=True) for choice, output in zip(choices, outputs, strict=True)]
+        return reply.Completion(self._id, "text_completion", self._created, self._model, entries, self._usage(choices))
+
+    def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> reply.Completion:
+        entries, usage = [self._entry(choice, delta, first=first)], self._chunk_usage(choice)
+        return reply.Completion(self._id, "text_completion", self._created, self._model, entries, usage)
+
+    def usage_chunk(self) -> reply.Completion:
+        usage = self._usage(self.answer.choices)
+        return reply.Completion(self._id, "text_completion", self._created, self._model, [], usage)
+
+    def _entry(self, choice: Choice, delta: Delta, *, first: bool) -> reply.CompletionChoice:
+        request = self._request
+        entry = reply.CompletionChoice(choice.index, delta.text, None, delta.finish_reason)
+        if request.return_token_ids:
+            entry.token_ids = delta.token_ids
+        if choice.has_logprobs:
+            entry.logprobs = self._logprobs(choice.prompt, delta, with_prompt=first and request.echo)
+        if first:
+            self._describe_prompt(entry, choice.prompt)
+            entry.text = self._echo(choice.prompt)[0] + entry.text
+        return entry
+
+    def _logprobs(self, prompt: Prompt, delta: Delta, *, with_prompt: bool) -> reply.CompletionLogprobs:
+        echo, echo_offsets = self._echo(prompt)
+        tokens, offsets = delta.token_ids, [len(echo) + offset for offset in delta.offsets]
+        scores: list[Logprobs | None] = [*delta.logprobs]
+        if with_prompt:
+            tokens, scores, offsets = prompt.tokens + tokens, [None, *prompt.logprobs, *scores], echo_offsets + offsets
+        return self._scores.for_completion(tokens, scores, offsets, self._request.num_logprobs or 0)
+
+    def _echo(self, prompt: Prompt) -> tuple[str, list[int]]:
+        if not self._request.echo:
+            return "", []
+        if prompt.index not in self._echoes:
+            given = self._request.prompt
+            text = given if isinstance(given, str) else given[prompt.index]
+            known = text if isinstance(text, str) else None
+            self._echoes[prompt.index] = spell_prompt(self.answer.model, prompt.tokens, known)
+        return self._echoes[prompt.index]
+
+
+class ChatShape(Shape[ChatRequest]):
+    def whole(self, outputs: list[Delta]) -> reply.ChatCompletion:
+        choices, entries = self.answer.choices, []
+        for choice, output in zip(choices, outputs, strict=True):
+            text = self._echo() + output.text
+            message = reply.ChatMessage("assistant", text or (None if output.calls or output.reasoning else ""), None)
+            message.reasoning_content = output.reasoning or UNSET
+            message.tool_calls = [_call(call, UNSET) for call in output.calls] or UNSET
+            entries.append(self._entry(choice, output))
+            entries[-1].message = message
+        response = self._response("chat.completion", entries, self._usage(choices))
+        self._describe_prompt(response, choices[0].prompt)
         return response
 
-    def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> Json:
-        entry = self._entry(choice, delta, self._chunk_content(delta, first=first))
-        chunk = {**self._head, "choices": [entry]}
-        if self.ends_with_usage:
-            chunk["usage"] = _usage([choice]) if self._running_usage else None
-        if first and self._with_token_ids:
-            self._prompt_holder(chunk, entry)["prompt_token_ids"] = choice.prompt
+    def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> reply.ChatCompletion:
+        entry, text = self._entry(choice, delta), self._echo() + delta.text if first else delta.text
+        # The role waits for the first token, because benchmarks take the first chunk's time for that token's.
+        entry.delta = message = reply.ChatMessage("assistant" if first else UNSET, text)
+        if not self.answer.is_plain:
+            message.content, message.reasoning_content = text or UNSET, delta.reasoning or UNSET
+            message.tool_calls = [_call(piece, piece.index) for piece in delta.calls] or UNSET
+        chunk = self._response("chat.completion.chunk", [entry], self._chunk_usage(choice))
+        if first:
+            self._describe_prompt(chunk, choice.prompt)
         return chunk
 
-    def usage_chunk(self, choices: list[Choice]) -> Json:
-        return {**self._head, "choices": [], "usage": _usage(choices)}
+    def usage_chunk(self) -> reply.ChatCompletion:
+        return self._response("chat.completion.chunk", [], self._usage(self.answer.choices))
 
-    def _entry(self, choice: Choice, delta: Delta, content: Json) -> Json:
-        entry = {"index": choice.index, **content, "logprobs": None, "finish_reason": delta.finish_reason}
-        if self._with_token_ids:
-            entry["token_ids"] = delta.token_ids
-        return entry
+    def _response(
+        self,
+        kind: Literal["chat.completion", "chat.completion.chunk"],
+        entries: list[reply.ChatChoice],
+        usage: reply.TokenUsage | UnsetType | None,
+    ) -> reply.ChatCompletion:
+        return reply.ChatCompletion(self._id, kind, self._created, self._model, entries, usage)
 
-    @abstractmethod
-    def _whole_content(self, output: Delta) -> Json: ...
+    def _entry(self, choice: Choice, delta: Delta) -> reply.ChatChoice:
+        logprobs = self._scores.for_chat(delta) if choice.has_logprobs else None
+        token_ids = delta.token_ids if self._request.return_token_ids else UNSET
+        return reply.ChatChoice(
+            index=choice.index, logprobs=logprobs, finish_reason=delta.finish_reason, token_ids=token_ids
+        )
 
-    @abstractmethod
-    def _chunk_content(self, delta: Delta, *, first: bool) -> Json: ...
-
-    @abstractmethod
-    def _prompt_holder(self, response: Json, entry: Json) -> Json:
-        """Which of the two carries `prompt_token_ids`."""
-
-
-class CompletionShape(Shape):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def _whole_content(self, output: Delta) -> Json:
-        return {"text": output.text}
-
-    def _chunk_content(self, delta: Delta, *, first: bool) -> Json:
-        return {"text": delta.text}
-
-    def _prompt_holder(self, response: Json, entry: Json) -> Json:
-        return entry
+    def _echo(self) -> str:
+        last = self._request.messages[-1]
+        text: str = template_messages([last])[0]["content"] if self._request.echo and last.role == "assistant" else ""
+        return text
 
 
-class ChatShape(Shape):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _whole_content(self, output: Delta) -> Json:
-        return {"message": {"role": "assistant", "content": output.text, "refusal": None}}
-
-    def _chunk_content(self, delta: Delta, *, first: bool) -> Json:
-        # The role waits for the first token, because benchmarks take the first chunk's time for that token's.
-        return {"delta": {"role": "assistant", "content": delta.text} if first else {"content": delta.text}}
-
-    def _prompt_holder(self, response: Json, entry: Json) -> Json:
-        return response
-
-
-def _usage(choices: list[Choice]) -> Json:
-    # The choices of one prompt share its list, and it counts once.
-    prompt = sum({id(choice.prompt): len(choice.prompt) for choice in choices}.values())
-    completion = sum(choice.completion_tokens for choice in choices)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def _call(piece: CallPiece, index: int | UnsetType) -> reply.Call:
+    if piece.id is None or piece.name is None:
+        return reply.Call(index=index, function=reply.CalledFunction(piece.arguments))
+    function = reply.CalledFunction(piece.arguments, piece.name)
+    return reply.Call(index=index, id=piece.id, type="function", function=function)

@@ -29,6 +29,11 @@ class EventStream:
         self._quiet = False
         await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
 
+    async def write_named(self, name: str, event: object) -> None:
+        self._quiet = False
+        body = b"event: %b\ndata: %b\n\n" % (name.encode(), _encode(event))
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
     async def keep_alive(self) -> None:
         """Runs until cancelled. It looks at a flag now and then, so an event costs no timer."""
         while True:
@@ -37,5 +42,7 @@ class EventStream:
                 await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
             self._quiet = True
 
-    async def close(self) -> None:
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n", "more_body": False})
+    async def close(self, *, done: bool = True) -> None:
+        await self._send(
+            {"type": "http.response.body", "body": b"data: [DONE]\n\n" if done else b"", "more_body": False}
+        )

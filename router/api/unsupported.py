@@ -1,29 +1,25 @@
-"""Refuses the features of other servers that we lack, since ignoring one would give a different answer."""
+"""Refuses the features of other servers that a route lacks, since ignoring one would give a different answer."""
 
+from collections.abc import Container
 from typing import Any
 
 from router.api.errors import invalid
 
 # For each field, the values that ask for nothing, besides null, false and an empty string, list or object.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("best_of", "repetition_penalty", "length_penalty", "typical_p"), (1,)),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_p", "min_tokens", "top_logprobs"), (0,)),
+    **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    "response_format": ({"type": "text"},),
+    "top_logprobs": (0,),
     "modalities": (["text"],),
-    # `logprobs: 0` asks for the chosen token's own.
-    **dict.fromkeys(("logprobs", "prompt_logprobs", "echo", "suffix", "prompt_embeds", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("logit_bias", "bad_words", "bad_words_token_ids", "allowed_token_ids", "use_beam_search"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_json_object"), ()),
-    **dict.fromkeys(("structured_outputs", "structural_tag", "tools", "functions", "documents", "audio"), ()),
-    **dict.fromkeys(("chat_template", "continue_final_message", "include_stop_str_in_output"), ()),
-    **dict.fromkeys(("reasoning_max_tokens", "cache_salt"), ()),
+    **dict.fromkeys(("suffix", "prompt_embeds", "truncate_prompt_tokens", "allowed_token_ids", "use_beam_search"), ()),
+    **dict.fromkeys(("structural_tag", "tools", "functions", "documents", "audio", "web_search_options"), ()),
+    **dict.fromkeys(("chat_template", "reasoning_max_tokens", "thinking_token_budget"), ()),
 }
 
 
-def refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, neutral in _NEUTRAL_VALUES.items():
-        value = fields.get(name)
-        if value is None or value is False or value in ("", [], {}) or value in neutral:
+def refuse_unsupported(fields: dict[str, Any], honoured: Container[str]) -> None:
+    for name in sorted(fields.keys() & _NEUTRAL_VALUES.keys()):
+        value = fields[name]
+        if name in honoured or value is None or value is False or value in ("", [], {}, *_NEUTRAL_VALUES[name]):
             continue
-        raise invalid(name, "this server does not support this feature; leave it out", code="unsupported_parameter")
+        raise invalid(name, "this route does not support this feature; leave it out", code="unsupported_parameter")

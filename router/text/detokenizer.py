@@ -18,10 +18,9 @@ class Detokenizer:
     _held: list[int]
     _shown_chars: int  # how much of the held tokens' text has gone out
 
-    def __init__(self, model: ServedModel, prompt: list[int], *, skip_special_tokens: bool) -> None:
+    def __init__(self, model: ServedModel, prompt: list[int], hidden: frozenset[int]) -> None:
         self._tokenizer = model.tokenizer
-        self._textless = model.textless_token_ids
-        self._skipped = model.special_token_ids if skip_special_tokens else frozenset()
+        self._hidden = hidden
         # SentencePiece drops the space before a text's first word, so decoding starts behind another token.
         # The prompt's own last one may be special or a part of a character, so a plain one stands in for it.
         self._stand_in = [] if model.plain_token_id is None else [model.plain_token_id]
@@ -30,7 +29,7 @@ class Detokenizer:
 
     def step(self, token: int) -> str:
         """Returns the text that `token` completes, which may be none."""
-        if token in self._textless or token in self._skipped:
+        if token in self._hidden:
             return ""
         self._held.append(token)
         try:
@@ -77,3 +76,18 @@ class Detokenizer:
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
         return text
+
+
+def spell_prompt(model: ServedModel, tokens: list[int], text: str | None) -> tuple[str, list[int]]:
+    """Returns a prompt's text, which is decoded unless the client gave it, and where each token begins in it."""
+    detokenizer = Detokenizer(model, [], model.unused_token_ids)
+    pieces = [detokenizer.step(token) for token in tokens]
+    text = "".join(pieces) + detokenizer.flush() if text is None else text
+    offsets, at = [], 0
+    for token, piece in zip(tokens, pieces, strict=True):
+        offsets.append(at)
+        # The tokenizer may have added a BOS and a space that the client's text lacks, or normalized the text.
+        if not text.startswith(piece, at):
+            piece = "" if token in model.special_token_ids else piece.removeprefix(" ")
+        at = min(at + len(piece), len(text))
+    return text, offsets

@@ -1,13 +1,18 @@
-"""All that the router knows of the model: its name, vocabulary, tokenizer and chat template."""
+"""All that the router knows of the model: its name, vocabulary, tokenizer, chat template, formats and defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenizers import Tokenizer
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
-from router.text.template import ChatTemplate, find_template_source
+from pdcluster.settings import ModelSettings
+from router.text.defaults import SamplingDefaults, read_defaults
+from router.text.formats import REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
+from router.text.formats.base import ReasoningFormat, ToolFormat
+from router.text.spelling import Spelling
+from router.text.template import ChatTemplate, find_template_source, given_template_source
 
 
 @dataclass(frozen=True)
@@ -18,14 +23,21 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # for requests with tools; few models have one apart
+    tool_format: ToolFormat | None
+    reasoning_format: ReasoningFormat | None
+    defaults: SamplingDefaults
+    spelling: Spelling
     special_token_ids: frozenset[int]
-    textless_token_ids: frozenset[int]  # never shown: EOS, and embedding rows that the tokenizer has no token for
+    unused_token_ids: frozenset[int]  # embedding rows that the tokenizer has no token for
     plain_token_id: int | None  # any token that is only letters or digits
     key: str = ""  # tells apart the models of a router that follows its nodes
+    _hidden: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, files: ModelFiles, name: str) -> Self:
+    def load(cls, files: ModelFiles, name: str, settings: ModelSettings | None = None) -> Self:
         """Blocks while it reads the files. Raises `UserError`."""
+        settings = settings or ModelSettings()
         tokenizer = _load_tokenizer(files)
         config = files.read_json("config.json")
         vocab_size = config.get("vocab_size")
@@ -38,7 +50,9 @@ class ServedModel:
             eos_ids.add(eos_id)
         eos_token_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
 
-        source = find_template_source(files)
+        chat_template, tool_template = _templates(files, settings, special_tokens)
+        tool_format, reasoning_format = _formats(settings, tool_template)
+        plain_token_id = next((i for i in range(vocab_size) if tokenizer.decode([i]).isalnum()), None)
         added_tokens = tokenizer.get_added_tokens_decoder()
         return cls(
             name=name,
@@ -46,16 +60,60 @@ class ServedModel:
             vocab_size=vocab_size,
             eos_token_ids=eos_token_ids,
             tokenizer=tokenizer,
-            chat_template=ChatTemplate(source, special_tokens) if source else None,
+            chat_template=chat_template,
+            tool_template=tool_template,
+            tool_format=tool_format,
+            reasoning_format=reasoning_format,
+            defaults=read_defaults(files) if settings.generation_config == "auto" else SamplingDefaults(),
+            spelling=Spelling(tokenizer, plain_token_id),
             special_token_ids=frozenset(token for token, added in added_tokens.items() if added.special),
-            textless_token_ids=eos_token_ids | {i for i in range(vocab_size) if tokenizer.id_to_token(i) is None},
-            plain_token_id=next((i for i in range(vocab_size) if tokenizer.decode([i]).isalnum()), None),
+            unused_token_ids=frozenset(i for i in range(vocab_size) if tokenizer.id_to_token(i) is None),
+            plain_token_id=plain_token_id,
         )
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         # Unlike `encode`, the batch calls release the GIL. The fast one leaves out offsets.
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
+
+    def marker_tokens(self, marker: str) -> tuple[int, ...]:
+        token = self.tokenizer.token_to_id(marker)
+        return tuple(self.encode([marker], add_special_tokens=False)[0]) if token is None else (token,)
+
+    def hidden_token_ids(self, *, skip_special_tokens: bool, keep: tuple[str, ...] = ()) -> frozenset[int]:
+        """The tokens that add no text to an answer. `keep` names special tokens that a parser must see."""
+        key = skip_special_tokens, keep
+        if key not in self._hidden:  # Streams share the set, which can be large.
+            skipped = self.special_token_ids.difference(map(self.tokenizer.token_to_id, keep))
+            self._hidden[key] = self.eos_token_ids.union(self.unused_token_ids, skipped if skip_special_tokens else ())
+        return self._hidden[key]
+
+
+def check_settings(settings: ModelSettings) -> None:
+    """Raises `UserError` for what can be found wrong before the model's files are at hand."""
+    source = settings.chat_template and given_template_source(settings.chat_template)
+    _formats(settings, ChatTemplate(source, {}) if source else None)
+
+
+def _templates(
+    files: ModelFiles, settings: ModelSettings, special_tokens: dict[str, str]
+) -> tuple[ChatTemplate | None, ChatTemplate | None]:
+    if settings.chat_template:
+        given = ChatTemplate(given_template_source(settings.chat_template), special_tokens)
+        return given, given
+    source, tool_source = find_template_source(files), find_template_source(files, "tool_use")
+    default = ChatTemplate(source, special_tokens) if source else None
+    return default, ChatTemplate(tool_source, special_tokens) if tool_source else default
+
+
+def _formats(
+    settings: ModelSettings, template: ChatTemplate | None
+) -> tuple[ToolFormat | None, ReasoningFormat | None]:
+    source = template.source if template else ""
+    tools = choose_format(TOOL_FORMATS, settings.tool_call_parser, source, "--tool-call-parser")
+    if settings.tool_call_parser == "auto" and template and not template.takes_tools:
+        tools = tools or hermes.TOOLS  # We write the prompt for the tools then, so the format is ours to pick.
+    return tools, choose_format(REASONING_FORMATS, settings.reasoning_parser, source, "--reasoning-parser")
 
 
 def _load_tokenizer(files: ModelFiles) -> Tokenizer:

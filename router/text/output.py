@@ -1,44 +1,75 @@
 """Turns what the cluster generates for one sequence into what its client is shown."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from pdcluster.sampling import Logprobs
 from router.generation import FinishReason
+from router.text.delta import Delta
 from router.text.detokenizer import Detokenizer
 from router.text.model import ServedModel
+from router.text.parser import AnswerParser, Markup
 from router.text.stops import StopStrings
-
-
-@dataclass(slots=True)
-class Delta:
-    """A stretch of one sequence's output."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-
-    @staticmethod
-    def join(deltas: Sequence["Delta"]) -> "Delta":
-        token_ids = [token for delta in deltas for token in delta.token_ids]
-        return Delta("".join(delta.text for delta in deltas), token_ids, deltas[-1].finish_reason)
 
 
 class OutputText:
     def __init__(
-        self, model: ServedModel, prompt: list[int], *, stops: Sequence[str], skip_special_tokens: bool
+        self,
+        model: ServedModel,
+        prompt: list[int],
+        *,
+        stops: Sequence[str],
+        skip_special_tokens: bool,
+        include_stop: bool = False,
+        min_tokens: int = 0,
+        markup: Markup | None = None,
     ) -> None:
-        self._detokenizer = Detokenizer(model, prompt, skip_special_tokens=skip_special_tokens)
-        self._stops = StopStrings(stops)
+        hidden = model.hidden_token_ids(skip_special_tokens=skip_special_tokens, keep=markup.markers if markup else ())
+        self._detokenizer = Detokenizer(model, prompt, hidden)
+        self._stops = StopStrings(stops, include=include_stop) if any(stops) else None
+        self._include_stop, self._min_tokens = include_stop, min_tokens
+        self._parser = AnswerParser(markup) if markup else None
+        self._num_chars = 0
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
 
-    def add(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
+    def add(self, tokens: list[int], finish_reason: FinishReason | None, logprobs: Sequence[Logprobs] = ()) -> Delta:
         """Takes one result of `Generation.read`. Tokens after the one that completes a stop string are dropped."""
-        stops = self._stops
-        text = ""
+        stops, parser = self._stops, self._parser
+        text, offsets = "", []
         # A stop token counts as generated, but its text is not shown.
-        for count, token in enumerate(tokens[:-1] if finish_reason == "stop" else tokens, start=1):
-            text += stops.feed(self._detokenizer.step(token))
-            if stops.found:
-                return Delta(text, tokens[:count], "stop")
+        unshown = len(tokens) if finish_reason == "stop" and not self._include_stop else 0
+        for count, token in enumerate(tokens, start=1):
+            piece = "" if count == unshown else self._detokenizer.step(token)
+            self.num_tokens += 1
+            if logprobs:
+                offsets.append(self._num_chars)
+                self._num_chars += len(piece)
+            if stops and self.num_tokens > self._min_tokens:
+                piece = stops.feed(piece)
+            if parser:
+                self.num_reasoning_tokens += parser.is_reasoning
+                parser.feed(piece)
+            else:
+                text += piece
+            if stops and stops.found:
+                tokens, finish_reason = tokens[:count], "stop"
+                break
+        delta = Delta(text, tokens, finish_reason)
+        if logprobs:
+            delta.logprobs, delta.offsets = tuple(logprobs[: len(tokens)]), tuple(offsets)
         if finish_reason is not None:
-            text += stops.feed(self._detokenizer.flush()) + stops.flush()
-        return Delta(text, tokens, "stop" if stops.found else finish_reason)
+            self._finish(delta)
+        if parser:
+            parser.fill(delta)
+        return delta
+
+    def _finish(self, delta: Delta) -> None:
+        rest = self._detokenizer.flush()
+        if stops := self._stops:
+            rest = "" if stops.found else stops.feed(rest) + stops.flush()
+            if stops.found:
+                delta.finish_reason = "stop"
+        if self._parser:
+            self._parser.feed(rest, last=True)
+        else:
+            delta.text += rest

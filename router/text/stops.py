@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
+        self._include = include
         self._stops = [stop for stop in stops if stop]
         self._first_chars = {stop[0] for stop in self._stops}
         self._held = ""
@@ -12,14 +13,13 @@ class StopStrings:
 
     def feed(self, piece: str) -> str:
         """Returns the text that can be shown. Once `found` is set, the text has ended."""
-        if not self._stops:
-            return piece
         text = self._held + piece
         # The stop that ends first wins, so the result does not depend on where the pieces were cut.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             self.found, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            return text[: end if self._include else start]
         for start, char in enumerate(text):
             if char in self._first_chars and any(stop.startswith(text[start:]) for stop in self._stops):
                 self._held = text[start:]

@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -12,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
+
+_JINJA = re.compile(r"{[{%]")
 
 
 class RenderError(Exception):
@@ -29,7 +32,9 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source)
         except (TemplateSyntaxError, SyntaxError) as error:  # Python's own, for a `break` outside a loop
-            raise UserError(f"the model's chat template does not compile: {error}") from error
+            raise UserError(f"the chat template does not compile: {error}") from error
+        self.source = source
+        self.takes_tools = any(name.name == "tools" for name in environment.parse(source).find_all(nodes.Name))
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self._has_developer_role = re.search("""["']developer["']""", source) is not None
 
@@ -45,24 +50,40 @@ class ChatTemplate:
             raise RenderError(str(error)) from error
 
 
-def find_template_source(files: ModelFiles) -> str | None:
-    """Returns the model's default template. A file of its own wins over the copy in the tokenizer's settings."""
-    path = files.folder / "chat_template.jinja"
+def given_template_source(setting: str) -> str:
+    """`--chat-template` is a template if it has Jinja's brackets, and otherwise a file's name."""
+    if _JINJA.search(setting):
+        return setting
+    source = _read(Path(setting).expanduser())
+    if not _JINJA.search(source):
+        raise UserError(f"{setting} is not a Jinja template, or is not saved as UTF-8")
+    return source
+
+
+def find_template_source(files: ModelFiles, use: str = "default") -> str | None:
+    """Returns the model's template for `use`. A file of its own wins over the copy in the tokenizer's settings."""
+    path = files.folder / ("chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja")
     if path.exists():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f"cannot read {path}: {error}") from error
+        return _read(path)
     for name in ("chat_template.json", "tokenizer_config.json"):
         source = files.read_json(name, required=False).get("chat_template")
         if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-            source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+            source = next((entry.get("template") for entry in source if entry.get("name") == use), None)
+        elif use != "default":
+            continue
         if not source:
             continue
         if not isinstance(source, str):
             raise UserError(f"chat_template in {files.folder / name} must be a string or a list of named templates")
         return source
     return None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read the chat template {path}: {error}") from error
 
 
 class _GenerationTag(Extension):

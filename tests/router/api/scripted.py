@@ -7,7 +7,14 @@ from contextlib import asynccontextmanager
 
 import uvicorn
 
+from pdcluster.sampling import Logprobs
+
 MAX_MODEL_LEN = 512
+
+
+def scripted_logprobs(token, count):
+    """The likeliest tokens are always "A", "B" and so on, and any token scores minus its id."""
+    return Logprobs(-float(token), 30, [ord("A") + i for i in range(count)], [-(i + 1) / 4 for i in range(count)])
 
 
 class ScriptedGeneration:
@@ -20,21 +27,33 @@ class ScriptedGeneration:
             self.steps.put_nowait(step)
         self.closed = asyncio.Event()
         self.tokens_read = 0
+        self.cached_tokens = 0
+        self.prompt_logprobs = []
+        self._logprobs = []
 
     async def read(self):
         assert not self.closed.is_set()
-        step = await self.steps.get()
+        request = self.request
+        step = await self.steps.get() if request.max_tokens else []
+        if request.prompt_logprobs is not None:
+            self.prompt_logprobs = [scripted_logprobs(token, request.prompt_logprobs) for token in request.prompt[1:]]
         if isinstance(step, Exception):
             raise step
         tokens = []
         for token in step:
             tokens.append(token)
             self.tokens_read += 1
+            if request.sampling.logprobs is not None:
+                self._logprobs.append(scripted_logprobs(token, request.sampling.logprobs))
             if token in self.request.stop_token_ids:
                 return tokens, "stop"
             if self.tokens_read == self.request.max_tokens:
                 return tokens, "length"
-        return tokens, None
+        return tokens, None if request.max_tokens else "length"
+
+    def take_logprobs(self):
+        taken, self._logprobs = self._logprobs, []
+        return taken
 
     def close(self, *, completed=False):
         self.closed.set()

@@ -122,10 +122,9 @@ async def test_too_long_a_request_is_told_both_counts(refused, route, fields, pa
 
 async def test_a_feature_that_we_lack_is_refused_by_name(refused):
     features = [
-        *(("best_of", 2), ("logprobs", True), ("logprobs", 0), ("echo", True), ("suffix", "a")),
-        *(("tools", [{"type": "function"}]), ("tool_choice", "required"), ("response_format", {"type": "json_object"})),
-        *(("guided_regex", "a"), ("presence_penalty", 0.5), ("repetition_penalty", 1.1), ("logit_bias", {"1": 1})),
-        *(("min_p", 0.1), ("min_tokens", 1), ("bad_words", ["a"]), ("cache_salt", "a")),
+        *(("best_of", 2), ("suffix", "a"), ("use_beam_search", True), ("allowed_token_ids", [1])),
+        *(("functions", [{"name": "f"}]), ("chat_template", "a"), ("modalities", ["audio"])),
+        ("reasoning_max_tokens", 1),  # This model does not reason.
     ]
     for name, value in features:
         for route in (COMPLETIONS, CHAT):

@@ -21,7 +21,8 @@ async def test_a_completion_has_text_reason_and_usage(client, cluster):
     response = await complete(client)
     assert (response.object, response.model) == ("text_completion", "acme/tiny")
     assert [(choice.text, choice.finish_reason) for choice in response.choices] == [("Hello", "stop")]
-    assert response.usage.to_dict() == {"prompt_tokens": 3, "completion_tokens": 6, "total_tokens": 9}
+    counts = {"prompt_tokens": 3, "completion_tokens": 6, "total_tokens": 9}
+    assert response.usage.to_dict() == {**counts, "prompt_tokens_details": {"cached_tokens": 0}}
     assert "token_ids" not in response.choices[0].to_dict()
     assert (cluster.last_request.max_tokens, cluster.last_request.sampling.temperature) == (16, 1.0)
 

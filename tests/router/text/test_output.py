@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from router.text.delta import Delta
 from router.text.detokenizer import Detokenizer
-from router.text.output import Delta, OutputText
+from router.text.output import OutputText
 from tests.router.text.tiny_tokenizers import (
     BOS,
     EOS,
@@ -112,7 +113,7 @@ def test_a_long_run_of_tokens_that_all_end_inside_a_character_stays_whole(byte_l
 
 @pytest.mark.parametrize("family", ["byte_level", "sentencepiece"])
 def test_invalid_bytes_are_let_go_instead_of_piling_up(request, family):
-    detokenizer = Detokenizer(request.getfixturevalue(family), [BOS], skip_special_tokens=True)
+    detokenizer = Detokenizer(request.getfixturevalue(family), [BOS], frozenset())
     shown = 0
     for count in range(1, 2001):
         shown += len(detokenizer.step(0xFF))

@@ -1,0 +1,86 @@
+"""Finds the grammar that a request asks for, by any of the fields that clients use for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from router.api.body import check_structure
+from router.api.errors import invalid
+from router.api.schema import ChatRequest, Json, TextRequest
+from router.api.tools import enforced_calls
+from router.text.grammar import answer_grammar, choice_part, json_part, lark_part, regex_part
+from router.text.grammar_check import GrammarError, checked_grammar
+from router.text.model import ServedModel
+from router.text.parser import Markup
+
+_ANY_OBJECT = {"type": "object"}
+
+
+@dataclass(frozen=True, slots=True)
+class AskedGrammar:
+    params: list[str]  # the fields that it comes from
+    parts: list[Json]
+
+    async def checked(self) -> str:
+        try:
+            return await checked_grammar(self.parts)
+        except GrammarError as error:
+            also = "".join(f", together with {param}," for param in self.params[1:])
+            raise invalid(self.params[0], f"the grammar for this{also} cannot be used: {error}") from None
+
+
+def asked_grammar(request: TextRequest, model: ServedModel, markup: Markup | None) -> AskedGrammar | None:
+    asked = list(_text_parts(request))
+    if len(asked) > 1:
+        raise invalid(asked[1][0], f"cannot be combined with {asked[0][0]}")
+    calls = enforced_calls(request, text_is_constrained=bool(asked)) if isinstance(request, ChatRequest) else None
+    if calls and calls.required:
+        asked = []  # There will be no text.
+    if not asked and not calls:
+        return None
+    params = [param for param, _ in asked] + (["tools"] if calls else [])
+    if not model.eos_token_ids and not request.stop_token_ids:
+        raise invalid(params[0], "this model has no EOS token to end with, so stop_token_ids is needed")
+    text = asked[0][1] if asked else None
+    return AskedGrammar(params, answer_grammar(text, calls, markup or Markup(), model.tokenizer))
+
+
+def _text_parts(request: TextRequest) -> Iterator[tuple[str, Json]]:
+    nested, response_format = request.structured_outputs, request.response_format
+    schemas: dict[str, Json | str | None] = {
+        "structured_outputs.json": nested.json,
+        "structured_outputs.json_object": _ANY_OBJECT if nested.json_object else None,
+        "guided_json": request.guided_json,
+        "guided_json_object": _ANY_OBJECT if request.guided_json_object else None,
+    }
+    if response_format and response_format.type == "json_object":
+        # Clients send this along with a schema in another field, which then says more.
+        if all(schema is None for schema in schemas.values()):
+            schemas["response_format"] = _ANY_OBJECT
+    elif response_format and response_format.type == "json_schema":
+        if response_format.json_schema is None:
+            raise invalid("response_format.json_schema", "this field is required")
+        schemas["response_format"] = response_format.json_schema.schema
+    for param, schema in schemas.items():
+        if schema is not None and schema != "":
+            whitespace = nested.whitespace_pattern or request.guided_whitespace_pattern
+            yield param, json_part(_parsed(schema, param) if isinstance(schema, str) else schema, whitespace)
+    for prefix, regex, choices, grammar in (
+        ("structured_outputs.", nested.regex, nested.choice, nested.grammar),
+        ("guided_", request.guided_regex, request.guided_choice, request.guided_grammar),
+    ):
+        if regex:
+            yield f"{prefix}regex", regex_part(regex)
+        if choices:
+            yield f"{prefix}choice", choice_part(choices)
+        if grammar:
+            yield f"{prefix}grammar", lark_part(grammar)
+
+
+def _parsed(schema: str, param: str) -> Json:
+    check_structure(schema.encode(), param)
+    try:
+        return msgspec.json.decode(schema, type=Json)
+    except msgspec.DecodeError as error:
+        raise invalid(param, f"is not a JSON schema: {error}") from None

@@ -1,0 +1,102 @@
+"""The routes between text and token ids, as vLLM has them."""
+
+from collections.abc import Callable
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from router.api.body import parse_body, read_body
+from router.api.errors import invalid
+from router.api.models import ModelSource, check_model_name
+from router.api.openapi import describe
+from router.api.prompts import check_in_vocabulary, prompts_for
+from router.api.schema import ChatRequest, Json, Messages, TokenId, Tools
+from router.api.threads import off_loop
+from router.generation import Cluster
+from router.text.model import ServedModel
+
+
+class TokenizeRequest(Struct):
+    """Either `prompt` or `messages`."""
+
+    model: str = ""
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = ()
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
+    add_special_tokens: bool | None = None  # as for completions with a prompt, and as for chat with messages
+    return_token_strs: bool = False
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str | None] | None
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[TokenId]
+    model: str = ""
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
+    routes = APIRouter()
+
+    async def respond(name: str, body_bytes: int, work: Callable[[ServedModel], Struct]) -> Response:
+        model = await get_model(name)
+        check_model_name(name, model)
+        content = await off_loop(lambda: msgspec.json.encode(work(model)), body_bytes)
+        return Response(content, media_type="application/json")
+
+    @routes.post("/tokenize", openapi_extra=describe(TokenizeRequest, Tokenized))
+    async def tokenize(http: Request) -> Response:
+        """The token ids that a completion or a chat completion would be prompted with."""
+        body = await read_body(http)
+        request = parse_body(body, TokenizeRequest)
+
+        def work(model: ServedModel) -> Tokenized:
+            tokens = _tokens(request, model)
+            stored = list(map(model.tokenizer.id_to_token, tokens)) if request.return_token_strs else None
+            return Tokenized(len(tokens), cluster.known_max_model_len(model.key), tokens, stored)
+
+        return await respond(request.model, len(body), work)
+
+    @routes.post("/detokenize", openapi_extra=describe(DetokenizeRequest, Detokenized))
+    async def detokenize(http: Request) -> Response:
+        """The text of token ids, with the special ones."""
+        body = await read_body(http)
+        request = parse_body(body, DetokenizeRequest)
+
+        def work(model: ServedModel) -> Detokenized:
+            check_in_vocabulary(max(request.tokens, default=0), model, "tokens")
+            # Unlike `decode`, the batch call releases the GIL.
+            return Detokenized(model.tokenizer.decode_batch([request.tokens], skip_special_tokens=False)[0])
+
+        return await respond(request.model, len(body), work)
+
+    return routes
+
+
+def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
+    if request.prompt is not None and request.messages is None:
+        return model.encode([request.prompt], add_special_tokens=request.add_special_tokens is not False)[0]
+    if request.prompt is not None or request.messages is None:
+        raise invalid("prompt", "give either this or messages")
+    chat = ChatRequest(
+        messages=request.messages,
+        tools=request.tools,
+        tool_choice="required" if request.tools else "none",  # The prompt is that of auto, and any model takes it.
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        chat_template_kwargs=request.chat_template_kwargs,
+        add_special_tokens=bool(request.add_special_tokens),
+    )
+    return prompts_for(chat, model).tokens[0]

@@ -1,0 +1,41 @@
+"""What a request's `tools` and `tool_choice` ask of its answer."""
+
+from router.api.errors import invalid
+from router.api.schema import ChatRequest, Tool
+from router.text.formats import hermes
+from router.text.grammar import Calls, arguments_schema
+from router.text.model import ServedModel
+from router.text.parser import Markup
+
+
+def tool_markup(request: ChatRequest, model: ServedModel) -> Markup:
+    names, choice = frozenset(tool.function.name for tool in request.tools), request.tool_choice
+    if isinstance(choice, Tool) and choice.function.name not in names:
+        raise invalid("tool_choice", f"tools has no function named {choice.function.name!r}")
+    if choice == "required" and not names:
+        raise invalid("tool_choice", "a call cannot be required when there are no tools")
+    if choice == "none" or not names:
+        return Markup()
+    if choice == "auto" and model.tool_format is None:
+        problem = "this model's format of calls is unknown; ask for 'required' or a function, or set --tool-call-parser"
+        raise invalid("tool_choice", problem, code="unsupported_parameter")
+    # Under a grammar any model can write any format.
+    return Markup(tools=model.tool_format or hermes.TOOLS, tool_names=names, parallel=request.parallel_tool_calls)
+
+
+def enforced_calls(request: ChatRequest, *, text_is_constrained: bool) -> Calls | None:
+    """The calls that a grammar must allow, or None if the model is left to itself."""
+    functions, choice = [tool.function for tool in request.tools], request.tool_choice
+    if isinstance(choice, Tool):
+        named = next(function for function in functions if function.name == choice.function.name)
+        return Calls([(named.name, arguments_schema(named.parameters))], required=True, several=False)
+    required = choice == "required"
+    if choice == "none" or not functions:
+        return None
+    if not (required or text_is_constrained or any(function.strict for function in functions)):
+        return None
+    schemas = [
+        (function.name, arguments_schema(function.parameters) if required or function.strict else {"type": "object"})
+        for function in functions
+    ]
+    return Calls(schemas, required, several=request.parallel_tool_calls)

@@ -1,0 +1,26 @@
+"""The ways in which models write tool calls and reasoning. A format is one file, and an entry here."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from pdcluster.errors import UserError
+from router.text.formats import ernie, hermes, llama3, think
+from router.text.formats.base import Format
+
+# The first that fits a template is taken.
+TOOL_FORMATS = (ernie.TOOLS, hermes.TOOLS, llama3.TOOLS)
+REASONING_FORMATS = (ernie.REASONING, think.REASONING)
+
+F = TypeVar("F", bound=Format)
+
+
+def choose_format(formats: Sequence[F], name: str, template: str, flag: str) -> F | None:
+    if name == "none":
+        return None
+    if name == "auto":
+        return next((known for known in formats if known.fits(template)), None)
+    for known in formats:
+        if name in known.names:
+            return known
+    names = ", ".join(name for known in formats for name in known.names)
+    raise UserError(f"{flag} must be one of auto, none, {names}, not {name!r}")

@@ -1,0 +1,38 @@
+"""Hermes and Qwen: each call is a JSON object between `<tool_call>` tags, anywhere in the answer."""
+
+from router.text.formats.base import CallSink, ToolFormat
+from router.text.formats.json_call import read_call
+from router.text.reader import Reader, Waiting
+
+_OPENING, _CLOSING = "<tool_call>", "</tool_call>"
+
+
+def _read(reader: Reader, sink: CallSink) -> Waiting[None]:
+    found = yield from reader.pass_until(_OPENING, sink.add_text)
+    while found:
+        if (yield from read_call(reader, sink, any_name=True)):
+            yield from reader.skip()
+            yield from reader.take(_CLOSING)
+            reader.release()
+            yield from reader.skip()
+            if not (yield from reader.peek()):
+                return
+            if (yield from reader.take(_OPENING)):
+                continue
+        sink.add_text(reader.release())
+        found = yield from reader.pass_until(_OPENING, sink.add_text)
+
+
+def _fits(template: str) -> bool:
+    # Qwen3-Coder and GLM have the same tags, with XML inside.
+    return _OPENING in template and "<function=" not in template and "<arg_key>" not in template
+
+
+TOOLS = ToolFormat(
+    names=("hermes", "qwen", "qwen25"),
+    fits=_fits,
+    read=_read,
+    markers=(_OPENING, _CLOSING),
+    opening=_OPENING,
+    closing=_CLOSING,
+)

@@ -1,0 +1,113 @@
+"""Writes the grammars, in llguidance's form, that hold an answer to a schema, a pattern or the request's tools."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+from tokenizers import Tokenizer
+
+from router.text.formats.base import ToolFormat
+from router.text.parser import Markup
+
+Json = dict[str, Any]
+
+# Free whitespace lets a model that is stuck write it until the token limit.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OPEN_ENDED_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    """The calls that an answer may make."""
+
+    functions: Sequence[tuple[str, Json]]  # each with the schema of its arguments
+    required: bool
+    several: bool
+
+
+def json_part(schema: Json, whitespace_pattern: str | None = None) -> Json:
+    spacing = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _SPACING
+    return {"json_schema": {"x-guidance": spacing, **schema}}
+
+
+def regex_part(pattern: str) -> Json:
+    return lark_part(f"start: /{regex_to_lark(pattern)}/")
+
+
+def choice_part(choices: Sequence[str]) -> Json:
+    return lark_part("start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices)))
+
+
+def lark_part(source: str) -> Json:
+    """The source may also be GBNF."""
+    return {"lark_grammar": source}
+
+
+def arguments_schema(parameters: Json | None) -> Json:
+    """An object. Unless the schema says otherwise it has only the listed arguments, or a model invents more."""
+    schema: Json = {"type": "object", **(parameters or {"properties": {}})}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or any(map(schema.get, _OPEN_ENDED_KEYWORDS)):
+        return schema
+    closed = all(isinstance(name, str) and name in listed for name in required)
+    return {"additionalProperties": False, **schema} if closed else schema
+
+
+def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, tokenizer: Tokenizer) -> list[Json]:
+    """The parts of a grammar for what follows the reasoning. `text` is what an answer without calls must match."""
+    if text and not calls and not markup.reasoning:
+        return [text]
+    rules, parts = [], [{"name": "text", **text}] if text else []
+    body = "@text"
+    if calls:
+        assert markup.tools
+        parts += [{"name": f"f{i}", **json_part(schema)} for i, (_, schema) in enumerate(calls.functions)]
+        rules = _call_rules(calls, markup.tools, tokenizer)
+        if calls.required:
+            body = "calls"
+        elif text:
+            body = "(calls | @text)"
+        else:
+            body = "free"
+            rules += _free_rules(markup, tokenizer)
+    start = f"start: /\\n{{1,3}}/? {body}" if markup.reasoning and body != "free" else f"start: {body}"
+    return [lark_part("\n".join([start, *rules])), *parts]
+
+
+def _call_rules(calls: Calls, written: ToolFormat, tokenizer: Tokenizer) -> list[str]:
+    heads = [f'{{"name": {_literal(name)}, "{written.arguments_key}": ' for name, _ in calls.functions]
+    opening, closing = _marker(written.opening, tokenizer), _marker(written.closing, tokenizer)
+    newline = '"\\n"' if opening else ""
+    more = f' ("\\n" {opening} call)*' if calls.several and written.parallel else ""
+    return [
+        f"calls: {opening} opened",
+        f"opened: call{more}",
+        f'call: {newline} function "}}" {newline} {closing}',
+        "function: " + " | ".join(f"{_literal(head)} @f{i}" for i, head in enumerate(heads)),
+    ]
+
+
+def _free_rules(markup: Markup, tokenizer: Tokenizer) -> list[str]:
+    """Any text, and calls if the model begins one."""
+    assert markup.tools
+    opening = markup.tools.opening
+    if not opening:
+        tags = [_marker(tag, tokenizer) + "?" for tag in markup.tools.markers if tokenizer.token_to_id(tag) is not None]
+        return [f"free: PROSE | {' '.join(tags)} calls", r"PROSE: /\s*[^{\s](?s:.*)/"]
+    if tokenizer.token_to_id(opening) is None:
+        return ["free: PROSE | head opened", f"head[lazy]: PROSE {_literal(opening)}", "PROSE: /(?s:.*)/"]
+    wrapper = (markup.reasoning and markup.reasoning.wrapper) or ()
+    tags = [_marker(tag, tokenizer) for tag in wrapper if tokenizer.token_to_id(tag) is not None]
+    return [f"free: ({' | '.join(['PROSE', *tags])})* calls?", "PROSE: /(?s:.+)/"]
+
+
+def _marker(marker: str, tokenizer: Tokenizer) -> str:
+    """A model was trained on a marker's own token, which no literal would match."""
+    token = tokenizer.token_to_id(marker)
+    return marker and (_literal(marker) if token is None else f"<[{token}]>")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
