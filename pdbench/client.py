@@ -41,7 +41,7 @@ class _Backlog:
     def encode_one(self) -> bool:
         if self._size_bytes >= ENCODE_AHEAD_BYTES or (request := next(self._requests, None)) is None:
             return False
-        outcome = Outcome(max_tokens=request.max_tokens, input_tokens=len(request.prompt))
+        outcome = Outcome(max_tokens=request.max_tokens, input_tokens=len(request.prompt), due_s=request.at_s)
         body = b""
         if self._target.fits(len(request.prompt), request.max_tokens):
             body = self._target.encode(request)

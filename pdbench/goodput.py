@@ -19,6 +19,10 @@ class Slo:
     ttft_s: float = math.inf
     itl_s: float = math.inf
 
+    @staticmethod
+    def from_ms(ttft_ms: float | None, itl_ms: float | None) -> "Slo":
+        return Slo((ttft_ms or math.inf) / 1000, (itl_ms or math.inf) / 1000)
+
     def is_met(self, ttft_s: float, num_gaps: int, long_gaps: int) -> bool:
         """`long_gaps` is how many of the request's gaps were longer than `itl_s`."""
         return ttft_s <= self.ttft_s and long_gaps <= allowed_long_gaps(num_gaps)

@@ -1,6 +1,7 @@
 """The record of one request, from which every figure is computed."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 
 @dataclass(slots=True)
@@ -16,3 +17,8 @@ class Outcome:
     output_tokens: int = 0
     has_usage: bool = False
     error: str | None = None
+    due_s: float = 0.0
+
+    @property
+    def gaps_s(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.chunks_s)]

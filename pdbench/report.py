@@ -1,11 +1,15 @@
-"""Writes a run's results as plain text or as versioned JSON."""
+"""The results of a run or of a search for goodput, and their forms as plain text and as versioned JSON."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass
 from math import isnan
 
-import msgspec
-
-from pdbench.summary import LATE_S, Summary
+from pdbench.attainment import Attainment, judge
+from pdbench.goodput import ATTAINMENT, Slo
+from pdbench.outcome import Outcome
+from pdbench.summary import LATE_S, Summary, summarize
+from pdbench.target import Target
+from pdbench.wording import counted, describe_slo, figure, json_text, percent, text_table
 
 JSON_VERSION = 1
 
@@ -18,48 +22,180 @@ class Report:
     requests: int
     interrupted: bool
     summary: Summary
+    outcomes: Sequence[Outcome]
+    slo: Slo | None
+    attained: Attainment | None
+
+    @staticmethod
+    def of(
+        target: Target,
+        seed: int,
+        requests: int,
+        outcomes: Sequence[Outcome],
+        slo: Slo | None,
+        *,
+        interrupted: bool = False,
+    ) -> "Report":
+        summary, attained = summarize(outcomes), judge(outcomes, slo) if slo else None
+        return Report(target.endpoint, target.model, seed, requests, interrupted, summary, outcomes, slo, attained)
 
 
-def as_json(report: Report, settings: dict[str, object]) -> str:
-    fields = asdict(report)
-    figures = fields.pop("summary")
-    # msgspec writes NaN and infinity as null; the standard library's output for them is not JSON.
-    encoded = msgspec.json.encode({"version": JSON_VERSION, **fields, "settings": settings, **figures})
-    return msgspec.json.format(encoded).decode()
+@dataclass(frozen=True)
+class Trial:
+    request_rate: float  # as asked for
+    offered_per_s: float  # as it fell in the counted time
+    attained: bool
+    on_time: bool  # whether the generator kept up
+    report: Report
+
+    @property
+    def passed(self) -> bool:
+        return self.attained and self.on_time
+
+    @property
+    def stopped_early(self) -> bool:
+        return len(self.report.outcomes) < self.report.requests
+
+    @property
+    def shares(self) -> Attainment:
+        assert self.report.attained is not None
+        return self.report.attained
+
+    @property
+    def verdict(self) -> str:
+        if not self.on_time:
+            return "generator too slow"
+        return "met" if self.attained else "missed, stopped early" if self.stopped_early else "missed"
 
 
-def as_text(report: Report) -> str:
+@dataclass(frozen=True)
+class Search:
+    endpoint: str
+    model: str | None
+    seed: int
+    slo: Slo
+    interrupted: bool
+    trials: list[Trial]
+
+    @property
+    def by_rate(self) -> list[Trial]:
+        return sorted(self.trials, key=lambda trial: trial.request_rate)
+
+    @property
+    def best(self) -> Trial | None:
+        return next((trial for trial in reversed(self.by_rate) if trial.passed), None)
+
+    @property
+    def is_lower_bound(self) -> bool:
+        """Whether the search ended for another reason than the server's missing the SLO."""
+        limit = next((trial for trial in self.by_rate if not trial.passed), None)
+        return self.interrupted or limit is None or not limit.on_time
+
+
+def as_json(result: Report | Search, settings: dict[str, object]) -> str:
+    fields = {name: getattr(result, name) for name in ("endpoint", "model", "seed", "interrupted")}
+    fields = {"version": JSON_VERSION, **fields, "settings": settings}
+    if isinstance(result, Report):
+        return json_text(fields | _figures(result))
+    trial_fields = ("request_rate", "offered_per_s", "passed", "stopped_early")
+    trials = [{name: getattr(trial, name) for name in trial_fields} | _figures(trial.report) for trial in result.trials]
+    goodput = result.best.offered_per_s if result.best else 0.0
+    return json_text(fields | {"goodput_per_s": goodput, "is_lower_bound": result.is_lower_bound, "trials": trials})
+
+
+def _figures(report: Report) -> dict[str, object]:
+    return {"requests": report.requests, **asdict(report.summary), "slo": report.attained}
+
+
+def as_text(result: Report | Search) -> str:
+    if isinstance(result, Report):
+        return _run_text(result)
+    parts = [conclusion(result), "\n".join(text_table(trial_rows(result)))]
+    if shown := telling_trial(result):
+        parts += [f"At {figure(shown.offered_per_s)} requests/s:", _run_text(shown.report)]
+    return "\n\n".join(parts)
+
+
+def conclusion(search: Search) -> str:
+    goal = f"{ATTAINMENT:.0%} of requests had {describe_slo(search.slo)}"
+    if search.best is None:
+        return f"Goodput: none found. In no trial {goal}." + (" The search was interrupted." * search.interrupted)
+    rate = f"{figure(search.best.offered_per_s)} requests/s"
+    if not search.is_lower_bound:
+        return f"Goodput: {rate}, the highest rate at which {goal}."
+    cause = "The search was interrupted" if search.interrupted else "The load generator could go no faster"
+    return f"Goodput: at least {rate}, at which {goal}. {cause}."
+
+
+def telling_trial(search: Search) -> Trial | None:
+    """The one at the goodput, or else the lightest, which shows why even that missed."""
+    return search.best or next(iter(search.by_rate), None)
+
+
+def describe_trial(trial: Trial) -> str:
+    share = f"{percent(trial.shares.attainment)} of {counted(len(trial.report.outcomes), 'request')} within the SLO"
+    return f"{figure(trial.offered_per_s)} requests/s, {share}: {trial.verdict}"
+
+
+def trial_rows(search: Search) -> list[list[str]]:
+    rows = [["Result", "Requests/s", "Ended", "Failed", "Within SLO", "TTFT met", "Gap met", "Longest tenth"]]
+    for trial in search.by_rate:
+        shares, report = trial.shares, trial.report
+        met = shares.attainment, shares.ttft_attainment, shares.itl_attainment, shares.longest_tenth_attainment
+        counts = f"{len(report.outcomes):,}", f"{report.summary.failed:,}"
+        rows.append([trial.verdict, figure(trial.offered_per_s), *counts, *map(percent, met)])
+    return rows
+
+
+def totals(report: Report) -> list[tuple[str, str]]:
     summary = report.summary
-    lines = [
-        f"Requests  {summary.completed:,} completed, {summary.failed:,} failed in {summary.duration_s:,.2f} s"
-        f" ({summary.requests_per_s:,.2f}/s)",
-        f"Input     {summary.input_tokens:,} tokens ({summary.input_tokens_per_s:,.1f}/s)",
-        f"Output    {summary.output_tokens:,} tokens ({summary.output_tokens_per_s:,.1f}/s)",
-        "",
-        "ms  " + "".join(f"{heading:>12}" for heading in ("mean", "p50", "p90", "p99", "max")),
+    ended = f"{summary.completed:,} completed, {summary.failed:,} failed in {summary.duration_s:,.2f} s"
+    rows = [
+        ("Requests", f"{ended} ({summary.requests_per_s:,.2f}/s)"),
+        ("Input", f"{summary.input_tokens:,} tokens ({summary.input_tokens_per_s:,.1f}/s)"),
+        ("Output", f"{summary.output_tokens:,} tokens ({summary.output_tokens_per_s:,.1f}/s)"),
     ]
+    if report.slo and (shares := report.attained):
+        each = f"TTFT {percent(shares.ttft_attainment)}, gap {percent(shares.itl_attainment)}"
+        longest = f"the longest tenth of prompts ({shares.longest_tenth_from:,} tokens and up)"
+        rows += [
+            ("SLO", f"{percent(shares.attainment)} of requests had {describe_slo(report.slo)} ({each})"),
+            ("", f"{percent(shares.longest_tenth_attainment)} of {longest}"),
+        ]
+    return rows
+
+
+def latency_rows(summary: Summary) -> list[list[str]]:
+    rows = [["ms", "mean", "p50", "p90", "p99", "max"]]
     for name, figures in (("TTFT", summary.ttft_ms), ("TPOT", summary.tpot_ms), ("Gap", summary.gap_ms)):
-        lines.append(f"{name:4}" + "".join(f"{'-':>12}" if isnan(ms) else f"{ms:12,.2f}" for ms in astuple(figures)))
+        rows.append([name, *("-" if isnan(ms) else f"{ms:,.2f}" for ms in astuple(figures))])
+    return rows
+
+
+def _run_text(report: Report) -> str:
+    summary = report.summary
+    lines = [f"{name:10}{text}" for name, text in totals(report)]
+    lines += ["", *(f"{name:4}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in latency_rows(summary))]
     if summary.errors:
         lines += ["", "Errors", *(f"{count:>8,}  {cause}" for cause, count in summary.errors.items())]
-    if caveats := _caveats(report):
-        lines += ["", *caveats]
+    if doubts := caveats(report):
+        lines += ["", *doubts]
     return "\n".join(lines)
 
 
-def _caveats(report: Report) -> list[str]:
+def caveats(report: Report) -> list[str]:
     summary = report.summary
-    caveats = []
+    doubts = []
     if report.interrupted:
         ended = summary.completed + summary.failed
-        caveats.append(f"Interrupted: the figures cover the {ended:,} of {report.requests:,} requests that had ended.")
+        doubts.append(f"Interrupted: the figures cover the {ended:,} of {report.requests:,} requests that had ended.")
     if summary.sent_late:
-        caveats.append(
+        doubts.append(
             f"The load generator fell behind: {summary.sent_late:,} of the requests left over {LATE_S * 1000:g} ms"
             f" late, the worst by {summary.max_late_ms:,.0f} ms."
         )
     if summary.ended_early:
-        caveats.append(f"{summary.ended_early:,} of the answers ended early; the server may not honour ignore_eos.")
+        doubts.append(f"{summary.ended_early:,} of the answers ended early; the server may not honour ignore_eos.")
     if summary.without_usage:
-        caveats.append(f"{summary.without_usage:,} of the answers had no usage, so each chunk counts as one token.")
-    return caveats
+        doubts.append(f"{summary.without_usage:,} of the answers had no usage, so each chunk counts as one token.")
+    return doubts

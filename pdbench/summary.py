@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -67,7 +66,7 @@ def summarize(outcomes: Sequence[Outcome]) -> Summary:
             for outcome in done
             if outcome.output_tokens > 1
         ),
-        gap_ms=_in_ms(later - earlier for outcome in done for earlier, later in pairwise(outcome.chunks_s)),
+        gap_ms=_in_ms(gap_s for outcome in done for gap_s in outcome.gaps_s),
         errors=_by_cause(outcome.error for outcome in outcomes if outcome.error is not None),
         sent_late=sum(outcome.late_s > LATE_S for outcome in outcomes),
         max_late_ms=1000 * max((outcome.late_s for outcome in outcomes), default=0.0),

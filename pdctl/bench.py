@@ -10,8 +10,10 @@ import typer
 from typer import Option
 
 from pdcluster.errors import UserError
+from pdctl.checks import path_text, refuse, require_finite, require_positive
 
 _NUM_PROMPTS, _INPUT_LEN, _OUTPUT_LEN = 32, 256, 64
+_WARMUP_S, _TRIAL_S = 20.0, 120.0
 
 
 class Endpoint(StrEnum):
@@ -54,10 +56,20 @@ def bench(
         ),
     ] = None,
     request_rate: Annotated[
-        float | None, Option(help="Mean requests a second, at Poisson times.", show_default="all at once")
+        float | None,
+        Option(
+            help="Mean requests a second: at Poisson times, or from copies of the trace. A search starts from it.",
+            show_default="all at once, or the trace's own",
+        ),
     ] = None,
     trace: Annotated[Path | None, Option(help="Replay this Azure CSV or Mooncake JSONL file instead.")] = None,
-    duration: Annotated[float | None, Option(help="Seconds of the trace to replay.", show_default="all")] = None,
+    max_input_len: Annotated[
+        int | None, Option(min=1, metavar="N", help="Leave out the trace's prompts of more tokens.")
+    ] = None,
+    duration: Annotated[
+        float | None,
+        Option(help="Seconds of the trace to replay, or of each trial.", show_default=f"all, or {_TRIAL_S:g}"),
+    ] = None,
     speed: Annotated[float | None, Option(help="Replay the trace this many times as fast.", show_default="1")] = None,
     max_concurrency: Annotated[int | None, Option(min=1, metavar="N", help="The most requests in flight.")] = None,
     seed: Annotated[
@@ -66,56 +78,91 @@ def bench(
     vocab_size: Annotated[int, Option(min=1, metavar="N", help="Token ids are drawn below this.")] = 32_000,
     text_prompts: Annotated[bool, Option("--text-prompts", help="Send words instead of token ids.")] = False,
     timeout: Annotated[float, Option(help="Seconds of silence after which a request fails.")] = 600,
+    slo_ttft_ms: Annotated[float | None, Option(metavar="MS", help="The target for the first token.")] = None,
+    slo_itl_ms: Annotated[
+        float | None, Option(metavar="MS", help="The target for each request's 99th-percentile gap between tokens.")
+    ] = None,
+    find_goodput: Annotated[
+        bool, Option("--find-goodput", help="Search for the highest rate at which 90% of requests meet the targets.")
+    ] = False,
+    warmup: Annotated[
+        float | None,
+        Option(min=0, metavar="S", help="Seconds of each trial that do not count.", show_default=f"{_WARMUP_S:g}"),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a report with plots to this file.")] = None,
 ) -> None:
-    """Measure the latency and throughput of any OpenAI-compatible server."""
+    """Measure the latency, throughput and goodput of any OpenAI-compatible server."""
     # Imported here so that the other commands do not wait for aiohttp and NumPy.
-    from pdbench import report
+    from pdbench import markup, report, search
+    from pdbench.goodput import Slo
     from pdbench.load import Load, from_trace, poisson_arrivals
+    from pdbench.overlay import length_s
+    from pdbench.report_page import as_html
     from pdbench.run import run
     from pdbench.target import Target
-    from pdbench.traces import read_trace
+    from pdbench.workload import Poisson, Traced, read_up_to
 
-    _require_positive(request_rate=request_rate, duration=duration, speed=speed, timeout=timeout)
-    if math.isinf(timeout):
-        raise UserError("--timeout must be a finite number of seconds")
+    targets = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
+    require_positive(request_rate=request_rate, duration=duration, speed=speed, timeout=timeout, **targets)
+    require_finite(timeout=timeout, warmup=warmup, **targets)
+    slo = Slo.from_ms(slo_ttft_ms, slo_itl_ms) if slo_ttft_ms or slo_itl_ms else None
+    if find_goodput:
+        if slo is None:
+            raise UserError("--find-goodput needs --slo-ttft-ms, --slo-itl-ms or both")
+        require_finite(request_rate=request_rate, duration=duration)
+        reason = "cannot be used with --find-goodput, which sets the load"
+        refuse(reason, num_prompts=num_prompts, speed=speed, max_concurrency=max_concurrency)
+    else:
+        refuse("needs --find-goodput", warmup=warmup)
+    if html:
+        markup.check_destination(html, trace)
     if seed is None:
         seed = secrets.randbits(32)  # Repeated prompts would be served from the prefix cache.
+
     settings: dict[str, object]
+    workload: Traced | Poisson
     if trace is None:
-        _refuse("needs --trace", duration=duration, speed=speed)
-        count, input_len, output_len = num_prompts or _NUM_PROMPTS, input_len or _INPUT_LEN, output_len or _OUTPUT_LEN
-        arrivals = poisson_arrivals(count, input_len, output_len, seed=seed, rate=request_rate or math.inf)
-        load = Load(arrivals, vocab_size, seed)
-        settings = {"input_len": input_len, "output_len": output_len, "request_rate": request_rate}
+        refuse("needs --trace", speed=speed, max_input_len=max_input_len)
+        refuse("needs --trace or --find-goodput", duration=None if find_goodput else duration)
+        workload = Poisson(input_len or _INPUT_LEN, output_len or _OUTPUT_LEN, seed)
+        settings = {"input_len": workload.input_len, "output_len": workload.output_len}
     else:
-        _refuse(
-            "cannot be used with --trace, which gives the times and lengths",
-            num_prompts=num_prompts,
-            input_len=input_len,
-            output_len=output_len,
-            request_rate=request_rate,
-        )
-        load = from_trace(read_trace(trace), vocab_size=vocab_size, seed=seed, duration_s=duration, speed=speed or 1.0)
-        settings = {"trace": str(trace), "duration_s": duration, "speed": speed or 1.0}
+        reason = "cannot be used with --trace, which gives the times and lengths"
+        refuse(reason, num_prompts=num_prompts, input_len=input_len, output_len=output_len)
+        refuse("and --request-rate both set a trace's rate; give one", speed=request_rate and speed)
+        require_finite(request_rate=request_rate)
+        workload = Traced(read_up_to(trace, max_input_len))
+        settings = {"trace": path_text(trace), "duration_s": duration, "speed": speed or 1.0}
+        settings["max_input_len"] = max_input_len
 
     chat = endpoint is Endpoint.CHAT
-    settings |= {"max_concurrency": max_concurrency, "vocab_size": vocab_size, "text_prompts": text_prompts or chat}
-    result = run(Target(url, model, api_key, chat, text_prompts, timeout), load, max_concurrency)
+    settings |= {"request_rate": request_rate, "max_concurrency": max_concurrency, "vocab_size": vocab_size}
+    settings["text_prompts"] = text_prompts or chat
+    target = Target(url, model, api_key, chat, text_prompts, timeout)
+    result: report.Report | report.Search
+    if find_goodput and slo:
+        warmup, duration = _WARMUP_S if warmup is None else warmup, duration or _TRIAL_S
+        settings |= {"warmup_s": warmup, "duration_s": duration, **targets}
+        trials = search.Trials(target, workload, slo, warmup, duration, vocab_size, seed)
+        result = search.find_goodput(trials, request_rate)
+    else:
+        if isinstance(workload, Poisson):
+            lengths = workload.input_len, workload.output_len
+            arrivals = poisson_arrivals(num_prompts or _NUM_PROMPTS, *lengths, seed=seed, rate=request_rate or math.inf)
+            load = Load(arrivals, vocab_size, seed)
+        elif request_rate:
+            load = Load(workload.arrivals(request_rate, duration or length_s(workload.trace)), vocab_size, seed)
+        else:
+            load = from_trace(workload.trace, vocab_size=vocab_size, seed=seed, duration_s=duration, speed=speed or 1.0)
+        if not load:
+            raise UserError("no request of the trace falls in that time; raise --request-rate or --duration")
+        result = run(target, load, max_concurrency, slo)
+
     print(report.as_json(result, settings) if as_json else report.as_text(result))
+    if html:
+        markup.save(html, as_html(result, settings))
     if result.interrupted:
         raise typer.Exit(130)
-    if result.summary.failed:
+    if result.summary.failed if isinstance(result, report.Report) else result.best is None:
         raise typer.Exit(1)
-
-
-def _require_positive(**flags: float | None) -> None:
-    for name, value in flags.items():
-        if value is not None and not value > 0:
-            raise UserError(f"--{name.replace('_', '-')} must be above 0, not {value:g}")
-
-
-def _refuse(reason: str, **flags: float | None) -> None:
-    for name, value in flags.items():
-        if value is not None:
-            raise UserError(f"--{name.replace('_', '-')} {reason}")

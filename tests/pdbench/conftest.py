@@ -2,10 +2,15 @@
 
 import asyncio
 import json
+import math
 import threading
 
 import pytest
+import typer
 from aiohttp import web
+from typer.testing import CliRunner
+
+from pdctl.bench import bench
 
 
 class Server:
@@ -15,13 +20,16 @@ class Server:
         self.models = [{"id": "first", "max_model_len": 2000}, {"id": "second", "max_model_len": 50}]
         self.faults = {}  # by max_tokens
         self.gather = 0  # no answer starts until this many requests are in flight
+        self.quota = math.inf  # requests answered after each listing of the models, with which a trial begins
         self.bodies = []
+        self._used = 0
         self.in_flight = 0
         self.most_in_flight = 0
         self.stalled = threading.Event()
         self._gathered = asyncio.Event()
 
     async def list_models(self, request):
+        self._used = 0
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": {"message": "wrong key"}}, status=401)
         return web.json_response({"data": self.models}) if self.models else web.Response(status=404)
@@ -44,7 +52,8 @@ class Server:
     async def _answer(self, request, body):
         count = body["max_tokens"]
         fault = self.faults.get(count)
-        if fault == "refuse":
+        self._used += 1
+        if fault == "refuse" or self._used > self.quota:
             return web.json_response({"error": {"message": "[/bold] no \x1b[2Jroom"}}, status=503)
         if fault == "unstreamed":
             return web.json_response({"message": "whole"})
@@ -57,8 +66,12 @@ class Server:
         chat = request.path.endswith("/chat/completions")
         prompt = body["messages"][0]["content"] if chat else body["prompt"]
         token = {"delta": {"content": "x"}} if chat else {"text": "x"}
+        if fault == "late":
+            await asyncio.sleep(1.2)
         for _ in range(count - 1):
             await send({"choices": [token]})
+        if fault == "pause":
+            await asyncio.sleep(1.2)
         if fault == "stall":
             self.stalled.set()
             await asyncio.Event().wait()
@@ -93,3 +106,21 @@ def server():
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
     loop.close()
+
+
+@pytest.fixture
+def invoke(server):
+    app = typer.Typer()
+    app.command()(bench)
+    return lambda *flags: CliRunner().invoke(app, flags, env={"PDCTL_URL": server.url}, catch_exceptions=False)
+
+
+@pytest.fixture
+def trace(tmp_path):
+    def write(*rows):
+        path = tmp_path / "trace.jsonl"
+        fields = ("timestamp", "input_length", "output_length")
+        path.write_text("".join(json.dumps(dict(zip(fields, row, strict=True))) + "\n" for row in rows))
+        return str(path)
+
+    return write

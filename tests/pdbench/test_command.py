@@ -4,31 +4,10 @@ import subprocess
 import sys
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
 from pdcluster.errors import UserError
-from pdctl.bench import bench
 
 SMALL = ("--num-prompts", "3", "--input-len", "10", "--output-len", "4")
-
-
-@pytest.fixture
-def invoke(server):
-    app = typer.Typer()
-    app.command()(bench)
-    return lambda *flags: CliRunner().invoke(app, flags, env={"PDCTL_URL": server.url}, catch_exceptions=False)
-
-
-@pytest.fixture
-def trace(tmp_path):
-    def write(*rows):
-        path = tmp_path / "trace.jsonl"
-        fields = ("timestamp", "input_length", "output_length")
-        path.write_text("".join(json.dumps(dict(zip(fields, row, strict=True))) + "\n" for row in rows))
-        return str(path)
-
-    return write
 
 
 def test_a_table_is_the_default(invoke):
@@ -71,7 +50,7 @@ def test_overlong_requests_in_a_trace_are_announced_and_counted(invoke, trace):
     path = trace((0, 10, 2), (1000, 5000, 2), (2000, 20, 2), (9000, 40, 2))
     result = invoke("--trace", path, "--duration", "5", "--speed", "100", "--json")
     report = json.loads(result.stdout)
-    assert "1 of them will count as failed" in result.stderr
+    assert "Of 3 requests, 1 will count as failed" in result.stderr
     assert (result.exit_code, report["completed"], report["failed"], report["input_tokens"]) == (1, 2, 1, 30)
 
 
@@ -80,6 +59,14 @@ def test_overlong_requests_in_a_trace_are_announced_and_counted(invoke, trace):
     [
         (["--speed", "2"], "--speed needs --trace"),
         (["--trace", "any", "--num-prompts", "5"], "--num-prompts cannot be used with --trace"),
+        (["--find-goodput"], "--find-goodput needs --slo-ttft-ms"),
+        (["--find-goodput", "--slo-itl-ms=9", "--max-concurrency=2"], "cannot be used with --find-goodput"),
+        (["--find-goodput", "--slo-itl-ms=9", "--duration=inf"], "--duration must be a finite"),
+        (["--slo-ttft-ms", "0"], "--slo-ttft-ms must be above 0"),
+        (["--warmup", "5"], "--warmup needs --find-goodput"),
+        (["--trace", "any", "--speed", "2", "--request-rate", "5"], "both set a trace's rate"),
+        (["--html", "/no/such/folder/report.html"], "there is no folder /no/such/folder"),
+        (["--html", "."], "is a folder"),
         (["--request-rate", "0"], "--request-rate must be above 0"),
         (["--request-rate", "nan"], "--request-rate must be above 0"),
         (["--input-len", "2000"], "every request is longer than the server's max_model_len of 2000"),

@@ -6,6 +6,7 @@ import pytest
 from pdbench.outcome import Outcome
 from pdbench.report import Report, as_text
 from pdbench.summary import summarize
+from pdbench.target import Target
 
 
 def completed(sent_s, chunks_s, output_tokens, **fields):
@@ -57,7 +58,7 @@ def test_errors_that_differ_only_in_numbers_are_one_cause():
 )
 def test_the_table_says_what_makes_its_figures_doubtful(fields, caveat):
     def table(outcome):
-        return as_text(Report("url", "model", 0, 1, False, summarize([outcome])))
+        return as_text(Report.of(Target("url", "model"), 0, 1, [outcome], None))
 
     assert caveat in table(completed(0, [1, 2], 2, **fields))
     assert table(completed(0, [1, 2], 2, late_s=0.01, max_tokens=2)).splitlines()[-1].startswith("Gap")
