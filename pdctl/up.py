@@ -11,17 +11,18 @@ from pdcluster import tracing
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdcluster.registry.membership import Membership
-from pdcluster.settings import DEFAULT_MODEL, ClusterSettings, Role, RouterSettings
+from pdcluster.settings import ClusterSettings, Role, RouterSettings
 from pdcluster.wire.channels import Credentials
 from pdctl.local_pool import LocalPool
 from pdengine.backends.choice import choose_backend
 from pdnode.config import NodeConfig
 from pdnode.node import with_model_files
 from pdnode.probes import serve_probes
+from router.config import RouterConfig
 from router.fleet import Fleet
 from router.listener import HttpListener
 from router.server import Router
-from router.text.model import ServedModel
+from router.text.model import ServedModel, check_settings
 
 # Longer than --remote-prefill-min-tokens with any chat template, so that it crosses both nodes.
 _QUESTION = "In two or three short sentences, and in words that a child would understand, explain why the sky is blue."
@@ -29,6 +30,7 @@ _QUESTION = "In two or three short sentences, and in words that a child would un
 
 async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterSettings, max_nodes: int | None) -> None:
     configure_logging(template.cluster.log_level, "router")
+    check_settings(template.model)
     listener, stop, started = HttpListener(settings), on_stop_signal(), asyncio.Event()
     tracing.configure(template.cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
 
@@ -43,19 +45,20 @@ async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterS
             cluster = await _with_registry(template.cluster, cleanup)
             membership = Membership.connect(cluster)
             cleanup.push_async_callback(membership.close)
-            fleet = Fleet(membership, Credentials(cluster, await membership.first_contact(cluster.cluster_token)))
+            token = await membership.first_contact(cluster.cluster_token)
+            fleet = Fleet(membership, Credentials(cluster, token))
             choose_backend(template.engine)  # A backend that is missing is reported before the download.
             config = await asyncio.to_thread(with_model_files, replace(template, cluster=cluster))
             pool = LocalPool(roles, config, fleet, max_nodes)
             cleanup.push_async_callback(pool.stop, 0)  # The router has finished its streams by then.
-            router = Router(listener, settings, membership, fleet, pool, nodes_expected=len(roles))
+            joined = replace(cluster, cluster_token=token)
+            routing = RouterConfig(config.model, settings, joined, config.model_folder, config.model_revision)
+            router = Router(listener, routing, membership, fleet, pool, nodes_expected=len(roles))
 
             async def welcome() -> None:
-                assert config.files is not None
-                name = config.model.served_model_name or config.model.model or DEFAULT_MODEL
-                model = await asyncio.to_thread(ServedModel.load, config.files, name)
-                router.catalog.use(model)
-                await fleet.wait_until(lambda: router.dispatcher.unready_reason() is None)
+                model = await router.front.load_model()
+                assert model is not None
+                await fleet.wait_until(lambda: router.front.dispatcher.unready_reason() is None)
                 example = _curl_line(listener.url, model, settings)
                 print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n")
                 print("`pdctl ui` gives a link to the live page.\n", flush=True)
