@@ -26,14 +26,14 @@ class Front:
         if files is None:
             return None
         name = settings.served_model_name or settings.model or DEFAULT_MODEL
-        model = await asyncio.to_thread(ServedModel.load, files, name)
+        model = await asyncio.to_thread(ServedModel.load, files, name, settings)
         self.catalog.use(model)
         return model
 
     async def run(self) -> None:
         gc.freeze()  # A full collection over the libraries' objects would pause every stream.
         config = self._config
-        following = [] if config.files else [self.catalog.follow_nodes(config.model.served_model_name)]
+        following = [] if config.files else [self.catalog.follow_nodes(config.model)]
         await first_of(self._fleet.run(), self.dispatcher.run(), *following)
 
     async def _get_model(self, name: str) -> ServedModel:

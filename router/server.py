@@ -27,6 +27,7 @@ from router.listener import HttpListener
 from router.live.routes import LivePage
 from router.scaling.provisioner import Provisioner
 from router.scaling.scaler import Scaler
+from router.text.model import check_settings
 from router.workers.crew import Crew
 from router.workers.sums import Summed
 
@@ -39,19 +40,16 @@ class Router:
     def __init__(
         self,
         listener: HttpListener,
-        config: RouterConfig | RouterSettings,
+        config: RouterConfig,
         membership: Membership,
         fleet: Fleet,
         provisioner: Provisioner | None,
         nodes_expected: int = 1,
     ) -> None:
-        if isinstance(config, RouterSettings):
-            config = RouterConfig(ModelSettings(), config, ClusterSettings(), ".")
         settings = config.routing
         self._listener, self._fleet, self._membership = listener, fleet, membership
         self._accounts = _accounts(settings, config.cluster)
         self.front = Front(config, fleet, self._accounts, nodes_expected)
-        self.catalog, self.dispatcher = self.front.catalog, self.front.dispatcher
         app, dispatcher = self.front.app, self.front.dispatcher
         self._crew = crew = Crew(config, listener, app, self._accounts)
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
@@ -94,6 +92,7 @@ class Router:
 
 def check_router_settings(model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings) -> None:
     """Raises for what is wrong with them before anything is downloaded or started."""
+    check_settings(model)
     _accounts(settings, cluster)
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as another way to write a chat request and to lay out its answer."""

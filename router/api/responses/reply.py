@@ -1,0 +1,101 @@
+"""Reads a response to its end and sends it to the client, at once or as events."""
+
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from starlette.types import Send
+
+from router.api.answer import Answer
+from router.api.connection import task_group
+from router.api.errors import as_api_error
+from router.api.responses.output import Output
+from router.api.responses.schema import (
+    InputDetails,
+    OutputDetails,
+    ResponseObject,
+    ResponseRequest,
+    ResponseUsage,
+    TextFormat,
+    TextOptions,
+)
+from router.api.schema import Json
+from router.api.sse import EventStream
+from router.generation import GenerationError, OverloadedError, UnavailableError
+from router.text.delta import Delta
+
+log = logging.getLogger(__name__)
+
+Keep = Callable[[ResponseObject], Awaitable[None]]
+
+
+class Reply:
+    """`keep` gets the finished response before the client does, so that the client's next request finds it."""
+
+    def __init__(self, request: ResponseRequest, answer: Answer, response_id: str, keep: Keep) -> None:
+        self._answer, self._choice, self._keep = answer, answer.choices[0], keep
+        self._output = Output()
+        echoed = (
+            *("instructions", "previous_response_id", "store", "max_output_tokens", "temperature", "top_p"),
+            *("tools", "tool_choice", "parallel_tool_calls", "reasoning"),
+        )
+        self._response = ResponseObject(
+            id=response_id,
+            created_at=int(time.time()),
+            model=answer.model.name,
+            output=self._output.items,
+            text=TextOptions(request.text.format or TextFormat("text")),
+            metadata=request.metadata or {},
+            **{name: getattr(request, name) for name in echoed},
+        )
+
+    async def send_whole(self, send: Send) -> None:
+        delta = await self._choice.read_all()
+        list(self._output.add(delta))
+        await self._finish(delta)
+        body = msgspec.json.encode(self._response)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+
+    async def send_stream(self, send: Send) -> None:
+        stream, numbers, response = EventStream(send), itertools.count(), self._response
+
+        def write(name: str, fields: Json) -> Awaitable[None]:
+            kind = f"response.{name}"
+            return stream.write_named(kind, {"type": kind, "sequence_number": next(numbers), **fields})
+
+        await stream.open()
+        try:
+            async with task_group() as group:
+                keep_alive = group.create_task(stream.keep_alive())
+                for name in ("created", "in_progress"):
+                    await write(name, {"response": response})
+                while not self._choice.finished:
+                    for event in self._output.add(delta := await self._choice.read()):
+                        await write(*event)
+                await self._finish(delta)
+                keep_alive.cancel()
+        except Exception as error:  # The status has gone out, so an event is the only way left to tell the client.
+            if not isinstance(error, GenerationError | OverloadedError | UnavailableError):
+                log.exception("a stream failed")
+            self._choice.generation.close()
+            response.status, response.error = "failed", {"code": "server_error", "message": as_api_error(error).message}
+        await write(response.status, {"response": response})
+        await stream.close(done=False)
+
+    async def _finish(self, last: Delta) -> None:
+        response, usage = self._response, self._answer.usage
+        response.status = "completed"
+        if last.finish_reason == "length":
+            response.status, response.incomplete_details = "incomplete", {"reason": "max_output_tokens"}
+        response.usage = ResponseUsage(
+            usage.prompt_tokens,
+            InputDetails(usage.cached_tokens),
+            usage.completion_tokens,
+            OutputDetails(usage.reasoning_tokens),
+            usage.total_tokens,
+        )
+        await self._keep(response)

@@ -1,0 +1,103 @@
+"""The routes that make, read and delete responses."""
+
+import re
+import uuid
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from starlette.types import Send
+
+from router.accounts.accounts import Accounts
+from router.api.answer import Answerer
+from router.api.auth import key_digest
+from router.api.body import parse_body, read_body
+from router.api.connection import ConnectedResponse
+from router.api.errors import ApiError, invalid
+from router.api.limits import MAX_BODY_BYTES
+from router.api.openapi import describe
+from router.api.responses.as_chat import chat_request, input_items, name_own_field
+from router.api.responses.reply import Reply
+from router.api.responses.schema import DeletedResponse, Item, ResponseEvent, ResponseObject, ResponseRequest
+from router.api.threads import off_loop
+
+_FORMAT_VERSION = 1
+_ID = re.compile(r"resp_[0-9a-f]{32}")
+
+
+class Stored(msgspec.Struct):
+    version: int
+    response: msgspec.Raw
+    items: msgspec.Raw  # the whole conversation, so that it can go on when earlier responses have expired
+
+
+def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
+    routes = APIRouter()
+
+    async def load(http: Request, response_id: str) -> Stored | None:
+        value = await accounts.load(key_digest(http), response_id) if _ID.fullmatch(response_id) else None
+        try:
+            stored = msgspec.json.decode(value or b"", type=Stored)
+        except msgspec.DecodeError:
+            return None
+        return stored if stored.version == _FORMAT_VERSION else None
+
+    async def load_earlier(http: Request, response_id: str | None) -> msgspec.Raw:
+        if not response_id:
+            return msgspec.Raw(b"[]")
+        if (stored := await load(http, response_id)) is None:
+            raise _not_found(response_id, "previous_response_id", "previous_response_not_found")
+        return stored.items
+
+    @routes.post("/responses", openapi_extra=describe(ResponseRequest, ResponseObject, ResponseEvent))
+    async def create_response(http: Request) -> Response:
+        """Writes the next turn of a conversation, which may go on from a stored response."""
+        body = await read_body(http)
+        request, response_id = parse_body(body, ResponseRequest), f"resp_{uuid.uuid4().hex}"
+        history = await load_earlier(http, request.previous_response_id)
+        if (size_bytes := len(body) + len(history)) > MAX_BODY_BYTES:
+            message = f"the conversation is over the limit of {MAX_BODY_BYTES} bytes"
+            raise ApiError(413, message, param="previous_response_id", code="request_too_large")
+        earlier = msgspec.json.decode(history, type=list[Item])
+        chat = await off_loop(lambda: chat_request(request, earlier), size_bytes)
+
+        async def keep(response: ResponseObject) -> None:
+            if request.store:
+                items = [*earlier, *input_items(request), *msgspec.convert(response.output, list[Item])]
+                stored = Stored(
+                    _FORMAT_VERSION, *(msgspec.Raw(msgspec.json.encode(each)) for each in (response, items))
+                )
+                await accounts.save(key_digest(http), response_id, msgspec.json.encode(stored))
+
+        async def respond(send: Send) -> None:
+            try:
+                async with answerer.start(chat, http, request_id=response_id, body_bytes=size_bytes) as answer:
+                    reply = Reply(request, answer, response_id, keep)
+                    await (reply.send_stream if request.stream else reply.send_whole)(send)
+            except ApiError as error:
+                name_own_field(error)
+                raise
+
+        return ConnectedResponse(respond)
+
+    @routes.get("/responses/{response_id}", openapi_extra=describe(reply=ResponseObject))
+    async def retrieve_response(http: Request, response_id: str) -> Response:
+        """A response that the same key has stored."""
+        if http.query_params.get("stream") == "true":
+            raise invalid("stream", "a stored response cannot be streamed again", code="unsupported_parameter")
+        if (stored := await load(http, response_id)) is None:
+            raise _not_found(response_id)
+        return Response(bytes(stored.response), media_type="application/json")
+
+    @routes.delete("/responses/{response_id}", openapi_extra=describe(reply=DeletedResponse))
+    async def delete_response(http: Request, response_id: str) -> Response:
+        """Deletes a stored response. Those that went on from it keep their own copy of the conversation."""
+        if not _ID.fullmatch(response_id) or not await accounts.delete(key_digest(http), response_id):
+            raise _not_found(response_id)
+        return Response(msgspec.json.encode(DeletedResponse(response_id)), media_type="application/json")
+
+    return routes
+
+
+def _not_found(response_id: str, param: str | None = None, code: str = "response_not_found") -> ApiError:
+    message = f"this router finds no response {response_id[:100]!r} for this key; it may have expired or been deleted"
+    return ApiError(404, message, param=param, code=code)
