@@ -35,6 +35,7 @@ class Borrower:
         traceparent: str,
         *,
         compute: bool = False,
+        gap_target_s: float = 0.0,
         holder: pb.Peer | None = None,
         on_first_chunk: Callable[[], None] = lambda: None,
     ) -> pb.Notice:
@@ -46,6 +47,7 @@ class Borrower:
             tokens=tokens[: wanted.end],
             start=wanted.start,
             compute=compute,
+            gap_target_s=gap_target_s,
             holder=holder,
         )
         outcome = pb.Notice(kind=pb.Notice.BORROWED)

@@ -93,6 +93,7 @@ class Session:
             borrow_min_tokens=start.borrow_min_tokens if has_lender else None,
             held=start.held,
             suspect=start.suspect,
+            gap_target_s=start.gap_target_s,
         )
         self._engine.send(order)
 
@@ -138,6 +139,7 @@ class Session:
             start.prefiller if compute else start.holder,
             attempt.span.traceparent,
             compute=compute,
+            gap_target_s=start.gap_target_s,
             holder=start.holder if compute and start.HasField("holder") else None,
             on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING), urgent=False),
         )

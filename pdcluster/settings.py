@@ -80,10 +80,14 @@ class ModelSettings(Settings):
 class EngineSettings(Settings):
     backend: str = setting(
         "auto",
-        "auto is cuda where there is an NVIDIA GPU and the cuda extra, else paddle.",
-        choices=("auto", "paddle", "cuda"),
+        "auto is cuda where there is an NVIDIA GPU and the cuda extra, else paddle. sim runs no model.",
+        choices=("auto", "paddle", "cuda", "sim"),
     )
-    device: str | None = setting(None, "A GPU's index, or a Paddle device such as cpu or xpu:0. Default: the first.")
+    sim_profile: str = setting("h100-qwen3-8b", "The sim backend's step times: a built-in profile, or a file.")
+    device: str | None = setting(
+        None,
+        "A GPU's index (one for each rank, with commas), or a Paddle device such as cpu or xpu:0. Default: the first.",
+    )
     dtype: str = setting(
         "auto",
         "For weights and KV. auto is float32 on a CPU, else the checkpoint's 16-bit type.",
@@ -115,6 +119,11 @@ class EngineSettings(Settings):
     )
     nodes_on_device: int = setting(1, "How many nodes divide this device.", least=1, internal=True)
     poison_freed_blocks: bool = setting(False, "Fill freed blocks with NaN, to expose their misuse.", internal=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backend == "sim":
+            object.__setattr__(self, "load_format", "dummy")  # It has no use for weights, so none are downloaded.
 
 
 @dataclass(frozen=True)

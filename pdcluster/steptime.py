@@ -1,23 +1,64 @@
-"""Predicts how long a step takes, from the steps seen so far. Placement and hang detection rest on it."""
+"""Predicts how long a step takes, from the steps seen so far. Chunk sizes, placement and hang detection rest on it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-_SMOOTHING = 0.2
-_SMALL_STEP_TOKENS = 16  # below this a step is bound by reading the weights, not by its tokens
-_MAX_SURPRISE = 4.0  # so that one step which spanned a pause of the process does not spoil the model
+_LEARNING_RATE = 0.05
+_MAX_SURPRISE = 1.0  # so that one step which spanned a pause of the process does not spoil the model
+
+
+class Work(NamedTuple):
+    """What a step's duration depends on."""
+
+    tokens: int
+    keys: int  # positions whose KV is read, once for each sequence
+    pairs: float  # of a query and a key, within chunks
+    sequences: int
+
+
+def chunk_pairs(start: int, tokens: float) -> float:
+    return tokens * (start + tokens / 2)
 
 
 @dataclass(slots=True)
 class StepTime:
+    """A step reads its KV, and then is bound either by reading the weights or by its arithmetic."""
+
     floor_s: float = 0.01
+    overhead_s: float = 0.005
     token_s: float = 0.001
+    pair_s: float = 0.0
+    key_s: float = 0.0
 
-    def predict_s(self, tokens: float) -> float:
-        return self.floor_s + tokens * self.token_s
+    def predict_s(self, work: Work) -> float:
+        arithmetic_s = self.overhead_s + work.tokens * self.token_s + work.pairs * self.pair_s
+        return max(self.floor_s, arithmetic_s) + work.keys * self.key_s
 
-    def observe(self, tokens: float, duration_s: float) -> None:
-        duration_s = min(duration_s, _MAX_SURPRISE * self.predict_s(tokens))
-        if tokens <= _SMALL_STEP_TOKENS:
-            self.floor_s += _SMOOTHING * (duration_s - self.floor_s)
-        elif duration_s > 2 * self.floor_s:
-            self.token_s += _SMOOTHING * ((duration_s - self.floor_s) / tokens - self.token_s)
+    def chunk_s(self, start: int, tokens: int) -> float:
+        """What a chunk adds to a step that is bound by arithmetic."""
+        return tokens * self.token_s + chunk_pairs(start, tokens) * self.pair_s + (start + tokens) * self.key_s
+
+    def chunk_within(self, start: int, time_s: float) -> int:
+        """The inverse of `chunk_s`."""
+        time_s -= start * self.key_s
+        if time_s <= 0:
+            return 0
+        linear_s = self.token_s + self.key_s + start * self.pair_s
+        return int(2 * time_s / (linear_s + (linear_s * linear_s + 2 * self.pair_s * time_s) ** 0.5))
+
+    def observe(self, work: Work, duration_s: float) -> None:
+        """Each term takes a part of the error in proportion to its size, so none can become negative."""
+        keys_s, tokens_s, pairs_s = work.keys * self.key_s, work.tokens * self.token_s, work.pairs * self.pair_s
+        floor_s, overhead_s = self.floor_s, self.overhead_s
+        if floor_s > overhead_s + tokens_s + pairs_s:
+            overhead_s = tokens_s = pairs_s = 0.0
+        else:
+            floor_s = 0.0
+        predicted_s = floor_s + overhead_s + tokens_s + pairs_s + keys_s
+        error_s = min(duration_s - predicted_s, _MAX_SURPRISE * predicted_s)
+        gain = _LEARNING_RATE * error_s / (floor_s**2 + overhead_s**2 + tokens_s**2 + pairs_s**2 + keys_s**2)
+        self.floor_s *= 1 + gain * floor_s
+        self.overhead_s *= 1 + gain * overhead_s
+        self.token_s *= 1 + gain * tokens_s
+        self.pair_s *= 1 + gain * pairs_s
+        self.key_s *= 1 + gain * keys_s

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pdcluster.errors import UserError
-from pdctl import doctor, events, launch, roles, scale, status
+from pdctl import doctor, events, fit, launch, roles, scale, status
 from pdctl.bench import bench
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     *(launch.up, launch.serve, launch.router, launch.node),
     *(status.status, events.events, scale.scale, roles.role, roles.drain, doctor.doctor),
-    *(bench, launch.warmup),
+    *(bench, fit.fit, launch.warmup),
 ):
     app.command()(command)
 

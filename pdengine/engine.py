@@ -1,17 +1,16 @@
 """The engine's loop: take commands, schedule, launch, and settle each step as it finishes."""
 
 import time
-from collections import deque
 from concurrent.futures import Future
 from typing import NoReturn
 
 from pdcluster.sampling import Sampling
-from pdcluster.steptime import StepTime
 from pdengine import messages as m
 from pdengine.backends.base import Backend
 from pdengine.mailbox import Mailbox
 from pdengine.policy.scheduler import Scheduler
-from pdengine.step import Item, Step
+from pdengine.step import Item, Shape, Step
+from pdengine.timing import first_model, make_step, time_step
 from pdengine.transfers import Transfers
 from pdengine.vitals import Vitals
 
@@ -20,7 +19,6 @@ _GRACE_S = 3.0
 _PATIENCE = 8
 _IDLE_TICK_S = 0.25
 _LOAD_INTERVAL_S = 0.02
-_CALIBRATION_TOKENS = 512
 
 
 class Engine:
@@ -36,30 +34,18 @@ class Engine:
         self._backend, self._scheduler, self._lifecycle = backend, scheduler, scheduler.lifecycle
         self._transfers, self._mailbox, self._vitals = transfers, mailbox, vitals
         self._attention_share = attention_share
-        self._step_time = StepTime()
-        self._work: deque[float] = deque()  # of the steps in flight
         self._step_began = 0.0
         self._load, self._load_sent = m.Load(), 0.0
 
     def calibrate(self) -> None:
-        """Times a decode step and a prefill step. It also runs, before any request, all that compiles on first use."""
-        capacity, size = self._backend.capacity, self._lifecycle.block_size
-
-        def time_step(tokens: int, *, lent: bool = False) -> float:
-            blocks = list(range(-(-tokens // size)))
-            item = Item(0, 0, [0] * tokens, blocks, None if lent else Sampling(1.0), seal=lent and tokens % size > 0)
-            began = time.monotonic()
-            self._backend.launch([item]).result()
-            return time.monotonic() - began
-
-        time_step(2, lent=True)
-        floor_s = min(time_step(1) for _ in range(3))
-        tokens = min(
-            _CALIBRATION_TOKENS if self._backend.gpus else 64, capacity.max_step_tokens, capacity.max_model_len
-        )
-        self._step_time = StepTime(
-            floor_s, max(min(time_step(tokens) for _ in range(2)) - floor_s, floor_s / 4) / tokens
-        )
+        """Times a few steps. It also runs, before any request, all that compiles on first use."""
+        backend, capacity, size = self._backend, self._backend.capacity, self._lifecycle.block_size
+        backend.launch([Item(0, 0, [0, 0], [0, 1][: -(-2 // size)], seal=size > 2)]).result()
+        backend.launch([Item(0, 0, [0], [0], Sampling(1.0))]).result()
+        tokens, sequences = (1024, 32) if backend.depth > 1 else (64, 4)  # A CPU is spared the larger steps.
+        tokens = min(tokens, capacity.max_step_tokens, capacity.max_model_len)
+        sequences = min(sequences, capacity.max_step_tokens, self._scheduler.max_items)
+        self._scheduler.step_time = first_model(self._time, tokens, sequences, self._attention_share)
         self._expect_progress()
 
     def run(self) -> NoReturn:
@@ -96,27 +82,32 @@ class Engine:
                 self._lifecycle.confirm(command.id)
             case m.Connect():
                 self._transfers.connect(command)
+            case m.Time():
+                duration_s = self._time(command.shape, command.repeats)
+                limits = self._backend.capacity.max_step_tokens, self._backend.depth
+                self._lifecycle.events.append(m.Timed(command.id, duration_s, *limits))
             case m.SetRole():
                 self._scheduler.role = command.role
 
+    def _time(self, shape: Shape, repeats: int = 2) -> float:
+        return time_step(self._backend, make_step(self._backend, self._lifecycle.block_size, shape), repeats)
+
     def _launch(self, step: Step) -> None:
-        # In tokens, with attention to earlier ones counted at what it costs.
-        self._work.append(sum(len(item.tokens) * (1 + item.end * self._attention_share) for item in step))
-        if len(self._work) == 1:
+        if len(self._scheduler.in_flight) == 1:
             self._step_began = time.monotonic()
         self._expect_progress()
         self._mailbox.when_done(self._backend.launch(step), self._settle)
 
     def _settle(self, result: Future[list[int]]) -> None:
-        self._scheduler.settle(result.result())
         now = time.monotonic()
-        self._step_time.observe(self._work.popleft(), now - self._step_began)
+        self._scheduler.settle(result.result(), now - self._step_began)
         self._step_began = now
         self._expect_progress()
 
     def _expect_progress(self) -> None:
         self._vitals.set_in_flight([item.sequence for step in self._scheduler.in_flight for item in step])
-        self._vitals.expect_progress_within(_GRACE_S + _PATIENCE * sum(map(self._step_time.predict_s, self._work)))
+        predicted_s = sum(map(self._scheduler.step_time.predict_s, self._scheduler.work))
+        self._vitals.expect_progress_within(_GRACE_S + _PATIENCE * predicted_s)
 
     def _send_events(self) -> bool:
         self._transfers.catch_up()
@@ -135,7 +126,6 @@ class Engine:
             return False
         load = self._scheduler.load()
         load.kv_bytes_received = self._transfers.bytes_received
-        load.step_floor_s, load.step_token_s = self._step_time.floor_s, self._step_time.token_s
         changes = self._lifecycle.cache.take_changes()
         if changes or load != self._load:
             self._load, self._load_sent = load, now

@@ -7,6 +7,7 @@ import msgspec
 from pdcluster.registry.records import Fingerprint
 from pdcluster.sampling import Sampling
 from pdcluster.settings import EngineSettings, Role
+from pdengine.step import Shape
 
 
 class Purpose(Enum):
@@ -54,6 +55,7 @@ class Submit(About):
     suspect: bool = False
     lend_from: int = 0
     loan_key: bytes = b""
+    gap_target_s: float = 0.0  # 0: none
 
 
 class Cancel(About):
@@ -88,11 +90,18 @@ class Connect(About):
     card: bytes
 
 
+class Time(About):
+    """Time a made-up step. Only for an engine that serves nobody."""
+
+    shape: Shape
+    repeats: int
+
+
 class SetRole(Message):
     role: Role
 
 
-Command = Submit | Cancel | Read | EndBorrow | Release | Confirm | Connect | SetRole
+Command = Submit | Cancel | Read | EndBorrow | Release | Confirm | Connect | Time | SetRole
 
 
 # From the engine.
@@ -147,6 +156,12 @@ class Crashed(About):
     alone: bool
 
 
+class Timed(About):
+    duration_s: float
+    max_step_tokens: int
+    steps_in_flight: int
+
+
 class Ready(Message):
     backend: str
     gpus: list[str]
@@ -174,6 +189,13 @@ class Load(Message):
     cache_hit_tokens: int = 0
     step_floor_s: float = 0.0
     step_token_s: float = 0.0
+    step_key_s: float = 0.0
+    step_overhead_s: float = 0.0
+    prompt_token_s: float = 0.0
+    prefill_s: float = 0.0
+    decode_tokens: int = 0
+    decode_keys: int = 0
+    max_num_seqs: int = 0
 
 
 class CacheChanged(Message):
@@ -181,5 +203,5 @@ class CacheChanged(Message):
     evicted: list[int]
 
 
-SequenceEvent = Sampled | Admitted | WantsLoan | ReadDone | Held | Lendable | Confirmed | Refused | Crashed
+SequenceEvent = Sampled | Admitted | WantsLoan | ReadDone | Held | Lendable | Confirmed | Refused | Crashed | Timed
 Event = SequenceEvent | Ready | Failed | Load | CacheChanged

@@ -5,6 +5,7 @@ from itertools import accumulate
 import msgspec
 
 from pdcluster.sampling import Sampling
+from pdcluster.steptime import Work, chunk_pairs
 
 
 class Item(msgspec.Struct, array_like=True, gc=False):
@@ -25,6 +26,22 @@ class Item(msgspec.Struct, array_like=True, gc=False):
 
 # Items of a single token come first. A step yields one sample for each item that has `sampling`, in order.
 Step = list[Item]
+Shape = list[tuple[int, int]]  # of a step: each item's start, and its number of tokens
+
+
+def work_of_shape(shape: Shape) -> Work:
+    tokens = keys = 0
+    pairs = 0.0
+    for start, count in shape:
+        tokens += count
+        keys += start + count
+        if count > 1:
+            pairs += chunk_pairs(start, count)
+    return Work(tokens, keys, pairs, len(shape))
+
+
+def work_of(step: Step) -> Work:
+    return work_of_shape([(item.start, len(item.tokens)) for item in step])
 
 
 def sampled_rows(step: Step) -> list[int]:

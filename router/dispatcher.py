@@ -5,13 +5,15 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from pdcluster.registry.records import NodeState
-from pdcluster.settings import Role, RouterSettings
+from pdcluster.settings import RouterSettings
 from router.fleet import Fleet
 from router.generation import Generation, GenerationRequest, OverloadedError, UnavailableError
 from router.placement import Placement, Placer
 from router.record import Record
+from router.roster import Roster
 from router.stream import Milestone, Phase, Stream
 from router.view import NodeView
 
@@ -25,7 +27,9 @@ class Dispatcher:
         self.milestones: Counter[Milestone] = Counter()
         self._fleet, self._settings = fleet, settings
         self._nodes_expected = nodes_expected
-        self._placer = Placer(settings.remote_prefill_min_tokens, random.Random())
+        self._placer = Placer(settings.remote_prefill_min_tokens, random.Random(), (settings.slo_itl_ms or 0) / 1000)
+        self._roster = Roster(fleet.views)
+        self._reported_waiting = 0
         self._unanswered: set[Stream] = set()
         self._counters = {Milestone.RESUMED: fleet.metrics.resumes, Milestone.MIGRATED: fleet.metrics.migrations}
         self._followers: dict[Stream, list[Stream]] = {}
@@ -35,7 +39,7 @@ class Dispatcher:
         fleet.on_change = self._on_fleet_change
 
     def unready_reason(self) -> str | None:
-        ready = len(self._fleet.ready)
+        ready = len(self._roster.ready)
         if ready >= self._nodes_expected:
             return None
         if ready:
@@ -68,10 +72,9 @@ class Dispatcher:
             self._num_awaiting_node -= 1
 
     def start(self, requests: list[GenerationRequest]) -> list[Generation]:
-        ready = self._fleet.ready
-        decoders = [view for view in ready if view.assignment.role is not Role.PREFILL] or ready
+        decoders = self._roster.decoders or self._roster.ready
         # Our own count is exact and immediate; the nodes' counts include what other routers have sent.
-        waiting = max(len(self._unanswered), sum(view.report.waiting for view in decoders))
+        waiting = max(len(self._unanswered), self._reported_waiting)
         if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(decoders)):
             raise self._overloaded(f"the cluster is overloaded: {waiting} requests are waiting")
         streams = [self._open(request) for request in requests]
@@ -85,7 +88,7 @@ class Dispatcher:
 
     def start_at(self, request: GenerationRequest, placement: Placement) -> Stream:
         stream = self._open(request)
-        self._start(stream, placement)
+        self._start(stream, replace(placement, gap_target_s=self._placer.gap_target_s))
         return stream
 
     def place(self, stream: Stream) -> None:
@@ -108,6 +111,8 @@ class Dispatcher:
         """Looks again at intervals, since a stream that could not move yet may now be able to."""
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
+            decoders = self._roster.decoders or self._roster.ready
+            self._reported_waiting = sum(view.report.waiting for view in decoders)
             self._review()
 
     def _open(self, request: GenerationRequest) -> Stream:
@@ -123,12 +128,13 @@ class Dispatcher:
                 continue
             if first.attempt:
                 first.attempt.link.view.note_work(time.monotonic(), 1, 0)
-                self._start(stream, Placement(first.attempt.link.view))
+                self._start(stream, Placement(first.attempt.link.view, gap_target_s=self._placer.gap_target_s))
             else:
                 self.place(stream)
 
     def _on_fleet_change(self) -> None:
-        if ready := self._fleet.ready:
+        self._roster = Roster(self._fleet.views)
+        if ready := self._roster.ready:
             # The least, so that any node can resume any stream.
             longest_first = sorted(ready, key=lambda view: -view.member.max_model_len)
             self._max_model_len |= {view.model_key: view.member.max_model_len for view in longest_first}
@@ -140,9 +146,8 @@ class Dispatcher:
 
     def _review(self) -> None:
         """Moves streams off nodes that are stalled, leaving, or meant for prefill."""
-        views = self._fleet.views
-        fit = {view for view in views if view.state is NodeState.READY and view.assignment.role is not Role.PREFILL}
-        for stream in list(self.streams):
+        fit = set(self._roster.decoders)
+        for stream in [s for s in self.streams if s.successor or (s.attempt and s.attempt.link.view not in fit)]:
             if stream.successor and stream.successor.link.view.state is not NodeState.READY:
                 stream.lose(stream.successor)
             if (attempt := stream.attempt) is None or (node := attempt.link.view) in fit:
@@ -151,7 +156,7 @@ class Dispatcher:
                 if self._try_to_place(stream):
                     self.note(stream, Milestone.RESUMED)
             elif attempt.phase is Phase.QUEUED:  # It has no KV to lose.
-                if self._placer.better_than(node, stream.job, views):
+                if self._placer.better_than(node, stream.job, self._roster):
                     self._try_to_place(stream)
             elif attempt.phase is Phase.DECODING:
                 self._migrate(stream, node)
@@ -159,11 +164,11 @@ class Dispatcher:
     def _migrate(self, stream: Stream, source: NodeView) -> None:
         if stream.successor or stream.tokens_left <= _FINISH_IN_PLACE_TOKENS:
             return
-        if placement := self._placer.place_move(stream.job, source, self._fleet.views, time.monotonic()):
+        if placement := self._placer.place_move(stream.job, source, self._roster, time.monotonic()):
             stream.migrate(self._fleet.links[placement.decoder.member.id], placement)
 
     def _try_to_place(self, stream: Stream) -> bool:
-        placement = self._placer.place(stream.job, self._fleet.views, time.monotonic())
+        placement = self._placer.place(stream.job, self._roster, time.monotonic())
         if placement:
             self._start(stream, placement)
         return placement is not None

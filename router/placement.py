@@ -4,21 +4,26 @@ Costs are in seconds: the predicted wait, plus the work that is left after cache
 the time, so it can be run against any cluster, real or made up.
 """
 
+import math
 import random
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from bisect import bisect_left
 from dataclasses import dataclass
 
-from pdcluster.hashing import chain_hashes, short_hash
+from pdcluster.hashing import chain_hashes
 from pdcluster.registry.records import Fingerprint, NodeState
 from pdcluster.settings import Role
+from router.roster import Group, Roster
 from router.view import NodeView
 
 _FETCH_SHARE = 0.1  # moving a token's KV, against computing it; between what NVLink and TCP achieve
-# Prefill on a decode node also delays its streams, so it takes over only from a queue this much longer.
+# With no target for the gap, prefill on a decode node delays its streams, so it takes over only from a queue this
+# much longer. With a target its chunks do no harm, and a prompt goes where it is done first.
 _OVERFLOW_FACTOR = 2.0
 _OVERFLOW_SLACK_S = 0.25
 _FULL_POOL_S = 5.0  # stands for the wait until sequences end and free their blocks
+_CHOICES = 24  # Of more nodes in a role, a placement weighs this many at random, and one with the longest prefix.
+CROWD = 1.0
+PF, PS = 1.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -36,110 +41,137 @@ class Placement:
     prefiller: NodeView | None = None
     holder: NodeView | None = None
     borrow_min_tokens: int = 0
+    gap_target_s: float = 0.0
+
+
+@dataclass(slots=True)
+class _Shortlist:
+    decoders: list[NodeView]
+    prefillers: list[NodeView]
+    hits: dict[NodeView, int]  # in tokens; empty if nobody has any
+    richest: NodeView | None
 
 
 class Placer:
-    def __init__(self, remote_prefill_min_tokens: int, rng: random.Random) -> None:
+    def __init__(self, remote_prefill_min_tokens: int, rng: random.Random, gap_target_s: float = 0.0) -> None:
+        self.gap_target_s = gap_target_s
         self._min_tokens = remote_prefill_min_tokens
         self._rng = rng
 
-    def place(self, job: Job, nodes: Collection[NodeView], now: float) -> Placement | None:
+    def place(self, job: Job, roster: Roster, now: float) -> Placement | None:
         """With no decode node, prefill nodes decode; with no prefill node, decode nodes prefill."""
-        usable = self._usable(job, nodes)
-        if not usable and job.model_key:
+        shortlists = self._shortlists(job, roster, NodeState.READY)
+        if not shortlists and job.model_key:
             # The last node of a model that is being replaced: no other will come that knows these tokens.
-            usable = self._usable(job, nodes, NodeState.STOPPING)
-        decoders = {node for node in usable if node.assignment.role is not Role.PREFILL} or set(usable)
-        groups = defaultdict(list)  # Only nodes with one fingerprint lend to each other.
-        for node in usable:
-            groups[node.member.fingerprint].append(node)
-        options = [option for group in groups.values() for option in self._options(job, group, decoders)]
-        if not options:
+            shortlists = self._shortlists(job, roster, NodeState.STOPPING)
+        if not shortlists:
             return None
+        if not any(shortlist.decoders for shortlist in shortlists):
+            shortlists = [_Shortlist(each.prefillers, [], each.hits, each.richest) for each in shortlists]
+        options = [self._best(job, shortlist) for shortlist in shortlists if shortlist.decoders]
         _, placement, tokens = min(options, key=lambda option: option[0])
         if placement.prefiller:
             placement.prefiller.note_work(now, 0, tokens)
         placement.decoder.note_work(now, 1, 0 if placement.prefiller else tokens)
         return placement
 
-    def place_move(self, job: Job, source: NodeView, nodes: Iterable[NodeView], now: float) -> Placement | None:
+    def place_move(self, job: Job, source: NodeView, roster: Roster, now: float) -> Placement | None:
         """Where to migrate a sequence, or None if no node suits it better than `source`."""
-        if not (targets := self.better_than(source, job, nodes)):
+        if not (targets := self.better_than(source, job, roster)):
             return None
         fingerprint = source.member.fingerprint
         target = min(targets, key=lambda node: (node.member.fingerprint != fingerprint, _crowding_s(job, node)))
         target.note_work(now, 1, 0)
-        return Placement(target, holder=source if target.member.fingerprint == fingerprint else None)
+        holder = source if target.member.fingerprint == fingerprint else None
+        return Placement(target, holder=holder, gap_target_s=self.gap_target_s)
 
-    def better_than(self, source: NodeView, job: Job, nodes: Iterable[NodeView]) -> list[NodeView]:
+    def better_than(self, source: NodeView, job: Job, roster: Roster) -> list[NodeView]:
         """Nodes that decode; or, if there is none and `source` is leaving, any."""
-        usable = [node for node in self._usable(job, nodes) if node is not source]
-        decoders = [node for node in usable if node.assignment.role is not Role.PREFILL]
-        return decoders if decoders or source.state is NodeState.READY else usable
+        groups = roster.groups(NodeState.READY, job.model_key, job.model)
+        nodes = [node for group in groups for node in self._some(job, group.decoders) if node is not source]
+        if nodes or source.state is NodeState.READY:
+            return nodes
+        return [node for group in groups for node in self._some(job, group.prefillers)]
 
-    def _usable(self, job: Job, nodes: Iterable[NodeView], state: NodeState = NodeState.READY) -> list[NodeView]:
-        usable = [
-            node
-            for node in nodes
-            if node.state is state
-            and node.model_key == job.model_key
-            and job.max_len <= node.member.max_model_len
-            and (job.model is None or job.model.same_model(node.member.fingerprint))
-        ]
-        self._rng.shuffle(usable)  # so that routers with the same view don't all break a tie the same way
-        return usable
+    def _some(self, job: Job, nodes: list[NodeView]) -> list[NodeView]:
+        """In an order that varies, so that routers with the same view don't all break a tie the same way."""
+        if len(nodes) > _CHOICES and (usable := _usable(job, self._rng.sample(nodes, _CHOICES))):
+            return usable
+        first = int(self._rng.random() * len(nodes))
+        return _usable(job, nodes[first:] + nodes[:first])
 
-    def _options(
-        self, job: Job, group: list[NodeView], decoders: set[NodeView]
-    ) -> Iterable[tuple[float, Placement, int]]:
-        """For each decoder: the cost, the placement, and the tokens that it leaves to compute."""
-        needed = len(job.tokens) - 1
-        hit = _cached_tokens(job.tokens, group) if len(group) > 1 else {group[0]: 0}  # One node leaves no choice.
-        richest = max(group, key=hit.__getitem__)
+    def _shortlists(self, job: Job, roster: Roster, state: NodeState) -> list[_Shortlist]:
+        shortlists = [self._shortlist(job, group) for group in roster.groups(state, job.model_key, job.model)]
+        return [shortlist for shortlist in shortlists if shortlist.decoders or shortlist.prefillers]
+
+    def _shortlist(self, job: Job, group: Group) -> _Shortlist:
+        shortlist = _Shortlist(self._some(job, group.decoders), self._some(job, group.prefillers), {}, None)
+        if len(shortlist.decoders) + len(shortlist.prefillers) < 2:  # One node leaves no choice.
+            return shortlist
+        size = group.fingerprint.block_size
+        prefix, richest = group.longest_prefix(chain_hashes(job.tokens[:-1], size), self._rng)
+        if richest is None:
+            return shortlist
+        peers = shortlist.prefillers if richest.assignment.role is Role.PREFILL else shortlist.decoders
+        if richest not in peers:
+            peers += _usable(job, [richest])
+        for node in shortlist.decoders + shortlist.prefillers:
+            shortlist.hits[node] = size * _blocks_held(node, prefix)
+        shortlist.richest = max(shortlist.hits, key=shortlist.hits.__getitem__)
+        return shortlist
+
+    def _best(self, job: Job, shortlist: _Shortlist) -> tuple[float, Placement, int]:
+        """The least cost, its placement, and the tokens that it leaves to compute."""
+        needed, hits, richest = len(job.tokens) - 1, shortlist.hits, shortlist.richest
 
         def plan(node: NodeView) -> tuple[float, NodeView | None, int]:
             """What it costs `node` to come by all of the KV, whom it fetches from, and what it computes."""
-            fetched = hit[richest] - hit[node]
+            if richest is None:
+                return node.wait_s + needed * node.prompt_token_s, None, needed
+            fetched = hits[richest] - hits[node]
             if job.suspect or fetched < max(1, self._min_tokens):
                 fetched = 0
-            computed = needed - hit[node] - fetched
-            cost_s = node.wait_s + (computed + fetched * _FETCH_SHARE) * node.report.step_token_s
+            computed = needed - hits[node] - fetched
+            cost_s = node.wait_s + computed * node.prompt_token_s + fetched * _FETCH_SHARE * node.report.step_token_s
             return cost_s, richest if fetched else None, computed
 
-        prefillers = [node for node in group if node not in decoders and not job.suspect]
-        prefiller = min(prefillers, key=lambda node: plan(node)[0], default=None)
-        for node in group:
-            if node not in decoders:
-                continue
-            cost_s, holder, computed = plan(node)
-            placement = Placement(node, holder=holder)
-            if prefiller and self._is_worth_a_prefiller(node, prefiller, cost_s, computed):
-                cost_s, holder, computed = plan(prefiller)
-                cost_s += (needed - hit[node]) * _FETCH_SHARE * node.report.step_token_s
-                placement = Placement(node, prefiller, holder, self._min_tokens)
-            yield cost_s + _crowding_s(job, node), placement, computed
+        prefiller = None if job.suspect else min(shortlist.prefillers, key=lambda node: plan(node)[0], default=None)
+        remote = plan(prefiller) if prefiller else (math.inf, None, 0)
+        best_s, best = math.inf, (shortlist.decoders[0], False, remote)
+        for node in shortlist.decoders:
+            local = plan(node)
+            lent = prefiller is not None and self._is_worth_a_prefiller(node, prefiller, remote[0], local[0], local[2])
+            cost_s = _crowding_s(job, node) + (remote if lent else local)[0]
+            if lent:
+                cost_s += (needed - hits.get(node, 0)) * _FETCH_SHARE * node.report.step_token_s
+            if cost_s < best_s:
+                best_s, best = cost_s, (node, lent, remote if lent else local)
+        decoder, lent, (_, holder, computed) = best
+        lender, min_tokens = (prefiller, self._min_tokens) if lent else (None, 0)
+        return best_s, Placement(decoder, lender, holder, min_tokens, self.gap_target_s), computed
 
-    def _is_worth_a_prefiller(self, decoder: NodeView, prefiller: NodeView, local_s: float, uncached: int) -> bool:
-        return self._min_tokens == 0 or (
-            decoder.assignment.role is Role.DECODE
-            and uncached >= self._min_tokens
-            and prefiller.wait_s <= _OVERFLOW_FACTOR * local_s + _OVERFLOW_SLACK_S
-        )
+    def _is_worth_a_prefiller(
+        self, decoder: NodeView, prefiller: NodeView, remote_s: float, local_s: float, uncached: int
+    ) -> bool:
+        if self._min_tokens == 0:
+            return True
+        if decoder.assignment.role is not Role.DECODE or uncached < self._min_tokens:
+            return False
+        if self.gap_target_s:
+            return remote_s <= PF * local_s + PS
+        return prefiller.wait_s <= _OVERFLOW_FACTOR * local_s + _OVERFLOW_SLACK_S
 
 
-def _cached_tokens(tokens: list[int], group: list[NodeView]) -> dict[NodeView, int]:
-    """Hashes only as far as some node has the prefix, so a prompt that nobody has seen costs next to nothing."""
-    block_size, hit = group[0].member.fingerprint.block_size, dict.fromkeys(group, 0)
-    for count, block_hash in enumerate(chain_hashes(tokens[:-1], block_size), 1):
-        short = short_hash(block_hash)
-        if not (group := [node for node in group if short in node.cached]):
-            break
-        for node in group:
-            hit[node] = count * block_size
-    return hit
+def _usable(job: Job, nodes: list[NodeView]) -> list[NodeView]:
+    # A lost node's streams are placed again before the roster is made anew.
+    return [node for node in nodes if not node.unreachable and job.max_len <= node.member.max_model_len]
+
+
+def _blocks_held(node: NodeView, prefix: list[int]) -> int:
+    """A prefix outlives what follows it in a cache, so this can bisect."""
+    return bisect_left(prefix, True, key=lambda short: short not in node.cached)
 
 
 def _crowding_s(job: Job, node: NodeView) -> float:
     """Counts a step for each sequence that is there, which spreads them evenly unless a cache hit is worth more."""
-    free_tokens = (node.member.kv_blocks - node.report.kv_blocks_in_use) * node.member.fingerprint.block_size
-    return node.sequences * node.report.step_floor_s + (_FULL_POOL_S if len(job.tokens) > free_tokens else 0)
+    return CROWD * node.sequences * node.step_floor_s + (_FULL_POOL_S if len(job.tokens) > node.free_tokens else 0)

@@ -198,6 +198,7 @@ class Stream:
             holder=_peer(placement.holder),
             borrow_min_tokens=placement.borrow_min_tokens,
             traceparent=self._record.span.traceparent,
+            gap_target_s=placement.gap_target_s,
             held=held,
             suspect=self.job.suspect,
         )

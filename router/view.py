@@ -20,10 +20,17 @@ class NodeView:
     incompatible: str = ""
     model_key: str = ""
     cached: set[int] = field(default_factory=set)
+    # From the report, which is slow to read for every node in every placement.
+    prompt_token_s: float = 0.0
+    step_floor_s: float = 0.0
+    free_tokens: int = 0
+    sequences: int = 0
+    wait_s: float = 0.0  # how long a new prompt would wait behind those that the node has yet to compute
     # Reports count the work of every router, but only up to a moment ago: (when, sequences, prompt tokens).
     _unreported: deque[tuple[float, int, int]] = field(default_factory=deque)
-    _unreported_sequences: int = 0
-    _unreported_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self._digest()
 
     @property
     def name(self) -> str:
@@ -43,19 +50,10 @@ class NodeView:
     def detail(self) -> str:
         return self.incompatible or self.unreachable or self.report.detail
 
-    @property
-    def sequences(self) -> int:
-        return self.report.running + self.report.waiting + self._unreported_sequences
-
-    @property
-    def wait_s(self) -> float:
-        """How long a new prompt would wait behind those that the node has yet to compute."""
-        return (self.report.backlog_tokens + self._unreported_tokens) * self.report.step_token_s
-
     def note_work(self, now: float, sequences: int, tokens: int) -> None:
         self._unreported.append((now, sequences, tokens))
-        self._unreported_sequences += sequences
-        self._unreported_tokens += tokens
+        self.sequences += sequences
+        self.wait_s += tokens * self.prompt_token_s
 
     def take_report(self, report: pb.Report, now: float) -> None:
         if report.number == 0:
@@ -64,6 +62,12 @@ class NodeView:
         self.cached.difference_update(report.evicted)
         self.report, self.unreachable = report, ""
         while self._unreported and self._unreported[0][0] < now - _REPORT_LAG_S:
-            _, sequences, tokens = self._unreported.popleft()
-            self._unreported_sequences -= sequences
-            self._unreported_tokens -= tokens
+            self._unreported.popleft()
+        self._digest()
+
+    def _digest(self) -> None:
+        report = self.report
+        self.prompt_token_s, self.step_floor_s = report.prompt_token_s, report.step_floor_s
+        self.free_tokens = (self.member.kv_blocks - report.kv_blocks_in_use) * self.member.fingerprint.block_size
+        self.sequences = report.running + report.waiting + sum([work[1] for work in self._unreported])
+        self.wait_s = (report.backlog_tokens + sum([work[2] for work in self._unreported])) * self.prompt_token_s

@@ -32,6 +32,10 @@ class Backend(Protocol):
 
 
 def load_backend(files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> Backend:
+    if settings.backend == "sim":
+        from pdengine.backends.sim import SimBackend
+
+        return SimBackend(config, settings)
     if choose_backend(settings) == "cuda":
         from pdengine.backends.cuda.backend import CudaBackend
 

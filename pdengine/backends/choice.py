@@ -19,15 +19,15 @@ def count_gpus() -> int:
 
 
 def runs_on_nvidia(settings: EngineSettings) -> bool:
-    if choose_backend(settings) == "cuda":
-        return True
+    if (backend := choose_backend(settings)) != "paddle":
+        return backend == "cuda"
     return settings.device != "cpu" and any(importlib.metadata.distributions(name="paddlepaddle-gpu"))
 
 
 def choose_backend(settings: EngineSettings) -> str:
     has_extra = all(importlib.util.find_spec(name) for name in ("torch", "flashinfer"))
     if settings.backend == "auto":
-        wants_gpu = settings.device is None or settings.device.isdigit()
+        wants_gpu = settings.device is None or settings.device.replace(",", "").isdigit()
         return "cuda" if wants_gpu and has_extra and count_gpus() else "paddle"
     if settings.backend == "cuda" and not count_gpus():
         raise UserError("the cuda backend needs an NVIDIA GPU and its driver, and none was found")

@@ -18,10 +18,13 @@ class Lifecycle:
         self.events: list[m.Event] = []  # for the engine to send
         self.grants: list[tuple[bytes, list[int] | None]] = []  # for the engine to pass on; None revokes a loan's
         self.queried_tokens = self.hit_tokens = 0
+        self.gap_target_s = 0.0  # as the latest request had it
         self._restoring: dict[Swap, Sequence] = {}
 
     def submit(self, order: m.Submit) -> None:
         self.sequences[order.id] = sequence = Sequence.of(order)
+        if order.purpose is not m.Purpose.SHARE:
+            self.gap_target_s = order.gap_target_s
         # A client in mid-answer goes before those that have not begun.
         self.admission.enqueue(sequence, first=not sequence.is_loan and len(order.tokens) > order.prompt_len)
 

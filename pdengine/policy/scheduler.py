@@ -5,14 +5,17 @@ before it runs; its input tokens are then fed on the device.
 """
 
 from collections import deque
+from collections.abc import Iterable
 
 from pdcluster.settings import Role
+from pdcluster.steptime import StepTime, Work, chunk_pairs
 from pdengine import messages as m
 from pdengine.policy.lifecycle import Lifecycle
+from pdengine.policy.pace import MIN_CHUNK_TOKENS, chunk_time_s, prompt_token_s
 from pdengine.policy.sequence import Sequence, State
 from pdengine.step import Item, Step
 
-# On a decode node prefill is the exception, and gets this share of a step so that gaps between tokens stay short.
+# With no target for the gap between tokens, a decode node keeps it short by giving prefill this share of a step.
 _DECODE_ROLE_PREFILL_SHARE = 0.25
 
 
@@ -21,15 +24,20 @@ class Scheduler:
         self.lifecycle = lifecycle
         self.role = Role.MIXED
         self.in_flight: deque[Step] = deque()
+        self.work: deque[Work] = deque()  # of the steps in flight
+        self.step_time = StepTime()
         self.prompt_tokens_computed = 0
         self.preemptions = 0
         self._max_tokens = max_tokens
-        self._max_items = max_items
+        self.max_items = max_items
         self._cache = lifecycle.cache
         self._block_size = lifecycle.block_size
         # With a host tier, this many blocks are saved ahead of need, so that admission seldom waits for a copy.
         self._room_ahead = min(2 * max_tokens // self._block_size, self._cache.pool.num_blocks // 8)
         self._suspect_ran_last = False
+        self._decoding = 0, 0  # the latest step's decodes, and their keys
+        self._decode_tokens = self._decode_keys = 0
+        self._prefill_s = 0.0
 
     def admit(self) -> None:
         self.lifecycle.admit(loans_first=self.role is not Role.DECODE)
@@ -43,15 +51,18 @@ class Scheduler:
             victim = next(s for s in reversed(self.lifecycle.admission.admitted) if self._preemptible(s))
             self.lifecycle.preempt(victim)
             self.preemptions += 1
-        if not ready:
+        if not ready and not self._unlisted()[0]:
             return None
         step = self._fill(ready)
-        self._suspect_ran_last = ready[0].tokens_to_run_alone > 0
+        self._suspect_ran_last = bool(ready and ready[0].tokens_to_run_alone)
         self.in_flight.append(step)
         return step
 
-    def settle(self, samples: list[int]) -> None:
+    def settle(self, samples: list[int], duration_s: float | None = None) -> None:
         """Takes the result of the oldest step in flight."""
+        work = self.work.popleft()
+        if duration_s is not None:
+            self.step_time.observe(work, duration_s)
         lifecycle, remaining = self.lifecycle, iter(samples)
         for item in self.in_flight.popleft():
             sequence, end = lifecycle.sequences[item.sequence], item.end
@@ -74,8 +85,9 @@ class Scheduler:
 
     def load(self) -> m.Load:
         admitted, waiting = self.lifecycle.admission.admitted, self.lifecycle.admission.waiting
-        to_compute = [s for s in admitted if s.state is State.RUNNING]
+        to_compute = [s for s in self._listed() if s.state is State.RUNNING]
         to_compute += [s for s in waiting if s.is_loan or not s.may_borrow]
+        model, decoding = self.step_time, self._decoding if self.in_flight else (0, 0)
         return m.Load(
             running=len(admitted),
             waiting=len(waiting),
@@ -85,11 +97,20 @@ class Scheduler:
             preemptions=self.preemptions,
             cache_queried_tokens=self.lifecycle.queried_tokens,
             cache_hit_tokens=self.lifecycle.hit_tokens,
+            step_floor_s=model.floor_s,
+            step_token_s=model.token_s,
+            step_key_s=model.key_s,
+            step_overhead_s=model.overhead_s,
+            prompt_token_s=prompt_token_s(model, self.lifecycle.gap_target_s, *decoding),
+            prefill_s=self._prefill_s,
+            decode_tokens=self._decode_tokens,
+            decode_keys=self._decode_keys,
+            max_num_seqs=self.max_items,
         )
 
     def _ready(self) -> list[Sequence]:
         """The sequences that may go in the next step."""
-        ready = [s for s in self.lifecycle.admission.admitted if s.state is State.RUNNING and s.scheduled < s.known]
+        ready = [s for s in self._listed() if s.state is State.RUNNING and s.scheduled < s.known]
         suspects = [s for s in ready if s.tokens_to_run_alone]
         if not suspects and not self._suspect_ran_last:
             return ready
@@ -114,31 +135,72 @@ class Scheduler:
         return sequence.state is State.RUNNING and not sequence.is_loan
 
     def _fill(self, ready: list[Sequence]) -> Step:
-        decoding = [s for s in ready if s.known - s.scheduled == 1]
-        prefilling = [s for s in ready if s.known - s.scheduled > 1]
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in ready:
+            (decoding if sequence.known - sequence.scheduled == 1 else prefilling).append(sequence)
         if prefilling:  # Loans come on top of the limit on sequences, so a full batch must leave them a place.
-            del decoding[self._max_items - 1 :]
-        budget = self._max_tokens
-        if decoding and self.role is Role.DECODE:
-            budget = min(budget, len(decoding) + max(1, int(budget * _DECODE_ROLE_PREFILL_SHARE)))
+            del decoding[self.max_items - 1 :]
+        del decoding[min(self.max_items, self._max_tokens) :]
+        sizes = dict.fromkeys(decoding, 1)
+        decodes, keys = self._unlisted()
+        decodes, keys = decodes + len(decoding), keys + sum([s.scheduled + 1 for s in decoding])
+        self._note_decodes(decodes, keys)
+        work = Work(decodes, keys, 0.0, decodes)
+        self.work.append(self._add_chunks(prefilling, sizes, work) if prefilling else work)
+
         step: Step = []
         num_samples = 0
-        for sequence in (decoding + prefilling)[: self._max_items]:
-            if not budget:
-                break
-            start = sequence.scheduled
-            end = sequence.scheduled = min(sequence.known, start + budget)
-            budget -= end - start
+        for sequence, size in sizes.items():
+            start, known = sequence.scheduled, sequence.known
+            end = sequence.scheduled = start + size
             sequence.busy += 1
             blocks = sequence.blocks[: -(-end // self._block_size)]
             item = Item(sequence.order.id, start, sequence.tokens[start:end], blocks)
             if not item.tokens:
                 item.tokens, item.feed = [0], sequence.sample_row
-            if end == sequence.known and sequence.samples:
+            if end == known and sequence.samples:
                 item.sampling = sequence.order.sampling
                 sequence.samples_in_flight += 1
                 sequence.sample_row = num_samples
                 num_samples += 1
-            item.seal = sequence.is_loan and end == sequence.known and end % self._block_size != 0
+            item.seal = end == known and sequence.is_loan and end % self._block_size != 0
             step.append(item)
         return step
+
+    def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
+        """Oldest first, for as long as the step has tokens, places and time to spare."""
+        model, gap_target_s = self.step_time, self.lifecycle.gap_target_s
+        tokens, keys, pairs, count = decodes
+        spare_s, budget = chunk_time_s(model, gap_target_s, count, keys), self._max_tokens - tokens
+        if count and self.role is Role.DECODE and not gap_target_s:
+            budget = min(budget, max(1, int(self._max_tokens * _DECODE_ROLE_PREFILL_SHARE)))
+        least = MIN_CHUNK_TOKENS
+        for sequence in prefilling[: self.max_items - count]:
+            start = sequence.scheduled
+            size = min(sequence.known - start, budget)
+            if gap_target_s:
+                size = min(size, max(least, model.chunk_within(start, spare_s)))
+            if size <= 0:
+                break
+            sizes[sequence], least, time_s = size, 0, model.chunk_s(start, size)
+            spare_s, budget = spare_s - time_s, budget - size
+            self._prefill_s += time_s
+            tokens, keys, count = tokens + size, keys + start + size, count + 1
+            pairs += chunk_pairs(start, size) if size > 1 else 0
+            if size < sequence.known - start:
+                break
+        return Work(tokens, keys, pairs, count)
+
+    def _note_decodes(self, decodes: int, keys: int) -> None:
+        self._decoding = decodes, keys
+        self._decode_tokens += decodes
+        self._decode_keys += keys
+
+    def _listed(self) -> Iterable[Sequence]:
+        """The sequences that get items in steps. `CoastingScheduler` keeps some out."""
+        return self.lifecycle.admission.admitted
+
+    def _unlisted(self) -> tuple[int, int]:
+        """The decodes that the next step has besides its items, and their keys."""
+        return 0, 0

@@ -6,10 +6,12 @@ from pdcluster.registry.records import Assignment, Fingerprint, Member
 from pdcluster.settings import Role
 from pdcluster.wire import node_pb2 as pb
 from router.placement import Job, Placement, Placer
+from router.roster import Roster
 from router.view import NodeView
 
 PROMPT = list(range(4001))
 JOB = Job(PROMPT, 5000)
+PACE = {"step_token_s": 25e-6, "prompt_token_s": 25e-6}
 USUAL = Fingerprint("w", "c", "bfloat16", 16)
 
 
@@ -17,12 +19,12 @@ def node(role, *, cached=0, fingerprint=USUAL, drained=False, max_model_len=8192
     member = Member("n", "a", "h", None, 1, "cuda", [], "m", "m", "", "t", fingerprint, max_model_len, 10_000, 1)
     view = NodeView(member, Assignment(Role(role), drained))
     hashes = [short_hash(block) for block in extend_hashes([], PROMPT[:cached], 16)]
-    view.take_report(pb.Report(**{"state": "ready", **load}, step_floor_s=0.007, step_token_s=25e-6, cached=hashes), 0)
+    view.take_report(pb.Report(**{"state": "ready", **load}, step_floor_s=0.007, **PACE, cached=hashes), 0)
     return view
 
 
 def place(*nodes, job=JOB, min_tokens=16, now=0.0):
-    return Placer(min_tokens, random.Random(0)).place(job, nodes, now)
+    return Placer(min_tokens, random.Random(0)).place(job, Roster(nodes), now)
 
 
 def test_a_prompt_goes_through_the_least_loaded_of_each_role():
@@ -87,8 +89,8 @@ def test_a_suspect_is_kept_off_lenders():
 def test_a_stream_moves_to_a_prefill_node_only_if_its_own_is_leaving():
     placer, prefill, source = Placer(16, random.Random(0)), node("prefill"), node("prefill")
     leaving = node("decode", drained=True)
-    assert placer.place_move(JOB, source, [source, prefill], 0) is None
-    assert placer.place_move(JOB, leaving, [leaving, prefill], 0) == Placement(prefill, holder=leaving)
+    assert placer.place_move(JOB, source, Roster([source, prefill]), 0) is None
+    assert placer.place_move(JOB, leaving, Roster([leaving, prefill]), 0) == Placement(prefill, holder=leaving)
 
 
 def test_a_new_call_s_snapshot_replaces_the_cache():

@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from pdcluster.sampling import Sampling
@@ -63,8 +62,9 @@ class Answer:
             "return_token_ids": True,
             "ignore_eos": True,
         }
+        body |= {name: getattr(self.sampling, name) for name in ("temperature", "top_k", "top_p", "seed")}
         self.began = time.monotonic()
-        self._connection = post(url, body | asdict(self.sampling) | fields)
+        self._connection = post(url, body | fields)
         self._socket = self._connection.sock
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()

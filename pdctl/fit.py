@@ -1,0 +1,46 @@
+"""`pdctl fit`: measures a node for `pdctl plan` and the sim backend."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pdcluster.errors import UserError
+from pdcluster.settings import EngineSettings, ModelSettings
+from pdctl.flags import with_settings
+
+
+@with_settings(without=("chat_template", "tool_call_parser", "reasoning_parser", "generation_config"))
+def fit(
+    *,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],
+    models: ModelSettings,
+    engine: EngineSettings,
+) -> None:
+    """Time a model's steps on this machine, and write a profile for `plan`. Give the flags that nodes will have."""
+    from pdbench.fit import measure
+    from pdcluster.process import first_of, on_stop_signal, run_to_exit
+    from pdcluster.profile import format_profile
+
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise UserError(f"cannot write the profile to {output}")
+
+    def show(done: int, total: int) -> None:
+        if done % 10 == 0:
+            print(f"Timing steps: {done} of {total} shapes", file=sys.stderr, flush=True)
+
+    async def write() -> None:
+        profile, timings = await measure(models, engine, show)
+        output.write_bytes(format_profile(profile))
+        errors = sorted(abs(profile.step_s(work) / time_s - 1) for work, time_s in timings)
+        print(f"Wrote {output}: {profile.description}.")
+        print(
+            f"It fits {len(errors)} shapes to {errors[len(errors) // 2]:.1%} at the median, {errors[-1]:.0%} at worst."
+        )
+
+    async def until_stopped() -> None:
+        await first_of(write(), on_stop_signal().wait())
+
+    run_to_exit(until_stopped())

@@ -1,0 +1,52 @@
+"""Times made-up steps: a few for a first step-time model when an engine starts, and many for `pdctl fit`."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import count, islice, pairwise
+from typing import Any
+
+from pdcluster.sampling import Sampling
+from pdcluster.steptime import StepTime, chunk_pairs
+from pdengine.backends.base import Backend
+from pdengine.step import Item, Shape, Step
+
+_ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
+
+
+def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
+    """It overwrites blocks, so the engine must have no sequence and no cache."""
+    blocks = (number % backend.capacity.num_blocks for number in count())
+    step = []
+    for row, (start, tokens) in enumerate(shape):
+        held = list(islice(blocks, -(-(start + tokens) // block_size)))
+        # Tokens that differ, since equal ones would all go to the same experts.
+        step.append(Item(0, start, [(row + 7 * index) % 100 for index in range(tokens)], held, Sampling()))
+    return step
+
+
+def time_step(backend: Backend, step: Step, repeats: int) -> float:
+    """The time from one finish to the next, with as many steps in flight as the engine keeps."""
+    in_flight: deque[Future[Any]] = deque()
+    finishes = []
+    for number in range(repeats + backend.depth):
+        in_flight.append(backend.launch(step))
+        if number >= backend.depth - 1:
+            in_flight.popleft().result()
+            finishes.append(time.perf_counter())
+    for result in in_flight:
+        result.result()
+    return statistics.median(later - earlier for earlier, later in pairwise(finishes))
+
+
+def first_model(time_s: Callable[[Shape], float], tokens: int, sequences: int, attention_share: float) -> StepTime:
+    """From a lone decode, a chunk of `tokens`, one of half as many, and a batch of decodes after such chunks."""
+    floor_s, whole_s, half_s = time_s([(0, 1)]), time_s([(0, tokens)]), time_s([(0, max(1, tokens // 2))])
+    pair_share = attention_share * _ATTENTION_HANDICAP
+    # The bounds keep every term above zero when the timings are noisy. The engine refines them as it serves.
+    overhead_s = min(max(2 * half_s - whole_s, floor_s / 8), floor_s)
+    token_s = max(whole_s - overhead_s, floor_s / 4) / (tokens + chunk_pairs(0, tokens) * pair_share)
+    keys_s = time_s([(tokens - 1, 1)] * sequences) - time_s([(0, 1)] * sequences)
+    return StepTime(floor_s, overhead_s, token_s, token_s * pair_share, max(keys_s, floor_s / 100) / tokens / sequences)
