@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+MIN_LOGPROB = -9999.0  # stands for anything lower, since JSON has no infinity
 
 # What a node takes at most. It refuses a sequence that asks for more.
 MAX_TOP_LOGPROBS = 20

@@ -9,7 +9,7 @@ from pdengine import messages as m
 from pdengine.backends.base import Backend
 from pdengine.mailbox import Mailbox
 from pdengine.policy.scheduler import Scheduler
-from pdengine.step import Item, Shape, Step
+from pdengine.step import Item, Outcome, Shape, Step
 from pdengine.timing import first_model, make_step, time_step
 from pdengine.transfers import Transfers
 from pdengine.vitals import Vitals
@@ -98,9 +98,9 @@ class Engine:
         self._expect_progress()
         self._mailbox.when_done(self._backend.launch(step), self._settle)
 
-    def _settle(self, result: Future[list[int]]) -> None:
+    def _settle(self, result: Future[Outcome]) -> None:
         now = time.monotonic()
-        self._scheduler.settle(result.result(), now - self._step_began)
+        self._scheduler.settle(result.result().tokens, now - self._step_began)
         self._step_began = now
         self._expect_progress()
 

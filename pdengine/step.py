@@ -1,11 +1,16 @@
 """The description of one step: all that a backend learns from the scheduler. Plain data, so it can be sent."""
 
-from itertools import accumulate
-
 import msgspec
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import Logprobs, Sampling
 from pdcluster.steptime import Work, chunk_pairs
+
+
+class Scoring(msgspec.Struct, array_like=True, gc=False):
+    """Asks for the logprobs of prompt tokens."""
+
+    tokens: list[int]  # those from the item's position `start` + 1 on
+    top: int
 
 
 class Item(msgspec.Struct, array_like=True, gc=False):
@@ -18,6 +23,7 @@ class Item(msgspec.Struct, array_like=True, gc=False):
     sampling: Sampling | None = None  # set if the token at `end` is wanted
     feed: int = -1  # if not -1, the one token is still on the device: this sample of the step before
     seal: bool = False  # the last block is about to be lent, so its unused slots must be wiped
+    scoring: Scoring | None = None
 
     @property
     def end(self) -> int:
@@ -44,10 +50,22 @@ def work_of(step: Step) -> Work:
     return work_of_shape([(item.start, len(item.tokens)) for item in step])
 
 
+class Outcome(msgspec.Struct):
+    tokens: list[int]  # the step's samples
+    logprobs: dict[int, Logprobs] = {}  # by sequence, of the samples that ask for them
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence, for each `Scoring`
+
+
 def sampled_rows(step: Step) -> list[int]:
-    """Where the tokens whose successors are sampled lie among all of the step's tokens."""
-    ends = accumulate(len(item.tokens) for item in step)
-    return [end - 1 for item, end in zip(step, ends, strict=True) if item.sampling]
+    """Where the tokens whose successors are scored or sampled lie among all of the step's tokens."""
+    rows, first = list[int](), 0
+    for item in step:
+        if item.scoring:
+            rows += range(first, first + len(item.scoring.tokens))
+        first += len(item.tokens)
+        if item.sampling:
+            rows.append(first - 1)
+    return rows
 
 
 def count_decodes(step: Step) -> int:

@@ -11,8 +11,10 @@ from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
 from pdengine.backends.capacity import Capacity
 from pdengine.backends.choice import choose_backend
+from pdengine.backends.outcome import Edits
 from pdengine.model.config import ModelConfig
-from pdengine.step import Step
+from pdengine.ranks.host_group import ALONE, HostGroup
+from pdengine.step import Outcome, Step
 
 
 class Backend(Protocol):
@@ -24,14 +26,21 @@ class Backend(Protocol):
     pool: Pool
     depth: int  # how many steps may be in flight
 
-    def launch(self, step: Step) -> Future[list[int]]:
-        """Starts a step, which runs after those launched before. The result has its samples."""
+    def forward(self, step: Step) -> None:
+        """Starts a step, which runs after those before it. `sample` must follow before the next."""
+
+    def sample(self, edits: Edits) -> Future[Outcome]:
+        """Has the latest step finish. The time since `forward` can go into making the edits."""
+
+    def launch(self, step: Step) -> Future[Outcome]:
+        self.forward(step)
+        return self.sample({})
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Runs a step with nothing else in flight, and returns [sample, vocabulary] instead of sampling."""
 
 
-def load_backend(files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> Backend:
+def load_backend(files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE) -> Backend:
     if settings.backend == "sim":
         from pdengine.backends.sim import SimBackend
 
@@ -39,7 +48,7 @@ def load_backend(files: ModelFiles, config: ModelConfig, settings: EngineSetting
     if choose_backend(settings) == "cuda":
         from pdengine.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(files, config, settings)
+        return CudaBackend(files, config, settings, ranks)
     from pdengine.backends.paddle.backend import PaddleBackend
 
-    return PaddleBackend(files, config, settings)
+    return PaddleBackend(files, config, settings, ranks)

@@ -38,10 +38,12 @@ def gumbel_noise(key: int, tokens: NDArray[np.uint32]) -> NDArray[np.float32]:
 
 
 def scores(logits: NDArray[np.float32], sampling: Sampling, position: int) -> NDArray[np.float32]:
-    """What the token at `position` is the argmax of. Top-k goes before top-p, and equal logits stay or go together."""
+    """What the token at `position` is the argmax of. Top-p comes last, and equal logits stay or go together."""
     if sampling.temperature < MIN_TEMPERATURE:
         return logits
     scaled = (logits - logits.max()) / np.float32(sampling.temperature)
+    if sampling.min_p > 0:
+        scaled[scaled < np.log(sampling.min_p)] = -np.inf
     if 0 < sampling.top_k < len(scaled):
         scaled[scaled < np.partition(scaled, -sampling.top_k)[-sampling.top_k]] = -np.inf
     if sampling.top_p < 1:

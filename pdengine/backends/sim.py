@@ -8,15 +8,19 @@ from numpy.typing import NDArray
 
 from kvtransfer import HostPool, Pool
 from pdcluster.profile import read_profile
+from pdcluster.sampling import Logprobs
 from pdcluster.settings import EngineSettings
+from pdengine.backends.base import Backend
 from pdengine.backends.capacity import fit_capacity
+from pdengine.backends.outcome import Edit, Edits, apply_edit
+from pdengine.backends.sampling import gumbel_noise, noise_key
 from pdengine.model.config import ModelConfig
-from pdengine.step import Step, work_of
+from pdengine.step import Outcome, Step, work_of
 
 _BLOCK_BYTES = 64  # Loans really move blocks, but there is no KV to put in them.
 
 
-class SimBackend:
+class SimBackend(Backend):
     name = weights = "sim"
     dtype = "simulated time"
 
@@ -29,26 +33,47 @@ class SimBackend:
         self.capacity = fit_capacity(config, settings, _BLOCK_BYTES, spare_bytes, step_tokens)
         self.pool: Pool = HostPool(self.capacity.pool_blocks, _BLOCK_BYTES)
         self._quarter = max(1, config.vocab_size // 4)
+        self._vocabulary = np.arange(config.vocab_size, dtype=np.uint32)
+        self._step: Step = []
         self._samples: list[int] = []
         self._busy_until = 0.0
         self._device = ThreadPoolExecutor(1, "step")
 
-    def launch(self, step: Step) -> Future[list[int]]:
-        # A token follows from the one before it, so a resumed stream has the same text. Special tokens lie at
-        # either end of a vocabulary, so these come from its second quarter.
-        keys = [
-            (self._samples[item.feed] if item.feed >= 0 else item.tokens[-1], item.end)
-            for item in step
-            if item.sampling
-        ]
-        self._samples = [self._quarter + hash(key) % self._quarter for key in keys]
+    def forward(self, step: Step) -> None:
+        self._step = step
         self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work_of(step))
-        return self._device.submit(_yield_at, self._busy_until, self._samples)
+
+    def sample(self, edits: Edits) -> Future[Outcome]:
+        outcome = Outcome([])
+        for item in self._step:
+            if item.scoring:
+                outcome.prompt_logprobs[item.sequence] = [_certain(t, item.scoring.top) for t in item.scoring.tokens]
+            if item.sampling:
+                previous = self._samples[item.feed] if item.feed >= 0 else item.tokens[-1]
+                outcome.tokens.append(token := self._draw(previous, item.end, edits.get(len(outcome.tokens))))
+                if item.sampling.logprobs is not None:
+                    outcome.logprobs[item.sequence] = _certain(token, item.sampling.logprobs)
+        self._samples = outcome.tokens
+        return self._device.submit(_yield_at, self._busy_until, outcome)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         raise NotImplementedError("the sim backend has no model")
 
+    def _draw(self, previous: int, position: int, edit: Edit | None) -> int:
+        """A token follows from the one before it, so a resumed stream has the same text."""
+        # Special tokens lie at either end of a vocabulary, so these come from its second quarter.
+        token = self._quarter + hash((previous, position)) % self._quarter
+        if edit is None:
+            return token
+        logits = gumbel_noise(noise_key(previous, position), self._vocabulary)
+        logits[token] = logits.max() + 1
+        return int(apply_edit(logits, edit).argmax())
 
-def _yield_at(moment: float, samples: list[int]) -> list[int]:
+
+def _certain(token: int, top: int) -> Logprobs:
+    return Logprobs(0.0, 1, [token][:top], [0.0][:top])
+
+
+def _yield_at(moment: float, outcome: Outcome) -> Outcome:
     time.sleep(max(0.0, moment - time.monotonic()))
-    return samples
+    return outcome

@@ -2,8 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import cycle
 
 import numpy as np
 import torch
@@ -13,17 +13,18 @@ from kvtransfer import Pool
 from kvtransfer.cuda import CudaPool
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
-from pdcluster.sampling import Sampling
 from pdcluster.settings import EngineSettings
+from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
 from pdengine.backends.cuda.attention import HEAD_DIMS
 from pdengine.backends.cuda.ops import TorchTensors
 from pdengine.backends.cuda.runner import Runner
+from pdengine.backends.outcome import Edits
+from pdengine.backends.rehearsal import rehearsal
 from pdengine.model.config import ModelConfig
-from pdengine.model.decoder import Tensor
 from pdengine.model.loader import load_decoder
 from pdengine.ranks.host_group import ALONE, HostGroup
-from pdengine.step import Item, Step
+from pdengine.step import Outcome, Step
 
 _DEFAULT_STEP_TOKENS = 8192
 # The CUDA context, loaded kernels and graphs. A constant, because measuring the device as a whole would count
@@ -32,7 +33,7 @@ _UNTRACKED_BYTES = 1.25 * GIB
 _POOL_WAIT_S = 10.0
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     name = "cuda"
     depth = 2
 
@@ -51,9 +52,6 @@ class CudaBackend:
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)  # Host tensors here are tiny, and spinning workers would take the router's cores.
         self._vocab_size = config.vocab_size
-        # Before the engine's loop starts, so that `launch` never allocates. One more than can be in flight.
-        buffers = torch.zeros(self.depth + 1, settings.max_num_seqs, dtype=torch.int32, pin_memory=True)
-        self._results = cycle(buffers)
         self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (device,))
         try:
             self._load(files, config, settings, device)
@@ -71,14 +69,14 @@ class CudaBackend:
                 f"CUDA_HOME); --backend paddle needs neither. The cause: {str(error).strip()[-600:]}"
             ) from error
 
-    def launch(self, step: Step) -> Future[list[int]]:
-        logits = self._runner.forward(step)
-        result = next(self._results)[: 0 if logits is None else len(logits)]
-        if logits is not None:
-            result.copy_(self._runner.sample(logits), non_blocking=True)
+    def forward(self, step: Step) -> None:
+        self._runner.forward(step)
+
+    def sample(self, edits: Edits) -> Future[Outcome]:
+        collect = self._runner.head.sample(edits)
         finished = torch.cuda.Event()  # Its waiter spins, which costs a core and saves the wake-up on every token.
         finished.record()
-        return self._waiter.submit(_wait_for, finished, result)
+        return self._waiter.submit(_wait_for, finished, collect)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         logits = self._runner.forward(step)
@@ -108,15 +106,16 @@ class CudaBackend:
         lengths = sorted(min(max_len, len(range(index, step_tokens, items))) for index in range(items))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        for step in (lengths, [1]):
-            blocks = [[0] * -(-length // settings.block_size) for length in step]
-            self.launch([Item(0, 0, [0] * n, held, Sampling()) for n, held in zip(step, blocks, strict=True)]).result()
+        for prompts in (lengths, [1]):
+            step, edits = rehearsal(prompts, settings.block_size)
+            self.forward(step)
+            self.sample(edits).result()
         return int(torch.cuda.max_memory_reserved())
 
 
-def _wait_for(finished: torch.cuda.Event, result: Tensor) -> list[int]:
+def _wait_for(finished: torch.cuda.Event, collect: Callable[[], Outcome]) -> Outcome:
     finished.synchronize()
-    return list(result.tolist())
+    return collect()
 
 
 def _choose_device(wanted: str | None) -> int:

@@ -19,8 +19,8 @@ class Inputs:
 
     def __init__(self, max_tokens: int, max_items: int, max_blocks: int, block_size: int, vocab_size: int) -> None:
         self._block_size, self._vocab_size = block_size, vocab_size
-        sizes = dict.fromkeys(("tokens", "feeds", "positions", "slots"), max(max_tokens, max_items))
-        sizes |= dict.fromkeys(("query_offsets", "block_offsets", "last_lens", "sampled"), max_items + 1)
+        sizes = dict.fromkeys(("tokens", "feeds", "positions", "slots", "sampled"), max(max_tokens, max_items))
+        sizes |= dict.fromkeys(("query_offsets", "block_offsets", "last_lens"), max_items + 1)
         sizes |= {"sampling": max_items * PARAMETER_WORDS, "blocks": max_items * max_blocks}
         # Whole multiples of 16 bytes, since Triton compiles again for a pointer that is aligned otherwise.
         padded = [-(-size // 4) * 4 for size in sizes.values()]
@@ -68,4 +68,4 @@ class Inputs:
         top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
         # The floors keep a tiny value from becoming 0 in FP32, which would mean something else.
         inverse, top_p = max(1 / sampling.temperature, 1e-30), max(sampling.top_p, 1e-30)
-        return struct.pack(PARAMETER_FORMAT, inverse, top_p, top_k, 0, noise_key(sampling.seed, position))
+        return struct.pack(PARAMETER_FORMAT, inverse, top_p, top_k, sampling.min_p, noise_key(sampling.seed, position))

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from pdengine.backends.cuda.attention import Attention, make_workspace
+from pdengine.backends.cuda.head import Head
 from pdengine.backends.cuda.inputs import Inputs
 from pdengine.backends.cuda.ops import CudaOps, apply_linear
-from pdengine.backends.cuda.sampler import sample
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Tensor
 from pdengine.step import Item, Step, count_decodes
@@ -26,7 +26,7 @@ class Runner:
         self._decoder, self._config, self._block_size, self._max_items = decoder, config, block_size, max_items
         self._inputs = Inputs(max_tokens, max_items, -(-max_len // block_size), block_size, config.vocab_size)
         self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
-        self._samples = torch.zeros(max_items, dtype=torch.int32, device="cuda")
+        self.head = Head(lambda rows: decoder.logits(rows, apply_linear), self._inputs.device["sampling"], max_items)
         self._make_attention = partial(
             Attention,
             config,
@@ -67,29 +67,25 @@ class Runner:
         self._graph_batches = batches
 
     def forward(self, step: Step) -> Tensor | None:
-        """Returns the logits, if the step samples."""
+        """Returns the logits, if the step samples. `head.sample` finishes the step."""
         # The pinned buffers, ours and FlashInfer's, are about to be rewritten.
         self._staged.synchronize()
         for item in step:
             if item.seal:
                 self._pool[item.blocks[-1], :, :, :, item.end % self._block_size :].zero_()
         num_tokens = sum(len(item.tokens) for item in step)
-        num_samples = sum(item.sampling is not None for item in step)
+        num_scored = sum(len(item.scoring.tokens) for item in step if item.scoring)
+        num_samples = num_scored + sum(item.sampling is not None for item in step)
         fitting = bisect_left(self._graph_batches, num_tokens)
         reread_keys = sum((len(item.tokens) - 1) * item.end for item in step)
-        if fitting < len(self._graph_batches) and reread_keys <= _MAX_REREAD_KEYS:
+        if fitting < len(self._graph_batches) and reread_keys <= _MAX_REREAD_KEYS and not num_scored:
             hidden = self._replay(_as_decodes(step, self._block_size), self._graph_batches[fitting], num_samples)
         else:
             self._inputs.stage(step)
             self._attention.plan(count_decodes(step), len(step))
             self._staged.record()
             hidden = self._decoder.forward(self._ops(self._attention, num_tokens, num_samples), sample=num_samples > 0)
-        return apply_linear(hidden, self._decoder.head) if num_samples else None
-
-    def sample(self, logits: Tensor) -> Tensor:
-        """The samples also stay on the device, as the next step's input."""
-        sample(logits, self._inputs.device["sampling"], self._samples)
-        return self._samples[: len(logits)]
+        return self.head.forward(step, hidden if num_samples else None)
 
     def _replay(self, rows: Step, batch: int, num_samples: int) -> Tensor:
         graph, attention, hidden = self._graphs[batch]
@@ -100,7 +96,7 @@ class Runner:
         return self._ops(attention, len(rows), num_samples).sampled_rows(hidden[: len(rows)])
 
     def _ops(self, attention: Attention, num_tokens: int, num_samples: int) -> CudaOps:
-        shared = (self._kv, self._rope, self._samples, self._config.norm_eps)
+        shared = (self._kv, self._rope, self.head.samples, self._config.norm_eps)
         return CudaOps(self._inputs, attention, *shared, num_tokens, num_samples)
 
 

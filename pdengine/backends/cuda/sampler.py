@@ -6,8 +6,8 @@ import triton.language as tl
 
 from pdengine.model.decoder import Tensor
 
-# A row of `parameters`, as 32-bit words: 1 / temperature (0 for greedy), top_p, top_k, unused, and the noise key.
-PARAMETER_FORMAT = "<ffiiQ"
+# A row of `parameters`, as 32-bit words: 1 / temperature (0 for greedy), top_p, top_k, min_p, and the noise key.
+PARAMETER_FORMAT = "<ffifQ"
 PARAMETER_WORDS = 6
 _BLOCK = 8192
 
@@ -26,7 +26,7 @@ def _gumbel(tokens: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _load(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def load_logits(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     logits = tl.load(row + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
     return tl.where(logits == logits, logits, float("-inf"))  # A NaN must not yield an id outside the vocabulary.
 
@@ -48,7 +48,7 @@ def _best(
     winners = tl.zeros([BLOCK], tl.int32)
     for start in range(0, VOCAB, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
-        score = _load(row, tokens, VOCAB)
+        score = load_logits(row, tokens, VOCAB)
         if NOISY:
             noisy = (score - top) * inverse_temperature + _gumbel(tokens, key_low, key_high)
             score = tl.where(score > above, noisy, float("-inf"))
@@ -68,7 +68,7 @@ def _mass_above(
 ) -> tl.tensor:
     mass = tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        logits = _load(row, start + tl.arange(0, BLOCK), VOCAB)
+        logits = load_logits(row, start + tl.arange(0, BLOCK), VOCAB)
         mass += tl.where(logits > above, tl.exp((logits - top) * inverse_temperature), 0.0)
     return tl.sum(mass)
 
@@ -90,7 +90,7 @@ def _just_below_kth(
         threshold = _unrank(trial)
         count = tl.zeros([BLOCK], tl.int32)
         for start in range(0, VOCAB, BLOCK):
-            count += (_load(row, start + tl.arange(0, BLOCK), VOCAB) >= threshold).to(tl.int32)
+            count += (load_logits(row, start + tl.arange(0, BLOCK), VOCAB) >= threshold).to(tl.int32)
         rank = tl.where(tl.sum(count) >= k, trial, rank)
     # Just below +0 lies -0, which compares equal to it.
     return tl.where(rank == 0x80000000, -1e-37, _unrank(rank - 1))
@@ -120,6 +120,10 @@ def _sample(
         if top_k > 0:
             above = _just_below_kth(row, top_k, VOCAB, BLOCK, BITS)
             above = tl.where(above == above, above, float("-inf"))
+        min_p = tl.load(words + 3).to(tl.float32, bitcast=True)
+        if min_p > 0:
+            lowest = top + tl.log(min_p) / inverse_temperature
+            above = tl.maximum(above, lowest - tl.abs(lowest) * 2.4e-7 - 1e-30)  # just below, so that equals stay
         token = _best(row, above, top, inverse_temperature, key_low, key_high, VOCAB, BLOCK, True)
         if top_p < 1:
             # A winner outside the nucleus rules out every token that is no likelier. The first winner inside

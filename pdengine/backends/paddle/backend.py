@@ -1,6 +1,8 @@
 """Loads a model into Paddle, sizes its pool and runs steps."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -10,23 +12,26 @@ from kvtransfer import HostPool, Pool
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
+from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
+from pdengine.backends.outcome import Edits, finish_step
 from pdengine.backends.paddle.group import PaddleGroup
 from pdengine.backends.paddle.library import available_memory_bytes, paddle, use_cores
 from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
 from pdengine.backends.paddle.pool import DevicePool, host_rows
-from pdengine.backends.sampling import scores
 from pdengine.model.config import ModelConfig
+from pdengine.model.decoder import Tensor
 from pdengine.model.loader import load_decoder
 from pdengine.ranks.host_group import ALONE, HostGroup
-from pdengine.step import Step
+from pdengine.step import Outcome, Step
 
 _DEFAULT_STEP_TOKENS = 512
+_LOGIT_ROWS = 128  # whose logits exist at a time
 _CPU_POOL_BYTES = 4 * GIB  # more than a CPU's batches use; its pages are committed only when written
 _DEVICE_WORKSPACE_BYTES = 2 * GIB
 
 
-class PaddleBackend:
+class PaddleBackend(Backend):
     name = "paddle"
     depth = 1  # Sampling ends on the host, so there is nothing for a second step to overlap.
 
@@ -68,23 +73,34 @@ class PaddleBackend:
         # Steps run beside the engine's loop, which goes on serving loans meanwhile.
         self._worker = ThreadPoolExecutor(1, "step", self._prepare_thread)
 
-    def launch(self, step: Step) -> Future[list[int]]:
-        return self._worker.submit(self._run, step)
+    def forward(self, step: Step) -> None:
+        self._unsampled = step, self._worker.submit(self._run, step)
+
+    def sample(self, edits: Edits) -> Future[Outcome]:
+        return self._worker.submit(self._finish, *self._unsampled, edits)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
-        ops = PaddleOps(step, self._config, self._rope, self._rows, self._settings.block_size)
-        hidden = self._decoder.forward(ops, sample=any(item.sampling for item in step))
-        if hidden is not None:
-            return np.asarray(self._decoder.logits(hidden, apply_linear).astype("float32").numpy())
-        if self.gpus:
-            paddle.device.synchronize()  # The step counts as finished on return.
-        return np.empty((0, self._config.vocab_size), np.float32)
+        return np.array(list(self._project(self._run(step))), np.float32).reshape(-1, self._config.vocab_size)
 
-    def _run(self, step: Step) -> list[int]:
-        rows = iter(self.logits(step))
-        if self._config.shard.rank:
-            return []
-        return [int(scores(next(rows), item.sampling, item.end).argmax()) for item in step if item.sampling]
+    def _run(self, step: Step) -> Tensor | None:
+        ops = PaddleOps(step, self._config, self._rope, self._rows, self._settings.block_size)
+        hidden = self._decoder.forward(ops, sample=any(item.sampling or item.scoring for item in step))
+        if hidden is None and self.gpus:
+            paddle.device.synchronize()  # The step counts as finished on return.
+        return hidden
+
+    def _finish(self, step: Step, hidden: Future[Tensor | None], edits: Edits) -> Outcome:
+        rows = self._project(hidden.result())
+        if self._config.shard.rank:  # It has its part in every projection, but only rank 0 draws.
+            deque(rows, 0)
+            return Outcome([])
+        return finish_step(step, rows, edits)
+
+    def _project(self, hidden: Tensor | None) -> Iterator[NDArray[np.float32]]:
+        if hidden is not None:
+            for first in range(0, hidden.shape[0], _LOGIT_ROWS):
+                rows = hidden[first : first + _LOGIT_ROWS]
+                yield from self._decoder.logits(rows, apply_linear).astype("float32").numpy()
 
     def _prepare_thread(self) -> None:
         paddle.set_device(self._device)
