@@ -11,12 +11,13 @@ from pdctl.batch.command import run_batch
 from pdctl.bench import bench
 from pdctl.chat import chat
 from pdctl.compat.translate import ServeCommand
+from pdctl.ui import ui
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
     *(launch.up, launch.serve, launch.router, launch.node),
-    *(status.status, events.events, scale.scale, roles.role, roles.drain, doctor.doctor),
+    *(status.status, ui, events.events, scale.scale, roles.role, roles.drain, doctor.doctor),
     *(bench, fit.fit, chat, run_batch, launch.warmup),
 ):
     app.command(cls=ServeCommand if command is launch.serve else None)(command)

@@ -11,14 +11,13 @@ from pdcluster.registry.records import NodeState
 from pdcluster.settings import RouterSettings
 from router.fleet import Fleet
 from router.generation import Generation, GenerationRequest, OverloadedError, UnavailableError
-from router.placement import Placement, Placer
+from router.placement import FINISH_IN_PLACE_TOKENS, Placement, Placer
 from router.record import Record
 from router.roster import Roster
 from router.stream import Milestone, Phase, Stream
 from router.view import NodeView
 
 _REVIEW_INTERVAL_S = 0.1
-_FINISH_IN_PLACE_TOKENS = 8  # this few take no longer to decode than a migration takes
 
 
 class Dispatcher:
@@ -162,7 +161,7 @@ class Dispatcher:
                 self._migrate(stream, node)
 
     def _migrate(self, stream: Stream, source: NodeView) -> None:
-        if stream.successor or stream.tokens_left <= _FINISH_IN_PLACE_TOKENS:
+        if stream.successor or stream.tokens_left <= FINISH_IN_PLACE_TOKENS:
             return
         if placement := self._placer.place_move(stream.job, source, self._roster, time.monotonic()):
             stream.migrate(self._fleet.links[placement.decoder.member.id], placement)

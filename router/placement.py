@@ -15,6 +15,7 @@ from pdcluster.settings import Role
 from router.roster import Group, Roster
 from router.view import NodeView
 
+FINISH_IN_PLACE_TOKENS = 8  # this few take no longer to decode than a migration takes
 _FETCH_SHARE = 0.1  # moving a token's KV, against computing it; between what NVLink and TCP achieve
 # With no target for the gap, prefill on a decode node delays its streams, so it takes over only from a queue this
 # much longer. With a target its chunks do no harm, and a prompt goes where it is done first.

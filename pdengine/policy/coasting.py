@@ -6,7 +6,7 @@ Between its first token, its block edges and its last token, a decoding sequence
 
 import heapq
 from collections.abc import Iterable
-from itertools import count
+from itertools import count, filterfalse
 
 from pdcluster.steptime import Work
 from pdengine.policy.lifecycle import Lifecycle
@@ -95,8 +95,7 @@ class CoastingScheduler(Scheduler):
         return super()._grow(ready)
 
     def _listed(self) -> Iterable[Sequence]:
-        coasting = self._since
-        return [sequence for sequence in self.lifecycle.admission.admitted if sequence not in coasting]
+        return filterfalse(self._since.__contains__, self.lifecycle.admission.admitted)
 
     def _unlisted(self) -> tuple[int, int]:
         return len(self._since), self._keys

@@ -2,10 +2,8 @@
 
 import math
 
-from pdcluster.steptime import StepTime
+from pdcluster.steptime import GAP_AIM, StepTime
 
-# Steps vary by several percent, and one long gap is enough to fail a short answer.
-GAP_AIM = 0.83
 # With nobody waiting for a next token, a step may be this many gaps long. A longer one would gain little, and
 # would hold back its first prompt until its last is done.
 _IDLE_GAPS = 3.0

@@ -1,0 +1,89 @@
+"""The simulator's predictions beside a live cluster's figures, on the same requests.
+
+    python -m benchmarks.simulator --trace FILE --rates 12,30 [--mixed 1] [--gap-ms 30] [flags of pdctl up]
+    python -m benchmarks.simulator --trace FILE --rates 40,90 --prefill 1 --decode 3 --backend sim
+
+The nodes have the Qwen3-8B shape with random weights, so the profile must be of that shape on this hardware.
+"""
+
+import argparse
+import math
+import statistics
+import tempfile
+
+import uvloop
+
+from benchmarks.shapes import VOCAB, write_shape
+from pdbench.client import Target, drive
+from pdbench.goodput import Slo
+from pdbench.load import Load, synthetic
+from pdbench.overlay import overlay, rate_per_s
+from pdbench.sim import Scenario, simulate
+from pdbench.summary import summarize
+from pdbench.traces import Arrival, read_trace
+from pdcluster.profile import DEFAULT_PROFILE, read_profile
+from pdcluster.settings import Role
+from tests.support.cluster import up
+
+FIGURES = ("output tok/s", "median TTFT, ms", "median TPOT, ms")
+
+
+def measured(url: str, arrivals: list[Arrival], seed: int) -> tuple[float, float, float]:
+    summary = summarize(uvloop.run(drive(Target(url), list(Load(arrivals, VOCAB, seed)))))
+    if summary.failed:
+        raise SystemExit(f"{summary.failed} requests failed: {summary.errors}")
+    return summary.output_tokens_per_s, summary.ttft_ms.p50, summary.tpot_ms.p50
+
+
+def predicted(scenario: Scenario, arrivals: list[Arrival]) -> tuple[float, float, float]:
+    served = simulate(scenario, arrivals).requests
+    return (
+        sum(each.output_len for each in served) / (max(each.last_s for each in served) - arrivals[0].at_s),
+        1000 * statistics.median(each.ttft_s for each in served),
+        1000 * statistics.median(each.tpot_s for each in served if each.output_len > 1),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trace", action="append", required=True)
+    parser.add_argument("--rates", action="append", required=True, help="requests a second, for each trace")
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--gap-ms", type=float)
+    parser.add_argument("--profile", default=DEFAULT_PROFILE)
+    parser.add_argument("--backend", default="cuda")
+    for role in Role:
+        parser.add_argument(f"--{role}", type=int, default=0)
+    options, flags = parser.parse_known_args()
+    counts = {role: getattr(options, role) for role in Role}
+    counts[Role.MIXED] += not any(counts.values())
+    flags += [f"--{role}={count}" for role, count in counts.items()]
+    flags += [f"--backend={options.backend}", f"--sim-profile={options.profile}", "--load-format=dummy"]
+    if options.gap_ms:
+        flags += ["--slo-ttft-ms=1000", f"--slo-itl-ms={options.gap_ms}"]
+        flags += [f"--min-{role}={count}" for role, count in counts.items()]  # so that the planner moves nothing
+    # The sim backend's blocks are nearly empty, and its steps have no noise.
+    exact = {"link_bytes_per_s": math.inf, "noise": 0.0} if options.backend == "sim" else {}
+    slo = Slo(1, options.gap_ms / 1000) if options.gap_ms else Slo()
+    scenario = Scenario(read_profile(options.profile), counts, slo, **exact)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        up(folder, f"--model={write_shape('qwen3-8b', folder)}", *flags, timeout_s=1200) as cluster,
+    ):
+        uvloop.run(drive(Target(cluster.url), synthetic(8, 1024, 8, vocab_size=VOCAB, seed=0)))
+        print(f"{'':44}{'measured':>10}{'simulated':>10}")
+        loads = [
+            (path, rate) for path, rates in zip(options.trace, options.rates, strict=True) for rate in rates.split(",")
+        ]
+        for seed, (path, rate) in enumerate(loads, 1):
+            trace = read_trace(path)
+            arrivals = overlay(trace, float(rate) / rate_per_s(trace), options.seconds)
+            print(f"{path.rpartition('/')[2]}, {len(arrivals)} requests in {options.seconds:g} s")
+            pairs = zip(FIGURES, measured(cluster.url, arrivals, seed), predicted(scenario, arrivals), strict=True)
+            for name, real, ours in pairs:
+                print(f"  {name:42}{real:10,.1f}{ours:10,.1f}{ours / real - 1:+8.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

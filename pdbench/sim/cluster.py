@@ -1,0 +1,152 @@
+"""Runs a simulation: feeds the requests in, and plays the leading router's part."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from pdbench.goodput import allowed_misses
+from pdbench.sim.clock import Clock
+from pdbench.sim.node import SimNode
+from pdbench.sim.scenario import Result, Scenario, Served
+from pdbench.sim.traffic import REQUEST_S, Traffic
+from pdbench.traces import Arrival
+from pdcluster.registry.records import Assignment
+from pdcluster.settings import Role
+from router.roster import Roster
+from router.scaling.planner import Planner, Slo
+from router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
+
+_PLAN_INTERVAL_S = 1.0
+_REVIEW_INTERVAL_S = 0.1
+
+
+def simulate(
+    scenario: Scenario,
+    arrivals: Sequence[Arrival],
+    *,
+    group_of: Callable[[Arrival], int | None] = lambda arrival: 0,
+    stop_early: bool = False,
+) -> Result:
+    """`arrivals` are in order. Each group, numbered from 0, must attain the SLO; a request of none only adds load."""
+    collecting = gc.isenabled()
+    gc.disable()  # It would walk every prompt's tokens again and again, and find nothing.
+    try:
+        return _Cluster(scenario, arrivals, [group_of(arrival) for arrival in arrivals], stop_early).run()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+class _Cluster:
+    def __init__(
+        self, scenario: Scenario, arrivals: Sequence[Arrival], groups: list[int | None], stop_early: bool
+    ) -> None:
+        self._scenario, self._arrivals, self._groups, self._stop_early = scenario, arrivals, groups, stop_early
+        sizes = Counter(group for group in groups if group is not None)
+        self._misses_left = {group: allowed_misses(size) for group, size in sizes.items()}
+        self._result = Result([[] for _ in range(max(sizes, default=0) + 1)])
+        self._clock = Clock()
+        self._traffic = Traffic(scenario, self._clock, self._result, self._on_end)
+        self._caching = any(arrival.hash_ids for arrival in arrivals)  # With nothing to find, it only costs time.
+        self._unfinished = len(arrivals)
+        self._wanted = {role: scenario.counts.get(role, 0) for role in Role}
+        self._serving: list[SimNode] = []
+        self._leaving: list[SimNode] = []
+        self._starting = 0
+        self._reviewing = False
+        self._counted_until = 0.0
+
+    def run(self) -> Result:
+        scenario, result = self._scenario, self._result
+        for role, count in self._wanted.items():
+            for _ in range(count):
+                self._add_node(role)
+        self._reconcile()
+        if scenario.planner:
+            slo, strict = Slo(scenario.slo.ttft_s, scenario.slo.itl_s), scenario.remote_prefill_min_tokens == 0
+            self._clock.at(0, self._plan, Planner(slo, dict.fromkeys(Role, 0), strict=strict))
+        if self._arrivals:
+            self._clock.at(self._arrivals[0].at_s + REQUEST_S, self._arrive, 0)
+        self._clock.run()
+        assert result.stopped or not self._unfinished, "the simulated cluster is stuck"
+        self._count_node_seconds()
+        for node in self._traffic.nodes.values():
+            result.preemptions += node.scheduler.preemptions
+            result.prompt_tokens_computed += node.scheduler.prompt_tokens_computed
+        return result
+
+    def _arrive(self, index: int) -> None:
+        arrival, group = self._arrivals[index], self._groups[index]
+        if index + 1 < len(self._arrivals):
+            self._clock.at(self._arrivals[index + 1].at_s + REQUEST_S, self._arrive, index + 1)
+        served = Served(arrival.at_s, arrival.input_len, arrival.output_len)
+        if group is not None:
+            self._result.groups[group].append(served)
+        self._traffic.arrive(arrival, served, group)
+
+    def _on_end(self, group: int | None, met: bool) -> None:
+        self._unfinished -= 1
+        if group is not None and not met:
+            self._misses_left[group] -= 1
+            if self._stop_early and self._misses_left[group] < 0:
+                self._result.stopped = True
+                self._clock.at(self._clock.now, self._clock.stop)
+
+    def _plan(self, planner: Planner) -> None:
+        now = self._clock.now
+        if now > self._arrivals[-1].at_s:
+            return
+        self._clock.at(now + _PLAN_INTERVAL_S, self._plan, planner)
+        if decision := planner.decide([node.view for node in self._serving], self._wanted, now, self._scenario.total):
+            self._result.decisions.append((now, decision))
+            self._wanted = decision.counts
+            self._reconcile()
+
+    def _reconcile(self) -> None:
+        self._count_node_seconds()
+        now, total, nodes = self._clock.now, sum(self._wanted.values()), self._traffic.nodes
+        for _ in range(total - len(self._serving) - self._starting):
+            self._starting += 1
+            self._clock.at(now + self._scenario.profile.startup_s, self._on_started)
+        expendable = most_expendable_first([node.view for node in self._serving], self._wanted)
+        for view in expendable[: max(0, len(expendable) - total)]:
+            view.assignment = Assignment(view.assignment.role, drained=True, retiring=True)
+            self._serving.remove(nodes[view])
+            self._leaving.append(nodes[view])
+        for view, role in choose_changes([node.view for node in self._serving], self._wanted, {}).items():
+            view.assignment, nodes[view].scheduler.role = Assignment(role), role
+            self._result.switches_s.append(now)
+        self._traffic.roster = Roster(node.view for node in self._serving)
+        roles = Counter(node.scheduler.role for node in self._serving)
+        self._result.roles.append((now, {role: roles[role] for role in Role}))
+        if not self._reviewing:
+            self._review()
+
+    def _on_started(self) -> None:
+        self._count_node_seconds()
+        self._starting -= 1
+        self._add_node(SPARE_ROLE)
+        self._reconcile()
+
+    def _add_node(self, role: Role) -> None:
+        traffic = self._traffic
+        name = f"node-{len(traffic.nodes)}"
+        node = SimNode(name, role, self._scenario, self._clock, traffic.on_event, caching=self._caching)
+        traffic.nodes[node.view] = node
+        self._serving.append(node)
+
+    def _review(self) -> None:
+        """Moves streams off the nodes that are leaving or meant for prefill, for as long as those have any."""
+        self._count_node_seconds()
+        self._leaving = [node for node in self._leaving if node.lifecycle.sequences]
+        prefillers = [node for node in self._serving if node.scheduler.role is Role.PREFILL]
+        unfit = {n for n in prefillers + self._leaving if any(not s.is_loan for s in n.lifecycle.sequences.values())}
+        self._traffic.migrate_from(unfit)
+        self._reviewing = bool(unfit or self._leaving)
+        if self._reviewing:
+            self._clock.at(self._clock.now + _REVIEW_INTERVAL_S, self._review)
+
+    def _count_node_seconds(self) -> None:
+        nodes = len(self._serving) + len(self._leaving) + self._starting
+        self._result.node_seconds += nodes * (self._clock.now - self._counted_until)
+        self._counted_until = self._clock.now

@@ -1,0 +1,160 @@
+"""A simulated node: the engine's loop around the product's scheduler, with step times from a profile."""
+
+import random
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+
+from pdbench.sim.clock import Clock
+from pdbench.sim.scenario import Scenario
+from pdcluster.registry.records import Assignment, Fingerprint, Member, NodeState
+from pdcluster.settings import Role
+from pdcluster.wire import node_pb2 as pb
+from pdengine import messages as m
+from pdengine.policy.cache import Cache
+from pdengine.policy.coasting import FILLER_TOKEN, CoastingScheduler
+from pdengine.policy.lifecycle import Lifecycle
+from pdengine.step import work_of_shape
+from pdengine.timing import first_model
+from router.view import NodeView
+
+BLOCK_SIZE = 64  # Above the product's default, since each block costs the simulator time. It wastes 32 tokens' KV.
+_REPORT_INTERVAL_S = 0.03
+_NOISE_PERIOD = 4099
+_LEAST_CRUISE, _LONGEST_CRUISE = 4, 48
+_LOAD_FIELDS = m.Load.__struct_fields__
+
+
+class SimNode:
+    """Whoever gives the scheduler a command calls `catch_up` before it and `run` after it."""
+
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        scenario: Scenario,
+        clock: Clock,
+        on_event: Callable[["SimNode", m.Event], None],
+        *,
+        caching: bool,
+    ) -> None:
+        self._profile = profile = scenario.profile
+        self._clock, self._on_event, self._gap_s = clock, on_event, scenario.slo.itl_s
+        blocks, max_tokens = profile.kv_tokens // BLOCK_SIZE, scenario.max_step_tokens or profile.max_step_tokens
+        self.lifecycle = Lifecycle(Cache(blocks, enabled=caching), BLOCK_SIZE, profile.max_num_seqs)
+        self.scheduler = CoastingScheduler(self.lifecycle, max_tokens, profile.max_num_seqs)
+        self.scheduler.role = role
+        pair_share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1])
+        self.scheduler.step_time = first_model(
+            lambda shape: profile.step_s(work_of_shape(shape)), min(1024, max_tokens), 32, pair_share / 1.4
+        )
+        fingerprint = Fingerprint("sim", "", "", BLOCK_SIZE)
+        max_len = min(profile.max_model_len, blocks * BLOCK_SIZE)
+        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, blocks, 0)
+        self.view = NodeView(member, Assignment(role))
+        self.sending_until = self.receiving_until = 0.0
+
+        rng = random.Random(f"{scenario.seed} {name}")
+        self._noise = [max(0.1, rng.gauss(1, scenario.noise)) for _ in range(_NOISE_PERIOD)]
+        self.step_ends = array("d")  # of every step launched
+        self.settled = 0  # how many of them
+        self._long_steps: list[int] = []  # those that end more than the allowed gap after the one before
+        self._cruise: list[float] = []  # the ends of unchanged steps that the scheduler has yet to hear of
+        self._alarm = 0  # only the latest rings
+        self._alarm_set = self._report_due = False
+        self._reported_at, self._reports = 0.0, 0
+        self._report()
+
+    def long_gaps(self, after: int, until: int) -> int:
+        """Between the ends of two steps."""
+        return bisect_right(self._long_steps, until) - bisect_right(self._long_steps, after)
+
+    def catch_up(self) -> None:
+        """Ends a cruise, in the state that single steps would have reached by now."""
+        if cruise := self._cruise:
+            settled = bisect_left([*self.step_ends[self.settled :], *cruise], self._clock.now)
+            self._end_cruise(settled)
+            self.scheduler.schedule()
+            self._note_step(cruise[settled])
+            self._alarm, self._alarm_set = self._alarm + 1, False
+
+    def run(self, *, changed: bool = True) -> None:
+        scheduler, clock, ends = self.scheduler, self._clock, self.step_ends
+        scheduler.admit()
+        while len(scheduler.in_flight) < self._profile.steps_in_flight and scheduler.schedule() is not None:
+            start = ends[-1] if ends and ends[-1] > clock.now else clock.now
+            self._note_step(start + self._profile.step_s(scheduler.work[-1]) * self._noise[len(ends) % _NOISE_PERIOD])
+        if scheduler.in_flight and not self._alarm_set:
+            self._alarm_set = True
+            clock.at(ends[self.settled], self._finish_step, self._alarm)
+        if changed and not self._report_due:
+            self._report_due = True
+            clock.at(max(clock.now, self._reported_at + _REPORT_INTERVAL_S), self._report)
+        self.lifecycle.grants.clear()
+        self._pass_on_events()
+
+    def _pass_on_events(self) -> None:
+        if events := self.lifecycle.events:
+            self.lifecycle.events = []
+            for event in events:
+                self._on_event(self, event)
+
+    def _finish_step(self, alarm: int) -> None:
+        if alarm != self._alarm:
+            return
+        scheduler, ends, index = self.scheduler, self.step_ends, self.settled
+        step = scheduler.in_flight[0]
+        self.settled, self._alarm_set = index + 1, False
+        if step:
+            duration_s = self._profile.step_s(scheduler.work[0]) * self._noise[index % _NOISE_PERIOD]
+            scheduler.settle([FILLER_TOKEN] * len(step), duration_s)
+            self.run()
+            return
+        scheduler.settle([])
+        is_full = len(ends) - index == self._profile.steps_in_flight
+        if is_full and (steps := scheduler.unchanged_steps()) >= _LEAST_CRUISE:
+            self._start_cruise(min(steps, _LONGEST_CRUISE))
+        else:
+            self.run(changed=False)
+
+    def _start_cruise(self, steps: int) -> None:
+        work, ends, noise = self.scheduler.next_work(), self.step_ends, self._noise
+        step_s, growth_s, end = self._profile.step_s(work), work.sequences * self._profile.key_s, ends[-1]
+        for number in range(len(ends), len(ends) + steps):
+            end += step_s * noise[number % _NOISE_PERIOD]
+            step_s += growth_s
+            self._cruise.append(end)
+        self._alarm += 1
+        self._clock.at(self._cruise[steps - 1 - len(self.scheduler.in_flight)], self._finish_cruise, self._alarm)
+
+    def _finish_cruise(self, alarm: int) -> None:
+        if alarm == self._alarm:
+            self._end_cruise(len(self._cruise))
+            if (steps := self.scheduler.unchanged_steps()) >= _LEAST_CRUISE:
+                self._start_cruise(min(steps, _LONGEST_CRUISE))
+            else:
+                self.run(changed=False)
+
+    def _end_cruise(self, steps: int) -> None:
+        if steps:
+            self.scheduler.advance(steps)
+        for end in self._cruise[:steps]:
+            self._note_step(end)
+        self.settled += steps
+        self._cruise = []
+
+    def _note_step(self, end: float) -> None:
+        ends = self.step_ends
+        if ends and end - ends[-1] > self._gap_s:
+            self._long_steps.append(len(ends))
+        ends.append(end)
+
+    def _report(self) -> None:
+        load = self.scheduler.load()
+        fields = {name: getattr(load, name) for name in _LOAD_FIELDS}
+        report = pb.Report(state=NodeState.READY, role=self.scheduler.role, number=self._reports, **fields)
+        if changes := self.lifecycle.cache.take_changes():
+            report.cached.extend(changes.cached)
+            report.evicted.extend(changes.evicted)
+        self.view.take_report(report, self._clock.now)
+        self._report_due, self._reported_at, self._reports = False, self._clock.now, self._reports + 1

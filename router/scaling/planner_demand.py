@@ -1,0 +1,82 @@
+"""What the load asks of the nodes, in nodes' worth of each phase, from the counters in their reports. Pure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from pdcluster.steptime import GAP_AIM
+from router.view import NodeView
+
+_KV_AIM = 0.8  # of a pool; the rest is for prompts on their way and for growth
+
+
+@dataclass(frozen=True)
+class Demand:
+    prefill_nodes: float  # that the prompts' arithmetic would keep busy
+    decode_nodes: float  # the fewest that could make the answers within the gap, the pool and the batch
+    decode_bound: str  # which of those three decides
+    chunk_room: float  # the share of a step at the gap target that is left after the fixed costs of a step
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+    backlog_s: float  # the arithmetic of the prompts that wait, in node-seconds
+    waiting: int  # sequences and loans that have no blocks
+    kv_share: float
+    seen_s: float  # how much of the past this rests on
+
+
+class Meter:
+    """Rates that fade with `memory_s`. A node counts from its second report on, so nodes may come and go."""
+
+    def __init__(self, gap_s: float, memory_s: float) -> None:
+        self._gap_s, self._memory_s = gap_s, memory_s
+        self._counters: dict[str, tuple[float, ...]] = {}
+        self._totals = [0.0] * 4
+        self._weight_s = self._seen_s = 0.0
+        self._read_at: float | None = None
+
+    def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
+        reports = [node.report for node in nodes]
+        counters: dict[str, tuple[float, ...]] = {
+            node.member.id: (r.prefill_s, r.prompt_tokens_computed, r.decode_tokens, r.decode_keys)
+            for node, r in zip(nodes, reports, strict=True)
+        }
+        elapsed_s, before = now - (now if self._read_at is None else self._read_at), self._counters
+        self._read_at, self._counters = now, counters
+        fading = math.exp(-elapsed_s / self._memory_s)
+        self._weight_s, self._seen_s = self._weight_s * fading + elapsed_s, self._seen_s + elapsed_s
+        known = [(counters[name], before[name]) for name in counters if name in before]
+        self._totals = [
+            total * fading + sum(max(0.0, new[column] - old[column]) for new, old in known)
+            for column, total in enumerate(self._totals)
+        ]
+        if not self._weight_s or not nodes:
+            return None
+        prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._weight_s for total in self._totals)
+
+        floor_s, key_s = fmean(r.step_floor_s for r in reports), fmean(r.step_key_s for r in reports)
+        overhead_s, token_s = fmean(r.step_overhead_s for r in reports), fmean(r.step_token_s for r in reports)
+        pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
+        step_s = max(self._gap_s * GAP_AIM, 1.25 * floor_s)  # A target that no step can meet still needs an answer.
+        # A sequence makes a token in each step, so rates times the step are what the nodes hold at any moment.
+        bounds = {
+            "the gap": max(
+                keys * key_s / (1 - floor_s / step_s),
+                (keys * key_s + output_tokens * token_s) / (1 - min(overhead_s, floor_s) / step_s),
+            ),
+            "KV memory": keys * step_s / (_KV_AIM * pool_tokens),
+            "the batch size": output_tokens * step_s / max(1.0, fmean(r.max_num_seqs for r in reports)),
+        }
+        bound = max(bounds, key=bounds.__getitem__)
+        return Demand(
+            prefill_nodes,
+            bounds[bound],
+            bound,
+            1 - min(overhead_s, floor_s) / step_s,
+            prompt_tokens,
+            output_tokens,
+            sum(r.backlog_tokens * r.step_token_s for r in reports),
+            sum(r.waiting for r in reports),
+            sum(r.kv_blocks_in_use for r in reports) / sum(node.member.kv_blocks for node in nodes),
+            self._seen_s,
+        )
