@@ -6,13 +6,13 @@ import random
 import string
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 151_936
 _QWEN3 = {
     "model_type": "qwen3",
-    "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": VOCAB,
     "head_dim": 128,
     "num_key_value_heads": 8,
@@ -20,21 +20,51 @@ _QWEN3 = {
     "rope_theta": 1e6,
     "eos_token_id": 151_645,
 }
-_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "tie_word_embeddings")
-SHAPES = {"qwen3-8b": (36, 4096, 12_288, 32, False), "qwen3-0.6b": (28, 1024, 3072, 16, True)}
+
+
+def _sizes(layers: int, hidden: int, mlp: int, heads: int) -> dict[str, Any]:
+    return {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads}
+
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-8b": {**_QWEN3, **_sizes(36, 4096, 12_288, 32)},
+    "qwen3-0.6b": {**_QWEN3, **_sizes(28, 1024, 3072, 16), "tie_word_embeddings": True},
+    "qwen3-30b-a3b": {
+        **_QWEN3,
+        **_sizes(48, 2048, 6144, 32),
+        "model_type": "qwen3_moe",
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "ernie-4.5-21b-a3b": {
+        **_sizes(28, 2560, 12_288, 20),
+        "model_type": "ernie4_5_moe",
+        "vocab_size": 103_424,
+        "num_key_value_heads": 4,
+        "moe_num_experts": 64,
+        "moe_k": 6,
+        "moe_num_shared_experts": 2,
+        "moe_intermediate_size": 1536,
+        "moe_layer_start_index": 1,
+        "eos_token_id": 2,
+    },
+}
 
 
 def write_shape(name: str, parent: str | None = None) -> Path:
     """The tokenizer has a word for every id, so that the router pays for detokenizing."""
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
-    (folder / "config.json").write_text(json.dumps(_QWEN3 | dict(zip(_KEYS, SHAPES[name], strict=True))))
+    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     vocabulary = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(models.BPE(dict(zip(vocabulary, range(VOCAB), strict=False)), []))
+    tokenizer = Tokenizer(models.BPE(dict(zip(vocabulary, range(SHAPES[name]["vocab_size"]), strict=False)), []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 
-def random_prompt(length: int) -> list[int]:
-    return random.choices(range(256, VOCAB), k=length)
+def random_prompt(length: int, vocab_size: int = VOCAB) -> list[int]:
+    return random.choices(range(256, vocab_size), k=length)

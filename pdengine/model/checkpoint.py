@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from pdcluster.errors import UserError
@@ -24,6 +26,8 @@ class Tensors(Protocol):
 
     def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
         """A contiguous copy on the backend's device, in its dtype or, if `wide`, in FP32."""
+
+    def bfloat16(self, bits: NDArray[np.uint16]) -> Tensor: ...
 
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor: ...
 
@@ -44,35 +48,39 @@ class Source(Protocol):
 class Checkpoint:
     def __init__(self, files: ModelFiles, tensors: Tensors, *, identify: bool) -> None:
         self._tensors = tensors
-        self._file_of: dict[str, Any] = {}
+        self._files: dict[str, tuple[Any, Any]] = {}  # by a tensor's name, opened for the backend and for NumPy
         paths = _shards(files)
         for path in paths:
             try:
-                shard: Any = safe_open(path, framework=tensors.framework)
+                opened: tuple[Any, Any] = safe_open(path, tensors.framework), safe_open(path, "np")
             except (SafetensorError, OSError) as error:
                 raise UserError(f"cannot read {path}: {error}") from error
-            self._file_of |= dict.fromkeys(shard.keys(), shard)
-        self._unread = set(self._file_of)
+            self._files |= dict.fromkeys(opened[0].keys(), opened)
+        self.names = self._files.keys()
+        self._unread = set(self.names)
         # Every byte is hashed, beside the load, since a fine-tune may differ from its base in a single tensor.
         hashers = ThreadPoolExecutor(4)
         self._hashes = hashers.map(_hash_file, paths) if identify else None
         hashers.shutdown(wait=False)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self.names
 
-    def read(self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False) -> Tensor:
-        if name not in self._file_of:
+    def read(
+        self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False, bits: bool = False
+    ) -> Tensor:
+        """With `bits`, a tensor of uint16 is taken to be BF16."""
+        if name not in self.names:
             raise UserError(f"the checkpoint has no tensor {name}")
         self._unread.discard(name)
-        stored = self._file_of[name].get_slice(name)
-        if stored.get_dtype() not in _FLOAT_TYPES:
-            raise UserError(f"the checkpoint's {name} is of type {stored.get_dtype()}, which is not supported")
-        if tuple(stored.get_shape()) != shape:
-            raise UserError(
-                f"the checkpoint's {name} has shape {stored.get_shape()}; config.json implies {list(shape)}"
-            )
-        return self._tensors.adopt(stored[part or slice(None)], wide=wide)
+        stored, array = (file.get_slice(name) for file in self._files[name])
+        kind, found, part = stored.get_dtype(), tuple(stored.get_shape()), part or (slice(None),)
+        if kind not in _FLOAT_TYPES and not (bits and kind == "U16"):
+            raise UserError(f"the checkpoint's {name} is of type {kind}, which is not supported")
+        if found != shape:
+            hint = ". It is transposed, so its layout is not the one that its name belongs to" * (found[::-1] == shape)
+            raise UserError(f"the checkpoint's {name} has shape {list(found)}; config.json implies {list(shape)}{hint}")
+        return self._tensors.adopt(self._tensors.bfloat16(array[part]) if kind == "U16" else stored[part], wide=wide)
 
     def skip(self, names: Iterable[str]) -> None:
         self._unread.difference_update(names)

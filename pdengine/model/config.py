@@ -101,6 +101,11 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
+    # These are ERNIE's own.
+    "is_quantized": (False,),
+    "use_rmsnorm": (True,),
+    "compression_ratio": (1,),
+    "add_tail_layers": (False,),
 }
 
 

@@ -9,6 +9,7 @@ from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Experts, Layer, Linear, Mlp, Router, Sparse, Tensor
 from pdengine.model.dummy import DummyWeights
 from pdengine.model.mixture import Mixture
+from pdengine.model.paddle_layout import in_usual_layout
 from pdengine.model.shard import Group
 
 
@@ -34,7 +35,8 @@ def load_decoder(
     if settings.load_format == "dummy":
         source = DummyWeights(settings.seed, parts, sparse=config.mixture is not None)
     else:
-        source = Checkpoint(files, parts, identify=config.shard.rank == 0)
+        checkpoint = Checkpoint(files, parts, identify=config.shard.rank == 0)
+        source = in_usual_layout(checkpoint, files.read_json("config.json"), config, parts)
     decoder = _Loader(source, config, parts).decoder(group)
     return decoder, source.finish(config.unused_prefixes)
 

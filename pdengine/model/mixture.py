@@ -71,6 +71,7 @@ def read_qwen3(options: Options, num_layers: int) -> Mixture:
 
 def read_ernie(options: Options, num_layers: int) -> Mixture:
     options.require({"use_bias": (False,), "moe_gate_act": ("softmax",), "moe_group_experts": (False,)})
+    options.require({"moe_norm_gate_logits": (True,), "moe_use_hard_gate": (False,)})
     every, first = options.count("moe_layer_interval", 1), options.index("moe_layer_start_index", 1)
     last = options.index("moe_layer_end_index", -1, least=-1)
     num_experts, biased = options.count("moe_num_experts"), options.read("moe_use_aux_free", bool, True)
@@ -79,7 +80,7 @@ def read_ernie(options: Options, num_layers: int) -> Mixture:
         num_experts=num_experts,
         top_k=options.count("moe_k"),
         width=options.count("moe_intermediate_size"),
-        num_shared=options.index("moe_num_shared_experts", 2),
+        num_shared=options.index("moe_num_shared_experts", 0),  # ERNIE's own default, on which the 300B's config relies
         bias=("moe_statics.e_score_correction_bias", (1, num_experts)) if biased else None,
         least_sum=options.amount("moe_norm_min", 1e-12),
     )

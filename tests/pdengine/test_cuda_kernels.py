@@ -2,15 +2,21 @@
 
 import os
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from pdcluster.sampling import Sampling
 from pdengine.backends.sampling import noise_key, scores
+from pdengine.model.mixture import Mixture
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
+
+SOFTMAX = Mixture((), num_experts=11, top_k=3, width=72)
+BIASED = Mixture((), num_experts=64, top_k=6, width=72, least_sum=1e-12, bias=("", ()))
+GROUPED = replace(BIASED, num_experts=15, top_k=4, sigmoid=True, num_groups=5, top_groups=2, scale=2.5)
 
 
 @pytest.fixture
@@ -79,6 +85,71 @@ def test_rope_and_store(torch, draw, heads, kv_heads, dim, normed):
         expected[slot // 5, :, 1, :, slot % 5] = torch.stack([rotate(k, norms[1])[token], v[token]], 1)
     assert_close(rope_and_store(qkv, positions, slots, rope, norms, pool[:, :, 1, 0], 1e-5), rotate(q, norms[0]))
     assert_close(pool, expected)
+
+
+def slots_of(torch, tokens, padding=0):
+    return torch.tensor([*range(tokens - padding), *[-1] * padding], dtype=torch.int32, device=DEVICE)
+
+
+def router_of(draw, mixture, hidden, held=None):
+    """The router, and the FP32 weight that it was made from."""
+    from pdengine.backends.cuda.routing import make_router
+
+    coarse = draw(mixture.num_experts, hidden)
+    weight = coarse.float() * 1.001 / hidden**0.5
+    bias = draw(mixture.num_experts).float() * 0.02 if mixture.bias else None
+    return make_router(weight, bias, mixture, held or range(mixture.num_experts), coarse.dtype), weight
+
+
+@pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (2, 1), (19, 4)])
+@pytest.mark.parametrize(("mixture", "held"), [(SOFTMAX, range(11)), (BIASED, range(16, 32)), (GROUPED, range(15))])
+def test_the_device_routes_as_the_host_does_and_padding_takes_no_expert(torch, draw, mixture, held, tokens, padding):
+    from pdengine.backends.cuda.routing import route
+
+    torch.manual_seed(tokens)  # A near tie could go either way.
+    x, (router, weight) = draw(tokens, 200), router_of(draw, mixture, 200, held)
+    routes = route(x, router, slots_of(torch, tokens, padding))
+    bias = None if router.bias is None else router.bias.cpu().numpy()
+    chosen, weights = mixture.choose((x.float() @ weight.T).cpu().numpy(), bias)
+    expected = np.where(np.isin(chosen, held), chosen - held.start, -1)
+    expected[tokens - padding :] = -1
+    assert routes.experts.tolist() == expected.tolist()
+    np.testing.assert_allclose(routes.weights.cpu().numpy(), weights, rtol=2e-4)
+    if routes.counts is not None:
+        listed = [sorted(pairs[:count].tolist()) for pairs, count in zip(routes.pairs, routes.counts, strict=True)]
+        assert listed == [np.flatnonzero(expected == expert).tolist() for expert in range(len(held))]
+
+
+@pytest.mark.parametrize("mixture", [SOFTMAX, GROUPED])
+def test_a_token_chooses_distinct_experts_whatever_its_values(torch, draw, mixture):
+    from pdengine.backends.cuda.routing import route
+
+    x = draw(19, 200)
+    x[:5], x[5:10, 3], x[10:] = np.nan, np.inf, 0
+    routes = route(x, router_of(draw, mixture, 200)[0], slots_of(torch, 19))
+    assert all(len({*row} & {*range(mixture.num_experts)}) == mixture.top_k for row in routes.experts.tolist())
+
+
+# The numbers of tokens meet each tiling.
+@pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (2, 1), (19, 4), (70, 0), (300, 0)])
+@pytest.mark.parametrize(
+    ("hidden", "width", "held", "with_shared"), [(200, 72, range(2, 7), False), (256, 512, None, True)]
+)
+def test_mix(torch, draw, hidden, width, held, with_shared, tokens, padding):
+    from pdengine.backends.cuda.experts import make_experts, mix
+    from pdengine.backends.cuda.routing import route
+
+    router, _ = router_of(draw, replace(SOFTMAX, num_experts=7), hidden, held)
+    gates, ups = ([draw(width, hidden) / hidden**0.5 for _ in router.held] for _ in range(2))
+    downs = [draw(hidden, width) / width**0.5 for _ in router.held]
+    x, shared = draw(tokens, hidden), draw(tokens, hidden) / 8 if with_shared else None
+    routes = route(x, router, slots_of(torch, tokens, padding))
+    expected = shared.float() if with_shared else torch.zeros_like(x).float()
+    for expert, (gate, up, down) in enumerate(zip(gates, ups, downs, strict=True)):
+        inner = torch.nn.functional.silu(x.float() @ gate.float().T) * (x.float() @ up.float().T)
+        expected += inner @ down.float().T * (routes.weights * (routes.experts == expert)).sum(1, keepdim=True)
+    error = mix(x, routes, make_experts(gates, ups, downs), shared).float() - expected
+    assert (error.norm(dim=1) <= 6e-3 * expected.norm(dim=1)).all()
 
 
 def sample_on_device(torch, logits, samplings):

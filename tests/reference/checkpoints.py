@@ -139,6 +139,22 @@ def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, **overrides) -> 
     return folder
 
 
+def write_tiny_paddle(folder: Path, name, *, stored_as="U16", change=dict, **overrides) -> Path:
+    """The same ERNIE model in the layout of the -Paddle checkpoints. `change` may alter the tensors."""
+    write_tiny(folder, name, **{"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True, **overrides})
+    usual, tensors = {key: _draw(key, shape, 0) for key, shape in _shapes(TINY[name]).items()}, {}
+    for key, bits in usual.items():
+        kind = key.split(".")[-2]
+        if kind in ("q_proj", "gate_proj"):
+            members = ("q_proj", "k_proj", "v_proj") if kind == "q_proj" else ("gate_proj", "up_proj")
+            bits = np.concatenate([usual[key.replace(kind, member)] for member in members])
+            key = key.replace(kind, "qkv_proj" if kind == "q_proj" else "up_gate_proj")
+        if kind not in ("k_proj", "v_proj", "up_proj"):
+            tensors[key.replace("model.", "ernie.")] = bits if kind in ("embed_tokens", "moe_statics") else bits.T
+    save_bfloat16(folder / "model.safetensors", change(tensors), stored_as)
+    return folder
+
+
 def write_tokenizer(folder: Path, vocab_size):
     """Token n is the word `tn`."""
     tokenizer = Tokenizer(models.WordLevel({f"t{token}": token for token in range(vocab_size)}, unk_token="t0"))
@@ -170,11 +186,11 @@ def smollm2_slice() -> Path:
     return folder
 
 
-def save_bfloat16(path, tensors):
+def save_bfloat16(path, tensors, stored_as="BF16"):
     """`tensors` hold the bits as uint16. NumPy has no bfloat16, so the safetensors library cannot write them."""
     header, offset = {"__metadata__": {"format": "pt"}}, 0
     for key, bits in tensors.items():
-        header[key] = {"dtype": "BF16", "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
+        header[key] = {"dtype": stored_as, "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
         offset += bits.nbytes
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)

@@ -1,5 +1,6 @@
 """The experts' products. A grid depends only on the number of tokens, so the host never learns the routes."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -26,14 +27,8 @@ class Tiling:
     stages: int
 
 
-# For gate|up and for down, by the most pairs that an expert gets on average. Measured on an H100.
-_TILINGS = {
-    12: (Tiling(16, 128, 128, 4, 3), Tiling(16, 64, 128, 4, 3)),
-    96: (Tiling(64, 128, 64, 4, 4), Tiling(64, 128, 64, 4, 3)),
-    float("inf"): (Tiling(128, 256, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
-}
-_UP = (2, 2048, 8)
-_DOWN = (2, 256, 4)
+# By the most pairs that an expert gets on average. Measured on an H100, with Qwen3-30B-A3B's and ERNIE-21B's shapes.
+_TILINGS = {12: Tiling(16, 64, 256, 4, 3), 64: Tiling(64, 128, 64, 4, 4), math.inf: Tiling(128, 256, 64, 8, 4)}
 
 
 def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
@@ -42,27 +37,27 @@ def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) ->
     # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
     counts = gate_up.new_zeros(len(gates), dtype=torch.int32)
     nowhere = Routes(counts[:1, None], gate_up.new_zeros(1, 1, dtype=torch.float32), counts, counts[:, None])
-    for tilings in _TILINGS.values():
-        _products_by_expert(gate_up[:1], nowhere, experts, tilings)
+    for tiling in _TILINGS.values():
+        _products(gate_up[:1], nowhere, experts, tiling)
     return experts
 
 
 def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
     if routes.counts is None:
-        return _mix_by_token(x, routes, experts, shared)
+        return _mix_one(x, routes, experts, shared)
     (tokens, top_k), hidden = routes.experts.shape, x.shape[1]
-    tilings = next(tilings for most, tilings in _TILINGS.items() if tokens * top_k <= most * len(experts.down))
-    products, out, block = _products_by_expert(x, routes, experts, tilings), torch.empty_like(x), 512
+    tiling = next(tiling for most, tiling in _TILINGS.items() if tokens * top_k <= most * len(experts.down))
+    products, out, block = _products(x, routes, experts, tiling), torch.empty_like(x), 512
     _sum_choices[(tokens, -(-hidden // block))](
         products, routes.experts, shared, out, hidden, top_k, block, num_warps=2
     )
     return out
 
 
-def _products_by_expert(x: Tensor, routes: Routes, experts: Experts, tilings: tuple[Tiling, Tiling]) -> Tensor:
+def _products(x: Tensor, routes: Routes, experts: Experts, tiling: Tiling) -> Tensor:
     """-> [pair, hidden], weighted. The row of a pair without an expert is not written."""
-    inner = _grouped(x, experts.gate_up, routes, tilings[0], gated=True)
-    return _grouped(inner, experts.down, routes, tilings[1], gated=False)
+    inner = _grouped(x, experts.gate_up, routes, tiling, gated=True)
+    return _grouped(inner, experts.down, routes, tiling, gated=False)
 
 
 def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
@@ -160,20 +155,13 @@ def _sum_choices(
     tl.store(out + token * HIDDEN + columns, total, inside)
 
 
-def _mix_by_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
-    """Matrix-vector products, in two kernels of many small programs that keep the memory busy."""
-    (tokens, top_k), (_, hidden, width) = routes.experts.shape, experts.down.shape
-    inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
-    rows, block, warps = _UP
-    _gate_up_vector[(-(-width // rows), len(inner))](
-        x, experts.gate_up, routes.experts, inner, hidden, width, top_k, rows, block, num_warps=warps
-    )
-    rows, block, warps = _DOWN
-    _down_vector[(-(-hidden // rows), tokens)](
-        *(inner, experts.down, routes.experts, routes.weights, shared, out),
-        *(hidden, width, top_k, triton.next_power_of_2(top_k), rows, block),
-        num_warps=warps,
-    )
+def _mix_one(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+    """A single token takes matrix-vector products, in two kernels of many small programs that keep the memory busy."""
+    top_k, (_, hidden, width) = routes.experts.shape[1], experts.down.shape
+    inner, out = x.new_empty(top_k, width), torch.empty_like(x)
+    _gate_up_vector[(width, top_k)](x, experts.gate_up, routes.experts, inner, hidden, width, 2048, num_warps=8)
+    sizes = (hidden, width, top_k, triton.next_power_of_2(top_k), 256)
+    _down_vector[(hidden,)](inner, experts.down, routes.experts, routes.weights, shared, out, *sizes, num_warps=8)
     return out
 
 
@@ -185,22 +173,20 @@ def _gate_up_vector(
     inner: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, pair = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    expert = tl.load(experts + pair).to(tl.int64)
-    wanted = (rows < WIDTH) & (expert >= 0)
-    gates, ups = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+    row, choice = tl.program_id(0), tl.program_id(1)
+    expert = tl.load(experts + choice).to(tl.int64)
+    gate_row = matrices + (expert * 2 * WIDTH + row) * HIDDEN
+    gates, ups = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in tl.static_range(0, HIDDEN, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        at, inside = matrices + (expert * 2 * WIDTH + rows[:, None]) * HIDDEN + columns, columns < HIDDEN
-        vector = tl.load(x + pair // TOP_K * HIDDEN + columns, inside, 0.0).to(tl.float32)
-        gates += tl.load(at, wanted[:, None] & inside, 0.0).to(tl.float32) * vector
-        ups += tl.load(at + WIDTH * HIDDEN, wanted[:, None] & inside, 0.0).to(tl.float32) * vector
-    gate = tl.sum(gates, 1)
-    tl.store(inner + pair * WIDTH + rows, gate * tl.sigmoid(gate) * tl.sum(ups, 1), wanted)
+        columns = start + tl.arange(0, BLOCK)
+        inside = (columns < HIDDEN) & (expert >= 0)
+        vector = tl.load(x + columns, columns < HIDDEN, 0.0).to(tl.float32)
+        gates += tl.load(gate_row + columns, inside, 0.0).to(tl.float32) * vector
+        ups += tl.load(gate_row + WIDTH * HIDDEN + columns, inside, 0.0).to(tl.float32) * vector
+    gate = tl.sum(gates)
+    tl.store(inner + choice * WIDTH + row, gate * tl.sigmoid(gate) * tl.sum(ups))
 
 
 @triton.jit
@@ -215,22 +201,19 @@ def _down_vector(
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     CHOICE_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes ROWS of all of a token's experts, so it also makes their sum. Tiles are [row, choice, column]."""
-    rows, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    choices = tl.arange(0, CHOICE_BLOCK)[None, :, None]
-    pair = token * TOP_K + choices
-    expert = tl.load(experts + pair, choices < TOP_K, -1).to(tl.int64)
-    weight = tl.load(weights + pair, choices < TOP_K, 0.0)
-    totals = tl.zeros([ROWS, CHOICE_BLOCK, BLOCK], tl.float32)
+    """A program takes one row of all the chosen experts, so it also makes their sum."""
+    row, choices = tl.program_id(0), tl.arange(0, CHOICE_BLOCK)[:, None]
+    expert = tl.load(experts + choices, choices < TOP_K, -1).to(tl.int64)
+    weight = tl.load(weights + choices, choices < TOP_K, 0.0)
+    totals = tl.zeros([CHOICE_BLOCK, BLOCK], tl.float32)
     for start in tl.static_range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, None, :]
+        columns = start + tl.arange(0, BLOCK)[None, :]
         inside = (expert >= 0) & (columns < WIDTH)
-        tile = tl.load(matrices + (expert * HIDDEN + rows[:, None, None] % HIDDEN) * WIDTH + columns, inside, 0.0)
-        totals += tile.to(tl.float32) * tl.load(inner + pair * WIDTH + columns, inside, 0.0).to(tl.float32)
-    total = tl.sum(tl.sum(totals * weight, 2), 1)
+        tile = tl.load(matrices + (expert * HIDDEN + row) * WIDTH + columns, inside, 0.0).to(tl.float32)
+        totals += tile * tl.load(inner + choices * WIDTH + columns, inside, 0.0).to(tl.float32)
+    total = tl.sum(totals * weight)
     if shared is not None:
-        total += tl.load(shared + token * HIDDEN + rows, rows < HIDDEN, 0.0)
-    tl.store(out + token * HIDDEN + rows, total, rows < HIDDEN)
+        total += tl.load(shared + row)
+    tl.store(out + row, total)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pdengine.backends.cuda import experts, kernels, routing
 from pdengine.backends.cuda.attention import Attention
@@ -21,6 +23,9 @@ class TorchTensors:
     def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
         dtype = torch.float32 if wide else self._dtype
         return tensor.to("cuda", dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def bfloat16(self, bits: NDArray[np.uint16]) -> Tensor:
+        return torch.from_numpy(bits).view(torch.bfloat16)
 
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
         generator = torch.Generator("cuda").manual_seed(seed)

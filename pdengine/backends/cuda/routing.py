@@ -10,9 +10,6 @@ from pdengine.backends.cuda.kernels import matrix_vector
 from pdengine.model.decoder import Tensor
 from pdengine.model.mixture import Mixture
 
-# Up to this many tokens seldom share an expert, so each takes its own and no lists are made.
-_MAX_UNLISTED_TOKENS = 2
-
 
 @dataclass(frozen=True, slots=True)
 class Router:
@@ -28,7 +25,7 @@ class Routes:
 
     experts: Tensor  # [token, choice]; -1 for padding, and for an expert of another rank
     weights: Tensor  # [token, choice], FP32
-    counts: Tensor | None  # [expert]
+    counts: Tensor | None  # [expert]. A single token needs neither this nor `pairs`.
     pairs: Tensor | None  # [expert, token]: the first `counts` of each row, in any order
 
 
@@ -50,7 +47,7 @@ def choose(logits: Tensor, router: Router, slots: Tensor) -> Routes:
     mixture, held, tokens = router.mixture, router.held, len(logits)
     experts, weights = slots.new_empty(tokens, mixture.top_k), logits.new_empty(tokens, mixture.top_k)
     counts = pairs = None
-    if tokens > _MAX_UNLISTED_TOKENS:
+    if tokens > 1:
         counts, pairs = slots.new_zeros(len(held)), slots.new_empty(len(held), tokens)
     _choose[(tokens,)](
         *(logits, router.bias, slots, experts, weights, counts, pairs, held.start, held.stop),

@@ -23,6 +23,9 @@ class PaddleTensors:
         tensor, dtype = tensor.contiguous().to(paddle.get_device()), "float32" if wide else self._dtype
         return tensor.clone() if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
 
+    def bfloat16(self, bits: NDArray[np.uint16]) -> Tensor:
+        return paddle.to_tensor(bits)  # Paddle has no uint16, and takes one to mean this.
+
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
         values = np.random.default_rng(seed).standard_normal(shape, np.float32) * std + mean
         return paddle.to_tensor(values)
