@@ -1,5 +1,6 @@
 """The commands that start servers."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Annotated
 
@@ -18,6 +19,12 @@ def up(
     prefill: Annotated[int, typer.Option(min=0, help="Prefill nodes.")] = 1,
     decode: Annotated[int, typer.Option(min=0, help="Decode nodes.")] = 1,
     mixed: Annotated[int, typer.Option(min=0, help="Nodes that do both phases.")] = 0,
+    prefill_tensor_parallel_size: Annotated[
+        int | None, typer.Option(min=1, max=64, help="For the prefill nodes.", show_default="--tensor-parallel-size")
+    ] = None,
+    decode_tensor_parallel_size: Annotated[
+        int | None, typer.Option(min=1, max=64, help="For the decode nodes.", show_default="--tensor-parallel-size")
+    ] = None,
     max_nodes: Annotated[
         int | None, typer.Option(min=1, help="Divide the GPUs among this many nodes, so that `scale` can add more.")
     ] = None,
@@ -29,7 +36,8 @@ def up(
 ) -> None:
     """Run a router and its nodes on this machine, until interrupted."""
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * decode + [Role.MIXED] * mixed
-    _run_locally(roles, NodeConfig(Role.MIXED, models, engine, nodes, cluster), routing, max_nodes)
+    sizes = {Role.PREFILL: prefill_tensor_parallel_size, Role.DECODE: decode_tensor_parallel_size}
+    _run_locally(roles, NodeConfig(Role.MIXED, models, engine, nodes, cluster), routing, max_nodes, sizes)
 
 
 @with_settings()
@@ -66,7 +74,8 @@ def serve(
 def router(
     *,
     statefulset: Annotated[
-        str | None, typer.Option(envvar="PDCTL_STATEFULSET", help="The Kubernetes StatefulSet of nodes to scale.")
+        str | None,
+        typer.Option(envvar="PDCTL_STATEFULSET", help="The Kubernetes StatefulSets of nodes to scale, with commas."),
     ] = None,
     models: ModelSettings,
     routing: RouterSettings,
@@ -83,7 +92,7 @@ def router(
 def node(
     *,
     role: Annotated[Role, typer.Option(envvar="PDCTL_ROLE", help="The role to start in.")] = Role.MIXED,
-    count: Annotated[int, typer.Option(min=1, envvar="PDCTL_COUNT", help="Run this many, each on its own GPU.")] = 1,
+    count: Annotated[int, typer.Option(min=1, envvar="PDCTL_COUNT", help="Run this many, each on its own GPUs.")] = 1,
     models: ModelSettings,
     engine: EngineSettings,
     nodes: NodeSettings,
@@ -114,7 +123,11 @@ def _run_nodes(config: NodeConfig, count: int) -> None:
 
 
 def _run_locally(
-    roles: list[Role], template: NodeConfig, routing: RouterSettings, max_nodes: int | None = None
+    roles: list[Role],
+    template: NodeConfig,
+    routing: RouterSettings,
+    max_nodes: int | None = None,
+    role_sizes: Mapping[Role, int | None] = {},
 ) -> None:
     if max_nodes and max_nodes < len(roles):
         raise UserError(f"--max-nodes {max_nodes} is less than the {len(roles)} nodes to start with")
@@ -125,4 +138,4 @@ def _run_locally(
     from router.server import check_router_settings
 
     check_router_settings(template.model, routing, template.cluster)
-    run_to_exit(run_cluster(roles, template, routing, max_nodes))
+    run_to_exit(run_cluster(roles, template, routing, max_nodes, role_sizes))

@@ -1,53 +1,78 @@
-"""The nodes of one `pdctl up` or one pod: gives each a device, and adds and removes them."""
+"""The nodes of one `pdctl up` or one pod: a pool for each tensor-parallel size, which adds and removes them."""
 
 import asyncio
-import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 import psutil
 
 from pdcluster.registry.records import Member
-from pdcluster.settings import Role
+from pdcluster.settings import EngineSettings, Role
 from pdcluster.wire import node_pb2 as pb
+from pdctl.places import Place, Places
 from pdctl.supervisor import Child
 from pdengine.backends.choice import count_gpus, runs_on_nvidia
 from pdnode.config import NodeConfig
 from router.fleet import Fleet
-from router.scaling.provisioner import Pool
+from router.scaling.provisioner import Pool, ProvisionError, pool_name
 
-log = logging.getLogger(__name__)
+
+class LocalNodes:
+    def __init__(
+        self,
+        roles: list[Role],
+        template: NodeConfig,
+        fleet: Fleet,
+        max_nodes: int | None = None,
+        role_sizes: Mapping[Role, int | None] = {},
+    ) -> None:
+        """`role_sizes` has the tensor-parallel sizes of the roles that start with another than the template's."""
+        sizes = [role_sizes.get(role) or template.engine.tensor_parallel_size for role in roles]
+        places = Places(_devices(template.engine), sizes, max_nodes)
+        self._failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.pools = {size: LocalPool(size, template, fleet, places, self._failed) for size in sizes}
+        # The largest go first, so that each gets GPUs that lie side by side.
+        self._first = sorted(zip(sizes, roles, strict=True), key=lambda node: -node[0])
+
+    def reports(self) -> list[tuple[Member, pb.Report]]:
+        return [report for pool in self.pools.values() for report in pool.reports()]
+
+    async def run(self) -> None:
+        """Starts the first nodes, and raises if one of them cannot start."""
+        for size, role in self._first:
+            self.pools[size].start(role, must_start=True)
+        await self._failed
+
+    async def stop(self, drain_timeout_s: float) -> None:
+        await asyncio.gather(*(pool.stop(drain_timeout_s) for pool in self.pools.values()))
+
+
+def _devices(engine: EngineSettings) -> list[str]:
+    """Each node still sees the GPUs that it is not given, which CUDA IPC between cards needs."""
+    if engine.device is None:
+        return [str(index) for index in range(count_gpus())] if runs_on_nvidia(engine) else []
+    return [] if engine.device == "cpu" else [device.strip() for device in engine.device.split(",")]
 
 
 class LocalPool:
-    """A `Provisioner`. A node's share of a GPU is fixed when it starts, so GPUs have a fixed number of places."""
+    """A `Provisioner`."""
 
-    def __init__(self, roles: list[Role], template: NodeConfig, fleet: Fleet, max_nodes: int | None = None) -> None:
-        self._roles, self._template, self._fleet = roles, template, fleet
-        engine = template.engine
-        on_gpus = runs_on_nvidia(engine)
-        gpus = count_gpus() if on_gpus and engine.device is None else 0
-        places = max_nodes or max(len(roles), gpus)
-        self._max_nodes = places if on_gpus or engine.device not in (None, "cpu") else max_nodes
-        # Each node still sees the other GPUs, which CUDA IPC between cards needs.
-        self._devices = [str(index % gpus) if gpus else engine.device for index in range(places)]
-        self._sharing = Counter(self._devices)
-        for device, count in self._sharing.items():
-            if count > 1 and (on_gpus or device not in (None, "cpu")):
-                log.warning("%d nodes must share GPU %s: each gets 1/%d of its memory", count, device, count)
+    def __init__(
+        self, size: int, template: NodeConfig, fleet: Fleet, places: Places, failed: asyncio.Future[None]
+    ) -> None:
+        self.name, self._size = pool_name(size), size
+        self._template, self._fleet, self._places, self._failed = template, fleet, places, failed
         self._running: dict[Child, asyncio.Task[None]] = {}
         self._stopping: dict[Child, asyncio.Task[None]] = {}
-        self._failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._place_of: dict[Child, Place] = {}
+
+    def owns(self, member: Member) -> bool:
+        return member.tensor_parallel_size == self._size
 
     def reports(self) -> list[tuple[Member, pb.Report]]:
         views = [child.view for child in self._running]
         return [(view.member, view.report) for view in views if view and not view.unreachable]
-
-    async def run(self) -> None:
-        """Starts the first nodes, and raises if one of them cannot start."""
-        for role in self._roles:
-            self._start(role, must_start=True)
-        await self._failed
 
     async def stop(self, drain_timeout_s: float) -> None:
         for child in list(self._running):
@@ -62,11 +87,19 @@ class LocalPool:
             for child in self._running
             if child.view is None
         ]
-        return Pool(len(self._running), first_counts="", pending=sorted(set(pending)))
+        roles = Counter(child.view.assignment.role if child.view else child.config.role for child in self._running)
+        return Pool(
+            len(self._running),
+            first_counts="",
+            pending=sorted(set(pending)),
+            most=self._places.room(self._size),
+            tensor_parallel_size=self._size,
+            roles={role: roles[role] for role in Role},
+        )
 
     async def objection(self, size: int) -> str | None:
-        if self._max_nodes and size > self._max_nodes:
-            return f"there are places for {self._max_nodes} nodes; `pdctl up --max-nodes {size}` makes that many"
+        if objection := self._places.objection(self._size, size):
+            return objection
         each = max((child.memory_bytes() for child in self._running), default=0)
         needed, available = (size - len(self._running)) * each, psutil.virtual_memory().available
         if needed > available:
@@ -86,28 +119,33 @@ class LocalPool:
         if len(self._running) < size and self._stopping:
             await asyncio.wait(self._stopping.values())  # for their devices and ports
         while len(self._running) < size:
-            self._start(Role.MIXED, must_start=False)  # The leader gives it a role as it joins.
+            self.start(Role.MIXED, must_start=False)  # The leader gives it a role as it joins.
 
-    def _start(self, role: Role, *, must_start: bool) -> None:
-        taken = {child.config.index for child in self._running}
-        index = min(set(range(len(taken) + 1)) - taken)
-        template, device = self._template, self._devices[index % len(self._devices)]
-        port = template.node.node_port
+    def start(self, role: Role, *, must_start: bool) -> None:
+        if (place := self._places.take(self._size)) is None:
+            raise ProvisionError("nodes of another pool hold the places that this one needs")
+        engine, node = self._template.engine, self._template.node
+        device = ",".join(place.devices) or engine.device
         config = replace(
-            template,
+            self._template,
             role=role,
-            index=index,
-            engine=replace(template.engine, device=device, nodes_on_device=self._sharing[device]),
-            node=replace(template.node, node_port=port and port + index, http_port=None),
+            index=place.index,
+            engine=replace(engine, device=device, nodes_on_device=place.share, tensor_parallel_size=self._size),
+            node=replace(node, node_port=node.node_port and node.node_port + place.index, http_port=None),
         )
         child = Child(config, self._fleet)
+        self._place_of[child] = place
         self._running[child] = asyncio.create_task(child.run(must_start=must_start))
         self._running[child].add_done_callback(self._pass_on_failure)
 
     def _stop(self, child: Child, drain_timeout_s: float) -> None:
         self._running.pop(child).cancel()
         self._stopping[child] = asyncio.create_task(child.stop(drain_timeout_s))
-        self._stopping[child].add_done_callback(lambda _: self._stopping.pop(child))
+        self._stopping[child].add_done_callback(lambda _: self._forget(child))
+
+    def _forget(self, child: Child) -> None:
+        del self._stopping[child]
+        self._places.give_back(self._place_of.pop(child))
 
     def _pass_on_failure(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not self._failed.done():

@@ -7,7 +7,7 @@ import socket
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
 from pdcluster.wire.channels import Credentials
-from pdctl.local_pool import LocalPool
+from pdctl.local_pool import LocalNodes
 from pdnode.config import NodeConfig
 from pdnode.node import with_model_files
 from pdnode.probes import serve_probes
@@ -18,22 +18,22 @@ async def run_pod(template: NodeConfig, count: int) -> None:
     configure_logging(template.cluster.log_level, "pod")
     logging.getLogger("router").setLevel(logging.ERROR)  # The nodes log their own changes.
     stop, cluster = on_stop_signal(), template.cluster
-    pool: LocalPool | None = None
+    nodes: LocalNodes | None = None
 
     async def run() -> None:
-        nonlocal pool
+        nonlocal nodes
         membership = Membership.connect(cluster)
         credentials = Credentials(cluster, await membership.first_contact(cluster.cluster_token))
         # It watches its nodes as a router would, for their health, metrics and roles.
         fleet = Fleet(membership, credentials, lambda member: member.host == socket.gethostname())
-        pool = LocalPool([template.role] * count, await asyncio.to_thread(with_model_files, template), fleet)
-        await first_of(fleet.run(), pool.run())
+        nodes = LocalNodes([template.role] * count, await asyncio.to_thread(with_model_files, template), fleet)
+        await first_of(fleet.run(), nodes.run())
 
     async def run_until_stopped() -> None:
         try:
             await first_of(run(), stop.wait())
         finally:
-            if pool:
-                await pool.stop(cluster.drain_timeout_s)
+            if nodes:
+                await nodes.stop(cluster.drain_timeout_s)
 
-    await first_of(run_until_stopped(), serve_probes(template.node, lambda: pool.reports() if pool else [], count))
+    await first_of(run_until_stopped(), serve_probes(template.node, lambda: nodes.reports() if nodes else [], count))

@@ -9,6 +9,7 @@ import typer
 
 from pdcluster.counts import format_counts
 from pdcluster.errors import UserError
+from pdcluster.names import is_called
 from pdctl.admin import Admin, TransientError, with_admin
 from pdctl.table import print_table, printable
 
@@ -29,10 +30,7 @@ def status(
     cluster = admin.call("status")
     while True:
         if name:
-            start = "node-" + name.removeprefix("node-")
-            cluster["nodes"] = [
-                node for node in cluster["nodes"] if node["pod"] == name or node["id"].startswith(start)
-            ]
+            cluster["nodes"] = [node for node in cluster["nodes"] if is_called(name, node["id"], node["pod"])]
             if not cluster["nodes"] and not watch:
                 raise UserError(f"there is no node or pod {name!r}")
         if as_json:
@@ -57,12 +55,20 @@ def _next_status(admin: Admin) -> dict[str, Any]:
 
 
 def _print_cluster(cluster: dict[str, Any]) -> None:
+    several = len(cluster["pools"]) > 1
     if cluster["nodes"]:
-        print_table([_HEADER, *map(_row, cluster["nodes"])])
+        rows: list[list[object]] = [[*_HEADER, "POOL"], *([*_row(node), node["pool"]] for node in cluster["nodes"])]
+        print_table([row if several else row[:-1] for row in rows])
     else:
         print("There is no node.")
-    if cluster["wanted"]:
-        print(f"Wanted: {format_counts(cluster['wanted'])}")
+    if slo := cluster["slo"]:
+        print(f"SLO: the first token in {slo['ttft_s'] * 1000:g} ms, and the next ones in {slo['gap_s'] * 1000:g} ms")
+    for pool in cluster["pools"]:
+        if pool["wanted"]:
+            print(printable(f"Wanted{' in pool ' + pool['name'] if several else ''}: {_wanted(pool, bool(slo))}"))
+        if slo and (decision := pool["decision"]):
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(decision["time"]))
+            print(printable(f"Last decision, {when}: {decision['message']}"))
     for node in cluster["nodes"]:
         if node["detail"]:
             print(printable(f"{node['id']} is {node['state']}: {node['detail']}"))
@@ -70,12 +76,23 @@ def _print_cluster(cluster: dict[str, Any]) -> None:
             print(printable(f"{node['id']} cannot share KV with the others: {', '.join(node['differences'])}"))
 
 
+def _wanted(pool: dict[str, Any], planned: bool) -> str:
+    notes = [f"{pool['gpus']} GPUs in use"] if pool["gpus"] > pool["nodes"] else []
+    if planned and pool["pinned"]:
+        notes.append("pinned")
+    if planned and (bounds := pool["autoscale"]):
+        notes.append(f"autoscale {bounds['min']} to {bounds['max']} nodes")
+    return format_counts(pool["wanted"]) + (f" ({', '.join(notes)})" if notes else "")
+
+
 def _row(node: dict[str, Any]) -> list[object]:
-    paths = ", ".join(sorted(set(node["paths"].values())))
+    paths, size = ", ".join(sorted(set(node["paths"].values()))), node["tensor_parallel_size"]
     return [
-        *(node[name] for name in ("id", "role", "state")),
+        node["id"],
+        node["role"] + (" (pinned)" if node["pinned"] else ""),
+        node["state"],
         node["pod"] or node["host"],
-        ", ".join(node["gpus"]) or "CPU",
+        ", ".join(node["gpus"]) or ("CPU" if size == 1 else f"CPU x{size}"),
         *(node["running"], node["waiting"]),
         f"{node['kv_blocks_in_use']}/{node['kv_blocks']}",
         f"{node['kv_bytes_received'] / 1e6:,.1f} MB" + (f" ({paths})" if paths else ""),

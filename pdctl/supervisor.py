@@ -58,7 +58,7 @@ class Child:
         with contextlib.suppress(psutil.Error):
             if self._process:
                 front = psutil.Process(self._process.pid)
-                return sum(process.memory_info().rss for process in (front, *front.children()))
+                return sum(process.memory_info().rss for process in (front, *front.children(recursive=True)))
         return 0
 
     async def _find_in_fleet(self, pid: int) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import secrets
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pdcluster import tracing
@@ -13,7 +14,7 @@ from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdcluster.registry.membership import Membership
 from pdcluster.settings import ClusterSettings, Role, RouterSettings
 from pdcluster.wire.channels import Credentials
-from pdctl.local_pool import LocalPool
+from pdctl.local_pool import LocalNodes
 from pdengine.backends.choice import choose_backend
 from pdnode.config import NodeConfig
 from pdnode.node import with_model_files
@@ -22,15 +23,20 @@ from router.config import RouterConfig
 from router.fleet import Fleet
 from router.listener import HttpListener
 from router.server import Router
-from router.text.model import ServedModel, check_settings
+from router.text.model import ServedModel
 
 # Longer than --remote-prefill-min-tokens with any chat template, so that it crosses both nodes.
 _QUESTION = "In two or three short sentences, and in words that a child would understand, explain why the sky is blue."
 
 
-async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterSettings, max_nodes: int | None) -> None:
+async def run_cluster(
+    roles: list[Role],
+    template: NodeConfig,
+    settings: RouterSettings,
+    max_nodes: int | None,
+    role_sizes: Mapping[Role, int | None] = {},
+) -> None:
     configure_logging(template.cluster.log_level, "router")
-    check_settings(template.model)
     listener, stop, started = HttpListener(settings), on_stop_signal(), asyncio.Event()
     tracing.configure(template.cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
 
@@ -49,11 +55,11 @@ async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterS
             fleet = Fleet(membership, Credentials(cluster, token))
             choose_backend(template.engine)  # A backend that is missing is reported before the download.
             config = await asyncio.to_thread(with_model_files, replace(template, cluster=cluster))
-            pool = LocalPool(roles, config, fleet, max_nodes)
-            cleanup.push_async_callback(pool.stop, 0)  # The router has finished its streams by then.
+            nodes = LocalNodes(roles, config, fleet, max_nodes, role_sizes)
+            cleanup.push_async_callback(nodes.stop, 0)  # The router has finished its streams by then.
             joined = replace(cluster, cluster_token=token)
             routing = RouterConfig(config.model, settings, joined, config.model_folder, config.model_revision)
-            router = Router(listener, routing, membership, fleet, pool, nodes_expected=len(roles))
+            router = Router(listener, routing, membership, fleet, list(nodes.pools.values()), nodes_expected=len(roles))
 
             async def welcome() -> None:
                 model = await router.front.load_model()
@@ -65,8 +71,8 @@ async def run_cluster(roles: list[Role], template: NodeConfig, settings: RouterS
                 await asyncio.Future()
 
             started.set()
-            probes = serve_probes(config.node, pool.reports, len(roles))
-            await first_of(pool.run(), router.run(stop, cluster.drain_timeout_s), welcome(), probes)
+            probes = serve_probes(config.node, nodes.reports, len(roles))
+            await first_of(nodes.run(), router.run(stop, cluster.drain_timeout_s), welcome(), probes)
 
         await first_of(run(), abort_start())
 

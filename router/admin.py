@@ -11,7 +11,8 @@ from fastapi import APIRouter, Body, Depends
 
 from pdcluster.counts import parse_counts
 from pdcluster.errors import UserError
-from pdcluster.registry.records import Assignment, NodeState
+from pdcluster.names import is_called
+from pdcluster.registry.records import Assignment, NodeState, Wanted
 from pdcluster.registry.store import RegistryError
 from pdcluster.sampling import Sampling
 from pdcluster.settings import Role
@@ -27,6 +28,8 @@ from router.status import describe_cluster
 from router.view import NodeView
 
 Text = Annotated[str, Body(embed=True)]
+PoolName = Annotated[str | None, Body()]
+Bound = Annotated[int | None, Body(gt=0, lt=1_000_000)]
 
 _PROBE_VOCABULARY = 100  # ids that every model has
 
@@ -41,9 +44,13 @@ def admin_routes(
     # Kubernetes' API server keeps the Authorization header for itself when it proxies pdctl's calls.
     routes = APIRouter(prefix="/admin", dependencies=[Depends(require_bearer(token, or_header="x-admin-token"))])
 
-    async def assign(view: NodeView, assignment: Assignment) -> None:
-        if not await fleet.assign(view, assignment):
+    async def assign(view: NodeView, change: Callable[[Assignment], Assignment]) -> None:
+        if not await fleet.assign(view, change):
             raise ApiError(409, f"{view.member.id} is not in the registry just now; it may have died")
+
+    def stored(records: dict[str, Wanted]) -> dict[str, Any]:
+        pools = msgspec.to_builtins(records)
+        return {"pools": pools, "several": len(scaler.pools()) > 1, "planned": scaler.slo is not None}
 
     @routes.get("/status")
     async def status() -> dict[str, Any]:
@@ -52,7 +59,7 @@ def admin_routes(
 
     @routes.get("/events")
     async def events() -> dict[str, Any]:
-        return {"events": msgspec.to_builtins(list(fleet.events.recent))}
+        return {"events": msgspec.to_builtins(sorted(fleet.events.recent, key=lambda event: event.time))}
 
     @routes.post("/role")
     async def set_role(node: Text, role: Annotated[Role, Body()]) -> dict[str, list[str]]:
@@ -60,7 +67,7 @@ def admin_routes(
         with _reported():
             for view in views:
                 await scaler.pin(view, role)
-                await assign(view, Assignment(role))
+                await assign(view, lambda _: Assignment(role))
         return {"ids": [view.member.id for view in views]}
 
     @routes.post("/drain")
@@ -68,13 +75,20 @@ def admin_routes(
         views = _find(fleet, node)
         with _reported():
             for view in views:
-                await assign(view, Assignment(view.assignment.role, drained=True))
+                await assign(view, lambda old: Assignment(old.role, drained=True))
         return {"ids": [view.member.id for view in views]}
 
     @routes.post("/scale")
-    async def scale(counts: Text) -> dict[str, Any]:
+    async def scale(counts: Text, pool: PoolName = None, pin: Annotated[bool, Body()] = False) -> dict[str, Any]:
         with _reported():
-            return {"wanted": await scaler.request(parse_counts([counts]))}
+            return stored(await scaler.scale(parse_counts([counts]), pool, pin))
+
+    @routes.post("/autoscale")
+    async def autoscale(
+        on: Annotated[bool, Body()], least: Bound = None, most: Bound = None, pool: PoolName = None
+    ) -> dict[str, Any]:
+        with _reported():
+            return stored(await (scaler.start_autoscale(least, most, pool) if on else scaler.stop_autoscale(pool)))
 
     @routes.get("/scale")
     async def progress() -> dict[str, Any]:
@@ -103,10 +117,9 @@ def admin_routes(
 
 def _find(fleet: Fleet, name: str) -> list[NodeView]:
     """The live nodes of the pod with that name, or the one node whose id starts so."""
-    if in_pod := [view for view in fleet.views if view.member.pod == name and not view.unreachable]:
+    found = [view for view in fleet.views if is_called(name, view.member.id, view.member.pod)]
+    if in_pod := [view for view in found if view.member.pod == name and not view.unreachable]:
         return in_pod
-    start = "node-" + name.removeprefix("node-")
-    found = [view for view in fleet.views if name and view.member.id.startswith(start)]
     if len(found) == 1:
         return found
     known = ", ".join(sorted(view.name for view in found or fleet.views)) or "none"

@@ -24,6 +24,7 @@ class Kind(StrEnum):
     FALLBACK = "fallback"
     ROLE = "role"
     SCALE = "scale"
+    PLAN = "plan"
 
 
 class Events:
@@ -31,8 +32,12 @@ class Events:
         self.recent: deque[Event] = deque(maxlen=_KEPT)
 
     def add(self, kind: Kind, message: str) -> None:
-        log.log(logging.WARNING if kind in (Kind.DEATH, Kind.FALLBACK) else logging.INFO, "%s", message)
-        self.recent.append(Event(time.time(), kind, message))
+        self._append(Event(time.time(), kind, message))
+
+    def adopt(self, event: Event) -> None:
+        """For one that came from the leader, and may have come with its history too."""
+        if event not in self.recent:
+            self._append(event)
 
     async def share(self, membership: Membership, leads: Callable[[], bool]) -> None:
         """Starts from the events that a leader has stored, and stores the latest while this router leads."""
@@ -41,8 +46,13 @@ class Events:
             with contextlib.suppress(RegistryError):
                 if not inherited:
                     earlier = await membership.history() or History([])
-                    self.recent, inherited = deque([*earlier.events, *self.recent], _KEPT), True
+                    own = [event for event in self.recent if event not in earlier.events]
+                    self.recent, inherited = deque([*earlier.events, *own], _KEPT), True
                 if leads() and self.recent and (newest := self.recent[-1]) is not stored:
                     await membership.set_history(History(list(self.recent)[-_STORED:]))
                     stored = newest
             await asyncio.sleep(1)
+
+    def _append(self, event: Event) -> None:
+        log.log(logging.WARNING if event.kind in (Kind.DEATH, Kind.FALLBACK) else logging.INFO, "%s", event.message)
+        self.recent.append(event)

@@ -48,9 +48,9 @@ class Fleet:
         while not condition():
             await self._changed.wait()
 
-    async def assign(self, view: NodeView, assignment: Assignment) -> bool:
+    async def assign(self, view: NodeView, change: Callable[[Assignment], Assignment]) -> bool:
         """Returns once the change has come back through our own watch, or False if the node is not registered."""
-        if not await self._membership.assign(view.member.id, assignment):
+        if (assignment := await self._membership.assign(view.member.id, change)) is None:
             return False
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.wait_until(lambda: view.assignment == assignment), _ECHO_S)

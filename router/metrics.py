@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pdcluster.counts import Counts
 from pdcluster.node_metrics import NodeMetrics
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import Role
@@ -44,15 +43,14 @@ class Metrics:
         self.resumes = self._counter("pdserve:resumes", "Streams sent on after their node was lost.")
         self.migrations = self._counter("pdserve:migrations", "Streams moved with their KV.")
         self.role_changes = self._counter("pdserve:role_changes", "Role changes that this router saw.")
+        self.decisions = self._counter("pdserve:planner_decisions", "The planner's decisions that this router saw.")
         self.node_losses = self._counter("pdserve:node_losses", "Nodes that this router lost without warning.")
         for cause in ("overloaded", "unavailable", "error"):  # A rate needs the zero before the first failure.
             self.failed.labels(cause)
 
-    def watch(
-        self, views: Callable[[], list[NodeView]], wanted: Callable[[], Counts], leads: Callable[[], bool]
-    ) -> None:
+    def watch(self, views: Callable[[], list[NodeView]]) -> None:
         self.registry.register(NodeMetrics(lambda: [(v.member, v.report) for v in views() if not v.unreachable]))
-        self.registry.register(_ClusterMetrics(views, wanted, leads))
+        self.registry.register(_FleetMetrics(views))
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Any:
         return Histogram(name, meaning, ["model_name"], buckets=buckets, registry=self.registry)
@@ -61,19 +59,14 @@ class Metrics:
         return Counter(name, meaning, labels, registry=self.registry)
 
 
-class _ClusterMetrics(Collector):
-    def __init__(
-        self, views: Callable[[], list[NodeView]], wanted: Callable[[], Counts], leads: Callable[[], bool]
-    ) -> None:
-        self._views, self._wanted, self._leads = views, wanted, leads
+class _FleetMetrics(Collector):
+    def __init__(self, views: Callable[[], list[NodeView]]) -> None:
+        self._views = views
 
     def collect(self) -> Iterator[Metric]:
         tally = Tally((view.assignment.role, view.state) for view in self._views())
         nodes = GaugeMetricFamily("pdserve:nodes", "Nodes, as this router sees them.", labels=["role", "state"])
-        wanted = GaugeMetricFamily("pdserve:wanted_nodes", "The wanted counts, if any are set.", labels=["role"])
         for role in Role:
             for state in NodeState:
                 nodes.add_metric([role, state], tally[role, state])
-        for role, count in self._wanted().items():
-            wanted.add_metric([role], count)
-        yield from (nodes, wanted, GaugeMetricFamily("pdserve:leader", "1 on the leading router.", self._leads()))
+        yield nodes

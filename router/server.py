@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fastapi import Response
@@ -25,6 +26,7 @@ from router.fleet import Fleet
 from router.front import Front
 from router.listener import HttpListener
 from router.live.routes import LivePage
+from router.scaling.gauges import ScalingGauges
 from router.scaling.provisioner import Provisioner
 from router.scaling.scaler import Scaler
 from router.text.model import check_settings
@@ -43,7 +45,7 @@ class Router:
         config: RouterConfig,
         membership: Membership,
         fleet: Fleet,
-        provisioner: Provisioner | None,
+        provisioners: Sequence[Provisioner],
         nodes_expected: int = 1,
     ) -> None:
         settings = config.routing
@@ -53,14 +55,13 @@ class Router:
         app, dispatcher = self.front.app, self.front.dispatcher
         self._crew = crew = Crew(config, listener, app, self._accounts)
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
-        self._scaler = scaler = Scaler(fleet, membership, provisioner, me)
+        self._scaler = scaler = Scaler(fleet, membership, provisioners, me, settings)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)
         self._live = LivePage(lambda: fleet.views, fleet.events, fleet.metrics.latencies, settings)
         app.include_router(admin_routes(fleet, dispatcher, scaler, self._admin_token, lambda: crew.count("streams")))
         app.include_router(self._live.routes(self._admin_token))
-        fleet.metrics.watch(
-            lambda: fleet.views, lambda: scaler.wanted.counts if scaler.wanted else {}, lambda: scaler.leads
-        )
+        fleet.metrics.watch(lambda: fleet.views)
+        fleet.metrics.registry.register(ScalingGauges(scaler))
 
         @app.get("/live")
         async def live() -> dict[str, str]:
@@ -114,15 +115,15 @@ async def run_router(
         nonlocal router
         token = await membership.first_contact(cluster.cluster_token)
         config = RouterConfig(model, settings, replace(cluster, cluster_token=token))
-        provisioner = None
+        provisioners = []
         if statefulset:
             from router.scaling.kubernetes import KubernetesProvisioner
 
-            provisioner = KubernetesProvisioner(statefulset)
+            provisioners = [KubernetesProvisioner(name.strip()) for name in statefulset.split(",")]
         if model.model:
             files = await asyncio.to_thread(find_model, model.model, model.revision, weights=False)
             config = replace(config, model_folder=str(files.folder), model_revision=files.revision)
-        starting = Router(listener, config, membership, Fleet(membership, Credentials(cluster, token)), provisioner)
+        starting = Router(listener, config, membership, Fleet(membership, Credentials(cluster, token)), provisioners)
         await starting.front.load_model()
         router = starting
 

@@ -4,8 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from pdcluster.registry.records import Fingerprint
+import msgspec
+
+from pdcluster.registry.records import Fingerprint, Wanted
+from pdcluster.settings import Role
 from router.dispatcher import Dispatcher
+from router.scaling.pool_scaler import PoolScaler
 from router.scaling.scaler import Scaler
 from router.stream import Milestone, Phase
 from router.view import NodeView
@@ -19,19 +23,40 @@ def describe_cluster(
     views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Mapping[str, int] = {}
 ) -> dict[str, Any]:
     fingerprints = Counter(view.member.fingerprint for view in views)
-    streams = count_streams(dispatcher) + Counter(in_workers)
-    nodes = [_describe_node(view, fingerprints.most_common(1)[0][0], streams) for view in views]
+    streams, pools = count_streams(dispatcher) + Counter(in_workers), scaler.pools()
+    nodes = [
+        _describe_node(view, pool, fingerprints.most_common(1)[0][0], streams) for pool in pools for view in pool.views
+    ]
     counts = {name: streams[name] for name in ("streams", *(milestone.value for milestone in _MILESTONES))}
     return {
         "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
-        "wanted": scaler.wanted and scaler.wanted.counts,
+        "wanted": scaler.wanted_counts() or None,
+        "pools": [_describe_pool(pool) for pool in pools],
+        "slo": scaler.slo and {"ttft_s": scaler.slo.ttft_s, "gap_s": scaler.slo.gap_s},
         "router": {"leader": scaler.leader and scaler.leader.name, **counts},
     }
 
 
-def _describe_node(view: NodeView, usual: Fingerprint, streams: Counter[str]) -> dict[str, Any]:
+def _describe_pool(pool: PoolScaler) -> dict[str, Any]:
+    wanted = pool.wanted or Wanted(dict.fromkeys(Role, 0))
+    members = [view.member for view in pool.views if not view.unreachable]
+    return {
+        "name": pool.name,
+        "nodes": len(members),
+        "gpus": sum(len(member.gpus) for member in members),
+        "wanted": pool.counts,
+        "pinned": wanted.frozen,
+        "autoscale": wanted.autoscale and {"min": wanted.autoscale.least, "max": wanted.autoscale.most},
+        "decision": msgspec.to_builtins(wanted.decision),
+    }
+
+
+def _describe_node(view: NodeView, pool: PoolScaler, usual: Fingerprint, streams: Counter[str]) -> dict[str, Any]:
     return {
         **{name: getattr(view.member, name) for name in _FROM_MEMBER},
+        "tensor_parallel_size": view.member.tensor_parallel_size,
+        "pool": pool.name,
+        "pinned": pool.wanted is not None and view.member.id in pool.wanted.pinned,
         "role": view.assignment.role,
         "reported_role": view.report.role,
         "state": view.state,

@@ -74,15 +74,14 @@ class _Keyspace:
         return rpc.PutResponse()
 
     def transact(self, request: Any) -> Any:
-        """The only comparison that `EtcdStore` makes is whether a key is absent."""
-        absent = all(compare.key not in self._entries for compare in request.compare)
+        holds = all(map(self._holds, request.compare))
         responses = [
             rpc.ResponseOp(response_put=self.put(operation.request_put))
             if operation.HasField("request_put")
             else rpc.ResponseOp(response_range=self.range(operation.request_range))
-            for operation in (request.success if absent else request.failure)
+            for operation in (request.success if holds else request.failure)
         ]
-        return rpc.TxnResponse(succeeded=absent, responses=responses)
+        return rpc.TxnResponse(succeeded=holds, responses=responses)
 
     def grant(self, request: Any) -> Any:
         lease, ttl_s = secrets.randbits(62) + 1, max(request.TTL, 1)
@@ -119,6 +118,13 @@ class _Keyspace:
     def close(self) -> None:
         for lease in self._leases.values():
             lease.expiry.cancel()
+
+    def _holds(self, compare: Any) -> bool:
+        """`EtcdStore` asks only whether a key has a value, or is absent."""
+        entry = self._entries.get(compare.key)
+        if compare.target == rpc.Compare.VALUE:
+            return entry is not None and entry.value == compare.value
+        return entry is None
 
     def _start_countdown(self, lease: int, ttl_s: int) -> None:
         self._leases[lease] = _Lease(ttl_s, asyncio.get_running_loop().call_later(ttl_s, self._end, lease))

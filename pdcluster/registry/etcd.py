@@ -107,10 +107,12 @@ class EtcdStore:
         absent = await self._call(rpc.TxnRequest(compare=[_is_absent(key)], success=[put], failure=[get]))
         return value if absent.succeeded else bytes(absent.responses[0].response_range.kvs[0].value)
 
-    async def replace(self, key: str, value: bytes) -> bool:
+    async def replace(self, key: str, value: bytes, expected: bytes) -> bool:
+        holds = rpc.Compare(key=key.encode(), target=rpc.Compare.VALUE, result=rpc.Compare.EQUAL, value=expected)
         put = rpc.RequestOp(request_put=rpc.PutRequest(key=key.encode(), value=value, ignore_lease=True))
-        absent = await self._call(rpc.TxnRequest(compare=[_is_absent(key)], failure=[put]))
-        return not absent.succeeded
+        held = await self._call(rpc.TxnRequest(compare=[holds], success=[put]))
+        # A request that was sent twice fails the second time because it succeeded the first.
+        return held.succeeded or await self.get(key) == value
 
     async def grant(self, ttl_s: int) -> int:
         return int((await self._call(rpc.LeaseGrantRequest(TTL=ttl_s))).ID)

@@ -83,15 +83,15 @@ class Membership:
     def watch_assignments(self, node_id: str = "") -> AsyncGenerator[dict[str, Assignment], None]:
         return self._watch("roles/" + node_id, Assignment)
 
-    async def assign(self, node_id: str, assignment: Assignment) -> bool:
-        """Returns False if the node is not registered."""
-        return await self._store.replace(f"{self._prefix}roles/{node_id}", msgspec.json.encode(assignment))
+    async def assign(self, node_id: str, change: Callable[[Assignment], Assignment]) -> Assignment | None:
+        """Returns what stands afterwards, or None if the node is not registered."""
+        return await self._update(f"roles/{node_id}", Assignment, lambda stored: stored and change(stored))
 
-    async def wanted(self) -> Wanted | None:
-        return await self._get("wanted", Wanted)
+    async def wanted(self, pool: str) -> Wanted | None:
+        return await self._get(f"wanted/{pool}", Wanted)
 
-    async def set_wanted(self, wanted: Wanted) -> None:
-        await self._store.put(self._prefix + "wanted", msgspec.json.encode(wanted))
+    async def update_wanted(self, pool: str, change: Callable[[Wanted | None], Wanted | None]) -> Wanted | None:
+        return await self._update(f"wanted/{pool}", Wanted, change)
 
     async def history(self) -> History | None:
         return await self._get("events", History)
@@ -99,9 +99,8 @@ class Membership:
     async def set_history(self, history: History) -> None:
         await self._store.put(self._prefix + "events", msgspec.json.encode(history))
 
-    async def watch_wanted(self) -> AsyncGenerator[Wanted | None, None]:
-        async for records in self._watch("wanted", Wanted):
-            yield records.get("wanted")
+    def watch_wanted(self) -> AsyncGenerator[dict[str, Wanted], None]:
+        return self._watch("wanted/", Wanted)
 
     async def campaign(self, me: Leader, on_leader: Callable[[Leader | None], None]) -> None:
         """Takes the leader's key whenever it is free, and says who has it; None while the registry is down."""
@@ -156,6 +155,20 @@ class Membership:
     async def _get(self, name: str, kind: type[Record]) -> Record | None:
         value = await self._store.get(self._prefix + name)
         return None if value is None else _decode(self._prefix + name, value, kind)
+
+    async def _update(
+        self, name: str, kind: type[Record], change: Callable[[Record | None], Record | None]
+    ) -> Record | None:
+        """Stores what `change` makes of a record, unless that is None. If another writes first, it starts again."""
+        key = self._prefix + name
+        while True:
+            old = await self._store.get(key)
+            stored = None if old is None else _decode(key, old, kind)
+            if (changed := change(stored)) is None or changed == stored:
+                return stored
+            new = msgspec.json.encode(changed)
+            if await self._store.create(key, new) == new if old is None else await self._store.replace(key, new, old):
+                return changed
 
     async def _watch(self, prefix: str, kind: type[Record]) -> AsyncGenerator[dict[str, Record], None]:
         before: Mapping[str, bytes] = {}

@@ -78,21 +78,44 @@ class Assignment(msgspec.Struct, frozen=True):
     version: int = FORMAT_VERSION
 
 
+class Event(msgspec.Struct, frozen=True):
+    time: float  # since the epoch; only ever shown to people
+    kind: str
+    message: str
+    figures: dict[str, float] = {}  # those behind a decision of the planner
+
+
+class Bounds(msgspec.Struct, frozen=True):
+    """How few and how many nodes the planner may give a pool."""
+
+    least: int
+    most: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.least <= self.most:
+            raise ValueError("the least must be from 1 to the most")
+
+    def __str__(self) -> str:
+        return f"{self.least} to {self.most} nodes"
+
+
 class Wanted(msgspec.Struct, frozen=True):
+    """What is wanted of one pool. Operators and the planner both change it, so each write names what it replaces."""
+
     counts: dict[Role, int]
-    first_counts: str = ""  # what the deployment declared when these were set; a change of that replaces them
-    pinned: dict[str, Role] = {}  # roles that an operator has given to single nodes since
+    pinned: dict[str, Role] = {}  # roles that an operator has given to single nodes since the last scale
+    frozen: bool = False  # the planner leaves the counts alone
+    autoscale: Bounds | None = None
+    # What the deployment declared when the counts, and the bounds, were set. A change of that replaces them.
+    first_counts: str = ""
+    first_autoscale: Bounds | None = None
+    serial: int = 0  # rises with each change that is not the planner's
+    decision: Event | None = None  # the planner's last
     version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
         if self.counts.keys() != set(Role) or min(self.counts.values()) < 0:
             raise ValueError("each role needs a count of at least 0")
-
-
-class Event(msgspec.Struct, frozen=True):
-    time: float  # since the epoch; only ever shown to people
-    kind: str
-    message: str
 
 
 class History(msgspec.Struct, frozen=True):

@@ -20,8 +20,8 @@ class Store(Protocol):
     async def create(self, key: str, value: bytes, lease: int = 0) -> bytes:
         """Stores `value` unless the key exists. Returns whichever value stands."""
 
-    async def replace(self, key: str, value: bytes) -> bool:
-        """Changes an existing key and leaves its lease as it is. Returns False if there is no such key."""
+    async def replace(self, key: str, value: bytes, expected: bytes) -> bool:
+        """Changes a key that holds `expected`, and leaves its lease as it is. Returns whether it now holds `value`."""
 
     async def grant(self, ttl_s: int) -> int: ...
 

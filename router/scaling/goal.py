@@ -30,7 +30,8 @@ class Goal:
         size, going = len(present), set()
         if pool and provisioner:
             size = pool_size(wanted.counts, pool)
-            going = provisioner.leaving([view.member for view in most_expendable_first(present, wanted.counts)], size)
+            order = most_expendable_first(present, wanted.counts, wanted.pinned)
+            going = provisioner.leaving([view.member for view in order], size)
         leaving = [view for view in present if view.member.id in going]
         staying = [view for view in present if view.member.id not in going and view.report.state != NodeState.STOPPING]
         return cls(wanted, pool, size, staying, leaving, choose_changes(staying, wanted.counts, wanted.pinned))

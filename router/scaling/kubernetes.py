@@ -18,13 +18,16 @@ from lightkube.types import PatchType
 from lightkube.utils.quantity import parse_quantity
 
 from pdcluster.errors import UserError
-from pdcluster.registry.records import Member
+from pdcluster.registry.records import Bounds, Member
 from router.scaling.provisioner import Pool, ProvisionError
 
 _TIMEOUT_S = 5.0
 _FIRST_COUNTS = "pdserve.io/first-counts"
 _NODES_PER_POD = "pdserve.io/nodes-per-pod"
 _MAX_NODES = "pdserve.io/max-nodes"
+_TENSOR_PARALLEL_SIZE = "pdserve.io/tensor-parallel-size"
+_AUTOSCALE_MIN = "pdserve.io/autoscale-min"
+_AUTOSCALE_MAX = "pdserve.io/autoscale-max"
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 
 # An API object as its JSON. In lightkube's models every field is optional, even those that the server always sets.
@@ -33,9 +36,13 @@ Manifest = dict[str, Any]
 
 class KubernetesProvisioner:
     def __init__(self, statefulset: str) -> None:
+        self.name = statefulset.rpartition("-")[2]  # The chart puts the pool's name after the release's.
         self._name = statefulset
         self._client = _connect()
         self._step = 1
+
+    def owns(self, member: Member) -> bool:
+        return self._ordinal(member) >= 0
 
     async def inspect(self) -> Pool:
         async with self._trying("read"):
@@ -43,15 +50,21 @@ class KubernetesProvisioner:
             replicas = statefulset["spec"]["replicas"]
             all_ready = statefulset["status"].get("readyReplicas", 0) >= replicas
             pending = [] if all_ready else await self._explain_pending(statefulset)
-        return Pool(replicas * self._step, _annotation(statefulset, _FIRST_COUNTS), self._step, pending)
+        return Pool(
+            replicas * self._step,
+            _annotation(statefulset, _FIRST_COUNTS),
+            self._step,
+            pending,
+            most=_optional_count(statefulset, _MAX_NODES),
+            tensor_parallel_size=_optional_count(statefulset, _TENSOR_PARALLEL_SIZE) or 1,
+            first_autoscale=_autoscale(statefulset),
+        )
 
     async def objection(self, size: int) -> str | None:
         async with self._trying("check the room for"):
             statefulset = await self._read()
-            if _MAX_NODES in statefulset["metadata"]["annotations"]:
-                most = _count(statefulset, _MAX_NODES, least=0)
-                if size > most:
-                    return f"{size} nodes are more than the {most} that this release allows"
+            if (most := _optional_count(statefulset, _MAX_NODES)) and size > most:
+                return f"{size} nodes are more than the {most} that this release allows"
             # A quota counts the pods that exist, which may be fewer than those asked for.
             more = size // self._step - statefulset["status"].get("replicas", 0)
             if more <= 0:
@@ -61,8 +74,7 @@ class KubernetesProvisioner:
         return next(filter(None, (_exceeds(quota, pod_spec, more) for quota in quotas)), None)
 
     def leaving(self, members: list[Member], size: int) -> set[str]:
-        ordinals = ((member, re.fullmatch(rf"{re.escape(self._name)}-(\d+)", member.pod or "")) for member in members)
-        return {member.id for member, ordinal in ordinals if ordinal and int(ordinal[1]) >= size // self._step}
+        return {member.id for member in members if self._ordinal(member) >= size // self._step}
 
     async def resize(self, size: int, leaving: list[Member]) -> None:
         async with self._trying("scale"):
@@ -88,6 +100,11 @@ class KubernetesProvisioner:
             raise ProvisionError(f"{what}: {server} did not answer within {_TIMEOUT_S:g} s") from error
         except (httpx2.HTTPError, ConfigError, OSError, ValueError, KeyError, TypeError) as error:
             raise ProvisionError(f"{what}: asking {server} failed: {str(error) or type(error).__name__}") from error
+
+    def _ordinal(self, member: Member) -> int:
+        """Of its pod, or -1 if that is not one of ours."""
+        found = re.fullmatch(rf"{re.escape(self._name)}-(\d+)", member.pod or "")
+        return int(found[1]) if found else -1
 
     async def _read(self) -> Manifest:
         statefulset: Manifest = (await self._client.get(StatefulSet, self._name)).to_dict()
@@ -146,6 +163,15 @@ def _count(statefulset: Manifest, key: str, least: int) -> int:
         name = statefulset["metadata"]["name"]
         raise ProvisionError(f"{key} of StatefulSet {name} is {text!r}, not a whole number from {least} up")
     return int(text)
+
+
+def _optional_count(statefulset: Manifest, key: str) -> int | None:
+    return _count(statefulset, key, least=1) if key in statefulset["metadata"].get("annotations", {}) else None
+
+
+def _autoscale(statefulset: Manifest) -> Bounds | None:
+    least = _optional_count(statefulset, _AUTOSCALE_MIN)
+    return Bounds(least, _count(statefulset, _AUTOSCALE_MAX, least)) if least else None
 
 
 def _condition(pod: Manifest, kind: str) -> Manifest:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pdcluster.registry.records import Member
+from pdcluster.counts import Counts
+from pdcluster.registry.records import Bounds, Member
 
 
 class ProvisionError(Exception):
@@ -16,10 +17,23 @@ class Pool:
     first_counts: str  # as the deployment declares them, such as "prefill=1 decode=2 mixed=0"
     step: int = 1  # nodes come and go this many at a time
     pending: list[str] = field(default_factory=list)  # why some are not running yet, a line for each
+    most: int | None = None  # the nodes that it has room for, if that is fixed
+    tensor_parallel_size: int = 1
+    first_autoscale: Bounds | None = None
+    roles: Counts | None = None  # where its nodes bring their own, and so need no counts
+
+
+def pool_name(tensor_parallel_size: int) -> str:
+    """For nodes that no deployment has put in a named pool."""
+    return f"tp{tensor_parallel_size}"
 
 
 class Provisioner(Protocol):
-    """A `size` is always a multiple of the pool's `step`. The async methods raise `ProvisionError`."""
+    """Looks after one pool. A `size` is always a multiple of its `step`. The async methods raise `ProvisionError`."""
+
+    name: str
+
+    def owns(self, member: Member) -> bool: ...
 
     async def inspect(self) -> Pool:
         """Called about once a second by the leader, and by any router while a `pdctl scale` waits."""

@@ -1,7 +1,7 @@
 """Which nodes should change role. Pure."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pdcluster.counts import Counts
 from pdcluster.settings import Role
@@ -39,11 +39,13 @@ def choose_changes(nodes: list[NodeView], wanted: Counts, pinned: Mapping[str, R
     return {node: role for node, role in changes.items() if role is not node.assignment.role}
 
 
-def most_expendable_first(nodes: list[NodeView], wanted: Counts) -> list[NodeView]:
+def most_expendable_first(nodes: list[NodeView], wanted: Counts, pinned: Collection[str] = ()) -> list[NodeView]:
     """Those already on their way out, then drained ones, then the idlest of the roles that have too many."""
     rank: Counter[Role] = Counter()
     excess = {}
     for node in sorted(nodes, key=lambda node: -node.sequences):
         rank[node.assignment.role] += 1
         excess[node] = rank[node.assignment.role] - wanted[node.assignment.role]
-    return sorted(nodes, key=lambda n: (not n.assignment.retiring, not n.assignment.drained, -excess[n]))
+    return sorted(
+        nodes, key=lambda n: (not n.assignment.retiring, not n.assignment.drained, n.member.id in pinned, -excess[n])
+    )

@@ -1,24 +1,27 @@
-"""Keeps the wanted counts in the registry and, on the leading router, brings the cluster to them.
-
-Each pass starts from what the registry and the provisioner say, so the next leader can finish what this one began.
-"""
+"""Takes operators' commands to the pools that they concern and, while this router leads, keeps each pool going."""
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from pdcluster.counts import Counts, format_counts, parse_counts
+from msgspec.structs import replace
+
+from pdcluster.counts import Counts, format_counts
 from pdcluster.errors import UserError
 from pdcluster.process import first_of
 from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Assignment, Leader, Wanted
+from pdcluster.registry.records import Leader, Member, Wanted
 from pdcluster.registry.store import RegistryError
-from pdcluster.settings import Role
-from router.events import Kind
+from pdcluster.settings import Role, RouterSettings
 from router.fleet import Fleet
-from router.scaling.goal import Goal, pool_size
-from router.scaling.provisioner import Pool, Provisioner, ProvisionError
+from router.scaling.planner import Slo
+from router.scaling.pool_scaler import PoolScaler
+from router.scaling.provisioner import Provisioner, ProvisionError, pool_name
+from router.scaling.steering import Steering
+from router.scaling.wishes import with_autoscale, with_counts
 from router.view import NodeView
 
 _PASS_INTERVAL_S = 1.0
@@ -26,119 +29,179 @@ _DRAIN_POLL_S = 0.1
 
 
 class Scaler:
-    def __init__(self, fleet: Fleet, membership: Membership, provisioner: Provisioner | None, me: Leader) -> None:
-        self.wanted: Wanted | None = None  # the last seen; it outlives a registry that loses it
+    def __init__(
+        self,
+        fleet: Fleet,
+        membership: Membership,
+        provisioners: Sequence[Provisioner],
+        me: Leader,
+        settings: RouterSettings,
+    ) -> None:
         self.leader: Leader | None = None
-        self._fleet, self._membership, self._provisioner, self._me = fleet, membership, provisioner, me
+        self.slo: Slo | None = None
+        if settings.slo_ttft_ms and settings.slo_itl_ms:
+            self.slo = Slo(settings.slo_ttft_ms / 1000, settings.slo_itl_ms / 1000)
+        self._fleet, self._membership, self._me, self._settings = fleet, membership, me, settings
+        self._provisioners = {provisioner.name: provisioner for provisioner in provisioners}
+        if len(self._provisioners) < len(provisioners):
+            raise UserError("the last words of the StatefulSets' names, which name their pools, must differ")
+        self._pools: dict[str, PoolScaler] = {}
         self._due = asyncio.Event()
-        self._trouble = ""
 
     @property
     def leads(self) -> bool:
         return self.leader == self._me
 
+    def pools(self) -> list[PoolScaler]:
+        """Those that have a provisioner or nodes. Where all are started by hand, also those that only want nodes."""
+        names = {*self._provisioners, *(self.pool_of(view.member) for view in self._fleet.views)}
+        if not self._provisioners:
+            names |= {name for name, pool in self._pools.items() if pool.counts and any(pool.counts.values())}
+        pools = [self._pool(name) for name in sorted(names) or [pool_name(1)]]
+        for pool in pools:
+            pool.label = f"pool {pool.name}: " if len(pools) > 1 else ""
+        return pools
+
+    def pool_of(self, member: Member) -> str:
+        owners = (name for name, provisioner in self._provisioners.items() if provisioner.owns(member))
+        return next(owners, pool_name(member.tensor_parallel_size))
+
+    def wanted_counts(self) -> Counts:
+        """Over all pools; empty if no count is wanted."""
+        known = [counts for pool in self.pools() if (counts := pool.counts)]
+        return {role: sum(counts[role] for counts in known) for role in Role if known}
+
     async def run(self) -> None:
         await first_of(self._membership.campaign(self._me, self._on_leader), self._follow_wanted(), self._lead())
 
-    async def request(self, named: Counts) -> Counts:
+    async def scale(self, named: Counts, name: str | None, pin: bool) -> dict[str, Wanted]:
         """Stores the counts, or raises `UserError` and changes nothing. A role that is not named keeps its count,
         except that naming both prefill and decode means no mixed nodes."""
-        pool = await self._inspect()
-        current = await self._read_wanted(pool)
-        actual = Counter(view.assignment.role for view in self._fleet.views if not view.unreachable)
-        counts = {role: (current.counts if current else actual)[role] for role in Role}
         if Role.PREFILL in named and Role.DECODE in named:
-            counts[Role.MIXED] = 0
-        counts |= named
-        if not sum(counts.values()):
+            named = {Role.MIXED: 0} | named
+        inspected = {pool: await pool.inspect() for pool in self.pools()}
+        current = {pool: await pool.read(inspected[pool]) for pool in inspected}
+        shares = _divide(named, {pool: current[pool].counts for pool in self._chosen(name)})
+        wishes = {
+            pool: partial(with_counts, named=share, frozen=pin, planned=self.slo is not None)
+            for pool, share in shares.items()
+        }
+        proposed = current | {pool: wish(current[pool]) for pool, wish in wishes.items()}
+        if not any(count for wanted in proposed.values() for count in wanted.counts.values()):
             raise UserError("the counts add up to 0, and a cluster needs a node")
-        if pool and self._provisioner and (objection := await self._provisioner.objection(pool_size(counts, pool))):
-            raise UserError(f"{format_counts(counts)} does not fit: {objection}")
-        first_counts = pool.first_counts if pool else current.first_counts if current else ""
-        await self._membership.set_wanted(Wanted(counts, first_counts))
-        return counts
+        for pool in wishes:
+            if objection := await pool.objection(counts := proposed[pool].counts, inspected[pool]):
+                raise UserError(f"{pool.label}{format_counts(counts)} does not fit: {objection}")
+        return {pool.name: await pool.grant(wish, inspected[pool]) for pool, wish in wishes.items()}
+
+    async def start_autoscale(self, least: int | None, most: int | None, name: str | None) -> dict[str, Wanted]:
+        if self.slo is None:
+            raise UserError(
+                "autoscale needs an SLO to scale for: start the routers with --slo-ttft-ms and --slo-itl-ms, "
+                "or set the chart's slo.ttftMs and slo.itlMs"
+            )
+        pool, *others = self._chosen(name)
+        if others:
+            raise UserError(f"each pool has its own bounds, so choose one with --pool: {self._names()}")
+        if (inspected := await pool.inspect()) is None:
+            raise UserError(
+                f"{pool.label}these nodes were started by hand, so the router can neither add nor remove any; "
+                "autoscale works under `pdctl up` and on Kubernetes"
+            )
+        wish = partial(with_autoscale, least=least, most=most, pool=inspected)
+        bounds = wish(await pool.read(inspected)).autoscale
+        assert bounds is not None
+        if objection := await pool.objection({Role.MIXED: bounds.most // inspected.step * inspected.step}, inspected):
+            raise UserError(f"--max {bounds.most} does not fit: {objection}")
+        return {pool.name: await pool.grant(wish, inspected)}
+
+    async def stop_autoscale(self, name: str | None) -> dict[str, Wanted]:
+        stopped = {}
+        for pool in self._chosen(name):
+            wanted = await pool.read(inspected := await pool.inspect())
+            stopped[pool.name] = (
+                await pool.grant(lambda old: replace(old, autoscale=None), inspected) if wanted.autoscale else wanted
+            )
+        return stopped
 
     async def pin(self, view: NodeView, role: Role) -> None:
-        """Moves the wanted counts along with an operator's change of one node, which would otherwise be undone."""
-        wanted, old = await self._membership.wanted(), view.assignment.role
-        if wanted and old is not role:
-            counts = wanted.counts | {old: max(0, wanted.counts[old] - 1), role: wanted.counts[role] + 1}
-            pinned = {name: kept for name, kept in wanted.pinned.items() if name in self._fleet.links}
-            await self._membership.set_wanted(Wanted(counts, wanted.first_counts, pinned | {view.member.id: role}))
+        await self._pool(self.pool_of(view.member)).pin(view, role)
 
     async def progress(self) -> dict[str, Any]:
-        if self.wanted is None:
-            return {"wanted": None, "waiting_for": [], "remarks": []}
-        goal = Goal.of(self.wanted, self._fleet.views, await self._inspect(), self._provisioner)
-        waiting_for = goal.waiting_for()
-        if waiting_for and (self._trouble or not self.leader):
-            waiting_for.append(self._trouble or "no router leads just now")
-        return {"wanted": goal.wanted.counts, "waiting_for": waiting_for, "remarks": goal.remarks()}
+        """For each pool that has a record."""
+        progress = {}
+        for pool in self.pools():
+            if goal := await pool.goal():
+                waiting_for = goal.waiting_for()
+                if waiting_for and (pool.trouble or not self.leader):
+                    waiting_for.append(pool.trouble or "no router leads just now")
+                progress[pool.name] = {
+                    "wanted": goal.wanted.counts,
+                    "serial": goal.wanted.serial,
+                    "waiting_for": [pool.label + reason for reason in waiting_for],
+                    "remarks": [pool.label + remark for remark in goal.remarks()],
+                }
+        return progress
+
+    def _pool(self, name: str) -> PoolScaler:
+        if name not in self._pools:
+            provisioner = self._provisioners.get(name)
+            steering = Steering(self.slo, self._settings, provisioner) if self.slo else None
+            self._pools[name] = PoolScaler(name, self.pool_of, self._fleet, self._membership, provisioner, steering)
+        return self._pools[name]
+
+    def _chosen(self, name: str | None) -> list[PoolScaler]:
+        if not (chosen := [pool for pool in self.pools() if name in (None, pool.name)]):
+            raise UserError(f"there is no pool {name!r}; there are: {self._names()}")
+        return chosen
+
+    def _names(self) -> str:
+        return ", ".join(pool.name for pool in self.pools())
 
     def _on_leader(self, leader: Leader | None) -> None:
         if leader != self.leader:
             self.leader = leader
+            for pool in self._pools.values():
+                if pool.steering:
+                    pool.steering.forget()
             self._due.set()
 
     async def _follow_wanted(self) -> None:
-        async for wanted in self._membership.watch_wanted():
-            if wanted and (self.wanted is None or wanted.counts != self.wanted.counts):
-                self._fleet.events.add(Kind.SCALE, f"the wanted counts are {format_counts(wanted.counts)}")
-            self.wanted = wanted or self.wanted
+        async for records in self._membership.watch_wanted():
+            for name, wanted in records.items():
+                self._pool(name).take(wanted)
             self._due.set()
 
     async def _lead(self) -> None:
         while True:
             self._due.clear()
-            pause_s = _PASS_INTERVAL_S
-            try:
-                if self.leads and await self._reconcile():
-                    pause_s = _DRAIN_POLL_S
-                self._trouble = ""
-            except (RegistryError, ProvisionError, UserError) as error:
-                if self._trouble != str(error):
-                    self._fleet.events.add(Kind.SCALE, f"scaling is held up: {error}")
-                self._trouble = str(error)
+            draining = [await self._pass(pool) for pool in self.pools()]
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), pause_s)
+                await asyncio.wait_for(self._due.wait(), _DRAIN_POLL_S if any(draining) else _PASS_INTERVAL_S)
 
-    async def _reconcile(self) -> bool:
+    async def _pass(self, pool: PoolScaler) -> bool:
         """Returns whether it is waiting for nodes to drain."""
-        pool = await self._inspect()
-        # A router that has just started, or has lost touch, would take the nodes that it can't reach for missing.
-        if (wanted := await self._read_wanted(pool)) is None or not self._fleet.is_settled:
+        try:
+            draining = self.leads and await pool.reconcile()
+        except (RegistryError, ProvisionError, UserError) as error:
+            if pool.trouble != str(error):
+                pool.note(f"scaling is held up: {error}")
+            pool.trouble = str(error)
             return False
-        goal = Goal.of(wanted, self._fleet.views, pool, self._provisioner)
-        for view in goal.staying:
-            drained = view.assignment.drained and not view.assignment.retiring
-            await self._assign(view, Assignment(goal.changes.get(view, view.assignment.role), drained))
-        for view in goal.leaving:
-            await self._assign(view, Assignment(view.assignment.role, drained=True, retiring=True))
-        if pool is None or self._provisioner is None or pool.size == goal.size:
-            return False
-        if any(view.sequences or not view.assignment.drained for view in goal.leaving):
-            return True
-        await self._provisioner.resize(goal.size, [view.member for view in goal.leaving])
-        self._fleet.events.add(Kind.SCALE, f"the pool goes from {pool.size} to {goal.size} nodes")
-        return False
+        pool.trouble = ""
+        return draining
 
-    async def _assign(self, view: NodeView, assignment: Assignment) -> None:
-        if assignment != view.assignment:
-            await self._fleet.assign(view, assignment)
 
-    async def _inspect(self) -> Pool | None:
-        return await self._provisioner.inspect() if self._provisioner else None
-
-    async def _read_wanted(self, pool: Pool | None) -> Wanted | None:
-        """Restores a record that the registry has lost, and replaces it when the deployment's own counts change."""
-        stored = await self._membership.wanted()
-        wanted = stored or self.wanted
-        if pool and pool.first_counts and (wanted is None or wanted.first_counts != pool.first_counts):
-            counts = dict.fromkeys(Role, 0) | parse_counts([pool.first_counts])
-            if wanted is None and pool.size > pool_size(counts, pool):
-                # All memory of an earlier scale is lost, which is no reason to remove nodes.
-                counts[Role.DECODE] += pool.size - sum(counts.values())
-            wanted = Wanted(counts, pool.first_counts)
-        if wanted and wanted != stored:
-            await self._membership.set_wanted(wanted)
-        return wanted
+def _divide(named: Counts, pools: dict[PoolScaler, Counts]) -> dict[PoolScaler, Counts]:
+    """With several pools, a role's count goes to the one pool that has the role."""
+    if len(pools) == 1 or not named:
+        return dict.fromkeys(pools, named)
+    shares: defaultdict[PoolScaler, Counts] = defaultdict(dict)
+    for role, count in named.items():
+        having = [pool for pool, counts in pools.items() if counts[role]]
+        if count and len(having) != 1:
+            each = "; ".join(f"{pool.name} has {format_counts(counts)}" for pool, counts in pools.items())
+            raise UserError(f"say with --pool which pool is to have {role}={count}: {each}")
+        for pool in having:
+            shares[pool][role] = count
+    return shares

@@ -120,7 +120,6 @@ def router(tmp_path_factory, tiny_model, prometheus):
     router_port, node_port = prometheus.scraped_ports
     flags = [f"--model={tiny_model}", f"--port={router_port}", f"--http-port={node_port}", "--node-wait-s=0.5"]
     with up(tmp_path_factory.mktemp("scraped"), *flags, *TINY_FLAGS) as endpoint:
-        endpoint.admin.call("scale", {"counts": "prefill=1 decode=1"})  # Until then there are no wanted counts.
         prometheus.wait_until_ready()
         yield endpoint
 

@@ -29,6 +29,8 @@ def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_mo
         def processes():
             return {child.pid for child in psutil.Process(router.process.popen.pid).children(recursive=True)}
 
+        assert router.admin.call("status")["wanted"] == {"prefill": 1, "decode": 1, "mixed": 0}
+        assert "needs an SLO" in pdctl("autoscale", "on", f"--url={router.url}").stderr
         with steady_traffic(router.url) as answers:
             assert scale(router, "prefill=1", "decode=2") == "Now at prefill=1 decode=2.\n"
             assert roles(router) == {"prefill": 1, "decode": 2}
@@ -49,7 +51,7 @@ def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_mo
             # An operator's change of one node is not undone.
             chosen = router.node("prefill")["id"]
             assert pdctl("role", chosen, "mixed", f"--url={router.url}").returncode == 0
-            assert router.admin.call("scale")["wanted"] == {"prefill": 1, "decode": 1, "mixed": 1}
+            assert router.admin.call("status")["wanted"] == {"prefill": 1, "decode": 1, "mixed": 1}
 
             scale(router, "prefill=0", "decode=1")
             assert roles(router) == {"decode": 1}
@@ -81,7 +83,7 @@ def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etc
     etcd.kill()
     etcd.wipe()
     etcd.start()
-    restored = wait_until(lambda: etcd.control("get", "/pdserve/default/wanted", "--print-value-only"))
+    restored = wait_until(lambda: etcd.control("get", "/pdserve/default/wanted/tp1", "--print-value-only"))
     assert json.loads(restored)["counts"] == {"prefill": 2, "decode": 0, "mixed": 0}
     assert roles(follower) == {"prefill": 2, "mixed": 1}
 

@@ -114,14 +114,22 @@ async def test_a_created_key_belongs_to_the_winners_lease(store, key):
 
 
 async def test_replace_does_not_create(store, key):
-    assert not await store.replace(key, b"value")
+    assert not await store.replace(key, b"value", b"")
     assert await store.get(key) is None
+
+
+async def test_of_racing_replacers_one_wins(connect, store, key):
+    await store.put(key, b"old")
+    values = [b"%d" % index for index in range(8)]
+    won = await asyncio.gather(*(connect().replace(key, value, b"old") for value in values))
+    assert sum(won) == 1 and await store.get(key) == values[won.index(True)]
+    assert await store.replace(key, values[won.index(True)], b"old")  # as when a request is sent twice
 
 
 async def test_replace_keeps_the_lease(store, key):
     lease = await store.grant(60)
     await store.put(key, b"old", lease)
-    assert await store.replace(key, b"new")
+    assert await store.replace(key, b"new", b"old")
     assert await store.get(key) == b"new"
     await store.revoke(lease)
     assert await store.get(key) is None
@@ -171,7 +179,7 @@ async def test_watch_yields_a_new_whole_view_after_each_change_under_its_prefix(
         await writer.put(prefix + "out", b"")
         await writer.create(b, b"2")
         seen.append(await next_view(views))
-        await writer.replace(a, b"3")
+        await writer.replace(a, b"3", b"1")
         seen.append(await next_view(views))
         await writer.revoke(lease)
         seen.append(await next_view(views))
@@ -214,7 +222,7 @@ async def test_keys_are_closed_to_a_client_that_does_not_log_in(connect, store, 
         lambda: stranger.list(prefix),
         lambda: stranger.put(key, b""),
         lambda: stranger.create(key, b""),
-        lambda: stranger.replace(key, b""),
+        lambda: stranger.replace(key, b"", b""),
     ):
         with pytest.raises(RegistryError, match="refused"):
             await call()

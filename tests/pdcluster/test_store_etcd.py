@@ -206,7 +206,7 @@ async def test_an_expired_token_is_renewed_unseen(tmp_path, connect):
         assert reader._current._token != expired
         async with aclosing(watcher.watch("/")) as views:
             assert await next_view(views) == {"/a": b"1"}
-            assert await writer.replace("/a", b"2")
+            assert await writer.replace("/a", b"2", b"1")
             assert await next_view(views) == {"/a": b"2"}
 
 

@@ -1,0 +1,34 @@
+"""The Prometheus gauges of what is wanted of the cluster, and of what the planner last went by."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.scaling.scaler import Scaler
+
+
+class ScalingGauges(Collector):
+    def __init__(self, scaler: Scaler) -> None:
+        self._scaler = scaler
+
+    def collect(self) -> Iterator[Metric]:
+        scaler = self._scaler
+        counts = GaugeMetricFamily("pdserve:wanted_nodes", "The wanted counts, if any are set.", labels=["role"])
+        slo = GaugeMetricFamily("pdserve:slo_seconds", "The targets, if any are set.", labels=["target"])
+        bounds = GaugeMetricFamily("pdserve:autoscale_nodes", "Autoscale's bounds.", labels=["pool", "bound"])
+        figures = GaugeMetricFamily("pdserve:planner_figure", "Behind the last decision.", labels=["pool", "figure"])
+        for role, count in scaler.wanted_counts().items():
+            counts.add_metric([role], count)
+        if scaler.slo:
+            slo.add_metric(["ttft"], scaler.slo.ttft_s)
+            slo.add_metric(["itl"], scaler.slo.gap_s)
+        for pool in scaler.pools():
+            if pool.wanted and pool.wanted.autoscale:
+                bounds.add_metric([pool.name, "min"], pool.wanted.autoscale.least)
+                bounds.add_metric([pool.name, "max"], pool.wanted.autoscale.most)
+            if pool.wanted and pool.wanted.decision:
+                for name, value in pool.wanted.decision.figures.items():
+                    figures.add_metric([pool.name, name], value)
+        yield from (counts, slo, bounds, figures)
+        yield GaugeMetricFamily("pdserve:leader", "1 on the leading router.", scaler.leads)

@@ -1,0 +1,162 @@
+"""Keeps one pool's record in the registry and, on the leading router, brings the pool's nodes to it.
+
+Each pass starts from what the registry and the provisioner say, so the next leader can finish what this one began.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from pdcluster.counts import Counts, format_counts
+from pdcluster.errors import UserError
+from pdcluster.registry.membership import Membership
+from pdcluster.registry.records import Assignment, Event, Member, Wanted
+from pdcluster.settings import Role
+from router.events import Kind
+from router.fleet import Fleet
+from router.scaling.goal import Goal, pool_size
+from router.scaling.provisioner import Pool, Provisioner
+from router.scaling.steering import Steering
+from router.scaling.wishes import as_declared, with_role
+from router.view import NodeView
+
+Wish = Callable[[Wanted], Wanted]
+
+
+class PoolScaler:
+    def __init__(
+        self,
+        name: str,
+        pool_of: Callable[[Member], str],
+        fleet: Fleet,
+        membership: Membership,
+        provisioner: Provisioner | None,
+        steering: Steering | None,
+    ) -> None:
+        self.name, self.provisioner, self.steering = name, provisioner, steering
+        self.wanted: Wanted | None = None  # the last seen; it outlives a registry that loses it
+        self.label = ""  # tells its events from another pool's
+        self.trouble = ""
+        self._pool_of, self._fleet, self._membership = pool_of, fleet, membership
+        self._pool: Pool | None = None  # as last inspected
+
+    @property
+    def views(self) -> list[NodeView]:
+        return [view for view in self._fleet.views if self._pool_of(view.member) == self.name]
+
+    @property
+    def counts(self) -> Counts | None:
+        """Those that are wanted: by the record, or else by the flags that started the nodes."""
+        return self.wanted.counts if self.wanted else self._pool.roles if self._pool else None
+
+    def take(self, wanted: Wanted) -> None:
+        """Notes what the registry's watch brings, so that every router tells of the same changes."""
+        before, self.wanted = self.wanted, wanted
+        old = before or Wanted(wanted.counts)
+        if wanted.decision and wanted.decision != old.decision:
+            self._fleet.events.adopt(wanted.decision)
+            self._fleet.metrics.decisions.inc()
+        if before is None or (wanted.counts != old.counts and wanted.serial != old.serial):
+            self.note(f"the wanted counts are {format_counts(wanted.counts)}")
+        if wanted.autoscale != old.autoscale:
+            self.note(f"autoscale keeps to {wanted.autoscale}" if wanted.autoscale else "autoscale is off")
+        if wanted.frozen != old.frozen:
+            self.note("the counts are pinned" if wanted.frozen else "the counts are no longer pinned")
+
+    def note(self, message: str) -> None:
+        self._fleet.events.add(Kind.SCALE, self.label + message)
+
+    async def inspect(self) -> Pool | None:
+        self._pool = await self.provisioner.inspect() if self.provisioner else None
+        return self._pool
+
+    async def read(self, pool: Pool | None) -> Wanted:
+        return self._standing(await self._membership.wanted(self.name), pool) or self._implied()
+
+    async def objection(self, counts: Counts, pool: Pool | None) -> str | None:
+        return await self.provisioner.objection(pool_size(counts, pool)) if pool and self.provisioner else None
+
+    async def grant(self, wish: Wish, pool: Pool | None) -> Wanted:
+        """Applies an operator's wish to the record as it is at that instant."""
+
+        def change(stored: Wanted | None) -> Wanted:
+            wanted = wish(self._standing(stored, pool) or self._implied())
+            return replace(wanted, serial=wanted.serial + 1)
+
+        granted = await self._membership.update_wanted(self.name, change)
+        assert granted is not None
+        return granted
+
+    async def pin(self, view: NodeView, role: Role) -> None:
+        """Keeps the leader from undoing `pdctl role`. That command also ends a drain, which is no choice of role."""
+        if view.assignment.drained and view.assignment.role is role:
+            return
+        if self.steering or self.wanted or await self._membership.wanted(self.name):
+            await self.grant(lambda wanted: with_role(wanted, view, role, self._fleet.links), None)
+
+    async def goal(self) -> Goal | None:
+        pool = await self.inspect()
+        return Goal.of(self.wanted, self.views, pool, self.provisioner) if self.wanted else None
+
+    async def reconcile(self) -> bool:
+        """Returns whether it is waiting for nodes to drain."""
+        pool = await self.inspect()
+        wanted = await self._membership.update_wanted(self.name, lambda stored: self._standing(stored, pool))
+        # A router that has just started, or has lost touch, would take the nodes that it can't reach for missing.
+        if not self._fleet.is_settled or (wanted is None and pool and pool.pending):
+            return False
+        goal = Goal.of(wanted or self._implied(), self.views, pool, self.provisioner)
+        draining = wanted is not None and await self._pursue(goal)
+        await self._plan(goal, wanted)
+        return draining
+
+    async def _pursue(self, goal: Goal) -> bool:
+        steps = []
+        for view in goal.staying:
+            drained = view.assignment.drained and not view.assignment.retiring
+            steps.append((view, view.assignment, Assignment(goal.changes.get(view, view.assignment.role), drained)))
+        for view in goal.leaving:
+            steps.append((view, view.assignment, Assignment(view.assignment.role, drained=True, retiring=True)))
+        for step in steps:
+            await self._assign(*step)
+        if (pool := goal.pool) is None or self.provisioner is None or pool.size == goal.size:
+            return False
+        if any(view.sequences or not view.assignment.drained for view in goal.leaving):
+            return True
+        await self.provisioner.resize(goal.size, [view.member for view in goal.leaving])
+        each = f" of tensor-parallel size {pool.tensor_parallel_size}" if pool.tensor_parallel_size > 1 else ""
+        self.note(f"the pool goes from {pool.size} to {goal.size} nodes{each}")
+        return False
+
+    async def _assign(self, view: NodeView, seen: Assignment, new: Assignment) -> None:
+        """An operator's change since `seen` stands, and the next pass starts from it."""
+        if new != seen:
+            await self._fleet.assign(view, lambda stored: new if stored == seen else stored)
+
+    async def _plan(self, goal: Goal, basis: Wanted | None) -> None:
+        if self.steering is None:
+            return
+        others, now = [view for view in self._fleet.ready if self._pool_of(view.member) != self.name], time.monotonic()
+        if (decision := self.steering.decide(goal, others, now)) is None:
+            return
+        counts, new = {role: decision.counts[role] for role in Role}, format_counts(decision.counts)
+        if sum(counts.values()) > goal.size and (objection := await self.objection(counts, goal.pool)):
+            self.steering.found_no_room(now)
+            raise UserError(f"the planner's {new} does not fit: {objection}")
+        message = f"{self.label}from {format_counts(goal.wanted.counts)} to {new}: {decision.reason}"
+        figures = {name: float(value) for name, value in decision.figures.items() if math.isfinite(value)}
+        planned = replace(goal.wanted, counts=counts, decision=Event(time.time(), Kind.PLAN, message, figures))
+        # Whatever an operator has stored since this pass began stands, and the decision is dropped.
+        await self._membership.update_wanted(self.name, lambda stored: planned if stored == basis else None)
+
+    def _standing(self, stored: Wanted | None, pool: Pool | None) -> Wanted | None:
+        """Restores a record that the registry has lost."""
+        return as_declared(stored or self.wanted, pool)
+
+    def _implied(self) -> Wanted:
+        """Until there is a record, the nodes are wanted as they are."""
+        roles = self.counts or Counter(view.assignment.role for view in self.views if not view.unreachable)
+        return Wanted({role: roles[role] for role in Role})

@@ -1,0 +1,85 @@
+"""Asks the planner about one pool, and leaves it only the choices that operators have left. Pure."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pdcluster.counts import Counts
+from pdcluster.registry.records import NodeState
+from pdcluster.settings import Role, RouterSettings
+from router.scaling.goal import Goal
+from router.scaling.planner import Decision, Planner, Slo
+from router.scaling.provisioner import Provisioner
+from router.scaling.roles import most_expendable_first, share_out
+from router.scaling.wishes import allowed_sizes
+from router.view import NodeView
+
+_INTERVAL_S = 0.9  # A pass comes every second, and more often while nodes drain.
+_NO_ROOM_S = 60.0
+
+
+class Steering:
+    def __init__(self, slo: Slo, settings: RouterSettings, provisioner: Provisioner | None) -> None:
+        self._slo, self._strict, self._provisioner = slo, settings.remote_prefill_min_tokens == 0, provisioner
+        self._minimums: Counts = {role: getattr(settings, f"min_{role}") for role in Role}
+        self._planner: Planner | None = None
+        self._serial = 0
+        self._asked_at = self._no_room_at = -math.inf
+
+    def forget(self) -> None:
+        """The planner's history is of no use once it has a hole."""
+        self._planner = None
+
+    def found_no_room(self, now: float) -> None:
+        """For a while the planner makes do with the nodes that there are, rather than ask again and again."""
+        self._no_room_at = now
+
+    def decide(self, goal: Goal, others: Sequence[NodeView], now: float) -> Decision | None:
+        """`others` are the ready nodes of other pools."""
+        if goal.wanted.frozen or now - self._asked_at < _INTERVAL_S:
+            return None
+        self._asked_at = now
+        counts, sizes = share_out(goal.wanted.counts, goal.size), self._sizes(goal, now)
+        if sizes and goal.size not in sizes:
+            total = min(sizes, key=lambda size: abs(size - goal.size))
+            return Decision(_resized(counts, total), f"autoscale keeps to {goal.wanted.autoscale}", {})
+        if self._planner is None or goal.wanted.serial != self._serial:
+            # What an operator has just set gets as long to prove itself as the first split did.
+            self._planner, self._serial = Planner(self._slo, self._minimums, strict=self._strict), goal.wanted.serial
+        if not (nodes := [view for view in goal.staying if view.state is NodeState.READY]):
+            return None
+
+        # A drained node keeps its place in the counts, but is nothing that the planner can use or move.
+        drained = Counter(view.assignment.role for view in goal.staying if view.assignment.drained) & Counter(counts)
+        pinned = Counter(goal.wanted.pinned[view.member.id] for view in nodes if view.member.id in goal.wanted.pinned)
+        elsewhere = Counter(view.assignment.role for view in others)
+        self._planner.minimums = {role: max(self._minimums[role] - elsewhere[role], pinned[role]) for role in Role}
+        working = {role: counts[role] - drained[role] for role in Role}
+        totals = sizes and range(sizes.start - drained.total(), sizes.stop - drained.total(), sizes.step)
+        decision = self._planner.decide(nodes, working, now, totals or None, others)
+        if decision is None or decision.counts == working or any(decision.counts[r] < pinned[r] for r in Role):
+            return None
+        return replace(decision, counts={role: decision.counts[role] + drained[role] for role in Role})
+
+    def _sizes(self, goal: Goal, now: float) -> range | None:
+        """The totals that autoscale allows just now. None of them removes a node that was drained or pinned by hand."""
+        wanted, provisioner = goal.wanted, self._provisioner
+        if not (wanted.autoscale and goal.pool and provisioner):
+            return None
+        sizes = allowed_sizes(wanted.autoscale, goal.pool)
+        if now - self._no_room_at < _NO_ROOM_S:
+            sizes = range(sizes.start, min(sizes.stop, goal.size + 1), sizes.step)
+        drained = {view.member.id for view in goal.staying if view.assignment.drained}
+        if held := drained | wanted.pinned.keys():
+            order = [view.member for view in most_expendable_first(goal.staying, wanted.counts, wanted.pinned)]
+            while len(sizes) > 1 and sizes[0] < goal.size:
+                if sizes[0] > len(drained) and not provisioner.leaving(order, sizes[0]) & held:
+                    break
+                sizes = sizes[1:]
+        return sizes
+
+
+def _resized(counts: Counts, total: int) -> Counts:
+    """In about the same proportions."""
+    return share_out({role: count * total for role, count in counts.items()}, total)
