@@ -12,10 +12,36 @@ decode:
   replicas: 1
 mixed:
   replicas: 0
+# The GPUs of each node.
+tensorParallelSize: 1
 # Nodes in one pod exchange KV over NVLink or shared memory. Totals round up to whole pods.
 nodesPerPod: 1
 # `pdctl scale` refuses a larger total.
 maxNodes: 64
+
+# With both targets set, the planner moves nodes among the roles, and the counts above are only where it starts.
+slo:
+  # For the first token, and for the gap between tokens.
+  ttftMs: null
+  itlMs: null
+  # The fewest nodes that it leaves in each role, over all pools.
+  minPrefill: 0
+  minDecode: 0
+  minMixed: 0
+
+# Lets the planner add and remove pods too. `pdctl autoscale` changes this later, and stands until one of these changes.
+autoscale:
+  enabled: false
+  # In nodes. The default of `max` is maxNodes.
+  min: 1
+  max: null
+
+# Nodes of another shape, each kind in a StatefulSet of its own. The values above describe the pool named `nodes`.
+# A pool has its own prefill, decode, mixed and autoscale. It takes tensorParallelSize, nodesPerPod, maxNodes, rdma
+# and nodes from the top level, except for what it sets. A name has at most 7 letters and digits.
+#   extraPools:
+#     wide: {tensorParallelSize: 2, prefill: {replicas: 4}}
+extraPools: {}
 
 # No image is published: build the Dockerfile's targets and push them to a repository of your own.
 image:
@@ -30,7 +56,7 @@ image:
   pullSecrets: []
 
 gpu:
-  # One GPU for each node, and the cuda image.
+  # GPUs for each node, and the cuda image.
   enabled: true
   resource: nvidia.com/gpu
 
@@ -45,7 +71,7 @@ rdma:
   networks: ""
   # Advertise the address of this interface, such as net1, in place of the pod's. Routers must reach it too.
   advertiseInterface: ""
-  # The NIC of each node of a pod, in the order of its GPUs. A name may repeat.
+  # The NIC of each GPU of a pod, in order. A name may repeat.
   devices: []
   # UCX_IB_GID_INDEX, for RoCE. Default: UCX's choice.
   gidIndex: null
@@ -69,6 +95,10 @@ secrets:
     enabled: false
     existingSecret: ""
     key: token
+  # A file of keys, each with its limits. Routers follow changes to it without a restart. Never generated.
+  apiKeys:
+    existingSecret: ""
+    key: keys.yaml
   # HF_TOKEN, for gated and private models. Never generated.
   hubToken:
     existingSecret: ""
@@ -97,6 +127,8 @@ extraVolumeMounts: []
 
 router:
   replicas: 2
+  # Processes in each router. Each can use a core, and takes about 150 MB and a tokenizer's memory.
+  workers: 1
   # How long a request waits when no node is ready. It must outlast a model load for the rollout of a single pod
   # to fail no request.
   nodeWaitSeconds: 900
@@ -183,17 +215,24 @@ etcd:
       existingSecret: ""
       clientCertificate: false
 
-# Nothing in this release of pdserve uses Redis: no router or node is told of it.
+# Through Redis, routers share the keys' limits and stored responses. They serve without it.
 redis:
   enabled: false
   image: redis:7.4-alpine
+  # Beyond this, the least recently used entries go. Keep it to about 3/4 of the pod's memory.
+  maxMemory: 192mb
+  # It goes into a URL, so one of your own must need no escaping there.
   password:
     existingSecret: ""
     key: password
+  # In place of `enabled`: a Secret with the redis:// or rediss:// URL of your own.
+  externalUrl:
+    existingSecret: ""
+    key: url
   resources:
     requests:
       cpu: 100m
-      memory: 128Mi
+      memory: 256Mi
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -31,6 +31,7 @@ OPTIONS = (
     "--set=modelCache.existingClaim=cache,monitoring.dashboard.enabled=true,nodes.runtimeClassName=nvidia",
     "--set=extraVolumes[0].name=models,extraVolumes[0].persistentVolumeClaim.claimName=models",
     "--set=extraVolumeMounts[0].name=models,extraVolumeMounts[0].mountPath=/models",
+    "--set=slo.ttftMs=1000,slo.itlMs=30,slo.minDecode=1,autoscale.enabled=true,autoscale.min=2,router.workers=2",
     "--set=router.extraArgs={--max-waiting=8},nodes.extraArgs={--max-model-len=64}",
     "--set=nodes.extraEnv[0].name=PDCTL_DTYPE,nodes.extraEnv[0].value=float16,router.podLabels.team=a",
     "--set=networkPolicy.routerFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.metricsFrom[0].ipBlock.cidr=10.0.0.0/8",
@@ -41,7 +42,9 @@ EXTERNAL = (
     "--set=secrets.adminToken.existingSecret=mine,secrets.adminToken.key=admin",
     "--set=secrets.clusterToken.existingSecret=mine,secrets.apiKey.existingSecret=mine",
     "--set=secrets.hubToken.existingSecret=hub,router.preStopSeconds=0",
+    "--set=secrets.apiKeys.existingSecret=keys,redis.externalUrl.existingSecret=redis",
 )
+AUTOSCALE = "slo.ttftMs=1000,slo.itlMs=30,autoscale.enabled=true"
 VARIANTS = {"defaults": (), **EXAMPLES, "options": OPTIONS, "external": EXTERNAL}
 
 
@@ -115,7 +118,7 @@ def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
         with pytest.raises(CommandError, match=r'violates PodSecurity "restricted.*"IPC_LOCK"'):
             create(pods_of(objects))
         objects = render(*VARIANTS[variant], "--set=rdma.ipcLock=false")
-    assert create(pods_of(objects)).count("created") == {"external": 2, "options": 4}.get(variant, 3)
+    assert create(pods_of(objects)).count("created") == {"external": 2, "options": 4, "two-pools": 4}.get(variant, 3)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,19 @@ def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
         ("transferProtocols={nvlink}", "/transferProtocols"),
         ("prefill.replicas=0,decode.replicas=0", "a cluster needs a node"),
         ("decode.replicas=4,nodesPerPod=4,maxNodes=6", "8 nodes in whole pods of 4, but maxNodes is 6"),
-        ("rdma.enabled=true,rdma.devices={a},nodesPerPod=2", "each of a pod's 2 nodes"),
+        ("rdma.enabled=true,rdma.devices={a},nodesPerPod=2", "each of a pod's 2 GPUs"),
+        ("rdma.enabled=true,rdma.devices={a},tensorParallelSize=4", "each of a pod's 4 GPUs"),
+        ("slo.ttftMs=1000", "slo.ttftMs and slo.itlMs go together"),
+        ("slo.ttftMs=0,slo.itlMs=30", "/slo/ttftMs"),
+        ("slo.itlMs=30ms", "/slo/itlMs"),
+        ("autoscale.enabled=true", "needs an SLO"),
+        (f"{AUTOSCALE},autoscale.max=65", "autoscale.max is 65, but maxNodes is 64"),
+        (f"{AUTOSCALE},autoscale.min=5,autoscale.max=7,nodesPerPod=4", "fills whole pods of 4"),
+        ("extraPools.wide.tensorParallelSize=2", "extraPools.wide: prefill.replicas, decode.replicas and mixed"),
+        ("extraPools.wide.model=other", "model"),
+        ("extraPools.router.mixed.replicas=1", "extraPools.router: a pool's name"),
+        ("extraPools.very-wide.mixed.replicas=1", "extraPools.very-wide: a pool's name"),
+        ("redis.enabled=true,redis.externalUrl.existingSecret=a", "not both"),
         ("etcd.replicas=3", "etcd.persistence.enabled"),
         ("etcd.external.user=me", "no endpoints"),
         ("etcd.external.endpoints={a:1},etcd.external.user=me", "go together"),
@@ -171,9 +186,43 @@ def test_counts_restart_no_pod_and_a_model_restarts_no_router():
         "pdserve.io/first-counts": "prefill=4 decode=8 mixed=0",
         "pdserve.io/nodes-per-pod": "1",
         "pdserve.io/max-nodes": "12",
+        "pdserve.io/tensor-parallel-size": "1",
     }
     assert router_pod(model) == router_pod(before)
     assert node_pod(model) != node_pod(before)
+
+
+def test_an_slo_restarts_no_node_and_autoscale_no_pod():
+    slo, bounded = render("--set=slo.ttftMs=1000,slo.itlMs=30"), render(f"--set={AUTOSCALE},autoscale.min=2")
+    assert {"--slo-ttft-ms=1000", "--slo-itl-ms=30"} <= set(router_pod(slo)["spec"]["containers"][0]["command"])
+    assert node_pod(slo) == node_pod(render())
+    assert list(pods_of(bounded)) == list(pods_of(slo))
+    annotations = bounded["StatefulSet", "llm-pdserve-nodes"]["metadata"]["annotations"]
+    assert (annotations["pdserve.io/autoscale-min"], annotations["pdserve.io/autoscale-max"]) == ("2", "64")
+
+
+def test_a_second_pool_has_its_own_gpus_and_pods_and_takes_the_rest_from_the_first():
+    objects = render(*EXAMPLES["two-pools"], "--set=nodesPerPod=2,rdma.enabled=true,extraPools.wide.rdma.enabled=false")
+    first, wide = (objects["StatefulSet", f"llm-pdserve-{name}"]["spec"] for name in ("nodes", "wide"))
+    (small,), (large,) = (spec["template"]["spec"]["containers"] for spec in (first, wide))
+    assert [each["resources"]["limits"] for each in (small, large)] == [{"nvidia.com/gpu": 2}, {"nvidia.com/gpu": 4}]
+    assert {"--count=2", "--tensor-parallel-size=2"} <= set(large["command"])
+    assert "add" in small["securityContext"]["capabilities"] and "add" not in large["securityContext"]["capabilities"]
+    assert wide["template"]["spec"]["tolerations"] == first["template"]["spec"]["tolerations"]
+    labels = wide["template"]["metadata"]["labels"].items()
+    assert not first["selector"]["matchLabels"].items() <= labels
+    assert objects["NetworkPolicy", "llm-pdserve-nodes"]["spec"]["podSelector"]["matchLabels"].items() <= labels
+    assert "--statefulset=llm-pdserve-nodes,llm-pdserve-wide" in router_pod(objects)["spec"]["containers"][0]["command"]
+
+
+def test_routers_are_told_of_redis_and_of_the_keys_file():
+    variables = {each["name"]: each for each in router_pod(render(*OPTIONS))["spec"]["containers"][0]["env"]}
+    assert variables["PDCTL_REDIS"]["value"] == "redis://:$(REDIS_PASSWORD)@llm-pdserve-redis.default.svc:6379/0"
+    assert list(variables).index("REDIS_PASSWORD") < list(variables).index("PDCTL_REDIS")  # or it is not expanded
+    (container,) = router_pod(render(*EXTERNAL))["spec"]["containers"]
+    assert {"name": "PDCTL_REDIS", "valueFrom": {"secretKeyRef": {"name": "redis", "key": "url"}}} in container["env"]
+    assert "--api-keys-file=/etc/pdserve/keys/keys.yaml" in container["command"]
+    assert {"name": "keys", "mountPath": "/etc/pdserve/keys", "readOnly": True} in container["volumeMounts"]
 
 
 def test_a_pod_gets_a_gpu_for_each_node_and_its_rdma_devices():

@@ -95,6 +95,27 @@ key: {{ empty $secret.existingSecret | ternary "token" $secret.key | quote }}
     secretKeyRef: {{- include "pdserve.secretRef" . | nindent 6 }}
 {{- end }}
 
+{{/* The values of each pool of nodes, by its name, as JSON. */}}
+{{- define "pdserve.pools" -}}
+{{- $shared := pick .Values "tensorParallelSize" "nodesPerPod" "maxNodes" "rdma" "nodes" -}}
+{{- $pools := dict "nodes" (merge (pick .Values "prefill" "decode" "mixed" "autoscale") $shared) -}}
+{{- $none := dict "replicas" 0 -}}
+{{- range $name, $own := .Values.extraPools -}}
+{{- $defaults := merge (dict "prefill" $none "decode" $none "mixed" $none "autoscale" (dict "min" 1)) $shared -}}
+{{- /* Through JSON, since deepCopy would leave the three roles with one map. */ -}}
+{{- $_ := set $pools $name (mergeOverwrite (toJson $defaults | fromJson) $own) -}}
+{{- end -}}
+{{ toJson $pools }}
+{{- end }}
+
+{{- define "pdserve.statefulSets" -}}
+{{- $names := list -}}
+{{- range include "pdserve.pools" . | fromJson | keys | sortAlpha -}}
+{{- $names = append $names (include "pdserve.name" (list $ .)) -}}
+{{- end -}}
+{{ join "," $names }}
+{{- end }}
+
 {{- define "pdserve.routerScheme" -}}
 {{ empty .Values.router.tls.existingSecret | ternary "http" "https" }}
 {{- end }}

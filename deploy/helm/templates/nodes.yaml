@@ -1,9 +1,21 @@
-{{- $nodes := .Values.nodes }}
-{{- $selector := include "pdserve.selector" (list . "node") }}
-{{- $rdma := .Values.rdma.enabled | ternary .Values.rdma dict }}
+apiVersion: v1
+kind: Service
+metadata: {{- include "pdserve.metadata" (list . "nodes" "node" (dict "pdserve.io/job" "pdserve-node")) | nindent 2 }}
+spec:
+  clusterIP: None
+  selector: {{- include "pdserve.selector" (list . "node") | nindent 4 }}
+  ports:
+    - name: http
+      port: 9000
+      targetPort: http
+{{- range $name, $pool := include "pdserve.pools" . | fromJson }}
+{{- with $ }}
+{{- $nodes := $pool.nodes }}
+{{- $label := printf "pdserve.io/pool: %q" $name }}
+{{- $rdma := $pool.rdma.enabled | ternary $pool.rdma dict }}
 
 {{- $devices := deepCopy ($rdma.resources | default dict) }}
-{{- if .Values.gpu.enabled }}{{ $_ := set $devices .Values.gpu.resource .Values.nodesPerPod }}{{ end }}
+{{- if .Values.gpu.enabled }}{{ $_ := set $devices .Values.gpu.resource (mul $pool.nodesPerPod $pool.tensorParallelSize) }}{{ end }}
 {{- $resources := deepCopy ($nodes.resources | default dict) }}
 {{- if $devices }}{{ $_ := set $resources "limits" (merge $devices ($resources.limits | default dict)) }}{{ end }}
 
@@ -13,28 +25,22 @@
 {{- $security := include "pdserve.lockedDown" . | fromYaml }}
 {{- /* The cuda image adds to the compiled kernels that it came with, which a volume would hide. */}}
 {{- $_ := set $security "readOnlyRootFilesystem" (not .Values.gpu.enabled) }}
-{{- if $rdma.ipcLock }}{{ $_ := set $security.capabilities "add" (list "IPC_LOCK") }}{{ end -}}
-
-apiVersion: v1
-kind: Service
-metadata: {{- include "pdserve.metadata" (list . "nodes" "node" (dict "pdserve.io/job" "pdserve-node")) | nindent 2 }}
-spec:
-  clusterIP: None
-  selector: {{- $selector | nindent 4 }}
-  ports:
-    - name: http
-      port: 9000
-      targetPort: http
+{{- if $rdma.ipcLock }}{{ $_ := set $security.capabilities "add" (list "IPC_LOCK") }}{{ end }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  {{- include "pdserve.metadata" (list . "nodes" "node") | nindent 2 }}
+  {{- include "pdserve.metadata" (list . $name "node") | nindent 2 }}
   # For the leading router. They are not on the pods, so a change restarts nothing.
   annotations:
-    pdserve.io/first-counts: "prefill={{ int .Values.prefill.replicas }} decode={{ int .Values.decode.replicas }} mixed={{ int .Values.mixed.replicas }}"
-    pdserve.io/nodes-per-pod: "{{ int .Values.nodesPerPod }}"
-    pdserve.io/max-nodes: "{{ int .Values.maxNodes }}"
+    pdserve.io/first-counts: "prefill={{ int $pool.prefill.replicas }} decode={{ int $pool.decode.replicas }} mixed={{ int $pool.mixed.replicas }}"
+    pdserve.io/nodes-per-pod: "{{ int $pool.nodesPerPod }}"
+    pdserve.io/max-nodes: "{{ int $pool.maxNodes }}"
+    pdserve.io/tensor-parallel-size: "{{ int $pool.tensorParallelSize }}"
+    {{- if $pool.autoscale.enabled }}
+    pdserve.io/autoscale-min: "{{ int $pool.autoscale.min }}"
+    pdserve.io/autoscale-max: "{{ int ($pool.autoscale.max | default $pool.maxNodes) }}"
+    {{- end }}
 spec:
   # No replicas: the leading router owns that field, so an upgrade neither resets it nor conflicts on it.
   serviceName: {{ include "pdserve.name" (list . "nodes") }}
@@ -42,13 +48,17 @@ spec:
   updateStrategy:
     type: RollingUpdate
   selector:
-    matchLabels: {{- $selector | nindent 6 }}
+    matchLabels:
+      {{- include "pdserve.selector" (list . "node") | nindent 6 }}
+      {{ $label }}
   {{- if .Values.modelCache.persistence.enabled }}
   {{- include "pdserve.claimTemplate" (list "model-cache" .Values.modelCache.persistence) | nindent 2 }}
   {{- end }}
   template:
     metadata:
-      labels: {{- include "pdserve.podLabels" (list . "node" $nodes) | nindent 8 }}
+      labels:
+        {{- include "pdserve.podLabels" (list . "node" $nodes) | nindent 8 }}
+        {{ $label }}
       {{- with $annotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -63,7 +73,8 @@ spec:
           command:
             - pdctl
             - node
-            - --count={{ int .Values.nodesPerPod }}
+            - --count={{ int $pool.nodesPerPod }}
+            - --tensor-parallel-size={{ int $pool.tensorParallelSize }}
             - {{ printf "--model=%s" .Values.model | quote }}
             {{- with .Values.revision }}
             - {{ printf "--revision=%s" . | quote }}
@@ -109,7 +120,7 @@ spec:
           ports:
             - name: http
               containerPort: 9000
-            {{- range $i := until (int .Values.nodesPerPod) }}
+            {{- range $i := until (int $pool.nodesPerPod) }}
             - name: grpc-{{ $i }}
               containerPort: {{ add 7000 $i }}
             {{- end }}
@@ -150,3 +161,5 @@ spec:
         {{- include "pdserve.modelCacheVolume" . | nindent 8 }}
         {{- end }}
         {{- include "pdserve.memberVolumes" . | nindent 8 }}
+{{- end }}
+{{- end }}

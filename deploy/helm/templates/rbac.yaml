@@ -1,6 +1,6 @@
 {{- $metadata := include "pdserve.metadata" (list . "router" "router") }}
 {{- $router := include "pdserve.name" (list . "router") }}
-{{- $nodes := include "pdserve.name" (list . "nodes") -}}
+{{- $nodes := include "pdserve.statefulSets" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- $metadata | nindent 2 }}

@@ -30,7 +30,7 @@ spec:
         - name: redis
           image: {{ quote .Values.redis.image }}
           # Redis reads no variables, but it replaces its command line as it starts.
-          command: [redis-server, --save, "", --requirepass, $(REDIS_PASSWORD)]
+          command: [redis-server, --save, "", --requirepass, $(REDIS_PASSWORD), --maxmemory, {{ .Values.redis.maxMemory }}, --maxmemory-policy, allkeys-lru]
           env: {{- include "pdserve.secretEnv" (list . "redis-password" .Values.redis.password "REDIS_PASSWORD") | nindent 12 }}
           ports:
             - name: redis

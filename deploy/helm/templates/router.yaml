@@ -1,5 +1,6 @@
 {{- $router := .Values.router }}
 {{- $selector := include "pdserve.selector" (list . "router") }}
+{{- $keys := .Values.secrets.apiKeys }}
 {{- $scheme := include "pdserve.routerScheme" . }}
 {{- $admin := include "pdserve.secretRef" (list . "admin-token" .Values.secrets.adminToken) | fromYaml }}
 {{- $forPdctl := dict "pdserve.io/admin-secret" $admin.name "pdserve.io/admin-secret-key" $admin.key "pdserve.io/scheme" $scheme -}}
@@ -49,8 +50,21 @@ spec:
             - router
             - --host=0.0.0.0
             - --port=8000
-            - --statefulset={{ include "pdserve.name" (list . "nodes") }}
+            - --statefulset={{ include "pdserve.statefulSets" . }}
+            - --workers={{ int $router.workers }}
             - --node-wait-s={{ int $router.nodeWaitSeconds }}
+            {{- with .Values.slo }}
+            {{- if .ttftMs }}
+            - --slo-ttft-ms={{ .ttftMs }}
+            - --slo-itl-ms={{ .itlMs }}
+            - --min-prefill={{ int .minPrefill }}
+            - --min-decode={{ int .minDecode }}
+            - --min-mixed={{ int .minMixed }}
+            {{- end }}
+            {{- end }}
+            {{- if $keys.existingSecret }}
+            - {{ printf "--api-keys-file=/etc/pdserve/keys/%s" $keys.key | quote }}
+            {{- end }}
             {{- if $router.tls.existingSecret }}
             - --ssl-certfile=/etc/pdserve/https/tls.crt
             - --ssl-keyfile=/etc/pdserve/https/tls.key
@@ -64,6 +78,13 @@ spec:
             {{- include "pdserve.secretEnv" (list . "admin-token" .Values.secrets.adminToken "PDCTL_ADMIN_TOKEN") | nindent 12 }}
             {{- if or .Values.secrets.apiKey.enabled .Values.secrets.apiKey.existingSecret }}
             {{- include "pdserve.secretEnv" (list . "api-key" .Values.secrets.apiKey "PDCTL_API_KEY") | nindent 12 }}
+            {{- end }}
+            {{- if .Values.redis.enabled }}
+            {{- include "pdserve.secretEnv" (list . "redis-password" .Values.redis.password "REDIS_PASSWORD") | nindent 12 }}
+            - name: PDCTL_REDIS
+              value: redis://:$(REDIS_PASSWORD)@{{ include "pdserve.name" (list . "redis") }}.{{ .Release.Namespace }}.svc:6379/0
+            {{- else if .Values.redis.externalUrl.existingSecret }}
+            {{- include "pdserve.secretEnv" (list . "" .Values.redis.externalUrl "PDCTL_REDIS") | nindent 12 }}
             {{- end }}
             {{- with $router.extraEnv }}
             {{- toYaml . | nindent 12 }}
@@ -103,9 +124,20 @@ spec:
               mountPath: /etc/pdserve/https
               readOnly: true
             {{- end }}
+            {{- if $keys.existingSecret }}
+            {{- /* No subPath, with which the file would not follow its Secret. */}}
+            - name: keys
+              mountPath: /etc/pdserve/keys
+              readOnly: true
+            {{- end }}
       volumes:
         {{- include "pdserve.modelCacheVolume" . | nindent 8 }}
         {{- include "pdserve.memberVolumes" . | nindent 8 }}
+        {{- with $keys.existingSecret }}
+        - name: keys
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
         {{- with $router.tls.existingSecret }}
         - name: https
           secret:
