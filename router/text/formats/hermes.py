@@ -2,7 +2,7 @@
 
 from router.text.formats.base import CallSink, ToolFormat
 from router.text.formats.json_call import read_call
-from router.text.reader import Reader, Waiting
+from router.text.reader import SPACE, Reader, Waiting
 
 _OPENING, _CLOSING = "<tool_call>", "</tool_call>"
 
@@ -11,7 +11,7 @@ def _read(reader: Reader, sink: CallSink) -> Waiting[None]:
     found = yield from reader.pass_until(_OPENING, sink.add_text)
     while found:
         if (yield from read_call(reader, sink, any_name=True)):
-            yield from reader.skip()
+            yield from reader.skip(SPACE + "}")  # Models miscount braces.
             yield from reader.take(_CLOSING)
             reader.release()
             yield from reader.skip()

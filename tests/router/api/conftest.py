@@ -1,5 +1,7 @@
 """A server for each test, with the official client and a plain one."""
 
+from types import SimpleNamespace
+
 import aiohttp
 import openai
 import pytest
@@ -22,9 +24,15 @@ def cluster():
 
 
 @pytest.fixture
-def get_model(tiny_model):
+def served(tiny_model):
+    """A test may put another model in `model`."""
+    return SimpleNamespace(model=tiny_model)
+
+
+@pytest.fixture
+def get_model(served):
     async def get_model(name):
-        return tiny_model
+        return served.model
 
     return get_model
 

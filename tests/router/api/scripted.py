@@ -20,14 +20,14 @@ def scripted_logprobs(token, count):
 class ScriptedGeneration:
     """Each read returns the script's next step: some tokens, or an exception. Past the end, it waits for more."""
 
-    def __init__(self, request, script):
+    def __init__(self, request, script, cached_tokens):
         self.request = request
         self.steps = asyncio.Queue()
         for step in script:
             self.steps.put_nowait(step)
         self.closed = asyncio.Event()
         self.tokens_read = 0
-        self.cached_tokens = 0
+        self.cached_tokens = cached_tokens
         self.prompt_logprobs = []
         self._logprobs = []
 
@@ -64,6 +64,7 @@ class ScriptedCluster:
         self.scripts = scripts  # one for each prompt of a request; the last is repeated
         self.generations = []
         self.context_tokens = MAX_MODEL_LEN
+        self.cached_tokens = 0
         self.reason = None
         self.refusal = None
         self.has_node = True
@@ -94,7 +95,7 @@ class ScriptedCluster:
         if self.refusal:
             raise self.refusal
         scripts = self.scripts + self.scripts[-1:] * len(requests)
-        generations = [ScriptedGeneration(*pair) for pair in zip(requests, scripts, strict=False)]
+        generations = [ScriptedGeneration(*pair, self.cached_tokens) for pair in zip(requests, scripts, strict=False)]
         self.generations += generations
         self.started.set()
         return generations

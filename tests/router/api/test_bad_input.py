@@ -7,6 +7,7 @@ import re
 import pytest
 
 from router.api import limits
+from router.api.schema import CompletionRequest
 from tests.router.api.scripted import MAX_MODEL_LEN
 from tests.router.text.tiny_tokenizers import VOCAB_SIZE
 
@@ -34,6 +35,7 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_VALUES = {
     "prompt": [
         *(None, "", [], [[]], [""], ["a", ""], 3, {}, [True], [[False]], [1.5], [1, "a"], [[1], 2], [[[1]]], [None]),
@@ -47,6 +49,22 @@ BAD_VALUES = {
     "max_completion_tokens": [0],
     "stop": [3, [3], ["\udc00"], "a" * (limits.MAX_STOP_STRING_CHARS + 1), ["a"] * (limits.MAX_STOP_STRINGS + 1)],
     "stop_token_ids": [[-1], [VOCAB_SIZE], [True], 1, [1] * (limits.MAX_STOP_TOKEN_IDS + 1)],
+    "min_p": [-0.1, 1.1],
+    "presence_penalty": [2.1, -2.1],
+    "frequency_penalty": [2.1, "1"],
+    "repetition_penalty": [0, -1, 1e4],
+    "logit_bias": [[1], {"a": 1}, {"-1": 1}, {"1": 101}, {"1": None}, {str(VOCAB_SIZE): 1}, {"9" * 5000: 1}],
+    "min_tokens": [-1, MAX_MODEL_LEN],
+    "bad_words": ["a", [1], ["a"] * (limits.MAX_BAD_WORDS + 1), [f"{i:200}x".replace(" ", "y") for i in range(30)]],
+    "bad_words_token_ids": [[-1], [VOCAB_SIZE]],
+    "logprobs": [-1, 21, "1"],
+    "top_logprobs": [-1, 21, 1],
+    "prompt_logprobs": [-1, 21, True],
+    "cache_salt": [1, "a" * (limits.MAX_SALT_CHARS + 1)],
+    "n": [0, limits.MAX_CHOICES + 1],
+    "tools": [{}, [{}], [{"type": "custom", "function": {"name": "f"}}], [{"function": {"name": ""}}], [TOOL] * 513],
+    "tool_choice": ["any", "required", TOOL, {"type": "allowed_tools"}],
+    "reasoning_max_tokens": [-1],
     "stream": ["yes", 1],
     "stream_options": [[], {"include_usage": "yes"}],
     "model": [3],
@@ -62,7 +80,7 @@ BAD_VALUES = {
 @pytest.mark.parametrize("field", BAD_VALUES)
 async def test_a_bad_value_is_refused_by_name(refused, field):
     for value in BAD_VALUES[field]:
-        error = await refused(CHAT if field in ("messages", "chat_template_kwargs") else COMPLETIONS, {field: value})
+        error = await refused(COMPLETIONS if field in CompletionRequest.__struct_fields__ else CHAT, {field: value})
         assert error["param"].startswith(field), value
         assert field in error["message"]
 
@@ -77,11 +95,28 @@ async def test_a_bad_value_is_refused_by_name(refused, field):
         (b'{"prompt": "a", "top_p": 1e999}', "top_p"),
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", "seed|not valid JSON"),
         (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "limit is 64 levels"),
+        (b'{"prompt": "\\\\", "x": [' + b"[]," * limits.MAX_CONTAINERS + b"0]}", "arrays and objects"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 async def test_a_body_that_does_not_parse_is_refused_with_the_cause(refused, body, cause):
     assert re.search(cause, (await refused(COMPLETIONS, body))["message"])
+
+
+async def test_brackets_in_text_are_not_nesting(http):
+    deepest = json.loads("[" * 63 + "]" * 63)
+    response = await http.post(COMPLETIONS, json={"user": "\\", "prompt": '[{"' * 100, "x": deepest})
+    assert response.status == 200
+
+
+async def test_too_many_prompt_scores_are_refused(refused):
+    error = await refused(COMPLETIONS, {"prompt": [1] * 500, "n": 100, "prompt_logprobs": 20})
+    assert str(limits.MAX_PROMPT_SCORES) in error["message"]
+
+
+async def test_tools_are_refused_where_there_is_no_chat(refused):
+    assert (await refused(COMPLETIONS, {"tools": [TOOL]}))["code"] == "unsupported_parameter"
 
 
 async def test_a_huge_body_is_refused_with_or_without_a_declared_length(refused):

@@ -1,13 +1,15 @@
 """/v1/completions, and what it shares with chat: sampling, stops and usage."""
 
+import asyncio
+import io
 import threading
 
 import pytest
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import NO_RULES, Rules, Sampling
 from router.text.model import ServedModel
-from tests.router.api.scripted import MAX_MODEL_LEN, events_of
-from tests.router.text.tiny_tokenizers import BOS, EOS, MARK, VOCAB_SIZE
+from tests.router.api.scripted import MAX_MODEL_LEN, events_of, soon
+from tests.router.text.tiny_tokenizers import BOS, EOS, MARK, VOCAB_SIZE, load_tiny_model
 
 # The client marks the completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -109,6 +111,7 @@ async def test_ignore_eos_keeps_the_clients_own_stop_tokens(client, cluster):
     ("fields", "sampling"),
     [
         ({"temperature": 0.7, "top_k": 5, "top_p": 0.9}, Sampling(0.7, 5, 0.9, 7)),
+        ({"min_p": 0.1}, Sampling(1.0, seed=7, min_p=0.1)),
         ({"temperature": 0.0001}, Sampling(0.0001, seed=7)),
         ({"temperature": 1e-300}, Sampling(0.0, seed=7)),
         ({"top_p": 0}, Sampling(0.0, seed=7)),
@@ -147,3 +150,67 @@ async def test_a_large_prompt_is_tokenized_off_the_event_loop(client, cluster, m
     cluster.context_tokens = 10_000
     assert (await complete(client, "a" * 5000)).usage.prompt_tokens == 5001
     assert threads[0] is not threading.current_thread()
+
+
+async def test_huge_prompts_keep_no_ordinary_one_waiting(http, cluster, monkeypatch):
+    encode, release, busy, loop = ServedModel.encode, threading.Event(), asyncio.Event(), asyncio.get_running_loop()
+
+    def slow_if_huge(model, texts, **options):
+        if len(texts[0]) < 2**20:
+            return encode(model, texts, **options)
+        loop.call_soon_threadsafe(busy.set)
+        release.wait(30)
+        return [[1] * 2**20]
+
+    monkeypatch.setattr(ServedModel, "encode", slow_if_huge)
+    cluster.context_tokens = 10_000
+    body = b'{"prompt": "%b"}' % (b"a" * 2**20)
+    huge = [asyncio.ensure_future(http.post("/v1/completions", data=io.BytesIO(body))) for _ in range(8)]
+    await soon(busy)
+    for _ in range(5):
+        assert (await asyncio.wait_for(http.post("/v1/completions", json={"prompt": "a" * 5000}), 10)).status == 200
+    release.set()
+    assert [response.status for response in await asyncio.gather(*huge)] == [400] * 8
+
+
+async def test_rules_reach_the_cluster_and_a_plain_request_has_none(client, cluster):
+    await complete(client, logit_bias={"5": 0}, presence_penalty=0, bad_words=[" "])
+    assert cluster.last_request.rules is NO_RULES
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": -1, "frequency_penalty": 0.5, "min_tokens": 2}
+    banned = {"bad_words": ["no", " no"], "bad_words_token_ids": [7]}
+    await complete(client, logit_bias={"5": -100}, cache_salt="sél", **banned, **penalties)
+    words = ((7,), tuple(b"no"), tuple(b" no"))
+    assert cluster.last_request.rules == Rules(logit_bias=((5, -100),), bad_words=words, **penalties)
+    assert cluster.last_request.cache_salt == "sél"
+
+
+async def test_the_models_defaults_fill_in_what_a_request_leaves_out(client, cluster, served, tmp_path):
+    config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": None, "repetition_penalty": 1.1}
+    served.model = load_tiny_model(tmp_path, files={"generation_config.json": {**config, "max_new_tokens": 40}})
+    await client.chat.completions.create(model="default", messages=[{"role": "user", "content": "a"}], seed=7)
+    request = cluster.last_request
+    assert (request.sampling, request.rules, request.max_tokens) == (Sampling(0.6, 20, 0.9, 7), Rules((), 1.1), 40)
+    await complete(client, seed=7, top_k=0, top_p=1, repetition_penalty=1)
+    assert (cluster.last_request.sampling, cluster.last_request.rules) == (Sampling(0.6, seed=7), NO_RULES)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"stop": "ll", "include_stop_str_in_output": True}, "Hell"),
+        ({"stop_token_ids": [ord("o")], "include_stop_str_in_output": True}, "Hello"),
+        ({"stop": "l", "min_tokens": 3}, "Hel"),
+    ],
+)
+async def test_a_stop_can_be_shown_or_put_off(client, fields, text):
+    (choice,) = (await complete(client, **fields)).choices
+    assert (choice.text, choice.finish_reason) == (text, "stop")
+
+
+async def test_streamed_choices_finish_once_each_and_their_prompt_counts_once(client, cluster):
+    cluster.cached_tokens = 1
+    stream = await complete(client, ["a", "bc"], stream=True, n=2, stream_options={"include_usage": True})
+    *chunks, last = [chunk async for chunk in stream]
+    assert sorted(chunk.choices[0].index for chunk in chunks if chunk.choices[0].finish_reason) == [0, 1, 2, 3]
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (5, 24)
+    assert last.usage.prompt_tokens_details.cached_tokens == 2

@@ -10,7 +10,7 @@ import pytest
 
 from router.api import sse
 from router.api.app import create_app
-from router.generation import GenerationError, OverloadedError, UnavailableError
+from router.generation import GenerationError, OverloadedError, RulesError, UnavailableError
 from tests.router.api.scripted import events_of, soon
 from tests.router.text.tiny_tokenizers import EOS
 
@@ -80,6 +80,7 @@ async def test_overload_is_a_429_with_retry_after(client, cluster, stream):
 FAILURES = [
     (UnavailableError("no node came"), 503, "no node came"),
     (GenerationError("it crashed a node"), 500, "it crashed a node"),
+    (RulesError("no token is left"), 400, "no token is left"),
     (KeyError("private"), 500, "internal error; the router's log has the cause"),
 ]
 

@@ -4,8 +4,11 @@ import pytest
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles, find_model
-from router.text.model import ServedModel
-from tests.router.text.tiny_tokenizers import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, load_tiny_model
+from pdcluster.settings import ModelSettings
+from router.text.formats import ernie, hermes, llama3, think
+from router.text.model import ServedModel, check_settings
+from tests.router.text.families import TEMPLATES, family_model
+from tests.router.text.tiny_tokenizers import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, load_tiny_model, sentencepiece_tokenizer
 
 
 def test_the_vocabulary_is_the_engines_and_the_hash_is_the_files(tmp_path):
@@ -98,3 +101,73 @@ def test_smollm2_gives_the_ids_that_transformers_gives():
     ]
     assert model.encode([text], add_special_tokens=False) == [expected]
     assert (model.vocab_size, model.eos_token_ids) == (49152, {2})
+
+
+@pytest.mark.parametrize(
+    ("family", "tools", "reasoning"),
+    [
+        ("qwen", hermes.TOOLS, think.REASONING),
+        ("llama", llama3.TOOLS, None),
+        ("ernie", ernie.TOOLS, ernie.REASONING),
+        ("unknown", None, None),
+        ("plain", hermes.TOOLS, None),
+    ],
+)
+def test_formats_are_chosen_from_the_template(family, tools, reasoning):
+    assert (family_model(family).tool_format, family_model(family).reasoning_format) == (tools, reasoning)
+
+
+@pytest.mark.parametrize(
+    ("names", "formats"),
+    [
+        (("llama3_json", "deepseek_r1"), (llama3.TOOLS, think.REASONING)),
+        (("ernie-x1", "ernie45"), (ernie.TOOLS, ernie.REASONING)),
+        (("none", "none"), (None, None)),
+    ],
+)
+def test_a_flag_overrides_the_templates_formats(tmp_path, names, formats):
+    model = load_tiny_model(
+        tmp_path, chat_template=TEMPLATES["qwen"], tool_call_parser=names[0], reasoning_parser=names[1]
+    )
+    assert (model.tool_format, model.reasoning_format) == formats
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tool_call_parser": "mistral"}, "--tool-call-parser must be one of .*hermes.* not 'mistral'"),
+        ({"reasoning_parser": "hermes"}, "--reasoning-parser must be one of .*qwen3"),
+        ({"chat_template": "missing.jinja"}, "cannot read the chat template missing.jinja"),
+        ({"chat_template": "{% for %}"}, "does not compile"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_any_model_is_read(settings, cause):
+    with pytest.raises(UserError, match=cause):
+        check_settings(ModelSettings(**settings))
+
+
+def test_a_given_template_may_be_text_or_a_file_from_windows(tmp_path):
+    (tmp_path / "own.jinja").write_bytes("\ufeff{{ bos_token }}\r\né".encode())
+    for given in ("{{ bos_token }}\né", str(tmp_path / "own.jinja")):
+        template = load_tiny_model(tmp_path, chat_template=given).chat_template
+        assert template.render([], add_generation_prompt=True) == "<s>\né"
+
+
+def test_a_template_for_tools_is_kept_apart(tmp_path):
+    model = load_tiny_model(tmp_path, files={"tokenizer_config.json": {"chat_template": NAMED}})
+    assert (model.chat_template.source, model.tool_template.source) == ("named", "tools")
+
+
+def test_a_bad_sampling_default_is_named_and_can_be_left_unused(tmp_path):
+    files = {"generation_config.json": {"top_p": 7}}
+    with pytest.raises(UserError, match=r"top_p.*--generation-config none"):
+        load_tiny_model(tmp_path, files=files)
+    assert load_tiny_model(tmp_path, files=files, generation_config="vllm").defaults.top_p == 1
+
+
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_the_bytes_of_single_tokens_join_to_the_text(tmp_path, make):
+    model = load_tiny_model(tmp_path, make())
+    (tokens,) = model.encode(["a Hello é中\ufffd<mark>"], add_special_tokens=False)
+    assert b"".join(map(model.spelling.utf8, tokens)).decode().lstrip() == "a Hello é中\ufffd<mark>"
+    assert [model.spelling.text(token) for token in (0xE4, 32, VOCAB_SIZE - 1)] == ["bytes:\\xe4", " ", ""]

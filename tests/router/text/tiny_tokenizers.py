@@ -5,6 +5,7 @@ import json
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from pdcluster.hub import ModelFiles
+from pdcluster.settings import ModelSettings
 from router.text.model import ServedModel
 
 BOS, EOS, MARK = 256, 257, 258
@@ -49,7 +50,7 @@ def _with_special_tokens(tokenizer):
     return tokenizer
 
 
-def load_tiny_model(folder, tokenizer=None, files=None):
+def load_tiny_model(folder, tokenizer=None, files=None, **settings):
     """`files` replaces the defaults by name: a dict is written as JSON, a string as it is, and None not at all."""
     contents = {
         "tokenizer.json": (tokenizer or byte_level_tokenizer()).to_str(),
@@ -60,4 +61,4 @@ def load_tiny_model(folder, tokenizer=None, files=None):
     for name, content in contents.items():
         if content is not None:
             (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
-    return ServedModel.load(ModelFiles(folder, ""), "acme/tiny")
+    return ServedModel.load(ModelFiles(folder, ""), "acme/tiny", ModelSettings(**settings))

@@ -1,0 +1,84 @@
+"""However a node groups an answer's tokens, the official client joins the chunks to the unstreamed response."""
+
+import random
+from itertools import pairwise
+
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from tests.router.api.scripted import events_of
+from tests.router.text.families import MARKERS, family_model, tokens_of
+from tests.router.text.tiny_tokenizers import EOS, MARK, STRADDLE
+
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+CALL = '{"name": "f", "arguments": {"a": "中 <b> \\" }"}}'
+FRAGMENTS = [*MARKERS, CALL, f"<tool_call>\n{CALL}\n</tool_call>", "</think>\n\n", "ab", " ", "\n", "é中🌍", "END", "EN"]
+ROUNDS = 40
+
+
+def random_case(chance, model):
+    """Returns an answer's tokens, the same in random groups, and fields for the request."""
+    tokens = tokens_of(model, chance.choice(["", "<think>", "</think>", CALL]))
+    for _ in range(chance.randint(1, 8)):
+        raw = chance.random() < 0.15
+        tokens += [chance.choice([0xE4, 0xFF, STRADDLE, MARK])] if raw else tokens_of(model, chance.choice(FRAGMENTS))
+    tokens.append(EOS)
+    cuts = sorted(chance.sample(range(1, len(tokens)), chance.randrange(len(tokens))))
+    fields = {
+        "stop": chance.sample(["END", "b ", "中🌍", "never"], chance.randint(0, 2)),
+        "include_stop_str_in_output": chance.random() < 0.3,
+        "skip_special_tokens": chance.random() < 0.7,
+        "max_tokens": chance.choice([400, 400, chance.randint(2, 60)]),
+        "min_tokens": chance.randint(0, 2),
+        "return_token_ids": True,
+        "stream_options": {"include_usage": True},
+    }
+    return tokens, [tokens[start:end] for start, end in pairwise([0, *cuts, len(tokens)])], fields
+
+
+def essence(response):
+    choice = response.choices[0]
+    message = choice.message
+    calls = [(call.type, call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    reasoning, scores = message.to_dict().get("reasoning_content"), choice.logprobs.content
+    return message.role, message.content or "", reasoning, calls, choice.finish_reason, scores, response.usage
+
+
+@pytest.mark.parametrize(
+    ("family", "markers"), [("qwen", "added"), ("ernie", "special"), ("llama", "special"), ("plain", "text")]
+)
+async def test_chat_chunks_join_to_the_whole(client, cluster, served, family, markers):
+    served.model, cluster.context_tokens = family_model(family, markers), 2000
+    chance, endings = random.Random(family), set()
+    for _ in range(ROUNDS):
+        tokens, groups, fields = random_case(chance, served.model)
+        fields |= {"tools": TOOLS, "logprobs": True, "top_logprobs": 1}
+        asked = {"model": "default", "messages": [{"role": "user", "content": "Hi"}], "extra_body": fields}
+        cluster.scripts = [[tokens]]
+        whole = await client.chat.completions.create(**asked)
+        cluster.scripts, state = [groups], ChatCompletionStreamState()
+        async for chunk in await client.chat.completions.create(**asked, stream=True):
+            state.handle_chunk(chunk)
+        assert essence(state.current_completion_snapshot) == essence(whole), (groups, fields)
+        endings.add(whole.choices[0].finish_reason)
+    assert endings == {"stop", "length", "tool_calls"}
+
+
+async def test_completion_chunks_join_to_the_whole(http, cluster, tiny_model):
+    chance = random.Random(0)
+    for _ in range(3 * ROUNDS):
+        tokens, groups, fields = random_case(chance, tiny_model)
+        fields |= {"prompt": "é<mark>", "echo": chance.random() < 0.5, "logprobs": chance.randint(0, 2)}
+        cluster.scripts = [[tokens]]
+        whole = await (await http.post("/v1/completions", json=fields)).json()
+        cluster.scripts = [groups]
+        *chunks, last = events_of(await (await http.post("/v1/completions", json={**fields, "stream": True})).text())
+        joined, *rest = [chunk["choices"][0] for chunk in chunks]
+        for choice in rest:
+            assert joined["finish_reason"] is None
+            joined["finish_reason"] = choice["finish_reason"]
+            for key in ("text", "token_ids"):
+                joined[key] += choice[key]
+            for key in joined["logprobs"]:
+                joined["logprobs"][key] += choice["logprobs"][key]
+        assert ([joined], last["usage"]) == (whole["choices"], whole["usage"]), (groups, fields)

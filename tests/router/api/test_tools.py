@@ -1,0 +1,119 @@
+"""Tools and reasoning through the official client: what reaches the prompt and the nodes, and what comes back."""
+
+import json
+
+import openai
+import pytest
+
+from pdcluster.sampling import NO_RULES, Reasoning
+from tests.router.text.families import family_model, tokens_of
+from tests.router.text.tiny_tokenizers import EOS
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
+ANSWERS = {
+    "qwen": f"<think>\nHm.\n</think>\n\n{CALL}\n{CALL}",
+    "ernie": f"Hm.\n</think>\n\n{CALL}\n{CALL}\n",
+    "llama": '<|python_tag|>{"name": "f", "parameters": {"a": "é"}}; {"name": "f", "parameters": {"a": "é"}}',
+    "plain": f"{CALL}\n{CALL}",
+}
+
+
+@pytest.fixture
+def chat(client, cluster, served):
+    def chat(family, answer="", *, markers="added", messages=HI, stream=False, **fields):
+        served.model = family_model(family, markers)
+        cluster.scripts, cluster.context_tokens = [[[token] for token in [*tokens_of(served.model, answer), EOS]]], 2000
+        return client.chat.completions.create(model="default", messages=messages, stream=stream, extra_body=fields)
+
+    return chat
+
+
+@pytest.fixture
+def prompt(cluster, served):
+    return lambda: served.model.tokenizer.decode(cluster.last_request.prompt, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("markers", ["added", "special", "text"])
+@pytest.mark.parametrize("family", ANSWERS)
+async def test_parallel_calls_come_back_in_openais_shape(chat, cluster, family, markers):
+    (choice,) = (await chat(family, ANSWERS[family], markers=markers, tools=TOOLS)).choices
+    calls = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert [(call.type, call.function.name, call.function.arguments) for call in calls] == [
+        ("function", "f", '{"a": "é"}')
+    ] * 2
+    assert calls[0].id != calls[1].id
+    assert choice.message.to_dict().get("reasoning_content") == ("Hm." if family in ("qwen", "ernie") else None)
+    assert cluster.last_request.rules is NO_RULES
+
+
+async def test_only_a_streamed_calls_first_delta_has_its_id_type_and_name(chat):
+    choices = [chunk.choices[0].to_dict() async for chunk in await chat("qwen", ANSWERS["qwen"], stream=True, tools=TOOLS)]
+    pieces = [piece for choice in choices for piece in choice["delta"].get("tool_calls", ())]
+    for index in (0, 1):
+        first, *rest = [piece for piece in pieces if piece["index"] == index]
+        assert (first["id"][:5], first["type"], first["function"]["name"]) == ("call_", "function", "f")
+        assert all(piece.keys() == {"index", "function"} and "name" not in piece["function"] for piece in rest)
+        assert len(rest) > 5
+    assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["tool_calls"]
+    assert not any("content" in choice["delta"] for choice in choices)
+
+
+async def test_a_call_that_is_cut_off_finishes_with_length(chat):
+    (choice,) = (await chat("qwen", CALL, tools=TOOLS, max_tokens=32)).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"a')
+
+
+async def test_without_parallel_calls_there_is_one(chat):
+    response = await chat("qwen", ANSWERS["qwen"], tools=TOOLS, parallel_tool_calls=False)
+    assert len(response.choices[0].message.tool_calls) == 1
+
+
+@pytest.mark.parametrize("fields", [{}, {"tools": []}, {"tools": TOOLS, "tool_choice": "none"}])
+async def test_calls_are_text_unless_tools_may_be_used(chat, fields):
+    (choice,) = (await chat("qwen", CALL, **fields)).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (CALL, None, "stop")
+
+
+async def test_tools_reach_a_template_that_takes_them(chat, prompt):
+    await chat("qwen", tools=TOOLS)
+    assert prompt() == json.dumps(TOOLS) + "[user]Hi[assistant]"
+
+
+async def test_a_template_with_no_place_for_tools_gets_them_and_their_results_as_text(chat, prompt):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
+    results = [{"role": "tool", "tool_call_id": "1", "content": text} for text in "xy"]
+    system, assistant = {"role": "system", "content": "Be brief."}, {"role": "assistant", "tool_calls": [call]}
+    await chat("plain", messages=[system, *HI, assistant, *results], tools=TOOLS)
+    head, _, turns = prompt().partition("[user]Hi")
+    assert head.startswith("[system]Be brief.\n") and json.dumps(TOOLS[0]["function"]) in head
+    responses = "<tool_response>\nx\n</tool_response>\n<tool_response>\ny\n</tool_response>"
+    assert turns == f"[assistant]{CALL}[user]{responses}[assistant]"
+
+
+async def test_a_model_of_unknown_format_can_be_made_to_call_but_not_left_to(chat):
+    with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
+        await chat("unknown", tools=TOOLS)
+    response = await chat("unknown", CALL, tools=TOOLS, tool_choice="required")
+    assert response.choices[0].message.tool_calls[0].function.name == "f"
+
+
+async def test_reasoning_is_kept_apart_and_counted(chat):
+    response = await chat("qwen", "<think>abc</think>de")
+    assert (response.choices[0].message.reasoning_content, response.choices[0].message.content) == ("abc", "de")
+    assert (response.usage.completion_tokens, response.usage.completion_tokens_details.reasoning_tokens) == (8, 4)
+
+
+async def test_a_reasoning_limit_follows_what_the_prompt_left_open(chat, cluster):
+    start, end = (tuple(tokens_of(family_model("qwen"), marker)) for marker in ("<think>", "</think>"))
+    await chat("qwen", reasoning_max_tokens=5)
+    assert cluster.last_request.rules.reasoning == Reasoning(end, start, 5)
+    await chat("ernie", reasoning_max_tokens=0)
+    assert cluster.last_request.rules.reasoning == Reasoning(end, (), 0)
+    await chat("qwen", guided_regex="a")
+    assert cluster.last_request.rules.reasoning == Reasoning(end, start, None)
+    for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
+        await chat("qwen", reasoning_max_tokens=5, **off)
+        assert cluster.last_request.rules is NO_RULES
