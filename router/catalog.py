@@ -43,9 +43,7 @@ class Catalog:
         best = max(ready, key=lambda key: (self._followed[key].name == name, ready[key]), default=None)
         return None if best is None else self._followed[best]
 
-    async def follow_nodes(self, settings: ModelSettings | str | None) -> None:
-        if not isinstance(settings, ModelSettings):
-            settings = ModelSettings(served_model_name=settings)
+    async def follow_nodes(self, settings: ModelSettings) -> None:
         while True:
             await self._fleet.wait_until(self._unknown)
             for member in self._unknown():

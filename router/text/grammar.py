@@ -33,7 +33,8 @@ def json_part(schema: Json, whitespace_pattern: str | None = None) -> Json:
 
 
 def regex_part(pattern: str) -> Json:
-    return lark_part(f"start: /{regex_to_lark(pattern)}/")
+    ascii_digits = regex_to_lark(pattern, "d")  # or `\d` lets through the digits of every script
+    return lark_part(f"start: /{ascii_digits}/")
 
 
 def choice_part(choices: Sequence[str]) -> Json:
@@ -77,7 +78,11 @@ def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, token
 
 
 def _call_rules(calls: Calls, written: ToolFormat, tokenizer: Tokenizer) -> list[str]:
-    heads = [f'{{"name": {_literal(name)}, "{written.arguments_key}": ' for name, _ in calls.functions]
+    # A literal for each JSON token: the lexer takes the longest match, so one for all would shut out text in JSON.
+    heads = [
+        " ".join(map(_literal, ["{", '"name"', ": ", _literal(name), ", ", _literal(written.arguments_key), ": "]))
+        for name, _ in calls.functions
+    ]
     opening, closing = _marker(written.opening, tokenizer), _marker(written.closing, tokenizer)
     newline = '"\\n"' if opening else ""
     more = f' ("\\n" {opening} call)*' if calls.several and written.parallel else ""
@@ -85,7 +90,7 @@ def _call_rules(calls: Calls, written: ToolFormat, tokenizer: Tokenizer) -> list
         f"calls: {opening} opened",
         f"opened: call{more}",
         f'call: {newline} function "}}" {newline} {closing}',
-        "function: " + " | ".join(f"{_literal(head)} @f{i}" for i, head in enumerate(heads)),
+        "function: " + " | ".join(f"{head} @f{i}" for i, head in enumerate(heads)),
     ]
 
 

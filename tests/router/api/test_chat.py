@@ -87,6 +87,8 @@ async def test_a_model_with_no_template_still_completes(cluster, tmp_path):
 
 
 async def test_the_last_message_can_be_continued_and_echoed(client, cluster):
-    response = await chat(client, [*HI, {"role": "assistant", "content": "Oh. "}], continue_final_message=True, echo=True)
+    response = await chat(
+        client, [*HI, {"role": "assistant", "content": "Oh. "}], continue_final_message=True, echo=True
+    )
     assert cluster.last_request.prompt == [*HI_IDS, *b"Oh. "]
     assert response.choices[0].message.content == "Oh. Hello"

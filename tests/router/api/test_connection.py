@@ -128,3 +128,25 @@ async def test_nothing_is_read_while_a_write_is_blocked(cluster, get_model):
     assert cluster.generations[0].tokens_read == len(b"Hel")
     incoming.put_nowait({"type": "http.disconnect"})
     await call
+
+
+@pytest.mark.parametrize("ending", [[EOS], GenerationError("lost"), "disconnect"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_tokens_are_charged_however_a_request_ends(cluster, get_model, stream, ending):
+    cluster.scripts = [[b"abc"] if ending == "disconnect" else [b"abc", ending]]
+    incoming, charges = asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": json.dumps({"prompt": "a", "stream": stream}).encode()})
+
+    async def send(message):
+        pass
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
+    app = create_app(cluster, get_model, api_key=None)
+    call = asyncio.create_task(app({**scope, "state": {"charge": charges.append}}, incoming.get, send))
+    await soon(cluster.started)
+    if ending == "disconnect":
+        while not cluster.generations[0].tokens_read:
+            await asyncio.sleep(0)
+        incoming.put_nowait({"type": "http.disconnect"})
+    await call
+    assert charges == [2, 4 if ending == [EOS] else 3]

@@ -12,7 +12,18 @@ from tests.router.text.tiny_tokenizers import EOS, MARK, STRADDLE
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 CALL = '{"name": "f", "arguments": {"a": "中 <b> \\" }"}}'
-FRAGMENTS = [*MARKERS, CALL, f"<tool_call>\n{CALL}\n</tool_call>", "</think>\n\n", "ab", " ", "\n", "é中🌍", "END", "EN"]
+FRAGMENTS = [
+    *MARKERS,
+    CALL,
+    f"<tool_call>\n{CALL}\n</tool_call>",
+    "</think>\n\n",
+    "ab",
+    " ",
+    "\n",
+    "é中🌍",
+    "END",
+    "EN",
+]
 ROUNDS = 40
 
 

@@ -27,7 +27,10 @@ TOOLS = [
     {"type": "function", "function": {"name": 'get "all"'}},
 ]
 STRICT = [{"type": "function", "function": {**tool["function"], "strict": True}} for tool in TOOLS]
-EVERY_FORMAT = [(family, "added") for family in ("qwen", "ernie", "unknown")] + [("llama", "special"), ("plain", "text")]
+EVERY_FORMAT = [(family, "added") for family in ("qwen", "ernie", "unknown")] + [
+    ("llama", "special"),
+    ("plain", "text"),
+]
 
 
 @pytest.fixture

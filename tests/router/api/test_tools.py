@@ -50,7 +50,9 @@ async def test_parallel_calls_come_back_in_openais_shape(chat, cluster, family, 
 
 
 async def test_only_a_streamed_calls_first_delta_has_its_id_type_and_name(chat):
-    choices = [chunk.choices[0].to_dict() async for chunk in await chat("qwen", ANSWERS["qwen"], stream=True, tools=TOOLS)]
+    choices = [
+        chunk.choices[0].to_dict() async for chunk in await chat("qwen", ANSWERS["qwen"], stream=True, tools=TOOLS)
+    ]
     pieces = [piece for choice in choices for piece in choice["delta"].get("tool_calls", ())]
     for index in (0, 1):
         first, *rest = [piece for piece in pieces if piece["index"] == index]

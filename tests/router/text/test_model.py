@@ -8,7 +8,14 @@ from pdcluster.settings import ModelSettings
 from router.text.formats import ernie, hermes, llama3, think
 from router.text.model import ServedModel, check_settings
 from tests.router.text.families import TEMPLATES, family_model
-from tests.router.text.tiny_tokenizers import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, load_tiny_model, sentencepiece_tokenizer
+from tests.router.text.tiny_tokenizers import (
+    BOS,
+    EOS,
+    VOCAB_SIZE,
+    byte_level_tokenizer,
+    load_tiny_model,
+    sentencepiece_tokenizer,
+)
 
 
 def test_the_vocabulary_is_the_engines_and_the_hash_is_the_files(tmp_path):

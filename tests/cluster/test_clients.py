@@ -1,0 +1,139 @@
+"""OpenAI's client and LangChain, as they are, against the real SmolLM2 on a prefill and a decode node."""
+
+import math
+import re
+from typing import Literal
+
+import openai
+import pytest
+from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from pydantic import BaseModel, Field
+
+from tests.reference.checkpoints import SMOLLM2
+from tests.support.cluster import up
+
+pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+WEATHER = [{"role": "user", "content": "What is the weather in Paris, in celsius?"}]
+GREEDY = {"model": SMOLLM2, "temperature": 0, "max_tokens": 80}
+
+
+class Capital(BaseModel):
+    city: str = Field(max_length=12)
+    continent: Literal["Europe", "Asia"]
+
+
+class Weather(BaseModel):
+    """Looks up the weather."""
+
+    city: str = Field(max_length=12)
+    unit: Literal["celsius", "fahrenheit"]
+
+
+@tool(args_schema=Weather)
+def weather(city, unit):
+    """Looks up the weather."""
+    return f"It is 21 degrees {unit} in {city}."
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    # SmolLM2 was not trained to reason, but it can be made to: this template opens the reasoning when asked.
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}"
+    )
+    flags = ["--backend=paddle", "--device=cpu", "--remote-prefill-min-tokens=0", f"--chat-template={template}"]
+    with up(tmp_path_factory.mktemp("clients"), *flags, timeout_s=600) as endpoint:
+        yield endpoint
+        assert endpoint.node("decode")["kv_bytes_received"] > 0
+        assert "Traceback" not in endpoint.process.log
+
+
+@pytest.fixture(scope="module")
+def client(cluster):
+    with openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def langchain(cluster, monkeypatch):
+    for name in ("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.setenv(name, "false")
+    return ChatOpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0, **GREEDY)
+
+
+def test_parse_and_the_stream_helper_give_the_same_object(client):
+    asked = {**GREEDY, "messages": QUESTION, "response_format": Capital}
+    parsed = client.chat.completions.parse(**asked).choices[0].message.parsed
+    with client.chat.completions.stream(**asked) as stream:
+        (done,) = [event for event in stream if event.type == "content.done"]
+    assert done.parsed == parsed == Capital(city="Paris", continent="Europe")
+
+
+def test_a_required_call_is_parsed_whole_and_streamed(client):
+    tools = [openai.pydantic_function_tool(Weather)]
+    asked = {**GREEDY, "messages": WEATHER, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    (choice,) = client.chat.completions.parse(**asked).choices
+    with client.chat.completions.stream(**asked) as stream:
+        events = [event for event in stream if event.type.startswith("tool_calls.function.arguments")]
+    assert choice.finish_reason == "tool_calls"
+    assert events[-1].parsed_arguments == choice.message.tool_calls[0].function.parsed_arguments
+    assert isinstance(events[-1].parsed_arguments, Weather) and len(events) > 3
+
+
+def test_reasoning_ends_at_its_limit_and_the_grammar_follows(client):
+    extra = {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_max_tokens": 5, "guided_regex": r"\d{3}"}
+    response = client.chat.completions.create(**GREEDY, messages=QUESTION, extra_body=extra)
+    message = response.choices[0].message
+    assert message.reasoning_content and "think>" not in message.reasoning_content
+    assert re.fullmatch("[0-9]{3}", message.content)
+    assert response.usage.completion_tokens_details.reasoning_tokens == 5 + 3  # "</think>" is three tokens here.
+
+
+def test_an_answer_scores_the_same_when_it_is_echoed_as_a_prompt(client):
+    asked = {"model": SMOLLM2, "temperature": 0, "logprobs": 2, "echo": True}
+    (written,) = client.completions.create(**asked, prompt="The capital of France is", max_tokens=4).choices
+    (scored,) = client.completions.create(**asked, prompt=written.text, max_tokens=0).choices
+    assert written.text.startswith("The capital of France is Paris")
+    assert (scored.logprobs.tokens, scored.logprobs.text_offset[:3]) == (written.logprobs.tokens, [0, 3, 11])
+    assert scored.logprobs.token_logprobs == pytest.approx(written.logprobs.token_logprobs, abs=1e-3)
+    assert scored.logprobs.token_logprobs[0] is None
+
+
+def test_bans_and_biases_change_the_text_but_not_the_models_scores(client):
+    def ask(**extra):
+        asked = {**GREEDY, "max_tokens": 10, "logprobs": True, "top_logprobs": 2}
+        return client.chat.completions.create(**asked, messages=QUESTION, extra_body=extra).choices[0]
+
+    plain, ended = ask(), ask(logit_bias={"2": 100}, min_tokens=2)
+    assert "Paris" in plain.message.content and "Paris" not in ask(bad_words=["Paris"]).message.content
+    assert [entry.token for entry in ended.logprobs.content][2:] == ["<|im_end|>"]
+    assert ended.logprobs.content[2].logprob < math.log(0.01)
+
+
+def test_cached_tokens_are_reported_and_a_salt_keeps_them_private(client):
+    def cached(salt):
+        asked = {"model": SMOLLM2, "prompt": list(range(1000, 1040)), "max_tokens": 1}
+        return client.completions.create(**asked, extra_body={"cache_salt": salt}).usage.prompt_tokens_details
+
+    assert [cached(salt).cached_tokens for salt in "aab"] == [0, 32, 0]
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+def test_langchain_gets_structured_output(langchain, method):
+    assert isinstance(langchain.with_structured_output(Capital, method=method).invoke(QUESTION), Capital)
+
+
+def test_langchain_streams_a_call_and_answers_from_its_result(langchain):
+    messages = [HumanMessage(WEATHER[0]["content"])]
+    first, *chunks = langchain.bind_tools([weather], tool_choice="weather").stream(messages)
+    called = sum(chunks, first)
+    (call,) = called.tool_calls
+    answer = langchain.bind_tools([weather], max_tokens=24).invoke([*messages, called, weather.invoke(call)])
+    assert Weather(**call["args"])
+    assert answer.content or answer.tool_calls
+    assert answer.usage_metadata["output_tokens"] > 0
