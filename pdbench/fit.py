@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from pdengine.step import Shape, work_of_shape
 
 _CURVE_TOKENS = (1, 8, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _MAX_GRAPH_TOKENS = 512
+_GRAPH_PAIRS = (2**40, 2**18, 2**15)
 _SECONDS_A_SHAPE = 0.15
 
 Timing = tuple[Work, float]
@@ -51,17 +53,18 @@ def fit_steps(timings: list[Timing], graph_tokens: int) -> dict[str, float | lis
     # A column for the rise over each stretch of the curve, so that terms above zero make a curve that never falls.
     rises = np.clip((work[:, :1] - points[:-1]) / np.diff(points), 0, 1)
     columns = np.hstack([np.ones((len(work), 1)), rises, work[:, 1:]]) / times_s[:, None]
-    launched = work[:, 0] > graph_tokens
     fits = []
-    for launch_s in (0.0, *np.sort(times_s[launched])[1:8]):
+    for graph_pairs, launch_s in product(_GRAPH_PAIRS, (0.0, *np.sort(times_s[work[:, 0] > graph_tokens])[1:8])):
+        launched = (work[:, 0] > graph_tokens) | (work[:, 2] > graph_pairs)
         free = ~launched | (times_s > 1.03 * launch_s)
         terms = _least_squares_above_zero(columns[free])
         predicted = np.maximum(columns @ terms, launched * launch_s / times_s)
-        fits.append((float(np.square(predicted - 1).sum()), float(launch_s), terms))
-    _, launch_s, terms = min(fits, key=lambda fit: fit[0])
+        fits.append((float(np.square(predicted - 1).sum()), float(launch_s), graph_pairs, terms))
+    _, launch_s, graph_pairs, terms = min(fits, key=lambda fit: fit[0])
     curve_s = np.maximum(np.cumsum(terms[:-3]), 1e-6)
     scalars = dict(zip(("key_s", "pair_s", "sequence_s", "launch_s"), [*terms[-3:], launch_s], strict=True))
     return {
+        "graph_pairs": graph_pairs,
         "curve_tokens": points,
         "curve_s": [_rounded(time_s) for time_s in curve_s],
         **{name: _rounded(value) for name, value in scalars.items()},

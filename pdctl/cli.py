@@ -17,7 +17,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 for command in (
     *(launch.up, launch.serve, launch.router, launch.node),
-    *(status.status, ui, events.events, scale.scale, roles.role, roles.drain, doctor.doctor),
+    *(status.status, ui, events.events, scale.scale, scale.autoscale, roles.role, roles.drain, doctor.doctor),
     *(bench, fit.fit, chat, run_batch, launch.warmup),
 ):
     app.command(cls=ServeCommand if command is launch.serve else None)(command)
