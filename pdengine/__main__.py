@@ -1,4 +1,4 @@
-"""The engine process: loads the model, assembles the engine, and runs it until its front ends."""
+"""An engine process: loads its shard of the model, and runs the engine or follows it until its front ends."""
 
 import gc
 import logging
@@ -6,6 +6,7 @@ import os
 import signal
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 
@@ -14,55 +15,77 @@ from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.process import configure_logging, read_parent_config
 from pdcluster.registry.records import Fingerprint
+from pdcluster.settings import EngineSettings
 from pdengine import messages as m
-from pdengine.backends.base import load_backend
+from pdengine.backends.base import Backend, load_backend
 from pdengine.backends.capacity import GIB
 from pdengine.engine import Engine
 from pdengine.mailbox import Mailbox
-from pdengine.model.config import read_config
+from pdengine.model.config import ModelConfig, read_config
 from pdengine.policy.cache import Cache
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.scheduler import Scheduler
+from pdengine.ranks.blocks import Blocks, RankBlocks
+from pdengine.ranks.follower import Follower
+from pdengine.ranks.host_group import HostGroup
+from pdengine.ranks.layout import shard_of
+from pdengine.ranks.leader import Followers, LeadingBackend, LeadingBlocks
+from pdengine.ranks.orders import Line
+from pdengine.ranks.seat import Seat
 from pdengine.transfers import Transfers
 from pdengine.vitals import Vitals
 
 log = logging.getLogger("pdengine")
 
 
-def assemble(launch: m.Launch, mailbox: Mailbox) -> tuple[Engine, m.Ready]:
-    settings, files = launch.settings, ModelFiles(Path(launch.model_folder), "")
-    config = read_config(files.read_json("config.json"))
-    backend = load_backend(files, config, settings)
-    pool, capacity = backend.pool, backend.capacity
-
+def open_blocks(launch: m.Launch, config: ModelConfig, backend: Backend) -> RankBlocks:
+    settings, pool, shard = launch.settings, backend.pool, config.shard
+    # A simulated block is a few bytes, with no heads in it.
+    heads = range(1) if backend.name == "sim" else range(config.total_kv_heads)[shard.part(config.total_kv_heads)]
     wanted = settings.cache_transfer_protocol
-    protocols = [name.strip() for name in wanted.split(",")] if wanted else None
     try:
         agent = Agent(
-            pool, token=launch.token, host=launch.host, advertise_host=launch.advertise_host, protocols=protocols
+            pool,
+            token=launch.token,
+            host=launch.host,
+            advertise_host=launch.advertise_host,
+            protocols=[name.strip() for name in wanted.split(",")] if wanted else None,
+            heads=len(heads),
         )
     except TransferError as error:
         raise UserError(f"this node could not move KV: {error}") from error
-    num_slots = int(settings.swap_space * GIB // pool.block_bytes) if settings.enable_prefix_caching else 0
+    num_slots = count_slots(settings, pool.block_bytes * shard.size)
     try:
         swap_space = SwapSpace(pool, num_slots) if num_slots else None
     except (MemoryError, ValueError) as error:
         raise UserError(f"this host has no room for --swap-space {settings.swap_space:g} GiB") from error
+    return RankBlocks(pool, agent, swap_space, heads, shard.rank)
 
-    cache = Cache(capacity.num_blocks, num_slots, enabled=settings.enable_prefix_caching)
+
+def count_slots(settings: EngineSettings, node_block_bytes: int) -> int:
+    return int(settings.swap_space * GIB // node_block_bytes) if settings.enable_prefix_caching else 0
+
+
+def assemble(
+    launch: m.Launch, config: ModelConfig, backend: Backend, blocks: Blocks, mailbox: Mailbox
+) -> tuple[Engine, m.Ready]:
+    settings, capacity, size = launch.settings, backend.capacity, config.shard.size
+    block_bytes = backend.pool.block_bytes * size
+    cache = Cache(capacity.num_blocks, count_slots(settings, block_bytes), enabled=settings.enable_prefix_caching)
     lifecycle = Lifecycle(cache, settings.block_size, settings.max_num_seqs)
     scheduler = Scheduler(lifecycle, capacity.max_step_tokens, settings.max_num_seqs)
-    transfers = Transfers(lifecycle, mailbox, pool, agent, swap_space)
+    transfers = Transfers(lifecycle, mailbox, blocks)
     if settings.poison_freed_blocks:
-        cache.pool.on_free = transfers.poison
+        cache.pool.on_free = blocks.poison
     engine = Engine(backend, scheduler, transfers, mailbox, Vitals(launch.vitals_fd), config.attention_share)
     engine.calibrate()
 
     log.info(
-        "%s on %s in %s%s; the KV pool holds %s tokens in %.2f GB",
+        "%s on %s in %s%s%s; the KV pool holds %s tokens in %.2f GB",
         *(backend.name, ", ".join(f"GPU {gpu}" for gpu in backend.gpus) or "the CPU", backend.dtype),
+        f", as {size} ranks" if size > 1 else "",
         ", with random weights" if settings.load_format == "dummy" else "",
-        *(f"{capacity.num_blocks * settings.block_size:,}", capacity.num_blocks * pool.block_bytes / 1e9),
+        *(f"{capacity.num_blocks * settings.block_size:,}", capacity.num_blocks * block_bytes / 1e9),
     )
     ready = m.Ready(
         backend.name,
@@ -71,30 +94,53 @@ def assemble(launch: m.Launch, mailbox: Mailbox) -> tuple[Engine, m.Ready]:
         config.vocab_size,
         capacity.max_model_len,
         capacity.num_blocks,
-        pool.block_bytes,
-        agent.card,
+        block_bytes,
+        blocks.card,
     )
     return engine, ready
 
 
-def main() -> None:
-    launch = msgspec.json.decode(read_parent_config(), type=m.Launch)
-    configure_logging(launch.log_level, launch.name)
+def run(launch: m.Launch, seat: Seat) -> NoReturn:
+    if seat.rdma_device:
+        os.environ["UCX_NET_DEVICES"] = seat.rdma_device
+    files = ModelFiles(Path(launch.model_folder), "")
+    config = read_config(files.read_json("config.json")).sharded(shard_of(launch.settings, seat.rank))
+    backend = load_backend(files, config, launch.settings, HostGroup(seat))
+    own, lines = open_blocks(launch, config, backend), [Line(fd) for fd in seat.lines]
+    if seat.rank:
+        settle_in()
+        Follower(backend, own, lines[0], Vitals(launch.vitals_fd, seat.rank)).run()
+
+    blocks: Blocks = own
+    if lines:
+        followers = Followers(lines)
+        backend, blocks = LeadingBackend(backend, followers), LeadingBlocks(own, followers)
     mailbox = Mailbox(launch.socket)
+    engine, ready = assemble(launch, config, backend, blocks, mailbox)
+    settle_in()
+    mailbox.send([ready])
+    engine.run()
+
+
+def settle_in() -> None:
+    # A service manager may signal every process of a node, and the front needs its engine in order to drain.
+    # This comes after loading, because Paddle installs handlers of its own.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # A full collection over the libraries' objects would pause every stream.
+
+
+def main() -> None:
+    launch, seat = msgspec.json.decode(read_parent_config(), type=tuple[m.Launch, Seat])
+    configure_logging(launch.log_level, f"{launch.name} rank {seat.rank}" if seat.rank else launch.name)
     try:
-        engine, ready = assemble(launch, mailbox)
-        # A service manager may signal every process of a node, and the front needs its engine in order to drain.
-        # This comes after loading, because Paddle installs handlers of its own.
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
-        gc.freeze()  # A full collection over the libraries' objects would pause every stream.
-        mailbox.send([ready])
-        engine.run()
+        run(launch, seat)
     except UserError as error:
+        mailbox = Mailbox(launch.socket)
         mailbox.send([m.Failed(str(error))])
+        mailbox.close()
     except Exception:
         traceback.print_exc()
-    mailbox.close()
     os._exit(1)  # Worker threads may be stuck on a broken device, and a normal exit would wait for them.
 
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import secrets
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -15,9 +15,9 @@ import zmq.asyncio
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
-from pdcluster.process import spawn
 from pdcluster.settings import EngineSettings
 from pdengine import messages as m
+from pdengine.ranks.processes import Processes
 from pdengine.vitals import Vitals
 
 Listener = Callable[[m.SequenceEvent], None]
@@ -29,6 +29,7 @@ class EngineClient:
     def __init__(self) -> None:
         self._socket_name = f"pdserve-{secrets.token_hex(8)}"
         self.vitals = Vitals()
+        self._processes = Processes()
         self.load = m.Load()
         self.on_status: Callable[[m.Load | m.CacheChanged], None] = lambda event: None
         self._listeners: dict[int, Listener] = {}
@@ -53,41 +54,40 @@ class EngineClient:
         token: str,
         host: str = "127.0.0.1",
         advertise_host: str = "127.0.0.1",
+        rdma_devices: Sequence[str] = (),  # by rank
     ) -> None:
         """Returns once the engine is ready. `close` must follow, whatever the outcome."""
         joints = (self._socket_name, self.vitals.fd)
         launch = m.Launch(name, log_level, str(files.folder), settings, token, host, advertise_host, *joints)
-        self._process = await spawn("pdengine", msgspec.json.encode(launch), pass_fds=(self.vitals.fd,))
+        await self._processes.start(launch, rdma_devices)
         self._receiver = asyncio.create_task(self._receive())
-        self._exit = asyncio.create_task(self._process.wait())
+        self._exit = asyncio.create_task(self._processes.wait_for_end())
         endings: list[asyncio.Future[Any]] = [self._started, self._exit]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([self._started], timeout=0.5)  # Its last words may still be on their way.
         if not self._started.done():
-            raise UserError(f"the engine {_describe_exit(self._exit.result())} while starting")
+            raise UserError(f"{self._exit.result()[1]} while starting")
         outcome = self._started.result()
         if isinstance(outcome, m.Failed):
             raise UserError(outcome.reason)
         self.ready = outcome
 
     async def wait_for_death(self) -> str:
-        """Tells the sequences that were in a crashing step, and returns how the engine ended."""
+        """Tells the sequences that were in a crashing step, and says how the engine ended."""
         await asyncio.wait([self._exit, self._receiver], return_when=asyncio.FIRST_COMPLETED)
         if self._receiver.done():
             self._receiver.result()
-        status = self._exit.result()
+        status, how = self._exit.result()
         if status != -signal.SIGKILL:  # That comes from outside, and is no request's doing.
             suspects = self.vitals.in_flight()
             for suspect in suspects:
                 self._deliver(m.Crashed(suspect, alone=len(suspects) == 1))
-        return _describe_exit(status)
+        return how
 
     async def close(self) -> None:
         if hasattr(self, "_exit"):
             self._receiver.cancel()
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
+        await self._processes.kill()
         self._commands.close(linger=0)
         self._events.close(linger=0)
 
@@ -150,7 +150,8 @@ class EngineClient:
                 if isinstance(event, m.About):
                     self._deliver(event)
                 elif isinstance(event, m.Ready | m.Failed):
-                    self._started.set_result(event)
+                    if not self._started.done():  # Each rank that fails says so.
+                        self._started.set_result(event)
                 else:
                     if isinstance(event, m.Load):
                         self.load = event
@@ -160,9 +161,3 @@ class EngineClient:
     def _deliver(self, event: m.SequenceEvent) -> None:
         if listener := self._listeners.get(event.id):
             listener(event)
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed (SIGKILL, which is also what running out of memory looks like)"
-    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"crashed with status {status}"

@@ -5,27 +5,25 @@ from collections import defaultdict
 from concurrent.futures import Future
 from functools import partial
 
-from kvtransfer import Agent, Pool, SwapSpace, Transfer
+from kvtransfer import Transfer
 from pdengine import messages as m
 from pdengine.mailbox import Mailbox
 from pdengine.policy.cache import Swap
 from pdengine.policy.lifecycle import Lifecycle
+from pdengine.ranks.blocks import Blocks
 
 log = logging.getLogger(__name__)
 
 
 class Transfers:
-    def __init__(
-        self, lifecycle: Lifecycle, mailbox: Mailbox, pool: Pool, agent: Agent, swap_space: SwapSpace | None
-    ) -> None:
+    def __init__(self, lifecycle: Lifecycle, mailbox: Mailbox, blocks: Blocks) -> None:
         self.bytes_received = 0
-        self._lifecycle, self._mailbox = lifecycle, mailbox
-        self._pool, self._agent, self._swap_space = pool, agent, swap_space
+        self._lifecycle, self._mailbox, self._blocks = lifecycle, mailbox, blocks
         self._reads: defaultdict[int, set[Future[Transfer]]] = defaultdict(set)
 
     def read(self, read: m.Read) -> None:
         if (target := self._lifecycle.begin_read(read)) is not None:
-            future = self._agent.read(read.card, read.key, read.blocks, target)
+            future = self._blocks.read(read.card, read.key, read.blocks, target)
             self._reads[read.id].add(future)
             self._mailbox.when_done(future, partial(self._read_done, read))
 
@@ -40,26 +38,21 @@ class Transfers:
             outcome = m.ReadDone(connect.id, str(error)) if error else m.ReadDone(connect.id, path=future.result())
             self._lifecycle.events.append(outcome)
 
-        self._mailbox.when_done(self._agent.connect(connect.card), done)
+        self._mailbox.when_done(self._blocks.connect(connect.card), done)
 
     def catch_up(self) -> None:
         """Must run before the lifecycle's events are sent, and before a freed block is written again."""
         lifecycle = self._lifecycle
         for key, blocks in lifecycle.grants:
             if blocks is None:
-                self._agent.revoke(key)
+                self._blocks.revoke(key)
             else:
-                self._agent.grant(key, blocks)
+                self._blocks.grant(key, blocks)
         lifecycle.grants.clear()
         for swap in lifecycle.cache.swaps:
-            assert self._swap_space is not None
-            space = self._swap_space
-            future = space.save(swap.blocks, swap.slots) if swap.to_host else space.load(swap.slots, swap.blocks)
+            future = self._blocks.swap(swap.to_host, swap.blocks, swap.slots)
             self._mailbox.when_done(future, partial(self._swap_done, swap))
         lifecycle.cache.swaps.clear()
-
-    def poison(self, block: int) -> None:
-        self._pool.write([block], memoryview(b"\xff" * self._pool.block_bytes))  # NaN in every float type
 
     def _read_done(self, read: m.Read, future: Future[Transfer]) -> None:
         self._reads[read.id].remove(future)

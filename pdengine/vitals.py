@@ -5,26 +5,31 @@ import os
 import time
 from array import array
 
-# It holds the time by which the engine will next make progress, then a count of sequence ids, then those ids.
+# It holds the time by which each rank will next make progress, then a count of sequence ids, then those ids.
+_DUE_BYTES = 8 * 64  # the most ranks that the settings allow
 _SIZE_BYTES = 1 << 17
 
 
 class Vitals:
-    def __init__(self, fd: int | None = None) -> None:
+    def __init__(self, fd: int | None = None, rank: int = 0) -> None:
         if fd is None:
             fd = os.memfd_create("pdserve-vitals")
             os.ftruncate(fd, _SIZE_BYTES)
-        self.fd = fd
+        self.fd, self._rank = fd, rank
         self._memory = mmap.mmap(fd, _SIZE_BYTES)
         # Indexing these stores a word at a time, so a reader never sees half of a value.
-        self._due = memoryview(self._memory)[:8].cast("d")
-        self._words = memoryview(self._memory)[8:].cast("q")
+        self._due = memoryview(self._memory)[:_DUE_BYTES].cast("d")
+        self._words = memoryview(self._memory)[_DUE_BYTES:].cast("q")
 
     def expect_progress_within(self, duration_s: float) -> None:
-        self._due[0] = time.monotonic() + duration_s
+        self._due[self._rank] = time.monotonic() + duration_s
 
     def overdue_s(self) -> float:
-        return max(0.0, time.monotonic() - self._due[0])
+        return max(0.0, time.monotonic() - min(filter(None, self._due), default=0.0))
+
+    def silent_followers(self) -> list[int]:
+        now = time.monotonic()
+        return [rank for rank, due in enumerate(self._due) if rank and 0 < due < now]
 
     def set_in_flight(self, sequence_ids: list[int]) -> None:
         self._words[: len(sequence_ids) + 1] = memoryview(array("q", [len(sequence_ids), *sequence_ids]))

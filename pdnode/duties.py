@@ -58,7 +58,7 @@ class Duties:
     async def watch_for_death(self) -> None:
         how = await self._engine.wait_for_death()
         await asyncio.sleep(0.05)  # lets the routers hear which sequences were in the step
-        raise UserError(f"the engine {how}")
+        raise UserError(how)
 
     async def watch_for_hang(self) -> None:
         """Routers move streams off a stalled node at once. This ends it, so that it is restarted, if that lasts."""
@@ -115,6 +115,7 @@ class Duties:
         state, detail = NodeState.READY, ""
         if overdue_s := self._engine.vitals.overdue_s():
             state, detail = NodeState.STALLED, f"its engine is {overdue_s:.0f} s overdue"
+            detail += "".join(f"; rank {rank} is silent" for rank in self._engine.vitals.silent_followers())
         elif self._stopping:
             state = NodeState.STOPPING
         elif self._isolation:

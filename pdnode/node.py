@@ -25,6 +25,7 @@ from pdcluster.wire.channels import Credentials, join_address
 from pdengine import messages as m
 from pdengine.client import EngineClient
 from pdengine.model.config import read_config
+from pdengine.ranks.layout import gpu_indices, shard_of
 from pdnode.config import NodeConfig
 from pdnode.duties import Duties
 from pdnode.probes import serve_probes
@@ -39,7 +40,8 @@ def with_model_files(config: NodeConfig) -> NodeConfig:
         return config
     name = config.model.model or DEFAULT_MODEL
     files = find_model(name, config.model.revision, weights=False)
-    read_config(files.read_json("config.json"))  # A model that we can't run is refused before the long download.
+    # A model that we can't run, or can't divide, is refused before the long download.
+    read_config(files.read_json("config.json")).sharded(shard_of(config.engine))
     if config.engine.load_format != "dummy":
         files = find_model(name, files.revision or None, weights=True, progress=True)
     return replace(config, model_folder=str(files.folder), model_revision=files.revision)
@@ -50,7 +52,6 @@ async def run_node(config: NodeConfig) -> None:
     configure_logging(config.cluster.log_level, node.id)
     stop = on_stop_signal()
     tracing.configure(config.cluster.otlp_traces_endpoint, "pdserve-node", node.id)
-    _choose_rdma_device(config)
 
     async def live() -> None:
         async with node.cleanup:
@@ -82,12 +83,11 @@ class _Node:
         assert files is not None
 
         engine = EngineClient()
+        network = (credentials.token, config.node.node_host, host, _rdma_devices(config))
         self.cleanup.push_async_callback(engine.close)
         tokenizer, _ = await asyncio.gather(
             asyncio.to_thread(files.tokenizer_hash),
-            engine.start(
-                self.id, config.cluster.log_level, files, config.engine, credentials.token, config.node.node_host, host
-            ),
+            engine.start(self.id, config.cluster.log_level, files, config.engine, *network),
         )
 
         member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
@@ -133,15 +133,20 @@ class _Node:
             max_model_len=ready.max_model_len,
             kv_blocks=ready.kv_blocks,
             kv_block_bytes=ready.kv_block_bytes,
+            tensor_parallel_size=self._config.engine.tensor_parallel_size,
         )
 
 
-def _choose_rdma_device(config: NodeConfig) -> None:
-    """UCX reads its devices from the environment, which the engine inherits."""
-    if config.node.rdma_devices:
-        names, gpu = config.node.rdma_devices.split(","), config.engine.device or ""
-        name = names[(int(gpu) if gpu.isdigit() else config.index) % len(names)].strip()
-        os.environ["UCX_NET_DEVICES"] = name if ":" in name else f"{name}:1"
+def _rdma_devices(config: NodeConfig) -> list[str]:
+    """For each rank, the one that goes with its GPU. Where no GPU is named, the ranks of a host take them in turn."""
+    if not config.node.rdma_devices:
+        return []
+    names = [name if ":" in name else f"{name}:1" for name in map(str.strip, config.node.rdma_devices.split(","))]
+    size = config.engine.tensor_parallel_size
+    places = (config.engine.device and gpu_indices(config.engine)) or range(
+        config.index * size, (config.index + 1) * size
+    )
+    return [names[place % len(names)] for place in places]
 
 
 def _advertised_host(settings: NodeSettings) -> str:

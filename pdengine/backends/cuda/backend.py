@@ -1,5 +1,6 @@
 """Loads a model onto a GPU, sizes its pool from a memory profile, and runs steps two deep."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
 from pdengine.backends.cuda.attention import HEAD_DIMS
+from pdengine.backends.cuda.group import TorchGroup
 from pdengine.backends.cuda.ops import TorchTensors
 from pdengine.backends.cuda.runner import Runner
 from pdengine.backends.outcome import Edits
@@ -24,12 +26,16 @@ from pdengine.backends.rehearsal import rehearsal
 from pdengine.model.config import ModelConfig
 from pdengine.model.loader import load_decoder
 from pdengine.ranks.host_group import ALONE, HostGroup
+from pdengine.ranks.layout import gpu_indices
 from pdengine.step import Outcome, Step
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_STEP_TOKENS = 8192
 # The CUDA context, loaded kernels and graphs. A constant, because measuring the device as a whole would count
 # whatever a neighbour was allocating at that moment.
 _UNTRACKED_BYTES = 1.25 * GIB
+_NCCL_BYTES = 1 * GIB  # its kernels and buffers, which are untracked too
 _POOL_WAIT_S = 10.0
 
 
@@ -40,9 +46,8 @@ class CudaBackend(Backend):
     def __init__(
         self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
-        if ranks.size > 1:
-            raise UserError("--tensor-parallel-size above 1 is not supported on the cuda backend")
-        device = _choose_device(settings.device)
+        self._ranks, self._devices = ranks, _choose_devices(settings)
+        torch.cuda.set_device(device := self._devices[ranks.rank])
         self.gpus = [f"{device}: {torch.cuda.get_device_name()}"]
         self.dtype = config.dtype if settings.dtype == "auto" else settings.dtype
         if self.dtype == "float32":
@@ -59,7 +64,8 @@ class CudaBackend(Backend):
             free, total = torch.cuda.mem_get_info()
             raise UserError(
                 f"GPU {device} ran out of memory, with {free / GIB:.1f} of {total / GIB:.1f} GiB free. If other "
-                "processes use it, lower --gpu-memory-utilization; otherwise the model is too large for it"
+                "processes use it, lower --gpu-memory-utilization; otherwise the model needs a larger "
+                "--tensor-parallel-size"
             ) from error
         except RuntimeError as error:
             if not any(sign in str(error) for sign in ("nvcc", "C compiler")):
@@ -70,10 +76,12 @@ class CudaBackend(Backend):
             ) from error
 
     def forward(self, step: Step) -> None:
+        if self._group and any(item.feed >= 0 for item in step):
+            self._group.broadcast(self._runner.head.samples)  # Only rank 0 has drawn them.
         self._runner.forward(step)
 
     def sample(self, edits: Edits) -> Future[Outcome]:
-        collect = self._runner.head.sample(edits)
+        collect = (lambda: Outcome([])) if self._ranks.rank else self._runner.head.sample(edits)
         finished = torch.cuda.Event()  # Its waiter spins, which costs a core and saves the wake-up on every token.
         finished.record()
         return self._waiter.submit(_wait_for, finished, collect)
@@ -84,19 +92,27 @@ class CudaBackend(Backend):
         return np.empty((0, self._vocab_size), np.float32) if logits is None else logits.float().cpu().numpy()
 
     def _load(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, device: int) -> None:
-        decoder, self.weights = load_decoder(files, config, settings, TorchTensors(getattr(torch, self.dtype)))
+        library = _choose_library(self._devices, announce=self._ranks.rank == 0)
+        self._group = TorchGroup(self._ranks, library) if library else None
+        tensors = TorchTensors(getattr(torch, self.dtype))
+        decoder, self.weights = load_decoder(files, config, settings, tensors, self._group)
         max_len = wanted_model_len(config, settings)
         step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
         self._runner = Runner(decoder, config, settings.block_size, max_len, step_tokens, settings.max_num_seqs)
 
         block_bytes = 2 * math.prod(config.block_shape(settings.block_size))
-        share = torch.cuda.mem_get_info()[1] * settings.gpu_memory_utilization / settings.nodes_on_device
-        spare_bytes = share - self._profile(settings, block_bytes, max_len, step_tokens) - _UNTRACKED_BYTES
+        sharers = settings.nodes_on_device * self._devices.count(device)
+        share = torch.cuda.mem_get_info()[1] * settings.gpu_memory_utilization / sharers
+        untracked = _UNTRACKED_BYTES + (_NCCL_BYTES if library == "nccl" else 0)
+        # The scheduler has one table of blocks, so every rank takes as many as the poorest can.
+        spare_bytes = self._ranks.least(
+            int(share - self._profile(settings, block_bytes, max_len, step_tokens) - untracked)
+        )
         self.capacity = fit_capacity(config, settings, block_bytes, spare_bytes, step_tokens)
         pool = _allocate_pool(self.capacity.pool_blocks, block_bytes, device)
         self.pool: Pool = pool
         self._runner.use_pool(pool.tensor)
-        if not settings.enforce_eager:
+        if not settings.enforce_eager and library != "gloo":
             self._runner.capture_graphs()
 
     def _profile(self, settings: EngineSettings, block_bytes: int, max_len: int, step_tokens: int) -> int:
@@ -118,16 +134,32 @@ def _wait_for(finished: torch.cuda.Event, collect: Callable[[], Outcome]) -> Out
     return collect()
 
 
-def _choose_device(wanted: str | None) -> int:
+def _choose_devices(settings: EngineSettings) -> list[int]:
     if not torch.cuda.is_available():
         raise UserError(f"PyTorch {torch.__version__} cannot use the GPU: it needs a CUDA build and a driver for it")
-    count = torch.cuda.device_count()
-    if wanted is not None and not (wanted.isdigit() and int(wanted) < count):
-        raise UserError(f"--device must be a GPU's index from 0 to {count - 1} on the cuda backend, not {wanted!r}")
-    torch.cuda.set_device(device := int(wanted or 0))
-    if (capability := torch.cuda.get_device_capability()) < (8, 0):
-        raise UserError(f"the cuda backend needs compute capability 8.0 or later; GPU {device} has {capability}")
-    return device
+    count, devices, wanted = torch.cuda.device_count(), gpu_indices(settings), settings.device
+    if wanted is None and settings.tensor_parallel_size > count:
+        raise UserError(
+            f"--tensor-parallel-size {settings.tensor_parallel_size} needs that many GPUs, and {count} can be seen. "
+            "For a trial, ranks can share one: repeat its index in --device, as in 0,0"
+        )
+    if devices is None or max(devices) >= count:
+        raise UserError(f"--device takes GPUs' indices from 0 to {count - 1} on the cuda backend, not {wanted!r}")
+    for device in devices:
+        if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+            raise UserError(f"the cuda backend needs compute capability 8.0 or later; GPU {device} has {capability}")
+    return devices
+
+
+def _choose_library(devices: list[int], *, announce: bool) -> str | None:
+    if len(devices) == 1:
+        return None
+    shared = len(set(devices)) < len(devices)
+    if announce and shared:
+        log.warning("ranks share a GPU, which NCCL refuses: they reduce over gloo, slowly and without CUDA graphs")
+    elif announce:
+        log.info("the ranks reduce over NCCL")
+    return "gloo" if shared else "nccl"
 
 
 def _allocate_pool(num_blocks: int, block_bytes: int, device: int) -> CudaPool:

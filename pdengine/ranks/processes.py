@@ -1,0 +1,53 @@
+"""The engine's processes, one for each rank, as their front sees them. They stand or fall together."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Sequence
+
+import msgspec
+
+from pdcluster.process import spawn
+from pdengine.messages import Launch
+from pdengine.ranks.layout import shard_of
+from pdengine.ranks.seat import make_seats
+
+_LAST_WORDS_S = 0.1
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._processes: list[asyncio.subprocess.Process] = []
+
+    async def start(self, launch: Launch, rdma_devices: Sequence[str]) -> None:
+        with make_seats(shard_of(launch.settings).size) as seats:
+            for seat in seats:
+                if rdma_devices:
+                    seat = msgspec.structs.replace(seat, rdma_device=rdma_devices[seat.rank])
+                config = msgspec.json.encode((launch, seat))
+                self._processes.append(await spawn("pdengine", config, pass_fds=(launch.vitals_fd, *seat.fds)))
+
+    async def wait_for_end(self) -> tuple[int, str]:
+        """Returns the exit status of the first rank to end, and what became of the engine in words."""
+        ranks = {asyncio.create_task(process.wait()): rank for rank, process in enumerate(self._processes)}
+        ended, _ = await asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED)
+        first = next(iter(ended))
+        if len(ranks) == 1:
+            return first.result(), f"the engine {_describe_exit(first.result())}"
+        if first.result() > 0:  # A collective can fail, and end its rank, before the signal that caused it shows.
+            ended, _ = await asyncio.wait(ranks, timeout=_LAST_WORDS_S)
+            first = next((each for each in ended if each.result() < 0), first)
+        return first.result(), f"rank {ranks[first]} of the engine {_describe_exit(first.result())}"
+
+    async def kill(self) -> None:
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        for process in self._processes:
+            await process.wait()
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL, which is also what running out of memory looks like)"
+    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"crashed with status {status}"
