@@ -94,7 +94,7 @@ def test_the_tiny_model_changes_its_output_when_any_one_block_is_swapped(tiny_mo
     def answer(blocks):
         tokens = list(prompt)
         for _ in range(8):
-            tokens += backend.launch([item(tokens, len(tokens) - 1, len(tokens), [*blocks, 8])]).result()
+            tokens += backend.launch([item(tokens, len(tokens) - 1, len(tokens), [*blocks, 8])]).result().tokens
         return tokens
 
     right = answer(list(range(8)))
@@ -109,6 +109,6 @@ def test_a_step_launched_before_the_last_has_ended_is_fed_its_token(tmp_path, ea
     prompts, blocks = [reference_prompt(256)[n : n + 20] for n in range(3)], [[0, 1], [2, 3], [4, 5]]
     first = [item(prompt, 0, 20, held) for prompt, held in zip(prompts, blocks, strict=True)]
     fed = [Item(0, 20, [0], blocks[row], Sampling(), feed=row) for row in (2, 0, 1)]
-    samples, overlapped = (future.result() for future in [backend.launch(first), backend.launch(fed)])
+    samples, overlapped = (future.result().tokens for future in [backend.launch(first), backend.launch(fed)])
     told = [Item(0, 20, [samples[row]], blocks[row], Sampling()) for row in (2, 0, 1)]
-    assert overlapped == backend.launch(told).result()
+    assert overlapped == backend.launch(told).result().tokens
