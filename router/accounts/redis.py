@@ -62,11 +62,11 @@ class SharedRedis:
         running.add_done_callback(self._calls.discard)
         return running
 
-    async def ask(self, call: Callable[[], Awaitable[T]], patience_s: float = PATIENCE_S) -> T | None:
+    async def ask(self, call: Callable[[], Awaitable[T]], patience_s: float | None = None) -> T | None:
         """After one late answer, nobody waits for Redis until it has answered a beat."""
         if (running := self.start(call)) is None:
             return None
-        await asyncio.wait([running], timeout=patience_s)
+        await asyncio.wait([running], timeout=patience_s or PATIENCE_S)
         if running.done():
             return running.result()
         self.is_up = False

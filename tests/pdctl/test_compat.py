@@ -1,0 +1,117 @@
+"""`pdctl serve` with the command lines and config files of vLLM and FastDeploy."""
+
+import shlex
+from dataclasses import asdict
+
+import pytest
+from typer.testing import CliRunner
+
+from pdcluster.errors import UserError
+from pdctl import launch
+from pdctl.cli import app
+
+
+@pytest.fixture
+def serve(monkeypatch, tmp_path):
+    """Returns what would have been started, as one dict of settings, with the warnings."""
+    started = {}
+
+    def record(template, **more):
+        for group in (template.model, template.engine, template.node, template.cluster):
+            started.update(asdict(group))
+        started.update(more)
+
+    monkeypatch.setattr(
+        launch, "_run_locally", lambda roles, template, routing: record(template, roles=roles, **asdict(routing))
+    )
+    monkeypatch.setattr(launch, "_run_nodes", lambda config, count: record(config, nodes=[config.role] * count))
+
+    def run(line, config=None, **env):
+        arguments = ["serve", *shlex.split(line)]
+        if config is not None:
+            (tmp_path / "flags.yaml").write_text(config)
+            arguments += ["--config", str(tmp_path / "flags.yaml")]
+        started.clear()
+        result = CliRunner().invoke(app, arguments, env=env, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return started | {"warnings": result.stderr}
+
+    return run
+
+
+def has(started, **expected):
+    return {name: started[name] for name in expected} == expected
+
+
+def test_a_vllm_command_line(serve):
+    started = serve(
+        "--trust-remote-code Qwen/Qwen3-8B -tp 2 -dp=3 --dtype half --max_model_len 32k --max-num-batched-tokens 8K "
+        "--no-enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes --api-server-count 2 -O3 "
+        "--kv-cache-dtype auto -pp 1 --tokenizer Qwen/Qwen3-8B --served-model-name=a_b --limit-mm-per-prompt.image 0"
+    )
+    assert has(started, model="Qwen/Qwen3-8B", tensor_parallel_size=2, roles=["mixed"] * 3, dtype="float16", workers=2)
+    assert has(started, max_model_len=32000, max_num_batched_tokens=8192, enable_prefix_caching=False)
+    assert has(started, served_model_name="a_b", tool_call_parser="hermes")
+    warned = [line.split()[2] for line in started["warnings"].splitlines()]
+    assert warned == ["--trust-remote-code:", "--optimization-level:", "--limit-mm-per-prompt:"]
+
+
+def test_a_fastdeploy_command_line(serve):
+    started = serve(
+        "--model baidu/ERNIE --port 8180 --metrics-port 8181 --engine-worker-queue-port 8182 --cache-queue-port 8183 "
+        """--load-choices default_v1 --graph-optimization-config '{"use_cudagraph": false, "graph_opt_level": 1}'"""
+    )
+    assert has(started, model="baidu/ERNIE", port=8180, enforce_eager=True, roles=["mixed"])
+    assert len(started["warnings"].splitlines()) == 5 and "graph_opt_level" in started["warnings"]
+
+
+def test_a_splitwise_role_runs_nodes_only(serve):
+    started = serve("m --splitwise-role prefill --etcd e:2379 --port 8180 --host 0.0.0.0 -dp 2 --api-key sk-secret")
+    assert has(started, nodes=["prefill"] * 2, node_port=8180, node_host="0.0.0.0", etcd="e:2379")
+    assert "ignoring --api-key" in started["warnings"] and "sk-secret" not in started["warnings"]
+
+
+def test_the_command_line_wins_over_the_file_and_the_file_over_variables(serve):
+    config = """
+model: from-file
+revision: 1.10
+max_model_len: 4096
+max-num-seqs: 8
+served-model-name: [only]
+enable_prefix_caching: False
+graph_optimization_config: {use_cudagraph: false}
+quantization: null
+enable_mm: false
+"""
+    started = serve("", config, PDCTL_MAX_NUM_SEQS="9", PDCTL_BLOCK_SIZE="32")
+    assert has(started, model="from-file", revision="1.10", max_model_len=4096, max_num_seqs=8, block_size=32)
+    assert has(started, served_model_name="only", enable_prefix_caching=False, enforce_eager=True, warnings="")
+    started = serve("given --max-model-len -1 --enable-prefix-caching --use-cudagraph", config)
+    assert has(started, model="given", max_model_len=None, enable_prefix_caching=True, enforce_eager=False)
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "cause"),
+    [
+        ("-pp 2", None, "--pipeline-parallel-size is not supported"),
+        ("--enable-lora", None, "--enable-lora is not supported"),
+        ("m --tokenizer other", None, "--tokenizer is not supported"),
+        ("--hf-overrides.rope_theta 5", None, "--hf-overrides is not supported"),
+        ("--max-model-length 5", None, "did you mean --max-model-len"),
+        ("m --served-model-name a b", None, "a word too many after --served-model-name"),
+        ("--served-model-name a b --model m", None, "the model is given twice"),
+        ("--port --enforce-eager", None, "--port needs a value"),
+        ("--splitwise-role decode", None, "needs --etcd"),
+        ("--graph-optimization-config {", None, "not valid JSON"),
+        ("--config /no/such.yaml", None, "cannot read /no/such.yaml"),
+        ("", "cpu_offload_gb: 4", "--cpu-offload-gb is not supported"),
+        ("", "enable_warp: true", "flags.yaml: enable_warp is not a flag"),
+        ("", "max_model_len: 1\nmax-model-len: 2", "gives --max-model-len a second time"),
+        ("", "enforce-eager: maybe", "must be true or false"),
+        ("", "api-key: [a, b]", "--api-key takes one plain value"),
+        ("", "- --port", "must have a line for each flag"),
+    ],
+)
+def test_what_cannot_be_honoured_fails_by_name(serve, line, config, cause):
+    with pytest.raises(UserError, match=cause):
+        serve(line, config)
