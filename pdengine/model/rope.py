@@ -106,8 +106,8 @@ def read_rope(raw: dict[str, Any], max_positions: int) -> Rope:
     given = raw.get(key) or {}
     if not isinstance(given, dict):
         raise UserError(f"config.json has no valid {key}: it must be an object")
-    parameters = {"rope_theta": raw["rope_theta"], "partial_rotary_factor": raw.get("partial_rotary_factor") or 1}
-    parameters |= {name: value for name, value in given.items() if value is not None}
+    outer = {name: raw.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    parameters = {name: value for source in (outer, given) for name, value in source.items() if value is not None}
     name = str(parameters.pop("rope_type", parameters.pop("type", "default")))
     if name not in _SCHEMES:
         raise UserError(f"config.json asks for {name!r} RoPE scaling, which is not supported; llama3 and yarn are")

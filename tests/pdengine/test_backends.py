@@ -50,8 +50,9 @@ def test_other_block_sizes_and_shards_give_the_same_logits(tmp_path, where, bloc
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
-def test_decodes_and_chunks_of_different_lengths_share_a_step(tmp_path, where):
-    backend, prompt = open_backend(write_tiny(tmp_path), where, num_gpu_blocks_override=80), reference_prompt(256)
+@pytest.mark.parametrize("name", ["llama", "ernie4_5_moe"])
+def test_decodes_and_chunks_of_different_lengths_share_a_step(tmp_path, name, where):
+    backend, prompt = open_backend(write_tiny(tmp_path, name), where, num_gpu_blocks_override=80), reference_prompt(256)
     fill_with_nan(backend.pool, range(80))
     blocks = [list(range(first, 80, 8)) for first in range(8)]
     # Rows of the reference, and where each sequence's part of the step starts: four decodes, then two chunks.
@@ -59,7 +60,15 @@ def test_decodes_and_chunks_of_different_lengths_share_a_step(tmp_path, where):
     backend.logits([item(prompt, 0, start, blocks[row], sampling=None) for row, start in starts.items() if start])
     step = [item(prompt, start, POSITIONS[row] + 1, blocks[row]) for row, start in starts.items()]
     step.insert(5, item(prompt, 0, 30, blocks[7], sampling=None))
-    assert_close(backend.logits(step), "llama", backend, list(starts))
+    assert_close(backend.logits(step), name, backend, list(starts))
+    # Three decodes leave a graph of four with a row of padding.
+    assert_close(backend.logits(step[:3]), name, backend, list(starts)[:3])
+
+
+@pytest.mark.gpu
+def test_a_mixture_runs_in_float16_too(tmp_path):
+    backend = open_backend(write_tiny(tmp_path, "glm4_moe"), CUDA, dtype="float16")
+    assert_close(logits_in_chunks(backend, reference_prompt(256)), "glm4_moe", backend)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)

@@ -37,6 +37,47 @@ def test_an_unsupported_config_is_refused(change, words):
         read_config(TINY["llama"] | change)
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "9 experts out of 8"),
+        ("qwen3_moe", {"moe_intermediate_size": None}, "moe_intermediate_size"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("ernie4_5_moe", {"use_bias": True}, "use_bias"),
+        ("ernie4_5_moe", {"moe_gate_act": "sigmoid"}, "moe_gate_act"),
+        ("glm4_moe", {"n_group": 5}, "2 of 5 equal groups"),
+        ("glm4_moe", {"n_group": 12}, "2 of 12 equal groups"),
+        ("glm4_moe", {"topk_group": 4}, "4 of 3 equal groups"),
+        ("glm4_moe", {"num_experts_per_tok": 9}, "9 experts out of 8"),
+        ("glm4_moe", {"partial_rotary_factor": 0.05}, "partial_rotary_factor"),
+        ("glm4_moe", {"partial_rotary_factor": 0}, "partial_rotary_factor"),
+        ("glm4_moe", {"partial_rotary_factor": 2}, "partial_rotary_factor"),
+    ],
+)
+def test_an_unsupported_mixture_is_refused(name, change, words):
+    with pytest.raises(UserError, match=words):
+        read_config(TINY[name] | change)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "layers"),
+    [
+        ("qwen3_moe", {"decoder_sparse_step": 2}, (3, 5)),
+        ("ernie4_5_moe", {"moe_layer_start_index": 2, "moe_layer_end_index": 4}, (2, 3, 4)),
+        ("ernie4_5_moe", {"moe_layer_interval": 3}, (2, 5)),
+        ("glm4_moe", {"first_k_dense_replace": 3}, (3, 4, 5)),
+    ],
+)
+def test_each_family_says_in_its_own_way_which_layers_are_sparse(name, change, layers):
+    assert read_config(TINY[name] | {"num_hidden_layers": 6} | change).mixture.layers == layers
+
+
+def test_only_the_experts_that_a_token_takes_count_as_its_arithmetic():
+    sparse = TINY["qwen3_moe"] | {"num_experts": 48, "mlp_only_layers": []}
+    as_much = TINY["llama"] | {"intermediate_size": 3 * 48 + 48 // 3}  # three experts, and the router
+    assert read_config(sparse).attention_share == pytest.approx(read_config(as_much).attention_share)
+
+
 def test_yarn_extends_the_context_as_qwen_s_instructions_expect():
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     assert read_config(TINY["qwen2"] | {"rope_scaling": scaling}).max_positions == 16384
@@ -73,6 +114,11 @@ def test_dummy_weights_need_no_file_and_follow_their_seed(tmp_path):
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path, change, words):
     with pytest.raises(UserError, match=words):
         open_backend(write_tiny(tmp_path, **change))
+
+
+def test_experts_that_the_config_does_not_count_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"gate.weight has shape \[8, 128\]"):
+        open_backend(write_tiny(tmp_path, "qwen3_moe", num_experts=6))
 
 
 def test_a_broken_file_is_named(tmp_path):
