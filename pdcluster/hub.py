@@ -13,6 +13,8 @@ _TEXT_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer*.json",
+    "tokenizer.model",
+    "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
@@ -30,19 +32,40 @@ class ModelFiles:
         if not path.exists() and not required:
             return {}
         try:
-            content = json.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from error
+            content = json.loads(_read_text(path))
         except ValueError as error:
             raise UserError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise UserError(f"{path} must hold a JSON object")
         return content
 
+    def read_tokenizer(self) -> str:
+        """The text of tokenizer.json, which is made from a SentencePiece model if there is only that."""
+        path, pieces = self.folder / "tokenizer.json", self.folder / "tokenizer.model"
+        if path.exists():
+            return _read_text(path)
+        if not pieces.exists():
+            raise UserError(f"{path} is missing; a tokenizer in another format must be converted to it first")
+        from pdcluster.sentencepiece import convert  # It loads libraries that most commands do without.
+
+        names = ("special_tokens_map.json", "tokenizer_config.json", "added_tokens.json")
+        special, settings, added = (self.read_json(name, required=False) for name in names)
+        return convert(pieces, special | settings, added)
+
     def tokenizer_hash(self) -> str:
         """Identifies what token ids mean, whatever the file's spacing and key order."""
-        content = json.dumps(self.read_json("tokenizer.json"), sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+        given = (self.folder / "tokenizer.json").exists()
+        content = self.read_json("tokenizer.json") if given else json.loads(self.read_tokenizer())
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool, progress: bool = False) -> ModelFiles:

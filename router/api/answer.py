@@ -50,7 +50,8 @@ class Answerer:
         """
         model = await self.get_model(request.model)
         check_model_name(request.model, model)
-        prompts, rules, grammar = await off_loop(lambda: _prepare(request, model), body_bytes)
+        known_len = self.cluster.known_max_model_len(model.key)
+        prompts, rules, grammar = await off_loop(lambda: _prepare(request, model, known_len), body_bytes)
         if grammar:
             rules = replace(rules, grammar=await grammar.checked())
         max_model_len = await self.cluster.max_model_len(model.key)
@@ -73,8 +74,10 @@ class Answerer:
             charge(sum(choice.output.num_tokens for choice in choices))
 
 
-def _prepare(request: TextRequest, model: ServedModel) -> tuple[Prompts, Rules, AskedGrammar | None]:
-    prompts = prompts_for(request, model)
+def _prepare(
+    request: TextRequest, model: ServedModel, max_model_len: int | None
+) -> tuple[Prompts, Rules, AskedGrammar | None]:
+    prompts = prompts_for(request, model, max_model_len)
     check_request(request, prompts.tokens, model)
     grammar = asked_grammar(request, model, prompts.markup)
     return prompts, rules_for(request, model, prompts.markup, has_grammar=grammar is not None), grammar

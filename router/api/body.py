@@ -10,7 +10,7 @@ import msgspec
 from fastapi import Request
 
 from router.api.errors import ApiError, invalid
-from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING
+from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS
 from router.api.unsupported import refuse_unsupported
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
@@ -38,19 +38,9 @@ def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
 
 
 def check_structure(text: bytes | bytearray, param: str | None = None) -> None:
-    """Bounds the nesting and the number of arrays and objects of JSON text, in far less time than parsing takes."""
-    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
-        return
-    # Without escapes, quotes come in pairs. Dropping adjacent ones leaves few strings to cut out.
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    steps = b"".join(bytes(marks).split(b'"')[::2]).translate(_DEPTH_STEPS)
-    if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
-        problem = f"is nested too deeply; the limit is {MAX_NESTING} levels"
-    elif len(steps) > 2 * MAX_CONTAINERS:
-        problem = f"has more than {MAX_CONTAINERS} arrays and objects"
-    else:
-        return
-    raise invalid(param, problem) if param else ApiError(400, f"the request body {problem}")
+    """Bounds the nesting and the number of parts of JSON text, in far less time than parsing it takes."""
+    if problem := _structure_problem(text):
+        raise invalid(param, problem) if param else ApiError(400, f"the request body {problem}")
 
 
 def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
@@ -64,6 +54,17 @@ def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
         if missing := _MISSING.fullmatch(str(error)):
             raise invalid(missing["name"], "this field is required") from None
         raise ApiError(400, str(error)) from None
+
+
+def _structure_problem(text: bytes | bytearray) -> str | None:
+    # Without the escaped ones, quotes come in pairs.
+    marks = bytes(text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE))
+    if marks.count(b'"') > 2 * MAX_STRINGS:
+        return f"has more than {MAX_STRINGS} strings"
+    steps = b"".join(marks.split(b'"')[::2]).translate(_DEPTH_STEPS)
+    if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
+        return f"is nested too deeply; the limit is {MAX_NESTING} levels"
+    return f"has more than {MAX_CONTAINERS} arrays and objects" if len(steps) > 2 * MAX_CONTAINERS else None
 
 
 def _check_size(size_bytes: int) -> None:

@@ -30,14 +30,14 @@ h3 { margin: 2rem 0 .3rem } small { opacity: .7 }
 <h2>Routes</h2>
 <table><tr><th>route<th>what it does<th>request<th>answer
 {% for path, methods in paths.items() %}{% for method, operation in methods.items() %}
-<tr><td><code>{{ method | upper }}&nbsp;{{ path }}</code><td>{{ operation.description }}
+<tr><td><code>{{ method | upper }}&nbsp;{{ path }}</code><td>{{ prose(operation.description) }}
 <td>{% if operation.requestBody %}{{ type_of(operation.requestBody.content["application/json"].schema) }}{% endif %}
 <td>{{ type_of(operation.responses["200"].content["application/json"].schema) }}
 {% if "text/event-stream" in operation.responses["200"].content %}<small>or a stream</small>{% endif %}
 {% endfor %}{% endfor %}</table>
 <p>A failure is an <a href="#ErrorReply">ErrorReply</a>.
 <h2>Types</h2>
-{% for name, schema in components.schemas | dictsort %}<h3 id="{{ name }}">{{ name }}</h3>{{ schema.description }}
+{% for name, schema in components.schemas | dictsort %}<h3 id="{{ name }}">{{ name }}</h3>{{ prose(schema.description) }}
 <table><tr><th>field<th>type<th>default
 {% for field, kind in schema.get("properties", {}).items() %}
 <tr><td><code>{{ field }}</code><td>{{ type_of(kind) }}
@@ -48,7 +48,12 @@ h3 { margin: 2rem 0 .3rem } small { opacity: .7 }
 
 
 def render_page(document: dict[str, Any]) -> str:
-    return Environment(autoescape=True).from_string(_PAGE).render(document, type_of=_type_of)
+    return Environment(autoescape=True).from_string(_PAGE).render(document, type_of=_type_of, prose=_prose)
+
+
+def _prose(text: str) -> Markup:
+    parts = enumerate(str(text).split("`"))
+    return Markup().join(Markup("<code>{}</code>").format(part) if place % 2 else part for place, part in parts)
 
 
 def _type_of(schema: dict[str, Any]) -> Markup:

@@ -55,6 +55,12 @@ def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}", param=param, code=code)
 
 
+def too_long(param: str, max_model_len: int, problem: str) -> ApiError:
+    # Clients search the message for these words, in OpenAI's wording, to decide to shorten a conversation.
+    message = f"This model's maximum context length is {max_model_len} tokens. However, {problem}."
+    return ApiError(400, message, param=param, code="context_length_exceeded")
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():

@@ -2,7 +2,9 @@
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
-MAX_CONTAINERS = 2**18  # arrays and objects in a body, which cost far more to parse than their two bytes
+# A body is parsed on the event loop, and these cost far more than their two bytes.
+MAX_CONTAINERS = 2**16  # arrays and objects
+MAX_STRINGS = 2**18
 MAX_PROMPTS = 256
 MAX_CHOICES = 1024  # prompts times n
 MAX_CHOICE_TOKENS = 2**21  # prompt tokens times n, since every choice has its own copy

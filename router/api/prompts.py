@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import msgspec
 
-from router.api.errors import invalid
+from router.api.errors import invalid, too_long
 from router.api.limits import MAX_PROMPTS
 from router.api.messages import template_messages
 from router.api.schema import ChatRequest, CompletionRequest, TextRequest
@@ -17,6 +17,9 @@ from router.text.parser import Markup
 from router.text.template import ChatTemplate, RenderError
 from router.text.tool_prompt import with_tools_as_text
 
+_HUGE_CHARS, _PIECE_CHARS = 2**20, 2**16
+_CUT_TOKENS = 64  # far more than a cut through a word adds
+
 
 @dataclass(frozen=True, slots=True)
 class Prompts:
@@ -24,10 +27,11 @@ class Prompts:
     markup: Markup | None = None  # None if the answers are plain text
 
 
-def prompts_for(request: TextRequest, model: ServedModel) -> Prompts:
+def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> Prompts:
+    """With `max_model_len`, a huge text that cannot fit is refused early. Other prompts may still be too long."""
     if isinstance(request, ChatRequest):
-        return _chat_prompt(request, model)
-    return Prompts(_checked(_completion_prompts(request, model), model, "prompt"))
+        return _chat_prompt(request, model, max_model_len)
+    return Prompts(_checked(_completion_prompts(request, model, max_model_len), model, "prompt"))
 
 
 def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None:
@@ -35,7 +39,7 @@ def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None
         raise invalid(param, f"token id {largest_id} is outside the model's vocabulary of {model.vocab_size} tokens")
 
 
-def _completion_prompts(request: CompletionRequest, model: ServedModel) -> list[list[int]]:
+def _completion_prompts(request: CompletionRequest, model: ServedModel, max_model_len: int | None) -> list[list[int]]:
     items = [request.prompt] if isinstance(request.prompt, str) else request.prompt
     kinds = set(map(type, items))
     if kinds == {int}:
@@ -48,10 +52,12 @@ def _completion_prompts(request: CompletionRequest, model: ServedModel) -> list[
         raise invalid("prompt", "must not be empty")
     if kinds == {list}:
         return cast(list[list[int]], items)
-    return model.encode(cast(list[str], items), add_special_tokens=request.add_special_tokens)
+    texts = cast(list[str], items)
+    _refuse_if_far_too_long(max(texts, key=len), model, max_model_len, "prompt")
+    return model.encode(texts, add_special_tokens=request.add_special_tokens)
 
 
-def _chat_prompt(request: ChatRequest, model: ServedModel) -> Prompts:
+def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | None) -> Prompts:
     template = model.tool_template if request.tools else model.chat_template
     if template is None:
         problem = f"the model {model.name!r} has no chat template; use /v1/completions, or start with --chat-template"
@@ -62,6 +68,7 @@ def _chat_prompt(request: ChatRequest, model: ServedModel) -> Prompts:
         text = _render(request, turns, template, model)
     except RenderError as error:
         raise invalid("messages", f"the model's chat template refused them: {error}") from None
+    _refuse_if_far_too_long(text, model, max_model_len, "messages")
     tokens = _checked(model.encode([text], add_special_tokens=request.add_special_tokens), model, "messages")
     if known := model.reasoning_format:
         # A template opens the reasoning, or closes it to turn it off, or leaves the choice to the model.
@@ -96,6 +103,17 @@ def _render(request: ChatRequest, turns: list[dict[str, Any]], template: ChatTem
     if not found:
         raise invalid("continue_final_message", "the model's chat template leaves the last message out")
     return text
+
+
+def _refuse_if_far_too_long(text: str, model: ServedModel, max_model_len: int | None, param: str) -> None:
+    """Tokenizing megabytes takes seconds and a gigabyte, so a huge text is first counted piece by piece."""
+    if max_model_len is None or len(text) <= _HUGE_CHARS:
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        count += len(model.encode([text[start : start + _PIECE_CHARS]], add_special_tokens=False)[0]) - _CUT_TOKENS
+        if count > max_model_len:
+            raise too_long(param, max_model_len, f"the prompt has more than {count} tokens")
 
 
 def _checked(prompts: list[list[int]], model: ServedModel, param: str) -> list[list[int]]:

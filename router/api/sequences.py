@@ -3,7 +3,7 @@
 import random
 
 from pdcluster.sampling import MIN_TEMPERATURE, Rules, Sampling
-from router.api.errors import ApiError, invalid
+from router.api.errors import invalid, too_long
 from router.api.limits import MAX_CHOICE_TOKENS, MAX_CHOICES, MAX_PROMPT_SCORES
 from router.api.prompts import check_in_vocabulary
 from router.api.schema import ChatRequest, TextRequest
@@ -82,17 +82,11 @@ def _max_tokens(request: TextRequest, prompt_tokens: int, model: ServedModel, ma
     param, asked = _token_limit(request)
     if room < (0 if asked == 0 else 1):
         problem = f"the prompt has {prompt_tokens} tokens, which leaves no room for an answer"
-        raise _too_long("messages" if is_chat else "prompt", max_model_len, problem)
+        raise too_long("messages" if is_chat else "prompt", max_model_len, problem)
     if asked is None:
         usual = (model.defaults.max_new_tokens or room) if is_chat else _DEFAULT_COMPLETION_TOKENS
         return min(room, max(usual, request.min_tokens))
     if asked > room:
         problem = f"you requested {prompt_tokens + asked} tokens ({prompt_tokens} in the prompt, {asked} in {param})"
-        raise _too_long(param, max_model_len, problem)
+        raise too_long(param, max_model_len, problem)
     return asked
-
-
-def _too_long(param: str, max_model_len: int, problem: str) -> ApiError:
-    # Clients search the message for these words, in OpenAI's wording, to decide to shorten a conversation.
-    message = f"This model's maximum context length is {max_model_len} tokens. However, {problem}."
-    return ApiError(400, message, param=param, code="context_length_exceeded")

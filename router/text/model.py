@@ -117,13 +117,11 @@ def _formats(
 
 
 def _load_tokenizer(files: ModelFiles) -> Tokenizer:
-    path = files.folder / "tokenizer.json"
-    if not path.exists():
-        raise UserError(f"{path} is missing; a tokenizer in another format must be converted to it first")
+    text = files.read_tokenizer()
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
-        raise UserError(f"cannot load the tokenizer {path}: {error}") from error
+        raise UserError(f"cannot load the tokenizer in {files.folder}: {error}") from error
     # Some files keep the settings of the training run, which would silently cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -97,8 +97,9 @@ async def test_a_bad_value_is_refused_by_name(refused, field):
         (b'{"prompt": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "limit is 64 levels"),
         (b'{"prompt": "\\\\", "x": [' + b"[]," * limits.MAX_CONTAINERS + b"0]}", "arrays and objects"),
+        (b'{"prompt": [' + b'"",' * limits.MAX_STRINGS + b"0]}", "strings"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 async def test_a_body_that_does_not_parse_is_refused_with_the_cause(refused, body, cause):
     assert re.search(cause, (await refused(COMPLETIONS, body))["message"])
@@ -153,6 +154,13 @@ async def test_too_long_a_request_is_told_both_counts(refused, route, fields, pa
     assert (error["code"], error["param"]) == ("context_length_exceeded", param)
     assert f"maximum context length is {MAX_MODEL_LEN} tokens" in error["message"]
     assert f" {count} tokens" in error["message"]
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+async def test_a_huge_text_is_refused_without_tokenizing_all_of_it(refused, route):
+    error = await refused(route, {"prompt": "a" * 2**21, "messages": user("a" * 2**21)})
+    assert error["code"] == "context_length_exceeded"
+    assert MAX_MODEL_LEN < int(re.search(r"more than (\d+) tokens", error["message"])[1]) < 2**17
 
 
 async def test_a_feature_that_we_lack_is_refused_by_name(refused):
