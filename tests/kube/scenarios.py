@@ -131,6 +131,31 @@ def test_two_nodes_in_a_pod(release, models):
         change_model_and_back(release, models, pods=2, prefill=1, decode=2, mixed=1)
 
 
+def test_two_pools(release, models):
+    def layout():
+        nodes = [node for node in release.status()["nodes"] if node["state"] == "ready"]
+        return Counter((node["pool"], node["tensor_parallel_size"], node["role"]) for node in nodes)
+
+    wide = {"extraPools.wide.tensorParallelSize": 2, "extraPools.wide.prefill.replicas": 1}
+    release.helm("install", wide | {"prefill.replicas": 0, "slo.ttftMs": 60_000, "slo.itlMs": 10_000})
+    release.wait_for(lambda: len(release.ready_pods("router")) == 2, "the routers")
+    assert release.scale("--pin").count("The counts are pinned") == 2
+    release.settle(2, prefill=1, decode=1)
+    with Traffic(release.url, [models["first"]]):
+        assert release.wait_for(lambda: transfer_paths(release), "a transfer") == {"tcp"}
+        release.scale("decode=2", "--pin")
+        release.scale("prefill=1", "decode=1", "--pool=nodes", "--pin")
+        assert layout() == {("wide", 2, "prefill"): 1, ("nodes", 1, "prefill"): 1, ("nodes", 1, "decode"): 1}
+
+        # New bounds reach the leader through the StatefulSet, and apply once the counts are not pinned.
+        release.helm("upgrade", {"autoscale.enabled": "true", "autoscale.max": 1})
+        assert "the split and the total" in release.scale("--unpin", "--pool=nodes")
+        release.wait_for(lambda: release.removed, "a pod to be removed")
+        assert release.removed == ["trial-pdserve-nodes-1"] and len(release.added) == 3
+        assert "pool nodes: from prefill=1 decode=1 to prefill=0 decode=1: autoscale" in release.pdctl("events")
+        assert "more than the 12" in release.pdctl("autoscale", "on", "--max=13", "--pool=nodes", fails=True)
+
+
 def assert_serves(release, model):
     assert model.wrote("t1 t20 t30 t40 t3", *release.chat("t20 t30 t40"))
 

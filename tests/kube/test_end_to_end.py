@@ -11,7 +11,7 @@ from tests.support.processes import start_child
 
 
 @pytest.mark.timeout(1000)
-@pytest.mark.parametrize("scenario", ["scaling", "model_rollouts", "two_nodes_in_a_pod"])
+@pytest.mark.parametrize("scenario", ["scaling", "model_rollouts", "two_nodes_in_a_pod", "two_pools"])
 def test_a_release_loses_no_stream(scenario, tmp_path):
     if not can_isolate() or subprocess.run([*ISOLATE, "true"], check=False).returncode:
         reason = "running pods needs iproute2 and user namespaces"
