@@ -37,7 +37,8 @@ h3 { margin: 2rem 0 .3rem } small { opacity: .7 }
 {% endfor %}{% endfor %}</table>
 <p>A failure is an <a href="#ErrorReply">ErrorReply</a>.
 <h2>Types</h2>
-{% for name, schema in components.schemas | dictsort %}<h3 id="{{ name }}">{{ name }}</h3>{{ prose(schema.description) }}
+{% for name, schema in components.schemas | dictsort %}<h3 id="{{ name }}">{{ name }}</h3>
+{{ prose(schema.description) }}
 <table><tr><th>field<th>type<th>default
 {% for field, kind in schema.get("properties", {}).items() %}
 <tr><td><code>{{ field }}</code><td>{{ type_of(kind) }}
