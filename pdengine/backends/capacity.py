@@ -43,5 +43,6 @@ def fit_capacity(
     if pool_tokens < wanted:
         if settings.max_model_len:
             raise UserError(f"--max-model-len {wanted} does not fit the KV pool, which holds {pool_tokens} tokens")
-        log.warning("sequences are limited to the %d tokens that the KV pool holds, not %d", pool_tokens, wanted)
+        if config.shard.rank == 0:
+            log.warning("sequences are limited to the %d tokens that the KV pool holds, not %d", pool_tokens, wanted)
     return Capacity(num_blocks, min(wanted, pool_tokens), max_step_tokens)
