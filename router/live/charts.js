@@ -1,6 +1,6 @@
 // Draws figures over time as SVG. Text only ever enters the page as text nodes.
 
-const MARGIN = { left: 46, right: 6, top: 12, bottom: 20 };
+const MARGIN = { left: 54, right: 6, top: 12, bottom: 20 };
 const TIME_STEPS_S = [15, 30, 60, 120, 300, 600, 900, 1800];
 
 function fill(element, attributes, children) {
@@ -15,7 +15,7 @@ const svg = (tag, attributes, ...children) =>
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 const whole = new Intl.NumberFormat("en").format;
-const percent = (share) => `${+(100 * share).toFixed(1)}%`;
+const percent = (share) => `${Math.floor(1000 * share + 1e-6) / 10}%`; // down, so that a miss never reads 90%
 const duration = (ms) => (ms < 999.5 ? `${+ms.toPrecision(3)} ms` : `${+(ms / 1000).toPrecision(3)} s`);
 const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
 const clock = (time) => timeOfDay(time * 1000);
@@ -54,8 +54,8 @@ class Chart {
 
     const parts = [];
     for (let value = 0; value < top + step / 2; value += step) {
-      const label = svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, value ? format(value) : "0");
-      parts.push(across(value, "grid"), label);
+      const place = { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" };
+      parts.push(across(value, "grid"), svg("text", place, value ? format(value) : "0"));
     }
     const stepS = TIME_STEPS_S.find((stepS) => x(start + stepS) - x(start) > 75) ?? TIME_STEPS_S.at(-1);
     for (let time = Math.ceil(start / stepS) * stepS; x(time) < right - 20; time += stepS) {
@@ -78,8 +78,7 @@ class Chart {
     this.cursor.setAttribute("y2", bottom);
     this.plot.replaceChildren(...parts, this.cursor);
     this.x = x;
-    this.timeAt = (clientX) =>
-      start + ((end - start) * (clientX - this.plot.getBoundingClientRect().left - MARGIN.left)) / (right - MARGIN.left);
+    this.timeAt = (offsetX) => start + ((end - start) * (offsetX - MARGIN.left)) / (right - MARGIN.left);
   }
 
   // The legend gives the values of one sample: the latest, or the one that is pointed at.

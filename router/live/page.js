@@ -9,13 +9,15 @@ const TIMEOUT_MS = 10_000;
 const byId = (id) => document.getElementById(id);
 const main = document.querySelector("main");
 const total = (sample, field) => ROLES.reduce((sum, role) => sum + sample.pools[role][field], 0);
-const byRole = (value) => ROLES.map((role) => ({ name: role, style: role, value: (sample) => value(sample.pools[role]) }));
+const byRole = (value) =>
+  ROLES.map((role) => ({ name: role, style: role, value: (sample) => value(sample.pools[role]) }));
 const current = (node) => node.spans.at(-1)[1];
 const styleOf = (label) => (FAULTS.includes(label) ? "fault" : [...ROLES, "gone"].includes(label) ? label : "unready");
 const compareNames = new Intl.Collator("en", { numeric: true }).compare;
+const byName = (a, b) => compareNames(a.place, b.place) || compareNames(a.id, b.id);
 
 const ORDERS = {
-  name: () => 0,
+  name: byName,
   role: (a, b) => ROLES.indexOf(current(a)) - ROLES.indexOf(current(b)),
   changed: (a, b) => b.spans.at(-1)[0] - a.spans.at(-1)[0],
   load: (a, b) => b.running + b.waiting - a.running - a.waiting,
@@ -39,7 +41,10 @@ function describeCharts({ slo, window_s }) {
     {
       title: "Nodes by role",
       note: "▼ marks a decision of the planner",
-      series: [...byRole((pool) => pool.ready), { name: "not ready", style: "unready", value: (sample) => sample.unready }],
+      series: [
+        ...byRole((pool) => pool.ready),
+        { name: "not ready", style: "unready", value: (sample) => sample.unready },
+      ],
       stacked: true,
       marks: () => state.decisions,
       ...counts,
@@ -60,7 +65,7 @@ function describeCharts({ slo, window_s }) {
     },
     slo.ttft_ms && {
       title: "Requests within the SLO",
-      note: `Of ${requests}; one that fails is a miss`,
+      note: `Over ${window_s} s; one that fails is a miss`,
       series: [{ name: "both targets met", style: "main", value: (sample) => sample.latency.attainment }],
       target: ATTAINMENT,
       top: 1,
@@ -96,7 +101,7 @@ function take(answer) {
   if (!state) {
     charts = describeCharts(answer).map((chart) => new Chart(chart));
     for (const chart of charts) {
-      chart.plot.onpointermove = ({ clientX }) => point({ chart, clientX });
+      chart.plot.onpointermove = ({ clientX }) => point({ chart, x: clientX - chart.plot.getBoundingClientRect().x });
       chart.plot.onpointerleave = () => point(null);
     }
     byId("charts").replaceChildren(...charts.map((chart) => chart.element));
@@ -137,7 +142,7 @@ function draw() {
 function point(where) {
   pointed = where;
   if (!state?.samples.length) return;
-  const time = where ? Math.max(where.chart.timeAt(where.clientX), rangeStart()) : Infinity;
+  const time = where ? Math.max(where.chart.timeAt(where.x), rangeStart()) : Infinity;
   const sample = state.samples.find((sample) => sample.time >= time) ?? state.samples.at(-1);
   for (const chart of charts) chart.show(sample, Boolean(where));
 }
@@ -174,9 +179,13 @@ function drawLog(list, events, whenEmpty) {
   const content = JSON.stringify([events, whenEmpty]);
   if (list.content === content) return;
   list.content = content;
-  const items = events.toReversed().map(({ time, kind, message }) => {
+  const items = events.toReversed().map(({ time, kind, message, figures }) => {
     const stamp = html("time", { title: new Date(time * 1000).toString() }, clock(time));
-    return html("li", {}, stamp, html("span", { class: ["death", "fallback"].includes(kind) ? "bad" : "" }, message));
+    const words = html("div", { class: ["death", "fallback"].includes(kind) ? "bad" : "" }, message);
+    const pair = ([name, value]) => html("span", {}, `${name} `, html("b", {}, compact(value)));
+    const pairs = Object.entries(figures ?? {}).map(pair);
+    if (pairs.length) words.append(html("p", { class: "note figures" }, ...pairs));
+    return html("li", {}, stamp, words);
   });
   list.replaceChildren(...(items.length ? items : [html("li", { class: "note" }, whenEmpty)]));
 }
@@ -189,15 +198,17 @@ function drawNodes() {
   const nodes = state.nodes
     .filter((node) => !isGone(node) || node.spans.at(-1)[0] > start)
     .filter((node) => words.every((word) => `${node.id} ${node.place} ${current(node)}`.toLowerCase().includes(word)))
-    .sort((a, b) => isGone(a) - isGone(b) || order(a, b) || compareNames(a.place, b.place) || compareNames(a.id, b.id));
+    .sort((a, b) => isGone(a) - isGone(b) || order(a, b) || byName(a, b));
   const pages = Math.max(1, Math.ceil(nodes.length / NODES_PER_PAGE));
   page = Math.min(page, pages - 1);
   const first = page * NODES_PER_PAGE;
   const shown = nodes.slice(first, first + NODES_PER_PAGE);
   const part = `${whole(first + 1)}–${whole(first + shown.length)} of `;
-  byId("shown").textContent = (pages > 1 ? part : "") + `${whole(nodes.length)} ${nodes.length === 1 ? "node" : "nodes"}`;
+  byId("shown").textContent = `${pages > 1 ? part : ""}${whole(nodes.length)} node${nodes.length === 1 ? "" : "s"}`;
+  byId("span").replaceChildren(html("span", {}, clock(start)), html("span", {}, clock(state.time)));
   Object.assign(byId("previous"), { hidden: pages === 1, disabled: page === 0 });
   Object.assign(byId("next"), { hidden: pages === 1, disabled: page === pages - 1 });
+  // The rows stand still while someone is selecting a name in them.
   if (getSelection().isCollapsed || !byId("nodes").contains(getSelection().anchorNode)) {
     byId("nodes").replaceChildren(...shown.map((node) => nodeRow(node, start)));
   }
@@ -210,6 +221,7 @@ function nodeRow(node, start) {
     const box = { class: `area ${styleOf(label)}`, x: from - start, width: to - from, height: 1 };
     return to > from ? [svg("rect", box, svg("title", {}, `${label} from ${clock(time)}`))] : [];
   });
+  const lane = svg("svg", { viewBox: `0 0 ${end - start} 1`, preserveAspectRatio: "none" }, ...spans);
   const number = (text) => html("td", { class: "number" }, text);
   return html(
     "tr",
@@ -217,7 +229,7 @@ function nodeRow(node, start) {
     html("td", {}, node.id, node.simulated ? html("span", { class: "badge" }, "simulated") : ""),
     html("td", { title: node.place }, node.place),
     html("td", { class: `key ${styleOf(current(node))}` }, current(node)),
-    html("td", { class: "lane" }, svg("svg", { viewBox: `0 0 ${end - start} 1`, preserveAspectRatio: "none" }, ...spans)),
+    html("td", { class: "lane" }, lane),
     ...[whole(node.running), whole(node.waiting), percent(node.kv_share)].map(number),
   );
 }
@@ -281,7 +293,7 @@ function open() {
 
 function turnTo(number) {
   page = number;
-  getSelection().containsNode(byId("nodes"), true) && getSelection().removeAllRanges();
+  if (byId("nodes").contains(getSelection().anchorNode)) getSelection().removeAllRanges();
   if (state) drawNodes();
 }
 

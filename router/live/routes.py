@@ -37,8 +37,11 @@ class LivePage:
 
     async def run(self) -> None:
         while True:
-            self._timeline.sample(time.time(), self._views(), self._latencies.window(time.monotonic(), *self._slo))
+            self.sample(time.time(), time.monotonic())
             await asyncio.sleep(INTERVAL_S)
+
+    def sample(self, wall_time: float, now: float) -> None:
+        self._timeline.sample(wall_time, self._views(), self._latencies.window(now, *self._slo))
 
     def routes(self, admin_token: str) -> APIRouter:
         routes = APIRouter()
@@ -68,7 +71,7 @@ class LivePage:
         return routes
 
     def encode(self, since: float) -> bytes:
-        events = self._events.recent
+        events = sorted(self._events.recent, key=lambda event: event.time)
         return msgspec.json.encode(
             {
                 "id": self._id,
