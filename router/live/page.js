@@ -183,7 +183,7 @@ function drawLog(list, events, whenEmpty) {
     const stamp = html("time", { title: new Date(time * 1000).toString() }, clock(time));
     const words = html("div", { class: ["death", "fallback"].includes(kind) ? "bad" : "" }, message);
     const pair = ([name, value]) => html("span", {}, `${name} `, html("b", {}, compact(value)));
-    const pairs = Object.entries(figures ?? {}).map(pair);
+    const pairs = Object.entries(figures).map(pair);
     if (pairs.length) words.append(html("p", { class: "note figures" }, ...pairs));
     return html("li", {}, stamp, words);
   });

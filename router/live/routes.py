@@ -16,13 +16,12 @@ from fastapi.responses import HTMLResponse
 from pdcluster.settings import RouterSettings
 from router.api.auth import require_bearer
 from router.api.errors import ApiError
-from router.events import Events
+from router.events import Events, Kind
 from router.live.latency import WINDOW_S, Latencies
 from router.live.timeline import INTERVAL_S, KEPT_S, Timeline
 from router.view import NodeView
 
 _EVENTS_SHOWN = 100
-_DECISION = "plan"
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "Referrer-Policy": "no-referrer"}
 
 
@@ -83,8 +82,8 @@ class LivePage:
                 "models": sorted({view.member.served_model_name for view in self._views()}),
                 "samples": self._timeline.samples(since),
                 "nodes": self._timeline.nodes(since),
-                "decisions": [event for event in events if event.kind == _DECISION][-_EVENTS_SHOWN:],
-                "events": [event for event in events if event.kind != _DECISION][-_EVENTS_SHOWN:],
+                "decisions": [event for event in events if event.kind == Kind.PLAN][-_EVENTS_SHOWN:],
+                "events": [event for event in events if event.kind != Kind.PLAN][-_EVENTS_SHOWN:],
             }
         )
 

@@ -1,0 +1,1 @@
+"""Capacity planning for `pdctl plan`: which layout serves a load on the fewest GPUs, by simulation."""
