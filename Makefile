@@ -31,5 +31,14 @@ reference: .tools/reference
 	$(PYTHON) -m venv $@
 	$@/bin/pip install torch==2.13.0 transformers==5.27.1 || { rm -rf $@; exit 1; }
 
+# Outside clients for benchmarks/outside_clients.py, each in an environment of its own.
+.tools/lm-eval:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install 'lm-eval[api]==0.4.13' accelerate torch==2.13.0 transformers==5.27.1 || { rm -rf $@; exit 1; }
+
+.tools/aiperf:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install aiperf==0.13.0 || { rm -rf $@; exit 1; }
+
 dev:
 	@$(PYTHON) scripts/install.py $(VENV) --dev

@@ -23,8 +23,6 @@ _OVERFLOW_FACTOR = 2.0
 _OVERFLOW_SLACK_S = 0.25
 _FULL_POOL_S = 5.0  # stands for the wait until sequences end and free their blocks
 _CHOICES = 24  # Of more nodes in a role, a placement weighs this many at random, and one with the longest prefix.
-CROWD = 1.0
-PF, PS = 1.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -159,7 +157,7 @@ class Placer:
         if decoder.assignment.role is not Role.DECODE or uncached < self._min_tokens:
             return False
         if self.gap_target_s:
-            return remote_s <= PF * local_s + PS
+            return remote_s <= local_s + self.gap_target_s
         return prefiller.wait_s <= _OVERFLOW_FACTOR * local_s + _OVERFLOW_SLACK_S
 
 
@@ -175,4 +173,4 @@ def _blocks_held(node: NodeView, prefix: list[int]) -> int:
 
 def _crowding_s(job: Job, node: NodeView) -> float:
     """Counts a step for each sequence that is there, which spreads them evenly unless a cache hit is worth more."""
-    return CROWD * node.sequences * node.step_floor_s + (_FULL_POOL_S if len(job.tokens) > node.free_tokens else 0)
+    return node.sequences * node.step_floor_s + (_FULL_POOL_S if len(job.tokens) > node.free_tokens else 0)

@@ -50,9 +50,11 @@ class SimNode:
         )
         fingerprint = Fingerprint("sim", "", "", BLOCK_SIZE)
         max_len = min(profile.max_model_len, blocks * BLOCK_SIZE)
-        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, blocks, 0)
+        block_bytes = BLOCK_SIZE * profile.kv_token_bytes
+        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, blocks, block_bytes)
         self.view = NodeView(member, Assignment(role))
         self.sending_until = self.receiving_until = 0.0
+        self.bytes_received, self._link_bytes_per_s = 0, scenario.link_bytes_per_s
 
         rng = random.Random(f"{scenario.seed} {name}")
         self._noise = [max(0.1, rng.gauss(1, scenario.noise)) for _ in range(_NOISE_PERIOD)]
@@ -153,6 +155,9 @@ class SimNode:
         load = self.scheduler.load()
         fields = {name: getattr(load, name) for name in _LOAD_FIELDS}
         report = pb.Report(state=NodeState.READY, role=self.scheduler.role, number=self._reports, **fields)
+        if self.bytes_received:
+            totals = report.transfers["sim"]
+            totals.size_bytes, totals.duration_s = self.bytes_received, self.bytes_received / self._link_bytes_per_s
         if changes := self.lifecycle.cache.take_changes():
             report.cached.extend(changes.cached)
             report.evicted.extend(changes.evicted)

@@ -7,7 +7,7 @@ from itertools import count
 from math import isfinite
 
 from pdbench.sim.clock import Clock
-from pdbench.sim.node import BLOCK_SIZE, SimNode
+from pdbench.sim.node import SimNode
 from pdbench.sim.scenario import Result, Scenario, Served
 from pdbench.traces import TOKENS_PER_HASH, Arrival
 from pdengine import messages as m
@@ -47,7 +47,6 @@ class _Loan:
     lender: SimNode
     borrower: SimNode
     borrower_id: int
-    end: int  # of what has been sent
 
 
 class Traffic:
@@ -129,7 +128,7 @@ class Traffic:
         view = placement.prefiller if computes else placement.holder
         assert view is not None
         lender = self.nodes[view]
-        self._loans[number] = _Loan(lender, borrower, wanted.id, wanted.start)
+        self._loans[number] = _Loan(lender, borrower, wanted.id)
         purpose, tokens = m.Purpose.PREFILL if computes else m.Purpose.SHARE, attempt.tokens[: wanted.end]
         order = m.Submit(number, purpose, tokens, len(tokens), lend_from=wanted.start)
         order.borrow_min_tokens = 0 if computes and placement.holder else None
@@ -140,9 +139,11 @@ class Traffic:
         lender.run()
 
     def _transfer(self, chunk: m.Lendable) -> None:
-        loan, scenario = self._loans[chunk.id], self._scenario
-        duration_s = len(chunk.blocks) * BLOCK_SIZE * scenario.profile.kv_token_bytes / scenario.link_bytes_per_s
+        loan = self._loans[chunk.id]
         lender, borrower, now = loan.lender, loan.borrower, self._clock.now
+        size_bytes = len(chunk.blocks) * lender.view.member.kv_block_bytes
+        duration_s = size_bytes / self._scenario.link_bytes_per_s
+        borrower.bytes_received += size_bytes
         lender.sending_until = max(now, lender.sending_until) + duration_s
         borrower.receiving_until = max(now, borrower.receiving_until) + duration_s
         if chunk.last:

@@ -6,7 +6,7 @@ from pdcluster.steptime import GAP_AIM, StepTime
 
 # With nobody waiting for a next token, a step may be this many gaps long. A longer one would gain little, and
 # would hold back its first prompt until its last is done.
-_IDLE_GAPS = 3.0
+_IDLE_GAPS = 4.0
 MIN_CHUNK_TOKENS = 16  # Prompts must advance even where decodes alone exceed the target.
 
 

@@ -1,10 +1,32 @@
-"""Decides how many nodes each role should have, from what the nodes report. Pure."""
+"""Decides how many nodes each role should have, from what the nodes report. Pure.
 
+It goes by the last half minute, and waits until a conclusion has held for a while. Only when requests queue does it
+act on the last few seconds.
+"""
+
+import math
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from pdcluster.counts import Counts
+from pdcluster.counts import Counts, format_counts
+from pdcluster.settings import Role
+from router.scaling.demand import Demand, Meter
 from router.view import NodeView
+
+_CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
+_CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0
+_SHRINK_WAIT_S = 120.0
+_DRAIN_S = 5.0  # A backlog counts as the rate that would clear it in this time.
+_QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
+# Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
+# few of those, and they get less than the prompts' share.
+_PREFILL_SHARE = 0.75
+_DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
+_LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role
+_AMPLE_ROOM = 0.98  # With this much of a step free for chunks, a mixed node prefills as well as a prefill node.
+_IDLE_SHARE = 0.03
+_BUSY_AIM = 0.75
 
 
 @dataclass(frozen=True)
@@ -21,8 +43,14 @@ class Decision:
 
 
 class Planner:
+    """`strict` says that every prompt goes to a prefill node, however busy it is."""
+
     def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False) -> None:
         self.minimums = minimums
+        self._slo, self._strict = slo, strict
+        self._calm, self._urgent = Meter(slo.gap_s, _CALM_MEMORY_S), Meter(slo.gap_s, _URGENT_MEMORY_S)
+        self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
+        self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes: when, and how many
 
     def decide(
         self,
@@ -32,4 +60,113 @@ class Planner:
         total: range | None = None,
         others: Sequence[NodeView] = (),
     ) -> Decision | None:
-        return None
+        """Call it about once a second, with the ready nodes. `others` share the load, but keep their roles."""
+        everyone = [*nodes, *others]
+        calm, urgent = self._calm.read(everyone, now), self._urgent.read(everyone, now)
+        if calm is None or urgent is None or not nodes:
+            return None
+        trouble = self._trouble(urgent, everyone)
+        demand, size = urgent if trouble else calm, sum(counts.values())
+        if total:
+            size = self._size(demand, size, len(nodes) < size, len(others), total, now)
+        their_prefill = sum(node.assignment.role is Role.PREFILL for node in others)
+        prefill, why = self._split(demand, size + len(others), counts[Role.PREFILL] + their_prefill)
+        wanted = self._fill(size, prefill - their_prefill, lenders_elsewhere=their_prefill > 0)
+        if wanted == counts or (not why and size == sum(counts.values()) and not self._is_short(counts)):
+            self._leaning = None
+            return None
+
+        way = _sign(wanted[Role.PREFILL] - counts[Role.PREFILL]), _sign(size - sum(counts.values()))
+        if self._leaning is None or self._leaning[0] != way:
+            self._leaning = way, now
+        if now - self._leaning[1] < (_URGENT_WAIT_S if trouble else _CALM_WAIT_S) and not self._is_short(counts):
+            return None
+        self._leaning = None
+        if trouble:
+            self._calm.start_from(self._urgent)  # What it remembers is of another load, and would undo this.
+        causes = [trouble, _describe(demand), why or "the minimums and the total allow no other split"]
+        if size != sum(counts.values()):
+            causes.insert(2, f"{size} nodes would be {_busy_nodes(demand) / (size + len(others)):.0%} busy")
+        reason = f"{format_counts(counts)} becomes {format_counts(wanted)}: {'; '.join(filter(None, causes))}"
+        figures = {name: round(value, 4) for name, value in asdict(demand).items() if not isinstance(value, str)}
+        return Decision(wanted, reason, figures)
+
+    def _trouble(self, demand: Demand, nodes: list[NodeView]) -> str:
+        decoders = [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
+        takers = [node for node in nodes if node.assignment.role is Role.PREFILL] if self._strict else nodes
+        wait_s = min(node.wait_s for node in takers or nodes)
+        if wait_s > _QUEUE_SHARE * self._slo.ttft_s:
+            return f"a new prompt would wait {wait_s * 1000:,.0f} ms of the {self._slo.ttft_s * 1000:,.0f} allowed"
+        if demand.decode_nodes > len(decoders):
+            return f"the {len(decoders)} nodes that decode are at the limit set by {demand.decode_bound}"
+        if demand.waiting > len(decoders):
+            return f"{demand.waiting} requests wait for a place or for KV blocks"
+        return ""
+
+    def _split(self, demand: Demand, size: int, present: int) -> tuple[int, str]:
+        """How many of all nodes should prefill, and why. With no reason, it has no opinion."""
+        prompts, answers = _prompt_nodes(demand), demand.decode_nodes
+        present = min(present, size - 1)
+        if prompts + answers < _IDLE_SHARE * size or size == 1:
+            return present, ""
+        if self._strict:
+
+            def strain(prefill: int) -> float:
+                return max(prompts / prefill, answers / (size - prefill)) if prefill else math.inf
+
+            best = min(range(1, size), key=strain)
+            best = best if strain(best) < (1 - _LEAST_GAIN) * strain(present) else present
+            return best, f"every prompt goes to a prefill node, and the busier role would be {strain(best):.0%} busy"
+        if demand.move_share > 1:
+            return 0, f"moving a prompt's KV takes {demand.move_share:.1f} times as long as computing it"
+        if demand.chunk_room > _AMPLE_ROOM:
+            return 0, f"a gap of {self._slo.gap_s * 1000:g} ms leaves room for prefill in every step"
+        ideal = min(_PREFILL_SHARE * size * prompts / (prompts + answers), size - 1)
+        dead_band = max(_DEAD_BAND_NODES, _DEAD_BAND_SHARE * size)
+        why = f"prompts are {prompts / (prompts + answers):.0%} of the work, which suits {ideal:.1f} prefill nodes"
+        return round(ideal) if abs(ideal - present) > dead_band else present, why
+
+    def _size(self, demand: Demand, size: int, starting: bool, others: int, total: range, now: float) -> int:
+        # While nodes start, the backlog grows for want of them, and is no reason for yet more.
+        need = (demand.prefill_nodes + demand.decode_nodes if starting else _busy_nodes(demand)) / _BUSY_AIM - others
+        if not self._needs:
+            self._needs.append((now, size))  # Nothing is known of the time before.
+        while self._needs and self._needs[-1][1] <= need:
+            self._needs.pop()
+        self._needs.append((now, need))
+        while self._needs[0][0] < now - _SHRINK_WAIT_S:
+            self._needs.popleft()
+        wanted = min(need, 2 * size) if need > size else min(size, self._needs[0][1])
+        wanted = max(wanted, sum(self.minimums.values()))
+        return next((allowed for allowed in total if allowed >= wanted), total[-1])
+
+    def _fill(self, size: int, prefill: int, *, lenders_elsewhere: bool) -> Counts:
+        """The others decode; or, with no prefill node, do both."""
+        least = dict.fromkeys(Role, 0) | self.minimums
+        prefill = min(max(least[Role.PREFILL], min(prefill, size - least[Role.DECODE] - least[Role.MIXED])), size)
+        rest = size - prefill
+        decode = min(rest, max(least[Role.DECODE], rest - least[Role.MIXED] if prefill or lenders_elsewhere else 0))
+        return {Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: rest - decode}
+
+    def _is_short(self, counts: Counts) -> bool:
+        return any(counts[role] < least for role, least in self.minimums.items())
+
+
+def _prompt_nodes(demand: Demand) -> float:
+    return demand.prefill_nodes + demand.backlog_s / _DRAIN_S
+
+
+def _busy_nodes(demand: Demand) -> float:
+    return _prompt_nodes(demand) + demand.decode_nodes
+
+
+def _describe(demand: Demand) -> str:
+    return (
+        f"{demand.prompt_tokens_per_s:,.0f} prompt tokens a second and their backlog need {_prompt_nodes(demand):.1f} "
+        f"nodes, and {demand.output_tokens_per_s:,.0f} output tokens a second need {demand.decode_nodes:.1f} "
+        f"(bound by {demand.decode_bound}, with {demand.kv_share:.0%} of KV memory in use)"
+    )
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)

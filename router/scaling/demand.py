@@ -8,6 +8,7 @@ from statistics import fmean
 from pdcluster.steptime import GAP_AIM
 from router.view import NodeView
 
+_LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
 _KV_AIM = 0.8  # of a pool; the rest is for prompts on their way and for growth
 
 
@@ -22,7 +23,7 @@ class Demand:
     backlog_s: float  # the arithmetic of the prompts that wait, in node-seconds
     waiting: int  # sequences and loans that have no blocks
     kv_share: float
-    seen_s: float  # how much of the past this rests on
+    move_share: float  # the time to move a token's KV between nodes, against that to compute it; 0 if unknown
 
 
 class Meter:
@@ -32,7 +33,7 @@ class Meter:
         self._gap_s, self._memory_s = gap_s, memory_s
         self._counters: dict[str, tuple[float, ...]] = {}
         self._totals = [0.0] * 4
-        self._weight_s = self._seen_s = 0.0
+        self._weight_s = 0.0
         self._read_at: float | None = None
 
     def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
@@ -44,13 +45,13 @@ class Meter:
         elapsed_s, before = now - (now if self._read_at is None else self._read_at), self._counters
         self._read_at, self._counters = now, counters
         fading = math.exp(-elapsed_s / self._memory_s)
-        self._weight_s, self._seen_s = self._weight_s * fading + elapsed_s, self._seen_s + elapsed_s
+        self._weight_s = self._weight_s * fading + elapsed_s
         known = [(counters[name], before[name]) for name in counters if name in before]
         self._totals = [
             total * fading + sum(max(0.0, new[column] - old[column]) for new, old in known)
             for column, total in enumerate(self._totals)
         ]
-        if not self._weight_s or not nodes:
+        if not self._weight_s or not any(r.step_floor_s for r in reports):
             return None
         prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._weight_s for total in self._totals)
 
@@ -78,5 +79,18 @@ class Meter:
             sum(r.backlog_tokens * r.step_token_s for r in reports),
             sum(r.waiting for r in reports),
             sum(r.kv_blocks_in_use for r in reports) / sum(node.member.kv_blocks for node in nodes),
-            self._seen_s,
+            self._move_share(nodes, token_s),
         )
+
+    def start_from(self, other: "Meter") -> None:
+        self._totals, self._weight_s = list(other._totals), other._weight_s
+
+    @staticmethod
+    def _move_share(nodes: Sequence[NodeView], token_s: float) -> float:
+        """Over all loans so far: a path's rate does not change, and while all nodes are mixed there are no more."""
+        tokens = duration_s = 0.0
+        for node in nodes:
+            for totals in node.report.transfers.values():
+                tokens += totals.size_bytes / node.member.kv_block_bytes * node.member.fingerprint.block_size
+                duration_s += totals.duration_s
+        return duration_s / tokens / token_s if tokens >= _LEAST_TOKENS_MOVED else 0.0

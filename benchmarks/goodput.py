@@ -1,0 +1,190 @@
+"""Simulated goodput of every kind of layout on 12 nodes with 50 GB/s links. docs/planner.md gives the method.
+
+    python -m benchmarks.goodput --traces FOLDER [--rows 8b-30-conv,...] [--trials FILE]
+
+The folder holds the Azure code and conversation traces and the Mooncake conversation trace, under their published
+names. All rows take about an hour on one core. `--trials` keeps finished runs, so that a sweep can go on later.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from pdbench.goodput import RESOLUTION, Slo, highest
+from pdbench.overlay import overlay, rate_per_s
+from pdbench.sim import Scenario, simulate
+from pdbench.traces import Arrival
+from pdbench.workload import read_up_to
+from pdcluster.profile import Profile, read_profile
+from pdcluster.settings import Role
+from pdcluster.steptime import Work, chunk_pairs
+
+NODES = 12
+WARM_UP_S, PHASE_S = 15.0, 120.0
+FILES = {
+    "code": "AzureLLMInferenceTrace_code.csv",
+    "conv": "AzureLLMInferenceTrace_conv.csv",
+    "mooncake": "mooncake_conversation_trace.jsonl",
+}
+PROFILES = {"8b": "h100-qwen3-8b", "70b": "assumed-70b"}
+FIXED_BUDGETS = (128, 192, 256, 384, 512, 768, 1024)
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    gap_ms: int
+    load: str
+    guess: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}-{self.gap_ms}-{self.load}"
+
+
+ROWS = [
+    Row("8b", 30, "alternating", 240),
+    Row("70b", 30, "alternating", 75),
+    Row("8b", 30, "conv", 290),
+    Row("8b", 30, "code", 200),
+    Row("8b", 15, "alternating", 230),
+    Row("8b", 15, "conv", 260),
+    Row("8b", 15, "code", 195),
+    Row("8b", 30, "mooncake", 45),
+]
+
+
+@cache
+def trace(folder: Path, name: str) -> list[Arrival]:
+    return read_up_to(folder / FILES[name], 32_768)
+
+
+def request_s(profile: Profile, arrivals: list[Arrival]) -> tuple[float, float]:
+    """The mean GPU time of a request's prompt and of its answer, with no share in a step's fixed cost."""
+    token_s = profile.step_s(Work(profile.max_step_tokens, 0, 0, 1)) / profile.max_step_tokens
+    prompt_s = sum(a.input_len * token_s + chunk_pairs(0, a.input_len) * profile.pair_s for a in arrivals)
+    answer_s = sum(a.output_len * (token_s + (a.input_len + a.output_len / 2) * profile.key_s) for a in arrivals)
+    return prompt_s / len(arrivals), answer_s / len(arrivals)
+
+
+class Sweep:
+    def __init__(self, row: Row, folder: Path, trials: Path | None) -> None:
+        self.row, self._folder, self._trials = row, folder, trials
+        self._profile = read_profile(PROFILES[row.model])
+        self._slo = Slo(5.0 if row.load == "mooncake" else 1.0, row.gap_ms / 1000)
+        self._phases = ["code", "conv", "code"] if row.load == "alternating" else [row.load]
+        self._known = dict(map(json.loads, trials.read_text().splitlines())) if trials and trials.exists() else {}
+
+    def phase_rates(self, rate: float) -> list[float]:
+        """With this mean, and equal GPU work a second in each."""
+        shares = [1 / sum(request_s(self._profile, trace(self._folder, name))) for name in self._phases]
+        return [rate * share * len(shares) / sum(shares) for share in shares]
+
+    def arrivals(self, rate: float, phase_s: float = PHASE_S) -> list[Arrival]:
+        arrivals = []
+        for index, (name, phase_rate) in enumerate(zip(self._phases, self.phase_rates(rate), strict=True)):
+            begin_s, end_s = (WARM_UP_S + index * phase_s) * (index > 0), WARM_UP_S + (index + 1) * phase_s
+            whole = trace(self._folder, name)
+            arrivals += [a for a in overlay(whole, phase_rate / rate_per_s(whole), end_s) if a.at_s >= begin_s]
+        return arrivals
+
+    def scenario(self, layout: str) -> Scenario:
+        kind, _, number = layout.partition(" ")
+        split = {Role.PREFILL: int(number or NODES // 2), Role.DECODE: NODES - int(number or NODES // 2)}
+        mixed = Scenario(self._profile, {Role.MIXED: NODES}, self._slo)
+        strict = replace(mixed, counts=split, remote_prefill_min_tokens=0)
+        return {
+            "mixed": mixed,
+            "budget": replace(mixed, size_chunks=False, max_step_tokens=int(number or 0)),
+            "overflow": replace(mixed, counts=split),
+            "strict": strict,
+            "planner": replace(mixed, planner=True),
+            "strict-planner": replace(strict, planner=True),
+        }[kind]
+
+    def trial(self, layout: str, rate: float) -> dict[str, float]:
+        key = f"{self.row.name} {layout} {rate:.2f}"
+        if key not in self._known:
+            if self._is_ruled_out(self.scenario(layout), rate):
+                return {"attains": False}
+            groups = [sorted(set(self._phases)).index(name) for name in self._phases]
+            result = simulate(
+                self.scenario(layout),
+                self.arrivals(rate),
+                group_of=lambda a: groups[int((a.at_s - WARM_UP_S) // PHASE_S)] if a.at_s >= WARM_UP_S else None,
+                stop_early=True,
+            )
+            self._known[key] = {"attains": result.attains}
+            if result.attains:
+                self._known[key] |= {"attainment": result.attainment, "longest": result.longest_tenth_attainment}
+            if self._trials:
+                with self._trials.open("a") as file:
+                    print(json.dumps([key, self._known[key]]), file=file)
+        return self._known[key]
+
+    def best(self, layouts: list[str], guess: float) -> tuple[float, str]:
+        """A layout is searched only if it passes at 2% above the best so far."""
+        best_rate, best_layout = 0.0, layouts[0]
+        for layout in layouts:
+            passes: Callable[[float], bool] = lambda rate, layout=layout: bool(self.trial(layout, rate)["attains"])  # noqa: E731
+            if not best_rate:
+                best_rate, best_layout = highest(passes, guess, spread=1.04, floor=guess / 8), layout
+            elif passes(above := best_rate * RESOLUTION):
+                best_rate, best_layout = highest(passes, above, spread=RESOLUTION, floor=above), layout
+        return best_rate, best_layout
+
+    def columns(self) -> dict[str, tuple[float, str]]:
+        found = {"planner": self.best(["planner"], self.row.guess)}
+        guess = found["planner"][0] or self.row.guess
+        found["all mixed, sized chunks"] = self.best(["mixed"], guess * 0.96)
+        budgets = [n for n in FIXED_BUDGETS if self._profile.step_s(Work(n, 0, 0, 1)) < self._slo.itl_s]
+        found["all mixed, fixed budget"] = self.best(
+            [f"budget {n}" for n in budgets[-2::-1] + budgets[-1:]], guess * 0.8
+        )
+        prompt_s, answer_s = request_s(self._profile, trace(self._folder, self._phases[len(self._phases) // 2]))
+        likely = NODES * prompt_s / (prompt_s + answer_s)
+        order = sorted(range(1, NODES), key=lambda prefill: abs(prefill - 0.75 * likely))
+        found["split with overflow"] = self.best([f"overflow {prefill}" for prefill in order], guess)
+        order = sorted(range(1, NODES), key=lambda prefill: -self._ceiling(self.scenario(f"strict {prefill}")))
+        first = min(guess, 0.85 * self._ceiling(self.scenario(f"strict {order[0]}")))
+        found["strict split"] = self.best([f"strict {prefill}" for prefill in order], first)
+        if len(self._phases) > 1:
+            found["strict planner"] = self.best(["strict-planner"], guess * 0.9)
+        return found
+
+    def _is_ruled_out(self, scenario: Scenario, rate: float) -> bool:
+        return not scenario.planner and self.row.load != "mooncake" and rate > self._ceiling(scenario)
+
+    def _ceiling(self, scenario: Scenario) -> float:
+        """The rate at which one role's nodes would need 110% of their time, which no run of this length attains."""
+        ceiling, prefill = math.inf, scenario.counts.get(Role.PREFILL, 0)
+        room = 1 - self._profile.curve_s[0] / self._slo.itl_s  # of a step, after the weights are read
+        for name, share in zip(self._phases, self.phase_rates(1), strict=True):
+            arrivals = trace(self._folder, name)
+            keys = sum(a.output_len * (a.input_len + a.output_len / 2) for a in arrivals) / len(arrivals)
+            ceiling = min(ceiling, (NODES - prefill) * room / (share * keys * self._profile.key_s))
+            if scenario.remote_prefill_min_tokens == 0:
+                ceiling = min(ceiling, prefill / (share * request_s(self._profile, arrivals)[0]))
+        return 1.1 * ceiling
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--traces", type=Path, required=True)
+    parser.add_argument("--rows", default=",".join(row.name for row in ROWS))
+    parser.add_argument("--trials", type=Path)
+    options = parser.parse_args()
+    for name in options.rows.split(","):
+        sweep = Sweep(next(row for row in ROWS if row.name == name), options.traces, options.trials)
+        print(f"{name}, simulated; requests a second, and the attainment of the longest tenth of prompts")
+        for column, (rate, layout) in sweep.columns().items():
+            longest = f"{sweep.trial(layout, rate)['longest']:.0%}" if rate else ""
+            print(f"  {column:26}{rate:8.1f}{longest:>6}  {layout}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
