@@ -142,13 +142,13 @@ class PoolScaler:
         others, now = [view for view in self._fleet.ready if self._pool_of(view.member) != self.name], time.monotonic()
         if (decision := self.steering.decide(goal, others, now)) is None:
             return
-        counts, new = {role: decision.counts[role] for role in Role}, format_counts(decision.counts)
+        counts = {role: decision.counts[role] for role in Role}
         if sum(counts.values()) > goal.size and (objection := await self.objection(counts, goal.pool)):
             self.steering.found_no_room(now)
-            raise UserError(f"the planner's {new} does not fit: {objection}")
-        message = f"{self.label}from {format_counts(goal.wanted.counts)} to {new}: {decision.reason}"
+            raise UserError(f"the planner's {format_counts(counts)} does not fit: {objection}")
         figures = {name: float(value) for name, value in decision.figures.items() if math.isfinite(value)}
-        planned = replace(goal.wanted, counts=counts, decision=Event(time.time(), Kind.PLAN, message, figures))
+        event = Event(time.time(), Kind.PLAN, self.label + decision.reason, figures)
+        planned = replace(goal.wanted, counts=counts, decision=event)
         # Whatever an operator has stored since this pass began stands, and the decision is dropped.
         await self._membership.update_wanted(self.name, lambda stored: planned if stored == basis else None)
 

@@ -3,9 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
-from pdcluster.counts import Counts
+from pdcluster.counts import Counts, format_counts
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import Role, RouterSettings
 from router.scaling.goal import Goal
@@ -42,8 +41,9 @@ class Steering:
         self._asked_at = now
         counts, sizes = share_out(goal.wanted.counts, goal.size), self._sizes(goal, now)
         if sizes and goal.size not in sizes:
-            total = min(sizes, key=lambda size: abs(size - goal.size))
-            return Decision(_resized(counts, total), f"autoscale keeps to {goal.wanted.autoscale}", {})
+            resized = _resized(counts, min(sizes, key=lambda size: abs(size - goal.size)))
+            change = f"{format_counts(counts)} becomes {format_counts(resized)}"
+            return Decision(resized, f"{change}: autoscale keeps to {goal.wanted.autoscale}", {})
         if self._planner is None or goal.wanted.serial != self._serial:
             # What an operator has just set gets as long to prove itself as the first split did.
             self._planner, self._serial = Planner(self._slo, self._minimums, strict=self._strict), goal.wanted.serial
@@ -60,7 +60,8 @@ class Steering:
         decision = self._planner.decide(nodes, working, now, totals or None, others)
         if decision is None or decision.counts == working or any(decision.counts[r] < pinned[r] for r in Role):
             return None
-        return replace(decision, counts={role: decision.counts[role] + drained[role] for role in Role})
+        reason = decision.reason + (f"; these counts leave out {drained.total()} drained" if drained else "")
+        return Decision({role: decision.counts[role] + drained[role] for role in Role}, reason, decision.figures)
 
     def _sizes(self, goal: Goal, now: float) -> range | None:
         """The totals that autoscale allows just now. None of them removes a node that was drained or pinned by hand."""

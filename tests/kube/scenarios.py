@@ -152,7 +152,7 @@ def test_two_pools(release, models):
         assert "the split and the total" in release.scale("--unpin", "--pool=nodes")
         release.wait_for(lambda: release.removed, "a pod to be removed")
         assert release.removed == ["trial-pdserve-nodes-1"] and len(release.added) == 3
-        assert "pool nodes: from prefill=1 decode=1 to prefill=0 decode=1: autoscale" in release.pdctl("events")
+        assert "pool nodes: prefill=1 decode=1 becomes prefill=0 decode=1: autoscale" in release.pdctl("events")
         assert "more than the 12" in release.pdctl("autoscale", "on", "--max=13", "--pool=nodes", fails=True)
 
 

@@ -150,7 +150,7 @@ async def test_a_decision_reaches_the_nodes_and_every_router_and_outlives_the_le
     rig.decide("prefill=2 decode=1")
     await until(lambda: roles(follower) == {P: 2, D: 1})
     (decision,) = told(follower, "plan")
-    assert decision.message == "from prefill=1 decode=2 to prefill=2 decode=1: prompts wait 2.5 s"
+    assert decision.message == "prompts wait 2.5 s"
     assert decision.figures == {"wait_s": 2.5} and told(leader, "plan") == [decision]
 
     leader.task.cancel()
