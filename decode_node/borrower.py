@@ -33,6 +33,7 @@ class Borrower:
         tokens: list[int],
         lender: pb.Peer,
         traceparent: str,
+        salt: bytes,
         *,
         compute: bool = False,
         gap_target_s: float = 0.0,
@@ -49,12 +50,13 @@ class Borrower:
             compute=compute,
             gap_target_s=gap_target_s,
             holder=holder,
+            salt=salt,
         )
         outcome = pb.Notice(kind=pb.Notice.BORROWED)
         try:
             async with self._open(lender, request) as (talk, grant):
                 end = await self._read_chunks(talk, grant, wanted, outcome, on_first_chunk)
-                self._engine.send(m.EndBorrow(wanted.id, await self._confirm(talk, tokens[:end])))
+                self._engine.send(m.EndBorrow(wanted.id, end, await self._confirm(talk, tokens[:end])))
         except Exception as error:  # Whatever went wrong, the sequence must go on.
             self._engine.send(m.EndBorrow(wanted.id, 0))
             outcome.detail, foreseen = describe(error), isinstance(error, PeerLostError | LoanError)
@@ -119,13 +121,17 @@ class Borrower:
         return end
 
     async def _confirm(self, talk: Conversation, tokens: list[int]) -> int:
-        """Shared memory and RDMA read whatever is there, so only the lender's word shows that it was still ours."""
+        """Shared memory and RDMA read whatever is there, so only the lender's word shows that it was still ours.
+
+        Returns how much of it the lender had cached.
+        """
         talk.outbox.put_nowait(pb.BorrowerMessage(finished_reading=True))
         answer = await _next(talk)
-        expected = pb.Confirmation(end=len(tokens), tokens_hash=hash_tokens(tokens))
+        cached = answer.confirmation.cached if isinstance(answer, pb.LenderMessage) else 0
+        expected = pb.Confirmation(end=len(tokens), tokens_hash=hash_tokens(tokens), cached=cached)
         if answer != pb.LenderMessage(confirmation=expected):
             raise LoanError("it confirmed other tokens than were read")
-        return len(tokens)
+        return min(cached, len(tokens))
 
 
 async def _next(talk: Conversation) -> pb.LenderMessage | m.ReadDone:

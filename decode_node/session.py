@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
@@ -10,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from decode_node.borrower import Borrower
+from decode_node.orders import problem_with, read_order
+from decode_node.unsent import Unsent
 from pdcluster.process import first_of
-from pdcluster.sampling import Sampling
 from pdcluster.tracing import Span
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import Context
@@ -20,8 +20,6 @@ from pdengine.client import EngineClient
 
 log = logging.getLogger(__name__)
 
-# A router this far behind loses the call, and resumes its sequences when it can take tokens again.
-MAX_UNSENT_TOKENS = 200_000
 # News of a phase can wait, and sending it at once would hold up the loan that it is about.
 _NOTICE_DELAY_S = 0.004
 
@@ -41,7 +39,7 @@ class Session:
         self._engine = engine
         self._borrower = borrower
         self._attempts: dict[int, _Attempt] = {}
-        self._unsent = pb.Progress()
+        self._unsent = Unsent()
         self._has_unsent = asyncio.Event()
         self._overflowed = asyncio.Event()
 
@@ -64,37 +62,22 @@ class Session:
         while True:
             await self._has_unsent.wait()
             self._has_unsent.clear()
-            progress, self._unsent = self._unsent, pb.Progress()
-            if progress.tokens or progress.notices:
+            while progress := self._unsent.take():
                 await context.write(progress)
 
     def _start(self, start: pb.Start) -> None:
-        tokens = list(start.tokens)
-        problem = self._engine.problem_with(tokens, start.max_len)
-        if len(tokens) >= start.max_len or start.attempt in self._attempts:
+        order = read_order(start)
+        problem = self._engine.problem_with(order.tokens, order.max_len)
+        problem = problem or problem_with(order, self._engine.ready.vocab_size)
+        if (len(order.tokens) >= order.max_len and not order.held) or start.attempt in self._attempts:
             problem = "the sequence is complete or already running"
-        if not (0 <= start.temperature < math.inf and 0 <= start.top_p <= 1):
-            problem = "the sampling parameters are out of range"
         if problem:
             self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
             return
-        attempt = self._attempts[start.attempt] = _Attempt(start, tokens, Span("generate", start.traceparent))
+        attempt = self._attempts[start.attempt] = _Attempt(start, order.tokens, Span("generate", start.traceparent))
         attempt.cleanup.callback(attempt.span.end)
-        attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(partial(self._on_event, start.attempt)))
-        has_lender = start.HasField("prefiller") or start.HasField("holder")
-        order = m.Submit(
-            attempt.sequence,
-            m.Purpose.GENERATE,
-            tokens,
-            start.prompt_len,
-            start.max_len,
-            Sampling(start.temperature, start.top_k, start.top_p, start.seed),
-            frozenset(start.stop_token_ids),
-            borrow_min_tokens=start.borrow_min_tokens if has_lender else None,
-            held=start.held,
-            suspect=start.suspect,
-            gap_target_s=start.gap_target_s,
-        )
+        listener = partial(self._on_event, start.attempt)
+        order.id = attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(listener))
         self._engine.send(order)
 
     def _release(self, release: pb.Release) -> None:
@@ -109,16 +92,22 @@ class Session:
     def _on_event(self, number: int, event: m.SequenceEvent) -> None:
         match event:
             case m.Sampled():
-                self._unsent.attempts.append(number)
-                self._unsent.positions.append(event.position)
-                self._unsent.tokens.append(event.token)
-                self._has_unsent.set()
+                if event.logprobs:
+                    self._unsent.add_logprobs(number, event.position, event.logprobs)
+                self._unsent.add_token(number, event.position, event.token)
                 if event.last:
                     self._close(number)
-                if len(self._unsent.tokens) > MAX_UNSENT_TOKENS:
-                    log.warning("dropping a router that has stopped reading")
-                    self._overflowed.set()
-                    self._close_all()
+                self._flush()
+            case m.Scored():
+                for position, logprobs in enumerate(event.logprobs, event.position):
+                    self._unsent.add_logprobs(number, position, logprobs)
+                self._flush()
+            case m.Cached():
+                self._notify(number, pb.Notice(kind=pb.Notice.CACHED, tokens=event.tokens), urgent=False)
+            case m.DeadEnd():
+                self._unsent.end_message()
+                self._notify(number, pb.Notice(kind=pb.Notice.DEAD_END, detail=event.reason))
+                self._close(number)
             case m.Admitted():
                 queued_s = time.monotonic() - self._attempts[number].began
                 self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING, duration_s=queued_s), urgent=False)
@@ -138,6 +127,7 @@ class Session:
             attempt.tokens,
             start.prefiller if compute else start.holder,
             attempt.span.traceparent,
+            start.salt,
             compute=compute,
             gap_target_s=start.gap_target_s,
             holder=start.holder if compute and start.HasField("holder") else None,
@@ -145,9 +135,16 @@ class Session:
         )
         self._notify(start.attempt, outcome, urgent=False)
 
+    def _flush(self) -> None:
+        self._has_unsent.set()
+        if self._unsent.overflows:
+            log.warning("dropping a router that has stopped reading")
+            self._overflowed.set()
+            self._close_all()
+
     def _notify(self, attempt: int, notice: pb.Notice, *, urgent: bool = True) -> None:
         notice.attempt = attempt
-        self._unsent.notices.append(notice)
+        self._unsent.add_notice(notice)
         asyncio.get_running_loop().call_later(0 if urgent else _NOTICE_DELAY_S, self._has_unsent.set)
 
     def _close(self, number: int) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from hashlib import sha256
+from hashlib import sha3_256, sha256
 
 _ROOT = bytes(32)
 
@@ -11,18 +11,29 @@ def hash_tokens(tokens: Sequence[int]) -> bytes:
     return sha256(array("I", tokens)).digest()
 
 
-def chain_hashes(tokens: Sequence[int], block_size: int, parent: bytes = _ROOT) -> Iterator[bytes]:
+def short_salt(cache_salt: str) -> bytes:
+    """The form that placement and nodes get, whatever the length of a client's. Empty for none."""
+    return sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
+
+
+def chain_hashes(tokens: Sequence[int], block_size: int, salt: bytes = b"") -> Iterator[bytes]:
     """Yields the hash of each full block."""
+    # Another function than the blocks', or a salt could be chosen to stand for some prefix.
+    return _chain(tokens, block_size, sha3_256(salt).digest() if salt else _ROOT)
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], block_size: int, salt: bytes = b"") -> list[bytes]:
+    """Appends the hashes of the full blocks of `tokens` that `hashes` does not cover yet, and returns it."""
+    rest = tokens[len(hashes) * block_size :]
+    hashes += _chain(rest, block_size, hashes[-1]) if hashes else chain_hashes(rest, block_size, salt)
+    return hashes
+
+
+def _chain(tokens: Sequence[int], block_size: int, parent: bytes) -> Iterator[bytes]:
     data, size = array("I", tokens).tobytes(), 4 * block_size
     for start in range(0, len(data) - size + 1, size):
         parent = sha256(parent + data[start : start + size]).digest()
         yield parent
-
-
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], block_size: int) -> list[bytes]:
-    """Appends the hashes of the full blocks of `tokens` that `hashes` does not cover yet, and returns it."""
-    hashes += chain_hashes(tokens[len(hashes) * block_size :], block_size, hashes[-1] if hashes else _ROOT)
-    return hashes
 
 
 def short_hash(block_hash: bytes) -> int:

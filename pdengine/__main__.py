@@ -32,6 +32,7 @@ from pdengine.ranks.layout import shard_of
 from pdengine.ranks.leader import Followers, LeadingBackend, LeadingBlocks
 from pdengine.ranks.orders import Line
 from pdengine.ranks.seat import Seat
+from pdengine.rules.guides import Guides
 from pdengine.transfers import Transfers
 from pdengine.vitals import Vitals
 
@@ -77,7 +78,8 @@ def assemble(
     transfers = Transfers(lifecycle, mailbox, blocks)
     if settings.poison_freed_blocks:
         cache.pool.on_free = blocks.poison
-    engine = Engine(backend, scheduler, transfers, mailbox, Vitals(launch.vitals_fd), config.attention_share)
+    guides = Guides(lifecycle, mailbox, launch.model_folder, config.vocab_size)
+    engine = Engine(backend, scheduler, transfers, guides, mailbox, Vitals(launch.vitals_fd), config.attention_share)
     engine.calibrate()
 
     log.info(

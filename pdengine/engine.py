@@ -9,6 +9,7 @@ from pdengine import messages as m
 from pdengine.backends.base import Backend
 from pdengine.mailbox import Mailbox
 from pdengine.policy.scheduler import Scheduler
+from pdengine.rules.guides import Guides
 from pdengine.step import Item, Outcome, Shape, Step
 from pdengine.timing import first_model, make_step, time_step
 from pdengine.transfers import Transfers
@@ -27,13 +28,15 @@ class Engine:
         backend: Backend,
         scheduler: Scheduler,
         transfers: Transfers,
+        guides: Guides,
         mailbox: Mailbox,
         vitals: Vitals,
         attention_share: float,
     ) -> None:
         self._backend, self._scheduler, self._lifecycle = backend, scheduler, scheduler.lifecycle
         self._transfers, self._mailbox, self._vitals = transfers, mailbox, vitals
-        self._attention_share = attention_share
+        self._guides, self._attention_share = guides, attention_share
+        self._unsampled: Step | None = None  # the latest step, while its edits wait for the tokens of the one before
         self._step_began = 0.0
         self._load, self._load_sent = m.Load(), 0.0
 
@@ -53,8 +56,13 @@ class Engine:
         while True:
             for command in self._mailbox.wait(timeout_s):
                 self._obey(command)
+            if self._unsampled and len(scheduler.in_flight) == 1:
+                self._send_events()
+                self._sample(self._unsampled)
+            self._guides.drop_ended()
             scheduler.admit()
-            step = scheduler.schedule() if len(scheduler.in_flight) < self._backend.depth else None
+            has_room = len(scheduler.in_flight) < self._backend.depth and not self._unsampled
+            step = scheduler.schedule() if has_room else None
             # Tokens and loans go out first, since launching a step can take longer than a step.
             had_events = self._send_events()
             if step:
@@ -68,6 +76,7 @@ class Engine:
         match command:
             case m.Submit():
                 self._lifecycle.submit(command)
+                self._guides.open(command)
             case m.Cancel():
                 self._transfers.abandon_reads(command.id)
                 self._lifecycle.cancel(command.id)
@@ -75,7 +84,7 @@ class Engine:
                 self._transfers.read(command)
             case m.EndBorrow():
                 self._transfers.abandon_reads(command.id)
-                self._lifecycle.end_borrow(command.id, command.confirmed)
+                self._lifecycle.end_borrow(command.id, command.confirmed, command.cached)
             case m.Release():
                 self._lifecycle.release(command.id, command.tokens)
             case m.Confirm():
@@ -96,11 +105,22 @@ class Engine:
         if len(self._scheduler.in_flight) == 1:
             self._step_began = time.monotonic()
         self._expect_progress()
-        self._mailbox.when_done(self._backend.launch(step), self._settle)
+        self._backend.forward(step)
+        if len(self._scheduler.in_flight) > 1 and self._guides.concern(step):
+            self._unsampled = step
+        else:
+            self._sample(step)
+
+    def _sample(self, step: Step) -> None:
+        self._unsampled = None
+        self._mailbox.when_done(self._backend.sample(self._guides.edits(step)), self._settle)
 
     def _settle(self, result: Future[Outcome]) -> None:
-        now = time.monotonic()
-        self._scheduler.settle(result.result().tokens, now - self._step_began)
+        now, outcome = time.monotonic(), result.result()
+        for item in self._scheduler.in_flight[0] if outcome.prompt_logprobs else ():
+            if scored := outcome.prompt_logprobs.get(item.sequence):
+                self._lifecycle.events.append(m.Scored(item.sequence, item.start + 1, scored))
+        self._scheduler.settle(outcome.tokens, now - self._step_began, outcome.logprobs)
         self._step_began = now
         self._expect_progress()
 

@@ -5,7 +5,7 @@ from enum import Enum
 import msgspec
 
 from pdcluster.registry.records import Fingerprint
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import Logprobs, Rules, Sampling
 from pdcluster.settings import EngineSettings, Role
 from pdengine.step import Shape
 
@@ -56,6 +56,9 @@ class Submit(About):
     lend_from: int = 0
     loan_key: bytes = b""
     gap_target_s: float = 0.0  # 0: none
+    rules: Rules | None = None
+    prompt_logprobs: int | None = None
+    salt: bytes = b""
 
 
 class Cancel(About):
@@ -74,6 +77,7 @@ class Read(About):
 
 class EndBorrow(About):
     confirmed: int  # KV up to this position is good; 0 if the loan failed
+    cached: int = 0  # up to this position, the lender did not have to compute it
 
 
 class Release(About):
@@ -111,6 +115,24 @@ class Sampled(About):
     position: int
     token: int
     last: bool
+    logprobs: Logprobs | None = None
+
+
+class Scored(About):
+    """Prompt logprobs, from `position` on. After a preemption, some may come again."""
+
+    position: int
+    logprobs: list[Logprobs]
+
+
+class Cached(About):
+    tokens: int
+
+
+class DeadEnd(About):
+    """The sequence has ended, because its rules let no token follow."""
+
+    reason: str
 
 
 class Admitted(About):
@@ -144,6 +166,7 @@ class Lendable(About):
 class Confirmed(About):
     end: int
     tokens_hash: bytes
+    cached: int = 0
 
 
 class Refused(About):
@@ -203,5 +226,6 @@ class CacheChanged(Message):
     evicted: list[int]
 
 
-SequenceEvent = Sampled | Admitted | WantsLoan | ReadDone | Held | Lendable | Confirmed | Refused | Crashed | Timed
+Output = Sampled | Scored | Cached | DeadEnd
+SequenceEvent = Output | Admitted | WantsLoan | ReadDone | Held | Lendable | Confirmed | Refused | Crashed | Timed
 Event = SequenceEvent | Ready | Failed | Load | CacheChanged

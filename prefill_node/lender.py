@@ -16,7 +16,7 @@ from pdengine.client import EngineClient
 log = logging.getLogger(__name__)
 
 # Gets a prefix from the node that holds it. The decode role has the means, and the node passes them in.
-FetchPrefix = Callable[[m.WantsLoan, list[int], pb.Peer, str], Coroutine[Any, Any, object]]
+FetchPrefix = Callable[[m.WantsLoan, list[int], pb.Peer, str, bytes], Coroutine[Any, Any, object]]
 
 
 class Lender:
@@ -55,21 +55,22 @@ class Lender:
         with engine.sequence(talk.inbox.put_nowait) as loan:
             order = m.Submit(loan, purpose, tokens, len(tokens), lend_from=request.start, loan_key=key)
             order.borrow_min_tokens = 0 if fetches else None
-            order.gap_target_s = request.gap_target_s
+            order.gap_target_s, order.salt = request.gap_target_s, request.salt
             engine.send(order)
             talk.outbox.put_nowait(pb.LenderMessage(grant=pb.Grant(card=engine.ready.card, key=key)))
             try:
                 while True:
                     match await talk.next():
                         case m.WantsLoan() as wanted:
-                            fetch = self._fetch_prefix(wanted, tokens, request.holder, span.traceparent)
+                            fetch = self._fetch_prefix(wanted, tokens, request.holder, span.traceparent, request.salt)
                             fetching = asyncio.create_task(fetch)
                         case m.Lendable(blocks=blocks, end=end, last=last):
                             talk.outbox.put_nowait(pb.LenderMessage(chunk=pb.Chunk(blocks=blocks, end=end, last=last)))
                         case pb.BorrowerMessage(finished_reading=True):
                             engine.send(m.Confirm(loan))
-                        case m.Confirmed(end=end, tokens_hash=tokens_hash):
-                            return pb.LenderMessage(confirmation=pb.Confirmation(end=end, tokens_hash=tokens_hash))
+                        case m.Confirmed(end=end, tokens_hash=tokens_hash, cached=cached):
+                            confirmation = pb.Confirmation(end=end, tokens_hash=tokens_hash, cached=cached)
+                            return pb.LenderMessage(confirmation=confirmation)
                         case m.Refused(reason=reason):
                             return pb.LenderMessage(refusal=reason)
             finally:

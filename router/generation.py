@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from pdcluster.sampling import NO_RULES, Rules, Sampling
+from pdcluster.sampling import NO_RULES, Logprobs, Rules, Sampling
 
 FinishReason = Literal["stop", "length"]
 
@@ -50,12 +50,19 @@ class GenerationRequest:
 class Generation(Protocol):
     """One running sequence. Whoever starts it must close it."""
 
+    # Both are final once `read` has returned.
+    cached_tokens: int  # of the prompt, found in a cache and not computed for this request
+    prompt_logprobs: list[Logprobs]  # if asked for, those of prompt[1:]
+
     async def read(self) -> tuple[list[int], FinishReason | None]:
         """Waits for at least one new token, and returns all new ones. Safe to cancel: no token is lost.
 
         The last tokens come with the reason; after "stop" the very last is the stop token. With `max_tokens`
         0, the result is no tokens and "length". Raises `UnavailableError` or `GenerationError`.
         """
+
+    def take_logprobs(self) -> list[Logprobs]:
+        """If asked for, one for each token that `read` has returned since the last call."""
 
     def close(self, *, completed: bool = False) -> None:
         """Stops the work if it is still going: `completed` after a stop string. May be called more than once."""

@@ -11,8 +11,10 @@ import grpc
 
 from pdcluster.process import first_of
 from pdcluster.registry.records import NodeState
+from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import SILENCE_S, Credentials, NodeChannel, describe
+from pdcluster.wire.sampling import read_logprobs
 from router.events import Events, Kind
 from router.metrics import Metrics
 from router.view import CONNECTING, NodeView
@@ -25,6 +27,8 @@ _attempt_numbers = itertools.count(1)
 
 class Listener(Protocol):
     def on_token(self, position: int, token: int) -> None: ...
+
+    def on_logprobs(self, position: int, logprobs: Logprobs) -> None: ...
 
     def on_notice(self, notice: pb.Notice) -> None: ...
 
@@ -49,7 +53,7 @@ class Link:
     def start(self, start: pb.Start, listener: Listener) -> int:
         start.attempt = next(_attempt_numbers)
         self._listeners[start.attempt] = listener
-        self._orders(len(start.tokens)).starts.append(start)
+        self._orders(len(start.tokens) + start.rules.ByteSize() // 4).starts.append(start)
         return start.attempt
 
     def release(self, attempt: int, tokens: list[int]) -> None:
@@ -94,6 +98,9 @@ class Link:
     async def _receive(self, call: Any) -> None:
         listeners = self._listeners
         async for progress in call:
+            for logprobs in progress.logprobs:
+                if listener := listeners.get(logprobs.attempt):
+                    listener.on_logprobs(logprobs.position, read_logprobs(logprobs))
             for notice in progress.notices:
                 if listener := listeners.get(notice.attempt):
                     listener.on_notice(notice)

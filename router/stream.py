@@ -4,9 +4,12 @@ import asyncio
 from enum import StrEnum
 from typing import Protocol
 
+from pdcluster.hashing import short_salt
 from pdcluster.registry.records import SUSPECT_TOKENS, Fingerprint
+from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
-from router.generation import FinishReason, GenerationError, GenerationRequest
+from pdcluster.wire.sampling import write_sampling
+from router.generation import FinishReason, GenerationError, GenerationRequest, RulesError
 from router.link import Link
 from router.placement import Job, Placement
 from router.record import Record
@@ -44,7 +47,7 @@ class Attempt:
 
     def __init__(self, stream: "Stream", link: Link, placement: Placement, start: pb.Start) -> None:
         self.link, self.placement = link, placement
-        self.phase = Phase.MIGRATING if start.held else Phase.QUEUED
+        self.phase = Phase.MIGRATING if start.held and stream.tokens_left else Phase.QUEUED
         self.known_tokens = len(start.tokens)
         self._stream = stream
         self.number = link.start(start, self)
@@ -52,6 +55,9 @@ class Attempt:
     def on_token(self, position: int, token: int) -> None:
         self.phase = Phase.DECODING
         self._stream.take_token(position, token)
+
+    def on_logprobs(self, position: int, logprobs: Logprobs) -> None:
+        self._stream.take_scores(position, logprobs)
 
     def on_notice(self, notice: pb.Notice) -> None:
         if self.phase is not Phase.MIGRATING:
@@ -70,10 +76,15 @@ class Stream:
         self.attempt: Attempt | None = None  # the only one whose tokens count
         self.successor: Attempt | None = None  # held on another node, where it is getting the KV
         self.loan: pb.Notice | None = None  # how the last one went
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprobs] = []
         self._request, self._owner, self._record = request, owner, record
         self._tokens = list(request.prompt)
         self._max_len = len(request.prompt) + request.max_tokens
         self._num_read = len(request.prompt)
+        self._logprobs: dict[int, Logprobs] = {}  # by position, until they are taken
+        self._num_taken = len(request.prompt)
+        self._salt = short_salt(request.cache_salt)
         self._model: Fingerprint | None = None
         self._suspect_until = 0  # the length at which a suspect is cleared
         self._paused = False
@@ -89,6 +100,10 @@ class Stream:
     def tokens_left(self) -> int:
         return self._max_len - len(self._tokens)
 
+    @property
+    def _scores_prompt(self) -> bool:
+        return self._request.prompt_logprobs is not None and self._model is None
+
     async def read(self) -> tuple[list[int], FinishReason | None]:
         while self._num_read == len(self._tokens) and self._ending is None:
             self._has_news.clear()
@@ -103,6 +118,10 @@ class Stream:
             self._owner.place(self)
         return tokens, self._ending
 
+    def take_logprobs(self) -> list[Logprobs]:
+        positions, self._num_taken = range(self._num_taken, self._num_read), self._num_read
+        return [self._logprobs.pop(position) for position in positions] if self._logprobs else []
+
     def close(self, *, completed: bool = False) -> None:
         if self._ending is None:
             self._end(GenerationError("the request was cancelled"), outcome="stop" if completed else "abort")
@@ -114,7 +133,9 @@ class Stream:
     def start(self, link: Link, placement: Placement) -> None:
         """Continues on a node, from the tokens so far. Any earlier attempt is cancelled."""
         self._stop()
-        self.attempt = Attempt(self, link, placement, self._order(placement, held=False))
+        if self._model is None:  # The new node may have other weights, so it does the prompt from the beginning.
+            self.cached_tokens, self.prompt_logprobs = 0, []
+        self.attempt = Attempt(self, link, placement, self._order(placement, held=not self.tokens_left))
         self._record.placed(link.view.member.id)
 
     def migrate(self, link: Link, placement: Placement) -> None:
@@ -139,6 +160,13 @@ class Stream:
             self._stop()
             self._owner.note(self, Milestone.PAUSED)
 
+    def take_scores(self, position: int, logprobs: Logprobs) -> None:
+        """They come before their token. If it never does, those of the next attempt replace them."""
+        if position >= len(self._tokens):
+            self._logprobs[position] = logprobs
+        elif position == len(self.prompt_logprobs) + 1 < len(self._request.prompt):
+            self.prompt_logprobs.append(logprobs)
+
     def take_notice(self, attempt: Attempt, notice: pb.Notice) -> None:
         self._record.noticed(notice)
         match notice.kind:
@@ -151,6 +179,12 @@ class Stream:
                 attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :])
                 self._record.placed(attempt.link.view.member.id)
                 self._owner.note(self, Milestone.MIGRATED)
+            case pb.Notice.HELD:  # It wants no tokens.
+                self._end("length")
+            case pb.Notice.CACHED if self._model is None:
+                self.cached_tokens = notice.tokens
+            case pb.Notice.DEAD_END:
+                self.fail(RulesError(notice.detail))
             case pb.Notice.REFUSED if attempt is self.successor:
                 self.lose(attempt)
             case pb.Notice.REFUSED:
@@ -184,16 +218,14 @@ class Stream:
         self._owner.note(self, Milestone.ENDED)
 
     def _order(self, placement: Placement, *, held: bool) -> pb.Start:
-        sampling = self._request.sampling
-        return pb.Start(
+        request = self._request
+        start = pb.Start(
             tokens=self._tokens,
-            prompt_len=len(self._request.prompt),
+            prompt_len=len(request.prompt),
             max_len=self._max_len,
-            stop_token_ids=self._request.stop_token_ids,
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            seed=sampling.seed,
+            stop_token_ids=request.stop_token_ids,
+            prompt_logprobs=request.prompt_logprobs if self._scores_prompt else None,
+            salt=self._salt,
             prefiller=_peer(placement.prefiller),
             holder=_peer(placement.holder),
             borrow_min_tokens=placement.borrow_min_tokens,
@@ -202,6 +234,8 @@ class Stream:
             held=held,
             suspect=self.job.suspect,
         )
+        write_sampling(start, request.sampling, request.rules)
+        return start
 
 
 def _peer(node: NodeView | None) -> pb.Peer | None:

@@ -57,8 +57,8 @@ class Admission:
                     break
 
     def _reserve(self, sequence: Sequence) -> Reservation | None:
-        hashes = extend_hashes(sequence.hashes, sequence.tokens, self._block_size)
-        hashes = hashes[: sequence.reusable // self._block_size]
+        hashes = extend_hashes(sequence.hashes, sequence.tokens, self._block_size, sequence.order.salt)
+        hashes = hashes[: sequence.skippable // self._block_size]
         if sequence.order.purpose is Purpose.SHARE:
             return self._cache.reserve(hashes, None)
         # A block of headroom for each sequence that grows, so that admitting one does not preempt another.

@@ -69,9 +69,9 @@ class Lifecycle:
         if self.finish_work(sequence):
             self._leave_borrowing(sequence)
 
-    def end_borrow(self, sequence_id: int, confirmed: int) -> None:
+    def end_borrow(self, sequence_id: int, confirmed: int, cached: int = 0) -> None:
         if sequence := self._find(sequence_id, State.BORROWING):
-            sequence.confirmed = confirmed
+            sequence.confirmed, sequence.cached = confirmed, max(sequence.cached, cached)
             self._leave_borrowing(sequence)
 
     def release(self, sequence_id: int, tokens: list[int]) -> None:
@@ -83,7 +83,8 @@ class Lifecycle:
     def confirm(self, sequence_id: int) -> None:
         """Vouches that a loan's blocks were held from their announcement until now, and ends it."""
         if loan := self._find(sequence_id, State.LENT):
-            self.events.append(m.Confirmed(sequence_id, loan.computed, hash_tokens(loan.tokens[: loan.computed])))
+            tokens_hash = hash_tokens(loan.tokens[: loan.computed])
+            self.events.append(m.Confirmed(sequence_id, loan.computed, tokens_hash, loan.cached))
             self.end(loan)
         else:
             self.events.append(m.Refused(sequence_id, "the loan no longer stands"))
@@ -92,7 +93,7 @@ class Lifecycle:
         """Acts on a rise of `computed`: caches full blocks, tells a borrower, and parks what has caught up."""
         full = sequence.computed // self.block_size
         if full > sequence.published:
-            hashes = extend_hashes(sequence.hashes, sequence.tokens, self.block_size)
+            hashes = extend_hashes(sequence.hashes, sequence.tokens, self.block_size, sequence.order.salt)
             for index in range(sequence.published, full):
                 self.cache.pool.publish(sequence.blocks[index], hashes[index])
             sequence.published = full
@@ -145,15 +146,20 @@ class Lifecycle:
         if sequence.state is not State.BORROWING and sequence.order.purpose is not m.Purpose.SHARE:
             self.queried_tokens += len(sequence.tokens)
             self.hit_tokens += sequence.computed
+        if sequence.state is not State.BORROWING:
+            sequence.cached = sequence.computed
         sequence.scheduled = sequence.computed
-        missing = sequence.reusable - sequence.computed
+        missing = sequence.skippable - sequence.computed
         borrow = sequence.may_borrow and missing >= max(1, sequence.order.borrow_min_tokens or 0)
         sequence.may_borrow = False  # After a failed loan or a preemption, it computes.
         if borrow:
             sequence.move_to(State.BORROWING)
-            self.events.append(m.WantsLoan(sequence.order.id, sequence.computed, sequence.reusable))
-        else:
-            self.advanced(sequence)
+            self.events.append(m.WantsLoan(sequence.order.id, sequence.computed, sequence.skippable))
+            return
+        if sequence.cached and not (sequence.is_loan or sequence.has_run):
+            self.events.append(m.Cached(sequence.order.id, sequence.cached))
+        sequence.has_run = True  # What it finds after a preemption is its own work.
+        self.advanced(sequence)
 
     def _leave_borrowing(self, sequence: Sequence) -> None:
         # A read that is still going would overwrite whatever a step computed in its blocks.

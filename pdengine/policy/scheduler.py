@@ -5,8 +5,9 @@ before it runs; its input tokens are then fed on the device.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from pdcluster.sampling import Logprobs
 from pdcluster.settings import Role
 from pdcluster.steptime import StepTime, Work, chunk_pairs
 from pdengine import messages as m
@@ -58,7 +59,9 @@ class Scheduler:
         self.in_flight.append(step)
         return step
 
-    def settle(self, samples: list[int], duration_s: float | None = None) -> None:
+    def settle(
+        self, samples: list[int], duration_s: float | None = None, logprobs: Mapping[int, Logprobs] | None = None
+    ) -> None:
         """Takes the result of the oldest step in flight."""
         work = self.work.popleft()
         if duration_s is not None:
@@ -67,6 +70,8 @@ class Scheduler:
         for item in self.in_flight.popleft():
             sequence, end = lifecycle.sequences[item.sequence], item.end
             token = next(remaining) if item.sampling else None
+            if sequence.drops_sample:
+                sequence.drops_sample, token, end = False, None, end - 1
             order = sequence.order
             if item.start < order.prompt_len:
                 self.prompt_tokens_computed += min(end, order.prompt_len) - item.start
@@ -79,7 +84,9 @@ class Scheduler:
                 sequence.tokens.append(token)
                 sequence.tokens_to_run_alone = max(0, sequence.tokens_to_run_alone - 1)
                 last = token in order.stop_token_ids or end + 1 >= order.max_len
-                lifecycle.events.append(m.Sampled(order.id, end, token, last))
+                lifecycle.events.append(
+                    m.Sampled(order.id, end, token, last, logprobs.get(order.id) if logprobs else None)
+                )
                 if last:
                     lifecycle.end(sequence)
 
@@ -110,7 +117,7 @@ class Scheduler:
 
     def _ready(self) -> list[Sequence]:
         """The sequences that may go in the next step."""
-        ready = [s for s in self._listed() if s.state is State.RUNNING and s.scheduled < s.known]
+        ready = [s for s in self._listed() if s.state is State.RUNNING and s.scheduled < s.known and not s.paused]
         suspects = [s for s in ready if s.tokens_to_run_alone]
         if not suspects and not self._suspect_ran_last:
             return ready
@@ -164,6 +171,8 @@ class Scheduler:
                 sequence.samples_in_flight += 1
                 sequence.sample_row = num_samples
                 num_samples += 1
+            if sequence.unscored:
+                item.scoring = sequence.score(start, end)
             item.seal = end == known and sequence.is_loan and end % self._block_size != 0
             step.append(item)
         return step

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from pdcluster.registry.records import SUSPECT_TOKENS
 from pdengine.messages import Purpose, Submit
+from pdengine.step import Scoring
 
 
 class State(Enum):
@@ -47,6 +48,11 @@ class Sequence:
     samples_in_flight: int = 0
     sample_row: int = -1  # where its newest sample lies among those of its step
     busy: int = 0  # steps and transfers in flight that touch its blocks
+    cached: int = 0  # positions that no node computed for its sake
+    has_run: bool = False
+    unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and are in no step yet
+    paused: bool = False
+    drops_sample: bool = False  # that of its oldest step in flight
 
     @classmethod
     def of(cls, order: Submit) -> "Sequence":
@@ -57,6 +63,7 @@ class Sequence:
             may_borrow=order.borrow_min_tokens is not None,
             tokens_to_run_alone=SUSPECT_TOKENS if order.suspect else 0,
             announced=order.lend_from,
+            unscored=range(0 if order.prompt_logprobs is None else order.prompt_len - 1),
         )
 
     @property
@@ -69,11 +76,33 @@ class Sequence:
         return len(self.tokens) if self.is_loan else len(self.tokens) - 1
 
     @property
+    def skippable(self) -> int:
+        """The same, less the positions whose logits it still needs."""
+        return self.unscored.start if self.unscored else self.reusable
+
+    @property
     def known(self) -> int:
         """The position that `scheduled` has to catch up with."""
         if not self.samples:
             return self.reusable
         return min(len(self.tokens) + self.samples_in_flight, self.order.max_len - 1)
+
+    def score(self, start: int, end: int) -> Scoring | None:
+        """Takes what a step over these positions can do of `unscored`."""
+        if end <= self.unscored.start:
+            return None
+        end = min(end, self.unscored.stop)
+        self.unscored = range(end, self.unscored.stop)
+        return Scoring(self.tokens[start + 1 : end + 1], self.order.prompt_logprobs or 0)
+
+    def pause(self) -> None:
+        """Gives up its one sample in flight. That position is computed again after `unpause`."""
+        self.paused = self.drops_sample = True
+        self.samples_in_flight -= 1
+        self.scheduled -= 1
+
+    def unpause(self) -> None:
+        self.paused = False
 
     def move_to(self, state: State) -> None:
         assert state in _TRANSITIONS[self.state], f"{self.state} cannot become {state}"

@@ -6,7 +6,7 @@ reads. So any wrong, stale or missing slot changes the text, or trips an asserti
 
 import random
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 
 import pytest
 
@@ -42,6 +42,7 @@ class Node:
         self.pool, self.host = [[None] * B for _ in range(blocks)], {}
         self.cache.pool.on_free = lambda block: self.pool.__setitem__(block, [None] * B)
         self.depth, self.budget, self.samples = depth, budget, []
+        self.scored = defaultdict(set)
 
     def schedule(self):
         self.scheduler.admit()
@@ -54,6 +55,7 @@ class Node:
         for item in self.scheduler.in_flight[0]:
             slots = [slot for block in item.blocks for slot in self.pool[block]]
             prefix = slots[item.start - 1] if item.start else ()
+            order = self.lifecycle.sequences[item.sequence].order
             assert slots[: item.start] == [prefix[: n + 1] for n in range(item.start)]
             for position, token in enumerate(item.tokens, item.start):
                 prefix += (self.samples[item.feed] if item.feed >= 0 else token,)
@@ -62,8 +64,22 @@ class Node:
                 self.pool[item.blocks[-1]][item.end % B :] = [None] * (B - item.end % B)
             if item.sampling:
                 samples.append(successor(prefix))
+            if item.scoring:
+                assert item.scoring.tokens == order.tokens[item.start + 1 : min(item.end + 1, order.prompt_len)]
+                self.scored[item.sequence] |= set(range(item.start + 1, item.start + 1 + len(item.scoring.tokens)))
         self.samples = samples
         self.scheduler.settle(samples)
+
+    def pause(self, choose):
+        """As when a mask is late: one that samples in the only step in flight."""
+        if len(self.scheduler.in_flight) == 1:
+            sequences = [self.lifecycle.sequences[i.sequence] for i in self.scheduler.in_flight[0] if i.sampling]
+            if candidates := [s for s in sequences if not s.drops_sample and s.state is State.RUNNING]:
+                choose(candidates).pause()
+
+    def unpause(self):
+        for sequence in self.lifecycle.sequences.values():
+            sequence.unpause()
 
     def finish_swap(self, succeeded=True):
         swap = self.cache.swaps.pop(0)
@@ -99,11 +115,13 @@ class TwoNodes:
         self.tokens, self.expected, self.home, self.share = {}, {}, {}, set()
         self.next_block = {}  # by borrowing sequence; its loan has the negated id
         self.reads = deque()
+        self.to_score = {}
 
-    def submit(self, side, tokens, max_tokens, how):
+    def submit(self, side, tokens, max_tokens, how, prompt_logprobs):
         number = len(self.home) + 1
         self.home[number], self.tokens[number] = side, list(tokens)
         self.expected[number] = expected_answer(tokens, len(tokens) + max_tokens)
+        self.to_score[number] = set() if prompt_logprobs is None else set(range(1, len(tokens)))
         if how in ("share", "held"):
             self.share.add(number)
         self.nodes[side].generate(
@@ -114,6 +132,7 @@ class TwoNodes:
             borrow_min_tokens=None if how in ("local", "suspect") else 0,
             held=how == "held",
             suspect=how == "suspect",
+            prompt_logprobs=prompt_logprobs,
         )
 
     def work(self, side, actions, swaps_work=True):
@@ -125,6 +144,8 @@ class TwoNodes:
                 node.finish_step()
             elif action == "w" and node.cache.swaps:
                 node.finish_swap(swaps_work)
+            elif action == "u":
+                node.unpause()
             elif action == "e":
                 while node.lifecycle.events:
                     self._handle(side, node.lifecycle.events.pop(0))
@@ -160,12 +181,13 @@ class TwoNodes:
         for _ in range(5000):
             if not any(node.lifecycle.sequences or node.lifecycle.events or node.cache.swaps for node in self.nodes):
                 break
-            self.work(0, "sfwe")
-            self.work(1, "sfwe")
+            self.work(0, "usfwe")
+            self.work(1, "usfwe")
             if self.reads:
                 self.finish_read()
         assert [(node.lifecycle.sequences, node.cache.num_in_use) for node in self.nodes] == [({}, 0)] * 2
         assert {number: self.tokens[number] for number in self.expected} == self.expected
+        assert all(self.nodes[self.home[n]].scored[n] == self.to_score[n] for n in self.expected)
 
     def _handle(self, side, event):
         here, there, number = self.nodes[side].lifecycle, self.nodes[1 - side].lifecycle, abs(event.id)
@@ -212,15 +234,17 @@ def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch)
             if action < 0.05:
                 tokens = rng.choice(prefixes)[: rng.randint(0, 16)] + rng.choices([1, 2], k=rng.randint(1, 8))
                 how = rng.choice(["local", "prefill", "prefill", "prefill", "share", "held", "suspect"])
-                world.submit(side, tokens, rng.randint(1, 12), how)
+                world.submit(side, tokens, rng.randint(1, 12), how, rng.choice([None, None, None, 0]))
             elif action < 0.06:
                 world.nodes[side].scheduler.role = rng.choice(list(Role))
             elif action < 0.1 and (live := list(world.nodes[side].lifecycle.sequences)):
                 world.interrupt(abs(rng.choice(live[:4])), rng.choice(["cancel", "revoke", "give up"]))
             elif action < 0.2 and world.reads:
                 world.finish_read()
+            elif 0.2 <= action < 0.3:
+                world.nodes[side].pause(rng.choice)
             else:
-                world.work(side, rng.choices("sfwe", k=4), swaps_work=rng.random() < 0.8)
+                world.work(side, rng.choices("ssffwweeu", k=4), swaps_work=rng.random() < 0.8)
             world.check_that_a_suspect_is_in_flight_alone()
         world.finish()
 
@@ -253,12 +277,21 @@ def test_a_cached_prefix_is_not_computed_again_unless_caching_is_off():
         assert node.scheduler.prompt_tokens_computed == computed
 
 
+def test_only_sequences_with_the_same_salt_share_blocks_and_each_is_told_its_hit():
+    node = Node(blocks=32)
+    for number, salt in enumerate([b"", b"a", b"b", b"a", b""]):
+        node.generate(number, [5] * 13, 1, salt=salt)
+        node.run()
+    assert [event for event in node.lifecycle.events if isinstance(event, m.Cached)] == [m.Cached(3, 12), m.Cached(4, 12)]
+
+
 def test_the_youngest_is_preempted_and_both_end_with_the_right_text():
     node, prompts = Node(blocks=6), {1: [1, 1, 1], 2: [2, 2, 2]}
     for number, prompt in prompts.items():
         node.generate(number, prompt, 20)
     steps = node.run()
     assert node.scheduler.preemptions == 1 and steps[-1][0].sequence == 2
+    assert not any(isinstance(event, m.Cached) for event in node.lifecycle.events)
     for number, tokens in prompts.items():
         for event in node.lifecycle.events:
             if isinstance(event, m.Sampled) and event.id == number:

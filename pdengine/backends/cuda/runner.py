@@ -60,7 +60,7 @@ class Runner:
                 self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
                 stream.synchronize()
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool=memory)
+                graph.capture_begin(pool=memory, capture_error_mode="thread_local")  # NCCL has threads of its own.
                 hidden = self._decoder.forward(ops, sample=True)
                 graph.capture_end()
                 self._graphs[batch] = (graph, attention, hidden)

@@ -69,7 +69,7 @@ def trusting():
     from decode_node.borrower import Borrower
 
     async def take_on_trust(self, talk, tokens):
-        return len(tokens)
+        return 0
 
     Borrower._confirm = take_on_trust
 

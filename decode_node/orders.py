@@ -1,0 +1,68 @@
+"""Turns a router's `Start` into the engine's `Submit`, and checks it. Routers check too, but a node trusts nobody."""
+
+import math
+
+from pdcluster import sampling as s
+from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire.sampling import read_rules, read_sampling
+from pdengine import messages as m
+
+_MAX_TEMPERATURE = 1e30  # FP32 must hold it and its inverse
+
+
+def read_order(start: pb.Start) -> m.Submit:
+    """Its id is left for the caller to set."""
+    has_lender = start.HasField("prefiller") or start.HasField("holder")
+    return m.Submit(
+        0,
+        m.Purpose.GENERATE,
+        list(start.tokens),
+        start.prompt_len,
+        start.max_len,
+        read_sampling(start),
+        frozenset(start.stop_token_ids),
+        borrow_min_tokens=start.borrow_min_tokens if has_lender else None,
+        held=start.held,
+        suspect=start.suspect,
+        gap_target_s=start.gap_target_s,
+        rules=read_rules(start),
+        prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
+        salt=start.salt,
+    )
+
+
+def problem_with(order: m.Submit, vocab_size: int) -> str | None:
+    """Covers all but the tokens themselves. A NaN is in no range."""
+    sampling = order.sampling
+    in_range = {
+        "prompt_len": order.prompt_len <= len(order.tokens),
+        "temperature": 0 <= sampling.temperature <= _MAX_TEMPERATURE,
+        "top_p": 0 <= sampling.top_p <= 1,
+        "min_p": 0 <= sampling.min_p <= 1,
+        "logprobs": (sampling.logprobs or 0) <= s.MAX_TOP_LOGPROBS,
+        "prompt_logprobs": (order.prompt_logprobs or 0) <= s.MAX_TOP_LOGPROBS,
+        "stop_token_ids": max(order.stop_token_ids, default=0) < vocab_size,
+        "gap_target_s": 0 <= order.gap_target_s < math.inf,
+    }
+    if order.rules:
+        in_range |= _rules_in_range(order.rules, vocab_size)
+        if order.rules.grammar and not order.stop_token_ids:
+            return "a grammar needs a stop token to end with"
+    return next((f"{name} is out of range" for name, holds in in_range.items() if not holds), None)
+
+
+def _rules_in_range(rules: s.Rules, vocab_size: int) -> dict[str, bool]:
+    def fit(tokens: tuple[int, ...], least: int, most: int) -> bool:
+        return least <= len(tokens) <= most and max(tokens, default=0) < vocab_size
+
+    bias, words, reasoning = dict(rules.logit_bias), rules.bad_words, rules.reasoning
+    return {
+        "logit_bias": fit(tuple(bias), 0, s.MAX_BIASED_TOKENS) and all(abs(v) <= s.MAX_BIAS for v in bias.values()),
+        "repetition_penalty": s.MIN_REPETITION_PENALTY <= rules.repetition_penalty <= s.MAX_REPETITION_PENALTY,
+        "presence_penalty": abs(rules.presence_penalty) <= s.MAX_PENALTY,
+        "frequency_penalty": abs(rules.frequency_penalty) <= s.MAX_PENALTY,
+        "bad_words": all(words) and fit(tuple(token for word in words for token in word), 0, s.MAX_BAD_WORD_TOKENS),
+        "the grammar's size": len(rules.grammar.encode()) <= s.MAX_GRAMMAR_BYTES,
+        "the start of reasoning": not reasoning or fit(reasoning.start, 0, s.MAX_MARKER_TOKENS),
+        "the end of reasoning": not reasoning or fit(reasoning.end, 1, s.MAX_MARKER_TOKENS),
+    }

@@ -1,0 +1,116 @@
+"""The engine's end of the grammar process, which is started at the first question and again if it dies.
+
+No call waits. One thread sends, and is the only one to start processes; another takes the answers.
+"""
+
+import contextlib
+import logging
+import subprocess
+import sys
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from multiprocessing.connection import Pipe
+from typing import Any
+
+import msgspec
+
+from pdengine.rules.matching import Advance, Match, Orders
+
+log = logging.getLogger(__name__)
+
+_MAX_ANSWER_S = 30.0  # llguidance's own limits end a question long before
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What can follow `span` of a sequence's tokens. A sequence asks one at a time, and its span only grows."""
+
+    sequence: int
+    source: str
+    tokens: list[int]
+    span: range
+    answer: Future[Match] = field(default_factory=Future)
+
+
+class _Process:
+    def __init__(self, arguments: list[str]) -> None:
+        self.unanswered: dict[int, tuple[Question, float]] = {}  # the oldest first
+        self._num_sent: dict[int, int] = {}
+        self._line, far = Pipe()
+        with far:
+            command = [sys.executable, "-P", "-m", "pdengine.rules.matcher", str(far.fileno()), *arguments]
+            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far.fileno()])
+        reader = ThreadPoolExecutor(1, "matches")
+        self.ended = reader.submit(self._take_answers)
+        reader.shutdown(wait=False)
+
+    def send(self, questions: list[Question], ended: list[int]) -> None:
+        advances, now = [], time.monotonic()
+        for question in questions:
+            number, span = question.sequence, question.span
+            sent, self._num_sent[number] = self._num_sent.get(number), len(span)
+            tokens = question.tokens[span.start + (sent or 0) : span.stop]
+            advances.append(Advance(number, question.source if sent is None else "", tokens))
+            self.unanswered[number] = question, now
+        for number in ended:
+            self._num_sent.pop(number, None)
+        with contextlib.suppress(OSError):  # It has died, which `_take_answers` sees too.
+            self._line.send_bytes(msgspec.msgpack.encode(Orders(advances, ended)))
+
+    def _take_answers(self) -> None:
+        decoder, line = msgspec.msgpack.Decoder(Match), self._line
+        try:
+            while all(time.monotonic() - since < _MAX_ANSWER_S for _, since in list(self.unanswered.values())[:1]):
+                if line.poll(1.0):
+                    match = decoder.decode(line.recv_bytes())
+                    self.unanswered.pop(match.sequence)[0].answer.set_result(match)
+        except (EOFError, OSError):
+            pass
+        finally:
+            self._popen.kill()
+            log.warning("the grammar process ended with status %d", self._popen.wait())
+
+
+class Grammars:
+    def __init__(self, model_folder: str, vocab_size: int) -> None:
+        self._arguments = [model_folder, str(vocab_size)]
+        self._sender = ThreadPoolExecutor(1, "grammars")
+        self._process: _Process | None = None
+
+    def ask(self, questions: list[Question]) -> None:
+        if questions:
+            self._sender.submit(self._send, questions)
+
+    def forget(self, sequences: list[int]) -> None:
+        if sequences:
+            self._sender.submit(self._send_ended, sequences)
+
+    def _send(self, questions: list[Question]) -> None:
+        try:
+            if not self._process:
+                self._process = process = _Process(self._arguments)
+                process.ended.add_done_callback(lambda _: self._sender.submit(self._recover, process))
+        except OSError as error:
+            for question in questions:
+                question.answer.set_result(Match(question.sequence, error=f"its process cannot start: {error}"))
+        else:
+            self._process.send(questions, [])
+
+    def _send_ended(self, sequences: list[int]) -> None:
+        if self._process:
+            self._process.send([], sequences)
+
+    def _recover(self, dead: _Process) -> None:
+        """Asks again what was unanswered, one question at a time: only one that does it again alone is to blame."""
+        if dead is not self._process:
+            return
+        self._process = None
+        for question, _ in dead.unanswered.values():
+            self._send([question])
+            if self._process:
+                outcomes: list[Future[Any]] = [question.answer, self._process.ended]
+                wait(outcomes, return_when=FIRST_COMPLETED)
+            if not question.answer.done():
+                self._process = None
+                question.answer.set_result(Match(question.sequence, error="it takes too much time or memory"))

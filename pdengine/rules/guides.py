@@ -1,0 +1,92 @@
+"""The engine's side of rules: a guide for each sequence that has any, and the edits for each step."""
+
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from pdengine import messages as m
+from pdengine.backends.outcome import Edits
+from pdengine.mailbox import Mailbox
+from pdengine.policy.lifecycle import Lifecycle
+from pdengine.policy.sequence import Sequence, State
+from pdengine.rules.grammars import Grammars, Question
+from pdengine.rules.guide import DeadEndError, Guide
+from pdengine.rules.matching import Match
+from pdengine.step import Step
+
+# How long a step waits for its masks, while its forward pass runs. A sequence whose mask is later misses the step.
+_PATIENCE_S = 0.004
+_PATIENCE_PER_MASK_S = 0.0002
+
+
+@dataclass(slots=True)
+class _Guided:
+    sequence: Sequence
+    guide: Guide
+    question: Question | None = None  # the latest to its grammar
+
+    @property
+    def has_its_match(self) -> bool:
+        question = self.question
+        return not question or (question.answer.done() and question.span == self.guide.grammar_span(question.tokens))
+
+
+class Guides:
+    def __init__(self, lifecycle: Lifecycle, mailbox: Mailbox, model_folder: str, vocab_size: int) -> None:
+        self._lifecycle, self._mailbox, self._vocab_size = lifecycle, mailbox, vocab_size
+        self._grammars = Grammars(model_folder, vocab_size)
+        self._guided: dict[int, _Guided] = {}
+
+    def open(self, order: m.Submit) -> None:
+        """Follows a submission, so that a grammar compiles while the sequence gets its KV."""
+        if order.rules:
+            guided = self._guided[order.id] = _Guided(
+                self._lifecycle.sequences[order.id], Guide(order, self._vocab_size)
+            )
+            self._ask([guided])
+
+    def drop_ended(self) -> None:
+        if self._guided and (ended := self._guided.keys() - self._lifecycle.sequences.keys()):
+            self._grammars.forget([number for number in ended if self._guided.pop(number).question])
+
+    def concern(self, step: Step) -> bool:
+        return bool(self._guided) and any(item.sampling and item.sequence in self._guided for item in step)
+
+    def edits(self, step: Step) -> Edits:
+        """If guides `concern` the step, every step before it must have settled."""
+        if not self._guided:
+            return {}
+        rows = {
+            row: guided
+            for row, item in enumerate(item for item in step if item.sampling)
+            if (guided := self._guided.get(item.sequence)) and guided.sequence.state is not State.ENDED
+        }
+        if answers := self._ask(list(rows.values())):
+            wait(answers, _PATIENCE_S + _PATIENCE_PER_MASK_S * len(answers))
+        edits: Edits = {}
+        for row, guided in rows.items():
+            sequence, question = guided.sequence, guided.question
+            if question and not guided.has_its_match:
+                self._pause(sequence, question.answer)
+                continue
+            try:
+                if edit := guided.guide.edit(sequence.tokens, question.answer.result() if question else None):
+                    edits[row] = edit
+            except DeadEndError as error:
+                self._lifecycle.events.append(m.DeadEnd(sequence.order.id, str(error)))
+                self._lifecycle.end(sequence)
+        return edits
+
+    def _ask(self, all_guided: list[_Guided]) -> list[Future[Match]]:
+        """Brings each grammar up to its sequence's tokens, unless it is still at work on earlier ones."""
+        questions = []
+        for guided in all_guided:
+            source, tokens, last = guided.guide.rules.grammar, guided.sequence.tokens, guided.question
+            if source and (not last or (last.answer.done() and not guided.has_its_match)):
+                guided.question = Question(guided.sequence.order.id, source, tokens, guided.guide.grammar_span(tokens))
+                questions.append(guided.question)
+        self._grammars.ask(questions)
+        return [question.answer for question in questions]
+
+    def _pause(self, sequence: Sequence, until: Future[Match]) -> None:
+        sequence.pause()
+        self._mailbox.when_done(until, lambda _: sequence.unpause())

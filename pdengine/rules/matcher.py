@@ -1,0 +1,118 @@
+"""The grammar process, which runs llguidance for an engine.
+
+In the engine's own process it would hold the GIL, for a second to load a vocabulary and at times to take a token, and
+a grammar that exhausted its stack or memory would take the node along.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
+
+from pdengine.rules.matching import Advance, Match, Orders
+
+# llguidance needs a token that ends a text. Sequences differ in theirs, so it gets one that no model has.
+_END = "<|pdserve:end-of-grammar|>"
+_MAX_ERROR_CHARS = 500
+_COMPILED_GRAMMARS = 16
+
+
+class Matchers:
+    def __init__(self, model_folder: str, vocab_size: int) -> None:
+        tokenizer = Tokenizer.from_str((Path(model_folder) / "tokenizer.json").read_text(encoding="utf-8-sig"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.add_special_tokens([_END])
+        self._end: int = tokenizer.get_vocab()[_END]
+        self._vocabulary = LLTokenizer(tokenizer.to_str(), max(vocab_size, self._end + 1), self._end)
+        self._mask_bytes = -(-vocab_size // 32) * 4
+        self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+
+    def start(self, source: str) -> LLMatcher:
+        return self._compiled(source).deep_copy()
+
+    def advance(self, matcher: LLMatcher, advance: Advance) -> Match:
+        if advance.tokens:
+            matcher.consume_tokens(advance.tokens)
+        allowed = bytearray(matcher.compute_bitmask())
+        if matcher.is_error():
+            return Match(
+                advance.sequence, error=matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARS]
+            )
+        byte, bit = self._end // 8, 1 << self._end % 8
+        may_end = bool(allowed[byte] & bit)
+        allowed[byte] &= ~bit
+        return Match(advance.sequence, bytes(allowed[: self._mask_bytes]), may_end)
+
+    def _compile(self, source: str) -> LLMatcher:
+        return LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+@dataclass(slots=True)
+class _Slot:
+    matcher: LLMatcher | None = None
+    ended: bool = False
+
+
+class Server:
+    def __init__(self, line: Connection, model_folder: str, vocab_size: int) -> None:
+        self._line, self._sending = line, threading.Lock()
+        self._slots: dict[int, _Slot] = {}
+        self._matchers: Matchers | None = None
+        try:
+            self._matchers = Matchers(model_folder, vocab_size)
+        except Exception as error:  # The libraries raise nothing narrower.
+            self._problem = f"this model's tokenizer cannot be used with grammars: {str(error)[:_MAX_ERROR_CHARS]}"
+        # Apart, so that no mask waits behind a compilation.
+        self._compilers, self._maskers = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
+
+    def run(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Orders)
+        while True:
+            orders = decoder.decode(self._line.recv_bytes())
+            for advance in orders.advances:
+                slot = self._slots.setdefault(advance.sequence, _Slot())
+                (self._compilers if advance.source else self._maskers).submit(self._answer, slot, advance)
+            for sequence in orders.ended:
+                self._slots.pop(sequence, _Slot()).ended = True
+
+    def _answer(self, slot: _Slot, advance: Advance) -> None:
+        try:
+            data = msgspec.msgpack.encode(self._match(slot, advance))
+        except BaseException:  # such as a panic in Rust. The engine finds out whose it was.
+            traceback.print_exc()
+            os._exit(1)
+        with self._sending:
+            self._line.send_bytes(data)
+
+    def _match(self, slot: _Slot, advance: Advance) -> Match:
+        if not self._matchers:
+            return Match(advance.sequence, error=self._problem)
+        if slot.ended:
+            return Match(advance.sequence, error="its sequence has ended")
+        slot.matcher = slot.matcher or self._matchers.start(advance.source)
+        return self._matchers.advance(slot.matcher, advance)
+
+
+def main() -> None:
+    descriptor, model_folder, vocab_size = sys.argv[1:]
+    with contextlib.suppress(OSError):  # If memory runs out, this process is the one to lose.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    threading.stack_size(32 << 20)
+    with contextlib.suppress(EOFError, ConnectionError):  # The engine has ended.
+        Server(Connection(int(descriptor)), model_folder, int(vocab_size)).run()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

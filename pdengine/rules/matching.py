@@ -1,0 +1,21 @@
+"""What the engine and its grammar process say to each other."""
+
+import msgspec
+
+
+class Advance(msgspec.Struct, array_like=True):
+    sequence: int
+    source: str  # empty after the first time
+    tokens: list[int]  # since the last time
+
+
+class Orders(msgspec.Struct, array_like=True):
+    advances: list[Advance]  # Each is answered by a `Match`, in any order.
+    ended: list[int]
+
+
+class Match(msgspec.Struct, array_like=True):
+    sequence: int
+    allowed: bytes = b""  # a bit for each token that can come next, in whole 32-bit words
+    may_end: bool = False
+    error: str = ""

@@ -1,0 +1,232 @@
+"""Rules, logprobs and cache salts across prefill and decode nodes, whatever befalls a stream on its way."""
+
+import json
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from llguidance import LLMatcher
+
+from pdcluster.sampling import Rules, Sampling
+from pdengine.backends.outcome import logprobs_of
+from pdengine.backends.sampling import scores
+from pdengine.rules.matcher import Matchers
+from tests.reference.checkpoints import EOS, VOCAB
+from tests.support.backends import CPU, ON_GPUS, open_backend
+from tests.support.client import Answer, post, wait_until
+from tests.support.cluster import TINY_FLAGS, Cluster, up
+from tests.support.rules import END_THINK, THINK, all_logits, edited, guide_for, write_byte_model
+
+WORDS = r"([a-z]{1,6} ){300}"
+BACKENDS = [pytest.param(CPU, id="paddle"), *(each for each in ON_GPUS if each.id == "cuda")]
+PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.05}
+# A request's fields, and what they come to.
+KINDS = [
+    ({}, Rules()),
+    (PENALTIES | {"logit_bias": {"65": 3, "66": -100}}, Rules(((65, 3), (66, -100)), **PENALTIES)),
+    (
+        {"ignore_eos": False, "min_tokens": 60, "logit_bias": {"2": 1, "97": 4, "98": 4}, "bad_words": ["ab"]},
+        Rules(((2, 1), (97, 4), (98, 4)), min_tokens=60, bad_words=((97, 98),)),
+    ),
+    (PENALTIES | {"guided_regex": WORDS}, Rules(grammar=LLMatcher.grammar_from_regex(WORDS), **PENALTIES)),
+]
+
+
+class ScoredAnswer(Answer):
+    """Has the logprobs of the prompt and of the answer, each as that of the token and those of the likeliest."""
+
+    def __init__(self, url, prompt, max_tokens, kind, seed=0, **fields):
+        self.scores, self.rules = [], kind[1]
+        self.stops = () if kind[0].get("ignore_eos", not self.rules.grammar) else (EOS,)
+        sampling = Sampling(1.0, seed=seed, min_p=0.01, logprobs=2)
+        super().__init__(url, prompt, max_tokens, sampling, echo=True, return_tokens_as_token_ids=True, **kind[0] | fields)
+
+    def _take(self, chunk):
+        super()._take(chunk)
+        if logprobs := chunk.get("choices", [{}])[0].get("logprobs"):
+            self.scores += zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+
+
+class Judge:
+    """One undisturbed backend, with every rule built anew at every position."""
+
+    def __init__(self, model, where):
+        self._backend, self._matchers = open_backend(model, where), Matchers(str(model), VOCAB)
+        self._tolerance = 1e-3 if where == CPU else 0.3
+
+    def check(self, answer):
+        prompt, tokens = answer.prompt, answer.prompt + answer.result()
+        assert len(answer.scores) == len(tokens) and answer.scores[0] == (None, None)
+        for position, row in enumerate(all_logits(self._backend, tokens)[:-1], 1):
+            (logprob, top), expected = answer.scores[position], logprobs_of(row, tokens[position], 2)
+            actual = [logprob, *sorted(top.values(), reverse=True)[:2]]
+            assert actual == pytest.approx([expected.logprob, *expected.top_logprobs], abs=self._tolerance), position
+            if position >= len(prompt):
+                self._check_draw(answer, tokens[: position + 1], row)
+
+    def _check_draw(self, answer, tokens, row):
+        *before, token = tokens
+        logits = edited(row, guide_for(answer.rules, answer.prompt, answer.stops), before, self._matchers)
+        # Rounding can put a token on either side of min-p's edge.
+        margin = np.exp(self._tolerance)
+        sure, possible = (
+            scores(logits, replace(answer.sampling, min_p=answer.sampling.min_p * factor), len(before))
+            for factor in (margin, 1 / margin)
+        )
+        assert sure.max() - possible[token] <= self._tolerance, len(before)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_byte_model(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def where(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def judge(model, where):
+    return Judge(model, where)
+
+
+@pytest.fixture(scope="module")
+def small_pair(tmp_path_factory, model, where):
+    """Its pools hold 1,024 tokens, and every prompt is sent to the prefill node."""
+    flags = [*TINY_FLAGS, f"--backend={where['backend']}", "--num-gpu-blocks-override=64", "--max-num-seqs=8"]
+    with up(tmp_path_factory.mktemp("pair"), f"--model={model}", *flags, "--remote-prefill-min-tokens=0") as endpoint:
+        yield endpoint
+        endpoint.settled()
+        assert "Traceback" not in endpoint.process.log
+
+
+def complete(endpoint, route="/v1/completions", **body):
+    connection = post(endpoint.url, body, route)
+    try:
+        return json.load(connection.getresponse())
+    finally:
+        connection.close()
+
+
+def ask_every_kind(endpoint, max_tokens):
+    prompts = [random.Random(seed).choices(range(5, 250), k=70) for seed in range(len(KINDS))]
+    return [
+        ScoredAnswer(endpoint.url, prompt, max_tokens, kind, seed)
+        for seed, (prompt, kind) in enumerate(zip(prompts, KINDS, strict=True))
+    ]
+
+
+def test_rules_and_logprobs_outlast_preemption(small_pair, judge):
+    complete(small_pair, prompt=[5], guided_regex="a")  # With the vocabulary loaded, all run side by side.
+    answers = ask_every_kind(small_pair, 400)
+    for answer in answers:
+        judge.check(answer)
+    assert re.match(r"([a-z]{1,6} ){50}", bytes(answers[3].tokens).decode())
+    assert b"ab" not in bytes(answers[2].tokens) and len(answers[2].tokens) > 60
+    assert small_pair.settled() and small_pair.node("decode")["preemptions"]
+
+
+@pytest.mark.parametrize("length", [1, 2, 16, 17, 1024])
+def test_a_prompt_is_scored_with_no_answer_even_when_it_is_cached(small_pair, judge, prompt, length):
+    tokens = prompt(length)
+    for _ in range(2):
+        judge.check(ScoredAnswer(small_pair.url, tokens, 0, KINDS[0]))
+
+
+def test_each_choice_has_its_own_state_and_the_prompt_is_computed_once(small_pair, prompt):
+    body = {"prompt": prompt(97), "max_tokens": 30, "seed": 1, "logprobs": 1, "return_token_ids": True} | KINDS[3][0]
+    with small_pair.measuring() as work:
+        choices = complete(small_pair, n=3, **body)["choices"]
+    assert sum(tokens for tokens, _ in work.values()) < 96 + 3 + 16
+    assert len({choice["text"] for choice in choices}) == 3
+    for choice in choices:
+        assert re.fullmatch(r"([a-z]{1,6} )*[a-z]{0,6}", choice["text"])
+        assert len(choice["logprobs"]["token_logprobs"]) == 30
+
+
+def test_only_requests_with_the_same_salt_share_kv_on_any_node(small_pair, prompt):
+    tokens = prompt(100)
+
+    def cached_and_computed(salt):
+        with small_pair.measuring() as work:
+            usage = complete(small_pair, prompt=tokens, max_tokens=1, cache_salt=salt)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"], sum(computed for computed, _ in work.values())
+
+    assert [cached_and_computed(salt) for salt in ("", "a", "b", "a", "")] == [(0, 100)] * 3 + [(96, 4)] * 2
+    # This fills the decode node's pool, and is computed there, so only the prefill node still has the prefix.
+    complete(small_pair, prompt=prompt(1024), max_tokens=0, prompt_logprobs=0)
+    assert cached_and_computed("b") == (96, 4)
+
+
+def test_a_grammar_follows_reasoning_that_is_cut_at_its_budget(small_pair):
+    schema = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+    (choice,) = complete(
+        small_pair,
+        "/v1/chat/completions",
+        messages=[{"role": "user", "content": "Well?"}],
+        guided_json=schema | {"additionalProperties": False},
+        reasoning_max_tokens=12,
+        logit_bias={THINK: 100, END_THINK: -100},
+        frequency_penalty=2,
+        seed=0,
+        return_token_ids=True,
+    )["choices"]
+    assert (choice["token_ids"][0], choice["token_ids"].index(END_THINK)) == (THINK, 13)
+    assert json.loads(choice["message"]["content"])["sure"] in (True, False) and choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"guided_regex": "abc", "bad_words": ["bc"]}, "no token is left"),
+        ({"guided_grammar": 'start: "a" <nothing>'}, "the grammar failed"),
+        ({"guided_grammar": 'start: s "."\ns: s s | s s s | "a" | "b"', "logit_bias": {46: -100}}, "the grammar failed"),
+    ],
+)
+def test_a_dead_end_fails_its_own_request_and_no_other(small_pair, judge, prompt, fields, message):
+    neighbour = ScoredAnswer(small_pair.url, prompt(20), 100, KINDS[3])
+    error = complete(small_pair, prompt=prompt(20), max_tokens=800, **fields)["error"]
+    assert message in error["message"] and error["type"] == "invalid_request_error"
+    judge.check(neighbour)
+
+
+def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp_path, etcd, model):
+    with Cluster(tmp_path, etcd, model) as cluster:
+        prefiller, first, second = (cluster.node(role, sabotage="slow") for role in ("prefill", "decode", "prefill"))
+        router = cluster.serve(prefiller, first, second)
+        kinds = [KINDS[1], KINDS[3]]
+        answers = [ScoredAnswer(router.url, list(range(9, 50 + n)), 500, kind) for n, kind in enumerate(kinds)]
+        for answer in answers:
+            answer.started(10)
+        router.set_role(second.id, "decode")
+        router.drain(first.id)
+        wait_until(lambda: router.count("migrated") == len(answers), what="the migrations")
+        for answer in answers:
+            answer.started(len(answer.tokens) + 10)
+        second.kill()
+        judge = Judge(model, CPU)
+        for answer in answers:
+            judge.check(answer)
+        assert router.count("resumed") == len(answers)
+        router.settled()
+
+
+def test_a_stream_goes_on_while_its_neighbours_grammar_is_held_up(tmp_path, model):
+    """On the sim backend, which like cuda has a step in flight behind the one that waits for masks."""
+    with up(tmp_path, str(model), "--backend=sim", command="serve") as endpoint:
+        ruled = endpoint.ask([5, 6], 200, guided_regex=WORDS).started(20)
+        (process,) = [
+            child
+            for child in psutil.Process(endpoint.process.popen.pid).children(recursive=True)
+            if "pdengine.rules.matcher" in child.cmdline()
+        ]
+        process.suspend()
+        assert len(endpoint.ask([7, 8], 50).result()) == 50 and not ruled.ended
+        process.kill()
+        assert ruled.result() == endpoint.ask([5, 6], 200, guided_regex=WORDS).result()
+        assert re.fullmatch(r"([a-z]{1,6} )*[a-z]{0,6}", bytes(ruled.tokens).decode())
+        endpoint.settled()

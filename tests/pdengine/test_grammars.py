@@ -1,0 +1,81 @@
+"""The grammar process: what kills it or holds it up harms no sequence but the one to blame."""
+
+import json
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from llguidance import LLMatcher
+
+from pdengine.rules import grammars as module
+from pdengine.rules.grammars import Grammars, Question
+from tests.reference.checkpoints import VOCAB
+from tests.support.client import wait_until
+from tests.support.rules import write_byte_model
+
+ALPHABET = LLMatcher.grammar_from_regex("abcdef")
+
+
+@pytest.fixture
+def open_grammars():
+    before = psutil.Process().children()
+    yield lambda folder: Grammars(str(folder), VOCAB)
+    for child in set(psutil.Process().children()) - set(before):
+        child.kill()
+
+
+@pytest.fixture
+def grammars(open_grammars, tmp_path):
+    return open_grammars(write_byte_model(tmp_path))
+
+
+def ask(grammars, sequence, source, text=b""):
+    question = Question(sequence, source, list(text), range(len(text)))
+    grammars.ask([question])
+    return question.answer
+
+
+def next_bytes(answer):
+    match = answer.result(100)
+    assert not match.error
+    return bytes(np.flatnonzero(np.unpackbits(np.frombuffer(match.allowed, np.uint8), bitorder="little")).tolist())
+
+
+def its_process(tmp_path):
+    return [child for child in psutil.Process().children() if str(tmp_path) in child.cmdline()]
+
+
+def test_the_process_starts_at_the_first_question_and_its_death_loses_nothing(grammars, tmp_path):
+    assert not its_process(tmp_path)
+    assert [next_bytes(ask(grammars, number, ALPHABET, b"ab")) for number in (1, 2)] == [b"c", b"c"]
+    (process,) = its_process(tmp_path)
+    process.suspend()
+    unanswered = ask(grammars, 1, ALPHABET, b"abc")
+    process.kill()
+    assert next_bytes(unanswered) == b"d"
+    assert next_bytes(ask(grammars, 2, ALPHABET, b"abcd")) == b"e"
+
+
+def test_a_process_that_hangs_is_replaced(grammars, tmp_path, monkeypatch):
+    assert next_bytes(ask(grammars, 1, ALPHABET)) == b"a"
+    (process,) = its_process(tmp_path)
+    process.send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(module, "_MAX_ANSWER_S", 0.5)
+    answer = ask(grammars, 1, ALPHABET, b"a")
+    wait_until(lambda: not process.is_running(), what="its end")
+    monkeypatch.undo()
+    assert next_bytes(answer) == b"b"
+
+
+def test_a_grammar_that_crashes_the_process_fails_alone(grammars):
+    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(60_000)}
+    bottomless = json.dumps({"grammars": [{"json_schema": {"$defs": links | {"d60000": {}}, "$ref": "#/$defs/d0"}}]})
+    answers = [ask(grammars, number, source) for number, source in enumerate([ALPHABET, bottomless, ALPHABET])]
+    assert answers[1].result(100).error == "it takes too much time or memory"
+    assert [next_bytes(answers[0]), next_bytes(answers[2])] == [b"a", b"a"]
+    assert next_bytes(ask(grammars, 0, ALPHABET, b"a")) == b"b"
+
+
+def test_a_tokenizer_whose_tokens_have_no_bytes_is_named(open_grammars, tiny_model):
+    assert "tokenizer cannot be used with grammars" in ask(open_grammars(tiny_model), 1, ALPHABET).result(100).error

@@ -1,0 +1,59 @@
+"""For tests of rules and logprobs: a tiny model whose tokens are bytes, and a judge that keeps no state."""
+
+import json
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from pdcluster.sampling import Sampling
+from pdengine import messages as m
+from pdengine.backends.outcome import apply_edit
+from pdengine.rules.guide import Guide
+from pdengine.rules.matching import Advance
+from pdengine.step import Item
+from tests.reference.checkpoints import EOS, VOCAB, write_tiny
+
+THINK, END_THINK = 3, 4
+_TEMPLATE = "{# <think></think> #}{% for message in messages %}{{ message.content }}\n{% endfor %}"
+
+
+def write_byte_model(folder):
+    """A token's id is its byte, but for three control characters."""
+    write_tiny(folder)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) >= 256)
+    names = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(VOCAB)]
+    names[EOS], names[THINK], names[END_THINK] = "<|end|>", "<think>", "</think>"
+    tokenizer = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False), AddedToken("</think>", normalized=False)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": _TEMPLATE}))
+    return folder
+
+
+def guide_for(rules, prompt, stops=(EOS,), vocab_size=VOCAB):
+    order = m.Submit(0, m.Purpose.GENERATE, prompt, len(prompt), stop_token_ids=frozenset(stops), rules=rules)
+    return Guide(order, vocab_size)
+
+
+def edited(logits, guide, tokens, matchers=None):
+    """The grammar is matched from its beginning, as on a node that has just been given the sequence."""
+    match = None
+    if guide.rules.grammar:
+        span = guide.grammar_span(tokens)
+        match = matchers.advance(matchers.start(guide.rules.grammar), Advance(0, "", tokens[span.start : span.stop]))
+    edit = guide.edit(tokens, match)
+    return apply_edit(logits, edit) if edit else logits
+
+
+def all_logits(backend, tokens):
+    """Row p is what follows tokens[: p + 1]."""
+
+    def item(start, end, sampling=None):
+        return Item(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
+
+    backend.logits([item(0, len(tokens))])
+    items = [item(position, position + 1, Sampling()) for position in range(len(tokens))]
+    return np.concatenate([backend.logits(items[first : first + 16]) for first in range(0, len(items), 16)])
