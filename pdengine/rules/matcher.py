@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,17 +20,21 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
+from pdcluster.hub import ModelFiles
 from pdengine.rules.matching import Advance, Match, Orders
 
 # llguidance needs a token that ends a text. Sequences differ in theirs, so it gets one that no model has.
 _END = "<|pdserve:end-of-grammar|>"
 _MAX_ERROR_CHARS = 500
 _COMPILED_GRAMMARS = 16
+# Of processor time. Masks take under 10 ms, but an ambiguous grammar can stay within llguidance's limits while it
+# grows slower with each token, and a few of those would keep every thread.
+_MAX_TOKEN_S = 0.25
 
 
 class Matchers:
     def __init__(self, model_folder: str, vocab_size: int) -> None:
-        tokenizer = Tokenizer.from_str((Path(model_folder) / "tokenizer.json").read_text(encoding="utf-8-sig"))
+        tokenizer = Tokenizer.from_str(ModelFiles(Path(model_folder), "").read_tokenizer())
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.add_special_tokens([_END])
@@ -101,7 +106,11 @@ class Server:
         if slot.ended:
             return Match(advance.sequence, error="its sequence has ended")
         slot.matcher = slot.matcher or self._matchers.start(advance.source)
-        return self._matchers.advance(slot.matcher, advance)
+        began = time.thread_time()
+        match = self._matchers.advance(slot.matcher, advance)
+        if not advance.source and time.thread_time() - began > _MAX_TOKEN_S * max(1, len(advance.tokens)):
+            return Match(advance.sequence, error=f"it needs over {_MAX_TOKEN_S} s for a token; it may be ambiguous")
+        return match
 
 
 def main() -> None:

@@ -38,11 +38,11 @@ KINDS = [
 class ScoredAnswer(Answer):
     """Has the logprobs of the prompt and of the answer, each as that of the token and those of the likeliest."""
 
-    def __init__(self, url, prompt, max_tokens, kind, seed=0, **fields):
+    def __init__(self, url, prompt, max_tokens, kind, seed=0):
         self.scores, self.rules = [], kind[1]
         self.stops = () if kind[0].get("ignore_eos", not self.rules.grammar) else (EOS,)
-        sampling = Sampling(1.0, seed=seed, min_p=0.01, logprobs=2)
-        super().__init__(url, prompt, max_tokens, sampling, echo=True, return_tokens_as_token_ids=True, **kind[0] | fields)
+        fields = kind[0] | {"min_p": 0.01, "logprobs": 2, "echo": True, "return_tokens_as_token_ids": True}
+        super().__init__(url, prompt, max_tokens, Sampling(1.0, seed=seed, min_p=0.01), **fields)
 
     def _take(self, chunk):
         super()._take(chunk)
@@ -184,7 +184,7 @@ def test_a_grammar_follows_reasoning_that_is_cut_at_its_budget(small_pair):
     [
         ({"guided_regex": "abc", "bad_words": ["bc"]}, "no token is left"),
         ({"guided_grammar": 'start: "a" <nothing>'}, "the grammar failed"),
-        ({"guided_grammar": 'start: s "."\ns: s s | s s s | "a" | "b"', "logit_bias": {46: -100}}, "the grammar failed"),
+        ({"guided_grammar": 'start: s "."\ns: s s | s s s | /[a-z]/', "logit_bias": {46: -100}}, "the grammar failed"),
     ],
 )
 def test_a_dead_end_fails_its_own_request_and_no_other(small_pair, judge, prompt, fields, message):

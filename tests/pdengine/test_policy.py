@@ -282,7 +282,10 @@ def test_only_sequences_with_the_same_salt_share_blocks_and_each_is_told_its_hit
     for number, salt in enumerate([b"", b"a", b"b", b"a", b""]):
         node.generate(number, [5] * 13, 1, salt=salt)
         node.run()
-    assert [event for event in node.lifecycle.events if isinstance(event, m.Cached)] == [m.Cached(3, 12), m.Cached(4, 12)]
+    assert [event for event in node.lifecycle.events if isinstance(event, m.Cached)] == [
+        m.Cached(3, 12),
+        m.Cached(4, 12),
+    ]
 
 
 def test_the_youngest_is_preempted_and_both_end_with_the_right_text():
