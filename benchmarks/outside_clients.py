@@ -19,7 +19,7 @@ from tests.support.cluster import up
 
 TOLERANCE = 1e-3  # of a continuation's log-likelihood
 REQUESTS, OUTPUT_TOKENS = 8, 16
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+OFFLINE = {"HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 # Written for this script. The first ending is the right one.
 QUESTIONS = [

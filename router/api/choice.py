@@ -28,7 +28,7 @@ class Usage:
         return cls(
             sum(len(prompt.tokens) for prompt in prompts),
             sum(choice.output.num_tokens for choice in choices),
-            sum(getattr(prompt.first, "cached_tokens", 0) for prompt in prompts),
+            sum(prompt.first.cached_tokens for prompt in prompts),
             sum(choice.output.num_reasoning_tokens for choice in choices),
         )
 
@@ -44,7 +44,7 @@ class Prompt:
 
     @property
     def logprobs(self) -> list[Logprobs]:
-        return self.first.prompt_logprobs  # type: ignore
+        return self.first.prompt_logprobs
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Choice:
         tokens, finish_reason = await generation.read()
         if scored:
             scored.set()
-        delta = self.output.add(tokens, finish_reason, generation.take_logprobs() if self.has_logprobs else ())  # type: ignore
+        delta = self.output.add(tokens, finish_reason, generation.take_logprobs() if self.has_logprobs else ())
         if delta.finish_reason is not None:
             self.finished = True
             # After a stop string the node is still going, and must not wait for the client or the other choices.
