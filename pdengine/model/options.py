@@ -1,5 +1,6 @@
 """Typed access to config.json, whose errors name the key."""
 
+import sys
 from typing import Annotated, Any
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from pdcluster.errors import UserError
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
-_Amount = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 
 class Options:
@@ -29,7 +30,7 @@ class Options:
         return int(self.read(name, Annotated[int, msgspec.Meta(ge=least)], default))
 
     def amount(self, name: str, default: float | None = None) -> float:
-        return float(self.read(name, _Amount, default))
+        return float(self.read(name, Positive, default))
 
     def switch(self, source: str | bool) -> bool:
         """A fixed value, or that of the key which `source` names."""

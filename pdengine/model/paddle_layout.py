@@ -11,6 +11,7 @@ from pdcluster.errors import UserError
 from pdengine.model.checkpoint import Checkpoint, Part, Source, Tensors
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
+from pdengine.model.options import Options
 
 _PREFIX, _HEAD = "ernie.", "lm_head.weight"
 _NOT_MATRICES = (".bias", "norm.weight", "embed_tokens.weight", "e_score_correction_bias")
@@ -26,7 +27,7 @@ def in_usual_layout(checkpoint: Checkpoint, raw: dict[str, Any], config: ModelCo
         raise UserError(f"the checkpoint has ERNIE's tensor names, but config.json says {raw['model_type']}")
     if others := [name for name in checkpoint.names if name.startswith("model.")]:
         raise UserError(f"the checkpoint's layout is unclear: it has both Paddle's `ernie.` names and {min(others)}")
-    given = raw | (raw.get("rope_parameters") or {})
+    given = raw | Options(raw).read("rope_parameters", dict, {})
     if missing := [key for key in _NEEDED_KEYS if given.get(key) is None]:
         raise UserError(f"config.json must give {missing[0]} for a checkpoint in Paddle's layout")
     return _PaddleLayout(checkpoint, config, tensors, tied=raw.get("tie_word_embeddings") is True)

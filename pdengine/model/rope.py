@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdcluster.errors import UserError
+from pdengine.model.options import Positive
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
 Floats = NDArray[np.floating[Any]]
 
 

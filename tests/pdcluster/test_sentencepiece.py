@@ -24,13 +24,12 @@ def train(folder, **changes):
         "remove_extra_whitespaces": False,
         "allow_whitespace_only_pieces": True,
         "user_defined_symbols": [*"0123456789", "<|end_of_sentence|>", "▁<think>"],
+        "vocab_size": PIECES,
         "hard_vocab_limit": False,
         "minloglevel": 2,
     }
     corpus = iter([*LINES, *["文心一言是大模型。"] * 20])
-    SentencePieceTrainer.train(
-        sentence_iterator=corpus, model_prefix=str(folder / "tokenizer"), vocab_size=PIECES, **options | changes
-    )
+    SentencePieceTrainer.train(sentence_iterator=corpus, model_prefix=str(folder / "tokenizer"), **options | changes)
     return folder / "tokenizer.model"
 
 

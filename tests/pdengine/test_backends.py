@@ -65,12 +65,6 @@ def test_decodes_and_chunks_of_different_lengths_share_a_step(tmp_path, name, wh
     assert_close(backend.logits(step[:3]), name, backend, list(starts)[:3])
 
 
-@pytest.mark.gpu
-def test_a_mixture_runs_in_float16_too(tmp_path):
-    backend = open_backend(write_tiny(tmp_path, "glm4_moe"), CUDA, dtype="float16")
-    assert_close(logits_in_chunks(backend, reference_prompt(256)), "glm4_moe", backend)
-
-
 @pytest.mark.parametrize("where", EVERYWHERE)
 def test_a_lent_partial_block_carries_nothing_of_its_previous_owner(tmp_path, where):
     backend = open_backend(write_tiny(tmp_path), where)

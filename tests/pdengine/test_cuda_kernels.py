@@ -25,8 +25,9 @@ def torch():
 
 
 @pytest.fixture
-def draw(torch):
-    dtype = torch.float16 if DEVICE == "cpu" else torch.bfloat16  # The interpreter does not round BF16 as a GPU does.
+def draw(torch, request):
+    # The interpreter does not round BF16 as a GPU does.
+    dtype = getattr(torch, "float16" if DEVICE == "cpu" else getattr(request, "param", "bfloat16"))
     return lambda *shape: torch.randn(shape, device=DEVICE).to(dtype)
 
 
@@ -131,6 +132,7 @@ def test_a_token_chooses_distinct_experts_whatever_its_values(torch, draw, mixtu
 
 
 # The numbers of tokens meet each tiling.
+@pytest.mark.parametrize("draw", ["bfloat16", "float16"], indirect=True)
 @pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (2, 1), (19, 4), (70, 0), (300, 0)])
 @pytest.mark.parametrize(
     ("hidden", "width", "held", "with_shared"), [(200, 72, range(2, 7), False), (256, 512, None, True)]

@@ -45,6 +45,7 @@ def test_an_unsupported_config_is_refused(change, words):
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
         ("ernie4_5_moe", {"use_bias": True}, "use_bias"),
         ("ernie4_5_moe", {"moe_gate_act": "sigmoid"}, "moe_gate_act"),
+        ("glm4_moe", {"routed_scaling_factor": float("inf")}, "routed_scaling_factor"),
         ("glm4_moe", {"n_group": 5}, "2 of 5 equal groups"),
         ("glm4_moe", {"n_group": 12}, "2 of 12 equal groups"),
         ("glm4_moe", {"topk_group": 4}, "4 of 3 equal groups"),
