@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
 
 from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
+from tests.support.client import post
 from tests.support.cluster import Cluster
 
 _PASSWORD = "the tests' password"
@@ -62,6 +64,14 @@ def use_only(router, **sizes):
     for size in roles:
         router.wait_for_state(router.sized[size].id)
     return [router.sized[size].id for size in roles]
+
+
+def scored(router, prompt, **fields):
+    """The logprobs of the prompt's tokens after its first, and of a greedy answer's; and that answer."""
+    body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "echo": True, "logprobs": 1}
+    with contextlib.closing(post(router.url, body | {"ignore_eos": True, "return_token_ids": True} | fields)) as call:
+        (choice,) = json.load(call.getresponse())["choices"]
+    return choice["logprobs"]["token_logprobs"][1:], choice["token_ids"][-12:]
 
 
 def ranks_of(node):

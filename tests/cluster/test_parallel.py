@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from pdcluster.hub import find_model
 from pdcluster.sampling import Sampling
-from tests.cluster.sized import ranks_of, serving, use_only
+from tests.cluster.sized import ranks_of, scored, serving, use_only
 from tests.reference.checkpoints import SMOLLM2, write_tiny
 from tests.reference.prompts import NEW_TOKENS, make_prompts
 from tests.support.client import wait_until
@@ -64,6 +64,15 @@ def test_a_pair_of_unequal_sizes_borrows_and_gives_the_same_tokens(router, oracl
     moved = sum(-(-(length - 1) // 16) for length in LENGTHS) * max(2, borrower) * HEAD_BYTES
     assert (work[prefiller], work[decoder]) == ((sum(LENGTHS) - len(LENGTHS), 0), (len(LENGTHS), moved))
     assert router.nodes()[decoder]["paths"][prefiller] == ("tcp" if 4 in (lender, borrower) else "shm")
+
+
+def test_ranks_score_a_prompt_and_follow_sampling_rules_as_one_process_does(router, prompt):
+    tokens, rules = prompt(150), {"logit_bias": {"7": 100, "200": 100}, "frequency_penalty": 1.5}
+    use_only(router, mixed=1)
+    logprobs, answer = scored(router, tokens, **rules)
+    assert len(logprobs) == 149 + 12 and set(answer) == {7, 200}
+    use_only(router, mixed=4)
+    assert scored(router, tokens, **rules) == (pytest.approx(logprobs, abs=1e-3), answer)
 
 
 def test_the_doctor_proves_the_path_of_every_pair(router):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from pdcluster.sampling import Sampling
-from tests.cluster.sized import ranks_of, serving, use_only
+from tests.cluster.sized import ranks_of, scored, serving, use_only
 from tests.cluster.test_gpu import BF16_TOLERANCE, run_and_check
 from tests.reference.checkpoints import SLICE_VOCAB, VOCAB, smollm2_slice, write_tiny
 from tests.support.backends import CUDA
@@ -51,6 +51,14 @@ def test_unequal_sizes_lend_over_cuda_ipc(router, lender, borrower):
     assert (work[prefiller][0], work[decoder][0]) == (sum(LENGTHS) - len(LENGTHS), len(LENGTHS))
     assert router.nodes()[decoder]["paths"] == {prefiller: "cuda_ipc"}
     assert pdctl("doctor", f"--url={router.url}", "--tokens=256").returncode == 0
+
+
+def test_two_ranks_score_a_prompt_as_one_does_and_go_on_from_the_token_that_the_rules_chose(router):
+    tokens, rules = random.Random(3).choices(range(VOCAB), k=400), {"logit_bias": {"7": 100}}
+    use_only(router, mixed=1)
+    logprobs, _ = scored(router, tokens, **rules)
+    use_only(router, mixed=2)
+    assert scored(router, tokens, **rules) == (pytest.approx(logprobs, abs=BF16_TOLERANCE), [7] * 12)
 
 
 def test_a_killed_rank_ends_its_node_and_the_stream_resumes(router):
