@@ -26,6 +26,7 @@ stubs: dev
 # Records the outputs of transformers again. PyTorch gets an environment of its own.
 reference: .tools/reference
 	.tools/reference/bin/python -m tests.reference.make_reference
+	.tools/reference/bin/python -m tests.reference.make_processed
 
 .tools/reference:
 	$(PYTHON) -m venv $@

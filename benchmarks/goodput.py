@@ -47,14 +47,14 @@ class Row:
 
 
 ROWS = [
-    Row("8b", 30, "alternating", 240),
-    Row("70b", 30, "alternating", 75),
-    Row("8b", 30, "conv", 290),
-    Row("8b", 30, "code", 200),
-    Row("8b", 15, "alternating", 230),
-    Row("8b", 15, "conv", 260),
-    Row("8b", 15, "code", 195),
-    Row("8b", 30, "mooncake", 45),
+    Row("8b", 30, "alternating", 208),
+    Row("70b", 30, "alternating", 72),
+    Row("8b", 30, "conv", 262),
+    Row("8b", 30, "code", 194),
+    Row("8b", 15, "alternating", 204),
+    Row("8b", 15, "conv", 245),
+    Row("8b", 15, "code", 192),
+    Row("8b", 30, "mooncake", 32),
 ]
 
 

@@ -11,6 +11,7 @@ from pdctl.batch.command import run_batch
 from pdctl.bench import bench
 from pdctl.chat import chat
 from pdctl.compat.translate import ServeCommand
+from pdctl.plan import plan
 from pdctl.ui import ui
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,7 +19,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     *(launch.up, launch.serve, launch.router, launch.node),
     *(status.status, ui, events.events, scale.scale, scale.autoscale, roles.role, roles.drain, doctor.doctor),
-    *(bench, fit.fit, chat, run_batch, launch.warmup),
+    *(plan, bench, fit.fit, chat, run_batch, launch.warmup),
 ):
     app.command(cls=ServeCommand if command is launch.serve else None)(command)
 

@@ -32,6 +32,8 @@ class Job:
     model: Fingerprint | None = None  # once it has tokens, a stream stays with the weights that made them
     model_key: str = ""
     suspect: bool = False  # kept off lenders, which it might crash too
+    salt: bytes = b""  # enters the hashes of its blocks
+    local: bool = False  # its prompt's logits are wanted, so no cache or lender can spare its decoder any of it
 
 
 @dataclass(frozen=True)
@@ -105,10 +107,10 @@ class Placer:
 
     def _shortlist(self, job: Job, group: Group) -> _Shortlist:
         shortlist = _Shortlist(self._some(job, group.decoders), self._some(job, group.prefillers), {}, None)
-        if len(shortlist.decoders) + len(shortlist.prefillers) < 2:  # One node leaves no choice.
+        if job.local or len(shortlist.decoders) + len(shortlist.prefillers) < 2:  # One node leaves no choice.
             return shortlist
         size = group.fingerprint.block_size
-        prefix, richest = group.longest_prefix(chain_hashes(job.tokens[:-1], size), self._rng)
+        prefix, richest = group.longest_prefix(chain_hashes(job.tokens[:-1], size, job.salt), self._rng)
         if richest is None:
             return shortlist
         peers = shortlist.prefillers if richest.assignment.role is Role.PREFILL else shortlist.decoders
@@ -134,7 +136,8 @@ class Placer:
             cost_s = node.wait_s + computed * node.prompt_token_s + fetched * _FETCH_SHARE * node.report.step_token_s
             return cost_s, richest if fetched else None, computed
 
-        prefiller = None if job.suspect else min(shortlist.prefillers, key=lambda node: plan(node)[0], default=None)
+        prefillers = [] if job.suspect or job.local else shortlist.prefillers
+        prefiller = min(prefillers, key=lambda node: plan(node)[0], default=None)
         remote = plan(prefiller) if prefiller else (math.inf, None, 0)
         best_s, best = math.inf, (shortlist.decoders[0], False, remote)
         for node in shortlist.decoders:

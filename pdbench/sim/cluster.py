@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from pdbench.goodput import allowed_misses
+from pdbench.sim.blocks import Blocks
 from pdbench.sim.clock import Clock
 from pdbench.sim.node import SimNode
 from pdbench.sim.scenario import Result, Scenario, Served
@@ -47,7 +48,7 @@ class _Cluster:
         self._result = Result([[] for _ in range(max(sizes, default=0) + 1)])
         self._clock = Clock()
         self._traffic = Traffic(scenario, self._clock, self._result, self._on_end)
-        self._caching = any(arrival.hash_ids for arrival in arrivals)  # With nothing to find, it only costs time.
+        self._blocks = Blocks.suiting(arrivals)
         self._unfinished = len(arrivals)
         self._wanted = {role: scenario.counts.get(role, 0) for role in Role}
         self._serving: list[SimNode] = []
@@ -131,7 +132,7 @@ class _Cluster:
     def _add_node(self, role: Role) -> None:
         traffic = self._traffic
         name = f"node-{len(traffic.nodes)}"
-        node = SimNode(name, role, self._scenario, self._clock, traffic.on_event, caching=self._caching)
+        node = SimNode(name, role, self._scenario, self._clock, traffic.on_event, self._blocks)
         traffic.nodes[node.view] = node
         self._serving.append(node)
 

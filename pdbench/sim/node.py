@@ -5,20 +5,18 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
+from pdbench.sim.blocks import Blocks
 from pdbench.sim.clock import Clock
 from pdbench.sim.scenario import Scenario
 from pdcluster.registry.records import Assignment, Fingerprint, Member, NodeState
 from pdcluster.settings import Role
 from pdcluster.wire import node_pb2 as pb
 from pdengine import messages as m
-from pdengine.policy.cache import Cache
 from pdengine.policy.coasting import FILLER_TOKEN, CoastingScheduler
-from pdengine.policy.lifecycle import Lifecycle
 from pdengine.step import work_of_shape
 from pdengine.timing import first_model
 from router.view import NodeView
 
-BLOCK_SIZE = 64  # Above the product's default, since each block costs the simulator time. It wastes 32 tokens' KV.
 _REPORT_INTERVAL_S = 0.03
 _NOISE_PERIOD = 4099
 _LEAST_CRUISE, _LONGEST_CRUISE = 4, 48
@@ -35,23 +33,22 @@ class SimNode:
         scenario: Scenario,
         clock: Clock,
         on_event: Callable[["SimNode", m.Event], None],
-        *,
-        caching: bool,
+        blocks: Blocks,
     ) -> None:
         self._profile = profile = scenario.profile
         self._clock, self._on_event, self._gap_s = clock, on_event, scenario.slo.itl_s
-        blocks, max_tokens = profile.kv_tokens // BLOCK_SIZE, scenario.max_step_tokens or profile.max_step_tokens
-        self.lifecycle = Lifecycle(Cache(blocks, enabled=caching), BLOCK_SIZE, profile.max_num_seqs)
+        num_blocks, max_tokens = profile.kv_tokens // blocks.size, scenario.max_step_tokens or profile.max_step_tokens
+        self.lifecycle = blocks.lifecycle(num_blocks, profile.max_num_seqs)
         self.scheduler = CoastingScheduler(self.lifecycle, max_tokens, profile.max_num_seqs)
         self.scheduler.role = role
         pair_share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1])
         self.scheduler.step_time = first_model(
             lambda shape: profile.step_s(work_of_shape(shape)), min(1024, max_tokens), 32, pair_share / 1.4
         )
-        fingerprint = Fingerprint("sim", "", "", BLOCK_SIZE)
-        max_len = min(profile.max_model_len, blocks * BLOCK_SIZE)
-        block_bytes = BLOCK_SIZE * profile.kv_token_bytes
-        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, blocks, block_bytes)
+        fingerprint = Fingerprint("sim", "", "", blocks.size)
+        max_len = min(profile.max_model_len, num_blocks * blocks.size)
+        block_bytes = blocks.size * profile.kv_token_bytes
+        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, num_blocks, block_bytes)
         self.view = NodeView(member, Assignment(role))
         self.sending_until = self.receiving_until = 0.0
         self.bytes_received, self._link_bytes_per_s = 0, scenario.link_bytes_per_s

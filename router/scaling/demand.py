@@ -9,7 +9,8 @@ from pdcluster.steptime import GAP_AIM
 from router.view import NodeView
 
 _LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
-_KV_AIM = 0.8  # of a pool; the rest is for prompts on their way and for growth
+_KV_AIM = 0.9  # of a pool; the rest is headroom for growth
+_LONGEST_RESERVATION_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Demand:
 class Meter:
     """Rates that fade with `memory_s`. A node counts from its second report on, so nodes may come and go."""
 
-    def __init__(self, gap_s: float, memory_s: float) -> None:
-        self._gap_s, self._memory_s = gap_s, memory_s
+    def __init__(self, ttft_s: float, gap_s: float, memory_s: float) -> None:
+        self._ttft_s, self._gap_s, self._memory_s = ttft_s, gap_s, memory_s
         self._counters: dict[str, tuple[float, ...]] = {}
         self._totals = [0.0] * 4
         self._weight_s = 0.0
@@ -39,7 +40,13 @@ class Meter:
     def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
         reports = [node.report for node in nodes]
         counters: dict[str, tuple[float, ...]] = {
-            node.member.id: (r.prefill_s, r.prompt_tokens_computed, r.decode_tokens, r.decode_keys)
+            node.member.id: (
+                # With the backlog, these follow what arrives, and not just what the nodes get through.
+                r.prefill_s + r.backlog_tokens * r.step_token_s,
+                r.prompt_tokens_computed + r.backlog_tokens,
+                r.decode_tokens,
+                r.decode_keys,
+            )
             for node, r in zip(nodes, reports, strict=True)
         }
         elapsed_s, before = now - (now if self._read_at is None else self._read_at), self._counters
@@ -48,7 +55,7 @@ class Meter:
         self._weight_s = self._weight_s * fading + elapsed_s
         known = [(counters[name], before[name]) for name in counters if name in before]
         self._totals = [
-            total * fading + sum(max(0.0, new[column] - old[column]) for new, old in known)
+            max(0.0, total * fading + sum(new[column] - old[column] for new, old in known))
             for column, total in enumerate(self._totals)
         ]
         if not self._weight_s or not any(r.step_floor_s for r in reports):
@@ -59,13 +66,15 @@ class Meter:
         overhead_s, token_s = fmean(r.step_overhead_s for r in reports), fmean(r.step_token_s for r in reports)
         pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
         step_s = max(self._gap_s * GAP_AIM, 1.25 * floor_s)  # A target that no step can meet still needs an answer.
+        reserved_s = min(self._ttft_s, _LONGEST_RESERVATION_S)
         # A sequence makes a token in each step, so rates times the step are what the nodes hold at any moment.
         bounds = {
             "the gap": max(
                 keys * key_s / (1 - floor_s / step_s),
                 (keys * key_s + output_tokens * token_s) / (1 - min(overhead_s, floor_s) / step_s),
             ),
-            "KV memory": keys * step_s / (_KV_AIM * pool_tokens),
+            # A prompt has its blocks on the node that will decode it while it waits for its KV.
+            "KV memory": (keys * step_s + prompt_tokens * reserved_s) / (_KV_AIM * pool_tokens),
             "the batch size": output_tokens * step_s / max(1.0, fmean(r.max_num_seqs for r in reports)),
         }
         bound = max(bounds, key=bounds.__getitem__)

@@ -17,7 +17,8 @@ from router.view import NodeView
 _CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0
 _SHRINK_WAIT_S = 120.0
-_DRAIN_S = 5.0  # A backlog counts as the rate that would clear it in this time.
+# A backlog counts as the rate that would clear it in this time. New nodes come too late to help with a short one.
+_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
 # few of those, and they get less than the prompts' share.
@@ -48,7 +49,7 @@ class Planner:
     def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False) -> None:
         self.minimums = minimums
         self._slo, self._strict = slo, strict
-        self._calm, self._urgent = Meter(slo.gap_s, _CALM_MEMORY_S), Meter(slo.gap_s, _URGENT_MEMORY_S)
+        self._calm, self._urgent = (Meter(slo.ttft_s, slo.gap_s, each) for each in (_CALM_MEMORY_S, _URGENT_MEMORY_S))
         self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
         self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes: when, and how many
 
@@ -79,7 +80,9 @@ class Planner:
         way = _sign(wanted[Role.PREFILL] - counts[Role.PREFILL]), _sign(size - sum(counts.values()))
         if self._leaning is None or self._leaning[0] != way:
             self._leaning = way, now
-        if now - self._leaning[1] < (_URGENT_WAIT_S if trouble else _CALM_WAIT_S) and not self._is_short(counts):
+        # Overflow bridges a short wait, which keeps a single burst from moving a node.
+        wait_s = _CALM_WAIT_S if not trouble else 0 if self._strict else _URGENT_WAIT_S
+        if now - self._leaning[1] < wait_s and not self._is_short(counts):
             return None
         self._leaning = None
         if trouble:
@@ -128,7 +131,7 @@ class Planner:
 
     def _size(self, demand: Demand, size: int, starting: bool, others: int, total: range, now: float) -> int:
         # While nodes start, the backlog grows for want of them, and is no reason for yet more.
-        need = (demand.prefill_nodes + demand.decode_nodes if starting else _busy_nodes(demand)) / _BUSY_AIM - others
+        need = (_busy_nodes(demand) + (not starting) * demand.backlog_s / _DRAIN_BY_GROWTH_S) / _BUSY_AIM - others
         if not self._needs:
             self._needs.append((now, size))  # Nothing is known of the time before.
         while self._needs and self._needs[-1][1] <= need:
@@ -157,7 +160,7 @@ def _prompt_nodes(demand: Demand) -> float:
 
 
 def _busy_nodes(demand: Demand) -> float:
-    return _prompt_nodes(demand) + demand.decode_nodes
+    return demand.prefill_nodes + demand.decode_nodes
 
 
 def _describe(demand: Demand) -> str:
