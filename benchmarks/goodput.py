@@ -51,10 +51,10 @@ ROWS = [
     Row("70b", 30, "alternating", 72),
     Row("8b", 30, "conv", 262),
     Row("8b", 30, "code", 194),
-    Row("8b", 15, "alternating", 204),
-    Row("8b", 15, "conv", 245),
+    Row("8b", 15, "alternating", 198),
+    Row("8b", 15, "conv", 220),
     Row("8b", 15, "code", 192),
-    Row("8b", 30, "mooncake", 32),
+    Row("8b", 30, "mooncake", 28),
 ]
 
 

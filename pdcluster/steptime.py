@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # The share of the gap target that steps are sized to. They vary, and one long gap is enough to fail a short answer.
-GAP_AIM = 0.83
+GAP_AIM = 0.85
 _LEARNING_RATE = 0.05
 _MAX_SURPRISE = 1.0  # so that one step which spanned a pause of the process does not spoil the model
 

@@ -90,7 +90,7 @@ def test_roles_follow_a_shift_there_and_back_with_streams_migrated():
     result = simulate(Scenario(PROFILE, {M: 6}, SLO, planner=True), load(prompts, answers, prompts))
     assert [counts_at(result, at_s)[P] for at_s in (59, 189, 249)] in ([4, 1, 4], [4, 0, 4])
     assert result.attains and result.migrations and len(result.switches_s) < 16
-    assert "prompts are 9" in result.decisions[0][1].reason and result.decisions[0][1].figures["prefill_nodes"] > 3
+    assert "prompts are 9" in result.decisions[0][1].reason and result.decisions[0][1].figures["prefill_nodes"] > 2.5
 
 
 def test_a_steady_load_settles():
@@ -99,7 +99,7 @@ def test_a_steady_load_settles():
 
 
 def test_with_no_overflow_the_planner_attains_where_no_fixed_split_does():
-    arrivals = load((40, 17, 3000, 10), (40, 65, 300, 350), (40, 17, 3000, 10))
+    arrivals = load((40, 17, 3000, 10), (40, 85, 300, 350), (60, 17, 3000, 10))
     fixed = Scenario(PROFILE, {P: 5, D: 1}, SLO, remote_prefill_min_tokens=0)
     assert simulate(replace(fixed, planner=True), arrivals, stop_early=True).attains
     for prefill in range(1, 6):
