@@ -95,7 +95,8 @@ class PoolScaler:
         if view.assignment.drained and view.assignment.role is role:
             return
         if self.steering or self.wanted or await self._membership.wanted(self.name):
-            await self.grant(lambda wanted: with_role(wanted, view, role, self._fleet.links), None)
+            nodes = {each.member.id for each in self.views}
+            await self.grant(lambda wanted: with_role(wanted, view, role, nodes), None)
 
     async def goal(self) -> Goal | None:
         pool = await self.inspect()

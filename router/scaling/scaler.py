@@ -204,4 +204,4 @@ def _divide(named: Counts, pools: dict[PoolScaler, Counts]) -> dict[PoolScaler, 
             raise UserError(f"say with --pool which pool is to have {role}={count}: {each}")
         for pool in having:
             shares[pool][role] = count
-    return shares
+    return shares or {pool: {} for pool in pools}

@@ -42,12 +42,14 @@ def with_counts(wanted: Wanted, named: Counts, *, frozen: bool, planned: bool) -
     return replace(wanted, counts=counts, frozen=frozen, pinned=wanted.pinned if frozen and not named else {})
 
 
-def with_role(wanted: Wanted, view: NodeView, role: Role, known: Collection[str]) -> Wanted:
-    """Moves the counts along with an operator's change of one node, which would otherwise be undone."""
-    counts = dict(wanted.counts)
-    if (old := wanted.pinned.get(view.member.id, view.assignment.role)) is not role:
-        counts |= {old: max(0, counts[old] - 1), role: counts[role] + 1}
-    pinned = {name: kept for name, kept in wanted.pinned.items() if name in known}
+def with_role(wanted: Wanted, view: NodeView, role: Role, nodes: Collection[str]) -> Wanted:
+    """Moves the counts along with an operator's change of one of `nodes`, which would otherwise be undone."""
+    counts, old = dict(wanted.counts), wanted.pinned.get(view.member.id, view.assignment.role)
+    if not counts[old] and sum(counts.values()) >= len(nodes):
+        old = max(counts, key=counts.__getitem__)  # It is no spare: the leader was about to give it another role.
+    counts[old] = max(0, counts[old] - 1)
+    counts[role] += 1
+    pinned = {name: kept for name, kept in wanted.pinned.items() if name in nodes}
     return replace(wanted, counts=counts, pinned=pinned | {view.member.id: role})
 
 

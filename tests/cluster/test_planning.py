@@ -72,7 +72,7 @@ def test_a_shift_from_long_prompts_to_long_answers_and_back_moves_a_node_each_wa
             kept += made
 
         assert all(answer.result() for answer in prompts)
-        assert len({tuple(answer.result()) for answer in answers}) == 1, "a stream that moved has another text"
+        assert len({tuple(answer.result()) for answer in answers}) == 1
         assert set(router.nodes()) == nodes and router.count("resumed") == 0
         first, second, third = (event["figures"] for event in decisions(router)[:3])
         assert min(first["prompt_tokens_per_s"], third["prompt_tokens_per_s"]) > second["prompt_tokens_per_s"]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from pdcluster.errors import UserError
+from pdcluster.registry.records import Bounds
 from router.scaling import kubernetes
 from router.scaling.kubernetes import KubernetesProvisioner
 from router.scaling.provisioner import ProvisionError
@@ -149,6 +150,17 @@ async def test_the_members_that_leave_are_in_the_pods_that_kubernetes_removes(na
         await provisioner.resize(3, [])
     await provisioner.resize(0, [])
     assert (await pending(provisioner)).size == 0
+
+
+async def test_the_pools_shape_and_bounds_are_read_from_its_annotations(namespace):
+    declared = {"tensor-parallel-size": "4", "autoscale-min": "4", "autoscale-max": "8"}
+    provisioner = namespace.install(annotations=ANNOTATIONS | {f"pdserve.io/{k}": v for k, v in declared.items()})
+    pool = await provisioner.inspect()
+    assert (pool.tensor_parallel_size, pool.most, pool.first_autoscale) == (4, 12, Bounds(4, 8))
+    assert [provisioner.owns(Member("a", pod)) for pod in ("nodes-0", "wide-0", None)] == [True, False, False]
+    namespace.kubectl("annotate", "statefulset", "nodes", "--overwrite", "pdserve.io/autoscale-max=2")
+    with pytest.raises(ProvisionError, match="autoscale-max of StatefulSet nodes is '2', not a whole number from 4"):
+        await provisioner.inspect()
 
 
 async def test_a_size_beyond_the_limit_or_a_quota_is_objected_to(namespace):

@@ -238,7 +238,7 @@ async def test_autoscale_keeps_to_whole_pods_and_makes_do_when_there_is_no_room(
     assert (await rig.question())["total"] is None
 
 
-async def test_a_deployments_bounds_apply_when_they_change_and_leave_the_counts_alone(rig):
+async def test_a_deployments_bounds_and_counts_each_apply_when_they_change(rig):
     rig.add(P, D)
     router = await rig.router(pods := Pods(Pool(2, "prefill=1 decode=1", first_autoscale=Bounds(1, 4))))
     assert (await rig.question())["total"] == range(1, 5)
@@ -248,6 +248,9 @@ async def test_a_deployments_bounds_apply_when_they_change_and_leave_the_counts_
     pods.pool = replace(pods.pool, first_autoscale=Bounds(2, 6))
     asked = await rig.question()
     assert asked["total"] == range(2, 7) and asked["counts"] == counts("mixed=2")
+    pods.pool = replace(pods.pool, first_counts="prefill=1 decode=2")
+    asked = await rig.question()
+    assert asked["total"] == range(2, 7) and asked["counts"] == counts("prefill=1 decode=2")
 
 
 async def test_autoscale_is_refused_without_an_slo_or_a_way_to_start_nodes(rig):

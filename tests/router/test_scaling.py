@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from pdcluster.counts import parse_counts
 from pdcluster.errors import UserError
-from pdcluster.registry.records import Assignment, Fingerprint, Member
+from pdcluster.registry.records import Assignment, Fingerprint, Member, Wanted
 from pdcluster.settings import Role
 from pdcluster.wire import node_pb2 as pb
 from router.scaling.roles import choose_changes, most_expendable_first, share_out
+from router.scaling.wishes import with_role
 from router.view import NodeView
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
@@ -70,6 +71,13 @@ def test_the_idlest_node_changes_unless_an_operator_chose():
     assert choose_changes([idle, busy], wanted, {}) == {idle: P}
     assert choose_changes([idle, busy], wanted, {"busy": P}) == {busy: P}
     assert choose_changes([idle, busy], {P: 5, D: 7, M: 0}, {"busy": P, "idle": P}) == {busy: P, idle: P}
+
+
+def test_a_role_given_by_hand_changes_the_total_only_for_a_spare_node():
+    just_planned = Wanted({P: 0, D: 0, M: 2})
+    assert with_role(just_planned, node("a", D), P, {"a", "b"}).counts == {P: 1, D: 0, M: 1}
+    with_a_spare = Wanted({P: 1, D: 2, M: 0})
+    assert with_role(with_a_spare, node("a", M), P, set("abcd")).counts == {P: 2, D: 2, M: 0}
 
 
 def test_the_node_to_remove_is_one_that_has_begun_to_leave_or_else_has_least_to_move():
