@@ -34,7 +34,9 @@ def asked_grammar(request: TextRequest, model: ServedModel, markup: Markup | Non
     asked = list(_text_parts(request))
     if len(asked) > 1:
         raise invalid(asked[1][0], f"cannot be combined with {asked[0][0]}")
-    calls = enforced_calls(request, text_is_constrained=bool(asked)) if isinstance(request, ChatRequest) else None
+    calls = None
+    if isinstance(request, ChatRequest):
+        calls = enforced_calls(request, model, text_is_constrained=bool(asked))
     if calls and calls.required:
         asked = []  # There will be no text.
     if not asked and not calls:

@@ -23,7 +23,7 @@ def tool_markup(request: ChatRequest, model: ServedModel) -> Markup:
     return Markup(tools=model.tool_format or hermes.TOOLS, tool_names=names, parallel=request.parallel_tool_calls)
 
 
-def enforced_calls(request: ChatRequest, *, text_is_constrained: bool) -> Calls | None:
+def enforced_calls(request: ChatRequest, model: ServedModel, *, text_is_constrained: bool) -> Calls | None:
     """The calls that a grammar must allow, or None if the model is left to itself."""
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
     if isinstance(choice, Tool):
@@ -38,4 +38,6 @@ def enforced_calls(request: ChatRequest, *, text_is_constrained: bool) -> Calls 
         (function.name, arguments_schema(function.parameters) if required or function.strict else {"type": "object"})
         for function in functions
     ]
-    return Calls(schemas, required, several=request.parallel_tool_calls)
+    # A model that was not trained on tools tends to repeat its call for as long as it may.
+    trained = model.tool_template is not None and model.tool_template.takes_tools
+    return Calls(schemas, required, several=request.parallel_tool_calls and trained)

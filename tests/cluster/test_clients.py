@@ -41,12 +41,7 @@ def weather(city, unit):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    # SmolLM2 was not trained to reason, but it can be made to: this template opens the reasoning when asked.
-    template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-        "<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}"
-    )
-    flags = ["--backend=paddle", "--device=cpu", "--remote-prefill-min-tokens=0", f"--chat-template={template}"]
+    flags = ["--backend=paddle", "--device=cpu", "--remote-prefill-min-tokens=0"]
     with up(tmp_path_factory.mktemp("clients"), *flags, timeout_s=600) as endpoint:
         yield endpoint
         assert endpoint.node("decode")["kv_bytes_received"] > 0
@@ -76,7 +71,7 @@ def test_parse_and_the_stream_helper_give_the_same_object(client):
 
 def test_a_required_call_is_parsed_whole_and_streamed(client):
     tools = [openai.pydantic_function_tool(Weather)]
-    asked = {**GREEDY, "messages": WEATHER, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    asked = {**GREEDY, "messages": WEATHER, "tools": tools, "tool_choice": "required"}
     (choice,) = client.chat.completions.parse(**asked).choices
     with client.chat.completions.stream(**asked) as stream:
         events = [event for event in stream if event.type.startswith("tool_calls.function.arguments")]
@@ -85,9 +80,14 @@ def test_a_required_call_is_parsed_whole_and_streamed(client):
     assert isinstance(events[-1].parsed_arguments, Weather) and len(events) > 3
 
 
-def test_reasoning_ends_at_its_limit_and_the_grammar_follows(client):
-    extra = {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_max_tokens": 5, "guided_regex": r"\d{3}"}
-    response = client.chat.completions.create(**GREEDY, messages=QUESTION, extra_body=extra)
+def test_reasoning_ends_at_its_limit_and_the_grammar_follows(tmp_path):
+    # SmolLM2 was not trained to reason, so simulated nodes do as well here, with a template that opens the reasoning.
+    extra = {"reasoning_max_tokens": 5, "guided_regex": r"\d{3}"}
+    with (
+        up(tmp_path, "--backend=sim", "--chat-template={{ messages[0].content }}<think>\n") as cluster,
+        openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client,
+    ):
+        response = client.chat.completions.create(**GREEDY, messages=QUESTION, extra_body=extra)
     message = response.choices[0].message
     assert message.reasoning_content and "think>" not in message.reasoning_content
     assert re.fullmatch("[0-9]{3}", message.content)
@@ -113,6 +113,14 @@ def test_bans_and_biases_change_the_text_but_not_the_models_scores(client):
     assert "Paris" in plain.message.content and "Paris" not in ask(bad_words=["Paris"]).message.content
     assert [entry.token for entry in ended.logprobs.content][2:] == ["<|im_end|>"]
     assert ended.logprobs.content[2].logprob < math.log(0.01)
+
+
+def test_a_tiny_temperature_gives_the_greedy_text(client):
+    def text(temperature):
+        asked = {"model": SMOLLM2, "prompt": "One, two, three,", "max_tokens": 4, "seed": 1}
+        return client.completions.create(**asked, temperature=temperature).choices[0].text
+
+    assert text(0.0001) == text(0) != ""
 
 
 def test_cached_tokens_are_reported_and_a_salt_keeps_them_private(client):

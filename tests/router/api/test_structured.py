@@ -112,7 +112,7 @@ async def test_a_required_or_named_call_is_valid_whatever_the_model_wants(guided
         assert len(calls) == 1 or (choice == "required" and parallel)
         assert choice == "required" or calls[0]["name"] == "get"
         seen |= {min(len(calls), 2), *(call["name"] for call in calls)}
-    assert seen == {1, "get", 'get "all"', *([] if family == "llama" else [2])}
+    assert seen == {1, "get", 'get "all"', *([] if family in ("llama", "plain") else [2])}
 
 
 @pytest.mark.parametrize(("family", "markers"), [each for each in EVERY_FORMAT if each[0] != "unknown"])
