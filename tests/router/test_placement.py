@@ -99,3 +99,35 @@ def test_a_new_call_s_snapshot_replaces_the_cache():
     assert len(view.cached) == 4
     view.take_report(pb.Report(state="ready", number=0, cached=[9]), 0)
     assert view.cached == {9}
+
+
+def test_with_a_gap_target_a_prompt_goes_where_it_is_done_first():
+    def prefiller(backlog_tokens):
+        nodes = Roster([node("prefill", backlog_tokens=backlog_tokens), node("decode", backlog_tokens=1000)])
+        placement = Placer(16, random.Random(0), 0.03).place(JOB, nodes, 0)
+        assert placement.gap_target_s == 0.03
+        return placement.prefiller
+
+    assert prefiller(1500) and not prefiller(3000)
+
+
+def test_among_many_nodes_the_one_holder_and_the_one_prefill_node_are_found():
+    holder, prefill = node("decode", cached=4000), node("prefill")
+    roster = Roster([*(node("decode", cached=512) for _ in range(500)), holder, prefill])
+    for seed in range(10):
+        placer = Placer(16, random.Random(seed))
+        placement = placer.place(JOB, roster, 0)
+        assert holder in (placement.decoder, placement.holder)
+        assert placer.place(Job([7] * 999, 1000), roster, 0).prefiller is prefill
+        prefill.take_report(prefill.report, 1)
+
+
+def test_among_many_nodes_the_one_with_room_for_a_long_sequence_is_found():
+    roomy = node("mixed")
+    assert place(*(node("mixed", max_model_len=4096) for _ in range(500)), roomy).decoder is roomy
+
+
+def test_a_salt_hides_other_requests_prefixes_and_a_scored_prompt_stays_local():
+    nodes = node("prefill"), node("decode"), node("decode", cached=4000, running=30)
+    assert place(*nodes).holder and not place(*nodes, job=Job(PROMPT, 5000, salt=b"s")).holder
+    assert place(*nodes, job=Job(PROMPT, 5000, local=True)) == Placement(nodes[1])

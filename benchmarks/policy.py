@@ -1,0 +1,83 @@
+"""What the policies cost on one core, and how still the planner stays.
+
+python -m benchmarks.policy --trace AzureLLMInferenceTrace_conv.csv [--steady-rate R]
+"""
+
+import argparse
+import random
+import statistics
+import time
+from itertools import product
+
+from pdbench.goodput import Slo
+from pdbench.overlay import overlay, rate_per_s
+from pdbench.sim import Scenario, simulate
+from pdbench.traces import read_trace
+from pdcluster.hashing import chain_hashes, short_hash
+from pdcluster.profile import read_profile
+from pdcluster.registry.records import Assignment, Fingerprint, Member
+from pdcluster.settings import Role
+from pdcluster.wire import node_pb2 as pb
+from router.placement import Job, Placer
+from router.roster import Roster
+from router.view import NodeView
+
+NODES, BLOCKS, BLOCK_SIZE = 1000, 24_000, 16
+SETTLING_S, WATCHED_S = 60, 600
+
+
+def time_placement() -> None:
+    """Every cache is full, and holds one system prompt of 512 tokens. One also holds most of each later turn."""
+    rng, nodes = random.Random(0), []
+    system = rng.choices(range(50_000), k=512)
+    fingerprint = Fingerprint("w", "c", "bfloat16", BLOCK_SIZE)
+
+    def hashes(tokens: list[int]) -> list[int]:
+        return [short_hash(each) for each in chain_hashes(tokens, BLOCK_SIZE)]
+
+    for number in range(NODES):
+        member = Member(f"n{number}", "", "", None, 0, "cuda", [], "", "", "", "", fingerprint, 40_960, BLOCKS, 1)
+        report = pb.Report(state="ready", running=rng.randrange(100), backlog_tokens=rng.randrange(4000))
+        report.step_floor_s, report.step_token_s, report.prompt_token_s = 0.007, 25e-6, 30e-6
+        report.cached.extend([*hashes(system), *memoryview(rng.randbytes(8 * BLOCKS)).cast("Q")])
+        nodes.append(NodeView(member, Assignment(Role.PREFILL if number % 3 == 0 else Role.DECODE)))
+        nodes[-1].take_report(report, 0)
+        nodes[-1].report.ClearField("cached")
+    roster, placer = Roster(nodes), Placer(16, rng, 0.03)
+    for name, length in product(("a new prompt", "after the system prompt", "a later turn"), (1024, 4096)):
+        times_s = []
+        for _ in range(300):
+            tokens = ([] if name == "a new prompt" else system) + rng.choices(range(50_000), k=length)
+            del tokens[length:]
+            if name == "a later turn":
+                rng.choice(nodes).cached.update(hashes(tokens[:-200]))
+            began = time.thread_time()
+            assert placer.place(Job(tokens, length + 500), roster, 0)
+            times_s.append(time.thread_time() - began)
+        median_ms, p99_ms = 1000 * statistics.median(times_s), 1000 * statistics.quantiles(times_s, n=100)[-1]
+        print(f"placement among {NODES:,} nodes, {length:,} tokens, {name}: {median_ms:.2f} ms, p99 {p99_ms:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trace", required=True)
+    parser.add_argument("--steady-rate", type=float, help="count the planner's switches at this many requests a second")
+    options = parser.parse_args()
+    trace, profile, slo = read_trace(options.trace), read_profile(), Slo(1, 0.03)
+    if options.steady_rate:
+        arrivals = overlay(trace, options.steady_rate / rate_per_s(trace), SETTLING_S + WATCHED_S)
+        result = simulate(Scenario(profile, {Role.MIXED: 12}, slo, planner=True), arrivals)
+        late = sum(at_s >= SETTLING_S for at_s in result.switches_s)
+        print(f"{late} switches in the {WATCHED_S} s after the first {SETTLING_S}; attainment {result.attainment:.1%}")
+        print(result.decisions[-1][1].reason)
+        return
+    for counts in ({Role.MIXED: 1}, {Role.PREFILL: 4, Role.DECODE: 8}):
+        began = time.process_time()
+        simulate(Scenario(profile, counts, slo), trace)
+        spent_s, nodes = time.process_time() - began, sum(counts.values())
+        print(f"{len(trace):,} requests over {trace[-1].at_s / 60:.0f} minutes, on {nodes} nodes: {spent_s:.1f} s")
+    time_placement()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The planner against made-up reports and a fake clock. tests/pdbench/test_simulator.py closes the loop."""
+
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdcluster.registry.records import Assignment, Fingerprint, Member
+from pdcluster.settings import Role
+from pdcluster.wire import node_pb2 as pb
+from router.scaling.planner import Planner, Slo
+from router.view import NodeView
+
+P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
+PROMPTS, ANSWERS, IDLE = (25_000, 100), (500, 4000), (0, 0)  # tokens a second on each node, in and out
+
+
+def counts(prefill=0, decode=0, mixed=0):
+    return {P: prefill, D: decode, M: mixed}
+
+
+def view(name, role, prompt_tokens, output_tokens, backlog_tokens=0):
+    member = Member(name, "", "", None, 1, "sim", [], "", "", "", "", Fingerprint("w", "c", "f", 16), 9999, 24_000, 1)
+    report = pb.Report(state="ready", step_floor_s=0.007, step_overhead_s=0.001, step_key_s=5e-8, max_num_seqs=256)
+    report.step_token_s = report.prompt_token_s = 25e-6
+    report.prompt_tokens_computed, report.prefill_s = prompt_tokens, prompt_tokens * 25e-6
+    report.decode_tokens, report.decode_keys, report.backlog_tokens = (
+        output_tokens,
+        1000 * output_tokens,
+        backlog_tokens,
+    )
+    return NodeView(member, Assignment(role), report, unreachable="")
+
+
+def follow(start, loads, *, minimums=None, total=None, others=(), backlog_tokens=0, strict=False):
+    """A load for each second. Returns each decision's second and counts."""
+    planner, present = Planner(Slo(1, 0.03), minimums or counts(), strict=strict), start
+    decisions, totals = [], (0, 0)
+    for now, load in enumerate(loads):
+        totals = totals[0] + load[0], totals[1] + load[1]
+        roles = [role for role, count in present.items() for _ in range(count)]
+        nodes = [view(f"n{index}", role, *totals, backlog_tokens) for index, role in enumerate(roles)]
+        theirs = [view(f"o{index}", role, *totals) for index, role in enumerate(others)]
+        if decision := planner.decide(nodes, present, float(now), total, theirs):
+            assert decision.counts != present and all(map(math.isfinite, decision.figures.values()))
+            present = decision.counts
+            decisions.append((now, present))
+    return decisions
+
+
+def test_it_waits_ten_seconds_unless_requests_queue():
+    assert follow(counts(mixed=8), [PROMPTS] * 60) == [(11, counts(5, 3))]
+    assert follow(counts(mixed=8), [PROMPTS] * 60, backlog_tokens=20_000) == [(2, counts(5, 3))]
+
+
+def test_a_short_burst_and_an_idle_cluster_move_nothing():
+    assert follow(counts(5, 3), [PROMPTS] * 60 + [ANSWERS] * 3 + [PROMPTS] * 60) == []
+    assert follow(counts(2, 3, 3), [IDLE] * 60) == []
+
+
+def test_long_answers_end_in_all_mixed_unless_a_minimum_or_forced_loans_forbid_it():
+    assert follow(counts(3, 1), [ANSWERS] * 30)[-1][1] == counts(mixed=4)
+    assert follow(counts(3, 1), [ANSWERS] * 30, minimums=counts(1, 0, 1))[-1][1] == counts(1, 2, 1)
+    assert follow(counts(3, 1), [ANSWERS] * 30, strict=True)[-1][1] == counts(1, 3)
+
+
+def test_a_minimum_is_restored_at_once_even_when_idle():
+    assert follow(counts(mixed=3), [IDLE] * 5, minimums=counts(prefill=1)) == [(1, counts(1, 2))]
+
+
+def test_another_pool_s_nodes_count_with_their_roles():
+    assert follow(counts(prefill=2), [PROMPTS] * 30, others=[D, D]) == []
+    assert follow(counts(mixed=2), [PROMPTS] * 30, others=[P, P, P]) == [(11, counts(decode=2))]
+
+
+def test_the_total_moves_in_whole_pods_and_shrinks_only_after_two_quiet_minutes():
+    decisions = follow(counts(mixed=4), [(39_000, 500)] * 13 + [IDLE] * 300, total=range(4, 17, 4))
+    sizes = [(now, sum(each.values())) for now, each in decisions]
+    assert sizes[0][1] == 8 and sizes[-1][1] == 4 and min(now for now, size in sizes if size == 4) > 130
+
+
+few = st.builds(counts, st.integers(0, 3), st.integers(0, 3), st.integers(0, 3))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    few.filter(lambda each: sum(each.values())),
+    few,
+    st.lists(st.sampled_from([PROMPTS, ANSWERS, IDLE]), min_size=1, max_size=3),
+    st.booleans(),
+    st.sampled_from([0, 50_000]),
+)
+def test_any_decision_keeps_the_total_and_the_minimums_that_fit(start, minimums, phases, strict, backlog_tokens):
+    loads = [load for load in phases for _ in range(14)]
+    for _, decided in follow(start, loads, minimums=minimums, strict=strict, backlog_tokens=backlog_tokens):
+        assert sum(decided.values()) == sum(start.values()) and min(decided.values()) >= 0
+        if sum(minimums.values()) <= sum(start.values()):
+            assert all(decided[role] >= minimums[role] for role in Role)
+        assert decided[D] + decided[M] or minimums[P] >= sum(start.values())
