@@ -22,7 +22,7 @@ _FETCH_SHARE = 0.1  # moving a token's KV, against computing it; between what NV
 _OVERFLOW_FACTOR = 2.0
 _OVERFLOW_SLACK_S = 0.25
 _FULL_POOL_S = 5.0  # stands for the wait until sequences end and free their blocks
-_CHOICES = 24  # Of more nodes in a role, a placement weighs this many at random, and one with the longest prefix.
+_CHOICES = 12  # Of more nodes in a role, a placement weighs this many at random, and one with the longest prefix.
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,10 @@ class Placer:
         peers = shortlist.prefillers if richest.assignment.role is Role.PREFILL else shortlist.decoders
         if richest not in peers:
             peers += _usable(job, [richest])
+        held = 0
         for node in shortlist.decoders + shortlist.prefillers:
-            shortlist.hits[node] = size * _blocks_held(node, prefix)
+            held = _blocks_held(node.cached, prefix, held)
+            shortlist.hits[node] = size * held
         shortlist.richest = max(shortlist.hits, key=shortlist.hits.__getitem__)
         return shortlist
 
@@ -169,9 +171,11 @@ def _usable(job: Job, nodes: list[NodeView]) -> list[NodeView]:
     return [node for node in nodes if not node.unreachable and job.max_len <= node.member.max_model_len]
 
 
-def _blocks_held(node: NodeView, prefix: list[int]) -> int:
-    """A prefix outlives what follows it in a cache, so this can bisect."""
-    return bisect_left(prefix, True, key=lambda short: short not in node.cached)
+def _blocks_held(cached: set[int], prefix: list[int], guess: int) -> int:
+    """A prefix outlives what follows it in a cache, so this can bisect. Most nodes hold as much as each other."""
+    if (guess == 0 or prefix[guess - 1] in cached) and (guess == len(prefix) or prefix[guess] not in cached):
+        return guess
+    return bisect_left(prefix, True, key=lambda short: short not in cached)
 
 
 def _crowding_s(job: Job, node: NodeView) -> float:

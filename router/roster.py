@@ -4,14 +4,12 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import compress, repeat
-from operator import attrgetter, contains
+from operator import contains
 
 from pdcluster.hashing import short_hash
 from pdcluster.registry.records import Fingerprint, NodeState
 from pdcluster.settings import Role
 from router.view import NodeView
-
-_cached = attrgetter("cached")
 
 
 @dataclass
@@ -21,22 +19,29 @@ class Group:
     fingerprint: Fingerprint
     decoders: list[NodeView] = field(default_factory=list)
     prefillers: list[NodeView] = field(default_factory=list)
+    _nodes: list[NodeView] = field(default_factory=list)
+    _caches: list[set[int]] = field(default_factory=list)  # theirs, so that a search need not touch the nodes
+
+    def add(self, node: NodeView) -> None:
+        (self.prefillers if node.assignment.role is Role.PREFILL else self.decoders).append(node)
+        self._nodes.append(node)
+        self._caches.append(node.cached)
 
     def longest_prefix(self, hashes: Iterable[bytes], rng: random.Random) -> tuple[list[int], NodeView | None]:
         """The short hashes of the longest prefix that any node has, and such a node.
 
-        It follows one holder for as long as that has the next block, and hashes no further than someone does. So a
-        prompt that nobody has seen costs one look at each node, and one that all have seen not many more.
+        It follows one node for as long as that has the next block, and hashes no further than someone has it. So a
+        prompt costs about one look at each node, whether none or all of them have seen its start.
         """
         prefix: list[int] = []
-        holders, holder = self.decoders + self.prefillers, None
+        holders, caches, holder = self._nodes, self._caches, rng.choice(self._nodes)
         for short in map(short_hash, hashes):
-            if holder is None or short not in holder.cached:
-                if not (holders := list(compress(holders, map(contains, map(_cached, holders), repeat(short))))):
+            if short not in holder.cached:
+                if not (holders := list(compress(holders, map(contains, caches, repeat(short))))):
                     break
-                holder = rng.choice(holders)
+                caches, holder = [node.cached for node in holders], rng.choice(holders)
             prefix.append(short)
-        return prefix, holder
+        return prefix, holder if prefix else None
 
 
 class Roster:
@@ -49,7 +54,7 @@ class Roster:
             state, fingerprint = node.state, node.member.fingerprint
             groups = self._groups.setdefault((state, node.model_key), {})
             group = groups.get(fingerprint) or groups.setdefault(fingerprint, Group(fingerprint))
-            (group.prefillers if node.assignment.role is Role.PREFILL else group.decoders).append(node)
+            group.add(node)
             if state is NodeState.READY:
                 self.ready.append(node)
         self.decoders = [node for node in self.ready if node.assignment.role is not Role.PREFILL]

@@ -102,7 +102,7 @@ class Planner:
         if wait_s > _QUEUE_SHARE * self._slo.ttft_s:
             return f"a new prompt would wait {wait_s * 1000:,.0f} ms of the {self._slo.ttft_s * 1000:,.0f} allowed"
         if demand.decode_nodes > len(decoders):
-            return f"the {len(decoders)} nodes that decode are at the limit set by {demand.decode_bound}"
+            return f"decoding is at the limit that {demand.decode_bound} sets"
         if demand.waiting > len(decoders):
             return f"{demand.waiting} requests wait for a place or for KV blocks"
         return ""
