@@ -17,7 +17,7 @@ class Series:
     name: str
     colour: str  # a class of report.css
     points: Sequence[tuple[float, float]]
-    shape: Literal["line", "dots", "joined dots"] = "line"
+    shape: Literal["line", "dots", "joined dots", "area"] = "line"
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,13 @@ def plot(title: str, x_axis: Axis, y_axis: Axis, series: Sequence[Series]) -> El
     stride = math.ceil(sum(len(one.points) for one in series) / _MOST_POINTS)
     for one in series:
         points = [f"{across(x):.1f},{up(y):.1f}" for x, y in [*one.points[:-1:stride], one.points[-1]]]
-        if one.shape != "dots":
+        if one.shape == "area":
+            outline = f"M{_LEFT},{_BOTTOM}L{'L'.join(points)}V{_BOTTOM}Z"
+            parts.append(tag("path", d=outline, class_=f"area {one.colour}"))
+        if one.shape in ("line", "joined dots"):
             parts.append(tag("path", d=f"M{'L'.join(points)}h0", class_=f"line {one.colour}"))
-        if one.shape != "line":
-            size = "dots" if len(points) < 40 else "dots small"
+        if one.shape in ("dots", "joined dots"):
+            size = "dots" if len(points) < 25 else "dots small"
             parts.append(tag("path", d="".join(f"M{point}h0" for point in points), class_=f"{size} {one.colour}"))
     targets = []
     if x_axis.target <= x_ticks[-1]:

@@ -12,6 +12,8 @@ from pdbench.target import Target
 from pdbench.wording import counted, describe_slo, figure, json_text, percent, text_table
 
 JSON_VERSION = 1
+_AMPLE_REQUESTS = 200  # With fewer, a share of 90% is uncertain by over 4 points.
+_OFF_RATE = 0.2
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def _figures(report: Report) -> dict[str, object]:
 def as_text(result: Report | Search) -> str:
     if isinstance(result, Report):
         return _run_text(result)
-    parts = [conclusion(result), "\n".join(text_table(trial_rows(result)))]
+    parts = ["\n".join([conclusion(result), *search_caveats(result)]), "\n".join(text_table(trial_rows(result)))]
     if shown := telling_trial(result):
         parts += [f"At {figure(shown.offered_per_s)} requests/s:", _run_text(shown.report)]
     return "\n\n".join(parts)
@@ -125,6 +127,17 @@ def conclusion(search: Search) -> str:
         return f"Goodput: {rate}, the highest rate at which {goal}."
     cause = "The search was interrupted" if search.interrupted else "The load generator could go no faster"
     return f"Goodput: at least {rate}, at which {goal}. {cause}."
+
+
+def search_caveats(search: Search) -> list[str]:
+    doubts = []
+    if (best := search.best) and best.report.requests < _AMPLE_REQUESTS:
+        doubts.append(f"It rests on only {counted(best.report.requests, 'request')}; a longer --duration gives more.")
+    if best and abs(best.offered_per_s / best.request_rate - 1) > _OFF_RATE:
+        doubts.append(
+            f"That trial caught an unusual part of the load, whose mean was {figure(best.request_rate)} requests/s."
+        )
+    return doubts
 
 
 def telling_trial(search: Search) -> Trial | None:

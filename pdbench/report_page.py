@@ -10,7 +10,17 @@ from pdbench.goodput import ATTAINMENT, Slo
 from pdbench.markup import document, facts, settings_list, table, tag
 from pdbench.outcome import Outcome
 from pdbench.plots import Axis, Series, gallery, plot
-from pdbench.report import Report, Search, caveats, conclusion, latency_rows, telling_trial, totals, trial_rows
+from pdbench.report import (
+    Report,
+    Search,
+    caveats,
+    conclusion,
+    latency_rows,
+    search_caveats,
+    telling_trial,
+    totals,
+    trial_rows,
+)
 from pdbench.wording import figure
 
 _RATE_BINS = 60
@@ -44,7 +54,7 @@ def _search(search: Search) -> list[Element]:
     ]
     ttfts = [first_tokens("p50", "green"), first_tokens("p90", "blue")]
     parts = [
-        tag("div", tag("p", conclusion(search)), class_="card headline"),
+        tag("div", *(tag("p", line) for line in [conclusion(search), *search_caveats(search)]), class_="card headline"),
         gallery(
             plot("Requests within the SLO, by rate", rate, Axis("%", 100 * ATTAINMENT, top=100), attained),
             plot("Time to first token, by rate", rate, Axis("ms", 1000 * search.slo.ttft_s), ttfts),

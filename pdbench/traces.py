@@ -18,6 +18,7 @@ from pdcluster.errors import UserError
 TOKENS_PER_HASH = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _TITLE_LINES = 50
+_MOST_TOKENS = 1 << 24  # beyond any model; such a count is another column, and its prompt would fill the memory
 
 
 class Arrival(NamedTuple):
@@ -31,8 +32,8 @@ class Arrival(NamedTuple):
 
 class _MooncakeRecord(msgspec.Struct):
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e18)]
-    input_length: Annotated[int, msgspec.Meta(ge=1)]
-    output_length: Annotated[int, msgspec.Meta(ge=1)]
+    input_length: Annotated[int, msgspec.Meta(ge=1, le=_MOST_TOKENS)]
+    output_length: Annotated[int, msgspec.Meta(ge=1, le=_MOST_TOKENS)]
     hash_ids: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
 
 
@@ -117,6 +118,8 @@ def _token_count(number: int, text: str, delimiter: str) -> int:
     separator = r"[\s',]" if delimiter == "," else r"[\s']"
     match = re.fullmatch(rf"(\d{{1,9}}|\d{{1,3}}(?:{separator}\d{{3}}){{1,2}})(?:[.,]00?)?", text)
     if match and (count := int(re.sub(r"\D", "", match[1]))):
+        if count > _MOST_TOKENS:
+            raise UserError(f"line {number}: {count:,} tokens are more than any model takes")
         return count
     raise UserError(f"line {number}: {text!r} is not a token count; write a whole number from 1 up, in digits only")
 

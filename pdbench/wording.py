@@ -15,7 +15,7 @@ def percent(share: float) -> str:
 
 def figure(value: float) -> str:
     """To three significant digits, or whole."""
-    return "-" if math.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return "-" if math.isnan(value) else f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -23,8 +23,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def describe_slo(slo: Slo) -> str:
-    targets = (("TTFT", slo.ttft_s), ("p99 gap", slo.itl_s))
-    return " and ".join(f"{name} <= {1000 * limit_s:,g} ms" for name, limit_s in targets if limit_s < math.inf)
+    targets = (("TTFT", slo.ttft_s), ("a p99 gap", slo.itl_s))
+    return " and ".join(f"{name} within {1000 * limit_s:,g} ms" for name, limit_s in targets if limit_s < math.inf)
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> list[str]:

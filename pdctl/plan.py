@@ -88,7 +88,8 @@ def plan(
     node, slo = read_profile(profile), Slo.from_ms(slo_ttft_ms, slo_itl_ms)
     arithmetic = work_out(requests, node, slo)
     study = Study(workload, rate, node, slo, arithmetic, link_gb_per_s * 1e9, remote_prefill_min_tokens, duration)
-    print("Simulating. This takes from seconds to a few minutes.", file=sys.stderr)
+    if not arithmetic.obstacle:
+        print("Simulating. This takes from seconds to a few minutes.", file=sys.stderr)
     made = make_plan(study, nodes)
     print(report.as_json(made, settings) if as_json else report.as_text(made))
     if html:

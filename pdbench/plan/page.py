@@ -14,19 +14,23 @@ from pdbench.wording import figure, percent
 from pdcluster.settings import Role
 
 _COLOURS = {Kind.MIXED: "green", Kind.SPLIT: "blue", Kind.PLANNER: "purple"}
-_ROLE_COLOURS = {Role.PREFILL: "orange", Role.DECODE: "blue", Role.MIXED: "green"}
+_ROLE_COLOURS = {Role.MIXED: "green", Role.DECODE: "blue", Role.PREFILL: "orange"}
 
 
 def as_html(plan: Plan, settings: dict[str, object]) -> str:
     return document(
         "pdctl plan",
         tag("p", "Every figure here is simulated. pdctl bench measures a live cluster.", class_="note"),
-        tag("div", *(tag("p", answer) for answer in answers(plan)), class_="card headline"),
+        tag("div", *map(_with_code, answers(plan)), class_="card headline"),
         facts(premises(plan)),
         *([] if plan.study.arithmetic.obstacle else _comparison(plan)),
         tag("h2", "Settings"),
         settings_list(settings),
     )
+
+
+def _with_code(sentence: str) -> Element:
+    return tag("p", *(tag("code", part) if number % 2 else part for number, part in enumerate(sentence.split("`"))))
 
 
 def _comparison(plan: Plan) -> list[Element]:
@@ -39,8 +43,10 @@ def _comparison(plan: Plan) -> list[Element]:
         return bars(title, rows)
 
     top = max(row.goodput_per_s for row in plan.rows)
-    measures = sorted((row.goodput for row in plan.rows if row.goodput), key=lambda measure: measure.rate_per_s)
-    best = {measure.layout.kind: measure for measure in measures}
+    best: dict[Kind, Measure] = {}
+    for row in sorted(plan.rows, key=lambda row: -row.goodput_per_s):
+        if row.goodput:
+            best.setdefault(row.layout.kind, row.goodput)
     figures = [
         by_layout("Goodput, requests/s", lambda measure: measure.rate_per_s, figure),
         by_layout("Longest tenth of prompts within the SLO", lambda measure: measure.longest_tenth_attainment, percent),
@@ -79,8 +85,12 @@ def _roles(plan: Plan, planner: Measure) -> Element:
     last_s = max(plan.study.warmup_s + planner.duration_s, planner.roles[-1][0])
     ends_s = [at_s for at_s, _ in planner.roles[1:]] + [last_s]
     series = []
-    for role, colour in _ROLE_COLOURS.items():
-        spans = zip(planner.roles, ends_s, strict=True)
-        points = [(at_s, counts[role]) for (start_s, counts), end_s in spans for at_s in (start_s, end_s)]
-        series.append(Series(role.value, colour, points))
+    roles = list(_ROLE_COLOURS)
+    for number, role in enumerate(roles):  # Each area covers the lower part of the one before, which stacks them.
+        points = [
+            (at_s, sum(counts[below] for below in roles[number:]))
+            for (start_s, counts), end_s in zip(planner.roles, ends_s, strict=True)
+            for at_s in (start_s, end_s)
+        ]
+        series.append(Series(role.value, _ROLE_COLOURS[role], points, "area"))
     return plot("The planner's roles at its goodput", Axis("s"), Axis("simulated nodes", whole=True), series)

@@ -66,17 +66,12 @@ def _latencies_ms(measure: Measure) -> tuple[float, float, float]:
 
 def premises(plan: Plan) -> list[tuple[str, str]]:
     study, workload = plan.study, plan.study.workload
-    if isinstance(workload, Traced):
-        count = len(workload.trace)
-        tokens_in = sum(request.input_len for request in workload.trace) / count
-        tokens_out = sum(request.output_len for request in workload.trace) / count
-        shape = f"from a trace of {count:,}, with a mean of {tokens_in:,.0f} tokens in and {tokens_out:,.0f} out"
-    else:
-        shape = f"at Poisson times, of {workload.input_len:,} tokens in and {workload.output_len:,} out"
+    source = f"from a trace of {len(workload.trace):,}" if isinstance(workload, Traced) else "at Poisson times"
+    lengths = f"{study.arithmetic.input_len:,.0f} tokens in and {study.arithmetic.output_len:,.0f} out"
     return [
         ("Simulated", study.profile.description),
         ("Node", f"{counted(study.profile.gpus_per_node, 'GPU')}, and a link of {study.link_bytes_per_s / 1e9:g} GB/s"),
-        ("Load", f"{figure(study.rate_per_s)} requests/s {shape}"),
+        ("Load", f"{figure(study.rate_per_s)} requests/s {source}, with a mean of {lengths}"),
         ("SLO", f"{ATTAINMENT:.0%} of requests have {describe_slo(study.slo)}"),
     ]
 
@@ -94,7 +89,7 @@ def answers(plan: Plan) -> list[str]:
         fewest += f" All mixed needs {_gpus(plan, mixed.layout):,}." if mixed else " All mixed meets it at no size."
     counts = " ".join(f"{role}={layout.counts[role]}" for role in Role) + " --pin" * (layout.kind is not Kind.PLANNER)
     targets = f"--slo-ttft-ms {1000 * slo.ttft_s:g} --slo-itl-ms {1000 * slo.itl_s:g}"
-    return [fewest, *_verdict(plan), f"To deploy it, start with {targets} and run `pdctl scale {counts}`."]
+    return [fewest, *_verdict(plan), f"To deploy it, start with `{targets}` and run `pdctl scale {counts}`."]
 
 
 def best_alternative(plan: Plan) -> Row | None:
@@ -124,7 +119,8 @@ def _verdict(plan: Plan) -> list[str]:
     ratio = f"{best.goodput_per_s / mixed.goodput_per_s:.2f} times the goodput of all mixed"
     if _helps(plan):
         return [f"Disaggregation helps {on}: {name} has {ratio}."]
-    return [f"Disaggregation does not help {on}: at best ({name}) it has {ratio}."]
+    much = " much" * (best.goodput_per_s > mixed.goodput_per_s)
+    return [f"Disaggregation does not help{much} {on}: at best ({name}) it has {ratio}."]
 
 
 def table_title(plan: Plan) -> str:
@@ -152,6 +148,8 @@ def notes(plan: Plan) -> list[str]:
     said = ["Longest tenth: the share of the longest tenth of prompts that meet the SLO."]
     if any(row.ruled_out for row in plan.rows):
         said.append("Ruled out: by arithmetic, its decode nodes could not reach the goodput of all mixed.")
+    if unservable := plan.study.arithmetic.unservable:
+        said.append(f"These miss the SLO in every layout: {unservable}.")
     if max(plan.nodes, plan.fewest.layout.nodes if plan.fewest else 0) > MOST_SIMULATED:
         said.append(
             f"More than {MOST_SIMULATED} nodes are simulated as {MOST_SIMULATED}, under their share of the load."

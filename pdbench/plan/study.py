@@ -14,6 +14,7 @@ from pdcluster.profile import Profile
 
 # The simulator takes about 0.4 ms a request. A trace has bursts to sample, which Poisson times have not.
 _SIZING_REQUESTS, _GOODPUT_REQUESTS, _POISSON_REQUESTS = 30_000, 8_000, 3_000
+_GOODPUT_TOKENS = 32e6  # Very long prompts cost the simulator by their length.
 _MOST_REQUESTS = 60_000  # for loads whose requests are so small that even the shortest window holds too many
 _WARMUP_S = 15.0  # for the planner to find its split
 _SHORTEST_S, _LONGEST_S = 40.0, 7200.0
@@ -63,9 +64,10 @@ class Study:
     def goodput(self, layout: Layout, guess: float, spread: float) -> Measure | None:
         """None if it misses the SLO even at a hundredth of what its nodes could compute."""
         measures: dict[float, Measure | None] = {}
+        requests = min(_GOODPUT_REQUESTS, round(_GOODPUT_TOKENS / self.arithmetic.input_len))
 
         def passes(rate: float) -> bool:
-            measures[rate] = self._try(layout, rate, _GOODPUT_REQUESTS)
+            measures[rate] = self._try(layout, rate, requests)
             return measures[rate] is not None
 
         capacity = layout.nodes * self.arithmetic.node_per_s

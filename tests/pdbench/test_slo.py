@@ -10,7 +10,7 @@ from pdbench import search
 from pdbench.attainment import judge, p99_gap_s
 from pdbench.goodput import Slo
 from pdbench.outcome import Outcome
-from pdbench.report import Report, Search, Trial, conclusion
+from pdbench.report import Report, Search, Trial, as_text, conclusion
 from pdbench.target import Target
 from pdcluster.errors import UserError
 
@@ -56,7 +56,7 @@ def test_a_rate_overlays_copies_of_the_trace_without_its_longest_prompts(invoke,
     path = trace((0, 10, 2), (100, 11, 2), (150, 500, 2), (200, 12, 2), (300, 13, 2))
     result = invoke("--trace", path, "--max-input-len=100", "--request-rate=30", "--slo-ttft-ms=60000")
     assert sorted(len(body["prompt"]) for body in server.bodies) == sorted(3 * [10, 11, 12, 13])
-    assert "100.0% of requests had TTFT <= 60,000 ms" in result.stdout
+    assert "100.0% of requests had TTFT within 60,000 ms" in result.stdout
 
 
 def test_the_search_finds_the_rate_at_which_a_tenth_fail(invoke, server):
@@ -83,9 +83,16 @@ def test_a_search_that_the_server_did_not_end_gives_a_lower_bound():
     report = Report.of(Target("url"), 0, 1, [answer(0.1, [])], slo)
     passed, missed = Trial(5, 5, True, True, report), Trial(9, 9, False, True, report)
     found = Search("url", "model", 0, slo, False, [missed, passed])
-    assert conclusion(found).startswith("Goodput: 5 requests/s, the highest rate")
-    assert "at least 5 requests/s" in conclusion(replace(found, interrupted=True))
+    assert conclusion(found).startswith("Goodput: 5.00 requests/s, the highest rate")
+    assert "at least 5.00 requests/s" in conclusion(replace(found, interrupted=True))
     assert "generator could go no faster" in conclusion(replace(found, trials=[passed, replace(missed, on_time=False)]))
+
+
+def test_a_goodput_from_a_poor_sample_says_so():
+    trial = Trial(20, 5, True, True, Report.of(Target("url"), 0, 50, [answer(0.1, [])] * 50, Slo(1.0)))
+    text = as_text(Search("url", "model", 0, Slo(1.0), False, [trial]))
+    assert "only 50 requests" in text
+    assert "whose mean was 20.0 requests/s" in text
 
 
 def test_the_report_never_replaces_the_trace(invoke, trace):

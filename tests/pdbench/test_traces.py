@@ -92,6 +92,8 @@ def test_dates_may_be_spelled_any_way_that_settles_the_intervals(read, times):
         (AZURE.replace(",27", ",0"), "line 3: '0' is not a token count"),
         (AZURE.replace("4808", "4,808"), "line 2: 4 values under a header of 3"),
         (AZURE.replace("Tokens\n", "Tokens,timestamp\n"), "line 1: the column TIMESTAMP is repeated"),
+        (AZURE.replace("4808", "999999999"), "line 2: 999,999,999 tokens are more than any model takes"),
+        (MOONCAKE.replace('"output_length": 7', '"output_length": 999999999'), "line 2: Expected `int` <= 16777216"),
         (HEADER, "no requests"),
         ("", "found neither the CSV header"),
         (b"PK\x03\x04", "save it as CSV"),
