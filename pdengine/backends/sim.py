@@ -65,6 +65,9 @@ class SimBackend(Backend):
         token = self._quarter + hash((previous, position)) % self._quarter
         if edit is None:
             return token
+        is_allowed = edit.allowed is None or int(edit.allowed[token // 32]) >> token % 32 & 1
+        if is_allowed and not edit.adjustments["bias"].any():  # A row of logits would take longer than the step.
+            return token
         logits = gumbel_noise(noise_key(previous, position), self._vocabulary)
         logits[token] = logits.max() + 1
         return int(apply_edit(logits, edit).argmax())

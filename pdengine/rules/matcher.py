@@ -5,6 +5,7 @@ a grammar that exhausted its stack or memory would take the node along.
 """
 
 import contextlib
+import json
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -32,11 +34,25 @@ _COMPILED_GRAMMARS = 16
 _MAX_TOKEN_S = 0.25
 
 
+def _literal_tokenizer(source: str) -> Tokenizer:
+    """Where a grammar leaves no choice, the mask comes from tokenizing its text, which must not change on the way."""
+
+    def parts(stage: dict[str, Any] | None, name: str) -> list[dict[str, Any]]:
+        if stage and name in stage:
+            return [leaf for part in stage[name] for leaf in parts(part, name)]
+        return [stage] if stage else []
+
+    content = json.loads(source) | {"truncation": None, "padding": None}
+    spaces = [part for part in parts(content.get("normalizer"), "normalizers") if part.get("pattern") == {"String": " "}]
+    content["normalizer"] = {"type": "Sequence", "normalizers": spaces}  # What marks spaces is all that stays.
+    for part in parts(content.get("pre_tokenizer"), "pretokenizers"):
+        part |= {"add_prefix_space": False, "prepend_scheme": "never"}
+    return Tokenizer.from_str(json.dumps(content))
+
+
 class Matchers:
     def __init__(self, model_folder: str, vocab_size: int) -> None:
-        tokenizer = Tokenizer.from_str(ModelFiles(Path(model_folder), "").read_tokenizer())
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        tokenizer = _literal_tokenizer(ModelFiles(Path(model_folder), "").read_tokenizer())
         tokenizer.add_special_tokens([_END])
         self._end: int = tokenizer.get_vocab()[_END]
         self._vocabulary = LLTokenizer(tokenizer.to_str(), max(vocab_size, self._end + 1), self._end)

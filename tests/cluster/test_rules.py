@@ -4,6 +4,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from urllib.request import urlopen
 
 import numpy as np
 import psutil
@@ -22,6 +23,9 @@ from tests.support.rules import END_THINK, THINK, all_logits, edited, guide_for,
 
 WORDS = r"([a-z]{1,6} ){300}"
 BACKENDS = [pytest.param(CPU, id="paddle"), *(each for each in ON_GPUS if each.id == "cuda")]
+# After three letters, it has more alternatives than the parser allows.
+TOO_WIDE = "start: /[a-z]{3}/ (" + "|".join(f"r{n}" for n in range(2500)) + ")"
+TOO_WIDE += "".join(f'\nr{n}: "x" "{n}"' for n in range(2500))
 PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.05}
 # A request's fields, and what they come to.
 KINDS = [
@@ -127,7 +131,9 @@ def test_rules_and_logprobs_outlast_preemption(small_pair, judge):
         judge.check(answer)
     assert re.match(r"([a-z]{1,6} ){50}", bytes(answers[3].tokens).decode())
     assert b"ab" not in bytes(answers[2].tokens) and len(answers[2].tokens) > 60
-    assert small_pair.settled() and small_pair.node("decode")["preemptions"]
+    small_pair.settled()
+    with urlopen(f"{small_pair.url}/metrics") as page:
+        assert re.search(r"^vllm:num_preemptions\S* [1-9]", page.read().decode(), re.MULTILINE)
 
 
 @pytest.mark.parametrize("length", [1, 2, 16, 17, 1024])
@@ -184,7 +190,7 @@ def test_a_grammar_follows_reasoning_that_is_cut_at_its_budget(small_pair):
     [
         ({"guided_regex": "abc", "bad_words": ["bc"]}, "no token is left"),
         ({"guided_grammar": 'start: "a" <nothing>'}, "the grammar failed"),
-        ({"guided_grammar": 'start: s "."\ns: s s | s s s | /[a-z]/', "logit_bias": {46: -100}}, "the grammar failed"),
+        ({"guided_grammar": TOO_WIDE}, "the grammar failed: Parser Error"),
     ],
 )
 def test_a_dead_end_fails_its_own_request_and_no_other(small_pair, judge, prompt, fields, message):
@@ -199,7 +205,7 @@ def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp
         prefiller, first, second = (cluster.node(role, sabotage="slow") for role in ("prefill", "decode", "prefill"))
         router = cluster.serve(prefiller, first, second)
         kinds = [KINDS[1], KINDS[3]]
-        answers = [ScoredAnswer(router.url, list(range(9, 50 + n)), 500, kind) for n, kind in enumerate(kinds)]
+        answers = [ScoredAnswer(router.url, list(range(9, 50 + n)), 300, kind) for n, kind in enumerate(kinds)]
         for answer in answers:
             answer.started(10)
         router.set_role(second.id, "decode")

@@ -7,9 +7,12 @@ import numpy as np
 import psutil
 import pytest
 from llguidance import LLMatcher
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from pdengine.rules import grammars as module
 from pdengine.rules.grammars import Grammars, Question
+from pdengine.rules.matcher import Matchers
+from pdengine.rules.matching import Advance
 from tests.reference.checkpoints import VOCAB
 from tests.support.client import wait_until
 from tests.support.rules import write_byte_model
@@ -36,10 +39,13 @@ def ask(grammars, sequence, source, text=b""):
     return question.answer
 
 
-def next_bytes(answer):
-    match = answer.result(100)
+def next_tokens(match):
     assert not match.error
-    return bytes(np.flatnonzero(np.unpackbits(np.frombuffer(match.allowed, np.uint8), bitorder="little")).tolist())
+    return np.flatnonzero(np.unpackbits(np.frombuffer(match.allowed, np.uint8), bitorder="little")).tolist()
+
+
+def next_bytes(answer):
+    return bytes(next_tokens(answer.result(100)))
 
 
 def its_process(tmp_path):
@@ -75,6 +81,39 @@ def test_a_grammar_that_crashes_the_process_fails_alone(grammars):
     assert answers[1].result(100).error == "it takes too much time or memory"
     assert [next_bytes(answers[0]), next_bytes(answers[2])] == [b"a", b"a"]
     assert next_bytes(ask(grammars, 0, ALPHABET, b"a")) == b"b"
+
+
+def test_a_grammar_that_grows_slower_with_each_token_fails(grammars):
+    ambiguous = "start: s\ns: /[a-z]/" + "".join(f' | s s "{number}"?' for number in range(60))
+    errors = (ask(grammars, 1, ambiguous, b"a" * length).result(100).error for length in range(50))
+    assert "it may be ambiguous" in next(filter(None, errors))
+
+
+def with_marked_spaces(normalizer=None, pre_tokenizer=None):
+    """As SentencePiece's are converted."""
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    tokenizer = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "prepend", "metaspace"])
+def test_text_that_a_grammar_forces_is_not_changed_by_the_tokenizer(tmp_path, kind):
+    path, text = str(write_byte_model(tmp_path) / "tokenizer.json"), "[a a  e\u0301]"
+    if kind == "byte-level":
+        tokenizer = Tokenizer.from_file(path)
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), pre_tokenizers.ByteLevel(True)
+    elif kind == "prepend":
+        tokenizer = with_marked_spaces(normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]))
+    else:
+        tokenizer = with_marked_spaces(normalizers.NFKC(), pre_tokenizers.Metaspace())
+    tokenizer.save(path)
+    matchers, tokens = Matchers(str(tmp_path), tokenizer.get_vocab_size()), []
+    matcher = matchers.start(f"start: {json.dumps(text)}")
+    while not (match := matchers.advance(matcher, Advance(0, "", tokens[-1:]))).may_end:
+        tokens.append(next_tokens(match)[0])
+    assert tokenizer.decode(tokens) == text
 
 
 def test_a_tokenizer_whose_tokens_have_no_bytes_is_named(open_grammars, tiny_model):
