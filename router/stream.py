@@ -94,7 +94,10 @@ class Stream:
     @property
     def job(self) -> Job:
         suspect = len(self._tokens) < self._suspect_until
-        return Job(self._tokens, self._max_len, self._model, self._request.origin.model_key, suspect)
+        model_key = self._request.origin.model_key
+        return Job(
+            self._tokens, self._max_len, self._model, model_key, suspect, salt=self._salt, local=self._scores_prompt
+        )
 
     @property
     def tokens_left(self) -> int:

@@ -5,8 +5,10 @@ No call waits. One thread sends, and is the only one to start processes; another
 
 import contextlib
 import logging
+import select
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -41,9 +43,8 @@ class _Process:
         with far:
             command = [sys.executable, "-P", "-m", "pdengine.rules.matcher", str(far.fileno()), *arguments]
             self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far.fileno()])
-        reader = ThreadPoolExecutor(1, "matches")
-        self.ended = reader.submit(self._take_answers)
-        reader.shutdown(wait=False)
+        self.ended = Future[None]()
+        threading.Thread(target=self._take_answers, name="matches", daemon=True).start()
 
     def send(self, questions: list[Question], ended: list[int]) -> None:
         advances, now = [], time.monotonic()
@@ -59,10 +60,11 @@ class _Process:
             self._line.send_bytes(msgspec.msgpack.encode(Orders(advances, ended)))
 
     def _take_answers(self) -> None:
-        decoder, line = msgspec.msgpack.Decoder(Match), self._line
+        decoder, line, poller = msgspec.msgpack.Decoder(Match), self._line, select.poll()
+        poller.register(line, select.POLLIN)
         try:
             while all(time.monotonic() - since < _MAX_ANSWER_S for _, since in list(self.unanswered.values())[:1]):
-                if line.poll(1.0):
+                if poller.poll(1000):
                     match = decoder.decode(line.recv_bytes())
                     self.unanswered.pop(match.sequence)[0].answer.set_result(match)
         except (EOFError, OSError):
@@ -70,6 +72,7 @@ class _Process:
         finally:
             self._popen.kill()
             log.warning("the grammar process ended with status %d", self._popen.wait())
+            self.ended.set_result(None)
 
 
 class Grammars:

@@ -11,11 +11,11 @@ import sys
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import msgspec
@@ -43,7 +43,9 @@ def _literal_tokenizer(source: str) -> Tokenizer:
         return [stage] if stage else []
 
     content = json.loads(source) | {"truncation": None, "padding": None}
-    spaces = [part for part in parts(content.get("normalizer"), "normalizers") if part.get("pattern") == {"String": " "}]
+    spaces = [
+        part for part in parts(content.get("normalizer"), "normalizers") if part.get("pattern") == {"String": " "}
+    ]
     content["normalizer"] = {"type": "Sequence", "normalizers": spaces}  # What marks spaces is all that stays.
     for part in parts(content.get("pre_tokenizer"), "pretokenizers"):
         part |= {"add_prefix_space": False, "prepend_scheme": "never"}
@@ -85,6 +87,9 @@ class _Slot:
     ended: bool = False
 
 
+_Queue = SimpleQueue[tuple[_Slot, Advance]]
+
+
 class Server:
     def __init__(self, line: Connection, model_folder: str, vocab_size: int) -> None:
         self._line, self._sending = line, threading.Lock()
@@ -95,7 +100,9 @@ class Server:
         except Exception as error:  # The libraries raise nothing narrower.
             self._problem = f"this model's tokenizer cannot be used with grammars: {str(error)[:_MAX_ERROR_CHARS]}"
         # Apart, so that no mask waits behind a compilation.
-        self._compilers, self._maskers = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
+        self._to_compile, self._to_mask = _Queue(), _Queue()
+        for queue in [self._to_compile] * 2 + [self._to_mask] * 4:
+            threading.Thread(target=self._answer, args=(queue,), daemon=True).start()
 
     def run(self) -> None:
         decoder = msgspec.msgpack.Decoder(Orders)
@@ -103,18 +110,21 @@ class Server:
             orders = decoder.decode(self._line.recv_bytes())
             for advance in orders.advances:
                 slot = self._slots.setdefault(advance.sequence, _Slot())
-                (self._compilers if advance.source else self._maskers).submit(self._answer, slot, advance)
+                (self._to_compile if advance.source else self._to_mask).put((slot, advance))
             for sequence in orders.ended:
                 self._slots.pop(sequence, _Slot()).ended = True
 
-    def _answer(self, slot: _Slot, advance: Advance) -> None:
+    def _answer(self, queue: _Queue) -> None:
         try:
-            data = msgspec.msgpack.encode(self._match(slot, advance))
+            while True:
+                data = msgspec.msgpack.encode(self._match(*queue.get()))
+                with self._sending:
+                    self._line.send_bytes(data)
+        except ConnectionError:
+            pass
         except BaseException:  # such as a panic in Rust. The engine finds out whose it was.
             traceback.print_exc()
-            os._exit(1)
-        with self._sending:
-            self._line.send_bytes(data)
+        os._exit(1)
 
     def _match(self, slot: _Slot, advance: Advance) -> Match:
         if not self._matchers:
