@@ -10,6 +10,9 @@ import msgspec
 WINDOW_S = 10.0
 _KEPT = 4096
 
+_First = tuple[float, float]  # when, and the TTFT
+_End = tuple[float, float, float | None]  # when, the TTFT, and the 99th-percentile gap
+
 
 class Window(msgspec.Struct, gc=False):
     """Percentiles are the 50th and the 90th. A figure with nothing to measure is None."""
@@ -22,8 +25,8 @@ class Window(msgspec.Struct, gc=False):
 
 class Latencies:
     def __init__(self) -> None:
-        self._firsts: deque[tuple[float, float]] = deque(maxlen=_KEPT)  # (when, TTFT)
-        self._ends: deque[tuple[float, float, float | None]] = deque(maxlen=_KEPT)  # (when, TTFT, gap)
+        self._firsts: deque[_First] = deque(maxlen=_KEPT)
+        self._ends: deque[_End] = deque(maxlen=_KEPT)
 
     def first_token(self, now: float, ttft_s: float) -> None:
         self._firsts.append((now, ttft_s))
@@ -33,20 +36,26 @@ class Latencies:
         gap_s = heapq.nlargest(len(gaps_s) // 100 + 1, gaps_s)[-1] if gaps_s else None
         self._ends.append((now, math.inf if failed else ttft_s, gap_s))
 
+    def hand_over(self) -> tuple[list[_First], list[_End]]:
+        """Empties a worker's, for the first process to `take_over`. Their monotonic clock is the same."""
+        recent = list(self._firsts), list(self._ends)
+        self._firsts.clear()
+        self._ends.clear()
+        return recent
+
+    async def take_over(self, firsts: list[_First], ends: list[_End]) -> None:
+        self._firsts.extend(firsts)
+        self._ends.extend(ends)
+
     def window(self, now: float, slo_ttft_ms: float | None, slo_itl_ms: float | None) -> Window:
-        for recent in (self._firsts, self._ends):
-            while recent and recent[0][0] < now - WINDOW_S:
-                recent.popleft()
+        ttfts_s = [ttft_s for when, ttft_s in self._firsts if when >= now - WINDOW_S]
+        ends = [(ttft_s, gap_s) for when, ttft_s, gap_s in self._ends if when >= now - WINDOW_S]
         attainment = None
-        if self._ends and slo_ttft_ms and slo_itl_ms:
-            met = sum(1000 * ttft <= slo_ttft_ms and 1000 * (gap or 0) <= slo_itl_ms for _, ttft, gap in self._ends)
-            attainment = round(met / len(self._ends), 4)
-        return Window(
-            _percentiles_ms([ttft_s for _, ttft_s in self._firsts]),
-            _percentiles_ms([gap_s for _, _, gap_s in self._ends if gap_s is not None]),
-            len(self._ends),
-            attainment,
-        )
+        if ends and slo_ttft_ms and slo_itl_ms:
+            met = sum(1000 * ttft_s <= slo_ttft_ms and 1000 * (gap_s or 0) <= slo_itl_ms for ttft_s, gap_s in ends)
+            attainment = round(met / len(ends), 4)
+        gaps_s = [gap_s for _, gap_s in ends if gap_s is not None]
+        return Window(_percentiles_ms(ttfts_s), _percentiles_ms(gaps_s), len(ends), attainment)
 
 
 def _percentiles_ms(samples_s: list[float]) -> tuple[float, float] | None:

@@ -164,7 +164,7 @@ function drawTiles(sample) {
     tile(
       "Within the SLO",
       met === null ? "–" : percent(met),
-      state.slo.ttft_ms ? `of the last ${whole(latency.ended)} requests` : "no SLO set",
+      !state.slo.ttft_ms ? "no SLO set" : met === null ? "no recent request" : `of the last ${whole(latency.ended)}`,
       met === null ? "" : met >= ATTAINMENT ? "good" : "bad",
     ),
     against("First token, p90", latency.ttft_ms, state.slo.ttft_ms),
