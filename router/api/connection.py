@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
+
+DIRECT_SEND = "pdserve.send"  # the server's own `send`, in the scope
 
 
 class ConnectedResponse(Response):
@@ -20,10 +22,16 @@ class ConnectedResponse(Response):
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Each of the app's layers wraps `send` to learn when the headers go out. A stream's chunks can pass them by.
+        direct: Send = scope.get(DIRECT_SEND, send)
+
+        def send_fast(message: Message) -> Awaitable[None]:
+            return direct(message) if "more_body" in message else send(message)
+
         with suppress(ClientDisconnect):
             async with task_group() as group:
                 watch = group.create_task(_raise_on_disconnect(receive))
-                await self._respond(send)
+                await self._respond(send_fast)
                 watch.cancel()
 
 

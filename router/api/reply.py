@@ -54,6 +54,11 @@ async def send_stream(send: Send, shape: Shape[Any]) -> None:
 async def _relay(choice: Choice, shape: Shape[Any], events: EventStream) -> None:
     delta = await choice.read()
     await events.write(await off_loop(lambda: shape.chunk(choice, delta, first=True), shape.work_bytes(choice, delta)))
+    frame = None if choice.finished else shape.text_frame(choice)
     while not choice.finished:
         # Nothing is read while the write waits, so a slow client's tokens stay in the cluster's bounded buffer.
-        await events.write(shape.chunk(choice, await choice.read(), first=False))
+        delta = await choice.read()
+        if frame and delta.text and not (delta.finish_reason or delta.reasoning or delta.calls):
+            await events.write_between(frame, delta.text)
+        else:
+            await events.write(shape.chunk(choice, delta, first=False))

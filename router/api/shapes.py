@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Generic, Literal, TypeVar
 
+import msgspec
 from msgspec import UNSET, UnsetType
 
 from pdcluster.sampling import Logprobs
@@ -37,6 +38,14 @@ class Shape(ABC, Generic[R]):
 
     @abstractmethod
     def usage_chunk(self) -> object: ...
+
+    def text_frame(self, choice: Choice) -> tuple[bytes, bytes] | None:
+        """The JSON before and after the text of a later chunk that has only text, if it is the same in all of them."""
+        if choice.has_logprobs or self._request.return_token_ids or self._running_usage:
+            return None
+        chunk = msgspec.json.encode(self.chunk(choice, Delta("\0", [], None), first=False))
+        before, _, after = chunk.rpartition(b'"\\u0000"')
+        return before, after
 
     def work_bytes(self, choice: Choice, delta: Delta) -> int:
         """How much work it is to lay out a choice's prompt and `delta`, for `off_loop`."""

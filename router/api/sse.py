@@ -1,6 +1,7 @@
 """Writes server-sent events straight to ASGI."""
 
 import asyncio
+from collections.abc import Awaitable
 
 import msgspec
 from starlette.types import Send
@@ -24,10 +25,15 @@ class EventStream:
     async def open(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
 
-    async def write(self, event: object) -> None:
+    def write(self, event: object) -> Awaitable[None]:
         """Waits while the client's buffer is full."""
         self._quiet = False
-        await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
+        return self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
+
+    def write_between(self, frame: tuple[bytes, bytes], text: str) -> Awaitable[None]:
+        self._quiet = False
+        body = b"data: %b%b%b\n\n" % (frame[0], _encode(text), frame[1])
+        return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def write_named(self, name: str, event: object) -> None:
         self._quiet = False

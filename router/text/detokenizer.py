@@ -20,7 +20,7 @@ class Detokenizer:
 
     def __init__(self, model: ServedModel, prompt: list[int], hidden: frozenset[int]) -> None:
         self._tokenizer = model.tokenizer
-        self._hidden = hidden
+        self._hidden, self._pieces = hidden, model.pieces
         # SentencePiece drops the space before a text's first word, so decoding starts behind another token.
         # The prompt's own last one may be special or a part of a character, so a plain one stands in for it.
         self._stand_in = [] if model.plain_token_id is None else [model.plain_token_id]
@@ -31,6 +31,11 @@ class Detokenizer:
         """Returns the text that `token` completes, which may be none."""
         if token in self._hidden:
             return ""
+        if self._pieces and not self._held:  # A look-up takes a tenth of the stream's time.
+            if (piece := self._pieces[token]) is None:
+                piece = self._pieces[token] = self._decode([token])
+            if _REPLACEMENT not in piece:
+                return piece
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import ByteLevel
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
@@ -31,6 +32,8 @@ class ServedModel:
     special_token_ids: frozenset[int]
     unused_token_ids: frozenset[int]  # embedding rows that the tokenizer has no token for
     plain_token_id: int | None  # any token that is only letters or digits
+    # Each token's own text, as it is first needed. None unless that text is the same behind any other token.
+    pieces: list[str | None] | None
     key: str = ""  # tells apart the models of a router that follows its nodes
     _hidden: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
 
@@ -69,6 +72,7 @@ class ServedModel:
             special_token_ids=frozenset(token for token, added in added_tokens.items() if added.special),
             unused_token_ids=frozenset(i for i in range(vocab_size) if tokenizer.id_to_token(i) is None),
             plain_token_id=plain_token_id,
+            pieces=[None] * vocab_size if isinstance(tokenizer.decoder, ByteLevel) else None,
         )
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:

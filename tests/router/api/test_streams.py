@@ -17,7 +17,7 @@ FRAGMENTS = [
     CALL,
     f"<tool_call>\n{CALL}\n</tool_call>",
     "</think>\n\n",
-    "ab",
+    "ab\0",
     " ",
     "\n",
     "é中🌍",
@@ -41,7 +41,7 @@ def random_case(chance, model):
         "skip_special_tokens": chance.random() < 0.7,
         "max_tokens": chance.choice([400, 400, chance.randint(2, 60)]),
         "min_tokens": chance.randint(0, 2),
-        "return_token_ids": True,
+        "return_token_ids": chance.random() < 0.3,  # Without these and logprobs, chunks take a shorter way.
         "stream_options": {"include_usage": True},
     }
     return tokens, [tokens[start:end] for start, end in pairwise([0, *cuts, len(tokens)])], fields
@@ -51,7 +51,7 @@ def essence(response):
     choice = response.choices[0]
     message = choice.message
     calls = [(call.type, call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-    reasoning, scores = message.to_dict().get("reasoning_content"), choice.logprobs.content
+    reasoning, scores = message.to_dict().get("reasoning_content"), choice.logprobs and choice.logprobs.content
     return message.role, message.content or "", reasoning, calls, choice.finish_reason, scores, response.usage
 
 
@@ -63,7 +63,7 @@ async def test_chat_chunks_join_to_the_whole(client, cluster, served, family, ma
     chance, endings = random.Random(family), set()
     for _ in range(ROUNDS):
         tokens, groups, fields = random_case(chance, served.model)
-        fields |= {"tools": TOOLS, "logprobs": True, "top_logprobs": 1}
+        fields |= {"tools": TOOLS, **chance.choice([{}, {"logprobs": True, "top_logprobs": 1}])}
         asked = {"model": "default", "messages": [{"role": "user", "content": "Hi"}], "extra_body": fields}
         cluster.scripts = [[tokens]]
         whole = await client.chat.completions.create(**asked)
@@ -79,7 +79,7 @@ async def test_completion_chunks_join_to_the_whole(http, cluster, tiny_model):
     chance = random.Random(0)
     for _ in range(3 * ROUNDS):
         tokens, groups, fields = random_case(chance, tiny_model)
-        fields |= {"prompt": "é<mark>", "echo": chance.random() < 0.5, "logprobs": chance.randint(0, 2)}
+        fields |= {"prompt": "é<mark>", "echo": chance.random() < 0.5, "logprobs": chance.choice([None, None, 0, 2])}
         cluster.scripts = [[tokens]]
         whole = await (await http.post("/v1/completions", json=fields)).json()
         cluster.scripts = [groups]
@@ -88,8 +88,8 @@ async def test_completion_chunks_join_to_the_whole(http, cluster, tiny_model):
         for choice in rest:
             assert joined["finish_reason"] is None
             joined["finish_reason"] = choice["finish_reason"]
-            for key in ("text", "token_ids"):
+            for key in joined.keys() & {"text", "token_ids"}:
                 joined[key] += choice[key]
-            for key in joined["logprobs"]:
+            for key in joined["logprobs"] or ():
                 joined["logprobs"][key] += choice["logprobs"][key]
         assert ([joined], last["usage"]) == (whole["choices"], whole["usage"]), (groups, fields)
