@@ -82,7 +82,7 @@ def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Itera
 def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
     from pdcluster.yaml_file import read_yaml
 
-    content, seen = read_yaml(path) or {}, set()
+    content, seen = read_yaml(path), set()
     if not isinstance(content, dict):
         raise UserError(f"{path} must have a line for each flag, such as 'max-model-len: 8192'")
     for spelled, value in content.items():

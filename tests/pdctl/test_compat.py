@@ -109,6 +109,7 @@ enable_mm: false
         ("", "max_model_len: 1\nmax-model-len: 2", "gives --max-model-len a second time"),
         ("", "enforce-eager: maybe", "must be true or false"),
         ("", "api-key: [a, b]", "--api-key takes one plain value"),
+        ("", "", "must have a line for each flag"),
         ("", "- --port", "must have a line for each flag"),
     ],
 )
