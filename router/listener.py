@@ -7,11 +7,12 @@ import ssl
 from collections.abc import Iterator
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdcluster.errors import UserError
 from pdcluster.settings import RouterSettings
 from pdcluster.wire.channels import join_address
+from router.api.connection import DIRECT_SEND
 
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 75  # above the idle time of most clients and proxies, so that they close first
@@ -45,8 +46,12 @@ class HttpListener:
 
     async def serve(self, app: ASGIApp, stop: asyncio.Event, drain_timeout_s: float) -> None:
         """After `stop` it takes no new connection, and returns once its responses have ended."""
+
+        async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
+            await app({**scope, DIRECT_SEND: send}, receive, send)
+
         config = uvicorn.Config(
-            app,
+            with_direct_send,
             log_config=None,
             access_log=False,
             lifespan="off",

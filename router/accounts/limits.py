@@ -58,14 +58,14 @@ class Limits:
     async def admit(self, digest: str, key: Key) -> Verdict:
         """A request needs one request and one token in the buckets. Its tokens are charged as they become known."""
         most = {kind: _MINUTE_S - _MINUTE_S / limit + _SLACK_S for kind, limit in key.per_minute.items()}
-        debts = self._debts(digest)
+        debts = self._debts(name := _name(digest, key))
         admitted = all(debts[kind] <= most_s for kind, most_s in most.items())
         if admitted and most:
             costs = _costs(key, "requests", 1)
-            self._add(digest, costs)
-            if self._redis and await self._redis.ask(self._sharing(digest, debts, most, costs)) is False:
+            self._add(name, costs)
+            if self._redis and await self._redis.ask(self._sharing(name, debts, most, costs)) is False:
                 admitted = False
-            debts = self._debts(digest)
+            debts = self._debts(name)
         standings = {
             kind: Standing(
                 limit,
@@ -80,39 +80,44 @@ class Limits:
     def charge(self, digest: str, key: Key, tokens: int) -> None:
         """It may overdraw the bucket, and the key then waits that much longer."""
         if costs := _costs(key, "tokens", tokens):
-            debts = self._debts(digest)
-            self._add(digest, costs)
+            debts = self._debts(name := _name(digest, key))
+            self._add(name, costs)
             if self._redis:
-                self._redis.start(self._sharing(digest, debts, {}, costs))
+                self._redis.start(self._sharing(name, debts, {}, costs))
 
-    def _debts(self, digest: str) -> dict[str, float]:
-        now, full_at = self._clock(), self._full_at.get(digest, {})
+    def _debts(self, name: str) -> dict[str, float]:
+        now, full_at = self._clock(), self._full_at.get(name, {})
         return {kind: max(0.0, full_at.get(kind, now) - now) for kind in KINDS}
 
-    def _add(self, digest: str, costs: dict[str, float]) -> None:
+    def _add(self, name: str, costs: dict[str, float]) -> None:
         now = self._clock()
-        self._full_at[digest] = {kind: now + debt + costs.get(kind, 0) for kind, debt in self._debts(digest).items()}
+        self._full_at[name] = {kind: now + debt + costs.get(kind, 0) for kind, debt in self._debts(name).items()}
 
     def _sharing(
-        self, digest: str, debts: dict[str, float], most: dict[str, float], costs: dict[str, float]
+        self, name: str, debts: dict[str, float], most: dict[str, float], costs: dict[str, float]
     ) -> Callable[[], Awaitable[bool]]:
         async def share() -> bool:
             redis = self._redis
             assert redis is not None
             # What was spent during an outage, or lost with Redis's memory, counts once Redis is back.
-            floors = {} if self._shared_since.get(digest) == redis.outages else debts
-            self._shared_since[digest], asked_at = redis.outages, self._clock()
+            floors = {} if self._shared_since.get(name) == redis.outages else debts
+            self._shared_since[name], asked_at = redis.outages, self._clock()
             arguments = [(floors.get(kind, 0), most.get(kind, _ANY_DEBT_S), costs.get(kind, 0)) for kind in KINDS]
             admitted, *shared = await redis.client.execute_command(  # type: ignore[no-untyped-call]
-                "EVAL", _SCRIPT, 1, f"{redis.prefix}limits:{digest}", *arguments[0], *arguments[1]
+                "EVAL", _SCRIPT, 1, f"{redis.prefix}limits:{name}", *arguments[0], *arguments[1]
             )
-            full_at = self._full_at[digest]
+            full_at = self._full_at[name]
             for kind, debt in zip(KINDS, shared, strict=True):
                 refund = 0 if admitted else costs.get(kind, 0)
                 full_at[kind] = max(full_at[kind] - refund, asked_at + float(debt))
             return bool(admitted)
 
         return share
+
+
+def _name(digest: str, key: Key) -> str:
+    """Other limits make other buckets, or a debt run up under a low limit would outlast its raising."""
+    return ":".join([digest, *(str(key.per_minute.get(kind, 0)) for kind in KINDS)])
 
 
 def _costs(key: Key, kind: str, count: int) -> dict[str, float]:

@@ -95,7 +95,7 @@ class SharedRedis:
     async def _attempt(self, call: Callable[[], Awaitable[T]]) -> T | None:
         try:
             return await call()
-        except (RedisError, OSError) as error:
+        except Exception as error:  # also an answer of a shape that we do not expect, which must not end the router
             if not self._warned:
                 log.warning("this router keeps its own limits and responses until Redis is back: %s", error)
             self.is_up, self._warned = False, True

@@ -17,7 +17,7 @@ _DELETED = b""
 _ENTRY_BYTES = 400  # the name, and Python's bookkeeping
 _LOAD_PATIENCE_S = 1.0  # Going on without the answer would mean a 404.
 _DELETIONS_KEPT = 100_000
-_CATCH_UP_PER_BEAT = 200
+_CATCH_UP_BYTES = 2**20  # in one beat
 
 
 class Store:
@@ -31,7 +31,7 @@ class Store:
 
     async def save(self, name: str, value: bytes) -> None:
         self._hold(name, value)
-        if self._redis:
+        if self._redis and name in self._held:
             self._unsent.add(name)
             await self._redis.ask(lambda: self._send([name]))
 
@@ -61,8 +61,13 @@ class Store:
             for self._last_deletion, fields in deletions:
                 if (name := fields[b"name"].decode()) in self._held:
                     self._drop(name)
-        if self._unsent:
-            await self._send(list(self._unsent)[:_CATCH_UP_PER_BEAT])
+        names, size_bytes = [], 0
+        for name in self._unsent:
+            names.append(name)
+            if (size_bytes := size_bytes + len(self._held[name][1]) + _ENTRY_BYTES) > _CATCH_UP_BYTES:
+                break
+        if names:
+            await self._send(names)
 
     async def _get(self, name: str, last_byte: int) -> bytes | None:
         assert self._redis is not None

@@ -75,7 +75,8 @@ def _add(messages: list[Message], item: Item, path: str) -> None:
             turn = _turn(messages)
             if turn.content and not turn.tool_calls:
                 messages.append(turn := Message("assistant"))
-            turn.content = f"{turn.content or ''}{_text(item.content, f'{path}.content')}"
+            turn.content = turn.content if isinstance(turn.content, list) else []
+            turn.content.append(_text(item.content, f"{path}.content"))
         case "reasoning":
             _turn(messages).reasoning_content = _text(item.content or "", f"{path}.content")
         case "function_call":

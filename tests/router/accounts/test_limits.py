@@ -34,6 +34,7 @@ async def test_overdrawn_tokens_are_paid_back_before_the_next_request():
     verdict = await limits.admit("a", key)
     assert not verdict.admitted and verdict.standings["requests"].remaining == 10
     assert verdict.standings["tokens"].wait_s == pytest.approx(90.1)
+    assert (await limits.admit("a", Key("", {"tokens": 6000}))).admitted  # Raising the limit lets it in at once.
     clock.now += 120
     assert (await limits.admit("a", key)).standings["tokens"].remaining == 300
 

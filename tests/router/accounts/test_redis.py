@@ -66,7 +66,7 @@ async def test_tokens_spent_at_one_router_are_missing_at_the_other(routers, redi
     verdict = await routers[1].admit(KEY, True)
     assert not verdict.admitted and 20 < verdict.standings["tokens"].wait_s < 31
     (name,) = redis.client.keys()
-    assert name.decode() == f"pdserve:default:v1:limits:{KEY}" and 0 < redis.client.ttl(name) <= 92
+    assert name.decode() == f"pdserve:default:v1:limits:{KEY}:6:100" and 0 < redis.client.ttl(name) <= 92
 
 
 async def test_each_goes_on_from_the_shared_count_and_an_empty_redis_is_told_of_it(routers, redis, caplog):
