@@ -53,7 +53,7 @@ class Router:
         self._accounts = _accounts(settings, config.cluster)
         self.front = Front(config, fleet, self._accounts, nodes_expected)
         app, dispatcher = self.front.app, self.front.dispatcher
-        self._crew = crew = Crew(config, listener, app, self._accounts)
+        self._crew = crew = Crew(config, listener, app, self._accounts, fleet.metrics.latencies)
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
         self._scaler = scaler = Scaler(fleet, membership, provisioners, me, settings)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)

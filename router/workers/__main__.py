@@ -1,5 +1,6 @@
 """A worker, as a child of the router's first process."""
 
+import asyncio
 import logging
 import socket
 
@@ -51,7 +52,13 @@ async def run_worker(config: WorkerConfig) -> None:
     async def streams() -> dict[str, int]:
         return dict(count_streams(front.dispatcher))
 
-    await first_of(serve(), front.run(), pipe.run({"metrics": metrics, "streams": streams, **relay.handlers}))
+    async def feed_live_page() -> None:
+        while True:
+            await asyncio.sleep(1)
+            await pipe.call("latencies", *fleet.metrics.latencies.hand_over())
+
+    handlers = {"metrics": metrics, "streams": streams, **relay.handlers}
+    await first_of(serve(), front.run(), feed_live_page(), pipe.run(handlers))
 
 
 if __name__ == "__main__":

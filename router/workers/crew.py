@@ -16,6 +16,7 @@ from pdcluster.process import first_of, spawn
 from router.accounts.accounts import Accounts
 from router.config import RouterConfig
 from router.listener import HttpListener
+from router.live.latency import Latencies
 from router.stream import Milestone
 from router.workers.accounts import answer_accounts
 from router.workers.pipe import Pipe
@@ -37,7 +38,10 @@ class WorkerConfig:
 
 
 class Crew:
-    def __init__(self, config: RouterConfig, listener: HttpListener, app: ASGIApp, accounts: Accounts) -> None:
+    def __init__(
+        self, config: RouterConfig, listener: HttpListener, app: ASGIApp, accounts: Accounts, latencies: Latencies
+    ) -> None:
+        self._latencies = latencies
         self._config, self._listener, self._app, self._accounts = config, listener, app, accounts
         self._counts: dict[Pipe, dict[str, Counter[str]]] = {}  # the last heard from each serving worker
         # What workers that have ended had counted stays in the sums, which must never fall.
@@ -93,7 +97,7 @@ class Crew:
                 await asyncio.sleep(wait_s + _EXIT_S)
 
         handlers = {"serving": serving, **answer_accounts(self._accounts), **answer_relayed(pipe, self._app)}
-        await first_of(pipe.run(handlers), end_when_stopped())
+        await first_of(pipe.run({**handlers, "latencies": self._latencies.take_over}), end_when_stopped())
         if counts := self._counts.pop(pipe, None):
             self._of_ended["metrics"].update(counts["metrics"])
             self._of_ended["streams"].update({name: counts["streams"][name] for name in map(str, Milestone)})

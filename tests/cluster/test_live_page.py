@@ -5,6 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, watched_page
+from tests.support.client import wait_until
 from tests.support.cluster import pdctl, up
 
 
@@ -36,3 +37,11 @@ def test_the_link_shows_real_traffic_and_a_role_change_and_can_do_nothing_else(t
                 page.request.get(f"{endpoint.url}/{route}", headers={"Authorization": f"Bearer {secret}"}).status == 401
             )
         assert key not in endpoint.process.log
+
+
+def test_the_latencies_are_those_of_every_worker(tmp_path, tiny_model):
+    with up(tmp_path, f"--model={tiny_model}", "--backend=sim", "--workers=3") as endpoint:
+        endpoint.process.expect("(?s)is serving, as.*is serving, as")
+        flags = ["--vocab-size=250", "--input-len=8", "--output-len=2", "--num-prompts=60"]
+        assert pdctl("bench", f"--url={endpoint.url}", *flags).returncode == 0
+        wait_until(lambda: any(sample["latency"]["ended"] == 60 for sample in endpoint.admin.call("live")["samples"]))
