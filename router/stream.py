@@ -1,6 +1,7 @@
 """A live sequence, as the router holds it. Its tokens are all that any node needs in order to go on with it."""
 
 import asyncio
+from array import array
 from enum import StrEnum
 from typing import Protocol
 
@@ -79,7 +80,7 @@ class Stream:
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
         self._request, self._owner, self._record = request, owner, record
-        self._tokens = list(request.prompt)
+        self._tokens = array("I", request.prompt)  # A list would grow by 40 bytes a token.
         self._max_len = len(request.prompt) + request.max_tokens
         self._num_read = len(request.prompt)
         self._logprobs: dict[int, Logprobs] = {}  # by position, until they are taken
@@ -89,15 +90,14 @@ class Stream:
         self._suspect_until = 0  # the length at which a suspect is cleared
         self._paused = False
         self._ending: FinishReason | Exception | None = None
-        self._has_news = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None  # An `Event` would cost three times as much a token.
+        self._new_future = asyncio.get_running_loop().create_future
 
     @property
     def job(self) -> Job:
         suspect = len(self._tokens) < self._suspect_until
-        model_key = self._request.origin.model_key
-        return Job(
-            self._tokens, self._max_len, self._model, model_key, suspect, salt=self._salt, local=self._scores_prompt
-        )
+        tokens, model_key = self._tokens.tolist(), self._request.origin.model_key
+        return Job(tokens, self._max_len, self._model, model_key, suspect, salt=self._salt, local=self._scores_prompt)
 
     @property
     def tokens_left(self) -> int:
@@ -109,9 +109,9 @@ class Stream:
 
     async def read(self) -> tuple[list[int], FinishReason | None]:
         while self._num_read == len(self._tokens) and self._ending is None:
-            self._has_news.clear()
-            await self._has_news.wait()
-        tokens, self._num_read = self._tokens[self._num_read :], len(self._tokens)
+            self._reader = self._new_future()
+            await self._reader
+        tokens, self._num_read = self._tokens[self._num_read :].tolist(), len(self._tokens)
         if isinstance(self._ending, Exception):
             if not tokens:
                 raise self._ending
@@ -151,7 +151,7 @@ class Stream:
             return
         self._tokens.append(token)
         self._record.token()
-        self._has_news.set()
+        self._wake_reader()
         if self._model is None:
             self._model = self.attempt.link.view.member.fingerprint
             self._owner.note(self, Milestone.ANSWERED)
@@ -179,7 +179,7 @@ class Stream:
                 self.successor = None
                 self._stop()
                 self.attempt, attempt.phase = attempt, Phase.DECODING
-                attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :])
+                attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :].tolist())
                 self._record.placed(attempt.link.view.member.id)
                 self._owner.note(self, Milestone.MIGRATED)
             case pb.Notice.HELD:  # It wants no tokens.
@@ -207,6 +207,10 @@ class Stream:
             self._owner.note(self, Milestone.RESUMED)
             self._owner.place(self)
 
+    def _wake_reader(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
     def _stop(self) -> None:
         for attempt in (self.attempt, self.successor):
             if attempt:
@@ -217,7 +221,7 @@ class Stream:
         self._ending = ending
         self._record.end(outcome or ending)
         self._stop()
-        self._has_news.set()
+        self._wake_reader()
         self._owner.note(self, Milestone.ENDED)
 
     def _order(self, placement: Placement, *, held: bool) -> pb.Start:
