@@ -60,12 +60,11 @@ class _Process:
             self._line.send_bytes(msgspec.msgpack.encode(Orders(advances, ended)))
 
     def _take_answers(self) -> None:
-        decoder, line, poller = msgspec.msgpack.Decoder(Match), self._line, select.poll()
+        decoder, line, poller = msgspec.msgpack.Decoder(list[Match]), self._line, select.poll()
         poller.register(line, select.POLLIN)
         try:
             while all(time.monotonic() - since < _MAX_ANSWER_S for _, since in list(self.unanswered.values())[:1]):
-                if poller.poll(1000):
-                    match = decoder.decode(line.recv_bytes())
+                for match in decoder.decode(line.recv_bytes()) if poller.poll(1000) else ():
                     self.unanswered.pop(match.sequence)[0].answer.set_result(match)
         except (EOFError, OSError):
             pass

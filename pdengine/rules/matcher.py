@@ -11,11 +11,12 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import msgspec
@@ -29,6 +30,8 @@ from pdengine.rules.matching import Advance, Match, Orders
 _END = "<|pdserve:end-of-grammar|>"
 _MAX_ERROR_CHARS = 500
 _COMPILED_GRAMMARS = 16
+_MASK_THREADS = 4
+_HELP_AFTER_S = 0.002
 # Of processor time. Masks take under 10 ms, but an ambiguous grammar can stay within llguidance's limits while it
 # grows slower with each token, and a few of those would keep every thread.
 _MAX_TOKEN_S = 0.25
@@ -87,12 +90,13 @@ class _Slot:
     ended: bool = False
 
 
-_Queue = SimpleQueue[tuple[_Slot, Advance]]
+_Jobs = deque[tuple[_Slot, Advance]]
 
 
 class Server:
     def __init__(self, line: Connection, model_folder: str, vocab_size: int) -> None:
         self._line, self._sending = line, threading.Lock()
+        self._unsent = deque[Match]()
         self._slots: dict[int, _Slot] = {}
         self._matchers: Matchers | None = None
         try:
@@ -100,31 +104,42 @@ class Server:
         except Exception as error:  # The libraries raise nothing narrower.
             self._problem = f"this model's tokenizer cannot be used with grammars: {str(error)[:_MAX_ERROR_CHARS]}"
         # Apart, so that no mask waits behind a compilation.
-        self._to_compile, self._to_mask = _Queue(), _Queue()
-        for queue in [self._to_compile] * 2 + [self._to_mask] * 4:
-            threading.Thread(target=self._answer, args=(queue,), daemon=True).start()
+        self._compilers, self._maskers = ThreadPoolExecutor(2), ThreadPoolExecutor(_MASK_THREADS)
 
     def run(self) -> None:
         decoder = msgspec.msgpack.Decoder(Orders)
         while True:
-            orders = decoder.decode(self._line.recv_bytes())
+            orders, masks = decoder.decode(self._line.recv_bytes()), _Jobs()
             for advance in orders.advances:
-                slot = self._slots.setdefault(advance.sequence, _Slot())
-                (self._to_compile if advance.source else self._to_mask).put((slot, advance))
+                job = self._slots.setdefault(advance.sequence, _Slot()), advance
+                if advance.source:
+                    self._compilers.submit(self._work, deque([job]))
+                else:
+                    masks.append(job)
             for sequence in orders.ended:
                 self._slots.pop(sequence, _Slot()).ended = True
+            self._share_out(masks)
 
-    def _answer(self, queue: _Queue) -> None:
+    def _share_out(self, jobs: _Jobs) -> None:
+        """Most masks cost less than a switch of threads, so more threads join in only while the work lasts."""
+        for _ in range(_MASK_THREADS):
+            if jobs:
+                wait([self._maskers.submit(self._work, jobs)], _HELP_AFTER_S)
+                self._send()
+
+    def _work(self, jobs: _Jobs) -> None:
         try:
-            while True:
-                data = msgspec.msgpack.encode(self._match(*queue.get()))
-                with self._sending:
-                    self._line.send_bytes(data)
-        except ConnectionError:
-            pass
+            while job := _take(jobs):
+                self._unsent.append(self._match(*job))
         except BaseException:  # such as a panic in Rust. The engine finds out whose it was.
             traceback.print_exc()
-        os._exit(1)
+            os._exit(1)
+        self._send()
+
+    def _send(self) -> None:
+        with self._sending:
+            if matches := [self._unsent.popleft() for _ in range(len(self._unsent))]:
+                self._line.send_bytes(msgspec.msgpack.encode(matches))
 
     def _match(self, slot: _Slot, advance: Advance) -> Match:
         if not self._matchers:
@@ -137,6 +152,13 @@ class Server:
         if not advance.source and time.thread_time() - began > _MAX_TOKEN_S * max(1, len(advance.tokens)):
             return Match(advance.sequence, error=f"it needs over {_MAX_TOKEN_S} s for a token; it may be ambiguous")
         return match
+
+
+def _take(jobs: _Jobs) -> tuple[_Slot, Advance] | None:
+    try:
+        return jobs.popleft()
+    except IndexError:  # Another thread could empty it between a test and the pop.
+        return None
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ class Advance(msgspec.Struct, array_like=True):
 
 
 class Orders(msgspec.Struct, array_like=True):
-    advances: list[Advance]  # Each is answered by a `Match`, in any order.
+    advances: list[Advance]  # Each is answered by a `Match` in some list of them.
     ended: list[int]
 
 
