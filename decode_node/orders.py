@@ -1,6 +1,7 @@
 """Turns a router's `Start` into the engine's `Submit`, and checks it. Routers check too, but a node trusts nobody."""
 
 import math
+from functools import lru_cache
 
 from pdcluster import sampling as s
 from pdcluster.wire import node_pb2 as pb
@@ -25,7 +26,7 @@ def read_order(start: pb.Start) -> m.Submit:
         held=start.held,
         suspect=start.suspect,
         gap_target_s=start.gap_target_s,
-        rules=read_rules(start),
+        rules=read_rules(start.rules.SerializeToString()) if start.HasField("rules") else None,
         prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
         salt=start.salt,
     )
@@ -51,6 +52,7 @@ def problem_with(order: m.Submit, vocab_size: int) -> str | None:
     return next((f"{name} is out of range" for name, holds in in_range.items() if not holds), None)
 
 
+@lru_cache(8)  # for the choices of a request
 def _rules_in_range(rules: s.Rules, vocab_size: int) -> dict[str, bool]:
     def fit(tokens: tuple[int, ...], least: int, most: int) -> bool:
         return least <= len(tokens) <= most and max(tokens, default=0) < vocab_size

@@ -1,7 +1,12 @@
 """Sampling, rules and logprobs, to and from their form on the wire."""
 
+from functools import lru_cache
+
 from pdcluster.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampling
 from pdcluster.wire import node_pb2 as pb
+
+# The largest rules take milliseconds to convert, and all choices of a request have the same.
+_RECENT_RULES = 8
 
 
 def write_sampling(start: pb.Start, sampling: Sampling, rules: Rules) -> None:
@@ -9,8 +14,12 @@ def write_sampling(start: pb.Start, sampling: Sampling, rules: Rules) -> None:
     start.seed, start.min_p = sampling.seed, sampling.min_p
     if sampling.logprobs is not None:
         start.logprobs = sampling.logprobs
-    if rules is NO_RULES or rules == NO_RULES:
-        return
+    if rules is not NO_RULES and rules != NO_RULES:
+        start.rules.ParseFromString(_encode_rules(rules))
+
+
+@lru_cache(_RECENT_RULES)
+def _encode_rules(rules: Rules) -> bytes:
     sent = pb.Rules(
         biased_tokens=[token for token, _ in rules.logit_bias],
         biases=[bias for _, bias in rules.logit_bias],
@@ -22,9 +31,8 @@ def write_sampling(start: pb.Start, sampling: Sampling, rules: Rules) -> None:
         grammar=rules.grammar,
     )
     if reasoning := rules.reasoning:
-        budget = None if reasoning.max_tokens is None else min(reasoning.max_tokens, start.max_len)
-        sent.reasoning.CopyFrom(pb.Reasoning(start=reasoning.start, end=reasoning.end, max_tokens=budget))
-    start.rules.CopyFrom(sent)
+        sent.reasoning.CopyFrom(pb.Reasoning(start=reasoning.start, end=reasoning.end, max_tokens=reasoning.max_tokens))
+    return sent.SerializeToString()
 
 
 def read_sampling(start: pb.Start) -> Sampling:
@@ -32,10 +40,10 @@ def read_sampling(start: pb.Start) -> Sampling:
     return Sampling(start.temperature, start.top_k, start.top_p, start.seed, start.min_p, logprobs)
 
 
-def read_rules(start: pb.Start) -> Rules | None:
-    if not start.HasField("rules"):
-        return None
-    rules, reasoning = start.rules, start.rules.reasoning
+@lru_cache(_RECENT_RULES)
+def read_rules(data: bytes) -> Rules:
+    rules = pb.Rules.FromString(data)
+    reasoning = rules.reasoning
     budget = reasoning.max_tokens if reasoning.HasField("max_tokens") else None
     return Rules(
         tuple(zip(rules.biased_tokens, rules.biases, strict=False)),

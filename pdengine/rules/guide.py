@@ -1,5 +1,7 @@
 """One sequence's rules, put together. What it says depends only on the tokens, however it came to know them."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from pdengine.backends.outcome import Edit
@@ -8,6 +10,8 @@ from pdengine.rules.masks import BadWords, Mask, mask_of
 from pdengine.rules.matching import Match
 from pdengine.rules.penalties import Penalties
 from pdengine.rules.reasoning import ReasoningTracker, Stage
+
+_shared_bad_words = lru_cache(8)(BadWords)  # for the choices of a request
 
 
 class DeadEndError(Exception):
@@ -20,7 +24,7 @@ class Guide:
         self.rules = rules = order.rules
         self._prompt_len, self._vocab_size = order.prompt_len, vocab_size
         self._penalties = Penalties(rules, order.tokens[: order.prompt_len])
-        self._bad_words = BadWords(rules.bad_words, vocab_size)
+        self._bad_words = _shared_bad_words(rules.bad_words, vocab_size)
         self._stops = mask_of(order.stop_token_ids, vocab_size)
         self._reasoning = ReasoningTracker(rules.reasoning, order.prompt_len) if rules.reasoning else None
 

@@ -221,6 +221,13 @@ def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp
         router.settled()
 
 
+def test_two_ranks_give_the_same_tokens_and_logprobs(tmp_path, model):
+    with up(tmp_path, str(model), *TINY_FLAGS, "--tensor-parallel-size=2", command="serve") as endpoint:
+        judge = Judge(model, CPU)
+        for answer in ask_every_kind(endpoint, 60):
+            judge.check(answer)
+
+
 def test_a_stream_goes_on_while_its_neighbours_grammar_is_held_up(tmp_path, model):
     """On the sim backend, which like cuda has a step in flight behind the one that waits for masks."""
     with up(tmp_path, str(model), "--backend=sim", command="serve") as endpoint:

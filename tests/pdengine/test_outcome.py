@@ -1,12 +1,17 @@
 """Each backend finishes a step with the edits and logprobs that belong to each of its items."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from pdcluster.sampling import Sampling
 from pdengine.backends.outcome import ADJUSTMENT, Edit, logprobs_of
 from pdengine.step import Item, Scoring
+from tests.reference.checkpoints import POSITIONS, reference_prompt
 from tests.support.backends import CPU, EVERYWHERE, open_backend
+
+REFERENCE = Path(__file__).parents[1] / "reference" / "logits.npz"
 
 
 @pytest.fixture(scope="module", params=EVERYWHERE)
@@ -61,3 +66,13 @@ def test_prompt_logprobs_are_those_of_one_token_at_a_time(backend, length, sampl
             expected = logprobs_of(row, tokens[position], len(scored[position].top_tokens))
             actual = [scored[position].logprob, *scored[position].top_logprobs]
             assert actual == pytest.approx([expected.logprob, *expected.top_logprobs], abs=backend.tolerance)
+
+
+def test_prompt_logprobs_are_the_log_softmax_of_transformers_logits(backend):
+    prompt = reference_prompt(256)
+    scored = run(backend, [prompt_item(0, prompt, top=1)]).prompt_logprobs[0]
+    for position, logits in zip(POSITIONS, np.load(REFERENCE)["llama"], strict=True):
+        if position < len(scored):
+            expected = logits - np.logaddexp.reduce(logits)
+            actual = [scored[position].logprob, *scored[position].top_logprobs]
+            assert actual == pytest.approx([expected[prompt[position + 1]], expected.max()], abs=backend.tolerance)
