@@ -63,7 +63,7 @@ class _Cluster:
             for _ in range(count):
                 self._add_node(role)
         self._reconcile()
-        if scenario.planner:
+        if scenario.planner and self._arrivals:
             slo, strict = Slo(scenario.slo.ttft_s, scenario.slo.itl_s), scenario.remote_prefill_min_tokens == 0
             self._clock.at(0, self._plan, Planner(slo, dict.fromkeys(Role, 0), strict=strict))
         if self._arrivals:

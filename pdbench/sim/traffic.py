@@ -175,7 +175,10 @@ class Traffic:
         stream, node = self._attempts[number].stream, self._attempts[number].node
         node.catch_up()
         node.run(changed=False)
-        scheduled = node.scheduler.length(node.lifecycle.sequences[number])
+        # A token that is on its way comes as an event, and may be the first after a preemption.
+        items = (item for step in node.scheduler.in_flight for item in step if item.sequence == number)
+        coming = (item.end for item in items if item.sampling)
+        scheduled = next(coming, node.scheduler.length(node.lifecycle.sequences[number]))
         return max(stream.length, min(scheduled, stream.length + node.settled - 1 - stream.step))
 
     def _end_attempt(self, number: int) -> None:

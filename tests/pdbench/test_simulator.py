@@ -1,6 +1,8 @@
 """The simulator against arithmetic that can be done by hand, and the planner inside it."""
 
 import math
+import random
+from collections import Counter
 from dataclasses import replace
 
 import msgspec
@@ -8,13 +10,14 @@ import pytest
 
 from pdbench.goodput import Slo
 from pdbench.load import poisson_arrivals
-from pdbench.sim import Scenario, simulate
+from pdbench.sim import Scenario, cluster, simulate
 from pdbench.sim import node as sim_node
 from pdbench.sim.traffic import REQUEST_S
 from pdbench.traces import Arrival
 from pdcluster.profile import read_profile
 from pdcluster.settings import Role
 from pdengine.step import work_of_shape
+from router.scaling.planner import Decision, Planner
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 PROFILE = msgspec.structs.replace(read_profile("assumed-70b"), startup_s=20.0)
@@ -83,6 +86,30 @@ def test_an_overloaded_run_stops_early_and_runs_repeat_exactly():
     result = simulate(scenario, arrivals, stop_early=True)
     assert result.stopped and not result.attains and len(result.requests) < len(arrivals) / 2
     assert simulate(scenario, arrivals, stop_early=True) == result
+
+
+def test_no_requests_are_no_trouble_for_the_planner():
+    assert simulate(Scenario(PROFILE, {M: 2}, SLO, planner=True), []).attains
+
+
+def test_every_gap_is_counted_once_while_nodes_with_tiny_pools_switch_come_and_go(monkeypatch):
+    def at_random(*_):
+        roles = Counter(rng.choices(list(Role), k=rng.randint(1, 3)))
+        return Decision({role: roles[role] for role in Role}, "", {})
+
+    monkeypatch.setattr(Planner, "decide", at_random)
+    monkeypatch.setattr(cluster, "_PLAN_INTERVAL_S", 0.07)
+    profile = msgspec.structs.replace(PROFILE, kv_tokens=256, startup_s=0.1)
+    migrations = preemptions = 0
+    for seed in range(10):
+        rng = random.Random(seed)
+        arrivals = [Arrival(n / 5, rng.choice([1, 2, 16, 17, 70]), rng.choice([1, 2, 90, 170])) for n in range(20)]
+        # No step is as short as this target, so every gap is a long one.
+        scenario = Scenario(profile, {M: 2}, Slo(1, 0.005), planner=True, remote_prefill_min_tokens=seed % 2)
+        result = simulate(scenario, arrivals)
+        assert [each.long_gaps for each in result.requests] == [each.output_len - 1 for each in arrivals], seed
+        migrations, preemptions = migrations + result.migrations, preemptions + result.preemptions
+    assert migrations > 100 and preemptions > 30
 
 
 def test_roles_follow_a_shift_there_and_back_with_streams_migrated():
