@@ -36,6 +36,9 @@ class Goal:
         staying = [view for view in present if view.member.id not in going and view.report.state != NodeState.STOPPING]
         return cls(wanted, pool, size, staying, leaving, choose_changes(staying, wanted.counts, wanted.pinned))
 
+    def drained(self) -> Counter[Role]:
+        return Counter(view.assignment.role for view in self.staying if view.assignment.drained)
+
     def waiting_for(self) -> list[str]:
         """Empty once the goal is reached."""
         reasons = [f"{view.name} is leaving, with {view.sequences} sequences left" for view in self.leaving]

@@ -5,7 +5,7 @@ act on the last few seconds.
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -44,6 +44,17 @@ class Decision:
     figures: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Others:
+    """The other pools. They share the load, but have planners of their own."""
+
+    nodes: Sequence[NodeView]  # that are ready
+    counts: Counter[Role]  # that they are heading for, so that two pools do not both answer one need
+
+
+NO_OTHERS = Others((), Counter())
+
+
 class Planner:
     """`strict` says that every prompt goes to a prefill node, however busy it is."""
 
@@ -52,7 +63,7 @@ class Planner:
         self._slo, self._strict = slo, strict
         self._calm, self._urgent = (Meter(slo.ttft_s, slo.gap_s, each) for each in (_CALM_MEMORY_S, _URGENT_MEMORY_S))
         self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
-        self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes: when, and how many
+        self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes in all pools: when, how many
 
     def decide(
         self,
@@ -60,19 +71,19 @@ class Planner:
         counts: Counts,
         now: float,
         total: range | None = None,
-        others: Sequence[NodeView] = (),
+        others: Others = NO_OTHERS,
     ) -> Decision | None:
-        """Call it about once a second, with the ready nodes. `others` share the load, but keep their roles."""
-        everyone = [*nodes, *others]
+        """Call it about once a second, with the ready nodes."""
+        everyone, their_size = [*nodes, *others.nodes], others.counts.total()
         calm, urgent = self._calm.read(everyone, now), self._urgent.read(everyone, now)
         if calm is None or urgent is None or not nodes:
             return None
         trouble = self._trouble(urgent, everyone)
         demand, size = urgent if trouble else calm, sum(counts.values())
         if total:
-            size = self._size(demand, size, len(nodes) < size, len(others), total, now)
-        their_prefill = sum(node.assignment.role is Role.PREFILL for node in others)
-        prefill, why = self._split(demand, size + len(others), counts[Role.PREFILL] + their_prefill)
+            size = self._size(demand, size, len(everyone) < size + their_size, their_size, total, now)
+        their_prefill = others.counts[Role.PREFILL]
+        prefill, why = self._split(demand, size + their_size, counts[Role.PREFILL] + their_prefill)
         wanted = self._fill(size, prefill - their_prefill, lenders_elsewhere=their_prefill > 0)
         if wanted == counts or (not why and size == sum(counts.values()) and not self._is_short(counts)):
             self._leaning = None
@@ -88,9 +99,14 @@ class Planner:
         self._leaning = None
         if trouble:
             self._calm.start_from(self._urgent)  # What it remembers is of another load, and would undo this.
-        causes = [trouble, _describe(demand), why or "the minimums and the total allow no other split"]
+        causes = [trouble, _describe(demand), why]
         if size != sum(counts.values()):
-            causes.insert(2, f"{size} nodes would be {_busy_nodes(demand) / (size + len(others)):.0%} busy")
+            whole = f"{size + their_size} in all pools" if their_size else size
+            causes.insert(2, f"a total of {whole} would be {_busy_nodes(demand) / (size + their_size):.0%} busy")
+        if self._is_short(counts):
+            causes.append("a role is below its minimum")
+        elif wanted[Role.PREFILL] + their_prefill != prefill:
+            causes.append("the minimums and the total allow no nearer split")
         reason = f"{format_counts(counts)} becomes {format_counts(wanted)}: {'; '.join(filter(None, causes))}"
         figures = {name: round(value, 4) for name, value in asdict(demand).items() if not isinstance(value, str)}
         return Decision(wanted, reason, figures)
@@ -133,15 +149,15 @@ class Planner:
 
     def _size(self, demand: Demand, size: int, starting: bool, others: int, total: range, now: float) -> int:
         # While nodes start, the backlog grows for want of them, and is no reason for yet more.
-        need = (_busy_nodes(demand) + (not starting) * demand.backlog_s / _DRAIN_BY_GROWTH_S) / _BUSY_AIM - others
+        need = (_busy_nodes(demand) + (not starting) * demand.backlog_s / _DRAIN_BY_GROWTH_S) / _BUSY_AIM
         if not self._needs:
-            self._needs.append((now, size))  # Nothing is known of the time before.
+            self._needs.append((now, size + others))  # Nothing is known of the time before.
         while self._needs and self._needs[-1][1] <= need:
             self._needs.pop()
         self._needs.append((now, need))
         while self._needs[0][0] < now - _SHRINK_WAIT_S:
             self._needs.popleft()
-        wanted = min(need, 2 * size) if need > size else min(size, self._needs[0][1])
+        wanted = min(need - others, 2 * size) if need > size + others else min(size, self._needs[0][1] - others)
         wanted = max(wanted, sum(self.minimums.values()))
         return next((allowed for allowed in total if allowed >= wanted), total[-1])
 

@@ -6,24 +6,28 @@ Each pass starts from what the registry and the provisioner say, so the next lea
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from pdcluster.counts import Counts, format_counts
 from pdcluster.errors import UserError
 from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Assignment, Event, Member, Wanted
+from pdcluster.registry.records import Assignment, Event, Member, NodeState, Wanted
 from pdcluster.settings import Role
 from router.events import Kind
 from router.fleet import Fleet
 from router.scaling.goal import Goal, pool_size
+from router.scaling.planner import Others
 from router.scaling.provisioner import Pool, Provisioner
+from router.scaling.roles import share_out
 from router.scaling.steering import Steering
 from router.scaling.wishes import as_declared, with_role
 from router.view import NodeView
 
 Wish = Callable[[Wanted], Wanted]
+
+_LONGEST_START_S = 600.0  # Nodes that take longer may never come, so other pools no longer count on them.
 
 
 class PoolScaler:
@@ -42,6 +46,7 @@ class PoolScaler:
         self.trouble = ""
         self._pool_of, self._fleet, self._membership = pool_of, fleet, membership
         self._pool: Pool | None = None  # as last inspected
+        self._aim, self._complete_at = Counter[Role](), -math.inf
 
     @property
     def views(self) -> list[NodeView]:
@@ -51,6 +56,16 @@ class PoolScaler:
     def counts(self) -> Counts | None:
         """Those that are wanted: by the record, or else by the flags that started the nodes."""
         return self.wanted.counts if self.wanted else self._pool.roles if self._pool else None
+
+    @property
+    def ready(self) -> list[NodeView]:
+        return [view for view in self.views if view.state is NodeState.READY]
+
+    def expected(self, now: float) -> Counter[Role]:
+        """The working nodes that other pools' planners may count on."""
+        if now - self._complete_at < _LONGEST_START_S:
+            return self._aim
+        return Counter(view.assignment.role for view in self.ready)
 
     def take(self, wanted: Wanted) -> None:
         """Notes what the registry's watch brings, so that every router tells of the same changes."""
@@ -102,7 +117,7 @@ class PoolScaler:
         pool = await self.inspect()
         return Goal.of(self.wanted, self.views, pool, self.provisioner) if self.wanted else None
 
-    async def reconcile(self) -> bool:
+    async def reconcile(self, peers: Sequence["PoolScaler"]) -> bool:
         """Returns whether it is waiting for nodes to drain."""
         pool = await self.inspect()
         wanted = await self._membership.update_wanted(self.name, lambda stored: self._standing(stored, pool))
@@ -111,7 +126,7 @@ class PoolScaler:
             return False
         goal = Goal.of(wanted or self._implied(), self.views, pool, self.provisioner)
         draining = wanted is not None and await self._pursue(goal)
-        await self._plan(goal, wanted)
+        await self._plan(goal, wanted, peers)
         return draining
 
     async def _pursue(self, goal: Goal) -> bool:
@@ -137,10 +152,15 @@ class PoolScaler:
         if new != seen:
             await self._fleet.assign(view, lambda stored: new if stored == seen else stored)
 
-    async def _plan(self, goal: Goal, basis: Wanted | None) -> None:
+    async def _plan(self, goal: Goal, basis: Wanted | None, peers: Sequence["PoolScaler"]) -> None:
         if self.steering is None:
             return
-        others, now = [view for view in self._fleet.ready if self._pool_of(view.member) != self.name], time.monotonic()
+        now = time.monotonic()
+        self._aim = Counter(share_out(goal.wanted.counts, goal.size)) - goal.drained()
+        if len(self.ready) >= self._aim.total():
+            self._complete_at = now
+        theirs = sum((peer.expected(now) for peer in peers), Counter[Role]())
+        others = Others([view for peer in peers for view in peer.ready], theirs)
         if (decision := self.steering.decide(goal, others, now)) is None:
             return
         counts = {role: decision.counts[role] for role in Role}
@@ -152,6 +172,7 @@ class PoolScaler:
         planned = replace(goal.wanted, counts=counts, decision=event)
         # Whatever an operator has stored since this pass began stands, and the decision is dropped.
         await self._membership.update_wanted(self.name, lambda stored: planned if stored == basis else None)
+        self._aim = Counter(counts) - goal.drained()  # The next pool's planner is asked before the watch brings this.
 
     def _standing(self, stored: Wanted | None, pool: Pool | None) -> Wanted | None:
         """Restores a record that the registry has lost."""

@@ -182,7 +182,7 @@ class Scaler:
     async def _pass(self, pool: PoolScaler) -> bool:
         """Returns whether it is waiting for nodes to drain."""
         try:
-            draining = self.leads and await pool.reconcile()
+            draining = self.leads and await pool.reconcile([peer for peer in self.pools() if peer is not pool])
         except (RegistryError, ProvisionError, UserError) as error:
             if pool.trouble != str(error):
                 pool.note(f"scaling is held up: {error}")

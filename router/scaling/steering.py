@@ -2,17 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 
 from pdcluster.counts import Counts, format_counts
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import Role, RouterSettings
 from router.scaling.goal import Goal
-from router.scaling.planner import Decision, Planner, Slo
+from router.scaling.planner import Decision, Others, Planner, Slo
 from router.scaling.provisioner import Provisioner
 from router.scaling.roles import most_expendable_first, share_out
 from router.scaling.wishes import allowed_sizes
-from router.view import NodeView
 
 _INTERVAL_S = 0.9  # A pass comes every second, and more often while nodes drain.
 _NO_ROOM_S = 60.0
@@ -34,8 +32,7 @@ class Steering:
         """For a while the planner makes do with the nodes that there are, rather than ask again and again."""
         self._no_room_at = now
 
-    def decide(self, goal: Goal, others: Sequence[NodeView], now: float) -> Decision | None:
-        """`others` are the ready nodes of other pools."""
+    def decide(self, goal: Goal, others: Others, now: float) -> Decision | None:
         if goal.wanted.frozen or now - self._asked_at < _INTERVAL_S:
             return None
         self._asked_at = now
@@ -51,9 +48,9 @@ class Steering:
             return None
 
         # A drained node keeps its place in the counts, but is nothing that the planner can use or move.
-        drained = Counter(view.assignment.role for view in goal.staying if view.assignment.drained) & Counter(counts)
+        drained = goal.drained() & Counter(counts)
         pinned = Counter(goal.wanted.pinned[view.member.id] for view in nodes if view.member.id in goal.wanted.pinned)
-        elsewhere = Counter(view.assignment.role for view in others)
+        elsewhere = others.counts
         self._planner.minimums = {role: max(self._minimums[role] - elsewhere[role], pinned[role]) for role in Role}
         working = {role: counts[role] - drained[role] for role in Role}
         totals = sizes and range(sizes.start - drained.total(), sizes.stop - drained.total(), sizes.step)

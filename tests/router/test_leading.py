@@ -17,7 +17,7 @@ from pdcluster.registry.records import Assignment, Bounds, Fingerprint, Leader, 
 from pdcluster.settings import Role, RouterSettings
 from pdcluster.wire import node_pb2 as pb
 from router import fleet
-from router.scaling import scaler, steering
+from router.scaling import pool_scaler, scaler, steering
 from router.scaling.planner import Decision
 from router.scaling.provisioner import Pool
 
@@ -75,21 +75,23 @@ class Pods:
 class Rig:
     def __init__(self, membership):
         self.membership, self.tasks, self.questions, self.answers = membership, [], [], []
-        self._nodes = 0
+        self._nodes, self.answered = 0, None
 
     def planner(self, slo, minimums, strict):
         rig = self
 
         class Scripted:
-            def decide(self, nodes, counts, now, total=None, others=()):
+            def decide(self, nodes, counts, now, total, others):
                 rig.questions.append(
                     {"nodes": nodes, "counts": counts, "total": total, "others": others, "minimums": self.minimums}
                 )
-                return rig.answers.pop() if rig.answers else None
+                return rig.answers.pop() if rig.answers and rig.answered in (None, len(nodes)) else None
 
         return Scripted()
 
-    def decide(self, text):
+    def decide(self, text, nodes=None):
+        """For the pool with so many ready nodes, or else the next to ask."""
+        self.answered = nodes
         self.answers.append(Decision(counts(text), "prompts wait 2.5 s", {"wait_s": 2.5, "ratio": float("inf")}))
 
     async def question(self):
@@ -270,7 +272,7 @@ async def test_each_size_of_node_is_a_pool_whose_roles_switch_among_themselves(r
     router = await rig.router(settings=replace(SLO, min_prefill=3))
     await rig.question()
     small = next(asked for asked in rig.questions if len(asked["nodes"]) == 3)
-    assert len(small["others"]) == 2 and small["minimums"] == counts("prefill=1")
+    assert len(small["others"].nodes) == 2 and small["minimums"] == counts("prefill=1")
 
     stored = await router.scale({P: 2, D: 3}, None, pin=False)
     assert (stored["tp1"].counts, stored["tp2"].counts) == (counts("decode=3"), counts("prefill=2"))
@@ -281,3 +283,22 @@ async def test_each_size_of_node_is_a_pool_whose_roles_switch_among_themselves(r
         await router.scale({P: 4}, None, pin=False)
     with pytest.raises(UserError, match="no pool 'tp4'; there are: tp1, tp2"):
         await router.scale({P: 4}, "tp4", pin=False)
+
+
+async def test_a_pool_s_planner_counts_on_what_another_has_just_decided_until_those_nodes_are_overdue(rig, monkeypatch):
+    rig.add(M, M)
+    rig.add(M, size=2)
+    router = await rig.router(pods := Pods(Pool(2, "mixed=2")))
+    await router.start_autoscale(1, 8, "tp1")
+    await rig.question()
+
+    def seen_by_tp2():
+        return [asked["others"].counts for asked in rig.questions if len(asked["nodes"]) == 1]
+
+    rig.questions.clear()
+    rig.decide("prefill=1 decode=3", nodes=2)
+    await until(lambda: pods.pool.size == 4)
+    await rig.question()
+    assert seen_by_tp2().count({M: 2}) <= 1 and seen_by_tp2()[-1] == {P: 1, D: 3}
+    monkeypatch.setattr(pool_scaler, "_LONGEST_START_S", 0.05)
+    await until(lambda: seen_by_tp2()[-1] == {P: 1, D: 1})

@@ -1,6 +1,7 @@
 """The planner against made-up reports and a fake clock. tests/pdbench/test_simulator.py closes the loop."""
 
 import math
+from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from pdcluster.registry.records import Assignment, Fingerprint, Member
 from pdcluster.settings import Role
 from pdcluster.wire import node_pb2 as pb
-from router.scaling.planner import Planner, Slo
+from router.scaling.planner import Others, Planner, Slo
 from router.view import NodeView
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
@@ -41,7 +42,7 @@ def follow(start, loads, *, minimums=None, total=None, others=(), backlog_tokens
         roles = [role for role, count in present.items() for _ in range(count)]
         nodes = [view(f"n{index}", role, *totals, backlog_tokens) for index, role in enumerate(roles)]
         theirs = [view(f"o{index}", role, *totals) for index, role in enumerate(others)]
-        if decision := planner.decide(nodes, present, float(now), total, theirs):
+        if decision := planner.decide(nodes, present, float(now), total, Others(theirs, Counter(others))):
             assert decision.counts != present and all(map(math.isfinite, decision.figures.values()))
             present = decision.counts
             decisions.append((now, present))
@@ -71,6 +72,38 @@ def test_a_minimum_is_restored_at_once_even_when_idle():
 def test_another_pool_s_nodes_count_with_their_roles():
     assert follow(counts(prefill=2), [PROMPTS] * 30, others=[D, D]) == []
     assert follow(counts(mixed=2), [PROMPTS] * 30, others=[P, P, P]) == [(11, counts(decode=2))]
+
+
+def test_two_pools_do_not_both_answer_one_need():
+    """Four nodes carry the load, and those that are asked for never start."""
+    planners, present = [Planner(Slo(1, 0.03), counts()) for _ in range(2)], [counts(mixed=2), counts(mixed=2)]
+    decisions = []
+    for now in range(400):
+        busy_s = min(now, 100)
+        pools = [[view(f"{pool}{n}", M, 38_000 * busy_s, 500 * busy_s) for n in range(2)] for pool in "ab"]
+        for own, other in ((0, 1), (1, 0)):
+            others = Others(pools[other], Counter(present[other]))
+            if decision := planners[own].decide(pools[own], present[own], now, range(1, 9), others):
+                present[own] = decision.counts
+                decisions.append(decision)
+        if now == 100:
+            assert sum(map(Counter, present), Counter()) == {P: 4, D: 2} and len(decisions) <= 2
+            assert "a total of 6 in all pools would be 73% busy" in decisions[0].reason
+    assert [sum(each.values()) for each in present] == [1, 1]
+
+
+def test_a_decision_blames_the_minimums_only_where_they_decide():
+    def reason(start, load, minimums, total=None):
+        planner, roles = Planner(Slo(1, 0.03), minimums), list(Counter(start).elements())
+        for now in range(200):
+            nodes = [view(f"n{index}", role, now * load[0], now * load[1]) for index, role in enumerate(roles)]
+            if decision := planner.decide(nodes, start, now, total):
+                return decision.reason
+        return "no decision"
+
+    assert reason(counts(mixed=4), IDLE, counts(), range(1, 5)).endswith("a total of 1 would be 0% busy")
+    assert reason(counts(mixed=4), ANSWERS, counts(prefill=1)).endswith("a role is below its minimum")
+    assert reason(counts(3, 1), ANSWERS, counts(prefill=2)).endswith("allow no nearer split")
 
 
 def test_the_total_moves_in_whole_pods_and_shrinks_only_after_two_quiet_minutes():
