@@ -87,12 +87,13 @@ def _wanted(pool: dict[str, Any], planned: bool) -> str:
 
 def _row(node: dict[str, Any]) -> list[object]:
     paths, size = ", ".join(sorted(set(node["paths"].values()))), node["tensor_parallel_size"]
+    device = "simulated" if node["backend"] == "sim" else "CPU"
     return [
         node["id"],
         node["role"] + (" (pinned)" if node["pinned"] else ""),
         node["state"],
         node["pod"] or node["host"],
-        ", ".join(node["gpus"]) or ("CPU" if size == 1 else f"CPU x{size}"),
+        ", ".join(node["gpus"]) or (device if size == 1 else f"{device} x{size}"),
         *(node["running"], node["waiting"]),
         f"{node['kv_blocks_in_use']}/{node['kv_blocks']}",
         f"{node['kv_bytes_received'] / 1e6:,.1f} MB" + (f" ({paths})" if paths else ""),
