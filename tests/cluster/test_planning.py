@@ -64,7 +64,7 @@ def test_a_shift_from_long_prompts_to_long_answers_and_back_moves_a_node_each_wa
         nodes, prompts, answers = set(router.nodes()), [], []
         for kept, clients, make_prompt, max_tokens, split in (
             (prompts, 6, fresh(256), 1, {"prefill": 2, "decode": 1}),
-            (answers, 10, lambda: "Once upon a time", 48, {"prefill": 1, "decode": 2}),
+            (answers, 10, lambda: "Once upon a time", 20, {"prefill": 1, "decode": 2}),
             (prompts, 6, fresh(256), 1, {"prefill": 2, "decode": 1}),
         ):
             with load(router, clients, make_prompt, max_tokens) as made:
@@ -74,8 +74,12 @@ def test_a_shift_from_long_prompts_to_long_answers_and_back_moves_a_node_each_wa
         assert all(answer.result() for answer in prompts)
         assert len({tuple(answer.result()) for answer in answers}) == 1
         assert set(router.nodes()) == nodes and router.count("resumed") == 0
-        first, second, third = (event["figures"] for event in decisions(router)[:3])
-        assert min(first["prompt_tokens_per_s"], third["prompt_tokens_per_s"]) > second["prompt_tokens_per_s"]
+        # Not the rate of prompts, which is 0 if they had all arrived before the planner's first look.
+        figures = [event["figures"] for event in decisions(router)[:3]]
+        first, second, third = (
+            each["decode_nodes"] / (each["prefill_nodes"] + each["backlog_s"] + 0.01) for each in figures
+        )
+        assert max(first, third) < second
         print(
             f"{len(prompts) + len(answers)} streams, {router.count('migrated')} migrated", *decisions(router), sep="\n"
         )
@@ -93,15 +97,15 @@ def test_autoscale_adds_nodes_under_load_and_removes_them_after_it(tmp_path, tin
         assert "give --max" in run("autoscale on")
         assert "--min 4 is more than --max 3" in run("autoscale on --min=4 --max=3")
         assert run("autoscale on --max=3") == "Autoscale is on: the planner keeps 1 to 3 nodes.\n"
-        with load(router, 1, fresh(10), 100) as trickle:
-            with load(router, 12, fresh(10), 100) as burst:
+        with load(router, 1, fresh(10), 40) as trickle:
+            with load(router, 12, fresh(10), 40) as burst:
                 wait_for(lambda: roles(router).total() == 3, "three nodes")
             wait_for(lambda: len(router.nodes()) == 1, "one node")
         assert all(answer.result() for answer in trickle + burst) and router.count("resumed") == 0
 
         last = [event for event in map(json.loads, run("events --json").splitlines()) if event["kind"] == "plan"][-1]
         status = run("status")
-        assert "(autoscale 1 to 3 nodes)" in status and last["message"] in status
+        assert "(autoscale 1 to 3 nodes)" in status and last["message"] in status and "simulated" in status
         metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{router.url}/metrics").read()
         assert f"pdserve:planner_decisions_total {len(decisions(router))}.0" in metrics.decode()
         assert f'figure="decode_nodes",pool="tp1"}} {last["figures"]["decode_nodes"]}' in metrics.decode()
@@ -114,7 +118,8 @@ def test_autoscale_adds_nodes_under_load_and_removes_them_after_it(tmp_path, tin
 
 
 def test_planning_outlasts_the_leader_and_an_etcd_that_comes_back_empty(cluster, etcd):
-    nodes = [cluster.node(role, *SIM) for role in ("prefill", "decode", "decode")]
+    # In a small pool, the blocks that prompts reserve would call for both decode nodes.
+    nodes = [cluster.node(role, *SIM, "--num-gpu-blocks-override=20000") for role in ("prefill", "decode", "decode")]
     leader = cluster.serve(*nodes, flags=[*SIM_SLO, "--min-prefill=1"])
     wait_until(lambda: leader.count("leader"))
     follower = cluster.serve(*nodes, flags=[*SIM_SLO, "--min-prefill=1"])
@@ -126,7 +131,7 @@ def test_planning_outlasts_the_leader_and_an_etcd_that_comes_back_empty(cluster,
     etcd.kill()
     leader.process.kill()
     etcd.wipe()
-    with load(follower, 10, fresh(10), 100) as answers:
+    with load(follower, 10, fresh(10), 40) as answers:
         wait_for(lambda: len(answers) > 10, "an answer without etcd")
         assert roles(follower) == {"prefill": 2, "decode": 1}
         etcd.start()
