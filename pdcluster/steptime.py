@@ -1,12 +1,15 @@
 """Predicts how long a step takes, from the steps seen so far. Chunk sizes, placement and hang detection rest on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # The share of the gap target that steps are sized to. They vary, and one long gap is enough to fail a short answer.
 GAP_AIM = 0.85
 _LEARNING_RATE = 0.05
 _MAX_SURPRISE = 1.0  # so that one step which spanned a pause of the process does not spoil the model
+# Each step takes the terms this far back to their first values. A load of one kind cannot tell them apart, and over
+# hours they would trade places, until the model was far out for any other load.
+_TETHER = 2e-4
 
 
 class Work(NamedTuple):
@@ -31,6 +34,19 @@ class StepTime:
     token_s: float = 0.001
     pair_s: float = 0.0
     key_s: float = 0.0
+    _first: tuple[float, float, float, float, float] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._first = self.floor_s, self.overhead_s, self.token_s, self.pair_s, self.key_s
+
+    def free_s(self) -> float:
+        """The arithmetic that hides behind the reading of the weights, and so costs nothing.
+
+        It is never more tokens than at first. A step filled up to the floor that overruns raises the floor, so each
+        would otherwise make the next one longer, without end.
+        """
+        floor_s, overhead_s, token_s, _, _ = self._first
+        return min(self.floor_s - self.overhead_s, (floor_s - overhead_s) / token_s * self.token_s)
 
     def predict_s(self, work: Work) -> float:
         arithmetic_s = self.overhead_s + work.tokens * self.token_s + work.pairs * self.pair_s
@@ -59,8 +75,9 @@ class StepTime:
         predicted_s = floor_s + overhead_s + tokens_s + pairs_s + keys_s
         error_s = min(duration_s - predicted_s, _MAX_SURPRISE * predicted_s)
         gain = _LEARNING_RATE * error_s / (floor_s**2 + overhead_s**2 + tokens_s**2 + pairs_s**2 + keys_s**2)
-        self.floor_s *= 1 + gain * floor_s
-        self.overhead_s *= 1 + gain * overhead_s
-        self.token_s *= 1 + gain * tokens_s
-        self.pair_s *= 1 + gain * pairs_s
-        self.key_s *= 1 + gain * keys_s
+        first, kept = self._first, 1 - _TETHER
+        self.floor_s = self.floor_s * (kept + gain * floor_s) + _TETHER * first[0]
+        self.overhead_s = self.overhead_s * (kept + gain * overhead_s) + _TETHER * first[1]
+        self.token_s = self.token_s * (kept + gain * tokens_s) + _TETHER * first[2]
+        self.pair_s = self.pair_s * (kept + gain * pairs_s) + _TETHER * first[3]
+        self.key_s = self.key_s * (kept + gain * keys_s) + _TETHER * first[4]

@@ -15,8 +15,7 @@ def chunk_time_s(model: StepTime, gap_target_s: float, decodes: int, keys: int) 
     if not gap_target_s:
         return math.inf
     limit_s = gap_target_s * (GAP_AIM if decodes else _IDLE_GAPS)
-    # Up to the floor, arithmetic hides behind the reading of the weights and costs nothing.
-    return max(limit_s - keys * model.key_s, model.floor_s) - model.overhead_s - decodes * model.token_s
+    return max(limit_s - keys * model.key_s - model.overhead_s, model.free_s()) - decodes * model.token_s
 
 
 def prompt_token_s(model: StepTime, gap_target_s: float, decodes: int, keys: int) -> float:

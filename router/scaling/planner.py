@@ -17,8 +17,9 @@ from router.view import NodeView
 _CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0
 _SHRINK_WAIT_S = 120.0
-# A backlog counts as the rate that would clear it in this time. New nodes come too late to help with a short one.
-_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 60.0
+# A backlog counts as the rate that would clear it in this time. It is shorter where no decode node helps with it, and
+# longer for new nodes, which come too late for a short one.
+_DRAIN_S, _STRICT_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 1.0, 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
 # few of those: answers count double, and prefill nodes get less than the share that is left.
@@ -27,6 +28,7 @@ _DECODE_MARGIN = 1.3
 _DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
 _LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role
 _AMPLE_ROOM = 0.98  # With this much of a step free for chunks, a mixed node prefills as well as a prefill node.
+_LINK_AIM = 0.8
 _IDLE_SHARE = 0.03
 _BUSY_AIM = 0.75
 
@@ -61,6 +63,7 @@ class Planner:
     def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False) -> None:
         self.minimums = minimums
         self._slo, self._strict = slo, strict
+        self._drain_s = _STRICT_DRAIN_S if strict else _DRAIN_S
         self._calm, self._urgent = (Meter(slo.ttft_s, slo.gap_s, each) for each in (_CALM_MEMORY_S, _URGENT_MEMORY_S))
         self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
         self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes in all pools: when, how many
@@ -99,7 +102,7 @@ class Planner:
         self._leaning = None
         if trouble:
             self._calm.start_from(self._urgent)  # What it remembers is of another load, and would undo this.
-        causes = [trouble, _describe(demand), why]
+        causes = [trouble, _describe(demand, self._drain_s), why]
         if size != sum(counts.values()):
             whole = f"{size + their_size} in all pools" if their_size else size
             causes.insert(2, f"a total of {whole} would be {_busy_nodes(demand) / (size + their_size):.0%} busy")
@@ -125,16 +128,18 @@ class Planner:
 
     def _split(self, demand: Demand, size: int, present: int) -> tuple[int, str]:
         """How many of all nodes should prefill, and why. With no reason, it has no opinion."""
-        prompts, answers = _prompt_nodes(demand), demand.decode_nodes
+        prompts, answers = _prompt_nodes(demand, self._drain_s), demand.decode_nodes
         present = min(present, size - 1)
         if prompts + answers < _IDLE_SHARE * size or size == 1:
             return present, ""
+        # Each prefill node fills this share of a link, and only the nodes that decode have links to fill.
+        most = max(1, min(size - 1, int(size / (1 + demand.move_share / _LINK_AIM))))
         if self._strict:
 
             def strain(prefill: int) -> float:
-                return max(prompts / prefill, answers / (size - prefill)) if prefill else math.inf
+                return max(prompts / prefill, answers / (size - prefill)) if 0 < prefill <= most else math.inf
 
-            best = min(range(1, size), key=strain)
+            best = min(range(1, most + 1), key=strain)
             best = best if strain(best) < (1 - _LEAST_GAIN) * strain(present) else present
             return best, f"every prompt goes to a prefill node, and the busier role would be {strain(best):.0%} busy"
         if demand.move_share > 1:
@@ -142,7 +147,7 @@ class Planner:
         if demand.chunk_room > _AMPLE_ROOM:
             return 0, f"a gap of {self._slo.gap_s * 1000:g} ms leaves room for prefill in every step"
         ideal = _PREFILL_SHARE * size * prompts / (prompts + _ANSWER_WEIGHT * answers)
-        ideal = max(0.0, min(ideal, size - 1, size - _DECODE_MARGIN * answers))
+        ideal = max(0.0, min(ideal, most, size - _DECODE_MARGIN * answers))
         dead_band = max(_DEAD_BAND_NODES, _DEAD_BAND_SHARE * size)
         why = f"prompts are {prompts / (prompts + answers):.0%} of the work, which suits {ideal:.1f} prefill nodes"
         return round(ideal) if abs(ideal - present) > dead_band else present, why
@@ -173,17 +178,18 @@ class Planner:
         return any(counts[role] < least for role, least in self.minimums.items())
 
 
-def _prompt_nodes(demand: Demand) -> float:
-    return demand.prefill_nodes + demand.backlog_s / _DRAIN_S
+def _prompt_nodes(demand: Demand, drain_s: float) -> float:
+    return demand.prefill_nodes + demand.backlog_s / drain_s
 
 
 def _busy_nodes(demand: Demand) -> float:
     return demand.prefill_nodes + demand.decode_nodes
 
 
-def _describe(demand: Demand) -> str:
+def _describe(demand: Demand, drain_s: float) -> str:
+    prompts = _prompt_nodes(demand, drain_s)
     return (
-        f"{demand.prompt_tokens_per_s:,.0f} prompt tokens a second and their backlog need {_prompt_nodes(demand):.1f} "
+        f"{demand.prompt_tokens_per_s:,.0f} prompt tokens a second and their backlog need {prompts:.1f} "
         f"nodes, and {demand.output_tokens_per_s:,.0f} output tokens a second need {demand.decode_nodes:.1f} "
         f"(bound by {demand.decode_bound}, with {demand.kv_share:.0%} of KV memory in use)"
     )

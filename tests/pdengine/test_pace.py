@@ -71,6 +71,25 @@ def test_prompts_advance_under_a_target_that_decodes_alone_exceed():
     assert 0 < len(step_times(scheduler)) < 3000 / 16 and not scheduler.lifecycle.sequences
 
 
+def test_steps_filled_up_to_the_floor_do_not_grow_on_a_device_that_has_slowed():
+    scheduler = make()
+    submit(scheduler, 0, 10, 3000, 0.016)
+    for number in range(1, 40):
+        submit(scheduler, number, 4000, 1, 0.016)
+    assert max(step_times(scheduler, slowdown=1.15)) < 0.018
+
+
+def test_hours_of_short_prompts_leave_the_model_fit_for_long_ones():
+    profile, rng = read_profile("h100-qwen3-8b"), random.Random(0)
+    model = first_model(lambda shape: profile.step_s(work_of_shape(shape)), 1024, 32, 3e-5)
+    shapes = [[(1400, 1)] * rng.randint(1, 60) + [(0, rng.randint(20, 900))] * (n % 7 == 0) for n in range(1000)]
+    for work, duration_s in [(work, profile.step_s(work)) for work in map(work_of_shape, shapes)] * 300:
+        model.observe(work, duration_s)
+    long = work_of_shape([(8000, 4096)])
+    assert model.predict_s(long) == pytest.approx(profile.step_s(long), rel=0.1)
+    assert model.token_s == pytest.approx(profile.curve_s[-1] / profile.curve_tokens[-1], rel=0.2)
+
+
 def test_one_paused_step_does_not_spoil_the_model():
     model, work = StepTime(), work_of_shape([(0, 100)])
     before_s = model.predict_s(work)
