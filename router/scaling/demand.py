@@ -9,6 +9,8 @@ from pdcluster.steptime import GAP_AIM
 from router.view import NodeView
 
 _LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
+# Mixed nodes make few loans, so a path that was slow is forgotten in time, and tried again.
+_MOVES_MEMORY_S = 3600.0
 _KV_AIM = 0.9  # of a pool; the rest is headroom for growth
 _LONGEST_RESERVATION_S = 1.0
 
@@ -27,40 +29,40 @@ class Demand:
     move_share: float  # the time to move a token's KV between nodes, against that to compute it; 0 if unknown
 
 
-class Meter:
-    """Rates that fade with `memory_s`. A node counts from its second report on, so nodes may come and go."""
+class _FadingSums:
+    """How far the nodes' counters have risen lately. A node counts from its second report on, so they come and go."""
 
-    def __init__(self, ttft_s: float, gap_s: float, memory_s: float) -> None:
-        self._ttft_s, self._gap_s, self._memory_s = ttft_s, gap_s, memory_s
-        self._counters: dict[str, tuple[float, ...]] = {}
-        self._totals = [0.0] * 4
-        self._weight_s = 0.0
+    def __init__(self, columns: int, memory_s: float) -> None:
+        self.sums, self.span_s = [0.0] * columns, 0.0
+        self._memory_s = memory_s
+        self._counters: dict[str, Sequence[float]] = {}
         self._read_at: float | None = None
 
-    def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
-        reports = [node.report for node in nodes]
-        counters: dict[str, tuple[float, ...]] = {
-            node.member.id: (
-                # With the backlog, these follow what arrives, and not just what the nodes get through.
-                r.prefill_s + r.backlog_tokens * r.step_token_s,
-                r.prompt_tokens_computed + r.backlog_tokens,
-                r.decode_tokens,
-                r.decode_keys,
-            )
-            for node, r in zip(nodes, reports, strict=True)
-        }
+    def add(self, counters: dict[str, Sequence[float]], now: float) -> list[float]:
         elapsed_s, before = now - (now if self._read_at is None else self._read_at), self._counters
         self._read_at, self._counters = now, counters
         fading = math.exp(-elapsed_s / self._memory_s)
-        self._weight_s = self._weight_s * fading + elapsed_s
         known = [(counters[name], before[name]) for name in counters if name in before]
-        self._totals = [
+        self.span_s = self.span_s * fading + elapsed_s
+        self.sums = [
             max(0.0, total * fading + sum(new[column] - old[column] for new, old in known))
-            for column, total in enumerate(self._totals)
+            for column, total in enumerate(self.sums)
         ]
-        if not self._weight_s or not any(r.step_floor_s for r in reports):
+        return self.sums
+
+
+class Meter:
+    def __init__(self, ttft_s: float, gap_s: float, memory_s: float) -> None:
+        self._ttft_s, self._gap_s = ttft_s, gap_s
+        self._work, self._moves = _FadingSums(4, memory_s), _FadingSums(2, _MOVES_MEMORY_S)
+
+    def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
+        reports = [node.report for node in nodes]
+        work = self._work.add({node.member.id: _work(node) for node in nodes}, now)
+        tokens_moved, moving_s = self._moves.add({node.member.id: _moves(node) for node in nodes}, now)
+        if not self._work.span_s or not any(r.step_floor_s for r in reports):
             return None
-        prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._weight_s for total in self._totals)
+        prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._work.span_s for total in work)
 
         floor_s, key_s = fmean(r.step_floor_s for r in reports), fmean(r.step_key_s for r in reports)
         overhead_s, token_s = fmean(r.step_overhead_s for r in reports), fmean(r.step_token_s for r in reports)
@@ -88,18 +90,22 @@ class Meter:
             sum(r.backlog_tokens * r.step_token_s for r in reports),
             sum(r.waiting for r in reports),
             sum(r.kv_blocks_in_use for r in reports) / sum(node.member.kv_blocks for node in nodes),
-            self._move_share(nodes, token_s),
+            moving_s / tokens_moved / token_s if tokens_moved >= _LEAST_TOKENS_MOVED else 0.0,
         )
 
     def start_from(self, other: "Meter") -> None:
-        self._totals, self._weight_s = list(other._totals), other._weight_s
+        self._work.sums, self._work.span_s = other._work.sums, other._work.span_s
 
-    @staticmethod
-    def _move_share(nodes: Sequence[NodeView], token_s: float) -> float:
-        """Over all loans so far: a path's rate does not change, and while all nodes are mixed there are no more."""
-        tokens = duration_s = 0.0
-        for node in nodes:
-            for totals in node.report.transfers.values():
-                tokens += totals.size_bytes / node.member.kv_block_bytes * node.member.fingerprint.block_size
-                duration_s += totals.duration_s
-        return duration_s / tokens / token_s if tokens >= _LEAST_TOKENS_MOVED else 0.0
+
+def _work(node: NodeView) -> tuple[float, ...]:
+    """With the backlog, the first two follow what arrives, and not just what the node gets through."""
+    r = node.report
+    prefill_s = r.prefill_s + r.backlog_tokens * r.step_token_s
+    return prefill_s, r.prompt_tokens_computed + r.backlog_tokens, r.decode_tokens, r.decode_keys
+
+
+def _moves(node: NodeView) -> tuple[float, float]:
+    """The tokens whose KV it has read, and the time that took."""
+    paths, member = node.report.transfers.values(), node.member
+    tokens = sum(path.size_bytes / member.kv_block_bytes * member.fingerprint.block_size for path in paths)
+    return tokens, sum(path.duration_s for path in paths)

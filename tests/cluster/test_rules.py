@@ -102,6 +102,7 @@ def judge(model, where):
 def small_pair(tmp_path_factory, model, where):
     """Its pools hold 1,024 tokens, and every prompt is sent to the prefill node."""
     flags = [*TINY_FLAGS, f"--backend={where['backend']}", "--num-gpu-blocks-override=64", "--max-num-seqs=8"]
+    flags += ["--decode-tensor-parallel-size=2"] * (where == CPU)  # so that the rules are also tried with ranks
     with up(tmp_path_factory.mktemp("pair"), f"--model={model}", *flags, "--remote-prefill-min-tokens=0") as endpoint:
         yield endpoint
         endpoint.settled()

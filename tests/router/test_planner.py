@@ -65,6 +65,19 @@ def test_long_answers_end_in_all_mixed_unless_a_minimum_or_forced_loans_forbid_i
     assert follow(counts(3, 1), [ANSWERS] * 30, strict=True)[-1][1] == counts(1, 3)
 
 
+def test_a_slow_path_is_tried_again_once_it_is_forgotten():
+    planner, present, changes = Planner(Slo(1, 0.03), counts()), counts(2, 2), []
+    for now in range(0, 20_000, 10):
+        roles = [role for role, count in present.items() for _ in range(count)]
+        nodes = [view(f"n{index}", role, 25_000 * now, 100 * now) for index, role in enumerate(roles)]
+        moved = nodes[0].report.transfers["tcp"]
+        moved.size_bytes, moved.duration_s = (20_000, 60) if now else (0, 0)
+        if decision := planner.decide(nodes, present, now):
+            present = decision.counts
+            changes.append((now // 3600, present[P]))
+    assert changes == [(0, 0), (1, 3)]
+
+
 def test_a_minimum_is_restored_at_once_even_when_idle():
     assert follow(counts(mixed=3), [IDLE] * 5, minimums=counts(prefill=1)) == [(1, counts(1, 2))]
 
