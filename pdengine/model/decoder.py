@@ -47,15 +47,19 @@ class Ops(Protocol):
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
         """-> the RMS norm of x + residual, and that sum. It may overwrite both."""
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+    def linear(self, x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
+        """If `gated`, the result is the SiLU of the outputs' first half times their second."""
+
+    def norm_linear(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """`add_norm`, with `linear` applied to the norm."""
 
     def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
         """Normalizes and rotates q and k, and writes k and v into the pool. -> q"""
 
     def attend(self, q: Tensor, index: int) -> Tensor:
         """-> [token, head * dim]"""
-
-    def silu_mul(self, gate_up: Tensor) -> Tensor: ...
 
     def route(self, x: Tensor, router: Router) -> Routes:
         """Chooses each token's experts and their weights."""
@@ -81,15 +85,15 @@ class Decoder:
         x, residual = ops.embed(self.embedding), None
         for index, layer in enumerate(self.layers):
             last = index == len(self.layers) - 1
-            x, residual = ops.add_norm(x, residual, layer.attention_norm)
-            q = ops.rope_and_store(ops.linear(x, layer.qkv), layer, index)
+            qkv, residual = ops.norm_linear(x, residual, layer.attention_norm, layer.qkv)
+            q = ops.rope_and_store(qkv, layer, index)
             if last and not sample:
                 return None
             x = ops.attend(q, index)
             if last:  # All KV is written, so only the rows that are sampled matter from here on.
                 x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
-            x, residual = ops.add_norm(self._sum(ops.linear(x, layer.out)), residual, layer.mlp_norm)
-            x = self._sum(_feed_forward(ops, x, layer.mlp))
+            x, residual = _feed_forward(ops, self._sum(ops.linear(x, layer.out)), residual, layer)
+            x = self._sum(x)
         return ops.add_norm(x, residual, self.final_norm)[0]
 
     def logits(self, hidden: Tensor, linear: Callable[[Tensor, Linear], Tensor]) -> Tensor:
@@ -101,8 +105,10 @@ class Decoder:
         return self.group.all_reduce(x) if self.group else x
 
 
-def _feed_forward(ops: Ops, x: Tensor, mlp: Mlp | Sparse) -> Tensor:
-    if isinstance(mlp, Mlp):
-        return ops.linear(ops.silu_mul(ops.linear(x, mlp.gate_up)), mlp.down)
-    shared = _feed_forward(ops, x, mlp.shared) if mlp.shared else None
-    return ops.mix(x, ops.route(x, mlp.router), mlp.experts, shared)
+def _feed_forward(ops: Ops, x: Tensor, residual: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+    if isinstance(mlp := layer.mlp, Mlp):
+        x, residual = ops.norm_linear(x, residual, layer.mlp_norm, mlp.gate_up, gated=True)
+        return ops.linear(x, mlp.down), residual
+    x, residual = ops.add_norm(x, residual, layer.mlp_norm)
+    shared = ops.linear(ops.linear(x, mlp.shared.gate_up, gated=True), mlp.shared.down) if mlp.shared else None
+    return ops.mix(x, ops.route(x, mlp.router), mlp.experts, shared), residual

@@ -106,6 +106,18 @@ def test_the_tiny_model_changes_its_output_when_any_one_block_is_swapped(tiny_mo
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "ernie4_5_moe"])
+@pytest.mark.parametrize("settings", [{"max_num_seqs": 4}, {"max_num_seqs": 256}, {"enforce_eager": True}], ids=str)
+def test_steps_of_every_size_give_the_same_logits_whichever_graph_takes_them(tmp_path, name, settings):
+    backend, prompt = open_backend(write_tiny(tmp_path, name), CUDA, **settings), reference_prompt(256)
+    blocks = [list(range(first, 64, 4)) for first in range(4)]
+    for rows in ([6, 5, 4, 3], [1], [6], [2, 3], [0, 1, 2], [3, 6, 4]):
+        fill_with_nan(backend.pool, range(64))
+        step = [item(prompt, 0, POSITIONS[row] + 1, held) for row, held in zip(rows, blocks, strict=False)]
+        assert_close(backend.logits(step), name, backend, rows)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_step_launched_before_the_last_has_ended_is_fed_its_token(tmp_path, eager):
     backend = open_backend(write_tiny(tmp_path), CUDA, enforce_eager=eager)

@@ -31,8 +31,12 @@ def draw(torch, request):
     return lambda *shape: torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def assert_close(actual, expected):
-    assert (actual.float() - expected).norm() / expected.norm() < 4e-3
+def assert_close(actual, expected, tolerance=4e-3):
+    assert (actual.float() - expected).norm() / expected.norm() < tolerance
+
+
+def integers(torch, values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def rms_norm(x, weight):
@@ -50,12 +54,37 @@ def test_add_norm(draw, width):
     assert_close(normed, rms_norm(total, weight))
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(7, 100), (64, 4096), (33, 2100)])
-def test_matrix_vector(draw, outputs, inputs):
-    from pdengine.backends.cuda.kernels import matrix_vector
+def test_embed_takes_a_fed_token_from_the_samples(torch, draw):
+    from pdengine.backends.cuda.kernels import embed
 
-    x, weight = draw(1, inputs), draw(outputs, inputs)
-    assert_close(matrix_vector(x, weight), x.float() @ weight.float().T)
+    table = draw(9, 100)
+    tokens, feeds, samples = (integers(torch, values) for values in ([8, 0, 0, 3], [-1, 1, 0, -1], [5, 7]))
+    assert torch.equal(embed(table, tokens, feeds, samples), table[[8, 7, 5, 3]])
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 16, 17, 64, 65])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "biased"),
+    [(14, 100, True), (128, 4096, False), (66, 9000, True), (4102, 600, True), (6150, 512, False)],
+)
+@pytest.mark.parametrize(("gated", "before"), [(False, None), (True, None), (False, "norm"), (True, "sum and norm")])
+def test_linear(torch, draw, tokens, outputs, inputs, biased, gated, before):
+    from pdengine.backends.cuda.linear import apply_linear, make_linear, norm_linear
+
+    x, weight, bias = draw(tokens, inputs), draw(outputs, inputs) / inputs**0.5, draw(outputs)
+    linear, wide = make_linear([weight], [bias] if biased else []), x.float()
+    if before:
+        gain, residual = draw(inputs), draw(tokens, inputs) if before == "sum and norm" else None
+        summed = wide if residual is None else wide + residual.float()
+        actual, total = norm_linear(x, residual, gain, 1e-5, linear, gated=gated)
+        assert_close(total, summed)
+        wide = rms_norm(summed, gain)
+    else:
+        actual = apply_linear(x, linear, gated=gated)
+    expected = wide @ weight.float().T + bias.float() * biased
+    if gated:
+        expected = torch.nn.functional.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
+    assert_close(actual, expected, 8e-3 if gated and tokens > 1 else 4e-3)  # There the steps between are rounded.
 
 
 def test_silu_mul(torch, draw):
@@ -84,8 +113,38 @@ def test_rope_and_store(torch, draw, heads, kv_heads, dim, normed):
     expected = pool.float()
     for token, slot in enumerate([13, 2, 24]):
         expected[slot // 5, :, 1, :, slot % 5] = torch.stack([rotate(k, norms[1])[token], v[token]], 1)
-    assert_close(rope_and_store(qkv, positions, slots, rope, norms, pool[:, :, 1, 0], 1e-5), rotate(q, norms[0]))
+    queries = draw(4, heads, dim)
+    rope_and_store(qkv, positions, slots, rope, norms, queries, pool[:, :, 1, 0], 1e-5)
+    assert_close(queries, rotate(q, norms[0]))
     assert_close(pool, expected)
+
+
+@pytest.mark.parametrize("lengths", [[1], [1300], [64, 65, 1, 700, 17], [5] * 70 + [400]])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "block_size"), [(9, 3, 64, 5), (32, 8, 128, 16), (20, 1, 128, 1), (2, 2, 256, 96)]
+)
+def test_decode_attention(torch, draw, heads, kv_heads, dim, block_size, lengths):
+    from pdengine.backends.cuda.decode_attention import PART_WORDS, attend, cut, make_scratch, most_parts
+
+    offsets = np.cumsum([0, *(-(-length // block_size) for length in lengths)])
+    blocks = torch.randperm(offsets[-1], device=DEVICE).int()
+    q, pool = draw(len(lengths), heads, dim) * 2, draw(len(blocks), kv_heads, 2, 2, block_size, dim)
+    expected = []
+    for query, held, length in zip(q.float(), blocks.split(np.diff(offsets).tolist()), lengths, strict=True):
+        pool[held[-1], :, :, :, (length - 1) % block_size + 1 :] = np.nan
+        kv = pool[held, :, 1].float().permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+        keys, values = kv.repeat_interleave(heads // kv_heads, 1)
+        expected.append((query[:, None] @ keys.mT / dim**0.5).softmax(-1) @ values)
+
+    parts = np.zeros((most_parts(len(q), kv_heads), PART_WORDS), np.int32)
+    used = cut(np.array(lengths), offsets, kv_heads)
+    parts[: len(used)] = used
+    scratch = make_scratch(len(q), heads, kv_heads, dim, q.device)
+    for _ in range(2):  # The first must leave the scratch fit for the second.
+        out = torch.full_like(q, np.nan)
+        attend(q, pool[:, :, 1, 0], blocks, integers(torch, parts.ravel()), scratch, out)
+        for actual, row in zip(out, expected, strict=True):
+            assert_close(actual, row[:, 0])
 
 
 def slots_of(torch, tokens, padding=0):

@@ -122,7 +122,7 @@ class CudaBackend(Backend):
         lengths = sorted(min(max_len, len(range(index, step_tokens, items))) for index in range(items))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        for prompts in (lengths, [1]):
+        for prompts in (lengths, *([1] * min(count, items) for count in (1, 2, 17))):  # Each has kernels of its own.
             step, edits = rehearsal(prompts, settings.block_size)
             self.forward(step)
             self.sample(edits).result()

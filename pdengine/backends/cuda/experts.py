@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 
+from pdengine.backends.cuda.kernels import shared_memory_bytes
+from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.backends.cuda.routing import Routes
 from pdengine.model.decoder import Tensor
 
@@ -70,16 +71,9 @@ def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gat
         *(count, out.shape[1], inputs, gated, triton.next_power_of_2(count)),
         *(tiling.pairs, tiling.outputs, tiling.inputs),
         num_warps=tiling.warps,
-        num_stages=min(tiling.stages, _shared_memory_bytes(x.device) // stage_bytes),
+        num_stages=min(tiling.stages, shared_memory_bytes(x.device) // stage_bytes),
     )
     return out
-
-
-@cache
-def _shared_memory_bytes(device: torch.device) -> int:
-    if device.type == "cpu":  # Triton's interpreter
-        return 1 << 20
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k"])
@@ -159,9 +153,13 @@ def _mix_one(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None)
     """A single token takes matrix-vector products, in two kernels of many small programs that keep the memory busy."""
     top_k, (_, hidden, width) = routes.experts.shape[1], experts.down.shape
     inner, out = x.new_empty(top_k, width), torch.empty_like(x)
-    _gate_up_vector[(width, top_k)](x, experts.gate_up, routes.experts, inner, hidden, width, 2048, num_warps=8)
+    _gate_up_vector[(width, top_k)](
+        x, experts.gate_up, routes.experts, inner, hidden, width, 2048, num_warps=8, launch_pdl=overlaps()
+    )
     sizes = (hidden, width, top_k, triton.next_power_of_2(top_k), 256)
-    _down_vector[(hidden,)](inner, experts.down, routes.experts, routes.weights, shared, out, *sizes, num_warps=8)
+    _down_vector[(hidden,)](
+        inner, experts.down, routes.experts, routes.weights, shared, out, *sizes, num_warps=8, launch_pdl=overlaps()
+    )
     return out
 
 
@@ -175,6 +173,7 @@ def _gate_up_vector(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, choice = tl.program_id(0), tl.program_id(1)
     expert = tl.load(experts + choice).to(tl.int64)
     gate_row = matrices + (expert * 2 * WIDTH + row) * HIDDEN
@@ -204,6 +203,7 @@ def _down_vector(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes one row of all the chosen experts, so it also makes their sum."""
+    await_inputs()
     row, choices = tl.program_id(0), tl.arange(0, CHOICE_BLOCK)[:, None]
     expert = tl.load(experts + choices, choices < TOP_K, -1).to(tl.int64)
     weight = tl.load(weights + choices, choices < TOP_K, 0.0)

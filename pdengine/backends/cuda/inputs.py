@@ -3,13 +3,17 @@
 import struct
 from itertools import accumulate, chain
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pdcluster.sampling import MIN_TEMPERATURE, Sampling
+from pdengine.backends.cuda.decode_attention import PART_WORDS, cut, most_parts
 from pdengine.backends.cuda.sampler import PARAMETER_FORMAT, PARAMETER_WORDS
 from pdengine.backends.sampling import noise_key
+from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
-from pdengine.step import Step, sampled_rows
+from pdengine.step import Step, count_decodes, sampled_rows
 
 _GREEDY = bytes(4 * PARAMETER_WORDS)
 
@@ -17,10 +21,12 @@ _GREEDY = bytes(4 * PARAMETER_WORDS)
 class Inputs:
     """`host[name]` and `device[name]` are int32 vectors, each longer than any step needs."""
 
-    def __init__(self, max_tokens: int, max_items: int, max_blocks: int, block_size: int, vocab_size: int) -> None:
-        self._block_size, self._vocab_size = block_size, vocab_size
+    def __init__(self, config: ModelConfig, max_tokens: int, max_items: int, max_blocks: int, block_size: int) -> None:
+        self.max_rows = max_items
+        self._block_size, self._vocab_size, self._kv_heads = block_size, config.vocab_size, config.num_kv_heads
         sizes = dict.fromkeys(("tokens", "feeds", "positions", "slots", "sampled"), max(max_tokens, max_items))
         sizes |= dict.fromkeys(("query_offsets", "block_offsets", "last_lens"), max_items + 1)
+        sizes |= {"parts": most_parts(max_items, self._kv_heads) * PART_WORDS}
         sizes |= {"sampling": max_items * PARAMETER_WORDS, "blocks": max_items * max_blocks}
         # Whole multiples of 16 bytes, since Triton compiles again for a pointer that is aligned otherwise.
         padded = [-(-size // 4) * 4 for size in sizes.values()]
@@ -31,35 +37,42 @@ class Inputs:
         self.device: dict[str, Tensor] = dict(zip(sizes, self._device.split(padded), strict=True))
         self._arrays = {name: tensor.numpy() for name, tensor in self.host.items()}
 
-    def stage(self, step: Step, padding: int = 0) -> None:
-        """`padding` adds rows that fill a graph's batch. They read block 0, write nothing and are never sampled."""
-        size = self._block_size
-        blocks = [item.blocks for item in step] + [[0]] * padding
+    def stage(self, step: Step, rows: int = 0) -> None:
+        """Pads the tokens to a graph's number of `rows`. Padding reads and writes no KV, and is never sampled."""
+        size, blocks, ends = self._block_size, [item.blocks for item in step], [item.end for item in step]
         used = self._put("blocks", list(chain.from_iterable(blocks)))
         self._put("block_offsets", [0, *accumulate(map(len, blocks))])
-        self._put("query_offsets", [0, *accumulate([len(item.tokens) for item in step] + [1] * padding)])
-        self._put("last_lens", [(item.end - 1) % size + 1 for item in step] + [1] * padding)
-        self._put("sampled", sampled_rows(step))
+        self._put("query_offsets", [0, *accumulate([len(item.tokens) for item in step])])
+        self._put("last_lens", [(end - 1) % size + 1 for end in ends])
+        self._put("sampled", sampled_rows(step), rows)
+        parts = cut(np.array(ends[: count_decodes(step)]), self._arrays["block_offsets"], self._kv_heads).ravel()
+        self._put("parts", parts, len(self._arrays["parts"]))
 
         tokens, feeds, positions, slots = (list[int]() for _ in range(4))
-        for item in step:
-            span = range(item.start, item.end)
+        for item, end in zip(step, ends, strict=True):
+            span = range(item.start, end)
             tokens += item.tokens
             feeds += [item.feed] * len(span)
             positions += span
             slots += [item.blocks[position // size] * size + position % size for position in span]
-        self._put("tokens", tokens + [0] * padding)
-        self._put("feeds", feeds + [-1] * padding)
-        self._put("positions", positions + [0] * padding)
-        self._put("slots", slots + [-1] * padding)
+        self._put("tokens", tokens, rows)
+        self._put("feeds", feeds, rows, -1)
+        self._put("positions", positions, rows)
+        self._put("slots", slots, rows, -1)
 
-        rows = b"".join(self._pack(item.sampling, item.end) for item in step if item.sampling)
-        self._arrays["sampling"].view("u1").data[: len(rows)] = rows
+        packed = b"".join(self._pack(item.sampling, item.end) for item in step if item.sampling)
+        self._arrays["sampling"].view("u1").data[: len(packed)] = packed
         end = self._blocks_start + used
         self._device[:end].copy_(self._host[:end], non_blocking=True)
 
-    def _put(self, name: str, values: list[int]) -> int:
-        self._arrays[name][: len(values)] = values
+    def parts(self, num_decodes: int) -> Tensor:
+        """As much of their table as so many decodes can fill."""
+        return self.device["parts"][: most_parts(num_decodes, self._kv_heads) * PART_WORDS]
+
+    def _put(self, name: str, values: list[int] | NDArray[np.int64], padded: int = 0, filler: int = 0) -> int:
+        array = self._arrays[name]
+        array[: len(values)] = values
+        array[len(values) : padded] = filler
         return len(values)
 
     def _pack(self, sampling: Sampling, position: int) -> bytes:

@@ -1,6 +1,7 @@
 """The decoder's operations on an NVIDIA GPU."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,13 +9,16 @@ from numpy.typing import NDArray
 
 from pdengine.backends.cuda import experts, kernels, routing
 from pdengine.backends.cuda.attention import Attention
+from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.inputs import Inputs
+from pdengine.backends.cuda.linear import apply_linear, make_linear, norm_linear
 from pdengine.model.decoder import Layer, Linear, Tensor
 from pdengine.model.mixture import Mixture
 
 
 class TorchTensors:
     framework = "pt"
+    make_linear = staticmethod(make_linear)
     make_experts = staticmethod(experts.make_experts)
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -31,18 +35,8 @@ class TorchTensors:
         generator = torch.Generator("cuda").manual_seed(seed)
         return torch.empty(shape, dtype=self._dtype, device="cuda").normal_(mean, std, generator=generator)
 
-    def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
-        return weights[0] if len(weights) == 1 else torch.cat(weights), torch.cat(biases) if biases else None
-
     def make_router(self, weight: Tensor, bias: Tensor | None, mixture: Mixture, held: range) -> routing.Router:
         return routing.make_router(weight, bias, mixture, held, self._dtype)
-
-
-def apply_linear(x: Tensor, linear: Linear) -> Tensor:
-    weight, bias = linear
-    if len(x) == 1 and bias is None:
-        return kernels.matrix_vector(x, weight)
-    return torch.nn.functional.linear(x, weight, bias)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,32 +48,40 @@ class CudaOps:
     samples: Tensor  # those of the step before
     eps: float
     num_tokens: int
-    num_samples: int
+    num_samples: int | None  # None keeps every row
+    recording: Recording | None = None  # one that attention is to be left out of
 
     linear = staticmethod(apply_linear)
-    silu_mul = staticmethod(kernels.silu_mul)
     mix = staticmethod(experts.mix)
 
     def embed(self, table: Tensor) -> Tensor:
-        tokens, feeds = (self.inputs.device[name][: self.num_tokens] for name in ("tokens", "feeds"))
-        return table.index_select(0, torch.where(feeds < 0, tokens, self.samples[feeds]))
+        device = self.inputs.device
+        return kernels.embed(table, device["tokens"][: self.num_tokens], device["feeds"], self.samples)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
         return kernels.add_norm(x, residual, weight, self.eps)
 
+    def norm_linear(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        return norm_linear(x, residual, weight, self.eps, linear, gated=gated)
+
     def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
-        positions, slots = self.inputs.device["positions"], self.inputs.device["slots"]
+        positions, slots, q = self.inputs.device["positions"], self.inputs.device["slots"], self.attention.queries
         norms = (layer.q_norm, layer.k_norm)
-        return kernels.rope_and_store(qkv, positions, slots, self.rope, norms, self.kv[index][0], self.eps)
+        kernels.rope_and_store(qkv, positions, slots, self.rope, norms, q, self.kv[index][0], self.eps)
+        return q
 
     def attend(self, q: Tensor, index: int) -> Tensor:
-        return self.attention.run(q, self.kv[index])
+        if self.recording:
+            self.recording.leave_out(partial(self.attention.run, self.kv[index]))
+        else:
+            self.attention.run(self.kv[index])
+        return self.attention.outputs[: self.num_tokens].flatten(1)
 
     def route(self, x: Tensor, router: routing.Router) -> routing.Routes:
-        # Only a graph's steps have padding, and there every row is sampled, so the slots always line up with `x`.
+        # Padding comes last and a step has no more samples than tokens, so a sampled row's slot is never -1.
         return routing.route(x, router, self.inputs.device["slots"])
 
     def sampled_rows(self, x: Tensor) -> Tensor:
-        if self.num_samples == self.num_tokens:
-            return x
-        return x.index_select(0, self.inputs.device["sampled"][: self.num_samples])
+        return x if self.num_samples is None else x.index_select(0, self.inputs.device["sampled"][: self.num_samples])

@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from pdengine.backends.cuda.kernels import matrix_vector
+from pdengine.backends.cuda.linear import matrix_vector
+from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.model.decoder import Tensor
 from pdengine.model.mixture import Mixture
 
@@ -38,7 +39,7 @@ def make_router(weight: Tensor, bias: Tensor | None, mixture: Mixture, held: ran
 def route(x: Tensor, router: Router, slots: Tensor) -> Routes:
     """A token whose slot is -1 is padding, and takes no expert."""
     if len(x) == 1:
-        return choose(matrix_vector(x, router.weight, torch.float32), router, slots)
+        return choose(matrix_vector(x, router.weight, dtype=torch.float32), router, slots)
     return choose(torch.mm(x, router.weight.T, out_dtype=torch.float32), router, slots)
 
 
@@ -55,6 +56,7 @@ def choose(logits: Tensor, router: Router, slots: Tensor) -> Routes:
         *(mixture.least_sum, mixture.scale),
         *map(triton.next_power_of_2, (mixture.num_experts, mixture.top_k, mixture.num_groups)),
         num_warps=1,
+        launch_pdl=overlaps(),
     )
     return Routes(experts, weights, counts, pairs)
 
@@ -106,6 +108,7 @@ def _choose(
 ) -> None:
     token, everyone, choices = tl.program_id(0), tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
     real, live = everyone < EXPERTS, tl.load(slots + token) >= 0
+    await_inputs()
     row = logits + token * 2 * EXPERTS + everyone
     scores = tl.load(row, real, -float("inf")) + tl.load(row + EXPERTS, real, 0.0)
     if SIGMOID:

@@ -1,43 +1,45 @@
-"""Queues steps on the GPU without waiting for it: small steps as CUDA graphs, and the rest kernel by kernel."""
+"""Queues steps on the GPU without waiting for it.
 
-from bisect import bisect_left
+Decodes replay one CUDA graph. Steps with chunks replay a graph from each layer's attention to the next, and those
+that are long enough to hide their launches go kernel by kernel.
+"""
+
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from pdengine.backends.cuda.attention import Attention, make_workspace
+from pdengine.backends.cuda.attention import Attention
+from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.head import Head
 from pdengine.backends.cuda.inputs import Inputs
-from pdengine.backends.cuda.ops import CudaOps, apply_linear
+from pdengine.backends.cuda.linear import apply_linear
+from pdengine.backends.cuda.ops import CudaOps
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Tensor
 from pdengine.step import Item, Step, count_decodes
 
-_MAX_GRAPH_BATCH = 512
+_WHOLE_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
+_PIECEWISE_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
+# Tokens times the hidden size, above which a layer takes an H100 longer than its launches take the host.
+_MAX_PIECEWISE_ELEMENTS = 3 << 20
 # A short chunk replays a decode graph too, a row for each token. Each row reads its context anew, and up to this
-# many keys that costs less than launching the kernels one by one.
-_MAX_REREAD_KEYS = 1 << 16
+# many keys that costs less than a replay in pieces.
+_MAX_REREAD_KEYS = 1 << 14
 
 
 class Runner:
     def __init__(
         self, decoder: Decoder, config: ModelConfig, block_size: int, max_len: int, max_tokens: int, max_items: int
     ) -> None:
-        self._decoder, self._config, self._block_size, self._max_items = decoder, config, block_size, max_items
-        self._inputs = Inputs(max_tokens, max_items, -(-max_len // block_size), block_size, config.vocab_size)
+        self._decoder, self._config, self._block_size = decoder, config, block_size
+        self._max_tokens, self._max_items = max_tokens, max_items
+        self._inputs = Inputs(config, max_tokens, max_items, -(-max_len // block_size), block_size)
         self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
         self.head = Head(lambda rows: decoder.logits(rows, apply_linear), self._inputs.device["sampling"], max_items)
-        self._make_attention = partial(
-            Attention,
-            config,
-            block_size,
-            decoder.embedding.dtype,
-            self._inputs,
-            make_workspace(config, min(max_items, _MAX_GRAPH_BATCH)),
-        )
-        self._attention = self._make_attention()
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Attention, Tensor]] = {}
-        self._graph_batches: list[int] = []
+        self._attention = Attention(config, block_size, decoder.embedding.dtype, self._inputs)
+        self._whole: dict[int, Recording] = {}  # by tokens, the most first
+        self._piecewise: dict[int, Recording] = {}
         self._staged = torch.cuda.Event()
 
     def use_pool(self, blocks: Tensor) -> None:
@@ -47,24 +49,17 @@ class Runner:
         self._kv = [(self._pool[:, :, layer, 0], self._pool[:, :, layer, 1]) for layer in range(shape[1])]
 
     def capture_graphs(self) -> None:
-        largest = min(self._max_items, _MAX_GRAPH_BATCH)
-        batches = sorted({size for size in (1, 2, 4, 8, 24, *range(16, largest, 16), largest) if size <= largest})
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        most_tokens = min(self._max_tokens, _MAX_PIECEWISE_ELEMENTS // self._config.hidden_size)
+        memory = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for batch in reversed(batches):  # The largest first, so that the others reuse its memory.
-                attention = self._make_attention(batch)
-                self._inputs.stage([], padding=batch)
-                attention.plan(batch, batch)
-                ops = self._ops(attention, batch, batch)
-                self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
-                stream.synchronize()
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool=memory, capture_error_mode="thread_local")  # NCCL has threads of its own.
-                hidden = self._decoder.forward(ops, sample=True)
-                graph.capture_end()
-                self._graphs[batch] = (graph, attention, hidden)
-        self._graph_batches = batches
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._inputs.stage([], max(most_tokens, self._max_items))
+            for size in _up_to(_PIECEWISE_SIZES, most_tokens):  # The largest first, so that others reuse its memory.
+                self._attention.plan(0, 0)
+                self._piecewise[size] = self._record(memory, size, piecewise=True)
+            for size in _up_to(_WHOLE_SIZES, self._max_items):
+                self._attention.plan(size, size)
+                self._whole[size] = self._record(memory, size, piecewise=False)
 
     def forward(self, step: Step) -> Tensor | None:
         """Returns the logits, if the step samples. `head.sample` finishes the step."""
@@ -76,28 +71,45 @@ class Runner:
         num_tokens = sum(len(item.tokens) for item in step)
         num_scored = sum(len(item.scoring.tokens) for item in step if item.scoring)
         num_samples = num_scored + sum(item.sampling is not None for item in step)
-        fitting = bisect_left(self._graph_batches, num_tokens)
         reread_keys = sum((len(item.tokens) - 1) * item.end for item in step)
-        if fitting < len(self._graph_batches) and reread_keys <= _MAX_REREAD_KEYS and not num_scored:
-            hidden = self._replay(_as_decodes(step, self._block_size), self._graph_batches[fitting], num_samples)
+        if not num_scored and reread_keys <= _MAX_REREAD_KEYS and (size := _fitting(self._whole, num_tokens)):
+            self._inputs.stage(_as_decodes(step, self._block_size), size)
+            self._staged.record()
+            hidden = self._ops(num_tokens, num_samples).sampled_rows(self._whole[size].replay()[:num_tokens])
         else:
-            self._inputs.stage(step)
+            size = 0 if num_scored else _fitting(self._piecewise, num_tokens)
+            self._inputs.stage(step, size)
             self._attention.plan(count_decodes(step), len(step))
             self._staged.record()
-            hidden = self._decoder.forward(self._ops(self._attention, num_tokens, num_samples), sample=num_samples > 0)
+            if size:
+                hidden = self._piecewise[size].replay()[:num_samples]
+            else:
+                hidden = self._decoder.forward(self._ops(num_tokens, num_samples), sample=num_samples > 0)
         return self.head.forward(step, hidden if num_samples else None)
 
-    def _replay(self, rows: Step, batch: int, num_samples: int) -> Tensor:
-        graph, attention, hidden = self._graphs[batch]
-        self._inputs.stage(rows, padding=batch - len(rows))
-        attention.plan(batch, batch)
-        self._staged.record()
-        graph.replay()
-        return self._ops(attention, len(rows), num_samples).sampled_rows(hidden[: len(rows)])
+    def _record(self, memory: tuple[int, int], size: int, *, piecewise: bool) -> Recording:
+        """A whole graph yields every row. One in pieces yields the sampled rows, followed by spare ones."""
+        recording, ops = Recording(memory), self._ops(size, size)
+        if piecewise:
+            ops = replace(ops, num_samples=min(size, self._max_items))
+        self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
+        torch.cuda.current_stream().synchronize()
+        ops = replace(ops, recording=recording if piecewise else None)
+        recording.capture(partial(self._decoder.forward, ops, sample=True))
+        return recording
 
-    def _ops(self, attention: Attention, num_tokens: int, num_samples: int) -> CudaOps:
-        shared = (self._kv, self._rope, self.head.samples, self._config.norm_eps)
-        return CudaOps(self._inputs, attention, *shared, num_tokens, num_samples)
+    def _ops(self, num_tokens: int, num_samples: int) -> CudaOps:
+        shared = (self._inputs, self._attention, self._kv, self._rope, self.head.samples, self._config.norm_eps)
+        return CudaOps(*shared, num_tokens, None if num_samples == num_tokens else num_samples)
+
+
+def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
+    return sorted({min(size, most) for size in sizes}, reverse=True)
+
+
+def _fitting(recordings: dict[int, Recording], num_tokens: int) -> int:
+    """The smallest size that holds so many tokens, or 0."""
+    return next((size for size in reversed(recordings) if size >= num_tokens), 0)
 
 
 def _as_decodes(step: Step, block_size: int) -> Step:

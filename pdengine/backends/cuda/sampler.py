@@ -1,15 +1,22 @@
-"""Sampling on the device, in one kernel and with no sort. It computes what `backends/sampling.py` defines."""
+"""Sampling on the device, with no sort. It computes what `backends/sampling.py` defines.
+
+One kernel surveys each *span* of a row's logits, all at once. A second, with a program for each row, picks among the
+spans' winners, and goes back to a span only if a filter has ruled its winner out.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
+from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.model.decoder import Tensor
 
 # A row of `parameters`, as 32-bit words: 1 / temperature (0 for greedy), top_p, top_k, min_p, and the noise key.
 PARAMETER_FORMAT = "<ffifQ"
 PARAMETER_WORDS = 6
-_BLOCK = 8192
+_SPAN = 4096
+_BLOCK = 16384
+_FINDINGS = 6  # of a span: its top logit, that token, its mass, and its winner's score, token and logit
 
 
 @triton.jit
@@ -32,29 +39,47 @@ def load_logits(row: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _best(
-    row: tl.tensor,
-    above: tl.tensor,
-    top: tl.tensor,
-    inverse_temperature: tl.tensor,
-    key_low: tl.tensor,
-    key_high: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    NOISY: tl.constexpr,
-) -> tl.tensor:
-    """The lowest id with the best score, among tokens whose logit is greater than `above`."""
-    best = tl.full([BLOCK], float("-inf"), tl.float32)
-    winners = tl.zeros([BLOCK], tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)
-        score = load_logits(row, tokens, VOCAB)
-        if NOISY:
-            noisy = (score - top) * inverse_temperature + _gumbel(tokens, key_low, key_high)
-            score = tl.where(score > above, noisy, float("-inf"))
-        winners = tl.where(score > best, tokens, winners)
-        best = tl.maximum(score, best)
-    return tl.min(tl.where(best == tl.max(best), winners, VOCAB - 1))
+def _first_best(values: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    best = tl.max(values)
+    return best, tl.min(tl.where(values == best, ids, 1 << 24))
+
+
+@triton.jit
+def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(chosen, values, float("-inf")))
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor, tokens: tl.tensor, above: tl.tensor, top: tl.tensor, words: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The best noisy score among logits greater than `above`, with its token and logit. -inf if there is none."""
+    key_low, key_high = tl.load(words + 4).to(tl.uint32, bitcast=True), tl.load(words + 5).to(tl.uint32, bitcast=True)
+    scores = (logits - top) * tl.load(words).to(tl.float32, bitcast=True) + _gumbel(tokens, key_low, key_high)
+    score, token = _first_best(tl.where((logits > above) & (scores == scores), scores, float("-inf")), tokens)
+    return score, token.to(tl.float32), _pick(logits, tokens == token)
+
+
+@triton.jit
+def _survey(
+    logits: tl.tensor, parameters: tl.tensor, findings: tl.tensor, VOCAB: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    """A span's mass and score are relative to its own top logit."""
+    await_inputs()
+    row, span = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    words, found = parameters + row * 6, findings + (row * tl.cdiv(VOCAB, SPAN) + span) * 6
+    tokens = span * SPAN + tl.arange(0, SPAN)
+    values = load_logits(logits + row * VOCAB, tokens, VOCAB)
+    top, token = _first_best(values, tokens)
+    tl.store(found, top)
+    tl.store(found + 1, token.to(tl.float32))
+    inverse_temperature = tl.load(words).to(tl.float32, bitcast=True)
+    if inverse_temperature > 0:
+        score, winner, logit = _race(values, tokens, float("-inf"), top, words)
+        tl.store(found + 2, tl.sum(tl.exp((values - top) * inverse_temperature)))
+        tl.store(found + 3, score)
+        tl.store(found + 4, winner)
+        tl.store(found + 5, logit)
 
 
 @triton.jit
@@ -81,17 +106,20 @@ def _unrank(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _just_below_kth(
-    row: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr
+    row: tl.tensor, tops: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
     """A value that the k largest logits and their equals exceed, and no other. Found a bit at a time."""
     rank = tl.zeros([], tl.uint32)
     for bit in range(BITS):
         trial = rank | (tl.full([], 0x80000000, tl.uint32) >> bit).to(tl.uint32)
         threshold = _unrank(trial)
-        count = tl.zeros([BLOCK], tl.int32)
-        for start in range(0, VOCAB, BLOCK):
-            count += (load_logits(row, start + tl.arange(0, BLOCK), VOCAB) >= threshold).to(tl.int32)
-        rank = tl.where(tl.sum(count) >= k, trial, rank)
+        count = tl.sum((tops >= threshold).to(tl.int32))
+        if (count > 0) & (count < k):  # Otherwise the spans' `tops` settle it.
+            counts = tl.zeros([BLOCK], tl.int32)
+            for start in range(0, VOCAB, BLOCK):
+                counts += (load_logits(row, start + tl.arange(0, BLOCK), VOCAB) >= threshold).to(tl.int32)
+            count = tl.sum(counts)
+        rank = tl.where(count >= k, trial, rank)
     # Just below +0 lies -0, which compares equal to it.
     return tl.where(rank == 0x80000000, -1e-37, _unrank(rank - 1))
 
@@ -100,40 +128,56 @@ def _just_below_kth(
 def _sample(
     logits: tl.tensor,
     parameters: tl.tensor,
+    findings: tl.tensor,
     out: tl.tensor,
     VOCAB: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPAN_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    words = parameters + tl.program_id(0) * 6
+    await_inputs()
+    number, spans = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN_BLOCK)
+    row, words = logits + number * VOCAB, parameters + number * 6
+    found, real = findings + (number * tl.cdiv(VOCAB, SPAN) + spans) * 6, spans < tl.cdiv(VOCAB, SPAN)
+    tops = tl.load(found, real, float("-inf"))
+    top, token = _first_best(tops, tl.load(found + 1, real, VOCAB))
     inverse_temperature = tl.load(words).to(tl.float32, bitcast=True)
-    token = _best(row, 0.0, 0.0, 0.0, 0, 0, VOCAB, BLOCK, False)
-    if inverse_temperature > 0:
+    if (inverse_temperature > 0) & (tl.abs(top) < float("inf")):
         top_p, top_k = tl.load(words + 1).to(tl.float32, bitcast=True), tl.load(words + 2)
-        key_low, key_high = (
-            tl.load(words + 4).to(tl.uint32, bitcast=True),
-            tl.load(words + 5).to(tl.uint32, bitcast=True),
-        )
-        top = tl.load(row + token).to(tl.float32)
         above = tl.full([], float("-inf"), tl.float32)
         if top_k > 0:
-            above = _just_below_kth(row, top_k, VOCAB, BLOCK, BITS)
+            above = _just_below_kth(row, tops, top_k, VOCAB, BLOCK, BITS)
             above = tl.where(above == above, above, float("-inf"))
         min_p = tl.load(words + 3).to(tl.float32, bitcast=True)
         if min_p > 0:
             lowest = top + tl.log(min_p) / inverse_temperature
             above = tl.maximum(above, lowest - tl.abs(lowest) * 2.4e-7 - 1e-30)  # just below, so that equals stay
-        token = _best(row, above, top, inverse_temperature, key_low, key_high, VOCAB, BLOCK, True)
-        if top_p < 1:
+        shifts = (tops - top) * inverse_temperature
+        nucleus = top_p * tl.sum(tl.load(found + 2, tops > above, 0.0) * tl.exp(shifts))
+        if (top_p < 1) & (above > float("-inf")):
+            nucleus = top_p * _mass_above(row, above, top, inverse_temperature, VOCAB, BLOCK)
+
+        scores = tl.load(found + 3, tops > above, float("-inf")) + shifts
+        winners, their_logits = tl.load(found + 4, real, 0.0), tl.load(found + 5, real, 0.0)
+        best, span = _first_best(scores, spans)
+        while best > float("-inf"):
+            logit = _pick(their_logits, spans == span)
             # A winner outside the nucleus rules out every token that is no likelier. The first winner inside
             # it is therefore the nucleus's own, after 1 / top_p rounds at most on average.
-            nucleus = top_p * _mass_above(row, above, top, inverse_temperature, VOCAB, BLOCK)
-            above = tl.load(row + token).to(tl.float32)
-            while (_mass_above(row, above, top, inverse_temperature, VOCAB, BLOCK) >= nucleus) & (nucleus > 0):
-                token = _best(row, above, top, inverse_temperature, key_low, key_high, VOCAB, BLOCK, True)
-                above = tl.load(row + token).to(tl.float32)
-    tl.store(out + tl.program_id(0), token)
+            if (top_p < 1) & (logit > above) & (logit < top):
+                outside = _mass_above(row, logit, top, inverse_temperature, VOCAB, BLOCK) >= nucleus
+                above = tl.where(outside, logit, above)
+            if logit > above:
+                token, best = _pick(winners, spans == span), tl.full([], float("-inf"), tl.float32)
+            else:
+                tokens = span * SPAN + tl.arange(0, SPAN)
+                score, winner, logit = _race(load_logits(row, tokens, VOCAB), tokens, above, top, words)
+                scores = tl.where(tops > above, tl.where(spans == span, score, scores), float("-inf"))
+                winners = tl.where(spans == span, winner, winners)
+                their_logits = tl.where(spans == span, logit, their_logits)
+                best, span = _first_best(scores, spans)
+    tl.store(out + number, token.to(tl.int32))
 
 
 def sample(logits: Tensor, parameters: Tensor, out: Tensor) -> None:
@@ -141,4 +185,8 @@ def sample(logits: Tensor, parameters: Tensor, out: Tensor) -> None:
     rows, vocab = logits.shape
     # The leading bits of an FP32 that the logits' own type can fill.
     bits = 16 if logits.dtype == torch.bfloat16 else 19 if logits.dtype == torch.float16 else 32
-    _sample[(rows,)](logits, parameters, out, vocab, min(_BLOCK, triton.next_power_of_2(vocab)), bits, num_warps=16)
+    spans, block = -(-vocab // _SPAN), min(_BLOCK, triton.next_power_of_2(vocab))
+    findings = logits.new_empty(rows, spans, _FINDINGS, dtype=torch.float32)
+    _survey[(rows, spans)](logits, parameters, findings, vocab, _SPAN, num_warps=8, launch_pdl=overlaps())
+    sizes = (vocab, _SPAN, triton.next_power_of_2(spans), block, bits)
+    _sample[(rows,)](logits, parameters, findings, out, *sizes, num_warps=16, launch_pdl=overlaps())

@@ -34,10 +34,12 @@ class PaddleTensors:
         return weights[0] if len(weights) == 1 else paddle.concat(weights), paddle.concat(biases) if biases else None
 
 
-def apply_linear(x: Tensor, linear: Linear) -> Tensor:
+def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
     weight, bias = linear
     out = paddle.matmul(x, weight, transpose_y=True)
-    return out if bias is None else out.add_(bias)
+    if bias is not None:
+        out.add_(bias)
+    return paddle.nn.functional.swiglu(out) if gated else out
 
 
 class PaddleOps:
@@ -65,6 +67,12 @@ class PaddleOps:
             x.add_(residual)
         return self._norm(x, weight), x
 
+    def norm_linear(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.add_norm(x, residual, weight)
+        return apply_linear(x, linear, gated=gated), residual
+
     def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
         config = self._config
         heads = qkv.reshape([qkv.shape[0], -1, config.head_dim])
@@ -76,9 +84,6 @@ class PaddleOps:
 
     def attend(self, q: Tensor, index: int) -> Tensor:
         return self._attention.attend(q, index)
-
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return paddle.nn.functional.swiglu(gate_up)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
         return x if self._sampled is None else paddle.gather(x, self._sampled)
