@@ -1,6 +1,6 @@
 """What moving KV costs on one GPU, on the Qwen3-8B shape with random weights, through a prefill and a decode node.
 
-python -m benchmarks.disaggregation [--trace AzureLLMInferenceTrace_conv.csv] [flags of pdctl up]
+python -m benchmarks.disaggregation [--only migrate] [--trace AzureLLMInferenceTrace_conv.csv] [flags of pdctl up]
 """
 
 import argparse
@@ -62,6 +62,39 @@ def migrate(cluster: Endpoint) -> None:
     print(f"longest gap as 8,000 tokens migrate: median {statistics.median(gaps):.1f} ms, most {max(gaps):.1f}")
 
 
+def decode_while_receiving(cluster: Endpoint) -> None:
+    """The lender has the prompts in its cache, so it leaves the card to the borrower."""
+    lender, borrower = cluster.node("prefill")["id"], cluster.node("decode")["id"]
+    prompts = [random_prompt(4097) for _ in range(20)]
+    cluster.drain(borrower)
+    cluster.set_role(lender, "mixed")
+    for answer in [cluster.ask(prompt, 1) for prompt in prompts]:
+        answer.result()
+    cluster.set_role(borrower, "decode")
+    cluster.set_role(lender, "prefill")
+
+    def step_ms(arrivals: list[list[int] | None]) -> float:
+        before, answers = len(streams[0].tokens), []
+        for prompt in arrivals:
+            answers += [cluster.ask(prompt, 1)] if prompt else []
+            time.sleep(0.1)  # A prefill node on a card of its own makes a prompt's KV in that time.
+        assert all(answer.result() for answer in answers) and not streams[0].ended
+        times = streams[0].times[before:]
+        return (times[-1] - times[0]) / (len(times) - 1) * 1000
+
+    with cluster.measuring() as work:
+        streams = [cluster.ask(random_prompt(512), 1500) for _ in range(16)]
+        for stream in streams:
+            stream.started(8)
+        # The streams grow meanwhile, so the quiet time lies on both sides.
+        before, busy, after = step_ms([None] * 10), step_ms([*prompts]), step_ms([None] * 10)
+        for stream in streams:
+            stream.disconnect()
+    assert work[lender][0] + work[borrower][0] <= 16 * (512 + len(prompts)), work
+    quiet, received = (before + after) / 2, work[borrower][1] / 1e9
+    print(f"step of 16 streams: {busy:.2f} ms receiving {received:.1f} GB, {quiet:.2f} not ({busy / quiet - 1:+.1%})")
+
+
 def switch_under_load(cluster: Endpoint) -> None:
     switching = cluster.node("prefill")["id"]
     cluster.set_role(switching, "decode")
@@ -112,15 +145,22 @@ def replay(cluster: Endpoint, trace: str) -> None:
         print(f"{node['role']}: computed {tokens:,} prompt tokens, received {received / 1e9:.1f} GB {node['paths']}")
 
 
+MEASURES = {
+    each.__name__: each
+    for each in (compare_ttft, decode_while_receiving, migrate, switch_under_load, hit_host_tier, kill_lender)
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", help="also replay its first minute")
+    parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        flags += [f"--model={write_shape('qwen3-8b', folder)}", "--load-format=dummy", f"--swap-space={SWAP_GIB}"]
-        with up(folder, *flags, timeout_s=1200) as cluster:
-            for measure in (compare_ttft, migrate, switch_under_load, hit_host_tier, kill_lender):
-                measure(cluster)
+        ours = [f"--model={write_shape('qwen3-8b', folder)}", "--load-format=dummy", f"--swap-space={SWAP_GIB}"]
+        with up(folder, *ours, *flags, timeout_s=1200) as cluster:
+            for name in options.only:
+                MEASURES[name](cluster)
             if options.trace:
                 replay(cluster, options.trace)
 

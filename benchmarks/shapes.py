@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 VOCAB = 151_936
 _QWEN3 = {
     "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": VOCAB,
     "head_dim": 128,
     "num_key_value_heads": 8,
@@ -33,6 +34,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         **_QWEN3,
         **_sizes(48, 2048, 6144, 32),
         "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
         "num_key_value_heads": 4,
         "num_experts": 128,
         "num_experts_per_tok": 8,
