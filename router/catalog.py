@@ -87,4 +87,4 @@ def _load(member: Member, settings: ModelSettings) -> ServedModel:
     model = ServedModel.load(files, settings.served_model_name or member.served_model_name, settings)
     if model.tokenizer_hash != member.tokenizer:
         raise UserError(f"the tokenizer that the router finds at {member.model} is not the node's")
-    return replace(model, key=_key(member))
+    return replace(model, key=_key(member), source=member.model)

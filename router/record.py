@@ -47,7 +47,7 @@ class Record:
             self._first = now
             self._metrics.first_token.labels(self._model).observe(now - self._began)
             self._metrics.latencies.first_token(now, now - self._began)
-            self._metrics.prompt_tokens.labels(self._model).inc(len(self._request.prompt))
+            self._count_prompt()
         self._last = now
         self._tokens += 1
         self._output_tokens.inc()
@@ -69,6 +69,8 @@ class Record:
         else:
             metrics.finished.labels(self._model, ending).inc()
         if ending in ("stop", "length"):
+            if not self._tokens:  # It asked only for the prompt's scores.
+                self._count_prompt()
             metrics.whole.labels(self._model).observe(now - self._began)
             for name, duration_s in phases.items():
                 metrics.phases[name].labels(self._model).observe(duration_s)
@@ -86,3 +88,6 @@ class Record:
         log.info("%s", " ".join(f"{name}={value}" for name, value in facts.items()))
         self.span.annotate({f"pdserve.{name}": value for name, value in facts.items()})
         self.span.end()
+
+    def _count_prompt(self) -> None:
+        self._metrics.prompt_tokens.labels(self._model).inc(len(self._request.prompt))

@@ -13,7 +13,7 @@ from router.api.models import ModelSource, check_model_name
 from router.api.prompts import Prompts, prompts_for
 from router.api.rules import rules_for
 from router.api.schema import TextRequest
-from router.api.sequences import check_request, sequences_for
+from router.api.sequences import check_request, check_rules, sequences_for
 from router.api.structured import AskedGrammar, asked_grammar
 from router.api.threads import off_loop
 from router.generation import Cluster, Generation, Origin
@@ -54,6 +54,7 @@ class Answerer:
         prompts, rules, grammar = await off_loop(lambda: _prepare(request, model, known_len), body_bytes)
         if grammar:
             rules = replace(rules, grammar=await grammar.checked())
+        check_rules(rules, len(prompts.tokens) * request.n)
         max_model_len = await self.cluster.max_model_len(model.key)
         origin = Origin(request_id, model.name, model.key, http.headers.get("traceparent", ""))
         sequences = [

@@ -10,15 +10,24 @@ import msgspec
 from fastapi import Request
 
 from router.api.errors import ApiError, invalid
-from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS
-from router.api.unsupported import refuse_unsupported
+from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
+from router.api.threads import off_loop
+from router.api.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
 
 _LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>[^`]*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(?P<name>\w+)`")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# So much JSON takes about a millisecond to parse.
+_SLICE_BYTES = 2**16
+
+
+async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
+    """Returns the request, and the size of its body in bytes."""
+    body = await read_body(http)
+    return await off_loop(lambda: parse_body(body, schema), len(body) if len(body) > _SLICE_BYTES else 0), len(body)
 
 
 async def read_body(request: Request) -> bytearray:
@@ -45,7 +54,7 @@ def check_structure(text: bytes | bytearray, param: str | None = None) -> None:
 
 def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     refuse_unsupported(fields, schema.__struct_fields__)
-    present = {name: fields[name] for name in schema.__struct_fields__ if fields.get(name) is not None}
+    present = {name: _whole(fields[name]) for name in schema.__struct_fields__ if fields.get(name) is not None}
     try:
         return msgspec.convert(present, schema)
     except msgspec.ValidationError as error:
@@ -56,12 +65,20 @@ def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
         raise ApiError(400, str(error)) from None
 
 
+def _whole(value: object) -> object:
+    """JSON Schema counts 40.0 as an integer, and so do the other servers."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def _structure_problem(text: bytes | bytearray) -> str | None:
     # Without the escaped ones, quotes come in pairs.
     marks = bytes(text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE))
     if marks.count(b'"') > 2 * MAX_STRINGS:
         return f"has more than {MAX_STRINGS} strings"
-    steps = b"".join(marks.split(b'"')[::2]).translate(_DEPTH_STEPS)
+    marks = b"".join(marks.split(b'"')[::2])
+    steps = marks.translate(_DEPTH_STEPS, b",")
+    if len(marks) - len(steps) >= MAX_VALUES:
+        return f"has more than {MAX_VALUES} token ids and other values"
     if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
         return f"is nested too deeply; the limit is {MAX_NESTING} levels"
     return f"has more than {MAX_CONTAINERS} arrays and objects" if len(steps) > 2 * MAX_CONTAINERS else None
@@ -74,7 +91,12 @@ def _check_size(size_bytes: int) -> None:
 
 def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
     try:
-        fields = msgspec.json.decode(body)
+        if len(body) <= _SLICE_BYTES:
+            fields = msgspec.json.decode(body)
+        else:
+            texts = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+            known = texts.keys() & {*schema.__struct_fields__, *UNSUPPORTED_FIELDS}
+            fields = {name: _decode_in_slices(bytes(texts[name])) for name in known}
     except (msgspec.DecodeError, ValueError) as error:
         if name := _field_outside_json(body, schema):
             raise invalid(name, "holds NaN, a number out of range, or text that is not valid Unicode") from None
@@ -82,6 +104,20 @@ def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ApiError(400, "the request body must be a JSON object")
     return fields
+
+
+def _decode_in_slices(text: bytes) -> object:
+    """Takes valid JSON. A long list of token ids is parsed by many calls, between which the event loop can run."""
+    if len(text) <= _SLICE_BYTES or not text.startswith(b"[") or b'"' in text:
+        return msgspec.json.decode(text)
+    if text.find(b"[", 1) > 0:
+        return [_decode_in_slices(bytes(item)) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
+    values, start, last = [], 1, len(text) - 1
+    while start < last:
+        end = last if (comma := text.find(b",", start + _SLICE_BYTES)) < 0 else comma
+        values += msgspec.json.decode(b"[%b]" % text[start:end])
+        start = end + 1
+    return values
 
 
 def _field_outside_json(body: bytearray, schema: type[msgspec.Struct]) -> str | None:

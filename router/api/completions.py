@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from router.api.answer import Answer, Answerer
-from router.api.body import parse_body, read_body
+from router.api.body import read_request
 from router.api.connection import ConnectedResponse
 from router.api.models import ModelSource
 from router.api.openapi import describe
@@ -37,8 +37,7 @@ def completion_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 async def _serve(
     answerer: Answerer, http: Request, schema: type[R], shape: Callable[[R, Answer, str], Shape[R]], id_prefix: str
 ) -> Response:
-    body = await read_body(http)
-    request, body_bytes = parse_body(body, schema), len(body)
+    request, body_bytes = await read_request(http, schema)
     response_id = f"{id_prefix}-{uuid.uuid4().hex}"
 
     # Every wait is in here, where a disconnect cancels it.

@@ -2,12 +2,15 @@
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
-# A body is parsed on the event loop, and these cost far more than their two bytes.
+# The parser holds the GIL, and these cost far more than their two bytes.
 MAX_CONTAINERS = 2**16  # arrays and objects
 MAX_STRINGS = 2**18
+MAX_VALUES = 1_100_000  # room for the token ids of a context of 2**20
 MAX_PROMPTS = 256
 MAX_CHOICES = 1024  # prompts times n
 MAX_CHOICE_TOKENS = 2**21  # prompt tokens times n, since every choice has its own copy
+MAX_CHOICE_RULES = 2**19  # choices times their biased tokens, tokens of bad words and pieces of grammar, likewise
+GRAMMAR_PIECE_CHARS = 256
 MAX_PROMPT_SCORES = 2**20  # prompt tokens times n times the tokens scored at each
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512

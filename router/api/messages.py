@@ -21,10 +21,11 @@ def _turn(message: Message, path: str) -> dict[str, Any]:
         raise invalid(f"{path}.content", f"a {message.role} message needs content")
     if isinstance(content, list):
         content = "\n".join(_part_text(part, f"{path}.content[{index}]") for index, part in enumerate(content))
+    calls = message.tool_calls or ([ToolCall(message.function_call)] if message.function_call else [])
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [_tool_call(call) for call in message.tool_calls or ()],
+        "tool_calls": [_tool_call(call) for call in calls],
         "tool_call_id": message.tool_call_id,
     }
     # Templates test whether a key is present, so an empty one is left out.

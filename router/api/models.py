@@ -22,6 +22,7 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    root: str
     max_model_len: int | None
 
 
@@ -46,6 +47,7 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
             "object": "model",
             "created": created,
             "owned_by": "pdserve",
+            "root": model.source,  # vLLM's benchmark takes its tokenizer from here.
             "max_model_len": cluster.known_max_model_len(model.key),
         }
 

@@ -6,6 +6,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from router.text.delta import Ending
 
+StopReason = str | int | UnsetType | None  # with `finish_reason`: the request's own stop string or token that ended it
+
 
 class PromptDetails(Struct):
     cached_tokens: int
@@ -44,6 +46,7 @@ class CompletionChoice(Struct):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Ending | None
+    stop_reason: StopReason = UNSET
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
@@ -94,6 +97,7 @@ class ChatMessage(Struct):
     content: str | UnsetType | None = UNSET
     refusal: UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET  # the same, by vLLM's newer name
     tool_calls: list[Call] | UnsetType = UNSET
 
 
@@ -105,6 +109,7 @@ class ChatChoice(Struct, kw_only=True):
     delta: ChatMessage | UnsetType = UNSET
     logprobs: ChatLogprobs | None
     finish_reason: Ending | None
+    stop_reason: StopReason = UNSET
     token_ids: list[int] | UnsetType = UNSET
 
 

@@ -38,10 +38,12 @@ def _bad_words(request: TextRequest, model: ServedModel) -> tuple[tuple[int, ...
 
 
 def _reasoning(request: ChatRequest, model: ServedModel, markup: Markup | None, has_grammar: bool) -> Reasoning | None:
-    limit = request.reasoning_max_tokens
+    param, limit = "reasoning_max_tokens", request.reasoning_max_tokens
+    if limit is None and request.thinking_token_budget >= 0:
+        param, limit = "thinking_token_budget", request.thinking_token_budget
     if limit is not None and model.reasoning_format is None:
         problem = "this model has no known format of reasoning; leave it out, or set --reasoning-parser"
-        raise invalid("reasoning_max_tokens", problem, code="unsupported_parameter")
+        raise invalid(param, problem, code="unsupported_parameter")
     if not markup or not markup.reasoning or (limit is None and not has_grammar):
         return None
     start = () if markup.reasoning_is_open else model.marker_tokens(markup.reasoning.start)

@@ -130,6 +130,7 @@ class Message(Struct):
     reasoning: str | None = None  # the same, by vLLM's newer name
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: FunctionCall | None = None  # OpenAI's older form of one call
 
 
 class Function(Struct, omit_defaults=True):
@@ -154,6 +155,8 @@ class ChatRequest(GenerationFields, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_max_tokens: TokenCount | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = -1  # the same, by vLLM's name; -1 is no limit
+    include_reasoning: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

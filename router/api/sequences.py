@@ -4,7 +4,7 @@ import random
 
 from pdcluster.sampling import MIN_TEMPERATURE, Rules, Sampling
 from router.api.errors import invalid, too_long
-from router.api.limits import MAX_CHOICE_TOKENS, MAX_CHOICES, MAX_PROMPT_SCORES
+from router.api.limits import GRAMMAR_PIECE_CHARS, MAX_CHOICE_RULES, MAX_CHOICE_TOKENS, MAX_CHOICES, MAX_PROMPT_SCORES
 from router.api.prompts import check_in_vocabulary
 from router.api.schema import ChatRequest, TextRequest
 from router.generation import GenerationRequest, Origin
@@ -31,6 +31,14 @@ def check_request(request: TextRequest, prompts: list[list[int]], model: ServedM
     param, asked = _token_limit(request)
     if asked == 0 and request.prompt_logprobs is None and (is_chat or not request.echo):
         raise invalid(param, "must be at least 1, unless a completion's echo or prompt_logprobs is asked for")
+
+
+def check_rules(rules: Rules, choices: int) -> None:
+    """Each choice takes its own copy of the rules to a node, whose engine reads it between two steps."""
+    size = len(rules.logit_bias) + sum(map(len, rules.bad_words)) + len(rules.grammar) // GRAMMAR_PIECE_CHARS
+    if choices * size > MAX_CHOICE_RULES:
+        problem = f"{choices} choices are too many for a logit_bias, bad_words and grammar of this size"
+        raise invalid("n", f"{problem}; the limit is {MAX_CHOICE_RULES // size}")
 
 
 def sequences_for(

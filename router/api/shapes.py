@@ -65,6 +65,12 @@ class Shape(ABC, Generic[R]):
             return UNSET
         return self._usage([choice]) if self._running_usage else None
 
+    def _stop(self, choice: Choice, delta: Delta) -> reply.StopReason:
+        if delta.finish_reason is None:
+            return UNSET
+        last = delta.token_ids[-1] if delta.token_ids else None
+        return choice.output.stop_string or (last if last in self._request.stop_token_ids else None)
+
     def _describe_prompt(self, holder: reply.CompletionChoice | reply.ChatCompletion, prompt: Prompt) -> None:
         if self._request.return_token_ids:
             holder.prompt_token_ids = prompt.tokens
@@ -92,7 +98,7 @@ class CompletionShape(Shape[CompletionRequest]):
 
     def _entry(self, choice: Choice, delta: Delta, *, first: bool) -> reply.CompletionChoice:
         request = self._request
-        entry = reply.CompletionChoice(choice.index, delta.text, None, delta.finish_reason)
+        entry = reply.CompletionChoice(choice.index, delta.text, None, delta.finish_reason, self._stop(choice, delta))
         if request.return_token_ids:
             entry.token_ids = delta.token_ids
         if choice.has_logprobs:
@@ -127,7 +133,7 @@ class ChatShape(Shape[ChatRequest]):
         for choice, output in zip(choices, outputs, strict=True):
             text = self._echo() + output.text
             message = reply.ChatMessage("assistant", text or (None if output.calls or output.reasoning else ""), None)
-            message.reasoning_content = output.reasoning or UNSET
+            self._show_reasoning(message, output)
             message.tool_calls = [_call(call, UNSET) for call in output.calls] or UNSET
             entries.append(self._entry(choice, output))
             entries[-1].message = message
@@ -140,7 +146,8 @@ class ChatShape(Shape[ChatRequest]):
         # The role waits for the first token, because benchmarks take the first chunk's time for that token's.
         entry.delta = message = reply.ChatMessage("assistant" if first else UNSET, text)
         if not self.answer.is_plain:
-            message.content, message.reasoning_content = text or UNSET, delta.reasoning or UNSET
+            message.content = text or UNSET
+            self._show_reasoning(message, delta)
             message.tool_calls = [_call(piece, piece.index) for piece in delta.calls] or UNSET
         chunk = self._response("chat.completion.chunk", [entry], self._chunk_usage(choice))
         if first:
@@ -162,8 +169,16 @@ class ChatShape(Shape[ChatRequest]):
         logprobs = self._scores.for_chat(delta) if choice.has_logprobs else None
         token_ids = delta.token_ids if self._request.return_token_ids else UNSET
         return reply.ChatChoice(
-            index=choice.index, logprobs=logprobs, finish_reason=delta.finish_reason, token_ids=token_ids
+            index=choice.index,
+            logprobs=logprobs,
+            finish_reason=delta.finish_reason,
+            stop_reason=self._stop(choice, delta),
+            token_ids=token_ids,
         )
+
+    def _show_reasoning(self, message: reply.ChatMessage, delta: Delta) -> None:
+        if delta.reasoning and self._request.include_reasoning:
+            message.reasoning_content = message.reasoning = delta.reasoning
 
     def _echo(self) -> str:
         last = self._request.messages[-1]

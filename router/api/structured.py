@@ -7,9 +7,10 @@ import msgspec
 
 from router.api.body import check_structure
 from router.api.errors import invalid
+from router.api.prompts import check_in_vocabulary
 from router.api.schema import ChatRequest, Json, TextRequest
 from router.api.tools import enforced_calls
-from router.text.grammar import answer_grammar, choice_part, json_part, lark_part, regex_part
+from router.text.grammar import answer_grammar, choice_part, json_part, largest_token_id, lark_part, regex_part
 from router.text.grammar_check import GrammarError, checked_grammar
 from router.text.model import ServedModel
 from router.text.parser import Markup
@@ -31,7 +32,7 @@ class AskedGrammar:
 
 
 def asked_grammar(request: TextRequest, model: ServedModel, markup: Markup | None) -> AskedGrammar | None:
-    asked = list(_text_parts(request))
+    asked = list(_text_parts(request, model))
     if len(asked) > 1:
         raise invalid(asked[1][0], f"cannot be combined with {asked[0][0]}")
     calls = None
@@ -48,7 +49,7 @@ def asked_grammar(request: TextRequest, model: ServedModel, markup: Markup | Non
     return AskedGrammar(params, answer_grammar(text, calls, markup or Markup(), model.tokenizer))
 
 
-def _text_parts(request: TextRequest) -> Iterator[tuple[str, Json]]:
+def _text_parts(request: TextRequest, model: ServedModel) -> Iterator[tuple[str, Json]]:
     nested, response_format = request.structured_outputs, request.response_format
     schemas: dict[str, Json | str | None] = {
         "structured_outputs.json": nested.json,
@@ -77,6 +78,7 @@ def _text_parts(request: TextRequest) -> Iterator[tuple[str, Json]]:
         if choices:
             yield f"{prefix}choice", choice_part(choices)
         if grammar:
+            check_in_vocabulary(largest_token_id(grammar), model, f"{prefix}grammar")
             yield f"{prefix}grammar", lark_part(grammar)
 
 

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from router.api.body import parse_body, read_body
+from router.api.body import read_request
 from router.api.errors import invalid
 from router.api.models import ModelSource, check_model_name
 from router.api.openapi import describe
@@ -59,28 +59,26 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     @routes.post("/tokenize", openapi_extra=describe(TokenizeRequest, Tokenized))
     async def tokenize(http: Request) -> Response:
         """The token ids that a completion or a chat completion would be prompted with."""
-        body = await read_body(http)
-        request = parse_body(body, TokenizeRequest)
+        request, body_bytes = await read_request(http, TokenizeRequest)
 
         def work(model: ServedModel) -> Tokenized:
             tokens = _tokens(request, model)
             stored = list(map(model.tokenizer.id_to_token, tokens)) if request.return_token_strs else None
             return Tokenized(len(tokens), cluster.known_max_model_len(model.key), tokens, stored)
 
-        return await respond(request.model, len(body), work)
+        return await respond(request.model, body_bytes, work)
 
     @routes.post("/detokenize", openapi_extra=describe(DetokenizeRequest, Detokenized))
     async def detokenize(http: Request) -> Response:
         """The text of token ids, with the special ones."""
-        body = await read_body(http)
-        request = parse_body(body, DetokenizeRequest)
+        request, body_bytes = await read_request(http, DetokenizeRequest)
 
         def work(model: ServedModel) -> Detokenized:
             check_in_vocabulary(max(request.tokens, default=0), model, "tokens")
             # Unlike `decode`, the batch call releases the GIL.
             return Detokenized(model.tokenizer.decode_batch([request.tokens], skip_special_tokens=False)[0])
 
-        return await respond(request.model, len(body), work)
+        return await respond(request.model, body_bytes, work)
 
     return routes
 

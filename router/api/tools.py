@@ -1,9 +1,10 @@
 """What a request's `tools` and `tool_choice` ask of its answer."""
 
 from router.api.errors import invalid
-from router.api.schema import ChatRequest, Tool
+from router.api.schema import ChatRequest, Function, Json, Tool
 from router.text.formats import hermes
-from router.text.grammar import Calls, arguments_schema
+from router.text.grammar import Calls, json_part
+from router.text.json_schema import arguments_schema
 from router.text.model import ServedModel
 from router.text.parser import Markup
 
@@ -28,16 +29,21 @@ def enforced_calls(request: ChatRequest, model: ServedModel, *, text_is_constrai
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
     if isinstance(choice, Tool):
         named = next(function for function in functions if function.name == choice.function.name)
-        return Calls([(named.name, arguments_schema(named.parameters))], required=True, several=False)
+        return Calls([(named.name, _arguments(named))], required=True, several=False)
     required = choice == "required"
     if choice == "none" or not functions:
         return None
     if not (required or text_is_constrained or any(function.strict for function in functions)):
         return None
     schemas = [
-        (function.name, arguments_schema(function.parameters) if required or function.strict else {"type": "object"})
+        (function.name, _arguments(function) if required or function.strict else json_part({"type": "object"}))
         for function in functions
     ]
     # A model that was not trained on tools tends to repeat its call for as long as it may.
     trained = model.tool_template is not None and model.tool_template.takes_tools
     return Calls(schemas, required, several=request.parallel_tool_calls and trained)
+
+
+def _arguments(function: Function) -> Json:
+    # Only `strict` promises the whole schema, and an agent's tools come from many hands.
+    return json_part(arguments_schema(function.parameters), lenient=not function.strict)

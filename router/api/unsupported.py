@@ -13,8 +13,17 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     **dict.fromkeys(("suffix", "prompt_embeds", "truncate_prompt_tokens", "allowed_token_ids", "use_beam_search"), ()),
     **dict.fromkeys(("structural_tag", "tools", "functions", "documents", "audio", "web_search_options"), ()),
-    **dict.fromkeys(("chat_template", "reasoning_max_tokens", "thinking_token_budget"), ()),
+    **dict.fromkeys(("chat_template", "reasoning_max_tokens", "thinking_token_budget", "response_max_tokens"), ()),
+    **dict.fromkeys(("prompt_token_ids", "completion_token_ids", "disable_chat_template", "return_prompt_text"), ()),
+    **dict.fromkeys(("logprobs", "logprob_token_ids", "temp_scaled_logprobs", "top_p_normalized_logprobs"), ()),
+    **dict.fromkeys(("logits_processors", "logits_processors_args", "repetition_detection"), ()),
 }
+UNSUPPORTED_FIELDS = (*_NEUTRAL_VALUES, "metadata")
+# FastDeploy once took its extra fields in `metadata`. OpenAI's is for labels, whose values are all strings.
+_ONCE_IN_METADATA = (
+    *("enable_thinking", "reasoning_max_tokens", "min_tokens", "ignore_eos", "stop_token_ids", "bad_words"),
+    *("top_k", "min_p", "repetition_penalty", "include_stop_str_in_output"),
+)
 
 
 def refuse_unsupported(fields: dict[str, Any], honoured: Container[str]) -> None:
@@ -23,3 +32,10 @@ def refuse_unsupported(fields: dict[str, Any], honoured: Container[str]) -> None
         if name in honoured or value is None or value is False or value in ("", [], {}, *_NEUTRAL_VALUES[name]):
             continue
         raise invalid(name, "this route does not support this feature; leave it out", code="unsupported_parameter")
+    if isinstance(metadata := fields.get("metadata"), dict):
+        for name in _ONCE_IN_METADATA:
+            if not isinstance(metadata.get(name), str | None):
+                place = "chat_template_kwargs" if name == "enable_thinking" else "the request itself"
+                raise invalid(
+                    f"metadata.{name}", f"has no effect here; put it in {place}", code="unsupported_parameter"
+                )

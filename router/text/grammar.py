@@ -1,35 +1,36 @@
 """Writes the grammars, in llguidance's form, that hold an answer to a schema, a pattern or the request's tools."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
+from pdcluster.sampling import MAX_GRAMMAR_BYTES
 from router.text.formats.base import ToolFormat
+from router.text.json_schema import Json, without_idle_keywords
 from router.text.parser import Markup
-
-Json = dict[str, Any]
 
 # Free whitespace lets a model that is stuck write it until the token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_OPEN_ENDED_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
+_TEXT_OR_TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|/(?:[^/\\\n]|\\.)*+/?|<\[([-^,0-9 ]++)\]>')
 
 
 @dataclass(frozen=True, slots=True)
 class Calls:
     """The calls that an answer may make."""
 
-    functions: Sequence[tuple[str, Json]]  # each with the schema of its arguments
+    functions: Sequence[tuple[str, Json]]  # each with the `json_part` of its arguments
     required: bool
     several: bool
 
 
-def json_part(schema: Json, whitespace_pattern: str | None = None) -> Json:
+def json_part(schema: Json, whitespace_pattern: str | None = None, *, lenient: bool = False) -> Json:
+    """If `lenient`, a keyword that cannot be enforced is passed over, where otherwise the grammar is refused."""
     spacing = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _SPACING
-    return {"json_schema": {"x-guidance": spacing, **schema}}
+    return {"json_schema": {"x-guidance": {**spacing, "lenient": lenient}, **without_idle_keywords(schema)}}
 
 
 def regex_part(pattern: str) -> Json:
@@ -46,14 +47,10 @@ def lark_part(source: str) -> Json:
     return {"lark_grammar": source}
 
 
-def arguments_schema(parameters: Json | None) -> Json:
-    """An object. Unless the schema says otherwise it has only the listed arguments, or a model invents more."""
-    schema: Json = {"type": "object", **(parameters or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or any(map(schema.get, _OPEN_ENDED_KEYWORDS)):
-        return schema
-    closed = all(isinstance(name, str) and name in listed for name in required)
-    return {"additionalProperties": False, **schema} if closed else schema
+def largest_token_id(source: str) -> int:
+    """Of those that a Lark grammar names, as in `<[5,10-20]>`."""
+    named = "".join(f"{ids} " for ids in _TEXT_OR_TOKENS.findall(source[:MAX_GRAMMAR_BYTES]) if ids)
+    return max(map(int, re.findall("[0-9]{1,18}", named)), default=0)
 
 
 def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, tokenizer: Tokenizer) -> list[Json]:
@@ -64,7 +61,7 @@ def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, token
     body = "@text"
     if calls:
         assert markup.tools
-        parts += [{"name": f"f{i}", **json_part(schema)} for i, (_, schema) in enumerate(calls.functions)]
+        parts += [{"name": f"f{i}", **part} for i, (_, part) in enumerate(calls.functions)]
         rules = _call_rules(calls, markup.tools, tokenizer)
         if calls.required:
             body = "calls"

@@ -7,6 +7,7 @@ else bounds the time and memory that it takes.
 import asyncio
 import hashlib
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from typing import Any
 
 import msgspec
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from pdcluster.sampling import MAX_GRAMMAR_BYTES
 
@@ -28,6 +29,8 @@ _MAX_MEMORY_BYTES = 2 << 30
 # A small part of what a node's threads have, so that whatever passes here is safe there.
 _STACK_BYTES = 1 << 20
 _CACHED_BYTES = 16 << 20
+# llguidance's own test takes Lark that begins with `?start:` for GBNF.
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 _THREADS = ThreadPoolExecutor(2, thread_name_prefix="grammar")  # each with a child of its own
 _local = threading.local()
@@ -104,8 +107,8 @@ def _compile(job: bytes) -> tuple[str, str]:
     try:
         parts = msgspec.json.decode(job)
         for part in parts:
-            if "lark_grammar" in part:
-                part["lark_grammar"] = any_to_lark(part["lark_grammar"])
+            if _GBNF_RULE.search(part.get("lark_grammar", "")):
+                part["lark_grammar"] = gbnf_to_lark(part["lark_grammar"])
         grammar = msgspec.json.encode({"grammars": parts})
         _check_size(grammar)
         return grammar.decode(), LLMatcher.validate_grammar(grammar.decode())

@@ -19,6 +19,7 @@ from router.text.template import ChatTemplate, find_template_source, given_templ
 @dataclass(frozen=True)
 class ServedModel:
     name: str
+    source: str  # its name on the hub, or its folder
     tokenizer_hash: str
     vocab_size: int  # the engine's embedding rows; the tokenizer may have fewer tokens, or more
     eos_token_ids: frozenset[int]
@@ -59,6 +60,7 @@ class ServedModel:
         added_tokens = tokenizer.get_added_tokens_decoder()
         return cls(
             name=name,
+            source=settings.model or name,
             tokenizer_hash=files.tokenizer_hash(),
             vocab_size=vocab_size,
             eos_token_ids=eos_token_ids,

@@ -32,6 +32,11 @@ class OutputText:
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
 
+    @property
+    def stop_string(self) -> str:
+        """The one that ended the text, if any did."""
+        return self._stops.found if self._stops else ""
+
     def add(self, tokens: list[int], finish_reason: FinishReason | None, logprobs: Sequence[Logprobs] = ()) -> Delta:
         """Takes one result of `Generation.read`. Tokens after the one that completes a stop string are dropped."""
         stops, parser = self._stops, self._parser

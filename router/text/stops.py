@@ -9,7 +9,7 @@ class StopStrings:
         self._stops = [stop for stop in stops if stop]
         self._first_chars = {stop[0] for stop in self._stops}
         self._held = ""
-        self.found = False
+        self.found = ""
 
     def feed(self, piece: str) -> str:
         """Returns the text that can be shown. Once `found` is set, the text has ended."""
@@ -17,8 +17,8 @@ class StopStrings:
         # The stop that ends first wins, so the result does not depend on where the pieces were cut.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.found, self._held = True, ""
             end, start = min(matches)
+            self.found, self._held = text[start:end], ""
             return text[: end if self._include else start]
         for start, char in enumerate(text):
             if char in self._first_chars and any(stop.startswith(text[start:]) for stop in self._stops):

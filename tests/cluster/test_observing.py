@@ -98,6 +98,13 @@ def test_one_request_shows_in_the_metrics_the_log_and_one_trace(router, spans):
     assert [span.parent_span_id.hex() for span in chain] == ["b7ad6b7169203331", *(s.span_id.hex() for s in chain[:-1])]
 
 
+def test_a_prompt_that_is_only_scored_is_counted(router, prompt):
+    router.ask(prompt(3), 1).result()
+    before = total(router, "vllm:prompt_tokens_total")
+    router.ask(prompt(20), 0, echo=True, logprobs=0).result()
+    assert total(router, "vllm:prompt_tokens_total") == before + 20
+
+
 def test_a_death_and_its_fallback_show_as_they_happen(router, tmp_path, prompt):
     watch = Process(tmp_path, ["status", "--watch", f"--url={router.url}"])
     follow = Process(tmp_path, ["events", "--follow", f"--url={router.url}"])

@@ -18,6 +18,7 @@ BODY = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
 
 async def test_the_model_is_listed_with_its_context_length(client, cluster):
     assert [(model.id, model.max_model_len) async for model in client.models.list()] == [("acme/tiny", MAX_MODEL_LEN)]
+    assert (await client.models.retrieve("default")).root == "acme/tiny"
     cluster.has_node = False
     assert (await client.models.retrieve("acme/tiny")).max_model_len is None
     with pytest.raises(openai.NotFoundError, match="acme/tiny"):

@@ -4,9 +4,11 @@ import io
 import json
 import re
 
+import msgspec
 import pytest
 
 from router.api import limits
+from router.api.body import parse_body
 from router.api.schema import CompletionRequest
 from tests.router.api.scripted import MAX_MODEL_LEN
 from tests.router.text.tiny_tokenizers import VOCAB_SIZE
@@ -98,8 +100,13 @@ async def test_a_bad_value_is_refused_by_name(refused, field):
         (b'{"prompt": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "limit is 64 levels"),
         (b'{"prompt": "\\\\", "x": [' + b"[]," * limits.MAX_CONTAINERS + b"0]}", "arrays and objects"),
         (b'{"prompt": [' + b'"",' * limits.MAX_STRINGS + b"0]}", "strings"),
+        (b'{"prompt": [' + b"1," * limits.MAX_VALUES + b"1]}", f"more than {limits.MAX_VALUES} token ids"),
+        (b'{"prompt": [' + b"1," * 100_000 + b"1,]}", "not valid JSON"),
+        (b'{"prompt": [' + b"1," * 100_000 + b"-1]}", r"prompt\[100000\]"),
+        (b'{"prompt": [' + b"1," * 100_000 + b"1e999]}", "prompt: holds"),
+        (b'{"prompt": [' + b"1," * 100_000 + b'1], "suffix": "a"}', "suffix"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 async def test_a_body_that_does_not_parse_is_refused_with_the_cause(refused, body, cause):
     assert re.search(cause, (await refused(COMPLETIONS, body))["message"])
@@ -109,6 +116,39 @@ async def test_brackets_in_text_are_not_nesting(http):
     deepest = json.loads("[" * 63 + "]" * 63)
     response = await http.post(COMPLETIONS, json={"user": "\\", "prompt": '[{"' * 100, "x": deepest})
     assert response.status == 200
+
+
+async def test_commas_in_text_are_not_values(http):
+    assert (await http.post(COMPLETIONS, json={"user": "," * limits.MAX_VALUES, "prompt": "a"})).status == 200
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_long_lists_of_ids_are_parsed_in_slices_to_the_same_values(monkeypatch, indent):
+    ids, sizes, decode = list(range(50_000)), [], msgspec.json.decode
+
+    def measured(text, **options):
+        sizes.append(0 if options else len(text))  # With a type, it only finds where the values lie.
+        return decode(text, **options)
+
+    monkeypatch.setattr(msgspec.json, "decode", measured)
+    for prompt in (ids, [ids, [1], ids]):
+        body = json.dumps({"prompt": prompt, "unknown": ids}, indent=indent).encode()
+        assert parse_body(bytearray(body), CompletionRequest).prompt == prompt
+    assert max(sizes) < 70_000
+
+
+@pytest.mark.parametrize(
+    "rules", [{"logit_bias": dict.fromkeys(range(250), 1), "bad_words": ["a" * 200]}, {"guided_regex": "a|" * 70_000}]
+)
+async def test_large_rules_allow_fewer_choices(refused, http, rules):
+    error = await refused(COMPLETIONS, {"prompt": ["a", "b"], "n": 512, **rules})
+    assert error["param"] == "n" and "1024 choices are too many" in error["message"]
+    assert (await http.post(COMPLETIONS, json={"prompt": "a", "n": 2, **rules})).status == 200
+
+
+async def test_fields_in_fastdeploys_metadata_are_not_passed_over(refused):
+    error = await refused(CHAT, {"metadata": {"team": "a", "enable_thinking": False}})
+    assert error["param"] == "metadata.enable_thinking" and "chat_template_kwargs" in error["message"]
 
 
 async def test_too_many_prompt_scores_are_refused(refused):
@@ -167,7 +207,9 @@ async def test_a_feature_that_we_lack_is_refused_by_name(refused):
     features = [
         *(("best_of", 2), ("suffix", "a"), ("use_beam_search", True), ("allowed_token_ids", [1])),
         *(("functions", [{"name": "f"}]), ("chat_template", "a"), ("modalities", ["audio"])),
-        ("reasoning_max_tokens", 1),  # This model does not reason.
+        *(("prompt_token_ids", [1]), ("disable_chat_template", True), ("temp_scaled_logprobs", True)),
+        *(("logits_processors_args", {"a": 1}), ("response_max_tokens", 5), ("logprob_token_ids", [1])),
+        *(("reasoning_max_tokens", 1), ("thinking_token_budget", 1)),  # This model does not reason.
     ]
     for name, value in features:
         for route in (COMPLETIONS, CHAT):
@@ -194,6 +236,8 @@ async def test_neutral_values_and_unknown_fields_are_accepted(http, route):
         "stop": None,
         "stream_options": None,
         "user": "u",
+        "metadata": {"top_k": "a label", "run": 3},
+        "max_tokens": 16.0,
         "novel": [1],
     }
     response = await http.post(route, json={**VALID, **neutral})

@@ -87,7 +87,7 @@ async def test_completion_chunks_join_to_the_whole(http, cluster, tiny_model):
         joined, *rest = [chunk["choices"][0] for chunk in chunks]
         for choice in rest:
             assert joined["finish_reason"] is None
-            joined["finish_reason"] = choice["finish_reason"]
+            joined |= {key: choice[key] for key in choice.keys() & {"finish_reason", "stop_reason"}}
             for key in joined.keys() & {"text", "token_ids"}:
                 joined[key] += choice[key]
             for key in joined["logprobs"] or ():

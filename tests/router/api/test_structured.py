@@ -27,6 +27,7 @@ TOOLS = [
     {"type": "function", "function": {"name": 'get "all"'}},
 ]
 STRICT = [{"type": "function", "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+UNIQUE = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
 EVERY_FORMAT = [(family, "added") for family in ("qwen", "ernie", "unknown")] + [
     ("llama", "special"),
     ("plain", "text"),
@@ -83,6 +84,7 @@ def written(family, arguments):
         ({"structured_outputs": {"choice": ["a"]}}, "a"),
         ({"guided_grammar": 'root ::= "(" root ")" | "x"'}, r"\(*x\)*"),
         ({"structured_outputs": {"grammar": 'start: "a" B\nB: /b{2}/'}}, "abb"),
+        ({"guided_grammar": '?start: "<[999]>" DIGIT /a\\/<[999]>/ <[98]>\n%import common.DIGIT'}, r"<\[999]>\da/<9>b"),
     ],
 )
 async def test_every_way_to_ask_for_a_form_gives_that_form_after_any_reasoning(guided, served, fields, pattern):
@@ -133,6 +135,23 @@ async def test_with_tools_and_a_schema_the_answer_is_either_a_call_or_fits(guide
     assert await guided(fields, "Hello", reasoning) is None
 
 
+async def test_keywords_that_rule_nothing_out_are_no_obstacle(guided):
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"$ref": "#/$defs/path"}}
+    properties = {"format": {"anyOf": [record]}, "on": {"type": "string", "format": "date"}}
+    properties["same"] = {"const": {"format": "a"}}
+    schema = {"properties": properties, "$defs": {"path": {"type": "string", "format": "path"}}}
+    text = '{"format": {"a": "b"}, "on": "2024-02-01", "same": {"format": "a"}}'
+    assert (await guided({"guided_json": schema}, text))["content"] == text
+    for wrong in ('{"format": {"a": 1', '{"on": "x'):
+        assert await guided({"guided_json": schema}, wrong) is None
+
+
+async def test_a_tool_that_is_not_strict_is_held_to_as_much_of_its_schema_as_can_be(guided):
+    fields = {"tools": [{"function": {"name": "get", "parameters": UNIQUE}}], "tool_choice": "required"}
+    assert (await guided(fields, written("plain", '{"tags": [1]}')))["tool_calls"]
+    assert await guided(fields, written("plain", '{"tags": 1}')) is None
+
+
 def chain_of_references(length):
     links = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
     return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {}}}
@@ -151,6 +170,9 @@ async def test_a_bad_grammar_is_a_400_that_names_its_field_and_cause(http, clust
         ("guided_regex", "(", "regex"),
         ("guided_grammar", "start: missing", "missing"),
         ("guided_grammar", "no grammar", "cannot be used"),
+        ("guided_grammar", f'start: "a" <[5,7-{VOCAB_SIZE}]>', "outside the model's vocabulary"),
+        ("guided_json", UNIQUE, "uniqueItems"),
+        ("tools", [{"function": {"name": "f", "parameters": UNIQUE, "strict": True}}], "uniqueItems"),
         ("guided_choice", [], "length"),
         ("response_format", {"type": "json_schema"}, "required"),
         ("response_format", {"type": "structural_tag"}, "structural_tag"),

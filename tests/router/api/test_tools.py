@@ -108,6 +108,30 @@ async def test_reasoning_is_kept_apart_and_counted(chat):
     assert (response.usage.completion_tokens, response.usage.completion_tokens_details.reasoning_tokens) == (8, 4)
 
 
+async def test_reasoning_has_vllms_names_too(chat, cluster):
+    response = await chat("qwen", "<think>abc</think>de", thinking_token_budget=5)
+    assert (response.choices[0].message.reasoning, cluster.last_request.rules.reasoning.max_tokens) == ("abc", 5)
+    chunks = await chat("qwen", "<think>abc</think>de", stream=True, include_reasoning=False, thinking_token_budget=-1)
+    assert {name async for chunk in chunks for name in chunk.choices[0].delta.to_dict()} == {"role", "content"}
+    assert cluster.last_request.rules is NO_RULES
+
+
+async def test_a_call_in_openais_older_form_stays_in_the_conversation(chat, prompt):
+    called = {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": '{"a": "é"}'}}
+    await chat("plain", messages=[*HI, called, {"role": "function", "name": "f", "content": "x"}], tools=TOOLS)
+    assert f"[assistant]{CALL}[user]<tool_response>" in prompt()
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [({"stop": ["x", "bc"]}, "bc"), ({"stop_token_ids": [ord("b")]}, ord("b")), ({}, None), ({"max_tokens": 2}, None)],
+)
+async def test_stop_reason_names_the_requests_own_stop(chat, fields, reason):
+    assert (await chat("plain", "abcd", **fields)).choices[0].stop_reason == reason
+    *earlier, last = [chunk.choices[0].to_dict() async for chunk in await chat("plain", "abcd", stream=True, **fields)]
+    assert last["stop_reason"] == reason and not any("stop_reason" in choice for choice in earlier)
+
+
 async def test_a_reasoning_limit_follows_what_the_prompt_left_open(chat, cluster):
     start, end = (tuple(tokens_of(family_model("qwen"), marker)) for marker in ("<think>", "</think>"))
     await chat("qwen", reasoning_max_tokens=5)
