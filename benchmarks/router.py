@@ -112,7 +112,7 @@ def pin(process: psutil.Process, cores: list[int]) -> None:
 @contextlib.contextmanager
 def simulated(folder: Path, step_s: float, *flags: str):
     """`pdctl serve`, with a node whose every step takes `step_s`."""
-    flat = dict.fromkeys(("key_s", "pair_s", "sequence_s", "launch_s"), 0.0)
+    flat = dict.fromkeys(("key_s", "pair_s", "sequence_s"), 0.0)
     curve = {"curve_tokens": [1, 2], "curve_s": [step_s, step_s], "kv_tokens": 1_500_000, "max_step_tokens": 2**17}
     (folder / "profile.json").write_bytes(format_profile(msgspec.structs.replace(read_profile(), **flat, **curve)))
     flags += ("--backend=sim", f"--sim-profile={folder / 'profile.json'}", "--max-num-seqs=4096", "--max-waiting=4096")

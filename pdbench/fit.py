@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +18,7 @@ from pdengine import messages as m
 from pdengine.client import EngineClient
 from pdengine.step import Shape, work_of_shape
 
-_CURVE_TOKENS = (1, 8, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
-_MAX_GRAPH_TOKENS = 512
-_GRAPH_PAIRS = (2**40, 2**18, 2**15)
+_CURVE_TOKENS = (1, 8, 64, 128, 256, 384, 512, 1024, 2048, 4096, 8192)
 _SECONDS_A_SHAPE = 0.15
 
 Timing = tuple[Work, float]
@@ -45,7 +42,7 @@ def shapes_to_time(max_tokens: int, max_seqs: int, max_len: int, kv_tokens: int)
     ]
 
 
-def fit_steps(timings: list[Timing], graph_tokens: int) -> dict[str, float | list[float] | list[int]]:
+def fit_steps(timings: list[Timing]) -> dict[str, float | list[float] | list[int]]:
     """The fields of a profile that give a step's time, with the least relative error."""
     most = max(work.tokens for work, _ in timings)
     points = [*(tokens for tokens in _CURVE_TOKENS if tokens < most), max(2, most)]
@@ -53,18 +50,10 @@ def fit_steps(timings: list[Timing], graph_tokens: int) -> dict[str, float | lis
     # A column for the rise over each stretch of the curve, so that terms above zero make a curve that never falls.
     rises = np.clip((work[:, :1] - points[:-1]) / np.diff(points), 0, 1)
     columns = np.hstack([np.ones((len(work), 1)), rises, work[:, 1:]]) / times_s[:, None]
-    fits = []
-    for graph_pairs, launch_s in product(_GRAPH_PAIRS, (0.0, *np.sort(times_s[work[:, 0] > graph_tokens])[1:8])):
-        launched = (work[:, 0] > graph_tokens) | (work[:, 2] > graph_pairs)
-        free = ~launched | (times_s > 1.03 * launch_s)
-        terms = _least_squares_above_zero(columns[free])
-        predicted = np.maximum(columns @ terms, launched * launch_s / times_s)
-        fits.append((float(np.square(predicted - 1).sum()), float(launch_s), graph_pairs, terms))
-    _, launch_s, graph_pairs, terms = min(fits, key=lambda fit: fit[0])
+    terms = _least_squares_above_zero(columns)
     curve_s = np.maximum(np.cumsum(terms[:-3]), 1e-6)
-    scalars = dict(zip(("key_s", "pair_s", "sequence_s", "launch_s"), [*terms[-3:], launch_s], strict=True))
+    scalars = dict(zip(("key_s", "pair_s", "sequence_s"), terms[-3:], strict=True))
     return {
-        "graph_pairs": graph_pairs,
         "curve_tokens": points,
         "curve_s": [_rounded(time_s) for time_s in curve_s],
         **{name: _rounded(value) for name, value in scalars.items()},
@@ -90,7 +79,6 @@ async def measure(
     finally:
         await engine.close()
     device = ", ".join(gpu.partition(": ")[2] or gpu for gpu in ready.gpus) or "a CPU"
-    graph_tokens = min(settings.max_num_seqs, _MAX_GRAPH_TOKENS)
     profile = Profile(
         version=FORMAT_VERSION,
         description=f"{model.served_model_name or name}{' with random weights' * dummy}, {ready.backend} on {device}",
@@ -102,8 +90,7 @@ async def measure(
         max_num_seqs=settings.max_num_seqs,
         steps_in_flight=first.steps_in_flight,
         startup_s=round(startup_s, 1),
-        graph_tokens=graph_tokens,
-        **fit_steps(timings, graph_tokens),  # type: ignore[arg-type]
+        **fit_steps(timings),  # type: ignore[arg-type]
     )
     return profile, timings
 

@@ -35,10 +35,6 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     key_s: Seconds
     pair_s: Seconds
     sequence_s: Seconds
-    # A step with more tokens or pairs than a graph takes has its kernels launched one by one, in this time at least.
-    launch_s: Seconds
-    graph_tokens: Count
-    graph_pairs: Count
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.curve_tokens) == len(self.curve_s):
@@ -54,8 +50,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         right = bisect_left(points, tokens, 1, len(points) - 1)
         slope_s = (times_s[right] - times_s[right - 1]) / (points[right] - points[right - 1])
         time_s = times_s[right] + (tokens - points[right]) * slope_s
-        time_s += keys * self.key_s + pairs * self.pair_s + sequences * self.sequence_s
-        return max(time_s, self.launch_s) if tokens > self.graph_tokens or pairs > self.graph_pairs else time_s
+        return time_s + keys * self.key_s + pairs * self.pair_s + sequences * self.sequence_s
 
 
 class _Versioned(msgspec.Struct):

@@ -124,6 +124,8 @@ class EngineSettings(Settings):
         super().__post_init__()
         if self.backend == "sim":
             object.__setattr__(self, "load_format", "dummy")  # It has no use for weights, so none are downloaded.
+            if self.swap_space:
+                raise UserError("--swap-space is not supported on the sim backend, whose blocks hold no KV")
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,9 @@ class Dispatcher:
     def known_max_model_len(self, model_key: str) -> int | None:
         return self._max_model_len.get(model_key)
 
+    def is_simulated(self, model_key: str) -> bool:
+        return any(view.member.backend == "sim" for view in self._roster.ready if view.model_key == model_key)
+
     async def max_model_len(self, model_key: str) -> int:
         await self.wait_for(lambda: model_key in self._max_model_len)
         return self._max_model_len[model_key]

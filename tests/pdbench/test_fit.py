@@ -17,7 +17,7 @@ UNSEEN = [[(700, 1)] * 50, [(0, 777)], [(6000, 100)], [(2000, 1)] * 100 + [(900,
 
 def test_a_fit_recovers_the_model_that_made_its_timings():
     works = [work_of_shape(shape) for shape in shapes_to_time(8192, 256, 40_960, 384_000)]
-    fitted = msgspec.structs.replace(H100, **fit_steps([(work, H100.step_s(work)) for work in works], 256))
+    fitted = msgspec.structs.replace(H100, **fit_steps([(work, H100.step_s(work)) for work in works]))
     for work in map(work_of_shape, UNSEEN):
         assert fitted.step_s(work) == pytest.approx(H100.step_s(work), rel=0.02)
 
@@ -59,3 +59,7 @@ def test_a_bad_profile_is_refused_with_its_cause(tmp_path, change, cause):
 def test_a_missing_profile_names_the_built_in_ones():
     with pytest.raises(UserError, match="h100-qwen3-8b"):
         read_profile("h200")
+
+
+def test_the_sim_backend_refuses_a_host_tier():
+    assert "--swap-space is not supported" in pdctl("up", "--backend=sim", "--swap-space=1", "--port=0").stderr
