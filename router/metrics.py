@@ -12,10 +12,10 @@ from pdcluster.node_metrics import NodeMetrics
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import Role
 from router.live.latency import Latencies
+from router.token_metrics import GAP_SECONDS, TokenMetrics
 from router.view import NodeView
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_GAP_SECONDS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 5, 10)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -25,9 +25,10 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.latencies = Latencies()
         self.first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
-        self.gap = self._histogram("vllm:inter_token_latency_seconds", "Between two tokens.", _GAP_SECONDS)
+        self.tokens = TokenMetrics()
+        self.registry.register(self.tokens)
         self.per_token = self._histogram(
-            "vllm:request_time_per_output_token_seconds", "A request's mean gap between tokens.", _GAP_SECONDS
+            "vllm:request_time_per_output_token_seconds", "A request's mean gap between tokens.", GAP_SECONDS
         )
         self.whole = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
         self.phases = {
@@ -37,7 +38,6 @@ class Metrics:
             "decode": self._histogram("vllm:request_decode_time_seconds", "From the first token to the last."),
         }
         self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of answered requests.", "model_name")
-        self.output_tokens = self._counter("vllm:generation_tokens", "Tokens generated.", "model_name")
         self.finished = self._counter("vllm:request_success", "Requests that ended.", "model_name", "finished_reason")
         self.failed = self._counter("pdserve:request_failures", "Requests that got a 429 or a 5xx.", "cause")
         self.resumes = self._counter("pdserve:resumes", "Streams sent on after their node was lost.")

@@ -17,7 +17,7 @@ class Record:
         self.span = Span("llm_request", request.origin.traceparent)
         self._request, self._metrics = request, metrics
         self._model = request.origin.model_name
-        self._gaps, self._output_tokens = metrics.gap.labels(self._model), metrics.output_tokens.labels(self._model)
+        self._counts = metrics.tokens.by_model[self._model]
         self._began = self._placed = time.monotonic()
         self._first = self._last = 0.0
         self._queue_s: float | None = None
@@ -41,16 +41,16 @@ class Record:
     def token(self) -> None:
         now = time.monotonic()
         if self._first:
-            self._gaps.observe(now - self._last)
-            self._gaps_s.append(now - self._last)
+            self._counts.add_after(gap_s := now - self._last)
+            self._gaps_s.append(gap_s)
         else:
+            self._counts.first += 1
             self._first = now
             self._metrics.first_token.labels(self._model).observe(now - self._began)
             self._metrics.latencies.first_token(now, now - self._began)
             self._count_prompt()
         self._last = now
         self._tokens += 1
-        self._output_tokens.inc()
 
     def end(self, ending: str | Exception) -> None:
         metrics, now = self._metrics, time.monotonic()
