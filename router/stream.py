@@ -95,13 +95,16 @@ class Stream:
 
     @property
     def job(self) -> Job:
-        suspect = len(self._tokens) < self._suspect_until
         tokens, model_key = self._tokens.tolist(), self._request.origin.model_key
-        return Job(tokens, self._max_len, self._model, model_key, suspect, salt=self._salt, local=self._scores_prompt)
+        return Job(tokens, self._max_len, self._model, model_key, self._is_suspect, salt=self._salt, local=self._scores_prompt)
 
     @property
     def tokens_left(self) -> int:
         return self._max_len - len(self._tokens)
+
+    @property
+    def _is_suspect(self) -> bool:
+        return len(self._tokens) < self._suspect_until
 
     @property
     def _scores_prompt(self) -> bool:
@@ -192,7 +195,7 @@ class Stream:
                 self.lose(attempt)
             case pb.Notice.REFUSED:
                 self.fail(GenerationError(f"the node refused the request: {notice.detail}"))
-            case pb.Notice.CRASHED_ALONE if self.job.suspect:
+            case pb.Notice.CRASHED_ALONE if self._is_suspect:
                 self.fail(GenerationError("this request crashed an engine again when it was retried alone"))
             case pb.Notice.CRASHED | pb.Notice.CRASHED_ALONE:
                 # It is resumed with the rest when the node's call ends, a moment from now.
@@ -239,7 +242,7 @@ class Stream:
             traceparent=self._record.span.traceparent,
             gap_target_s=placement.gap_target_s,
             held=held,
-            suspect=self.job.suspect,
+            suspect=self._is_suspect,
         )
         write_sampling(start, request.sampling, request.rules)
         return start

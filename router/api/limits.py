@@ -6,6 +6,7 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 2**16  # arrays and objects
 MAX_STRINGS = 2**18
 MAX_VALUES = 1_100_000  # room for the token ids of a context of 2**20
+MAX_TOKENIZED = 2**20  # tokens from /tokenize; the tokenizer needs some 400 bytes for each
 MAX_PROMPTS = 256
 MAX_CHOICES = 1024  # prompts times n
 MAX_CHOICE_TOKENS = 2**21  # prompt tokens times n, since every choice has its own copy

@@ -7,7 +7,7 @@ from typing import Any, cast
 import msgspec
 
 from router.api.errors import invalid, too_long
-from router.api.limits import MAX_PROMPTS
+from router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TOKENIZED
 from router.api.messages import template_messages
 from router.api.schema import ChatRequest, CompletionRequest, TextRequest
 from router.api.tools import tool_markup
@@ -28,7 +28,7 @@ class Prompts:
 
 
 def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> Prompts:
-    """With `max_model_len`, a huge text that cannot fit is refused early. Other prompts may still be too long."""
+    """A huge text that cannot fit is refused early. Other prompts may still be too long."""
     if isinstance(request, ChatRequest):
         return _chat_prompt(request, model, max_model_len)
     return Prompts(_checked(_completion_prompts(request, model, max_model_len), model, "prompt"))
@@ -53,8 +53,17 @@ def _completion_prompts(request: CompletionRequest, model: ServedModel, max_mode
     if kinds == {list}:
         return cast(list[list[int]], items)
     texts = cast(list[str], items)
-    _refuse_if_far_too_long(max(texts, key=len), model, max_model_len, "prompt")
-    return model.encode(texts, add_special_tokens=request.add_special_tokens)
+    if sum(map(len, texts)) <= _HUGE_CHARS:
+        return model.encode(texts, add_special_tokens=request.add_special_tokens)
+    prompts: list[list[int]] = []
+    for text in texts:  # All at once, they could take gigabytes.
+        refuse_if_far_too_long(text, model, max_model_len, "prompt")
+        prompts += model.encode([text], add_special_tokens=request.add_special_tokens)
+        if max_model_len and len(prompts[-1]) > max_model_len:
+            raise too_long("prompt", max_model_len, f"the prompt has {len(prompts[-1])} tokens")
+        if sum(map(len, prompts)) > MAX_CHOICE_TOKENS:
+            raise invalid("prompt", f"the prompts of a request may have {MAX_CHOICE_TOKENS} tokens in all")
+    return prompts
 
 
 def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | None) -> Prompts:
@@ -68,7 +77,7 @@ def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | 
         text = _render(request, turns, template, model)
     except RenderError as error:
         raise invalid("messages", f"the model's chat template refused them: {error}") from None
-    _refuse_if_far_too_long(text, model, max_model_len, "messages")
+    refuse_if_far_too_long(text, model, max_model_len, "messages")
     tokens = _checked(model.encode([text], add_special_tokens=request.add_special_tokens), model, "messages")
     if known := model.reasoning_format:
         # A template opens the reasoning, or closes it to turn it off, or leaves the choice to the model.
@@ -105,15 +114,17 @@ def _render(request: ChatRequest, turns: list[dict[str, Any]], template: ChatTem
     return text
 
 
-def _refuse_if_far_too_long(text: str, model: ServedModel, max_model_len: int | None, param: str) -> None:
+def refuse_if_far_too_long(text: str, model: ServedModel, max_model_len: int | None, param: str) -> None:
     """Tokenizing megabytes takes seconds and a gigabyte, so a huge text is first counted piece by piece."""
-    if max_model_len is None or len(text) <= _HUGE_CHARS:
+    if len(text) <= _HUGE_CHARS:
         return
     count = 0
     for start in range(0, len(text), _PIECE_CHARS):
         count += len(model.encode([text[start : start + _PIECE_CHARS]], add_special_tokens=False)[0]) - _CUT_TOKENS
-        if count > max_model_len:
+        if max_model_len and count > max_model_len:
             raise too_long(param, max_model_len, f"the prompt has more than {count} tokens")
+        if not max_model_len and count > MAX_TOKENIZED:
+            raise invalid(param, f"comes to more than {MAX_TOKENIZED} tokens, the most that are made at once")
 
 
 def _checked(prompts: list[list[int]], model: ServedModel, param: str) -> list[list[int]]:

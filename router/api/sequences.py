@@ -21,7 +21,7 @@ def check_request(request: TextRequest, prompts: list[list[int]], model: ServedM
     is_chat, tokens = isinstance(request, ChatRequest), sum(map(len, prompts))
     if len(prompts) * request.n > MAX_CHOICES:
         raise invalid("n", f"{request.n} choices for each of {len(prompts)} prompts are more than {MAX_CHOICES}")
-    if request.n > 1 and tokens * request.n > MAX_CHOICE_TOKENS:
+    if tokens * request.n > MAX_CHOICE_TOKENS:
         raise invalid("n", f"{request.n} choices times {tokens} prompt tokens are more than {MAX_CHOICE_TOKENS}")
     if (top := request.num_prompt_logprobs) is not None and tokens * request.n * (top + 1) > MAX_PROMPT_SCORES:
         problem = f"{top + 1} scores for each of {tokens * request.n} prompt tokens are more than {MAX_PROMPT_SCORES}"

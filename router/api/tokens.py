@@ -10,7 +10,7 @@ from router.api.body import read_request
 from router.api.errors import invalid
 from router.api.models import ModelSource, check_model_name
 from router.api.openapi import describe
-from router.api.prompts import check_in_vocabulary, prompts_for
+from router.api.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
 from router.api.schema import ChatRequest, Json, Messages, TokenId, Tools
 from router.api.threads import off_loop
 from router.generation import Cluster
@@ -63,7 +63,7 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 
         def work(model: ServedModel) -> Tokenized:
             tokens = _tokens(request, model)
-            stored = list(map(model.tokenizer.id_to_token, tokens)) if request.return_token_strs else None
+            stored = _stored_forms(tokens, model) if request.return_token_strs else None
             return Tokenized(len(tokens), cluster.known_max_model_len(model.key), tokens, stored)
 
         return await respond(request.model, body_bytes, work)
@@ -85,6 +85,7 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 
 def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
     if request.prompt is not None and request.messages is None:
+        refuse_if_far_too_long(request.prompt, model, None, "prompt")
         return model.encode([request.prompt], add_special_tokens=request.add_special_tokens is not False)[0]
     if request.prompt is not None or request.messages is None:
         raise invalid("prompt", "give either this or messages")
@@ -98,3 +99,8 @@ def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
         add_special_tokens=bool(request.add_special_tokens),
     )
     return prompts_for(chat, model).tokens[0]
+
+
+def _stored_forms(tokens: list[int], model: ServedModel) -> list[str | None]:
+    forms = {token: model.tokenizer.id_to_token(token) for token in set(tokens)}
+    return [forms[token] for token in tokens]  # Unlike `map`, a loop lets the event loop have the GIL.

@@ -7,7 +7,7 @@ import re
 import msgspec
 import pytest
 
-from router.api import limits
+from router.api import limits, prompts
 from router.api.body import parse_body
 from router.api.schema import CompletionRequest
 from tests.router.api.scripted import MAX_MODEL_LEN
@@ -201,6 +201,17 @@ async def test_a_huge_text_is_refused_without_tokenizing_all_of_it(refused, rout
     error = await refused(route, {"prompt": "a" * 2**21, "messages": user("a" * 2**21)})
     assert error["code"] == "context_length_exceeded"
     assert MAX_MODEL_LEN < int(re.search(r"more than (\d+) tokens", error["message"])[1]) < 2**17
+
+
+async def test_no_request_has_millions_of_tokens_made(refused, cluster, monkeypatch):
+    for name in ("MAX_TOKENIZED", "MAX_CHOICE_TOKENS"):
+        monkeypatch.setattr(prompts, name, 100_000)
+    text, texts = "a" * 2**21, ["a" * 2**15] * 64
+    for fields in ({"prompt": text, "messages": None}, {"prompt": None, "messages": user(text)}):
+        assert "more than 100000 tokens" in (await refused("/tokenize", fields))["message"]
+    assert (await refused(COMPLETIONS, {"prompt": texts}))["code"] == "context_length_exceeded"
+    cluster.context_tokens = 2**16
+    assert "100000 tokens in all" in (await refused(COMPLETIONS, {"prompt": texts}))["message"]
 
 
 async def test_a_feature_that_we_lack_is_refused_by_name(refused):
