@@ -12,6 +12,7 @@ from pdbench.target import Target
 from pdbench.wording import counted, describe_slo, figure, json_text, percent, text_table
 
 JSON_VERSION = 1
+SIMULATED = "Simulated: the server has nodes that run no model, whose step times come from a profile."
 _AMPLE_REQUESTS = 200  # With fewer, a share of 90% is uncertain by over 4 points.
 _OFF_RATE = 0.2
 
@@ -27,6 +28,7 @@ class Report:
     outcomes: Sequence[Outcome]
     slo: Slo | None
     attained: Attainment | None
+    simulated: bool = False
 
     @staticmethod
     def of(
@@ -39,7 +41,18 @@ class Report:
         interrupted: bool = False,
     ) -> "Report":
         summary, attained = summarize(outcomes), judge(outcomes, slo) if slo else None
-        return Report(target.endpoint, target.model, seed, requests, interrupted, summary, outcomes, slo, attained)
+        return Report(
+            target.endpoint,
+            target.model,
+            seed,
+            requests,
+            interrupted,
+            summary,
+            outcomes,
+            slo,
+            attained,
+            target.simulated,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,7 @@ class Search:
     slo: Slo
     interrupted: bool
     trials: list[Trial]
+    simulated: bool = False
 
     @property
     def by_rate(self) -> list[Trial]:
@@ -95,7 +109,7 @@ class Search:
 
 
 def as_json(result: Report | Search, settings: dict[str, object]) -> str:
-    fields = {name: getattr(result, name) for name in ("endpoint", "model", "seed", "interrupted")}
+    fields = {name: getattr(result, name) for name in ("endpoint", "model", "seed", "interrupted", "simulated")}
     fields = {"version": JSON_VERSION, **fields, "settings": settings}
     if isinstance(result, Report):
         return json_text(fields | _figures(result))
@@ -110,8 +124,11 @@ def _figures(report: Report) -> dict[str, object]:
 
 
 def as_text(result: Report | Search) -> str:
-    if isinstance(result, Report):
-        return _run_text(result)
+    text = _run_text(result) if isinstance(result, Report) else _search_text(result)
+    return f"{SIMULATED}\n\n{text}" if result.simulated else text
+
+
+def _search_text(result: Search) -> str:
     parts = ["\n".join([conclusion(result), *search_caveats(result)]), "\n".join(text_table(trial_rows(result)))]
     if shown := telling_trial(result):
         parts += [f"At {figure(shown.offered_per_s)} requests/s:", _run_text(shown.report)]

@@ -11,6 +11,7 @@ from pdbench.markup import document, facts, settings_list, table, tag
 from pdbench.outcome import Outcome
 from pdbench.plots import Axis, Series, gallery, plot
 from pdbench.report import (
+    SIMULATED,
     Report,
     Search,
     caveats,
@@ -30,6 +31,7 @@ def as_html(result: Report | Search, settings: dict[str, object]) -> str:
     return document(
         f"pdctl bench: {result.model}",
         tag("p", f"Measured at {result.endpoint}", class_="note"),
+        *([tag("p", SIMULATED, class_="card doubt")] if result.simulated else []),
         *(_run(result) if isinstance(result, Report) else _search(result)),
         tag("h2", "Settings"),
         settings_list(settings | {"seed": result.seed}),

@@ -72,7 +72,7 @@ def find_goodput(trials: Trials, guess: float | None) -> Search:
         highest(passes, guess or 1.0, spread=RESOLUTION ** (8 if guess else 48), floor=floor, ceiling=ceiling)
     except KeyboardInterrupt:
         interrupted = True
-    return Search(target.endpoint, target.model, trials.seed, trials.slo, interrupted, done)
+    return Search(target.endpoint, target.model, trials.seed, trials.slo, interrupted, done, target.simulated)
 
 
 def _try(trials: Trials, rate: float, arrivals: list[Arrival], seed: int) -> Trial:

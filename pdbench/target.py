@@ -28,6 +28,7 @@ class Target:
     text_prompts: bool = False
     timeout_s: float = 600.0
     max_model_len: int | None = None
+    simulated: bool = False  # as a pdserve router says of its nodes
 
     @property
     def api_url(self) -> str:
@@ -64,6 +65,7 @@ class Target:
 class _Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
+    simulated: bool = False
 
 
 class _Models(msgspec.Struct):
@@ -93,7 +95,8 @@ async def resolve(target: Target) -> Target:
         raise UserError(f"{url} lists no model (HTTP {status}: {error_message(body)}); check --url or give --model")
     name = target.model or models[0].id
     longest = next((model.max_model_len for model in models if model.id == name), None)
-    return replace(target, model=name, max_model_len=target.max_model_len or longest)
+    simulated = any(model.simulated for model in models)  # by any name, since 'default' also reaches it
+    return replace(target, model=name, max_model_len=target.max_model_len or longest, simulated=simulated)
 
 
 def _check_address(target: Target) -> None:

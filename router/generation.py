@@ -75,6 +75,9 @@ class Cluster(Protocol):
     def known_max_model_len(self, model_key: str) -> int | None:
         """The longest sequence, prompt and answer together, that the nodes take; None before any has joined."""
 
+    def is_simulated(self, model_key: str) -> bool:
+        """Whether any of the model's nodes has the sim backend."""
+
     async def max_model_len(self, model_key: str) -> int:
         """The same, after waiting a bounded time for a node. Raises `UnavailableError` or `OverloadedError`."""
 

@@ -96,7 +96,9 @@ class Stream:
     @property
     def job(self) -> Job:
         tokens, model_key = self._tokens.tolist(), self._request.origin.model_key
-        return Job(tokens, self._max_len, self._model, model_key, self._is_suspect, salt=self._salt, local=self._scores_prompt)
+        return Job(
+            tokens, self._max_len, self._model, model_key, self._is_suspect, salt=self._salt, local=self._scores_prompt
+        )
 
     @property
     def tokens_left(self) -> int:

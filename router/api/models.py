@@ -24,6 +24,7 @@ class ModelCard(TypedDict):
     owned_by: str
     root: str
     max_model_len: int | None
+    simulated: bool  # some node runs no model
 
 
 class ModelList(TypedDict):
@@ -49,6 +50,7 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
             "owned_by": "pdserve",
             "root": model.source,  # vLLM's benchmark takes its tokenizer from here.
             "max_model_len": cluster.known_max_model_len(model.key),
+            "simulated": cluster.is_simulated(model.key),
         }
 
     @routes.get("/models", response_model=None, openapi_extra=describe(reply=ModelList))

@@ -88,6 +88,7 @@ def test_reasoning_ends_at_its_limit_and_the_grammar_follows(tmp_path):
         openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0) as client,
     ):
         response = client.chat.completions.create(**GREEDY, messages=QUESTION, extra_body=extra)
+        assert client.models.retrieve(SMOLLM2).simulated
     message = response.choices[0].message
     assert message.reasoning_content and "think>" not in message.reasoning_content
     assert re.fullmatch("[0-9]{3}", message.content)
@@ -113,6 +114,10 @@ def test_bans_and_biases_change_the_text_but_not_the_models_scores(client):
     assert "Paris" in plain.message.content and "Paris" not in ask(bad_words=["Paris"]).message.content
     assert [entry.token for entry in ended.logprobs.content][2:] == ["<|im_end|>"]
     assert ended.logprobs.content[2].logprob < math.log(0.01)
+
+
+def test_the_model_is_listed_as_real_with_its_source(client):
+    assert [(model.root, model.simulated) for model in client.models.list()] == [(SMOLLM2, False)]
 
 
 def test_a_tiny_temperature_gives_the_greedy_text(client):

@@ -24,6 +24,16 @@ def test_json_is_alone_on_stdout_and_has_null_for_what_was_not_measured(invoke):
     assert report["tpot_ms"] == dict.fromkeys(["mean", "p50", "p90", "p99", "max"])
 
 
+@pytest.mark.parametrize("flags", [SMALL, ("--find-goodput", "--slo-itl-ms=50", "--warmup=0", "--duration=0.1")])
+def test_a_server_with_simulated_nodes_is_labelled_in_every_form(invoke, server, tmp_path, flags):
+    server.quota = 0
+    assert "Simulated" not in invoke(*flags).stdout
+    server.models[0]["simulated"] = True
+    assert invoke(*flags, "--model=default", "--html", str(tmp_path / "run.html")).stdout.startswith("Simulated: ")
+    assert "Simulated: " in (tmp_path / "run.html").read_text()
+    assert json.loads(invoke(*flags, "--json").stdout)["simulated"] is True
+
+
 def test_prompts_repeat_only_when_the_seed_is_given(invoke, server):
     seed = json.loads(invoke("--num-prompts", "1", "--json").stdout)["seed"]
     invoke("--num-prompts", "1")

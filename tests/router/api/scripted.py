@@ -82,6 +82,9 @@ class ScriptedCluster:
     def known_max_model_len(self, model_key):
         return self.context_tokens if self.has_node else None
 
+    def is_simulated(self, model_key):
+        return False
+
     async def max_model_len(self, model_key):
         if not self.has_node:
             self.waiting.set()
