@@ -8,7 +8,7 @@ from tokenizers.decoders import ByteLevel
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
-from pdcluster.settings import ModelSettings
+from pdcluster.settings import DEFAULT_MODEL, ModelSettings
 from router.text.defaults import SamplingDefaults, read_defaults
 from router.text.formats import REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
 from router.text.formats.base import ReasoningFormat, ToolFormat
@@ -60,7 +60,7 @@ class ServedModel:
         added_tokens = tokenizer.get_added_tokens_decoder()
         return cls(
             name=name,
-            source=settings.model or name,
+            source=settings.model or DEFAULT_MODEL,
             tokenizer_hash=files.tokenizer_hash(),
             vocab_size=vocab_size,
             eos_token_ids=eos_token_ids,

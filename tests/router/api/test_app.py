@@ -11,6 +11,7 @@ from router.api.auth import require_bearer
 from router.api.errors import ApiError
 from router.generation import UnavailableError
 from tests.router.api.scripted import MAX_MODEL_LEN, serving
+from tests.router.text.tiny_tokenizers import load_tiny_model
 
 V1_ROUTES = [("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/v1/chat/completions")]
 BODY = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
@@ -18,11 +19,15 @@ BODY = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
 
 async def test_the_model_is_listed_with_its_context_length(client, cluster):
     assert [(model.id, model.max_model_len) async for model in client.models.list()] == [("acme/tiny", MAX_MODEL_LEN)]
-    assert (await client.models.retrieve("default")).root == "acme/tiny"
     cluster.has_node = False
     assert (await client.models.retrieve("acme/tiny")).max_model_len is None
     with pytest.raises(openai.NotFoundError, match="acme/tiny"):
         await client.models.retrieve("other")
+
+
+async def test_root_names_the_model_whatever_it_is_served_as(client, served, tmp_path):
+    served.model = load_tiny_model(tmp_path, model="hub/source")
+    assert [(model.id, model.root) async for model in client.models.list()] == [("acme/tiny", "hub/source")]
 
 
 async def test_health_fails_with_the_reason(http, cluster):
