@@ -1,4 +1,4 @@
-"""The tuned NVIDIA backend: FlashInfer attention, Triton kernels and CUDA graphs, on PyTorch's tensors."""
+"""The tuned NVIDIA backend: Triton kernels, FlashInfer for prefill and CUDA graphs, on PyTorch's tensors."""
 
 import os
 import sysconfig
