@@ -47,14 +47,14 @@ class Row:
 
 
 ROWS = [
-    Row("8b", 30, "alternating", 208),
-    Row("70b", 30, "alternating", 72),
+    Row("8b", 30, "alternating", 214),
+    Row("70b", 30, "alternating", 72.1),
     Row("8b", 30, "conv", 262),
-    Row("8b", 30, "code", 194),
-    Row("8b", 15, "alternating", 198),
-    Row("8b", 15, "conv", 220),
-    Row("8b", 15, "code", 192),
-    Row("8b", 30, "mooncake", 28),
+    Row("8b", 30, "code", 210),
+    Row("8b", 15, "alternating", 202),
+    Row("8b", 15, "conv", 232),
+    Row("8b", 15, "code", 202),
+    Row("8b", 30, "mooncake", 28.5),
 ]
 
 
@@ -142,18 +142,17 @@ class Sweep:
         guess = found["planner"][0] or self.row.guess
         found["all mixed, sized chunks"] = self.best(["mixed"], guess * 0.96)
         budgets = [n for n in FIXED_BUDGETS if self._profile.step_s(Work(n, 0, 0, 1)) < self._slo.itl_s]
-        found["all mixed, fixed budget"] = self.best(
-            [f"budget {n}" for n in budgets[-2::-1] + budgets[-1:]], guess * 0.8
-        )
+        budgets.sort(key=lambda n: abs(self._profile.step_s(Work(n, 0, 0, 1)) / self._slo.itl_s - 0.6))
+        found["all mixed, fixed budget"] = self.best([f"budget {n}" for n in budgets], guess * 0.88)
         prompt_s, answer_s = request_s(self._profile, trace(self._folder, self._phases[len(self._phases) // 2]))
         likely = NODES * prompt_s / (prompt_s + answer_s)
-        order = sorted(range(1, NODES), key=lambda prefill: abs(prefill - 0.75 * likely))
+        order = sorted(range(1, NODES), key=lambda prefill: abs(prefill - likely**2 / NODES))
         found["split with overflow"] = self.best([f"overflow {prefill}" for prefill in order], guess)
         order = sorted(range(1, NODES), key=lambda prefill: -self._ceiling(self.scenario(f"strict {prefill}")))
-        first = min(guess, 0.85 * self._ceiling(self.scenario(f"strict {order[0]}")))
+        first = min(guess, 0.8 * self._ceiling(self.scenario(f"strict {order[0]}")))
         found["strict split"] = self.best([f"strict {prefill}" for prefill in order], first)
         if len(self._phases) > 1:
-            found["strict planner"] = self.best(["strict-planner"], guess * 0.9)
+            found["strict planner"] = self.best(["strict-planner"], guess * 0.87)
         return found
 
     def _is_ruled_out(self, scenario: Scenario, rate: float) -> bool:

@@ -22,8 +22,8 @@ _SHRINK_WAIT_S = 120.0
 _DRAIN_S, _STRICT_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 1.0, 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
-# few of those: answers count double, and prefill nodes get less than the share that is left.
-_ANSWER_WEIGHT, _PREFILL_SHARE = 2.0, 0.8
+# few of those: answers count double.
+_ANSWER_WEIGHT = 2.0
 _DECODE_MARGIN = 1.3
 _DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
 _LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role
@@ -146,7 +146,7 @@ class Planner:
             return 0, f"moving a prompt's KV takes {demand.move_share:.1f} times as long as computing it"
         if demand.chunk_room > _AMPLE_ROOM:
             return 0, f"a gap of {self._slo.gap_s * 1000:g} ms leaves room for prefill in every step"
-        ideal = _PREFILL_SHARE * size * prompts / (prompts + _ANSWER_WEIGHT * answers)
+        ideal = size * prompts / (prompts + _ANSWER_WEIGHT * answers)
         ideal = max(0.0, min(ideal, most, size - _DECODE_MARGIN * answers))
         dead_band = max(_DEAD_BAND_NODES, _DEAD_BAND_SHARE * size)
         why = f"prompts are {prompts / (prompts + answers):.0%} of the work, which suits {ideal:.1f} prefill nodes"

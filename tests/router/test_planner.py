@@ -50,12 +50,13 @@ def follow(start, loads, *, minimums=None, total=None, others=(), backlog_tokens
 
 
 def test_it_waits_ten_seconds_unless_requests_queue():
-    assert follow(counts(mixed=8), [PROMPTS] * 60) == [(11, counts(5, 3))]
-    assert follow(counts(mixed=8), [PROMPTS] * 60, backlog_tokens=20_000) == [(2, counts(5, 3))]
+    assert follow(counts(mixed=8), [PROMPTS] * 60) == [(11, counts(6, 2))]
+    assert follow(counts(mixed=8), [PROMPTS] * 60, backlog_tokens=20_000) == [(2, counts(7, 1))]
 
 
 def test_a_short_burst_and_an_idle_cluster_move_nothing():
-    assert follow(counts(5, 3), [PROMPTS] * 60 + [ANSWERS] * 3 + [PROMPTS] * 60) == []
+    assert follow(counts(6, 2), [PROMPTS] * 60 + [(500, 1000)] * 5 + [PROMPTS] * 60) == []
+    assert follow(counts(6, 2), [PROMPTS] * 60 + [(500, 1000)] * 60)
     assert follow(counts(2, 3, 3), [IDLE] * 60) == []
 
 
@@ -84,7 +85,7 @@ def test_a_minimum_is_restored_at_once_even_when_idle():
 
 def test_another_pool_s_nodes_count_with_their_roles():
     assert follow(counts(prefill=2), [PROMPTS] * 30, others=[D, D]) == []
-    assert follow(counts(mixed=2), [PROMPTS] * 30, others=[P, P, P]) == [(11, counts(decode=2))]
+    assert follow(counts(mixed=2), [PROMPTS] * 30, others=[P] * 4) == [(11, counts(decode=2))]
 
 
 def test_two_pools_do_not_both_answer_one_need():
