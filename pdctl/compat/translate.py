@@ -1,6 +1,7 @@
 """Rewrites the arguments of `pdctl serve`, and its config file, as flags of our own."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -16,13 +17,18 @@ from pdctl.table import printable
 Flags = dict[str, Any]  # by name without dashes; a switch is a bool, and a value is text or a file's list or mapping
 
 _GRAPHS = "graph-optimization-config"
+_LISTS = ("api-key", "served-model-name")  # Elsewhere these take several words.
+_LIST_BEFORE_MODEL = "list before model"
+_SEVERAL_KEYS = "put them in a file for --api-keys-file"
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SCALES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--help" not in args:
+        if {"--help", "-h"} & set(args):
+            args = ["--help"]
+        else:
             options = [each for each in self.params if each.opts[0].startswith("--")]
             args = translate(args, {each.opts[0][2:]: bool(each.secondary_opts) for each in options})
         return super().parse_args(ctx, args)
@@ -35,9 +41,17 @@ def warn(message: str) -> None:
 def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:
     """`ours` says of each of our own flags whether it is a switch."""
     known = {**{name: each.is_switch for name, each in FOREIGN.items()}, _GRAPHS: False, "use-cudagraph": True, **ours}
-    flags = _with_graphs(dict(_from_command_line(arguments, known)))
+    flags = _with_graphs(_gathered(_from_command_line(arguments, known)))
+    list_before_model = flags.pop(_LIST_BEFORE_MODEL, None)
     if path := flags.pop("config", None):
-        flags = _with_graphs(dict(_from_file(path, known))) | flags
+        in_file = _with_graphs(dict(_from_file(path, known)))
+        if list_before_model and "model" in in_file:
+            raise UserError(f"there is a word too many after --{list_before_model}, which takes one value at most")
+        flags = in_file | flags
+    if not flags.keys() & {"api-key", "api-keys-file"}:
+        flags |= _foreign_key()
+    if "seed" in flags and flags.get("load-format") != "dummy":
+        warn("--seed is only for --load-format dummy; a request's own seed makes its sampling repeatable")
     if flags.get("tokenizer") == flags.get("model"):
         flags.pop("tokenizer", None)
     if flags.get("splitwise-role") in ("prefill", "decode"):  # as for `pdctl node`
@@ -53,6 +67,27 @@ def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:
     return translated
 
 
+def _gathered(pairs: Iterator[tuple[str, Any]]) -> Flags:
+    """Of a flag that is given again the last counts, but members of one JSON value add up."""
+    flags: Flags = {}
+    for name, value in pairs:
+        if name == "api-key" and flags.get(name, value) != value:
+            raise UserError(f"--api-key is given twice; {_SEVERAL_KEYS}")
+        adds_up = isinstance(value, dict) and isinstance(flags.get(name), dict)
+        flags[name] = flags[name] | value if adds_up else value
+    return flags
+
+
+def _foreign_key() -> Flags:
+    """A server that a variable has guarded must not come up open."""
+    if os.environ.get("PDCTL_API_KEY") or os.environ.get("PDCTL_API_KEYS_FILE"):
+        return {}
+    if "," in os.environ.get("FD_API_KEY", ""):
+        raise UserError(f"FD_API_KEY has several keys; {_SEVERAL_KEYS}")
+    key = os.environ.get("VLLM_API_KEY") or os.environ.get("FD_API_KEY")
+    return {"api-key": key} if key else {}
+
+
 def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
     rest, name, has_model = arguments[::-1], "", False
     while rest:
@@ -60,6 +95,8 @@ def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Itera
         if not word.startswith("-"):
             if has_model:  # The word is not shown, since it may be a second --api-key.
                 raise UserError(f"there is a word too many after --{name}, which takes one value at most")
+            if name in _LISTS:
+                yield _LIST_BEFORE_MODEL, name
             name, has_model = "model", True
             yield name, word
             continue

@@ -90,6 +90,21 @@ enable_mm: false
     assert has(started, model="given", max_model_len=None, enable_prefix_caching=True, enforce_eager=False)
 
 
+@pytest.mark.parametrize("variable", ["VLLM_API_KEY", "FD_API_KEY"])
+def test_a_key_in_the_other_servers_variable_still_guards(serve, variable):
+    foreign = {variable: "theirs"}
+    assert serve("m", **foreign)["api_key"] == "theirs"
+    assert serve("--api-key ours m", **foreign)["api_key"] == serve("m", PDCTL_API_KEY="ours", **foreign)["api_key"]
+    with pytest.raises(UserError, match="FD_API_KEY has several keys"):
+        serve("m", FD_API_KEY="a,b")
+
+
+def test_no_flag_is_lost_without_a_word(serve):
+    started = serve("--seed 1 --graph-optimization-config.use_cudagraph false --graph-optimization-config.level 1")
+    assert started["enforce_eager"] and "--seed is only for" in started["warnings"] and "level" in started["warnings"]
+    assert "--max-model-len" in CliRunner().invoke(app, ["serve", "m", "-h"]).stdout
+
+
 @pytest.mark.parametrize(
     ("line", "config", "cause"),
     [
@@ -100,6 +115,8 @@ enable_mm: false
         ("--max-model-length 5", None, "did you mean --max-model-len"),
         ("m --served-model-name a b", None, "a word too many after --served-model-name"),
         ("--served-model-name a b --model m", None, "the model is given twice"),
+        ("--api-key a b", "model: m", "a word too many after --api-key"),
+        ("--api-key a --api-key b", None, "--api-keys-file"),
         ("--port --enforce-eager", None, "--port needs a value"),
         ("--splitwise-role decode", None, "needs --etcd"),
         ("--graph-optimization-config {", None, "not valid JSON"),
