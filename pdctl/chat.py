@@ -1,6 +1,7 @@
 """`pdctl chat`: a conversation with the served model, in the terminal."""
 
 import contextlib
+import io
 import json
 import re
 import sys
@@ -13,6 +14,7 @@ from pdctl.admin import CaFile
 from pdctl.api_client import Api, ApiKey, Url
 from pdctl.table import printable
 
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -36,10 +38,14 @@ def chat(
 
     def take_turn(text: str) -> None:
         """A turn that fails or is stopped is left out of the conversation."""
+        if _UNDECODED.search(text):
+            raise UserError(f"the message is not text in {sys.stdin.encoding}")
         turn = {"role": "user", "content": text}
         answer = asyncio.run(_print_answer(api, {**fields, "messages": [*messages, turn], "stream": True}))
         messages.extend([turn, {"role": "assistant", "content": answer}])
 
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # or one bad byte would cost the lines that were read with it
     if quick is not None or not sys.stdin.isatty():
         for line in filter(str.strip, sys.stdin) if quick is None else [quick]:
             take_turn(line.rstrip("\r\n"))

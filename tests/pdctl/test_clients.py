@@ -70,6 +70,11 @@ async def test_chat_keeps_the_conversation_and_prints_no_terminal_codes(start, c
     assert status == 1 and errors.startswith("error: This model's maximum context length")
 
 
+async def test_chat_says_when_its_input_has_another_encoding(start, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "utf-8:strict")
+    assert await finish(start("chat"), b"One\n\xe9\n") == (1, "Hello\n", "error: the message is not text in utf-8\n")
+
+
 async def test_a_batch_answers_each_route_and_a_rerun_sends_only_what_failed(start, cluster, tmp_path):
     chat = line(
         "chat", url="/v1/chat/completions", body={"messages": [{"role": "user", "content": "x"}], "stream": True}
