@@ -26,11 +26,11 @@ _SLICE_BYTES = 2**16
 
 async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
     """Returns the request, and the size of its body in bytes."""
-    body = await read_body(http)
+    body = await _read_body(http)
     return await off_loop(lambda: parse_body(body, schema), len(body) if len(body) > _SLICE_BYTES else 0), len(body)
 
 
-async def read_body(request: Request) -> bytearray:
+async def _read_body(request: Request) -> bytearray:
     body = bytearray()
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():

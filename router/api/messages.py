@@ -1,5 +1,6 @@
 """Brings OpenAI's chat messages into the form that chat templates are written for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,11 +9,15 @@ from router.api.body import check_structure
 from router.api.errors import ApiError, invalid
 from router.api.schema import ContentPart, Message, ToolCall
 
-_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text")
 
 
 def template_messages(messages: list[Message]) -> list[dict[str, Any]]:
     return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def joined_text(parts: Sequence[ContentPart | str], path: str) -> str:
+    return "\n".join(_part_text(part, f"{path}[{index}]") for index, part in enumerate(parts))
 
 
 def _turn(message: Message, path: str) -> dict[str, Any]:
@@ -20,7 +25,7 @@ def _turn(message: Message, path: str) -> dict[str, Any]:
     if content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"a {message.role} message needs content")
     if isinstance(content, list):
-        content = "\n".join(_part_text(part, f"{path}.content[{index}]") for index, part in enumerate(content))
+        content = joined_text(content, f"{path}.content")
     calls = message.tool_calls or ([ToolCall(message.function_call)] if message.function_call else [])
     optional = {
         "name": message.name,

@@ -8,7 +8,7 @@ from starlette.types import Send
 
 from router.api.choice import Choice
 from router.api.connection import task_group
-from router.api.errors import as_api_error
+from router.api.errors import ApiError, as_api_error
 from router.api.shapes import Shape
 from router.api.sse import EventStream
 from router.api.threads import off_loop
@@ -25,6 +25,10 @@ async def send_whole(send: Send, shape: Shape[Any]) -> None:
     body = await off_loop(
         lambda: msgspec.json.encode(shape.whole(outputs)), sum(map(shape.work_bytes, choices, outputs))
     )
+    await send_json(send, body)
+
+
+async def send_json(send: Send, body: bytes) -> None:
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     await send({"type": "http.response.body", "body": body})
@@ -39,16 +43,21 @@ async def send_stream(send: Send, shape: Shape[Any]) -> None:
             for relay in [group.create_task(_relay(choice, shape, events)) for choice in choices]:
                 await relay
             keep_alive.cancel()
-    except Exception as error:  # The status has gone out, so an event is the only way left to tell the client.
-        if not isinstance(error, GenerationError | OverloadedError | UnavailableError):
-            logger.exception("a stream failed")
-        for choice in choices:
-            choice.generation.close()  # before the write, which a slow client can hold up
-        await events.write(as_api_error(error).body())
+    except Exception as error:
+        await events.write(abandon_stream(choices, error).body())
     else:
         if shape.ends_with_usage:
             await events.write(shape.usage_chunk())
     await events.close()
+
+
+def abandon_stream(choices: list[Choice], error: Exception) -> ApiError:
+    """The status has gone out, so an event is the only way left to tell the client. Returns what it should say."""
+    if not isinstance(error, GenerationError | OverloadedError | UnavailableError):
+        logger.error("a stream failed", exc_info=error)
+    for choice in choices:
+        choice.generation.close()  # before the write, which a slow client can hold up
+    return as_api_error(error)
 
 
 async def _relay(choice: Choice, shape: Shape[Any], events: EventStream) -> None:

@@ -1,6 +1,7 @@
 """Rewrites a request for a response, and the conversation before it, as a chat request."""
 
 from router.api.errors import ApiError, invalid
+from router.api.messages import joined_text
 from router.api.responses.schema import FunctionChoice, FunctionTool, Item, ResponseRequest
 from router.api.schema import (
     ChatRequest,
@@ -15,7 +16,6 @@ from router.api.schema import (
     ToolCall,
 )
 
-_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "refusal")
 _OWN_NAMES = {"messages": "input", "max_completion_tokens": "max_output_tokens", "response_format": "text.format"}
 
 
@@ -101,15 +101,7 @@ def _turn(messages: list[Message]) -> Message:
 def _text(content: str | list[ContentPart] | None, path: str) -> str:
     if content is None:
         raise invalid(path, "this field is required")
-    if isinstance(content, str):
-        return content
-    for index, part in enumerate(content):
-        if part.type not in _TEXT_PARTS:
-            raise invalid(f"{path}[{index}]", f"this model takes text only, and this part is of type {part.type!r}")
-    return "\n".join(
-        _text(part.refusal if part.type == "refusal" else part.text, f"{path}[{index}].text")
-        for index, part in enumerate(content)
-    )
+    return content if isinstance(content, str) else joined_text(content, path)
 
 
 def _tool(tool: FunctionTool | FunctionChoice, path: str) -> Tool:

@@ -1,7 +1,6 @@
 """Reads a response to its end and sends it to the client, at once or as events."""
 
 import itertools
-import logging
 import time
 from collections.abc import Awaitable, Callable
 
@@ -10,7 +9,7 @@ from starlette.types import Send
 
 from router.api.answer import Answer
 from router.api.connection import task_group
-from router.api.errors import as_api_error
+from router.api.reply import abandon_stream, send_json
 from router.api.responses.output import Output
 from router.api.responses.schema import (
     InputDetails,
@@ -23,10 +22,7 @@ from router.api.responses.schema import (
 )
 from router.api.schema import Json
 from router.api.sse import EventStream
-from router.generation import GenerationError, OverloadedError, UnavailableError
 from router.text.delta import Delta
-
-log = logging.getLogger(__name__)
 
 Keep = Callable[[ResponseObject], Awaitable[None]]
 
@@ -55,10 +51,7 @@ class Reply:
         delta = await self._choice.read_all()
         list(self._output.add(delta))
         await self._finish(delta)
-        body = msgspec.json.encode(self._response)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+        await send_json(send, msgspec.json.encode(self._response))
 
     async def send_stream(self, send: Send) -> None:
         stream, numbers, response = EventStream(send), itertools.count(), self._response
@@ -78,11 +71,10 @@ class Reply:
                         await write(*event)
                 await self._finish(delta)
                 keep_alive.cancel()
-        except Exception as error:  # The status has gone out, so an event is the only way left to tell the client.
-            if not isinstance(error, GenerationError | OverloadedError | UnavailableError):
-                log.exception("a stream failed")
-            self._choice.generation.close()
-            response.status, response.error = "failed", {"code": "server_error", "message": as_api_error(error).message}
+        except Exception as error:
+            failure = abandon_stream([self._choice], error)
+            code = "invalid_prompt" if failure.status == 400 else "server_error"  # Clients retry the second.
+            response.status, response.error = "failed", {"code": code, "message": failure.message}
         await write(response.status, {"response": response})
         await stream.close(done=False)
 

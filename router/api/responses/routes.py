@@ -10,7 +10,7 @@ from starlette.types import Send
 from router.accounts.accounts import Accounts
 from router.api.answer import Answerer
 from router.api.auth import key_digest
-from router.api.body import parse_body, read_body
+from router.api.body import read_request
 from router.api.connection import ConnectedResponse
 from router.api.errors import ApiError, invalid
 from router.api.limits import MAX_BODY_BYTES
@@ -51,10 +51,10 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
     @routes.post("/responses", openapi_extra=describe(ResponseRequest, ResponseObject, ResponseEvent))
     async def create_response(http: Request) -> Response:
         """Writes the next turn of a conversation, which may go on from a stored response."""
-        body = await read_body(http)
-        request, response_id = parse_body(body, ResponseRequest), f"resp_{uuid.uuid4().hex}"
+        request, body_bytes = await read_request(http, ResponseRequest)
+        response_id = f"resp_{uuid.uuid4().hex}"
         history = await load_earlier(http, request.previous_response_id)
-        if (size_bytes := len(body) + len(history)) > MAX_BODY_BYTES:
+        if (size_bytes := body_bytes + len(history)) > MAX_BODY_BYTES:
             message = f"the conversation is over the limit of {MAX_BODY_BYTES} bytes"
             raise ApiError(413, message, param="previous_response_id", code="request_too_large")
         earlier = msgspec.json.decode(history, type=list[Item])

@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from router.accounts.accounts import HeldAccounts
 from router.api.app import create_app
-from router.generation import GenerationError
+from router.generation import GenerationError, RulesError
 from tests.router.api.scripted import serving
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
 
@@ -146,6 +146,10 @@ async def test_a_cut_off_response_is_incomplete_and_a_broken_one_failed(client, 
     assert (last.type, last.response.error.message) == ("response.failed", "no node can")
     with pytest.raises(openai.NotFoundError):
         await client.responses.retrieve(last.response.id)
+    assert last.response.error.code == "server_error"
+    cluster.scripts = [[RulesError("no token is left")]]
+    *_, last = [event async for event in await client.responses.create(input="Hi", stream=True)]
+    assert (last.type, last.response.error.code) == ("response.failed", "invalid_prompt")
 
 
 async def test_leaving_a_stream_stops_its_work(client, cluster):
