@@ -13,7 +13,7 @@ from router.api.models import ModelSource, check_model_name
 from router.api.prompts import Prompts, prompts_for
 from router.api.rules import rules_for
 from router.api.schema import TextRequest
-from router.api.sequences import check_request, check_rules, sequences_for
+from router.api.sequences import check_request, check_rules, check_scores, sequences_for
 from router.api.structured import AskedGrammar, asked_grammar
 from router.api.threads import off_loop
 from router.generation import Cluster, Generation, Origin
@@ -62,6 +62,7 @@ class Answerer:
             for prompt in prompts.tokens
             for sequence in sequences_for(request, prompt, model, rules, max_model_len, origin)
         ]
+        check_scores(request, sequences)
         charge: Callable[[int], object] = getattr(http.state, "charge", lambda tokens: None)
         generations = self.cluster.start(sequences)
         choices: list[Choice] = []

@@ -4,7 +4,14 @@ import random
 
 from pdcluster.sampling import MIN_TEMPERATURE, Rules, Sampling
 from router.api.errors import invalid, too_long
-from router.api.limits import GRAMMAR_PIECE_CHARS, MAX_CHOICE_RULES, MAX_CHOICE_TOKENS, MAX_CHOICES, MAX_PROMPT_SCORES
+from router.api.limits import (
+    GRAMMAR_PIECE_CHARS,
+    MAX_CHOICE_RULES,
+    MAX_CHOICE_TOKENS,
+    MAX_CHOICES,
+    MAX_PROMPT_SCORES,
+    MAX_UNSTREAMED_SCORES,
+)
 from router.api.prompts import check_in_vocabulary
 from router.api.schema import ChatRequest, TextRequest
 from router.generation import GenerationRequest, Origin
@@ -39,6 +46,14 @@ def check_rules(rules: Rules, choices: int) -> None:
     if choices * size > MAX_CHOICE_RULES:
         problem = f"{choices} choices are too many for a logit_bias, bad_words and grammar of this size"
         raise invalid("n", f"{problem}; the limit is {MAX_CHOICE_RULES // size}")
+
+
+def check_scores(request: TextRequest, sequences: list[GenerationRequest]) -> None:
+    if request.stream or (top := request.num_logprobs) is None:
+        return
+    if (tokens := sum(sequence.max_tokens for sequence in sequences)) * (top + 1) > MAX_UNSTREAMED_SCORES:
+        problem = f"{top + 1} scores for each of up to {tokens} tokens are more than {MAX_UNSTREAMED_SCORES}"
+        raise invalid("logprobs", f"{problem}; lower max_tokens or n, or stream the answer")
 
 
 def sequences_for(

@@ -269,3 +269,8 @@ async def test_a_placeholder_name_means_the_served_model(http, fields):
 @pytest.mark.parametrize(("route", "status"), [("/v1/embeddings", 404), ("/v1/models", 405)])
 async def test_a_wrong_route_or_method_is_named(refused, route, status):
     assert f"POST {route}" in (await refused(route, {}, status))["message"]
+
+
+async def test_unstreamed_answers_may_not_hold_too_many_scores(refused):
+    error = await refused(COMPLETIONS, {"prompt": [1], "n": 1024, "max_tokens": 500, "logprobs": 20})
+    assert error["param"] == "logprobs" and "stream the answer" in error["message"]
