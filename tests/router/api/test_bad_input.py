@@ -272,5 +272,5 @@ async def test_a_wrong_route_or_method_is_named(refused, route, status):
 
 
 async def test_unstreamed_answers_may_not_hold_too_many_scores(refused):
-    error = await refused(COMPLETIONS, {"prompt": [1], "n": 1024, "max_tokens": 500, "logprobs": 20})
+    error = await refused(COMPLETIONS, {"prompt": [1], "n": 1024, "max_tokens": 500, "logprobs": 20, "stream": False})
     assert error["param"] == "logprobs" and "stream the answer" in error["message"]
