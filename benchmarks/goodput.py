@@ -47,13 +47,13 @@ class Row:
 
 
 ROWS = [
-    Row("8b", 30, "alternating", 214),
+    Row("8b", 30, "alternating", 210),
     Row("70b", 30, "alternating", 72.1),
     Row("8b", 30, "conv", 262),
     Row("8b", 30, "code", 210),
-    Row("8b", 15, "alternating", 202),
-    Row("8b", 15, "conv", 232),
-    Row("8b", 15, "code", 202),
+    Row("8b", 15, "alternating", 194),
+    Row("8b", 15, "conv", 228),
+    Row("8b", 15, "code", 206),
     Row("8b", 30, "mooncake", 28.5),
 ]
 
@@ -146,7 +146,7 @@ class Sweep:
         found["all mixed, fixed budget"] = self.best([f"budget {n}" for n in budgets], guess * 0.88)
         prompt_s, answer_s = request_s(self._profile, trace(self._folder, self._phases[len(self._phases) // 2]))
         likely = NODES * prompt_s / (prompt_s + answer_s)
-        order = sorted(range(1, NODES), key=lambda prefill: abs(prefill - likely**2 / NODES))
+        order = sorted(range(1, NODES), key=lambda prefill: abs(prefill - min(likely**2 / NODES, NODES - 2)))
         found["split with overflow"] = self.best([f"overflow {prefill}" for prefill in order], guess)
         order = sorted(range(1, NODES), key=lambda prefill: -self._ceiling(self.scenario(f"strict {prefill}")))
         first = min(guess, 0.8 * self._ceiling(self.scenario(f"strict {order[0]}")))

@@ -22,8 +22,8 @@ _SHRINK_WAIT_S = 120.0
 _DRAIN_S, _STRICT_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 1.0, 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
-# few of those: answers count double.
-_ANSWER_WEIGHT = 2.0
+# few of those: answers count for more.
+_ANSWER_WEIGHT = 1.5
 _DECODE_MARGIN = 1.3
 _DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
 _LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role

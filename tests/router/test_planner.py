@@ -13,7 +13,7 @@ from router.scaling.planner import Others, Planner, Slo
 from router.view import NodeView
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
-PROMPTS, ANSWERS, IDLE = (25_000, 100), (500, 4000), (0, 0)  # tokens a second on each node, in and out
+PROMPTS, ANSWERS, IDLE = (25_000, 1000), (500, 4000), (0, 0)  # tokens a second on each node, in and out
 
 
 def counts(prefill=0, decode=0, mixed=0):
@@ -51,7 +51,7 @@ def follow(start, loads, *, minimums=None, total=None, others=(), backlog_tokens
 
 def test_it_waits_ten_seconds_unless_requests_queue():
     assert follow(counts(mixed=8), [PROMPTS] * 60) == [(11, counts(6, 2))]
-    assert follow(counts(mixed=8), [PROMPTS] * 60, backlog_tokens=20_000) == [(2, counts(7, 1))]
+    assert follow(counts(mixed=8), [PROMPTS] * 60, backlog_tokens=20_000) == [(2, counts(6, 2))]
 
 
 def test_a_short_burst_and_an_idle_cluster_move_nothing():
@@ -101,7 +101,7 @@ def test_two_pools_do_not_both_answer_one_need():
                 present[own] = decision.counts
                 decisions.append(decision)
         if now == 100:
-            assert sum(map(Counter, present), Counter()) == {P: 4, D: 2} and len(decisions) <= 2
+            assert sum(map(Counter, present), Counter()) == {P: 5, D: 1} and len(decisions) <= 2
             assert "a total of 6 in all pools would be 73% busy" in decisions[0].reason
     assert [sum(each.values()) for each in present] == [1, 1]
 
