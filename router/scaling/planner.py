@@ -17,9 +17,8 @@ from router.view import NodeView
 _CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0
 _SHRINK_WAIT_S = 120.0
-# A backlog counts as the rate that would clear it in this time. It is shorter where no decode node helps with it, and
-# longer for new nodes, which come too late for a short one.
-_DRAIN_S, _STRICT_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 1.0, 60.0
+# A backlog counts as the rate that would clear it in this time. New nodes come too late for a short one.
+_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
 # few of those: answers count for more.
@@ -63,7 +62,7 @@ class Planner:
     def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False) -> None:
         self.minimums = minimums
         self._slo, self._strict = slo, strict
-        self._drain_s = _STRICT_DRAIN_S if strict else _DRAIN_S
+        self._drain_s = min(slo.ttft_s / 2, _DRAIN_S) if strict else _DRAIN_S  # No decode node helps with it then.
         self._calm, self._urgent = (Meter(slo.ttft_s, slo.gap_s, each) for each in (_CALM_MEMORY_S, _URGENT_MEMORY_S))
         self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
         self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes in all pools: when, how many
