@@ -93,6 +93,9 @@ class EngineSettings(Settings):
         "For weights and KV. auto is float32 on a CPU, else the checkpoint's 16-bit type.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
+    quantization: str | None = setting(
+        None, "Quantize weights as they load: wint8, wint4, fp8 or w8a8. A quantized checkpoint needs no flag."
+    )
     load_format: str = setting("auto", "dummy makes random weights, for benchmarks.", choices=("auto", "dummy"))
     seed: int = setting(0, "The seed of dummy weights.", least=0, most=2**31 - 1)
     max_model_len: int | None = setting(
@@ -114,6 +117,9 @@ class EngineSettings(Settings):
     tensor_parallel_size: int = setting(1, "GPUs, or CPU processes, that share a node's model.", least=1, most=64)
     enable_expert_parallel: bool = setting(False, "Give each rank whole experts, not a slice of every expert.")
     enforce_eager: bool = setting(False, "Do not use CUDA graphs.")
+    speculative_config: str | None = setting(
+        None, 'Speculative decoding, as JSON, such as {"method": "ngram", "num_speculative_tokens": 4}. Default: off.'
+    )
     cache_transfer_protocol: str | None = setting(
         None, "The transports that KV may take, from ipc, rdma, ucx and tcp, with commas. Default: ipc,rdma,tcp."
     )
