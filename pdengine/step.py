@@ -5,6 +5,8 @@ import msgspec
 from pdcluster.sampling import Logprobs, Sampling
 from pdcluster.steptime import Work, chunk_pairs
 
+MAX_DRAFTS = 256  # in a step, so that a backend can bound its samples
+
 
 class Scoring(msgspec.Struct, array_like=True, gc=False):
     """Asks for the logprobs of prompt tokens."""
@@ -21,16 +23,31 @@ class Item(msgspec.Struct, array_like=True, gc=False):
     tokens: list[int]
     blocks: list[int]  # those of positions 0 to `end`
     sampling: Sampling | None = None  # set if the token at `end` is wanted
-    feed: int = -1  # if not -1, the one token is still on the device: this sample of the step before
+    feed: int = -1  # if not -1, tokens[0] is still on the device: this sample of the step before
     seal: bool = False  # the last block is about to be lent, so its unused slots must be wiped
     scoring: Scoring | None = None
+    drafts: int = 0  # so many of the last tokens are guesses, and the token at each one's position is sampled too
+    # For a model's prediction layer, whose KV at a position depends on the token after it:
+    following: int = -1  # the token at `end`, unless it is sampled
+    propose: int = 0  # how many drafts the outcome should bring
+    spare: list[int] = []  # the blocks after `blocks`, for the positions below `end + propose - 1`
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def sampled(self) -> range:
+        """The positions of its samples."""
+        return range(self.end - self.drafts, self.end + 1) if self.sampling else range(0)
 
-# Items of a single token come first. A step yields one sample for each item that has `sampling`, in order.
+    def accepted(self, samples: list[int]) -> int:
+        """How many drafts are right, given its samples: all before the first that differs from its position's."""
+        pairs = zip(self.tokens[len(self.tokens) - self.drafts :], samples, strict=False)
+        return next((index for index, (draft, sample) in enumerate(pairs) if draft != sample), self.drafts)
+
+
+# Items of a single token come first, then those with drafts, then chunks. The samples are in the items' order.
 Step = list[Item]
 Shape = list[tuple[int, int]]  # of a step: each item's start, and its number of tokens
 
@@ -51,9 +68,10 @@ def work_of(step: Step) -> Work:
 
 
 class Outcome(msgspec.Struct):
-    tokens: list[int]  # the step's samples
-    logprobs: dict[int, Logprobs] = {}  # by sequence, of the samples that ask for them
+    tokens: list[int]  # the step's samples; those after a wrong draft are arbitrary
+    logprobs: dict[int, Logprobs] = {}  # by the sample's number, of those that ask for them
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence, for each `Scoring`
+    drafts: dict[int, list[int]] = {}  # by sequence, for each `propose`: they follow the last sample that counts
 
 
 def sampled_rows(step: Step) -> list[int]:
@@ -64,8 +82,12 @@ def sampled_rows(step: Step) -> list[int]:
             rows += range(first, first + len(item.scoring.tokens))
         first += len(item.tokens)
         if item.sampling:
-            rows.append(first - 1)
+            rows += range(first - 1 - item.drafts, first)
     return rows
+
+
+def count_samples(step: Step) -> int:
+    return sum(1 + item.drafts for item in step if item.sampling)
 
 
 def count_decodes(step: Step) -> int:

@@ -54,10 +54,16 @@ def finish_step(step: Step, rows: Iterator[NDArray[np.float32]], edits: Edits) -
     for item in step:
         if scoring := item.scoring:
             outcome.prompt_logprobs[item.sequence] = [logprobs_of(next(rows), t, scoring.top) for t in scoring.tokens]
-        if sampling := item.sampling:
-            logits, edit = next(rows), edits.get(len(outcome.tokens))
-            token = int(scores(apply_edit(logits, edit) if edit else logits, sampling, item.end).argmax())
+        counts = True
+        for position in item.sampled:
+            logits, number, sampling = next(rows), len(outcome.tokens), item.sampling
+            if not (counts and sampling):
+                outcome.tokens.append(0)
+                continue
+            edit = edits.get(number)
+            token = int(scores(apply_edit(logits, edit) if edit else logits, sampling, position).argmax())
             outcome.tokens.append(token)
             if sampling.logprobs is not None:
-                outcome.logprobs[item.sequence] = logprobs_of(logits, token, sampling.logprobs)
+                outcome.logprobs[number] = logprobs_of(logits, token, sampling.logprobs)
+            counts = position < item.end and token == item.tokens[position - item.start]
     return outcome

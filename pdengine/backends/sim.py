@@ -48,11 +48,12 @@ class SimBackend(Backend):
         for item in self._step:
             if item.scoring:
                 outcome.prompt_logprobs[item.sequence] = [_certain(t, item.scoring.top) for t in item.scoring.tokens]
-            if item.sampling:
-                previous = self._samples[item.feed] if item.feed >= 0 else item.tokens[-1]
-                outcome.tokens.append(token := self._draw(previous, item.end, edits.get(len(outcome.tokens))))
-                if item.sampling.logprobs is not None:
-                    outcome.logprobs[item.sequence] = _certain(token, item.sampling.logprobs)
+            for position in item.sampled:
+                number, index = len(outcome.tokens), position - 1 - item.start
+                previous = self._samples[item.feed] if item.feed >= 0 and not index else item.tokens[index]
+                outcome.tokens.append(token := self._draw(previous, position, edits.get(number)))
+                if item.sampling and item.sampling.logprobs is not None:
+                    outcome.logprobs[number] = _certain(token, item.sampling.logprobs)
         self._samples = outcome.tokens
         return self._device.submit(_yield_at, self._busy_until, outcome)
 

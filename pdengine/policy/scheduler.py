@@ -62,14 +62,14 @@ class Scheduler:
     def settle(
         self, samples: list[int], duration_s: float | None = None, logprobs: Mapping[int, Logprobs] | None = None
     ) -> None:
-        """Takes the result of the oldest step in flight."""
+        """Takes the result of the oldest step in flight. `logprobs` are by the sample's number."""
         work = self.work.popleft()
         if duration_s is not None:
             self.step_time.observe(work, duration_s)
-        lifecycle, remaining = self.lifecycle, iter(samples)
+        lifecycle, number = self.lifecycle, -1
         for item in self.in_flight.popleft():
             sequence, end = lifecycle.sequences[item.sequence], item.end
-            token = next(remaining) if item.sampling else None
+            token = samples[number := number + 1] if item.sampling else None
             if sequence.drops_sample:
                 sequence.drops_sample, token, end = False, None, end - 1
             order = sequence.order
@@ -85,7 +85,7 @@ class Scheduler:
                 sequence.tokens_to_run_alone = max(0, sequence.tokens_to_run_alone - 1)
                 last = token in order.stop_token_ids or end + 1 >= order.max_len
                 lifecycle.events.append(
-                    m.Sampled(order.id, end, token, last, logprobs.get(order.id) if logprobs else None)
+                    m.Sampled(order.id, end, token, last, logprobs.get(number) if logprobs else None)
                 )
                 if last:
                     lifecycle.end(sequence)
