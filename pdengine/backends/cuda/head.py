@@ -48,7 +48,7 @@ class Head:
         if logits is not None:
             self._draw(logits, edits)
             tokens.copy_(self.samples[: len(logits)], non_blocking=True)
-            wanted = [item.sampling.logprobs for item in step if item.sampling]
+            wanted = [item.sampling.logprobs for item in step if item.sampling for _ in item.sampled]
             if wanted.count(None) < len(wanted):
                 tops = [SKIP if top is None else top for top in wanted]
                 answer = _Scores(_download(score(logits, self.samples, _vector(tops, logits))), tops)
@@ -70,7 +70,7 @@ class Head:
             if item.scoring:
                 targets += item.scoring.tokens
                 tops += [item.scoring.top] * len(item.scoring.tokens)
-            if item.sampling:
+            for _ in item.sampled:
                 sampled.append(len(targets))
                 targets.append(0)
                 tops.append(SKIP)
@@ -92,8 +92,8 @@ def _download(tensor: Tensor) -> Tensor:
 def _outcome(step: Step, tokens: Tensor, answer: _Scores | None, prompt: _Scores | None) -> Outcome:
     outcome = Outcome(tokens.tolist())
     if answer:
-        sequences = [item.sequence for item in step if item.sampling and item.sampling.logprobs is not None]
-        outcome.logprobs = dict(zip(sequences, read_scores(answer.scored, answer.tops), strict=True))
+        numbers = [number for number, top in enumerate(answer.tops) if top != SKIP]
+        outcome.logprobs = dict(zip(numbers, read_scores(answer.scored, answer.tops), strict=True))
     if prompt:
         rows = iter(read_scores(prompt.scored, prompt.tops))
         outcome.prompt_logprobs = {i.sequence: list(islice(rows, len(i.scoring.tokens))) for i in step if i.scoring}

@@ -52,7 +52,7 @@ class Inputs:
         for item, end in zip(step, ends, strict=True):
             span = range(item.start, end)
             tokens += item.tokens
-            feeds += [item.feed] * len(span)
+            feeds += [item.feed] + [-1] * (len(span) - 1)
             positions += span
             slots += [item.blocks[position // size] * size + position % size for position in span]
         self._put("tokens", tokens, rows)
@@ -60,7 +60,7 @@ class Inputs:
         self._put("positions", positions, rows)
         self._put("slots", slots, rows, -1)
 
-        packed = b"".join(self._pack(item.sampling, item.end) for item in step if item.sampling)
+        packed = b"".join(self.pack(item.sampling, at) for item in step if item.sampling for at in item.sampled)
         self._arrays["sampling"].view("u1").data[: len(packed)] = packed
         end = self._blocks_start + used
         self._device[:end].copy_(self._host[:end], non_blocking=True)
@@ -75,7 +75,8 @@ class Inputs:
         array[len(values) : padded] = filler
         return len(values)
 
-    def _pack(self, sampling: Sampling, position: int) -> bytes:
+    def pack(self, sampling: Sampling, position: int) -> bytes:
+        """The sampler's parameters for the token at `position`."""
         if sampling.temperature < MIN_TEMPERATURE:
             return _GREEDY
         top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0

@@ -1,7 +1,7 @@
 """Queues steps on the GPU without waiting for it.
 
-Decodes replay one CUDA graph. Steps with chunks replay a graph from each layer's attention to the next, and those
-that are long enough to hide their launches go kernel by kernel.
+Decodes replay one CUDA graph, in which a draft is one more row. Steps with chunks replay a graph from each layer's
+attention to the next, and those that are long enough to hide their launches go kernel by kernel.
 """
 
 from dataclasses import replace
@@ -17,14 +17,14 @@ from pdengine.backends.cuda.linear import apply_linear
 from pdengine.backends.cuda.ops import CudaOps
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Tensor
-from pdengine.step import Item, Step, count_decodes
+from pdengine.step import Item, Step, count_decodes, count_samples
 
 _WHOLE_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
 _PIECEWISE_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
 # Tokens times the hidden size, above which a layer takes an H100 longer than its launches take the host.
 _MAX_PIECEWISE_ELEMENTS = 3 << 20
 # A short chunk replays a decode graph too, a row for each token. Each row reads its context anew, and up to this
-# many keys that costs less than a replay in pieces.
+# many keys that costs less than a replay in pieces. Drafts do not count: their few rows read the same keys at once.
 _MAX_REREAD_KEYS = 1 << 14
 
 
@@ -70,8 +70,8 @@ class Runner:
                 self._pool[item.blocks[-1], :, :, :, item.end % self._block_size :].zero_()
         num_tokens = sum(len(item.tokens) for item in step)
         num_scored = sum(len(item.scoring.tokens) for item in step if item.scoring)
-        num_samples = num_scored + sum(item.sampling is not None for item in step)
-        reread_keys = sum((len(item.tokens) - 1) * item.end for item in step)
+        num_samples = num_scored + count_samples(step)
+        reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
         if not num_scored and reread_keys <= _MAX_REREAD_KEYS and (size := _fitting(self._whole, num_tokens)):
             self._inputs.stage(_as_decodes(step, self._block_size), size)
             self._staged.record()
@@ -119,7 +119,9 @@ def _as_decodes(step: Step, block_size: int) -> Step:
         if len(item.tokens) == 1:
             rows.append(item)
             continue
+        sampled = item.sampled
         for position, token in enumerate(item.tokens, item.start):
-            rows.append(Item(item.sequence, position, [token], item.blocks[: position // block_size + 1]))
-        rows[-1].sampling = item.sampling
+            blocks, sampling = item.blocks[: position // block_size + 1], item.sampling
+            rows.append(Item(item.sequence, position, [token], blocks, sampling if position + 1 in sampled else None))
+        rows[-len(item.tokens)].feed = item.feed
     return rows
