@@ -154,6 +154,9 @@ class RouterSettings(Settings):
     port: int = setting(8000, "The router's port; 0 takes a free one.", least=0, most=65535)
     api_key: str | None = setting(None, "The bearer token that /v1 requires. Default: none is required.")
     api_keys_file: str | None = setting(None, "A YAML file of keys, each with its request and token limits.")
+    allowed_origins: str | None = setting(
+        None, "Origins whose web pages may call the model, with commas or as a JSON list; * is any. Default: none."
+    )
     redis: str | None = setting(None, "A Redis URL, through which routers share key limits and stored responses.")
     workers: int = setting(1, "Processes that serve the router's port.", least=1, most=64)
     admin_token: str | None = setting(

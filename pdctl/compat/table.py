@@ -131,9 +131,8 @@ FOREIGN = {
     **_refused("no plugin is loaded", "tool-parser-plugin reasoning-parser-plugin logits-processors middleware"),
     **_refused("set HF_HUB_CACHE", "download-dir"),
     **_refused("set HF_TOKEN", "hf-token"),
+    **_refused("a page may use every method and header", "allowed-methods allowed-headers", met="""["*"] ['*']"""),
     **_refused(
-        "leave that to a proxy in front of the router",
-        "root-path uds allowed-origins allowed-methods allowed-headers ssl-ca-certs ssl-cert-reqs",
-        "allow-credentials",
+        "leave that to a proxy in front of the router", "root-path uds ssl-ca-certs ssl-cert-reqs", "allow-credentials"
     ),
 }

@@ -176,6 +176,8 @@ def _judge(name: str, value: object) -> None:
 
 
 def _our_value(name: str, value: object) -> str | None:
+    if name == "allowed-origins" and isinstance(value, list):
+        value = ",".join(map(str, value)) or "[]"
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if not isinstance(value, str):
