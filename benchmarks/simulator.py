@@ -1,7 +1,8 @@
 """The simulator's predictions beside a live cluster's figures, on the same requests.
 
     python -m benchmarks.simulator --trace FILE --rates 12,30 [--mixed 1] [--gap-ms 30] [flags of pdctl up]
-    python -m benchmarks.simulator --trace FILE --rates 40,90 --prefill 1 --decode 3 --backend sim
+    python -m benchmarks.simulator --trace FILE --rates 9,14 --seconds 30 --prefill 1 --decode 3 --backend sim \\
+        --slowdown 5
 
 The nodes have the Qwen3-8B shape with random weights, so the profile must be of that shape on this hardware.
 """
@@ -10,8 +11,11 @@ import argparse
 import math
 import statistics
 import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 
 import uvloop
+from msgspec.structs import replace
 
 from benchmarks.shapes import VOCAB, write_shape
 from pdbench.client import Target, drive
@@ -21,7 +25,7 @@ from pdbench.overlay import overlay, rate_per_s
 from pdbench.sim import Scenario, simulate
 from pdbench.summary import summarize
 from pdbench.traces import Arrival, read_trace
-from pdcluster.profile import DEFAULT_PROFILE, read_profile
+from pdcluster.profile import DEFAULT_PROFILE, Profile, format_profile, read_profile
 from pdcluster.settings import Role
 from tests.support.cluster import up
 
@@ -44,6 +48,11 @@ def predicted(scenario: Scenario, arrivals: list[Arrival]) -> tuple[float, float
     )
 
 
+def slowed(profile: Profile, factor: float) -> Profile:
+    terms = {name: getattr(profile, name) * factor for name in ("key_s", "pair_s", "sequence_s")}
+    return replace(profile, curve_s=[time_s * factor for time_s in profile.curve_s], **terms)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trace", action="append", required=True)
@@ -51,6 +60,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--gap-ms", type=float)
     parser.add_argument("--profile", default=DEFAULT_PROFILE)
+    parser.add_argument("--slowdown", type=float, default=1, help="of the profile, so that a small host keeps up")
     parser.add_argument("--backend", default="cuda")
     for role in Role:
         parser.add_argument(f"--{role}", type=int, default=0)
@@ -58,19 +68,20 @@ def main() -> None:
     counts = {role: getattr(options, role) for role in Role}
     counts[Role.MIXED] += not any(counts.values())
     flags += [f"--{role}={count}" for role, count in counts.items()]
-    flags += [f"--backend={options.backend}", f"--sim-profile={options.profile}", "--load-format=dummy"]
+    flags += [f"--backend={options.backend}", "--load-format=dummy"]
     if options.gap_ms:
         flags += ["--slo-ttft-ms=1000", f"--slo-itl-ms={options.gap_ms}"]
         flags += [f"--min-{role}={count}" for role, count in counts.items()]  # so that the planner moves nothing
     # The sim backend's blocks are nearly empty, and its steps have no noise.
     exact = {"link_bytes_per_s": math.inf, "noise": 0.0} if options.backend == "sim" else {}
     slo = Slo(1, options.gap_ms / 1000) if options.gap_ms else Slo()
-    scenario = Scenario(read_profile(options.profile), counts, slo, **exact)
+    scenario = Scenario(slowed(read_profile(options.profile), options.slowdown), counts, slo, **exact)
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        up(folder, f"--model={write_shape('qwen3-8b', folder)}", *flags, timeout_s=1200) as cluster,
-    ):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        (profile := Path(folder, "profile.json")).write_bytes(format_profile(scenario.profile))
+        flags += [f"--model={write_shape('qwen3-8b', folder)}", f"--sim-profile={profile}"]
+        cluster = stack.enter_context(up(folder, *flags, timeout_s=1200))
         uvloop.run(drive(Target(cluster.url), synthetic(8, 1024, 8, vocab_size=VOCAB, seed=0)))
         print(f"{'':44}{'measured':>10}{'simulated':>10}")
         loads = [
