@@ -20,6 +20,7 @@ _TEXT_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+PREDICTOR_FOLDER = "mtp"  # where a -Paddle checkpoint has its layer for multi-token prediction
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ def _read_text(path: Path) -> str:
         raise UserError(f"{path} is not valid JSON: {error}") from error
 
 
-def find_model(model: str, revision: str | None = None, *, weights: bool, progress: bool = False) -> ModelFiles:
+def find_model(
+    model: str, revision: str | None = None, *, weights: bool, predictor: bool = False, progress: bool = False
+) -> ModelFiles:
     """Returns the files of `model`, a folder or a hub name, and downloads those that are missing."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -83,6 +86,7 @@ def find_model(model: str, revision: str | None = None, *, weights: bool, progre
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         (enable_progress_bars if progress else disable_progress_bars)()
     patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
+    patterns += [f"{PREDICTOR_FOLDER}/{name}" for name in _WEIGHT_FILES if predictor]
     try:
         snapshot = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The client lets through the errors of its HTTP library, which varies by version.

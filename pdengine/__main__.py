@@ -22,6 +22,7 @@ from pdengine.backends.capacity import GIB
 from pdengine.engine import Engine
 from pdengine.mailbox import Mailbox
 from pdengine.model.config import ModelConfig, read_config
+from pdengine.model.predictor_choice import choose_predictor
 from pdengine.policy.cache import Cache
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.scheduler import Scheduler
@@ -107,6 +108,7 @@ def run(launch: m.Launch, seat: Seat) -> NoReturn:
         os.environ["UCX_NET_DEVICES"] = seat.rdma_device
     files = ModelFiles(Path(launch.model_folder), "")
     config = read_config(files.read_json("config.json")).sharded(shard_of(launch.settings, seat.rank))
+    config = choose_predictor(config, launch.settings)
     backend = load_backend(files, config, launch.settings, HostGroup(seat))
     own, lines = open_blocks(launch, config, backend), [Line(fd) for fd in seat.lines]
     if seat.rank:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pdcluster.errors import UserError
-from pdengine.model.families import FAMILIES, Family
+from pdengine.model.families import FAMILIES, Family, PredictorNames
 from pdengine.model.mixture import Mixture
 from pdengine.model.options import Options
 from pdengine.model.rope import Rope, read_rope
@@ -36,11 +36,13 @@ class ModelConfig:
     max_positions: int = field(repr=False)
     dtype: str = field(repr=False)  # the 16-bit type that suits the checkpoint
     unused_prefixes: tuple[str, ...] = field(repr=False)  # of tensors that a checkpoint may have and we don't run
+    predictor: PredictorNames | None = field(repr=False)  # if the model has a layer for multi-token prediction
+    predicts: bool = field(default=False, repr=False)  # whether that layer runs, and blocks hold its KV
     shard: Shard = field(default=Shard(), repr=False)
 
     def digest(self) -> str:
         """Covers all that shapes the result, given the weights."""
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+        return hashlib.sha256((repr(self) + ", predicts" * self.predicts).encode()).hexdigest()[:16]
 
     def sharded(self, shard: Shard) -> "ModelConfig":
         if shard.expert_parallel and not self.mixture:
@@ -63,7 +65,7 @@ class ModelConfig:
 
     def block_shape(self, block_size: int) -> tuple[int, ...]:
         """[kv_head, layer, k|v, token, dim]: a block is one run of bytes, and so is any range of its heads."""
-        return (self.num_kv_heads, self.num_layers, 2, block_size, self.head_dim)
+        return (self.num_kv_heads, self.num_layers + self.predicts, 2, block_size, self.head_dim)
 
     @property
     def attention_share(self) -> float:
@@ -123,7 +125,8 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
     # Elsewhere transformers disregards the key or fails on it, so what its author meant is unknown.
     if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in family.defaults:
         raise UserError(f"config.json sets partial_rotary_factor, which is not supported for {raw['model_type']}")
-    drafts = range(num_layers, num_layers + max(1, options.index("num_nextn_predict_layers", 1)))
+    num_predictors = options.index("num_nextn_predict_layers", 1)
+    drafts = range(num_layers, num_layers + max(1, num_predictors))
     config = ModelConfig(
         vocab_size=options.count("vocab_size"),
         hidden_size=hidden_size,
@@ -144,6 +147,7 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         max_positions=rope.reach(max_positions),
         dtype="float16" if (raw.get("dtype") or raw.get("torch_dtype")) == "float16" else "bfloat16",
         unused_prefixes=tuple(map(family.draft_prefix.format, drafts)) if family.draft_prefix else (),
+        predictor=family.predictor if num_predictors else None,
     )
     if config.total_heads % config.total_kv_heads or config.head_dim % 2:
         raise UserError("config.json needs an even head_dim, and num_key_value_heads that divides num_attention_heads")

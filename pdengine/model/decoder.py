@@ -38,6 +38,18 @@ class Layer:
     mlp: Mlp | Sparse
 
 
+@dataclass(frozen=True, slots=True)
+class Predictor:
+    """The layer for multi-token prediction, which `predictor.py` runs. Its input is the sum of the two products."""
+
+    token_norm: Tensor
+    from_token: Linear
+    hidden_norm: Tensor
+    from_hidden: Linear
+    layer: Layer
+    final_norm: Tensor
+
+
 class Ops(Protocol):
     """The operations of one step. They know its tokens, positions and blocks."""
 
@@ -79,6 +91,7 @@ class Decoder:
     head: Linear
     group: Group[Tensor] | None = None  # None if this is the whole model
     split_head: bool = False  # whether `head` has only this rank's part of the vocabulary
+    predictor: Predictor | None = None
 
     def forward(self, ops: Ops, *, sample: bool) -> Tensor | None:
         """Fills in the step's KV. If `sample`, returns what `logits` takes: [sample, hidden]."""
@@ -92,9 +105,13 @@ class Decoder:
             x = ops.attend(q, index)
             if last:  # All KV is written, so only the rows that are sampled matter from here on.
                 x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
-            x, residual = _feed_forward(ops, self._sum(ops.linear(x, layer.out)), residual, layer)
-            x = self._sum(x)
+            x, residual = self.after_attention(ops, x, residual, layer)
         return ops.add_norm(x, residual, self.final_norm)[0]
+
+    def after_attention(self, ops: Ops, x: Tensor, residual: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+        """The rest of a layer, whose result is the sum of the two."""
+        x, residual = _feed_forward(ops, self._sum(ops.linear(x, layer.out)), residual, layer)
+        return self._sum(x), residual
 
     def logits(self, hidden: Tensor, linear: Callable[[Tensor, Linear], Tensor]) -> Tensor:
         """[sample, hidden] -> [sample, vocabulary], on every rank."""

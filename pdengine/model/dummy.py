@@ -19,7 +19,7 @@ class DummyWeights:
         return False
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False) -> Tensor:
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        mean = 1.0 if name.endswith(("norm.weight", "norm.0.weight")) else 0.0
         std = next((std for ending, std in self._stds.items() if name.endswith(ending)), 0.02)
         whole = self._tensors.normal(shape, mean, std, zlib.crc32(name.encode(), self._seed))
         return self._tensors.adopt(whole[part] if part else whole, wide=wide)

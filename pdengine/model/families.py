@@ -9,6 +9,18 @@ from pdengine.model.options import Options
 
 
 @dataclass(frozen=True)
+class PredictorNames:
+    """The parts of the first layer for multi-token prediction. {} stands for the decoder's number of layers."""
+
+    token_norm: str
+    hidden_norm: str
+    projection: str  # of those two norms side by side
+    layer: str
+    final_norm: str | None  # None shares the decoder's
+    like_layer: int | None  # It has experts if this layer of the decoder has; with None, always.
+
+
+@dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]
     defaults: dict[str, Any]
@@ -19,8 +31,9 @@ class Family:
     qk_norm: str | bool = False
     rope_interleaved: bool = False
     read_mixture: Callable[[Options, int], Mixture] | None = None
-    # How the names of multi-token prediction's tensors begin, which are not run. {} counts on from the last layer.
+    # How the names of multi-token prediction's tensors begin, which may go unread. {} counts on from the last layer.
     draft_prefix: str | None = None
+    predictor: PredictorNames | None = None
 
 
 _QWEN_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768, "num_key_value_heads": 32}
@@ -69,6 +82,14 @@ FAMILIES = {
         rope_interleaved=True,
         read_mixture=read_ernie,
         draft_prefix="model.mtp_",
+        predictor=PredictorNames(
+            token_norm="model.mtp_emb_norm.0",
+            hidden_norm="model.mtp_hidden_norm.0",
+            projection="model.mtp_linear_proj.0",
+            layer="model.mtp_block.0",
+            final_norm=None,
+            like_layer=0,
+        ),
     ),
     "glm4_moe": Family(
         ("Glm4MoeForCausalLM",),
@@ -83,5 +104,14 @@ FAMILIES = {
         qk_norm="use_qk_norm",
         read_mixture=read_glm,
         draft_prefix="model.layers.{}.",
+        # GLM-4.5 keeps copies of the embedding and the head beside these, and GLM-4.6 does not.
+        predictor=PredictorNames(
+            token_norm="model.layers.{}.enorm",
+            hidden_norm="model.layers.{}.hnorm",
+            projection="model.layers.{}.eh_proj",
+            layer="model.layers.{}",
+            final_norm="model.layers.{}.shared_head.norm",
+            like_layer=None,
+        ),
     ),
 }

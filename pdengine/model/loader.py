@@ -1,15 +1,17 @@
 """Assembles a rank's part of the decoder from tensors named and shaped as Hugging Face checkpoints have them."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
 from pdengine.model.checkpoint import Checkpoint, Part, Source, Tensors
 from pdengine.model.config import ModelConfig
-from pdengine.model.decoder import Decoder, Experts, Layer, Linear, Mlp, Router, Sparse, Tensor
+from pdengine.model.decoder import Decoder, Experts, Layer, Linear, Mlp, Predictor, Router, Sparse, Tensor
 from pdengine.model.dummy import DummyWeights
 from pdengine.model.mixture import Mixture
 from pdengine.model.paddle_layout import in_usual_layout
+from pdengine.model.predictor_choice import find_predictor
 from pdengine.model.shard import Group
 
 
@@ -31,14 +33,22 @@ def load_decoder(
 ) -> tuple[Decoder, str]:
     """Returns `config.shard` of the decoder and, on rank 0, what identifies the whole model's weights."""
     assert (group is None) == (config.shard.size == 1)
-    source: Source
-    if settings.load_format == "dummy":
-        source = DummyWeights(settings.seed, parts, sparse=config.mixture is not None)
-    else:
-        checkpoint = Checkpoint(files, parts, identify=config.shard.rank == 0)
-        source = in_usual_layout(checkpoint, files.read_json("config.json"), config, parts)
+
+    def open_source(where: ModelFiles) -> Source:
+        if settings.load_format == "dummy":
+            return DummyWeights(settings.seed, parts, sparse=config.mixture is not None)
+        checkpoint = Checkpoint(where, parts, identify=config.shard.rank == 0)
+        return in_usual_layout(checkpoint, files.read_json("config.json"), config, parts)
+
+    source = open_source(files)
+    of_predictor = find_predictor(files, source, open_source, config, settings) if config.predicts else source
     decoder = _Loader(source, config, parts).decoder(group)
-    return decoder, source.finish(config.unused_prefixes)
+    if config.predicts:
+        decoder = replace(decoder, predictor=_Loader(of_predictor, config, parts).predictor(decoder.final_norm))
+    # A folder of its own may also have copies of what the layer shares with the decoder.
+    return decoder, source.finish(config.unused_prefixes) + (
+        "" if of_predictor is source else of_predictor.finish(("",))
+    )
 
 
 class _Loader:
@@ -59,12 +69,35 @@ class _Loader:
             head = embedding[words] if split_head else embedding
         else:
             head = read("lm_head.weight", shape, (words,))
-        layers = [self._layer(index) for index in range(config.num_layers)]
+        layers = [self._layer(f"model.layers.{index}", index) for index in range(config.num_layers)]
         final_norm = read("model.norm.weight", (self._hidden,))
         return Decoder(embedding, layers, final_norm, self._parts.make_linear([head], []), group, split_head)
 
-    def _layer(self, index: int) -> Layer:
-        config, prefix = self._config, f"model.layers.{index}"
+    def predictor(self, decoder_norm: Tensor) -> Predictor:
+        """Every rank has the whole projection, as its halves for the token and for the hidden state."""
+        names, hidden, number = self._config.predictor, self._hidden, self._config.num_layers
+        assert names
+
+        def norm(name: str) -> Tensor:
+            return self._source.read(f"{name.format(number)}.weight", (hidden,))
+
+        def half(first: int) -> Linear:
+            name, columns = names.projection.format(number), slice(first, first + hidden)
+            weight = self._source.read(f"{name}.weight", (hidden, 2 * hidden), (slice(None), columns))
+            return self._parts.make_linear([weight], [])
+
+        return Predictor(
+            token_norm=norm(names.token_norm),
+            from_token=half(0),
+            hidden_norm=norm(names.hidden_norm),
+            from_hidden=half(hidden),
+            layer=self._layer(names.layer.format(number), names.like_layer),
+            final_norm=norm(names.final_norm) if names.final_norm else decoder_norm,
+        )
+
+    def _layer(self, prefix: str, index: int | None) -> Layer:
+        """Without an `index` among the decoder's layers, it has experts."""
+        config = self._config
         attention, mixture = f"{prefix}.self_attn", config.mixture
         q_norm, k_norm = (
             self._pair_up(self._source.read(f"{attention}.{name}.weight", (config.head_dim,)))
@@ -80,7 +113,7 @@ class _Loader:
             out=self._by_inputs(f"{attention}.o_proj", config.total_heads * config.head_dim, config.out_bias),
             mlp_norm=self._source.read(f"{prefix}.post_attention_layernorm.weight", (self._hidden,)),
             mlp=self._sparse(f"{prefix}.mlp", mixture)
-            if mixture and index in mixture.layers
+            if mixture and (index is None or index in mixture.layers)
             else self._mlp(f"{prefix}.mlp", config.intermediate_size),
         )
 

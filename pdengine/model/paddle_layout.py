@@ -14,7 +14,7 @@ from pdengine.model.decoder import Tensor
 from pdengine.model.options import Options
 
 _PREFIX, _HEAD = "ernie.", "lm_head.weight"
-_NOT_MATRICES = (".bias", "norm.weight", "embed_tokens.weight", "e_score_correction_bias")
+_NOT_MATRICES = (".bias", "norm.weight", "norm.0.weight", "embed_tokens.weight", "e_score_correction_bias")
 # ERNIE's own code and transformers have different defaults for these, and no tensor's shape would show a wrong one.
 _NEEDED_KEYS = ("rope_theta", "rms_norm_eps")
 

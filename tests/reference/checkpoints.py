@@ -123,11 +123,12 @@ def reference_prompt(vocab_size):
     return np.random.RandomState(0).randint(0, vocab_size, PROMPT_LEN).tolist()
 
 
-def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, **overrides) -> Path:
+def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, change=dict, **overrides) -> Path:
+    """`change` may alter the tensors."""
     config = TINY[name] | overrides
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = {key: _draw(key, shape, seed) for key, shape in _shapes(TINY[name]).items()}
+    tensors = change({key: _draw(key, shape, seed) for key, shape in _shapes(TINY[name]).items()})
     if shards == 1:
         save_bfloat16(folder / "model.safetensors", tensors)
     else:
@@ -223,23 +224,35 @@ def _shapes(config):
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if kind.startswith("qwen3") or config.get("use_qk_norm"):
         norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
-    for layer in range(layers):
-        dense = "moe" not in kind or layer in config.get("mlp_only_layers", [0])
+    dense_layers = config.get("mlp_only_layers", [0]) if "moe" in kind else range(layers)
+    is_dense = {f"model.layers.{layer}": layer in dense_layers for layer in range(layers)}
+    if config.get("num_nextn_predict_layers"):
+        is_dense |= {f"model.layers.{layers}": False} if kind == "glm4_moe" else {"model.mtp_block.0": True}
+        shapes |= _predictor_shapes(config)
+    for prefix, dense in is_dense.items():
         mlp = _mlp_shapes("mlp", hidden, config["intermediate_size"]) if dense else _mixture_shapes(config)
         linears = attention | {"self_attn.o_proj": (hidden, q)} | mlp
         biased = linears if all_biased else attention if kind in ("qwen2", "glm4_moe") else ()
-        shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in linears.items()}
-        shapes |= {f"model.layers.{layer}.{name}.bias": linears[name][:1] for name in biased}
-        shapes |= {f"model.layers.{layer}.{name}.weight": (size,) for name, size in norms.items()}
+        shapes |= {f"{prefix}.{name}.weight": shape for name, shape in linears.items()}
+        shapes |= {f"{prefix}.{name}.bias": linears[name][:1] for name in biased}
+        shapes |= {f"{prefix}.{name}.weight": (size,) for name, size in norms.items()}
         if not dense and kind == "ernie4_5_moe":
-            shapes[f"model.layers.{layer}.mlp.moe_statics.e_score_correction_bias"] = (1, config["moe_num_experts"])
+            shapes[f"{prefix}.mlp.moe_statics.e_score_correction_bias"] = (1, config["moe_num_experts"])
         if not dense and kind == "glm4_moe":
-            shapes[f"model.layers.{layer}.mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
-    if config.get("num_nextn_predict_layers"):  # One tensor stands for the layer of multi-token prediction.
-        shapes[f"model.layers.{layers}.enorm.weight" if kind == "glm4_moe" else "model.mtp_emb_norm.0.weight"] = (
-            hidden,
-        )
+            shapes[f"{prefix}.mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
     return shapes
+
+
+def _predictor_shapes(config):
+    """What the layer for multi-token prediction has besides a decoder layer's tensors."""
+    hidden = config["hidden_size"]
+    norm, projection, table = (hidden,), (hidden, 2 * hidden), (config["vocab_size"], hidden)
+    if config["model_type"] == "ernie4_5_moe":
+        shapes = {"emb_norm": norm, "hidden_norm": norm, "linear_proj": projection}
+        return {f"model.mtp_{name}.0.weight": shape for name, shape in shapes.items()}
+    shapes = {"enorm": norm, "hnorm": norm, "eh_proj": projection, "shared_head.norm": norm}
+    shapes |= {"embed_tokens": table, "shared_head.head": table}  # copies of the decoder's, in GLM-4.5
+    return {f"model.layers.{config['num_hidden_layers']}.{name}.weight": shape for name, shape in shapes.items()}
 
 
 def _mlp_shapes(name, hidden, width):

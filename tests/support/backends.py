@@ -8,6 +8,7 @@ from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
 from pdengine.backends.base import load_backend
 from pdengine.model.config import read_config
+from pdengine.model.predictor_choice import choose_predictor
 
 CPU = {"backend": "paddle", "device": "cpu"}
 CUDA = {"backend": "cuda"}
@@ -32,8 +33,8 @@ EVERYWHERE = [pytest.param(CPU, id="paddle"), *ON_GPUS]
 
 def open_backend(folder, where=CPU, **settings):
     files = ModelFiles(folder, "")
-    settings = {"num_gpu_blocks_override": 64, "max_num_seqs": 16, **where, **settings}
-    return load_backend(files, read_config(files.read_json("config.json")), EngineSettings(**settings))
+    settings = EngineSettings(**{"num_gpu_blocks_override": 64, "max_num_seqs": 16, **where, **settings})
+    return load_backend(files, choose_predictor(read_config(files.read_json("config.json")), settings), settings)
 
 
 def fill_with_nan(pool, blocks):

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -18,16 +19,18 @@ from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
 from pdengine.backends.cuda.attention import HEAD_DIMS
+from pdengine.backends.cuda.drafter import Drafts
 from pdengine.backends.cuda.group import TorchGroup
 from pdengine.backends.cuda.ops import TorchTensors
 from pdengine.backends.cuda.runner import Runner
 from pdengine.backends.outcome import Edits
 from pdengine.backends.rehearsal import rehearsal
+from pdengine.drafting.config import read_speculation
 from pdengine.model.config import ModelConfig
 from pdengine.model.loader import load_decoder
 from pdengine.ranks.host_group import ALONE, HostGroup
 from pdengine.ranks.layout import gpu_indices
-from pdengine.step import Outcome, Step
+from pdengine.step import MAX_DRAFTS, Outcome, Step
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +59,7 @@ class CudaBackend(Backend):
             raise UserError(f"head_dim {config.head_dim} is not supported on the cuda backend; {HEAD_DIMS} are")
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)  # Host tensors here are tiny, and spinning workers would take the router's cores.
-        self._vocab_size = config.vocab_size
+        self._vocab_size, self._predicts = config.vocab_size, config.predicts
         self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (device,))
         try:
             self._load(files, config, settings, device)
@@ -76,18 +79,24 @@ class CudaBackend(Backend):
             ) from error
 
     def forward(self, step: Step) -> None:
-        if self._group and any(item.feed >= 0 for item in step):
+        if self._group and not self._predicts and any(item.feed >= 0 for item in step):
             self._group.broadcast(self._runner.head.samples)  # Only rank 0 has drawn them.
         self._runner.forward(step)
 
     def sample(self, edits: Edits) -> Future[Outcome]:
-        collect = (lambda: Outcome([])) if self._ranks.rank else self._runner.head.sample(edits)
+        collect: Callable[[], Outcome] = (lambda: Outcome([])) if self._ranks.rank else self._runner.head.sample(edits)
+        if self._predicts:
+            if self._group:
+                self._group.broadcast(self._runner.head.samples)
+            collect = partial(_with_drafts, collect, self._runner.draft())
         finished = torch.cuda.Event()  # Its waiter spins, which costs a core and saves the wake-up on every token.
         finished.record()
         return self._waiter.submit(_wait_for, finished, collect)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         logits = self._runner.forward(step)
+        if self._predicts:  # Its KV depends on the samples.
+            self.sample({}).result()
         torch.cuda.current_stream().synchronize()
         return np.empty((0, self._vocab_size), np.float32) if logits is None else logits.float().cpu().numpy()
 
@@ -98,7 +107,7 @@ class CudaBackend(Backend):
         decoder, self.weights = load_decoder(files, config, settings, tensors, self._group)
         max_len = wanted_model_len(config, settings)
         step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
-        self._runner = Runner(decoder, config, settings.block_size, max_len, step_tokens, settings.max_num_seqs)
+        self._runner = Runner(decoder, config, settings.block_size, max_len, step_tokens, _most_samples(settings))
 
         block_bytes = 2 * math.prod(config.block_shape(settings.block_size))
         sharers = settings.nodes_on_device * self._devices.count(device)
@@ -118,15 +127,28 @@ class CudaBackend(Backend):
     def _profile(self, settings: EngineSettings, block_bytes: int, max_len: int, step_tokens: int) -> int:
         """Runs the largest step on a pool of one block, which also compiles its kernels. Returns the peak memory."""
         self._runner.use_pool(torch.zeros(1, block_bytes, dtype=torch.uint8, device="cuda"))
-        items = min(settings.max_num_seqs, step_tokens)
+        items = min(_most_samples(settings), step_tokens)
         lengths = sorted(min(max_len, len(range(index, step_tokens, items))) for index in range(items))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         for prompts in (lengths, *([1] * min(count, items) for count in (1, 2, 17))):  # Each has kernels of its own.
             step, edits = rehearsal(prompts, settings.block_size)
+            for item in step:
+                item.propose = int(self._predicts)
             self.forward(step)
             self.sample(edits).result()
         return int(torch.cuda.max_memory_reserved())
+
+
+def _most_samples(settings: EngineSettings) -> int:
+    speculation = read_speculation(settings.speculative_config)
+    return settings.max_num_seqs + (min(MAX_DRAFTS, settings.max_num_seqs * speculation.tokens) if speculation else 0)
+
+
+def _with_drafts(collect: Callable[[], Outcome], collect_drafts: Callable[[], Drafts]) -> Outcome:
+    outcome = collect()
+    outcome.drafts = collect_drafts()
+    return outcome
 
 
 def _wait_for(finished: torch.cuda.Event, collect: Callable[[], Outcome]) -> Outcome:

@@ -51,7 +51,7 @@ class Head:
             wanted = [item.sampling.logprobs for item in step if item.sampling for _ in item.sampled]
             if wanted.count(None) < len(wanted):
                 tops = [SKIP if top is None else top for top in wanted]
-                answer = _Scores(_download(score(logits, self.samples, _vector(tops, logits))), tops)
+                answer = _Scores(download(score(logits, self.samples, _vector(tops, logits))), tops)
         return lambda: _outcome(step, tokens, answer, prompt)
 
     def _draw(self, logits: Tensor, edits: Edits) -> None:
@@ -77,7 +77,7 @@ class Head:
         columns = (hidden, _vector(targets, hidden), _vector(tops, hidden))
         chunks = zip(*(column.split(_PROMPT_ROWS) for column in columns), strict=True)
         scored = torch.cat([score(self._project(rows), *rest) for rows, *rest in chunks])
-        self._prompt = _Scores(_download(scored), tops)
+        self._prompt = _Scores(download(scored), tops)
         return hidden[_vector(sampled, hidden)] if sampled else None
 
 
@@ -85,7 +85,8 @@ def _vector(values: list[int], like: Tensor) -> Tensor:
     return upload([np.array(values, np.int32)], like)
 
 
-def _download(tensor: Tensor) -> Tensor:
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which is there once the GPU has done what is queued."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
 
 

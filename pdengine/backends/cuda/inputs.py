@@ -69,6 +69,13 @@ class Inputs:
         """As much of their table as so many decodes can fill."""
         return self.device["parts"][: most_parts(num_decodes, self._kv_heads) * PART_WORDS]
 
+    def plan_decodes(self, blocks: list[list[int]], lengths: list[int]) -> tuple[NDArray[np.int64], ...]:
+        """For rows with these blocks and numbers of keys: "blocks", "parts", and the number of each row's last part."""
+        offsets = np.array([0, *accumulate(map(len, blocks))], np.int32)
+        parts = cut(np.array(lengths, np.int32), offsets, self._kv_heads)
+        padding = np.zeros(len(self.parts(len(blocks))) - parts.size, np.int64)
+        return np.concatenate(blocks), np.append(parts, padding), np.bincount(parts[:, 0]).cumsum() - 1
+
     def _put(self, name: str, values: list[int] | NDArray[np.int64], padded: int = 0, filler: int = 0) -> int:
         array = self._arrays[name]
         array[: len(values)] = values

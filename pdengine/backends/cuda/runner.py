@@ -4,12 +4,14 @@ Decodes replay one CUDA graph, in which a draft is one more row. Steps with chun
 attention to the next, and those that are long enough to hide their launches go kernel by kernel.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from pdengine.backends.cuda.attention import Attention
+from pdengine.backends.cuda.drafter import Drafter, Drafts
 from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.head import Head
 from pdengine.backends.cuda.inputs import Inputs
@@ -41,6 +43,8 @@ class Runner:
         self._whole: dict[int, Recording] = {}  # by tokens, the most first
         self._piecewise: dict[int, Recording] = {}
         self._staged = torch.cuda.Event()
+        self._drafter = Drafter(decoder, self._inputs, self._ops, self.head.samples, block_size)
+        self._undrafted: tuple[Step, Tensor] | None = None
 
     def use_pool(self, blocks: Tensor) -> None:
         """`blocks` is [block, bytes]. Graphs are captured after this, since they keep its address."""
@@ -72,25 +76,35 @@ class Runner:
         num_scored = sum(len(item.scoring.tokens) for item in step if item.scoring)
         num_samples = num_scored + count_samples(step)
         reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
+        kept = num_tokens if self._decoder.predictor else num_samples  # It needs every token's hidden state.
         if not num_scored and reread_keys <= _MAX_REREAD_KEYS and (size := _fitting(self._whole, num_tokens)):
             self._inputs.stage(_as_decodes(step, self._block_size), size)
             self._staged.record()
-            hidden = self._ops(num_tokens, num_samples).sampled_rows(self._whole[size].replay()[:num_tokens])
+            hidden = self._ops(num_tokens, kept).sampled_rows(self._whole[size].replay()[:num_tokens])
         else:
             size = 0 if num_scored else _fitting(self._piecewise, num_tokens)
             self._inputs.stage(step, size)
             self._attention.plan(count_decodes(step), len(step))
             self._staged.record()
             if size:
-                hidden = self._piecewise[size].replay()[:num_samples]
+                hidden = self._piecewise[size].replay()[:kept]
             else:
-                hidden = self._decoder.forward(self._ops(num_tokens, num_samples), sample=num_samples > 0)
+                hidden = self._decoder.forward(self._ops(num_tokens, kept), sample=kept > 0)
+        if self._decoder.predictor:
+            self._undrafted = step, hidden
+            hidden = self._ops(num_tokens, num_samples).sampled_rows(hidden)
         return self.head.forward(step, hidden if num_samples else None)
 
+    def draft(self) -> Callable[[], Drafts]:
+        """With a prediction layer, this ends each step, once `head.samples` has its samples."""
+        assert self._undrafted
+        (step, hidden), self._undrafted = self._undrafted, None
+        return self._drafter.follow(step, hidden)
+
     def _record(self, memory: tuple[int, int], size: int, *, piecewise: bool) -> Recording:
-        """A whole graph yields every row. One in pieces yields the sampled rows, followed by spare ones."""
+        """A whole graph yields every row. One in pieces yields those that are needed, followed by spare ones."""
         recording, ops = Recording(memory), self._ops(size, size)
-        if piecewise:
+        if piecewise and not self._decoder.predictor:
             ops = replace(ops, num_samples=min(size, self._max_items))
         self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
         torch.cuda.current_stream().synchronize()
@@ -98,7 +112,7 @@ class Runner:
         recording.capture(partial(self._decoder.forward, ops, sample=True))
         return recording
 
-    def _ops(self, num_tokens: int, num_samples: int) -> CudaOps:
+    def _ops(self, num_tokens: int, num_samples: int | None = None) -> CudaOps:
         shared = (self._inputs, self._attention, self._kv, self._rope, self.head.samples, self._config.norm_eps)
         return CudaOps(*shared, num_tokens, None if num_samples == num_tokens else num_samples)
 

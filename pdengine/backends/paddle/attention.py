@@ -27,7 +27,7 @@ class PagedAttention:
         self._kv_heads, self._dim = config.num_kv_heads, config.head_dim
         self._group_heads = config.num_heads // config.num_kv_heads
         self._layer_rows = 2 * block_size
-        self._head_rows = config.num_layers * self._layer_rows
+        self._head_rows = config.block_shape(block_size)[1] * self._layer_rows
 
         written = np.concatenate([self._key_rows(item, np.arange(item.start, item.end)) for item in step], axis=1).T
         self._written = paddle.to_tensor(np.stack([written, written + block_size], axis=1).reshape(-1))

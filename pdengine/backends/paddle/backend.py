@@ -15,6 +15,7 @@ from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
 from pdengine.backends.outcome import Edits, finish_step
+from pdengine.backends.paddle.drafter import Drafter, EveryRowOps, take_rows
 from pdengine.backends.paddle.group import PaddleGroup
 from pdengine.backends.paddle.library import available_memory_bytes, paddle, use_cores
 from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
@@ -23,7 +24,7 @@ from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
 from pdengine.model.loader import load_decoder
 from pdengine.ranks.host_group import ALONE, HostGroup
-from pdengine.step import Outcome, Step
+from pdengine.step import Outcome, Step, count_samples, sampled_rows
 
 _DEFAULT_STEP_TOKENS = 512
 _LOGIT_ROWS = 128  # whose logits exist at a time
@@ -38,7 +39,7 @@ class PaddleBackend(Backend):
     def __init__(
         self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
-        self._config, self._settings = config, settings
+        self._config, self._settings, self._ranks = config, settings, ranks
         self._sharers = settings.nodes_on_device * ranks.size  # processes that divide the device
         if ranks.size > 1 and (settings.device or paddle.get_device()) != "cpu":
             raise UserError(
@@ -70,6 +71,7 @@ class PaddleBackend(Backend):
             block_rows = block_values // config.head_dim
             self.pool = DevicePool(self.capacity.pool_blocks, block_rows, config.head_dim, self.dtype)
             self._rows = self.pool.rows
+        self._drafter = Drafter(self._decoder, self._make_ops, self._project, settings.block_size)
         # Steps run beside the engine's loop, which goes on serving loans meanwhile.
         self._worker = ThreadPoolExecutor(1, "step", self._prepare_thread)
 
@@ -80,21 +82,47 @@ class PaddleBackend(Backend):
         return self._worker.submit(self._finish, *self._unsampled, edits)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
-        return np.array(list(self._project(self._run(step))), np.float32).reshape(-1, self._config.vocab_size)
+        ops, hidden = self._run(step)
+        rows = list(self._project(self._sampled(step, hidden)))
+        if self._config.predicts:  # Its KV depends on the samples.
+            self._draft(step, ops, hidden, finish_step(step, iter(rows), {}))
+        return np.array(rows, np.float32).reshape(-1, self._config.vocab_size)
 
-    def _run(self, step: Step) -> Tensor | None:
-        ops = PaddleOps(step, self._config, self._rope, self._rows, self._settings.block_size)
-        hidden = self._decoder.forward(ops, sample=any(item.sampling or item.scoring for item in step))
+    def _make_ops(self, step: Step) -> PaddleOps:
+        kind = EveryRowOps if self._config.predicts else PaddleOps
+        return kind(step, self._config, self._rope, self._rows, self._settings.block_size)
+
+    def _run(self, step: Step) -> tuple[PaddleOps, Tensor | None]:
+        ops = self._make_ops(step)
+        needed = self._config.predicts or any(item.sampling or item.scoring for item in step)
+        hidden = self._decoder.forward(ops, sample=needed)
         if hidden is None and self.gpus:
             paddle.device.synchronize()  # The step counts as finished on return.
-        return hidden
+        return ops, hidden
 
-    def _finish(self, step: Step, hidden: Future[Tensor | None], edits: Edits) -> Outcome:
-        rows = self._project(hidden.result())
+    def _finish(self, step: Step, run: Future[tuple[PaddleOps, Tensor | None]], edits: Edits) -> Outcome:
+        ops, hidden = run.result()
+        rows, outcome = self._project(self._sampled(step, hidden)), Outcome([])
         if self._config.shard.rank:  # It has its part in every projection, but only rank 0 draws.
             deque(rows, 0)
-            return Outcome([])
-        return finish_step(step, rows, edits)
+        else:
+            outcome = finish_step(step, rows, edits)
+        if self._config.predicts:
+            self._draft(step, ops, hidden, outcome)
+        return outcome
+
+    def _sampled(self, step: Step, hidden: Tensor | None) -> Tensor | None:
+        if not self._config.predicts:
+            return hidden
+        return take_rows(hidden, rows) if (rows := sampled_rows(step)) else None
+
+    def _draft(self, step: Step, ops: PaddleOps, hidden: Tensor, outcome: Outcome) -> None:
+        samples = outcome.tokens
+        if self._ranks.size > 1 and (count := count_samples(step)):  # FP32 holds any token's id exactly.
+            samples = self._ranks.all_reduce(np.array(samples or [0] * count, np.float32)).astype(int).tolist()
+        outcome.drafts = self._drafter.follow(step, ops, hidden, samples)
+        if self.gpus:
+            paddle.device.synchronize()
 
     def _project(self, hidden: Tensor | None) -> Iterator[NDArray[np.float32]]:
         if hidden is not None:

@@ -1,0 +1,59 @@
+"""Whether a model's layer for multi-token prediction runs, and where its weights are."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from pdcluster.hub import PREDICTOR_FOLDER, ModelFiles
+from pdcluster.settings import EngineSettings
+from pdengine.drafting.config import read_speculation
+from pdengine.drafting.keys import refusal
+from pdengine.drafting.mtp import Mtp
+from pdengine.model.checkpoint import Source
+from pdengine.model.config import ModelConfig
+from pdengine.model.families import FAMILIES
+
+
+def choose_predictor(config: ModelConfig, settings: EngineSettings) -> ModelConfig:
+    if not isinstance(read_speculation(settings.speculative_config), Mtp):
+        return config
+    if config.predictor is None:
+        kinds = " and ".join(kind for kind, family in FAMILIES.items() if family.predictor)
+        raise refusal(
+            f"mtp needs a layer for multi-token prediction, and this model has none: only {kinds} do, unless their "
+            "num_nextn_predict_layers is 0. The method ngram works with any model"
+        )
+    return replace(config, predicts=True)
+
+
+def find_predictor(
+    files: ModelFiles,
+    own: Source,
+    open_source: Callable[[ModelFiles], Source],
+    config: ModelConfig,
+    settings: EngineSettings,
+) -> Source:
+    """The model's `own` source, or that of a folder for the layer alone, as FastDeploy has it for ERNIE."""
+    speculation = read_speculation(settings.speculative_config)
+    assert isinstance(speculation, Mtp) and config.predictor
+    if settings.load_format == "dummy":
+        return own
+    sign, folder = f"{config.predictor.token_norm.format(config.num_layers)}.weight", files.folder
+    if speculation.model:
+        folder = _given_folder(speculation.model, files)
+    elif sign not in own and (folder / PREDICTOR_FOLDER).is_dir():
+        folder /= PREDICTOR_FOLDER
+    source = own if folder.samefile(files.folder) else open_source(ModelFiles(folder, ""))
+    if sign not in source:
+        raise refusal(
+            f"mtp needs a layer for multi-token prediction, and {folder} has no tensor {sign}. "
+            "If the layer has a folder of its own, give that as the key model"
+        )
+    return source
+
+
+def _given_folder(name: str, files: ModelFiles) -> Path:
+    for path in (Path(name).expanduser(), files.folder / name):
+        if path.is_dir():
+            return path
+    raise refusal(f"the model {name!r} is not a folder. Without that key, mtp uses the checkpoint's own layer")

@@ -1,0 +1,55 @@
+"""The cases on which drafts from multi-token prediction are compared with transformers, and their checkpoints."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from tests.reference.checkpoints import TINY, VOCAB, reference_prompt, save_bfloat16, write_tiny, write_tiny_paddle
+
+RECORD = Path(__file__).with_name("drafts.npz")
+PREDICTING = ["ernie4_5_moe", "glm4_moe"]
+# The record has each prompt's greedy answer, and the logits of so many drafts after each token of that.
+ANSWER_TOKENS, DRAFTS = 5, 3
+MTP = json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})
+
+_TOKENS = reference_prompt(VOCAB)
+PROMPTS = {
+    "one": _TOKENS[:1],
+    "edge": _TOKENS[:31],  # Its drafts lie in the next block.
+    "long": _TOKENS[:100],
+    "fork": _TOKENS[:48] + _TOKENS[120:123],  # It parts from "long" just after a block.
+}
+
+
+def write_paddle_with_folder(folder: Path, inner="mtp") -> Path:
+    """ERNIE as FastDeploy has it, with the prediction layer in a folder of its own."""
+
+    def move_out(tensors):
+        (folder / inner).mkdir(parents=True)
+        moved = {name: tensors.pop(name) for name in list(tensors) if ".mtp_" in name}
+        save_bfloat16(folder / inner / "model.safetensors", moved, "U16")
+        return tensors
+
+    return write_tiny_paddle(folder, "ernie4_5_moe", change=move_out)
+
+
+def write_predictable(folder: Path) -> Path:
+    """A GLM whose drafts are often right: its layers are damped, so a token mostly follows from the one before it,
+    and its prediction layer passes that token's embedding on."""
+    hidden, layer = TINY["glm4_moe"]["hidden_size"], f"model.layers.{TINY['glm4_moe']['num_hidden_layers']}"
+
+    def bits(values):
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+    def construct(tensors):
+        for name in tensors:
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                tensors[name] = bits((tensors[name].astype(np.uint32) << 16).view(np.float32) / 100)
+        return tensors | {
+            f"{layer}.enorm.weight": bits(np.ones(hidden)),
+            f"{layer}.eh_proj.weight": bits(np.eye(hidden, 2 * hidden)),
+            f"{layer}.shared_head.norm.weight": tensors["model.norm.weight"],
+        }
+
+    return write_tiny(folder, "glm4_moe", change=construct)

@@ -1,0 +1,60 @@
+"""Records the drafts of transformers' multi-token prediction, for `make_reference`."""
+
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from transformers.modeling_layers import MtpModel
+
+from tests.reference.drafts import ANSWER_TOKENS, DRAFTS, PROMPTS, RECORD
+
+
+def with_predictor(model):
+    if model.config.model_type == "glm4_moe":  # transformers knows its layer only by the published models' numbers.
+        model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}.*"]
+    return model, MtpModel.from_pretrained(model, device_map={"": "cpu"})
+
+
+def generate(model, prompt):
+    """The greedy answer under `use_mtp`, and the logits of each draft by the length of the answer before it."""
+    drafted, forward = {}, MtpModel.forward
+
+    def watched(self, **arguments):
+        result = forward(self, **arguments)
+        drafted[arguments["full_input_ids"].shape[1] - len(prompt)] = result[1][0, 0]
+        return result
+
+    model.generation_config.eos_token_id = None
+    ids = torch.tensor([prompt])
+    with patch.object(MtpModel, "forward", watched):
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=ANSWER_TOKENS, use_mtp=True)
+    return out[0, len(prompt) :].tolist(), drafted
+
+
+def draft(model, predictor, tokens, forced=None):
+    """[draft, vocabulary]. `use_mtp` makes one draft with each layer, so here the one layer is given its own output."""
+    ids, logits = torch.tensor([tokens]), []
+    hidden = model(ids[:, :-1], output_hidden_states=True).hidden_states[-1]
+    for number in range(DRAFTS):
+        out = predictor.forward_layer(0, hidden, torch.arange(1, ids.shape[1])[None], None, input_ids=ids[:, 1:])
+        logits.append(predictor.shared_head(out[0, -1]).float())
+        token = logits[-1].argmax() if forced is None else forced[number]
+        hidden, ids = torch.cat([hidden, out[:, -1:]], 1), torch.cat([ids, token.view(1, 1)], 1)
+    return torch.stack(logits)
+
+
+def record_drafts(loaders):
+    arrays = {}
+    for name, load in loaders.items():
+        exact, rounded, pairs = with_predictor(load(torch.float32)), with_predictor(load(torch.bfloat16)), []
+        for case, prompt in PROMPTS.items():
+            answer, drafted = generate(exact[0], prompt)
+            texts = [prompt + answer[:length] for length in range(1, ANSWER_TOKENS + 1)]
+            logits = torch.stack([draft(*exact, text) for text in texts])
+            assert drafted and all(torch.allclose(logits[n - 1, 0], each, atol=1e-3) for n, each in drafted.items())
+            arrays[f"{name}.{case}.answer"], arrays[f"{name}.{case}"] = np.array(answer), logits.numpy()
+            pairs += [(run, draft(*rounded, text, run.argmax(-1))) for run, text in zip(logits, texts, strict=True)]
+        wanted, found = map(torch.stack, zip(*pairs, strict=True))
+        arrays[f"{name}.bf16_error"] = float((found - wanted).norm() / wanted.norm())
+        print(name, "drafts", arrays[f"{name}.bf16_error"])
+    np.savez_compressed(RECORD, **arrays)
