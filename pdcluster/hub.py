@@ -12,6 +12,7 @@ from pdcluster.errors import UserError
 _TEXT_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer*.json",
     "tokenizer.model",
     "added_tokens.json",

@@ -1,7 +1,9 @@
 """Where weights come from, and the usual such place: a safetensors checkpoint, in one file or several."""
 
+import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +19,18 @@ from pdengine.model.decoder import Tensor
 Part = tuple[slice, ...]  # of a tensor's leading axes
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+# NumPy has no BF16 or FP8, so it gets their bits.
+_NUMPY_TYPES = {
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "U16": "<u2",
+    "F8_E4M3": "u1",
+    "F8_E8M0": "u1",
+    "U8": "u1",
+    "I8": "i1",
+    "I32": "<i4",
+}
 
 
 class Tensors(Protocol):
@@ -45,18 +59,26 @@ class Source(Protocol):
         """Checks that nothing else was left unread, and returns what identifies these weights."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    file: Any  # opened for the backend
+    path: Path
+    start: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
 class Checkpoint:
     def __init__(self, files: ModelFiles, tensors: Tensors, *, identify: bool) -> None:
         self._tensors = tensors
-        self._files: dict[str, tuple[Any, Any]] = {}  # by a tensor's name, opened for the backend and for NumPy
+        self._entries: dict[str, _Entry] = {}
         paths = _shards(files)
         for path in paths:
             try:
-                opened: tuple[Any, Any] = safe_open(path, tensors.framework), safe_open(path, "np")
+                self._entries |= _open(path, tensors.framework)
             except (SafetensorError, OSError) as error:
                 raise UserError(f"cannot read {path}: {error}") from error
-            self._files |= dict.fromkeys(opened[0].keys(), opened)
-        self.names = self._files.keys()
+        self.names = self._entries.keys()
         self._unread = set(self.names)
         # Every byte is hashed, beside the load, since a fine-tune may differ from its base in a single tensor.
         hashers = ThreadPoolExecutor(4)
@@ -70,17 +92,24 @@ class Checkpoint:
         self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False, bits: bool = False
     ) -> Tensor:
         """With `bits`, a tensor of uint16 is taken to be BF16."""
-        if name not in self.names:
-            raise UserError(f"the checkpoint has no tensor {name}")
-        self._unread.discard(name)
-        stored, array = (file.get_slice(name) for file in self._files[name])
-        kind, found, part = stored.get_dtype(), tuple(stored.get_shape()), part or (slice(None),)
-        if kind not in _FLOAT_TYPES and not (bits and kind == "U16"):
-            raise UserError(f"the checkpoint's {name} is of type {kind}, which is not supported")
-        if found != shape:
-            hint = ". It is transposed, so its layout is not the one that its name belongs to" * (found[::-1] == shape)
-            raise UserError(f"the checkpoint's {name} has shape {list(found)}; config.json implies {list(shape)}{hint}")
-        return self._tensors.adopt(self._tensors.bfloat16(array[part]) if kind == "U16" else stored[part], wide=wide)
+        entry, part = self._take(name, (*_FLOAT_TYPES, "U16") if bits else _FLOAT_TYPES, shape), part or (slice(None),)
+        if entry.dtype == "U16":
+            return self._tensors.adopt(self._tensors.bfloat16(np.array(_map(entry)[part])), wide=wide)
+        return self._tensors.adopt(entry.file.get_slice(name)[part], wide=wide)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
+
+    def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        """A read-only view of the file. `dtype` is as safetensors names it."""
+        return _map(self._take(name, (dtype,), shape))
+
+    def floats(self, name: str, shape: tuple[int, ...], *, peek: bool = False) -> NDArray[np.float32]:
+        """With `peek`, the tensor does not count as read."""
+        entry = (self._check if peek else self._take)(name, (*_FLOAT_TYPES, "F8_E8M0"), shape)
+        if shift := {"BF16": 16, "F8_E8M0": 23}.get(entry.dtype):  # Each is some of FP32's bits.
+            return np.asarray(_map(entry).astype(np.uint32) << shift).view(np.float32)
+        return _map(entry).astype(np.float32)
 
     def skip(self, names: Iterable[str]) -> None:
         self._unread.difference_update(names)
@@ -96,6 +125,29 @@ class Checkpoint:
             )
         return xxhash.xxh3_128_hexdigest(b"".join(self._hashes)) if self._hashes else ""
 
+    def _find(self, name: str) -> _Entry:
+        if name not in self.names:
+            raise UserError(f"the checkpoint has no tensor {name}")
+        return self._entries[name]
+
+    def _take(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> _Entry:
+        self._unread.discard(name)
+        return self._check(name, dtypes, shape)
+
+    def _check(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> _Entry:
+        entry = self._find(name)
+        if entry.dtype not in dtypes:
+            wanted = " or ".join(dtypes)
+            raise UserError(f"the checkpoint's {name} is of type {entry.dtype}; config.json implies {wanted}")
+        if (found := entry.shape) != shape:
+            hint = ". It is transposed, so its layout is not the one that its name belongs to" * (found[::-1] == shape)
+            raise UserError(f"the checkpoint's {name} has shape {list(found)}; config.json implies {list(shape)}{hint}")
+        return entry
+
+
+def _map(entry: _Entry) -> NDArray[Any]:
+    return np.asarray(np.memmap(entry.path, _NUMPY_TYPES[entry.dtype], "r", entry.start, entry.shape))
+
 
 def _shards(files: ModelFiles) -> list[Path]:
     if (single := files.folder / "model.safetensors").exists():
@@ -104,6 +156,20 @@ def _shards(files: ModelFiles) -> list[Path]:
     if not isinstance(index, dict) or not index:
         raise UserError(f"{files.folder} has neither model.safetensors nor an index of safetensors shards")
     return [files.folder / name for name in sorted(set(map(str, index.values())))]
+
+
+def _open(path: Path, framework: str) -> dict[str, _Entry]:
+    opened = safe_open(
+        path, framework
+    )  # It checks the header, which is read again for types that it gives no array of.
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    return {
+        name: _Entry(opened, path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    }
 
 
 def _hash_file(path: Path) -> bytes:

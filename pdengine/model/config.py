@@ -96,8 +96,6 @@ class ModelConfig:
 # Options that change the result, with the values under which they don't.
 _MUST_BE: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
-    "compression_config": (),
     "use_sliding_window": (False,),
     "rope_interleaved": (False,),
     "is_causal": (True,),

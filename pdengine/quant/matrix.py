@@ -15,6 +15,7 @@ Activations = Literal["int8", "fp8"]
 
 LARGEST: dict[Activations, float] = {"int8": 127.0, "fp8": 448.0}
 INT4_MIDDLE = 8
+FP4_GROUP = 16
 
 
 def _small_floats(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
@@ -98,6 +99,16 @@ class Quantized:
         kept = [column // self.group for column in range(start, stop, math.gcd(self.group, stop - start))]
         zeros = None if self.zeros is None else self.zeros[:, kept]
         return replace(self, codes=self.codes[:, start:stop], scales=self.scales[:, kept], zeros=zeros)
+
+    def weights(self, inputs: int) -> NDArray[np.float32]:
+        """What a description in NumPy arrays stands for: [out, in]."""
+        values = {"fp8": E4M3, "fp4": E2M1}[self.kind][self.codes] if "fp" in self.kind else self.codes
+        zeros = INT4_MIDDLE * (self.kind == "int4") if self.zeros is None else self.zeros[..., None]
+        scales = self.scales if self.factors is None else E4M3[self.scales] * self.factors[:, None]
+        groups = (values.astype(np.float32).reshape(*scales.shape, -1) - zeros) * scales[..., None]
+        weights = np.zeros((self.shape[0], inputs), np.float32)
+        np.add.at(weights.T, np.arange(inputs) if self.order is None else self.order, groups.reshape(self.shape).T)
+        return weights
 
     def _by_rows(self) -> dict[str, Tensor]:
         tensors = {"codes": self.codes, "scales": self.scales, "zeros": self.zeros, "factors": self.factors}

@@ -17,7 +17,6 @@ from tests.support.backends import open_backend
         ({"model_type": "mixtral"}, "mixtral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

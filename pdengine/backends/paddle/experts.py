@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.quantized import Packed, product
 from pdengine.model.decoder import Tensor
 from pdengine.model.mixture import Mixture
+from pdengine.quant.matrix import Quantized
 
 Routes = list[tuple[int, NDArray[np.intp], NDArray[np.float32]]]  # an expert, its tokens and their weights
 Experts = list[tuple[Tensor, Tensor]]  # [gate|up * width, hidden] and [hidden, width]
@@ -25,6 +27,10 @@ def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) ->
     return [(paddle.concat([gate, up]), down) for gate, up, down in zip(gates, ups, downs, strict=True)]
 
 
+def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
+    return [(Packed.of(gate_up), Packed.of(down)) for gate_up, down in zip(gate_ups, downs, strict=True)]
+
+
 def route(x: Tensor, router: Router) -> Routes:
     logits = paddle.matmul(x.astype("float32"), router.weight, transpose_y=True).numpy()
     chosen, weights = router.mixture.choose(logits, None if router.bias is None else router.bias.numpy())
@@ -39,7 +45,7 @@ def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> T
     total = paddle.zeros(x.shape, "float32") if shared is None else shared.astype("float32")
     for expert, tokens, weights in routes:
         (gate_up, down), rows = experts[expert], paddle.to_tensor(tokens)
-        inner = paddle.nn.functional.swiglu(paddle.matmul(paddle.gather(x, rows), gate_up, transpose_y=True))
-        out = paddle.matmul(inner, down, transpose_y=True).astype("float32")
+        inner = paddle.nn.functional.swiglu(product(paddle.gather(x, rows), gate_up))
+        out = product(inner, down).astype("float32")
         paddle.index_add_(total, rows, 0, out.multiply_(paddle.to_tensor(weights[:, None])))
     return total.astype(x.dtype)

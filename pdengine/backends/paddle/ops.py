@@ -6,15 +6,18 @@ from numpy.typing import NDArray
 from pdengine.backends.paddle import experts
 from pdengine.backends.paddle.attention import PagedAttention
 from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.quantized import Packed, PaddleCodes, product
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Layer, Linear, Tensor
+from pdengine.quant.matrix import Quantized
 from pdengine.step import Step, sampled_rows
 
 
-class PaddleTensors:
+class PaddleTensors(PaddleCodes):
     framework = "paddle"
     make_router = experts.Router
     make_experts = staticmethod(experts.make_experts)
+    make_quantized_experts = staticmethod(experts.make_quantized_experts)
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
@@ -33,10 +36,13 @@ class PaddleTensors:
     def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
         return weights[0] if len(weights) == 1 else paddle.concat(weights), paddle.concat(biases) if biases else None
 
+    def make_quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> Linear:
+        return Packed.of(matrix), bias
+
 
 def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
     weight, bias = linear
-    out = paddle.matmul(x, weight, transpose_y=True)
+    out = product(x, weight)
     if bias is not None:
         out.add_(bias)
     return paddle.nn.functional.swiglu(out) if gated else out

@@ -1,0 +1,65 @@
+"""Decides how a model's weights are quantized, from its config files and --quantization."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles
+from pdcluster.settings import EngineSettings
+from pdengine.model.options import Options
+from pdengine.quant.formats import FORMATS
+from pdengine.quant.formats.base import Format
+from pdengine.quant.schemes import ALIASES, SCHEMES
+
+_METHODS = {method: known for known in FORMATS for method in known.methods}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    scheme: str | None = None  # for the matrices that are read as floats
+    format: Format | None = None
+
+    def identify(self, weights: str) -> str:
+        """The same files are other weights under another scheme, or if their config has them read another way."""
+        how = hashlib.sha256(repr(self.format).encode()).hexdigest()[:8] if self.format else self.scheme
+        return f"{weights}-{how}" if how else weights
+
+
+def choose_quantization(files: ModelFiles, settings: EngineSettings) -> Quantization:
+    asked = (settings.quantization or "none").lower()
+    wanted, stored = None if asked == "none" else ALIASES.get(asked, asked), _read_format(files)
+    if stored and stored.scheme:
+        if wanted and wanted not in (*stored.methods, *stored.names):
+            raise UserError(
+                f"--quantization {asked} does not describe this checkpoint, which is quantized already "
+                f"({stored.methods[0]}, like {stored.scheme}); leave the flag out"
+            )
+        return Quantization(stored.scheme) if settings.load_format == "dummy" else Quantization(format=stored)
+    if wanted and wanted not in SCHEMES and not (stored and wanted in stored.methods):
+        ready_made = wanted in _METHODS or wanted.removesuffix("_marlin") in _METHODS
+        cause = "is a format of ready-made checkpoints, and this one is not" if ready_made else "is not supported"
+        raise UserError(f"--quantization {asked} {cause}; these quantize weights as they load: {', '.join(SCHEMES)}")
+    return Quantization(wanted if wanted in SCHEMES else None)
+
+
+def _read_format(files: ModelFiles) -> Format | None:
+    config = Options(files.read_json("config.json"))
+    # The second is what compressed-tensors called it at first.
+    for key in ("quantization_config", "compression_config"):
+        if config.optional(key, dict[str, Any]):
+            return _parse(config.within(key))
+    if raw := files.read_json("hf_quant_config.json", required=False):
+        return _METHODS["modelopt"].parse(Options(raw, "hf_quant_config.json"))
+    return None
+
+
+def _parse(options: Options) -> Format:
+    method = options.optional("quant_method", str)
+    if method is None and options.within("producer").optional("name", str) == "modelopt":
+        method = "modelopt"
+    if method is None:  # FastDeploy's own checkpoints name their scheme here.
+        options.require({"quantization": ()})
+    if not (known := _METHODS.get(options.read("quant_method", str, method).lower())):
+        options.refuse("quant_method", f"; these are: {', '.join(known.methods[0] for known in FORMATS)}")
+    return known.parse(options)

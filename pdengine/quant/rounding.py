@@ -1,0 +1,31 @@
+"""Rounding that schemes share. It keeps to what Paddle's and PyTorch's tensors both do, so it runs on the device."""
+
+import math
+
+from pdengine.model.decoder import Tensor
+from pdengine.quant.matrix import LARGEST, Activations, Codes
+
+GROUP = 128
+
+
+def usual_group(inputs: int) -> int:
+    """128, or the largest part of it that divides the width, such as 64 of 576."""
+    return math.gcd(inputs, GROUP)
+
+
+def in_groups(matrix: Tensor, group: int) -> Tensor:
+    """[row, column] -> [row, group, column of the group]"""
+    return matrix.reshape([matrix.shape[0], -1, group])
+
+
+def divisor(scales: Tensor, tensors: Codes) -> Tensor:
+    """Any scale suits a group of zeros, but 0 cannot be divided by."""
+    return (scales + tensors.cast(scales == 0, "float32")).unsqueeze(-1)
+
+
+def round_symmetric(matrix: Tensor, kind: Activations, group: int, tensors: Codes) -> tuple[Tensor, Tensor]:
+    """FP32 -> codes and scales, such that the largest value of each group takes the largest code."""
+    groups, largest = in_groups(matrix, group), LARGEST[kind]
+    scales = groups.abs().amax(-1) / largest
+    scaled = (groups / divisor(scales, tensors)).clip(-largest, largest).reshape(matrix.shape)
+    return tensors.cast(scaled.round() if kind == "int8" else scaled, kind), scales

@@ -1,0 +1,18 @@
+"""W4A16: INT4 weights with a scale and a zero point for each 128 inputs."""
+
+from pdengine.model.decoder import Tensor
+from pdengine.quant.matrix import Codes, Quantized
+from pdengine.quant.rounding import divisor, in_groups, usual_group
+
+_TOP = 15.0
+
+
+def quantize(weight: Tensor, tensors: Codes) -> Quantized:
+    groups = in_groups(weight, usual_group(weight.shape[1]))
+    low, high = groups.amin(-1).clip(max=0.0), groups.amax(-1).clip(min=0.0)
+    # Scales that 16 bits hold exactly let a backend keep them in half the space.
+    scales = tensors.cast(tensors.cast((high - low) / _TOP, "bfloat16"), "float32")
+    steps = divisor(scales, tensors)
+    zeros = (-low.unsqueeze(-1) / steps).round().clip(0.0, _TOP)
+    codes = ((groups / steps).round() + zeros).clip(0.0, _TOP).reshape(weight.shape)
+    return Quantized("int4", tensors.cast(codes, "uint8"), scales, tensors.cast(zeros.squeeze(-1), "uint8"))
