@@ -26,6 +26,7 @@ class Borrower:
         self._lenders = lenders
         self._fingerprint = engine.ready.fingerprint.digest()
         self._block_size = engine.ready.fingerprint.block_size
+        self._lookahead = engine.ready.lookahead
 
     async def borrow(
         self,
@@ -45,7 +46,7 @@ class Borrower:
         request = pb.LoanRequest(
             traceparent=span.traceparent,
             fingerprint=self._fingerprint,
-            tokens=tokens[: wanted.end],
+            tokens=tokens[: wanted.end + self._lookahead],
             start=wanted.start,
             compute=compute,
             gap_target_s=gap_target_s,
@@ -56,7 +57,9 @@ class Borrower:
         try:
             async with self._open(lender, request) as (talk, grant):
                 end = await self._read_chunks(talk, grant, wanted, outcome, on_first_chunk)
-                self._engine.send(m.EndBorrow(wanted.id, end, await self._confirm(talk, tokens[:end])))
+                self._engine.send(
+                    m.EndBorrow(wanted.id, end, await self._confirm(talk, tokens[: end + self._lookahead]))
+                )
         except Exception as error:  # Whatever went wrong, the sequence must go on.
             self._engine.send(m.EndBorrow(wanted.id, 0))
             outcome.detail, foreseen = describe(error), isinstance(error, PeerLostError | LoanError)
@@ -127,11 +130,12 @@ class Borrower:
         """
         talk.outbox.put_nowait(pb.BorrowerMessage(finished_reading=True))
         answer = await _next(talk)
+        end = len(tokens) - self._lookahead
         cached = answer.confirmation.cached if isinstance(answer, pb.LenderMessage) else 0
-        expected = pb.Confirmation(end=len(tokens), tokens_hash=hash_tokens(tokens), cached=cached)
+        expected = pb.Confirmation(end=end, tokens_hash=hash_tokens(tokens), cached=cached)
         if answer != pb.LenderMessage(confirmation=expected):
             raise LoanError("it confirmed other tokens than were read")
-        return min(cached, len(tokens))
+        return min(cached, end)
 
 
 async def _next(talk: Conversation) -> pb.LenderMessage | m.ReadDone:

@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import sha3_256, sha256
 
-_ROOT = bytes(32)
+HASH_BYTES = 32
+_ROOT = bytes(HASH_BYTES)
 
 
 def hash_tokens(tokens: Sequence[int]) -> bytes:

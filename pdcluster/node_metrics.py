@@ -29,6 +29,11 @@ _COUNTERS: list[tuple[str, str, Reading]] = [
     ("pdserve:prompt_tokens_computed", "Prompt tokens that the node computed.", lambda _, r: r.prompt_tokens_computed),
     ("pdserve:loan_failures", "Loans that failed, so that the KV was computed.", lambda _, r: r.loan_failures),
 ]
+_OF_DRAFTS: list[tuple[str, str, Reading]] = [
+    ("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.", lambda _, r: r.drafts),
+    ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", lambda _, r: r.draft_tokens),
+    ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right.", lambda _, r: sum(r.accepted_drafts)),
+]
 _BY_PATH = [
     ("pdserve:kv_transfers", "Loans that were read and confirmed.", "loans"),
     ("pdserve:kv_transfer_bytes", "Their bytes.", "size_bytes"),
@@ -42,12 +47,20 @@ class NodeMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         nodes = [([member.served_model_name, member.id], member, report) for member, report in self._nodes()]
-        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        drafting = [node for node in nodes if node[2].accepted_drafts]
+        tables = [(GaugeMetricFamily, _GAUGES, nodes), (CounterMetricFamily, _COUNTERS, nodes)]
+        for kind, table, those in [*tables, (CounterMetricFamily, _OF_DRAFTS, drafting)]:
             for name, meaning, read in table:
                 family = kind(name, meaning, labels=_LABELS)
-                for labels, member, report in nodes:
+                for labels, member, report in those:
                     family.add_metric(labels, read(member, report))
                 yield family
+        name, meaning = "vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by their place among the drafts."
+        family = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
+        for labels, _, report in drafting:
+            for position, count in enumerate(report.accepted_drafts):
+                family.add_metric([*labels, str(position)], count)
+        yield family
         for name, meaning, field in _BY_PATH:
             family = CounterMetricFamily(name, meaning, labels=[*_LABELS, "path"])
             for labels, _, report in nodes:

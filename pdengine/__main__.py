@@ -19,11 +19,13 @@ from pdcluster.settings import EngineSettings
 from pdengine import messages as m
 from pdengine.backends.base import Backend, load_backend
 from pdengine.backends.capacity import GIB
+from pdengine.drafting.config import read_speculation
 from pdengine.engine import Engine
 from pdengine.mailbox import Mailbox
 from pdengine.model.config import ModelConfig, read_config
 from pdengine.model.predictor_choice import choose_predictor
 from pdengine.policy.cache import Cache
+from pdengine.policy.drafting import DraftingScheduler
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.scheduler import Scheduler
 from pdengine.ranks.blocks import Blocks, RankBlocks
@@ -74,14 +76,17 @@ def assemble(
     settings, capacity, size = launch.settings, backend.capacity, config.shard.size
     block_bytes = backend.pool.block_bytes * size
     cache = Cache(capacity.num_blocks, count_slots(settings, block_bytes), enabled=settings.enable_prefix_caching)
-    lifecycle = Lifecycle(cache, settings.block_size, settings.max_num_seqs)
-    scheduler = Scheduler(lifecycle, capacity.max_step_tokens, settings.max_num_seqs)
+    speculation = read_speculation(settings.speculative_config)
+    lookahead = int(speculation is not None and speculation.in_model)
+    lifecycle = Lifecycle(cache, settings.block_size, settings.max_num_seqs, lookahead)
+    limits = capacity.max_step_tokens, settings.max_num_seqs
+    scheduler = DraftingScheduler(lifecycle, *limits, speculation) if speculation else Scheduler(lifecycle, *limits)
     transfers = Transfers(lifecycle, mailbox, blocks)
     if settings.poison_freed_blocks:
         cache.pool.on_free = blocks.poison
     guides = Guides(lifecycle, mailbox, launch.model_folder, config.vocab_size)
     engine = Engine(backend, scheduler, transfers, guides, mailbox, Vitals(launch.vitals_fd), config.attention_share)
-    engine.calibrate()
+    engine.calibrate(speculation)
 
     log.info(
         "%s on %s in %s%s%s; the KV pool holds %s tokens in %.2f GB",
@@ -99,6 +104,7 @@ def assemble(
         capacity.num_blocks,
         block_bytes,
         blocks.card,
+        lookahead,
     )
     return engine, ready
 

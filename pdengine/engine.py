@@ -7,11 +7,12 @@ from typing import NoReturn
 from pdcluster.sampling import Sampling
 from pdengine import messages as m
 from pdengine.backends.base import Backend
+from pdengine.drafting.base import Speculation
 from pdengine.mailbox import Mailbox
 from pdengine.policy.scheduler import Scheduler
 from pdengine.rules.guides import Guides
 from pdengine.step import Item, Outcome, Shape, Step
-from pdengine.timing import first_model, make_step, time_step
+from pdengine.timing import drafting_steps, first_model, make_step, time_step
 from pdengine.transfers import Transfers
 from pdengine.vitals import Vitals
 
@@ -40,11 +41,13 @@ class Engine:
         self._step_began = 0.0
         self._load, self._load_sent = m.Load(), 0.0
 
-    def calibrate(self) -> None:
+    def calibrate(self, speculation: Speculation | None) -> None:
         """Times a few steps. It also runs, before any request, all that compiles on first use."""
         backend, capacity, size = self._backend, self._backend.capacity, self._lifecycle.block_size
         backend.launch([Item(0, 0, [0, 0], [0, 1][: -(-2 // size)], seal=size > 2)]).result()
         backend.launch([Item(0, 0, [0], [0], Sampling(1.0))]).result()
+        for step in drafting_steps(backend, size, speculation) if speculation else ():
+            backend.launch(step).result()
         tokens, sequences = (1024, 32) if backend.depth > 1 else (64, 4)  # A CPU is spared the larger steps.
         tokens = min(tokens, capacity.max_step_tokens, capacity.max_model_len)
         sequences = min(sequences, capacity.max_step_tokens, self._scheduler.max_items)
@@ -120,7 +123,7 @@ class Engine:
         for item in self._scheduler.in_flight[0] if outcome.prompt_logprobs else ():
             if scored := outcome.prompt_logprobs.get(item.sequence):
                 self._lifecycle.events.append(m.Scored(item.sequence, item.start + 1, scored))
-        self._scheduler.settle(outcome.tokens, now - self._step_began, outcome.logprobs)
+        self._scheduler.finish(outcome, now - self._step_began)
         self._step_began = now
         self._expect_progress()
 

@@ -194,6 +194,7 @@ class Ready(Message):
     kv_blocks: int
     kv_block_bytes: int
     card: bytes
+    lookahead: int = 0  # how many tokens past its end a loan must name, since its KV depends on them
 
 
 class Failed(Message):
@@ -219,6 +220,9 @@ class Load(Message):
     decode_tokens: int = 0
     decode_keys: int = 0
     max_num_seqs: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_drafts: list[int] = []
 
 
 class CacheChanged(Message):

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from itertools import count, islice, pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from pdcluster.sampling import Sampling
 from pdcluster.steptime import StepTime, chunk_pairs
 from pdengine.backends.base import Backend
+from pdengine.drafting.base import Speculation
 from pdengine.step import Item, Shape, Step
 
 _ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
@@ -25,6 +26,17 @@ def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
         # Tokens that differ, since equal ones would all go to the same experts.
         step.append(Item(0, start, [(row + 7 * index) % 100 for index in range(tokens)], held, Sampling()))
     return step
+
+
+def drafting_steps(backend: Backend, block_size: int, speculation: Speculation) -> Iterator[Step]:
+    """With the fewest drafts and the most, so that what they need is compiled before any request."""
+    most = min(speculation.tokens, backend.capacity.max_step_tokens - 1, (backend.capacity.max_model_len - 2) // 2)
+    for drafts in sorted({min(1, most), most}):
+        (item,) = step = make_step(backend, block_size, [(0, 1 + drafts)])
+        item.drafts = drafts
+        if speculation.in_model:
+            item.propose, item.spare = drafts, list(range(len(item.blocks), -(-(item.end + drafts) // block_size)))
+        yield step
 
 
 def time_step(backend: Backend, step: Step, repeats: int) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer import HostPool, Pool
+from pdcluster.errors import UserError
 from pdcluster.profile import read_profile
 from pdcluster.sampling import Logprobs
 from pdcluster.settings import EngineSettings
@@ -14,6 +15,7 @@ from pdengine.backends.base import Backend
 from pdengine.backends.capacity import fit_capacity
 from pdengine.backends.outcome import Edit, Edits, apply_edit
 from pdengine.backends.sampling import gumbel_noise, noise_key
+from pdengine.drafting.config import read_speculation
 from pdengine.model.config import ModelConfig
 from pdengine.step import Outcome, Step, work_of
 
@@ -25,6 +27,8 @@ class SimBackend(Backend):
     dtype = "simulated time"
 
     def __init__(self, config: ModelConfig, settings: EngineSettings) -> None:
+        if (speculation := read_speculation(settings.speculative_config)) and speculation.in_model:
+            raise UserError(f"--speculative-config: {speculation.method} needs a model, and the sim backend runs none")
         self._profile = profile = read_profile(settings.sim_profile)
         self.gpus: list[str] = []
         self.depth = profile.steps_in_flight

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 
-from pdcluster.hashing import extend_hashes
 from pdengine.messages import Purpose
 from pdengine.policy.cache import Cache, Reservation
 from pdengine.policy.sequence import Sequence, State
@@ -57,8 +56,7 @@ class Admission:
                     break
 
     def _reserve(self, sequence: Sequence) -> Reservation | None:
-        hashes = extend_hashes(sequence.hashes, sequence.tokens, self._block_size, sequence.order.salt)
-        hashes = hashes[: sequence.skippable // self._block_size]
+        hashes = sequence.block_keys(0, sequence.skippable // self._block_size, self._block_size)
         if sequence.order.purpose is Purpose.SHARE:
             return self._cache.reserve(hashes, None)
         # A block of headroom for each sequence that grows, so that admitting one does not preempt another.

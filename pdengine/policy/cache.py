@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pdcluster.hashing import short_hash
+from pdcluster.hashing import HASH_BYTES, short_hash
 from pdengine.messages import CacheChanged
 from pdengine.policy.blocks import BlockTable
 
@@ -33,6 +33,7 @@ class Cache:
         self.swaps: list[Swap] = []  # for the engine to start
         self._host = BlockTable(num_host_slots, self._changed)
         self._num_saving = 0
+        self._variants: dict[bytes, set[bytes]] = {}  # by hash, the cached keys that go on with a later token
 
     @property
     def num_in_use(self) -> int:
@@ -96,9 +97,20 @@ class Cache:
 
     def take_changes(self) -> CacheChanged | None:
         """What has entered or left the cache, in either tier, since the last call."""
-        changes = CacheChanged([], [])
-        for block_hash in self._changed if self.enabled else ():
-            present = block_hash in self.pool or block_hash in self._host
-            (changes.cached if present else changes.evicted).append(short_hash(block_hash))
+        news = {short_hash(key): self._has_tokens_of(key) for key in self._changed} if self.enabled else {}
         self._changed.clear()
-        return changes if changes.cached or changes.evicted else None
+        changes = CacheChanged([], [])
+        for short, present in news.items():
+            (changes.cached if present else changes.evicted).append(short)
+        return changes if news else None
+
+    def _has_tokens_of(self, key: bytes) -> bool:
+        """Routers know a block by its own tokens, so to them it is there for as long as any of its variants is."""
+        present = key in self.pool or key in self._host
+        if len(key) <= HASH_BYTES:
+            return present
+        variants = self._variants.pop(key[:HASH_BYTES], set())
+        (variants.add if present else variants.discard)(key)
+        if variants:
+            self._variants[key[:HASH_BYTES]] = variants
+        return bool(variants)

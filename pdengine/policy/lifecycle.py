@@ -1,6 +1,6 @@
 """Takes sequences through their states, from submission to the release of their blocks, loans included."""
 
-from pdcluster.hashing import extend_hashes, hash_tokens
+from pdcluster.hashing import hash_tokens
 from pdengine import messages as m
 from pdengine.policy.admission import Admission
 from pdengine.policy.cache import Cache, Swap
@@ -10,9 +10,10 @@ from pdengine.policy.sequence import Sequence, State
 class Lifecycle:
     """Calls about a sequence that has ended are ignored: the front learns of an end a moment later."""
 
-    def __init__(self, cache: Cache, block_size: int, max_num_seqs: int) -> None:
+    def __init__(self, cache: Cache, block_size: int, max_num_seqs: int, lookahead: int = 0) -> None:
         self.cache = cache
         self.block_size = block_size
+        self.lookahead = lookahead
         self.admission = Admission(cache, block_size, max_num_seqs)
         self.sequences: dict[int, Sequence] = {}  # until their blocks are released
         self.events: list[m.Event] = []  # for the engine to send
@@ -22,7 +23,7 @@ class Lifecycle:
         self._restoring: dict[Swap, Sequence] = {}
 
     def submit(self, order: m.Submit) -> None:
-        self.sequences[order.id] = sequence = Sequence.of(order)
+        self.sequences[order.id] = sequence = Sequence.of(order, self.lookahead)
         if order.purpose is not m.Purpose.SHARE:
             self.gap_target_s = order.gap_target_s
         # A client in mid-answer goes before those that have not begun.
@@ -83,7 +84,7 @@ class Lifecycle:
     def confirm(self, sequence_id: int) -> None:
         """Vouches that a loan's blocks were held from their announcement until now, and ends it."""
         if loan := self._find(sequence_id, State.LENT):
-            tokens_hash = hash_tokens(loan.tokens[: loan.computed])
+            tokens_hash = hash_tokens(loan.tokens[: loan.computed + self.lookahead])
             self.events.append(m.Confirmed(sequence_id, loan.computed, tokens_hash, loan.cached))
             self.end(loan)
         else:
@@ -93,9 +94,9 @@ class Lifecycle:
         """Acts on a rise of `computed`: caches full blocks, tells a borrower, and parks what has caught up."""
         full = sequence.computed // self.block_size
         if full > sequence.published:
-            hashes = extend_hashes(sequence.hashes, sequence.tokens, self.block_size, sequence.order.salt)
-            for index in range(sequence.published, full):
-                self.cache.pool.publish(sequence.blocks[index], hashes[index])
+            keys = sequence.block_keys(sequence.published, full, self.block_size)
+            for index, key in enumerate(keys, sequence.published):
+                self.cache.pool.publish(sequence.blocks[index], key)
             sequence.published = full
         caught_up = not sequence.samples and (
             sequence.computed == sequence.known or sequence.order.purpose is m.Purpose.SHARE

@@ -14,7 +14,7 @@ from pdengine import messages as m
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.pace import MIN_CHUNK_TOKENS, chunk_time_s, prompt_token_s
 from pdengine.policy.sequence import Sequence, State
-from pdengine.step import Item, Step
+from pdengine.step import Item, Outcome, Step
 
 # With no target for the gap between tokens, a decode node keeps it short by giving prefill this share of a step.
 _DECODE_ROLE_PREFILL_SHARE = 0.25
@@ -59,10 +59,14 @@ class Scheduler:
         self.in_flight.append(step)
         return step
 
+    def finish(self, outcome: Outcome, duration_s: float | None = None) -> None:
+        """Takes what a backend made of the oldest step in flight."""
+        self.settle(outcome.tokens, duration_s, outcome.logprobs)
+
     def settle(
         self, samples: list[int], duration_s: float | None = None, logprobs: Mapping[int, Logprobs] | None = None
     ) -> None:
-        """Takes the result of the oldest step in flight. `logprobs` are by the sample's number."""
+        """Ends the oldest step in flight, whose items have a sample at most. `logprobs` are by the sample's number."""
         work = self.work.popleft()
         if duration_s is not None:
             self.step_time.observe(work, duration_s)
@@ -78,17 +82,17 @@ class Scheduler:
             if not lifecycle.finish_work(sequence):
                 continue
             sequence.computed = end
+            if token is None:
+                lifecycle.advanced(sequence)
+                continue
+            sequence.samples_in_flight -= 1
+            sequence.tokens.append(token)
+            sequence.tokens_to_run_alone = max(0, sequence.tokens_to_run_alone - 1)
             lifecycle.advanced(sequence)
-            if token is not None:
-                sequence.samples_in_flight -= 1
-                sequence.tokens.append(token)
-                sequence.tokens_to_run_alone = max(0, sequence.tokens_to_run_alone - 1)
-                last = token in order.stop_token_ids or end + 1 >= order.max_len
-                lifecycle.events.append(
-                    m.Sampled(order.id, end, token, last, logprobs.get(number) if logprobs else None)
-                )
-                if last:
-                    lifecycle.end(sequence)
+            last = token in order.stop_token_ids or end + 1 >= order.max_len
+            lifecycle.events.append(m.Sampled(order.id, end, token, last, logprobs.get(number) if logprobs else None))
+            if last:
+                lifecycle.end(sequence)
 
     def load(self) -> m.Load:
         admitted, waiting = self.lifecycle.admission.admitted, self.lifecycle.admission.waiting

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from pdcluster.hashing import extend_hashes
 from pdcluster.registry.records import SUSPECT_TOKENS
 from pdengine.messages import Purpose, Submit
 from pdengine.step import Scoring
@@ -37,6 +38,7 @@ class Sequence:
     samples: bool  # False for a loan, and for a held sequence until its release
     may_borrow: bool
     tokens_to_run_alone: int
+    lookahead: int = 0  # 1 if a position's KV depends on the token after it
     state: State = State.WAITING
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
@@ -53,15 +55,17 @@ class Sequence:
     unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and are in no step yet
     paused: bool = False
     drops_sample: bool = False  # that of its oldest step in flight
+    checkable: int = 0  # how many of its drafts in flight may count: those after which its rules are applied
 
     @classmethod
-    def of(cls, order: Submit) -> "Sequence":
+    def of(cls, order: Submit, lookahead: int = 0) -> "Sequence":
         return cls(
             order,
             list(order.tokens),
             samples=order.purpose is Purpose.GENERATE and not order.held,
             may_borrow=order.borrow_min_tokens is not None,
             tokens_to_run_alone=SUSPECT_TOKENS if order.suspect else 0,
+            lookahead=lookahead,
             announced=order.lend_from,
             unscored=range(0 if order.prompt_logprobs is None else order.prompt_len - 1),
         )
@@ -73,7 +77,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many positions' KV may come from elsewhere. The last token gives the logits, so it is computed here."""
-        return len(self.tokens) if self.is_loan else len(self.tokens) - 1
+        return len(self.tokens) - (self.lookahead if self.is_loan else 1)
 
     @property
     def skippable(self) -> int:
@@ -86,6 +90,14 @@ class Sequence:
         if not self.samples:
             return self.reusable
         return min(len(self.tokens) + self.samples_in_flight, self.order.max_len - 1)
+
+    def block_keys(self, first: int, stop: int, block_size: int) -> list[bytes]:
+        """What these full blocks are cached under: their hashes, followed by any later token that is in their KV."""
+        hashes = extend_hashes(self.hashes, self.tokens, block_size, self.order.salt)[first:stop]
+        if not self.lookahead:
+            return hashes
+        following = self.tokens[(first + 1) * block_size : stop * block_size + 1 : block_size]
+        return [each + token.to_bytes(4) for each, token in zip(hashes, following, strict=True)]
 
     def score(self, start: int, end: int) -> Scoring | None:
         """Takes what a step over these positions can do of `unscored`."""

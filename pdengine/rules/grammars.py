@@ -32,6 +32,7 @@ class Question:
     source: str
     tokens: list[int]
     span: range
+    drafts: list[int] = field(default_factory=list)  # to follow the span
     answer: Future[Match] = field(default_factory=Future)
 
 
@@ -52,7 +53,7 @@ class _Process:
             number, span = question.sequence, question.span
             sent, self._num_sent[number] = self._num_sent.get(number), len(span)
             tokens = question.tokens[span.start + (sent or 0) : span.stop]
-            advances.append(Advance(number, question.source if sent is None else "", tokens))
+            advances.append(Advance(number, question.source if sent is None else "", tokens, question.drafts))
             self.unanswered[number] = question, now
         for number in ended:
             self._num_sent.pop(number, None)

@@ -1,5 +1,7 @@
 """One sequence's rules, put together. What it says depends only on the tokens, however it came to know them."""
 
+import copy
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -41,6 +43,27 @@ class Guide:
             raise DeadEndError(f"the grammar failed: {match.error}")
         adjustments, allowed = self._penalties.after(tokens), self._allowed(tokens, match)
         return Edit(adjustments, allowed) if len(adjustments) or allowed is not None else None
+
+    def edits_ahead(
+        self, tokens: list[int], drafts: list[int], match: Match | None, ahead: list[Match]
+    ) -> Iterator[Edit | None]:
+        """The edit after each draft, for as long as it is known. The guide stays at `tokens`.
+
+        `ahead` is what the grammar made of the drafts. One that leads to a dead end is left for the next step to find.
+        """
+        fork, span, tokens = copy.copy(self), self.grammar_span(tokens), tokens.copy()
+        fork._penalties, fork._reasoning = self._penalties.fork(), copy.copy(self._reasoning)
+        for index, draft in enumerate(drafts):
+            tokens.append(draft)
+            if index < len(ahead):
+                match = ahead[index]
+            elif match and fork.grammar_span(tokens) != span:
+                return
+            try:
+                edit = fork.edit(tokens, match)
+            except DeadEndError:
+                return
+            yield edit and Edit(edit.adjustments.copy(), edit.allowed)
 
     def _allowed(self, tokens: list[int], match: Match | None) -> Mask | None:
         if reasoning := self._reasoning:

@@ -1,16 +1,17 @@
 """The engine's side of rules: a guide for each sequence that has any, and the edits for each step."""
 
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 from pdengine import messages as m
-from pdengine.backends.outcome import Edits
+from pdengine.backends.outcome import Edit, Edits
 from pdengine.mailbox import Mailbox
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.sequence import Sequence, State
 from pdengine.rules.grammars import Grammars, Question
 from pdengine.rules.guide import DeadEndError, Guide
-from pdengine.rules.matching import Match
+from pdengine.rules.matching import AHEAD_S, Match
 from pdengine.step import Step
 
 # How long a step waits for its masks, while its forward pass runs. A sequence whose mask is later misses the step.
@@ -23,11 +24,24 @@ class _Guided:
     sequence: Sequence
     guide: Guide
     question: Question | None = None  # the latest to its grammar
+    drafts: list[int] = field(default_factory=list)  # in the latest step
 
     @property
     def has_its_match(self) -> bool:
         question = self.question
         return not question or (question.answer.done() and question.span == self.guide.grammar_span(question.tokens))
+
+    def edits(self) -> list[Edit | None]:
+        """For its samples in the latest step, as far as they are known. Raises `DeadEndError`."""
+        tokens, question = self.sequence.tokens, self.question
+        match = question.answer.result() if question else None
+        edits = [self.guide.edit(tokens, match)]
+        if self.drafts:
+            # After a step that it missed, the question was about that step's drafts.
+            asked = zip(match.ahead, question.drafts, self.drafts, strict=False) if question and match else ()
+            ahead = [each for each, _, _ in takewhile(lambda entry: entry[1] == entry[2], asked)]
+            edits += self.guide.edits_ahead(tokens, self.drafts, match, ahead)
+        return edits
 
 
 class Guides:
@@ -55,13 +69,15 @@ class Guides:
         """If guides `concern` the step, every step before it must have settled."""
         if not self._guided:
             return {}
-        rows = {
-            row: guided
-            for row, item in enumerate(item for item in step if item.sampling)
-            if (guided := self._guided.get(item.sequence)) and guided.sequence.state is not State.ENDED
-        }
-        if answers := self._ask(list(rows.values())):
-            wait(answers, _PATIENCE_S + _PATIENCE_PER_MASK_S * len(answers))
+        rows, row = dict[int, _Guided](), 0
+        for item in step:
+            if item.sampling:
+                if (guided := self._guided.get(item.sequence)) and guided.sequence.state is not State.ENDED:
+                    rows[row], guided.drafts = guided, item.tokens[len(item.tokens) - item.drafts :]
+                row += 1 + item.drafts
+        if questions := self._ask(list(rows.values())):
+            patience_s = sum(_PATIENCE_PER_MASK_S + (AHEAD_S if each.drafts else 0) for each in questions)
+            wait([question.answer for question in questions], _PATIENCE_S + patience_s)
         edits: Edits = {}
         for row, guided in rows.items():
             sequence, question = guided.sequence, guided.question
@@ -69,23 +85,26 @@ class Guides:
                 self._pause(sequence, question.answer)
                 continue
             try:
-                if edit := guided.guide.edit(sequence.tokens, question.answer.result() if question else None):
-                    edits[row] = edit
+                known = guided.edits()
+                edits |= {number: edit for number, edit in enumerate(known, row) if edit}
+                sequence.checkable = len(known) - 1
             except DeadEndError as error:
                 self._lifecycle.events.append(m.DeadEnd(sequence.order.id, str(error)))
                 self._lifecycle.end(sequence)
         return edits
 
-    def _ask(self, all_guided: list[_Guided]) -> list[Future[Match]]:
+    def _ask(self, all_guided: list[_Guided]) -> list[Question]:
         """Brings each grammar up to its sequence's tokens, unless it is still at work on earlier ones."""
         questions = []
         for guided in all_guided:
             source, tokens, last = guided.guide.rules.grammar, guided.sequence.tokens, guided.question
             if source and (not last or (last.answer.done() and not guided.has_its_match)):
-                guided.question = Question(guided.sequence.order.id, source, tokens, guided.guide.grammar_span(tokens))
+                span = guided.guide.grammar_span(tokens)
+                drafts = guided.drafts if span.stop == len(tokens) else []  # Reasoning is not the grammar's concern.
+                guided.question = Question(guided.sequence.order.id, source, tokens, span, drafts)
                 questions.append(guided.question)
         self._grammars.ask(questions)
-        return [question.answer for question in questions]
+        return questions
 
     def _pause(self, sequence: Sequence, until: Future[Match]) -> None:
         sequence.pause()

@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,7 +25,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from pdcluster.hub import ModelFiles
-from pdengine.rules.matching import Advance, Match, Orders
+from pdengine.rules.matching import AHEAD_S, Advance, Match, Orders
 
 # llguidance needs a token that ends a text. Sequences differ in theirs, so it gets one that no model has.
 _END = "<|pdserve:end-of-grammar|>"
@@ -70,15 +71,29 @@ class Matchers:
     def advance(self, matcher: LLMatcher, advance: Advance) -> Match:
         if advance.tokens:
             matcher.consume_tokens(advance.tokens)
+        match = self._next(matcher, advance.sequence)
+        if advance.drafts:
+            match.ahead = list(self._look_ahead(matcher, match, advance.drafts))
+        return match
+
+    def _look_ahead(self, matcher: LLMatcher, match: Match, drafts: list[int]) -> Iterator[Match]:
+        """On a copy, since not every grammar can be rolled back, and none from an error."""
+        deadline, copy = time.thread_time() + AHEAD_S, None
+        for token in drafts:
+            if match.error or not match.allowed[token // 8] >> token % 8 & 1 or time.thread_time() > deadline:
+                return
+            copy = copy or matcher.deep_copy()
+            copy.consume_tokens([token])
+            yield (match := self._next(copy, match.sequence))
+
+    def _next(self, matcher: LLMatcher, sequence: int) -> Match:
         allowed = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
-            return Match(
-                advance.sequence, error=matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARS]
-            )
+            return Match(sequence, error=matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARS])
         byte, bit = self._end // 8, 1 << self._end % 8
         may_end = bool(allowed[byte] & bit)
         allowed[byte] &= ~bit
-        return Match(advance.sequence, bytes(allowed[: self._mask_bytes]), may_end)
+        return Match(sequence, bytes(allowed[: self._mask_bytes]), may_end)
 
     def _compile(self, source: str) -> LLMatcher:
         return LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -149,7 +164,8 @@ class Server:
         slot.matcher = slot.matcher or self._matchers.start(advance.source)
         began = time.thread_time()
         match = self._matchers.advance(slot.matcher, advance)
-        if not advance.source and time.thread_time() - began > _MAX_TOKEN_S * max(1, len(advance.tokens)):
+        tokens = max(1, len(advance.tokens)) + len(match.ahead)
+        if not advance.source and time.thread_time() - began > _MAX_TOKEN_S * tokens:
             return Match(advance.sequence, error=f"it needs over {_MAX_TOKEN_S} s for a token; it may be ambiguous")
         return match
 

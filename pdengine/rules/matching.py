@@ -2,11 +2,14 @@
 
 import msgspec
 
+AHEAD_S = 0.001  # of processor time, after which no further mask is begun for a sequence's drafts
+
 
 class Advance(msgspec.Struct, array_like=True):
     sequence: int
     source: str  # empty after the first time
     tokens: list[int]  # since the last time
+    drafts: list[int] = []  # what may follow them
 
 
 class Orders(msgspec.Struct, array_like=True):
@@ -19,3 +22,4 @@ class Match(msgspec.Struct, array_like=True):
     allowed: bytes = b""  # a bit for each token that can come next, in whole 32-bit words
     may_end: bool = False
     error: str = ""
+    ahead: list["Match"] = []  # after each draft, for as long as they fit the grammar and there was time

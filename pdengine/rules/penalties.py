@@ -1,5 +1,6 @@
 """A sequence's logit bias and penalties, as a table with a row for each token that they touch."""
 
+import copy
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from pdengine.backends.outcome import ADJUSTMENT
 class Penalties:
     def __init__(self, rules: Rules, prompt: list[int]) -> None:
         self._rules, self._bias = rules, dict(rules.logit_bias)
+        self._follows_tokens = bool(rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty)
         self._counts: Counter[int] = Counter()  # in the answer
         self._length = len(prompt)
         repeated = dict.fromkeys(prompt if rules.repetition_penalty != 1 else ())
@@ -22,10 +24,17 @@ class Penalties:
         self._table["repetition"] = 1
         self._table["repetition"][: len(repeated)] = rules.repetition_penalty
 
+    def fork(self) -> "Penalties":
+        """One that can be given other tokens from here on, and leaves this one's result as it is."""
+        other = copy.copy(self)
+        if self._follows_tokens:
+            other._counts, other._rows, other._table = self._counts.copy(), self._rows.copy(), self._table.copy()
+        return other
+
     def after(self, tokens: list[int]) -> NDArray[np.void]:
         """`tokens` only grow from call to call, and each call overwrites the result of the one before."""
         rules = self._rules
-        if rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty:
+        if self._follows_tokens:
             new, self._length = tokens[self._length :], len(tokens)
             for token in new:
                 self._counts[token] += 1

@@ -10,10 +10,12 @@ import pytest
 from llguidance import LLMatcher
 
 from pdcluster.sampling import MIN_LOGPROB, Reasoning, Rules, Sampling
-from pdengine.backends.outcome import logprobs_of
+from pdengine.backends.outcome import apply_edit, logprobs_of
 from pdengine.backends.sampling import scores
+from pdengine.rules import matcher
 from pdengine.rules.guide import DeadEndError
 from pdengine.rules.matcher import Matchers
+from pdengine.rules.matching import Advance
 from tests.reference import processed as p
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.rules import END_THINK, THINK, edited, guide_for, write_byte_model
@@ -161,3 +163,36 @@ def test_a_guide_that_has_just_come_says_the_same_as_one_that_was_there_througho
     start = guide.grammar_span(tokens).start
     assert set(json.loads(bytes(tokens[start:-1]))) <= {"a", 1}
     assert start - len(PROMPT) <= len(reasoning.start) + seed + len(reasoning.end)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        Rules(((97, 2.0),), 1.3, 0.5, 0.2, min_tokens=4, bad_words=((97, 98), (98, 98, 97))),
+        Rules(reasoning=Reasoning((END_THINK, 97), (), 3)),
+        Rules(grammar=LLMatcher.grammar_from_regex("(a+b){3}"), frequency_penalty=0.5),
+        Rules(grammar=LLMatcher.grammar_from_regex("a+b?"), reasoning=Reasoning((END_THINK,), (THINK,), 4)),
+    ],
+)
+def test_the_edits_after_drafts_are_those_after_the_same_tokens_and_leave_no_trace(rules, matchers, monkeypatch):
+    monkeypatch.setattr(matcher, "AHEAD_S", 100)
+    rng, logits, compared = random.Random(0), np.linspace(-1, 1, VOCAB, dtype=np.float32), 0
+    alphabet = [97, 97, 98, THINK, END_THINK]
+    for _ in range(30):
+        guide, tokens = guide_for(rules, PROMPT), list(PROMPT)
+        for _ in range(10):
+            drafts, span, match = rng.choices(alphabet, k=4), guide.grammar_span(tokens), None
+            if rules.grammar:
+                advance = Advance(0, "", tokens[span.start : span.stop], drafts if span.stop == len(tokens) else [])
+                match = matchers.advance(matchers.start(rules.grammar), advance)
+            edits = [guide.edit(tokens, match), *guide.edits_ahead(tokens, drafts, match, match.ahead if match else [])]
+            assert rules.grammar or len(edits) == 5
+            rows = [apply_edit(logits, edit) if edit else logits for edit in edits]
+            for count, row in enumerate(rows):
+                expected = edited(logits, guide_for(rules, PROMPT), tokens + drafts[:count], matchers)
+                np.testing.assert_array_equal(row, expected)
+                compared += count > 0
+            if not (allowed := [token for token in alphabet if rows[0][token] > -np.inf]):
+                break
+            tokens.append(rng.choice(allowed))
+    assert compared > 100

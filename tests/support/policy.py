@@ -1,0 +1,263 @@
+"""Engines with a fake device, whose KV can be checked exactly.
+
+A slot's KV is the prefix that it was computed from, and the next token is a hash of every slot that attention
+reads. So any wrong, stale or missing slot changes the text, or trips an assertion first.
+"""
+
+import zlib
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from pdengine import messages as m
+from pdengine.drafting.base import Drafter, Guess, Speculation
+from pdengine.policy.cache import Cache
+from pdengine.policy.drafting import DraftingScheduler
+from pdengine.policy.lifecycle import Lifecycle
+from pdengine.policy.scheduler import Scheduler
+from pdengine.policy.sequence import State
+from pdengine.step import Outcome
+
+B = 4
+STOP = 0
+
+
+def successor(tokens):
+    return zlib.crc32(bytes(tokens)) % 23
+
+
+def expected_answer(prompt, max_len):
+    tokens = list(prompt)
+    while len(tokens) < max_len and (len(tokens) == len(prompt) or tokens[-1] != STOP):
+        tokens.append(successor(tokens))
+    return tokens
+
+
+def foresee(tokens, count):
+    """The true continuation, but for one token in five."""
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append((successor(tokens) + (zlib.adler32(bytes(tokens)) % 5 == 0)) % 23)
+    return tokens[len(tokens) - count :]
+
+
+@dataclass(frozen=True)
+class Foresight(Speculation, Drafter):
+    method = "foresight"
+
+    @classmethod
+    def read(cls, keys, max_batch):
+        return cls(keys.number("num_speculative_tokens", most=8), max_batch)
+
+    def drafter(self):
+        return self
+
+    def guess(self, tokens, count):
+        return Guess(foresee(tokens, count), [0] * count)
+
+
+class Node:
+    """An engine with a fake device: steps and swaps take effect only when the test says that they finish."""
+
+    def __init__(self, blocks=16, host_slots=0, budget=8, max_seqs=4, caching=True, depth=2, speculation=None):
+        self.cache = Cache(blocks, host_slots if caching else 0, enabled=caching)
+        self.lookahead = int(bool(speculation and speculation.in_model))
+        self.lifecycle = Lifecycle(self.cache, B, max_seqs, self.lookahead)
+        sizes = self.lifecycle, budget, max_seqs
+        self.scheduler = DraftingScheduler(*sizes, speculation) if speculation else Scheduler(*sizes)
+        self.pool, self.host = [[None] * B for _ in range(blocks)], {}
+        self.cache.pool.on_free = lambda block: self.pool.__setitem__(block, [None] * B)
+        self.depth, self.budget, self.samples = depth, budget, []
+        self.scored = defaultdict(set)
+
+    def schedule(self):
+        self.scheduler.admit()
+        step = self.scheduler.schedule() if len(self.scheduler.in_flight) < self.depth else None
+        assert not step or sum(len(item.tokens) for item in step) == self.scheduler.work[-1].tokens <= self.budget
+        return step
+
+    def finish_step(self, duration_s=None):
+        outcome = Outcome([])
+        for item in self.scheduler.in_flight[0]:
+            self._compute(item, outcome)
+        self.samples = outcome.tokens
+        self.scheduler.finish(outcome, duration_s)
+
+    def _compute(self, item, outcome):
+        """With a lookahead, a slot also has the token after it, as a prediction layer's KV does."""
+        assert len(item.blocks) == -(-item.end // B)
+        sequence, reach = self.lifecycle.sequences[item.sequence], 1 + self.lookahead
+        slots, order = [slot for block in item.blocks for slot in self.pool[block]], sequence.order
+        first = self.samples[item.feed] if item.feed >= 0 else item.tokens[0]
+        tokens = (*(slots[item.start - 1][: item.start] if item.start else ()), first, *item.tokens[1:])
+        assert slots[: item.start] == [tokens[: n + reach] for n in range(item.start)]
+        samples = [successor(tokens[:position]) for position in item.sampled]
+        if item.sampling and sequence.drops_sample:
+            samples[0] = 22 - samples[0]  # It was drawn without its mask.
+        for index in range(sequence.checkable + 1, len(samples)):
+            samples[index] = (*item.tokens, 22)[index + 1]  # So were these, and they agree with the drafts.
+        following = [*tokens[: item.end - item.drafts], *(samples or [item.following])]
+        for position in range(item.start, item.end):
+            self._write(item, position, (*tokens[: position + 1], following[position + 1])[: position + reach])
+        for position in range(item.end, item.end + item.propose - 1):
+            assert position < order.max_len
+            self._write(item, position, "a draft's")
+        if item.propose:
+            outcome.drafts[item.sequence] = foresee(following[: item.sampled[item.accepted(samples)] + 1], item.propose)
+        if item.seal:
+            self.pool[item.blocks[-1]][item.end % B :] = [None] * (B - item.end % B)
+        for position, token in zip(item.sampled, samples, strict=True):
+            outcome.logprobs[len(outcome.tokens)] = item.sequence, position
+            outcome.tokens.append(token)
+        if item.scoring:
+            assert item.scoring.tokens == order.tokens[item.start + 1 : min(item.end + 1, order.prompt_len)]
+            self.scored[item.sequence] |= set(range(item.start + 1, item.start + 1 + len(item.scoring.tokens)))
+
+    def _write(self, item, position, kv):
+        self.pool[(item.blocks + item.spare)[position // B]][position % B] = kv
+
+    def pause(self, choose):
+        """As when a mask is late, or those for some drafts: of one that samples in the only step in flight."""
+        if len(self.scheduler.in_flight) == 1:
+            sequences = [self.lifecycle.sequences[i.sequence] for i in self.scheduler.in_flight[0] if i.sampling]
+            if candidates := [s for s in sequences if not s.drops_sample and s.state is State.RUNNING]:
+                if (sequence := choose(candidates)).checkable and choose([False, True]):
+                    sequence.checkable -= 1
+                else:
+                    sequence.pause()
+
+    def unpause(self):
+        for sequence in self.lifecycle.sequences.values():
+            sequence.unpause()
+
+    def finish_swap(self, succeeded=True):
+        swap = self.cache.swaps.pop(0)
+        for block, slot in zip(swap.blocks, swap.slots, strict=True):
+            if swap.to_host:
+                self.host[slot] = list(self.pool[block]) if succeeded else None
+            else:
+                self.pool[block] = list(self.host[slot]) if succeeded else [None] * B
+        self.lifecycle.swapped(swap, succeeded)
+
+    def run(self):
+        """To a standstill. Returns the steps."""
+        steps = []
+        while (step := self.schedule()) or self.scheduler.in_flight or self.cache.swaps:
+            if step:
+                steps.append(step)
+            elif self.cache.swaps:
+                self.finish_swap()
+            else:
+                self.finish_step()
+        return steps
+
+    def generate(self, sequence_id, prompt, max_tokens, **fields):
+        order = m.Submit(sequence_id, m.Purpose.GENERATE, prompt, len(prompt), len(prompt) + max_tokens, **fields)
+        self.lifecycle.submit(order)
+
+
+class TwoNodes:
+    """Two nodes that lend to each other. The test plays their fronts, with every message delayed at random."""
+
+    def __init__(self, **sizes):
+        self.nodes = [Node(**sizes), Node(**sizes)]
+        self.tokens, self.expected, self.home, self.share = {}, {}, {}, set()
+        self.next_block = {}  # by borrowing sequence; its loan has the negated id
+        self.reads = deque()
+        self.to_score = {}
+
+    def submit(self, side, tokens, max_tokens, how, prompt_logprobs):
+        number = len(self.home) + 1
+        self.home[number], self.tokens[number] = side, list(tokens)
+        self.expected[number] = expected_answer(tokens, len(tokens) + max_tokens)
+        self.to_score[number] = set() if prompt_logprobs is None else set(range(1, len(tokens)))
+        if how in ("share", "held"):
+            self.share.add(number)
+        self.nodes[side].generate(
+            number,
+            tokens,
+            max_tokens,
+            stop_token_ids=frozenset([STOP]),
+            borrow_min_tokens=None if how in ("local", "suspect") else 0,
+            held=how == "held",
+            suspect=how == "suspect",
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def work(self, side, actions, swaps_work=True):
+        node = self.nodes[side]
+        for action in actions:
+            if action == "s":
+                node.schedule()
+            elif action == "f" and node.scheduler.in_flight:
+                node.finish_step()
+            elif action == "w" and node.cache.swaps:
+                node.finish_swap(swaps_work)
+            elif action == "u":
+                node.unpause()
+            elif action == "e":
+                while node.lifecycle.events:
+                    self._handle(side, node.lifecycle.events.pop(0))
+
+    def finish_read(self):
+        number, source, target, last = self.reads.popleft()
+        borrower, lender = self.nodes[self.home[number]], self.nodes[1 - self.home[number]]
+        for there, here in zip(source, target, strict=True):
+            borrower.pool[here] = list(lender.pool[there])
+        borrower.lifecycle.end_read(number)
+        if last:
+            lender.lifecycle.confirm(-number)
+
+    def interrupt(self, number, fault):
+        borrower, lender = self.nodes[self.home[number]].lifecycle, self.nodes[1 - self.home[number]].lifecycle
+        if fault == "cancel":
+            self.expected.pop(number, None)
+            borrower.cancel(number)
+        elif fault == "give up":
+            borrower.end_borrow(number, 0)
+        elif -number not in lender.sequences or lender.sequences[-number].state is not State.LENT:
+            return
+        lender.cancel(-number)
+
+    def check_that_a_suspect_is_in_flight_alone(self):
+        for node in self.nodes:
+            items = [item for step in node.scheduler.in_flight for item in step]
+            if any(node.lifecycle.sequences[item.sequence].tokens_to_run_alone for item in items):
+                assert len(items) == 1
+
+    def finish(self):
+        """Left alone, everything finishes with the right text, and every block is released."""
+        for _ in range(5000):
+            if not any(node.lifecycle.sequences or node.lifecycle.events or node.cache.swaps for node in self.nodes):
+                break
+            self.work(0, "usfwe")
+            self.work(1, "usfwe")
+            if self.reads:
+                self.finish_read()
+        assert [(node.lifecycle.sequences, node.cache.num_in_use) for node in self.nodes] == [({}, 0)] * 2
+        assert {number: self.tokens[number] for number in self.expected} == self.expected
+        assert all(self.nodes[self.home[n]].scored[n] == self.to_score[n] for n in self.expected)
+
+    def _handle(self, side, event):
+        here, there, number = self.nodes[side].lifecycle, self.nodes[1 - side].lifecycle, abs(event.id)
+        match event:
+            case m.Sampled():
+                assert event.position == len(self.tokens[number]) and event.logprobs == (number, event.position)
+                self.tokens[number].append(event.token)
+            case m.Held():  # Its old node has made a few more tokens meanwhile.
+                made = self.expected.get(number, [])[len(self.tokens[number]) : -1][:5]
+                self.tokens[number] += made
+                here.release(number, made)
+            case m.WantsLoan() if number in here.sequences and here.sequences[number].state is State.BORROWING:
+                purpose = m.Purpose.SHARE if number in self.share else m.Purpose.PREFILL
+                self.next_block[number] = event.start // B
+                tokens = self.tokens[number][: event.end + here.lookahead]
+                there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start))
+            case m.Lendable():
+                target = there.begin_read(m.Read(number, b"", b"", event.blocks, self.next_block[number], 0))
+                self.next_block[number] += len(event.blocks)
+                if target is not None:
+                    self.reads.append((number, event.blocks, target, event.last))
+            case m.Confirmed():
+                there.end_borrow(number, event.end)
+            case m.Refused():
+                there.end_borrow(number, 0)
