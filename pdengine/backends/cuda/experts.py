@@ -36,19 +36,27 @@ def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) ->
     gate_up = torch.cat([half for halves in zip(gates, ups, strict=True) for half in halves])
     experts = Experts(gate_up.unflatten(0, (len(gates), -1)), torch.stack(downs))
     # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
-    counts = gate_up.new_zeros(len(gates), dtype=torch.int32)
-    nowhere = Routes(counts[:1, None], gate_up.new_zeros(1, 1, dtype=torch.float32), counts, counts[:, None])
     for tiling in _TILINGS.values():
-        _products(gate_up[:1], nowhere, experts, tiling)
+        _products(gate_up[:1], idle_routes(gate_up, len(gates)), experts, tiling)
     return experts
+
+
+def idle_routes(like: Tensor, count: int) -> Routes:
+    counts = like.new_zeros(count, dtype=torch.int32)
+    return Routes(counts[:1, None], like.new_zeros(1, 1, dtype=torch.float32), counts, counts[:, None])
 
 
 def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
     if routes.counts is None:
         return _mix_one(x, routes, experts, shared)
-    (tokens, top_k), hidden = routes.experts.shape, x.shape[1]
-    tiling = next(tiling for most, tiling in _TILINGS.items() if tokens * top_k <= most * len(experts.down))
-    products, out, block = _products(x, routes, experts, tiling), torch.empty_like(x), 512
+    tiling = next(tiling for most, tiling in _TILINGS.items() if routes.experts.numel() <= most * len(experts.down))
+    return sum_choices(_products(x, routes, experts, tiling), routes, shared)
+
+
+def sum_choices(products: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+    """[pair, hidden] -> [token, hidden]"""
+    (tokens, top_k), hidden, block = routes.experts.shape, products.shape[1], 512
+    out = products.new_empty(tokens, hidden)
     _sum_choices[(tokens, -(-hidden // block))](
         products, routes.experts, shared, out, hidden, top_k, block, num_warps=2
     )
@@ -64,9 +72,8 @@ def _products(x: Tensor, routes: Routes, experts: Experts, tiling: Tiling) -> Te
 def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
     (tokens, top_k), (count, rows, inputs) = routes.experts.shape, matrices.shape
     out = x.new_empty(tokens * top_k, rows // (1 + gated))
-    most_tiles = min(len(out) // tiling.pairs + count, count * -(-tokens // tiling.pairs), len(out))
     stage_bytes = (tiling.pairs + tiling.outputs) * tiling.inputs * x.element_size()
-    _grouped_product[(most_tiles * -(-rows // tiling.outputs),)](
+    _grouped_product[(most_tiles(routes, count, tiling.pairs) * -(-rows // tiling.outputs),)](
         *(x, matrices, out, routes.counts, routes.pairs, routes.weights, tokens, top_k),
         *(count, out.shape[1], inputs, gated, triton.next_power_of_2(count)),
         *(tiling.pairs, tiling.outputs, tiling.inputs),
@@ -74,6 +81,23 @@ def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gat
         num_stages=min(tiling.stages, shared_memory_bytes(x.device) // stage_bytes),
     )
     return out
+
+
+def most_tiles(routes: Routes, count: int, size: int) -> int:
+    """How many tiles of `size` pairs the `count` experts can need."""
+    tokens, pairs = len(routes.experts), int(routes.experts.numel())
+    return min(pairs // size + count, count * -(-tokens // size), pairs)
+
+
+@triton.jit
+def find_tile(
+    counts: tl.tensor, tile: int, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """-> its expert, which is EXPERTS or more past the last tile, and its places in that expert's list"""
+    everyone = tl.arange(0, EXPERT_BLOCK)
+    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), PAIRS)
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k"])
@@ -102,12 +126,8 @@ def _grouped_product(
     """
     COLUMNS: tl.constexpr = ROWS // (1 + GATED)
     tile, first_column = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
-    everyone = tl.arange(0, EXPERT_BLOCK)
-    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), PAIRS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
+    expert, places = find_tile(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
     if expert < EXPERTS:
-        places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
         listed = places < tl.load(counts + expert)
         pair = tl.load(pairs + expert * tokens + places, listed, 0).to(tl.int64)
         steps, rows = tl.arange(0, STEP), tl.arange(0, ROWS)

@@ -1,4 +1,4 @@
-"""Linear layers: the one place that knows how their weights are kept.
+"""Linear layers in 16 bits, which are a weight and a bias. Quantized ones bring their own products.
 
 With few tokens a product is bound by the reading of the weights. Our own kernels take those, with the gate and,
 for a single token, the norm in the same launch, and cuBLAS takes the rest.
@@ -31,11 +31,25 @@ class Norm:
     total: Tensor
 
 
+@dataclass(frozen=True, slots=True)
+class Ungated:
+    """A gated layer's result before its gate, which the next layer may apply as it reads it."""
+
+    halves: Tensor
+
+    @staticmethod
+    def settle(x: "Tensor | Ungated") -> Tensor:
+        return kernels.silu_mul(x.halves) if isinstance(x, Ungated) else x
+
+
 def make_linear(weights: list[Tensor], biases: list[Tensor]) -> Linear:
     return weights[0] if len(weights) == 1 else torch.cat(weights), torch.cat(biases) if biases else None
 
 
 def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
+    if not isinstance(linear, tuple):
+        return linear.apply(x, gated=gated)
+    x = Ungated.settle(x)
     if len(x) == 1:
         return matrix_vector(x, *linear, gated=gated)
     if len(x) <= _FEW_TOKENS and len(linear[0]) >= _LEAST_OUTPUTS:
@@ -47,6 +61,9 @@ def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
 def norm_linear(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, linear: Linear, *, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
+    if not isinstance(linear, tuple):
+        out, total = linear.apply_to_norm(x, residual, weight, eps, gated=gated)
+        return out, total
     if len(x) == 1:
         norm = Norm(residual, weight, eps, torch.empty_like(x))
         return matrix_vector(x, *linear, gated=gated, norm=norm), norm.total
@@ -55,14 +72,14 @@ def norm_linear(
 
 
 @triton.jit
-def _weight_rows(OUT: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def weight_rows(OUT: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
     """Rows of gate and up alternate, so that each meets its partner in one program. Those past the end wrap."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     return (rows // 2 % OUT + rows % 2 * OUT if GATED else rows % OUT).to(tl.int64)
 
 
 @triton.jit
-def _finish(
+def finish(
     products: tl.tensor,
     bias: tl.tensor | None,
     rows: tl.tensor,
@@ -82,7 +99,7 @@ def _finish(
 
 
 @triton.jit
-def _sum(x: tl.tensor, residual: tl.tensor | None, at: tl.tensor, IN: tl.constexpr) -> tl.tensor:
+def load_sum(x: tl.tensor, residual: tl.tensor | None, at: tl.tensor, IN: tl.constexpr) -> tl.tensor:
     vector = tl.load(x + at, at < IN, 0.0).to(tl.float32)
     if residual is not None:
         vector += tl.load(residual + at, at < IN, 0.0).to(tl.float32)
@@ -106,7 +123,7 @@ def _matrix_vector(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program has its ROWS of the weights on their way into registers before its input exists."""
-    rows, columns = _weight_rows(OUT, ROWS, GATED), tl.arange(0, BLOCK)[None, :]
+    rows, columns = weight_rows(OUT, ROWS, GATED), tl.arange(0, BLOCK)[None, :]
     tiles = ()
     for start in tl.static_range(0, IN, BLOCK):
         at = weight + rows[:, None] * IN + start + columns
@@ -114,11 +131,11 @@ def _matrix_vector(
     await_inputs()
     if total is not None and tl.program_id(0) == 0:
         for start in tl.static_range(0, IN, BLOCK):
-            tl.store(total + start + columns, _sum(x, residual, start + columns, IN), start + columns < IN)
+            tl.store(total + start + columns, load_sum(x, residual, start + columns, IN), start + columns < IN)
     sums, squares = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for number in tl.static_range(len(tiles)):
         at = number * BLOCK + columns
-        vector = _sum(x, residual, at, IN)
+        vector = load_sum(x, residual, at, IN)
         if gain is not None:
             squares += vector * vector
             vector *= tl.load(gain + at, at < IN, 0.0).to(tl.float32)
@@ -126,7 +143,7 @@ def _matrix_vector(
     products = tl.sum(sums, 1)
     if gain is not None:
         products *= tl.rsqrt(tl.sum(squares) / IN + eps)
-    _finish(products[None, :], bias, rows, out, True, OUT, GATED)
+    finish(products[None, :], bias, rows, out, True, OUT, GATED)
 
 
 def _vector_tiling(inputs: int) -> tuple[int, int]:
@@ -170,7 +187,7 @@ def _few_tokens(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    rows, steps, token = _weight_rows(OUT, ROWS, GATED), tl.arange(0, STEP), tl.arange(0, TOKENS)[:, None]
+    rows, steps, token = weight_rows(OUT, ROWS, GATED), tl.arange(0, STEP), tl.arange(0, TOKENS)[:, None]
     left, right = x + token * IN + steps[None, :], weight + rows[None, :] * IN + steps[:, None]
     await_inputs()
     products = tl.zeros([TOKENS, ROWS], tl.float32)
@@ -178,7 +195,7 @@ def _few_tokens(
         inside = steps < (IN - start if IN % STEP else STEP)
         some = tl.load(left + start, (token < tokens) & inside[None, :], 0.0)
         products = tl.dot(some, tl.load(right + start, inside[:, None], 0.0, eviction_policy="evict_first"), products)
-    _finish(products, bias, rows, out, token < tokens, OUT, GATED)
+    finish(products, bias, rows, out, token < tokens, OUT, GATED)
 
 
 def _matrix_few(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +13,19 @@ from pdengine.backends.cuda.attention import Attention
 from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.inputs import Inputs
 from pdengine.backends.cuda.linear import apply_linear, make_linear, norm_linear
-from pdengine.model.decoder import Layer, Linear, Tensor
+from pdengine.backends.cuda.quantized.experts import QuantizedExperts, make_quantized_experts
+from pdengine.backends.cuda.quantized.linear import make_quantized_linear
+from pdengine.model.decoder import Experts, Layer, Linear, Tensor
 from pdengine.model.mixture import Mixture
+from pdengine.quant.matrix import Quantized
 
 
 class TorchTensors:
     framework = "pt"
     make_linear = staticmethod(make_linear)
     make_experts = staticmethod(experts.make_experts)
+    make_quantized_linear = staticmethod(make_quantized_linear)
+    concat = staticmethod(torch.cat)
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -34,6 +40,15 @@ class TorchTensors:
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor:
         generator = torch.Generator("cuda").manual_seed(seed)
         return torch.empty(shape, dtype=self._dtype, device="cuda").normal_(mean, std, generator=generator)
+
+    def place(self, array: NDArray[Any]) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(array), device="cuda")
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.to(torch.float8_e4m3fn).view(torch.uint8) if dtype == "fp8" else tensor.to(getattr(torch, dtype))
+
+    def make_quantized_experts(self, gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
+        return make_quantized_experts(gate_ups, downs, self._dtype)
 
     def make_router(self, weight: Tensor, bias: Tensor | None, mixture: Mixture, held: range) -> routing.Router:
         return routing.make_router(weight, bias, mixture, held, self._dtype)
@@ -52,7 +67,6 @@ class CudaOps:
     recording: Recording | None = None  # one that attention is to be left out of
 
     linear = staticmethod(apply_linear)
-    mix = staticmethod(experts.mix)
 
     def embed(self, table: Tensor) -> Tensor:
         device = self.inputs.device
@@ -82,6 +96,11 @@ class CudaOps:
     def route(self, x: Tensor, router: routing.Router) -> routing.Routes:
         # Padding comes last and a step has no more samples than tokens, so a sampled row's slot is never -1.
         return routing.route(x, router, self.inputs.device["slots"])
+
+    def mix(self, x: Tensor, routes: routing.Routes, held: Experts, shared: Tensor | None) -> Tensor:
+        if isinstance(held, QuantizedExperts):
+            return held.mix(x, routes, shared)
+        return experts.mix(x, routes, held, shared)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
         return x if self.num_samples is None else x.index_select(0, self.inputs.device["sampled"][: self.num_samples])

@@ -1,0 +1,74 @@
+"""Quantized experts. The matrices of all are the rows of one packed matrix."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from pdcluster.errors import UserError
+from pdengine.backends.cuda.experts import idle_routes, sum_choices
+from pdengine.backends.cuda.quantized.packed import Packed, pack
+from pdengine.backends.cuda.quantized.product import Tiling, experts_product
+from pdengine.backends.cuda.quantized.rounding import reorder, round_inputs
+from pdengine.backends.cuda.quantized.vector import experts_vector
+from pdengine.backends.cuda.routing import Routes
+from pdengine.model.decoder import Tensor
+from pdengine.quant.matrix import Quantized, join
+
+# By the most pairs that an expert gets on average.
+DECODING = {12: Tiling(16, 64, 128, 4, 4), 64: Tiling(64, 128, 64, 8, 4), math.inf: Tiling(128, 128, 64, 8, 4)}
+ROUNDED = {12: Tiling(16, 64, 256, 4, 4), 64: Tiling(64, 128, 128, 4, 4), math.inf: Tiling(128, 128, 128, 8, 3)}
+
+
+@dataclass(frozen=True, slots=True)
+class _Stack:
+    matrix: Packed
+    count: int
+    orders: Tensor | None  # [expert, column]
+    gated: bool
+
+    def apply(self, x: Tensor, routes: Routes, load: float) -> Tensor:
+        """-> [pair, out]. The row of a pair without an expert is not written."""
+        if self.orders is not None:
+            x = reorder(x, self.orders, routes.experts)
+        if routes.counts is None:
+            return experts_vector(x, self.matrix, self.count, routes, gated=self.gated)
+        x, tilings = (round_inputs(x, self.matrix), ROUNDED) if self.matrix.activations else (x, DECODING)
+        tiling = next(tiling for most, tiling in tilings.items() if load <= most)
+        return experts_product(x, self.matrix, routes, tiling, gated=self.gated)
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedExperts:
+    gate_up: _Stack
+    down: _Stack
+
+    def mix(self, x: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+        return sum_choices(self.products(x, routes, routes.experts.numel() / self.down.count), routes, shared)
+
+    def products(self, x: Tensor, routes: Routes, load: float) -> Tensor:
+        return self.down.apply(self.gate_up.apply(x, routes, load), routes, load)
+
+
+def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized], dtype: torch.dtype) -> QuantizedExperts:
+    experts = QuantizedExperts(_stack(gate_ups, gated=True), _stack(downs, gated=False))
+    # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
+    x = downs[0].codes.new_zeros(1, downs[0].shape[0], dtype=dtype)
+    for load in {*DECODING, *ROUNDED}:
+        experts.products(x, idle_routes(x, len(downs)), load)
+    return experts
+
+
+def _stack(matrices: list[Quantized], *, gated: bool) -> _Stack:
+    if len({matrix.shape for matrix in matrices}) > 1:
+        raise UserError(
+            "the cuda backend cannot cut experts that were quantized in activation order (desc_act); "
+            "--enable-expert-parallel gives each rank whole ones"
+        )
+    orders = None
+    if any(matrix.order is not None for matrix in matrices):
+        rows = [np.arange(matrix.shape[1]) if matrix.order is None else matrix.order for matrix in matrices]
+        orders = torch.tensor(np.array(rows, np.int32), device=matrices[0].codes.device)
+    joined = join([replace(matrix, order=None) for matrix in matrices], torch.cat)
+    return _Stack(pack(joined), len(matrices), orders, gated)

@@ -1,0 +1,99 @@
+"""A quantized linear layer: which product takes how many tokens."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from pdengine.backends.cuda import kernels
+from pdengine.backends.cuda.linear import Norm, Ungated
+from pdengine.backends.cuda.quantized.packed import Packed, load_weights, pack
+from pdengine.backends.cuda.quantized.product import Tiling, product
+from pdengine.backends.cuda.quantized.rounding import Rounded, reorder, round_inputs
+from pdengine.backends.cuda.quantized.vector import matrix_vector
+from pdengine.model.decoder import Tensor
+from pdengine.quant.matrix import Quantized
+
+# By the most tokens. Beyond those of DECODING, writing the matrix out in 16 bits for cuBLAS costs less.
+DECODING = {16: Tiling(16, 64, 128, 4, 4, 4), 64: Tiling(64, 128, 128, 8, 4, 2), 256: Tiling(128, 128, 64, 8, 4, 1)}
+ROUNDED = {16: Tiling(16, 64, 256, 4, 4, 2), 64: Tiling(64, 64, 256, 4, 3, 2), math.inf: Tiling(128, 128, 128, 8, 3)}
+_MOST_OWN_FP8_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedLinear:
+    matrix: Packed
+    bias: Tensor | None
+    order: Tensor | None  # [1, column]
+
+    def apply(self, x: Tensor | Ungated, *, gated: bool) -> Tensor | Ungated:
+        if self.matrix.activations and (isinstance(x, Ungated) or len(x) > 1):
+            return self._rounded(round_inputs(x, self.matrix), gated)
+        x = Ungated.settle(x)
+        if self.order is not None:
+            x = reorder(x, self.order)
+        if len(x) == 1:
+            return matrix_vector(x, self.matrix, self.bias, None, gated=gated)
+        if tiling := next((tiling for most, tiling in DECODING.items() if len(x) <= most), None):
+            return product(x, self.matrix, self.bias, tiling, gated=gated)
+        out = torch.nn.functional.linear(x, expand(self.matrix, x.dtype), self.bias)
+        return kernels.silu_mul(out) if gated else out
+
+    def apply_to_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, gated: bool
+    ) -> tuple[Tensor | Ungated, Tensor]:
+        if self.order is not None or (len(x) > 1 and not self.matrix.activations):
+            x, total = kernels.add_norm(x, residual, weight, eps)
+            return self.apply(x, gated=gated), total
+        norm = Norm(residual, weight, eps, torch.empty_like(x))
+        if len(x) == 1:
+            return matrix_vector(x, self.matrix, self.bias, norm, gated=gated), norm.total
+        return self._rounded(round_inputs(x, self.matrix, norm), gated), norm.total
+
+    def _rounded(self, x: Rounded, gated: bool) -> Tensor | Ungated:
+        matrix, tokens = self.matrix, len(x.codes)
+        if tokens <= _MOST_OWN_FP8_TOKENS or not _suits_scaled_mm(matrix, x.dtype):
+            tiling = next(tiling for most, tiling in ROUNDED.items() if tokens <= most)
+            return product(x, matrix, self.bias, tiling, gated=gated)
+        codes = matrix.words.view(x.codes.dtype).T
+        scales = matrix.scales.view(1, -1)
+        out = torch._scaled_mm(x.codes, codes, x.scales, scales, self.bias, out_dtype=x.dtype, use_fast_accum=True)
+        return Ungated(out) if gated else out
+
+
+def make_quantized_linear(matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+    order = None if matrix.order is None else torch.tensor(matrix.order[None], device=matrix.codes.device)
+    return QuantizedLinear(pack(matrix), bias, order)
+
+
+def _suits_scaled_mm(matrix: Packed, dtype: torch.dtype) -> bool:
+    """With a scale for each row, only BF16 results are offered by every build of PyTorch."""
+    aligned = matrix.form.inputs % 16 == len(matrix.words) % 16 == 0
+    return matrix.activations == "fp8" and matrix.form.groups == 1 and aligned and dtype == torch.bfloat16
+
+
+def expand(matrix: Packed, dtype: torch.dtype) -> Tensor:
+    """-> [row, column]"""
+    out, rows, block = matrix.words.new_empty(len(matrix.words), matrix.form.inputs, dtype=dtype), 16, 512
+    _expand[(-(-len(out) // rows), -(-out.shape[1] // block))](*matrix.arguments, out, len(out), rows, block)
+    return out
+
+
+@triton.jit
+def _expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor | None,
+    DECODE: tl.constexpr,
+    FORM: tl.constexpr,
+    out: tl.tensor,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows, start = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * BLOCK
+    weights = load_weights(words, scales, factors, DECODE, FORM, tl.minimum(rows, COUNT - 1), start, BLOCK)
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    tl.store(out + rows[:, None] * FORM.inputs + columns, weights, (rows[:, None] < COUNT) & (columns < FORM.inputs))

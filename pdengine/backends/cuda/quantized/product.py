@@ -1,0 +1,261 @@
+"""Products of packed matrices on tensor cores, for a linear layer and for experts.
+
+The weights are the left operand, which alone may come from registers on Hopper: they are decoded there, on their way
+in. With rounded inputs nothing is decoded, and the scales apply to the sums.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+from pdengine.backends.cuda.experts import find_tile, most_tiles
+from pdengine.backends.cuda.kernels import shared_memory_bytes
+from pdengine.backends.cuda.overlap import await_inputs, overlaps
+from pdengine.backends.cuda.quantized.packed import Packed, load_scales, load_weights, read_scales
+from pdengine.backends.cuda.quantized.rounding import Rounded
+from pdengine.backends.cuda.routing import Routes
+from pdengine.model.decoder import Tensor
+
+_MOST_PARTS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    tokens: int
+    rows: int
+    step: int  # columns
+    warps: int
+    stages: int
+    fill: int = 0  # The columns are cut into parts, up to so many programs for each processor.
+
+
+def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, tiling: Tiling, *, gated: bool) -> Tensor:
+    (values, x_scales, dtype), count = _operand(x), len(matrix.words)
+    tokens, outputs, (step, options) = len(values), count // (1 + gated), _fit(tiling, values, matrix)
+    tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
+    wanted = min(tiling.fill * _processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
+    part_steps = -(-steps // max(wanted, 1))
+    parts, out = -(-steps // part_steps), values.new_empty(tokens, outputs, dtype=dtype)
+    sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None
+    _packed_product[(tiles, parts)](
+        *(*matrix.arguments, values, x_scales, bias, out, sums, tokens, part_steps),
+        *(outputs, gated, tiling.tokens, tiling.rows, step),
+        **options,
+        launch_pdl=overlaps(),
+    )
+    if sums is not None:
+        block = 1024
+        _add_parts[(tokens, -(-count // block))](
+            sums, bias, out, parts, outputs, gated, _MOST_PARTS, block, launch_pdl=overlaps()
+        )
+    return out
+
+
+def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
+    """`x` has a row for each token, or for each pair. -> [pair, out], which is weighted unless it is gated."""
+    assert routes.counts is not None
+    (values, x_scales, dtype), (tokens, top_k), count = _operand(x), routes.experts.shape, len(routes.counts)
+    rows, (step, options) = len(matrix.words) // count, _fit(tiling, values, matrix)
+    out = values.new_empty(tokens * top_k, rows // (1 + gated), dtype=dtype)
+    _packed_experts[(most_tiles(routes, count, tiling.tokens) * -(-rows // tiling.rows),)](
+        *(*matrix.arguments, values, x_scales, out, routes.counts, routes.pairs, routes.weights),
+        *(tokens, len(out) // len(values), count, triton.next_power_of_2(count)),
+        *(out.shape[1], gated, tiling.tokens, tiling.rows, step),
+        **options,
+    )
+    return out
+
+
+def _operand(x: Tensor | Rounded) -> tuple[Tensor, Tensor | None, torch.dtype]:
+    return (x.codes, x.scales, x.dtype) if isinstance(x, Rounded) else (x, None, x.dtype)
+
+
+def _fit(tiling: Tiling, values: Tensor, matrix: Packed) -> tuple[int, dict[str, int]]:
+    """The columns of a step, and the options of the launch."""
+    step = min(tiling.step, matrix.form.span) if matrix.activations else tiling.step
+    stage_bytes = step * (tiling.tokens * values.element_size() + tiling.rows * matrix.form.bits // 8)
+    stages = min(tiling.stages, shared_memory_bytes(values.device) * 7 // 8 // stage_bytes)  # The rest holds scales.
+    return step, {"num_warps": tiling.warps, "num_stages": stages}
+
+
+@cache
+def _processors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@triton.jit
+def _rows(block: int, OUT: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """Rows of gate and up alternate. Those past the end wrap."""
+    rows = block * ROWS + tl.arange(0, ROWS)
+    return (rows // 2 % OUT + rows % 2 * OUT if GATED else rows % OUT).to(tl.int64)
+
+
+@triton.jit
+def _multiply(
+    words: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor | None,
+    DECODE: tl.constexpr,
+    FORM: tl.constexpr,
+    rows: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    token: tl.tensor,
+    first: int,
+    end: int,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """-> [token, row], over the steps from `first` to `end`."""
+    IN: tl.constexpr = FORM.inputs
+    EXACT: tl.constexpr = x.dtype.element_ty == tl.int8 and FORM.groups == 1
+    total = tl.zeros([rows.shape[0], token.shape[0]], tl.int32 if EXACT else tl.float32)
+    for step in range(first, end):
+        start = step * STEP
+        columns = start + tl.arange(0, STEP)
+        inside = columns < IN if IN % STEP else tl.full([STEP], True, tl.int1)
+        some = tl.load(x + token[None, :] * IN + columns[:, None], inside[:, None], 0.0)
+        if x_scales is None:
+            total = tl.dot(
+                load_weights(words, scales, factors, DECODE, FORM, rows, start, STEP).to(some.dtype), some, total
+            )
+        else:
+            codes = tl.load(
+                words.to(x.dtype) + rows[:, None] * (FORM.words * 4) + columns[None, :], inside[None, :], 0.0
+            )
+            if FORM.groups == 1:
+                total = tl.dot(codes, some, total, out_dtype=total.dtype)
+            else:
+                total += tl.dot(codes, some) * _both_scales(scales, rows, x_scales, token, start, FORM, STEP)
+    if x_scales is not None and FORM.groups == 1:
+        return tl.trans(total * _both_scales(scales, rows, x_scales, token, 0, FORM, STEP))
+    return tl.trans(total)
+
+
+@triton.jit
+def _both_scales(
+    scales: tl.tensor,
+    rows: tl.tensor,
+    x_scales: tl.tensor,
+    token: tl.tensor,
+    start: int,
+    FORM: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    scale, _ = read_scales(load_scales(scales, rows, start, FORM, STEP, STEP), FORM)
+    return scale * (1 / FORM.unit) * tl.trans(load_scales(x_scales, token, start, FORM, STEP, STEP))
+
+
+@triton.jit
+def _store(
+    products: tl.tensor,
+    out: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    block: int,
+    OUT: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    if GATED:
+        gate, up = tl.split(tl.reshape(products, [products.shape[0], products.shape[1] // 2, 2]))
+        products = gate * tl.sigmoid(gate) * up
+    columns = block * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
+    tl.store(out + token[:, None] * OUT + columns, products, live[:, None] & (columns < OUT))
+
+
+@triton.jit(do_not_specialize=["tokens", "part_steps"])
+def _packed_product(
+    words: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor | None,
+    DECODE: tl.constexpr,
+    FORM: tl.constexpr,
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    sums: tl.tensor | None,
+    tokens: int,
+    part_steps: int,
+    OUT: tl.constexpr,
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Neighbouring programs take the same rows, so the weights are read from memory once."""
+    tiles, part = tl.cdiv(tokens, TOKENS), tl.program_id(1)
+    block, token = tl.program_id(0) // tiles, (tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    rows, live, first = _rows(block, OUT, ROWS, GATED), token < tokens, part * part_steps
+    end = tl.minimum(first + part_steps, tl.cdiv(FORM.inputs, STEP))
+    await_inputs()
+    products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token * live, first, end, STEP)
+    if sums is not None:
+        _store(products, sums, part * tokens + token, live, block, (1 + GATED) * OUT, False)
+    else:
+        if bias is not None:
+            products += tl.load(bias + rows)[None, :]
+        _store(products, out, token, live, block, OUT, GATED)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _add_parts(
+    sums: tl.tensor,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    parts: int,
+    OUT: tl.constexpr,
+    GATED: tl.constexpr,
+    MOST: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    COUNT: tl.constexpr = (1 + GATED) * OUT
+    token, block = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1)
+    at, total = block * ROWS + tl.arange(0, ROWS)[None, :], tl.zeros([1, ROWS], tl.float32)
+    if bias is not None:
+        total += tl.load(bias + _rows(block, OUT, ROWS, GATED))[None, :]
+    await_inputs()
+    for part in tl.static_range(MOST):
+        row = part * tl.num_programs(0) + tl.program_id(0)
+        total += tl.load(sums + row * COUNT + at, (part < parts) & (at < COUNT), 0.0)
+    _store(total, out, token, token >= 0, block, OUT, GATED)
+
+
+@triton.jit(do_not_specialize=["tokens", "sharers"])
+def _packed_experts(
+    words: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor | None,
+    DECODE: tl.constexpr,
+    FORM: tl.constexpr,
+    x: tl.tensor,
+    x_scales: tl.tensor | None,
+    out: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    shares: tl.tensor,
+    tokens: int,
+    sharers: int,
+    EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    OUT: tl.constexpr,
+    GATED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program takes PAIRS of one expert's pairs through ROWS of its matrix. `sharers` pairs read one row of `x`."""
+    blocks = tl.cdiv((1 + GATED) * OUT, ROWS)
+    block = tl.program_id(0) % blocks
+    expert, places = find_tile(counts, tl.program_id(0) // blocks, EXPERTS, EXPERT_BLOCK, PAIRS)
+    if expert < EXPERTS:
+        listed = places < tl.load(counts + expert)
+        pair = tl.load(pairs + expert * tokens + places, listed, 0)
+        rows, token = expert * (1 + GATED) * OUT + _rows(block, OUT, ROWS, GATED), (pair // sharers).to(tl.int64)
+        end = tl.cdiv(FORM.inputs, STEP)
+        products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token, 0, end, STEP)
+        if not GATED:
+            products *= tl.load(shares + pair)[:, None]
+        _store(products, out, pair.to(tl.int64), listed, block, OUT, GATED)

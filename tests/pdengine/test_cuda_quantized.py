@@ -1,0 +1,183 @@
+"""The products of quantized matrices against plain FP32, on random codes and odd sizes."""
+
+import numpy as np
+import pytest
+
+from pdengine.model.mixture import Mixture
+from pdengine.quant.matrix import E2M1, E4M3, INT4_MIDDLE, LARGEST, Quantized
+
+pytestmark = pytest.mark.gpu
+
+# The kind, the columns of a group (0 for all), whether it has zero points, and what inputs are rounded to.
+FORMS = {
+    "int8": ("int8", 0, False, None),
+    "int8-groups-zeros": ("int8", 64, True, None),
+    "int4": ("int4", 0, False, None),
+    "int4-groups-zeros": ("int4", 128, True, None),
+    "int4-odd-groups": ("int4", 24, True, None),
+    "fp8-weights": ("fp8", 128, False, None),
+    "fp4": ("fp4", 16, False, None),
+    "fp8": ("fp8", 0, False, "fp8"),
+    "fp8-blocks": ("fp8", 128, False, "fp8"),
+    "w8a8": ("int8", 0, False, "int8"),
+    "w8a8-groups": ("int8", 32, False, "int8"),
+}
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def draw(torch, request):
+    torch.manual_seed(0)
+    dtype = getattr(torch, getattr(request, "param", "bfloat16"))
+    return lambda *shape: torch.randn(shape, device="cuda").to(dtype)
+
+
+def random_matrix(torch, form, outputs, inputs, *, shuffled=False):
+    """A matrix of at least so many inputs, and its weights in FP32."""
+    kind, group, with_zeros, activations = FORMS[form]
+    groups = -(-inputs // (group or inputs))
+    inputs, random = groups * (group or inputs), np.random.default_rng(torch.randint(1 << 30, ()).item())
+    low, high, dtype = {"int8": (-128, 128, np.int8), "fp8": (0, 256, np.uint8)}.get(kind, (0, 16, np.uint8))
+    codes = random.integers(low, high, (outputs, inputs)).astype(dtype)
+    zeros = random.integers(low, high, (outputs, groups)).astype(dtype) if with_zeros else None
+    if kind == "fp8":
+        codes[np.isnan(E4M3[codes])] = 0
+    values = {"fp8": E4M3, "fp4": E2M1}[kind][codes] if "fp" in kind else codes.astype(np.float32)
+    values -= zeros.repeat(inputs // groups, 1) if with_zeros else INT4_MIDDLE * (kind == "int4")
+    size, factors = 1 / float(values.std()) / inputs**0.5, None
+    scales = wide = (random.uniform(0.5, 1.5, (outputs, groups)) * size).astype(np.float32)
+    if kind == "fp4":
+        scales = random.integers(0, 127, (outputs, groups)).astype(np.uint8)
+        factors = (random.uniform(0.5, 1.5, outputs) * size / 100).astype(np.float32)
+        wide = E4M3[scales] * factors[:, None]
+    weights, order = values * wide.repeat(inputs // groups, 1), None
+    if shuffled:
+        order = random.permutation(inputs).astype(np.int32)
+        weights = weights[:, order.argsort()]
+    placed = [
+        None if array is None else torch.tensor(array, device="cuda") for array in (codes, scales, zeros, factors)
+    ]
+    return Quantized(kind, *placed, activations, order), torch.tensor(weights, device="cuda")
+
+
+def as_taken(torch, x, matrix, tokens):
+    """A product's FP32 input, rounded wherever the cuda backend rounds it."""
+    kind = matrix.activations
+    if not kind or tokens == 1 or (kind == "fp8" and torch.cuda.get_device_capability() < (8, 9)):
+        return x
+    grouped = x.unflatten(1, (-1, matrix.group))
+    scales = grouped.abs().amax(-1, keepdim=True).clamp(min=1e-30) / LARGEST[kind]
+    codes = (grouped / scales).round() if kind == "int8" else (grouped / scales).to(torch.float8_e4m3fn).float()
+    return (codes * scales).flatten(1)
+
+
+def gate(torch, halves):
+    gates, ups = halves.float().chunk(2, -1)
+    return torch.nn.functional.silu(gates) * ups
+
+
+def assert_rows_close(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert ((actual.float() - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_code_decodes_to_its_value(torch, draw, form):
+    from pdengine.backends.cuda.quantized.linear import expand
+    from pdengine.backends.cuda.quantized.packed import pack
+
+    matrix, weights = random_matrix(torch, form, 37, 600)
+    largest = weights.abs().max().item()
+    torch.testing.assert_close(expand(pack(matrix), torch.float32), weights, rtol=2e-5, atol=1e-7 * largest)
+
+
+@pytest.mark.parametrize("form", ["int4", "int4-groups-zeros", "fp4", "int8", "fp8-blocks"])
+def test_a_weight_takes_its_bits_and_little_more(torch, draw, form):
+    from pdengine.backends.cuda.quantized.packed import pack
+
+    packed = pack(random_matrix(torch, form, 16, 1024)[0])
+    bits = 8 * (packed.words.nbytes + packed.scales.nbytes) / (16 * 1024)
+    assert bits <= (4.5 if "4" in form else 8.25)
+
+
+# The numbers of tokens meet each tiling. Long rows are cut into parts, and 208 outputs suit PyTorch's FP8 product.
+@pytest.mark.parametrize("tokens", [1, 2, 17, 130, 260])
+@pytest.mark.parametrize(
+    ("draw", "outputs", "inputs", "fused"),
+    [("float16", 70, 100, False), ("bfloat16", 208, 2320, True), ("bfloat16", 38, 3400, False)],
+    indirect=["draw"],
+)
+@pytest.mark.parametrize("form", FORMS)
+def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
+    from pdengine.backends.cuda.linear import Ungated, apply_linear, norm_linear
+    from pdengine.backends.cuda.quantized.linear import make_quantized_linear
+
+    matrix, weights = random_matrix(torch, form, outputs, inputs)
+    x, bias = draw(tokens, weights.shape[1]), draw(outputs) if inputs < 3000 else None
+    linear, wide = make_quantized_linear(matrix, bias), x.float()
+    if fused:
+        gain, residual = draw(x.shape[1]), draw(*x.shape)
+        wide += residual
+        actual, total = norm_linear(x, residual, gain, 1e-5, linear, gated=True)
+        assert_rows_close(total, wide, 4e-3)
+        wide *= (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
+    else:
+        actual = apply_linear(x, linear)
+    expected = as_taken(torch, wide, matrix, tokens) @ weights.T + (0 if bias is None else bias)
+    assert_rows_close(Ungated.settle(actual), gate(torch, expected) if fused else expected, 1.5e-2 if fused else 6e-3)
+
+
+@pytest.mark.parametrize("form", [None, "int4-groups-zeros", "fp8", "fp8-blocks", "w8a8"])
+def test_any_layer_applies_a_gate_that_was_left_to_it(torch, draw, form):
+    from pdengine.backends.cuda.linear import Ungated, apply_linear, make_linear
+    from pdengine.backends.cuda.quantized.linear import make_quantized_linear
+
+    (matrix, weights), halves = random_matrix(torch, form or "int8", 48, 384), draw(70, 768)
+    halves[3] = 0
+    linear = make_quantized_linear(matrix, None) if form else make_linear([weights.to(halves.dtype)], [])
+    expected = as_taken(torch, gate(torch, halves), matrix, 70) @ weights.T
+    assert_rows_close(apply_linear(Ungated(halves), linear), expected, 8e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 260])
+def test_columns_in_activation_order(torch, draw, tokens):
+    from pdengine.backends.cuda.linear import norm_linear
+    from pdengine.backends.cuda.quantized.linear import make_quantized_linear
+
+    matrix, weights = random_matrix(torch, "int4-groups-zeros", 70, 1152, shuffled=True)
+    x, gain = draw(tokens, 1152), draw(1152)
+    expected = torch.nn.functional.rms_norm(x.float(), [1152], gain.float(), 1e-5) @ weights.T
+    assert_rows_close(norm_linear(x, None, gain, 1e-5, make_quantized_linear(matrix, None))[0], expected, 8e-3)
+
+
+# The numbers of tokens meet each tiling.
+@pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (7, 2), (40, 0), (150, 0)])
+@pytest.mark.parametrize(
+    ("form", "shuffled"),
+    [*((form, False) for form in ("int8", "fp4", "fp8", "fp8-blocks", "w8a8")), ("int4-groups-zeros", True)],
+)
+def test_experts(torch, draw, form, shuffled, tokens, padding):
+    from pdengine.backends.cuda.quantized.experts import make_quantized_experts
+    from pdengine.backends.cuda.routing import make_router, route
+
+    hidden, width = (384, 128) if FORMS[form][1] == 128 else (208, 80)
+    x, shared = draw(tokens, hidden), draw(tokens, hidden) / 8
+    router = make_router(draw(6, hidden).float() / 16, None, Mixture((), 6, 4, width), range(2, 5), x.dtype)
+    slots = torch.tensor([*range(tokens - padding), *[-1] * padding], dtype=torch.int32, device="cuda")
+    routes, expected, gate_ups, downs = route(x, router, slots), shared.float(), [], []
+    for expert in range(3):
+        gate_up, first = random_matrix(torch, form, 2 * width, hidden, shuffled=shuffled)
+        down, second = random_matrix(torch, form, hidden, width, shuffled=shuffled and expert > 0)
+        inner = gate(torch, as_taken(torch, x.float(), gate_up, tokens) @ first.T).to(x.dtype).float()
+        shares = (routes.weights * (routes.experts == expert)).sum(1, keepdim=True)
+        expected += as_taken(torch, inner, down, tokens) @ second.T * shares
+        gate_ups.append(gate_up)
+        downs.append(down)
+    actual = make_quantized_experts(gate_ups, downs, x.dtype).mix(x, routes, shared)
+    # A last bit of `inner` can move one of its few FP8 codes by an eighth.
+    assert_rows_close(actual, expected, 4e-2 if FORMS[form][3] == "fp8" else 1.2e-2)
+    assert (actual - expected).norm() < 1e-2 * expected.norm()
