@@ -20,7 +20,7 @@ def _int4(words: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _int8(words: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
-    return (words >> 8 * PAIR ^ 0x00800080) & 0x00FF00FF
+    return (words ^ 0x80808080) >> 8 * PAIR & 0x00FF00FF
 
 
 @triton.jit

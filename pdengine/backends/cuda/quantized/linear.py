@@ -17,7 +17,7 @@ from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import Quantized
 
 # By the most tokens. Beyond those of DECODING, writing the matrix out in 16 bits for cuBLAS costs less.
-DECODING = {16: Tiling(16, 64, 128, 4, 4, 4), 64: Tiling(64, 128, 128, 8, 4, 2), 256: Tiling(128, 128, 64, 8, 4, 1)}
+DECODING = {16: Tiling(16, 64, 128, 4, 4, 4), 64: Tiling(64, 128, 128, 8, 3, 2), 256: Tiling(128, 128, 64, 8, 4, 1)}
 ROUNDED = {16: Tiling(16, 64, 256, 4, 4, 2), 64: Tiling(64, 64, 256, 4, 3, 2), math.inf: Tiling(128, 128, 128, 8, 3)}
 _MOST_OWN_FP8_TOKENS = 64
 

@@ -38,7 +38,7 @@ class Form:
 class Packed:
     words: Tensor  # [row, word]
     scales: Tensor  # [row, group]: FP32, or E4M3 bits that `factors` multiply
-    factors: Tensor | None  # [row]
+    factors: Tensor | None  # [row], times the units of both the codes and those scales
     decode: Any
     form: Form
     activations: Activations | None  # set only if this GPU multiplies such codes as they are
@@ -73,7 +73,8 @@ def pack(matrix: Quantized) -> Packed:
         scales = (scales.view(torch.int32) + 0x80 & ~0xFF | zeros).view(torch.float32)  # 16 significant bits remain.
     span = 1 << 30 if groups == 1 else matrix.group & -matrix.group
     form = Form(inputs, code.bits, code.unit, words.shape[1], groups, span, code.middle is not None, plain)
-    return Packed(words, scales, matrix.factors, code.decode, form, matrix.activations if plain else None)
+    factors = None if matrix.factors is None else matrix.factors * (code.unit * CODES["fp8"].unit)
+    return Packed(words, scales, factors, code.decode, form, matrix.activations if plain else None)
 
 
 @triton.jit
@@ -92,11 +93,13 @@ def load_scales(
     """-> [row, span], as they are stored. No SPAN of the columns may cross groups."""
     COUNT: tl.constexpr = COLUMNS // SPAN
     if FORM.groups == 1:
-        return tl.load(scales + rows)[:, None]
-    at = (start // COLUMNS * COUNT + tl.arange(0, COUNT)[:, None]) // (FORM.inputs // FORM.groups // SPAN)
-    inside = at < FORM.groups if FORM.inputs % COLUMNS else True
-    # Loaded this way round, neighbouring spans go to neighbouring threads, as their words do.
-    return tl.trans(tl.load(scales + rows[None, :] * FORM.groups + at, inside, 0))
+        stored = tl.load(scales + rows)[:, None]
+    else:
+        at = (start // COLUMNS * COUNT + tl.arange(0, COUNT)[:, None]) // (FORM.inputs // FORM.groups // SPAN)
+        inside = at < FORM.groups if FORM.inputs % COLUMNS else True
+        # Loaded this way round, neighbouring spans go to neighbouring threads, as their words do.
+        stored = tl.trans(tl.load(scales + rows[None, :] * FORM.groups + at, inside, 0))
+    return stored
 
 
 @triton.jit
@@ -107,13 +110,14 @@ def _half(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def read_scales(stored: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """-> what multiplies a decoded number, and what is added to that"""
-    if stored.dtype == tl.uint8:
-        return _half(stored.to(tl.uint16) << 7) * (256 * FORM.unit), -0.0
     if FORM.zeros:
         bits = stored.to(tl.int32, bitcast=True)
-        scales = (bits & -256).to(tl.float32, bitcast=True) * FORM.unit
-        return scales, -scales * _half(bits & 255)
-    return stored * FORM.unit, -0.0
+        scales, zeros = (bits & -256).to(tl.float32, bitcast=True) * FORM.unit, _half(bits & 255)
+    elif stored.dtype == tl.uint8:
+        scales, zeros = _half(stored.to(tl.uint16) << 7), 0.0
+    else:
+        scales, zeros = stored * FORM.unit, 0.0
+    return scales, -scales * zeros
 
 
 @triton.jit

@@ -34,7 +34,7 @@ class Tiling:
 
 def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, tiling: Tiling, *, gated: bool) -> Tensor:
     (values, x_scales, dtype), count = _operand(x), len(matrix.words)
-    tokens, outputs, (step, options) = len(values), count // (1 + gated), _fit(tiling, values, matrix)
+    tokens, outputs, (step, stages) = len(values), count // (1 + gated), _fit(tiling, values, matrix)
     tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
     wanted = min(tiling.fill * _processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
     part_steps = -(-steps // max(wanted, 1))
@@ -42,8 +42,8 @@ def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, tiling: Ti
     sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None
     _packed_product[(tiles, parts)](
         *(*matrix.arguments, values, x_scales, bias, out, sums, tokens, part_steps),
-        *(outputs, gated, tiling.tokens, tiling.rows, step),
-        **options,
+        *(outputs, gated, tiling.tokens, tiling.rows, step, stages),
+        num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )
     if sums is not None:
@@ -58,13 +58,13 @@ def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, tiling:
     """`x` has a row for each token, or for each pair. -> [pair, out], which is weighted unless it is gated."""
     assert routes.counts is not None
     (values, x_scales, dtype), (tokens, top_k), count = _operand(x), routes.experts.shape, len(routes.counts)
-    rows, (step, options) = len(matrix.words) // count, _fit(tiling, values, matrix)
+    rows, (step, stages) = len(matrix.words) // count, _fit(tiling, values, matrix)
     out = values.new_empty(tokens * top_k, rows // (1 + gated), dtype=dtype)
     _packed_experts[(most_tiles(routes, count, tiling.tokens) * -(-rows // tiling.rows),)](
         *(*matrix.arguments, values, x_scales, out, routes.counts, routes.pairs, routes.weights),
         *(tokens, len(out) // len(values), count, triton.next_power_of_2(count)),
-        *(out.shape[1], gated, tiling.tokens, tiling.rows, step),
-        **options,
+        *(out.shape[1], gated, tiling.tokens, tiling.rows, step, stages),
+        num_warps=tiling.warps,
     )
     return out
 
@@ -73,12 +73,12 @@ def _operand(x: Tensor | Rounded) -> tuple[Tensor, Tensor | None, torch.dtype]:
     return (x.codes, x.scales, x.dtype) if isinstance(x, Rounded) else (x, None, x.dtype)
 
 
-def _fit(tiling: Tiling, values: Tensor, matrix: Packed) -> tuple[int, dict[str, int]]:
-    """The columns of a step, and the options of the launch."""
+def _fit(tiling: Tiling, values: Tensor, matrix: Packed) -> tuple[int, int]:
+    """The columns of a step, and the stages."""
     step = min(tiling.step, matrix.form.span) if matrix.activations else tiling.step
     stage_bytes = step * (tiling.tokens * values.element_size() + tiling.rows * matrix.form.bits // 8)
     stages = min(tiling.stages, shared_memory_bytes(values.device) * 7 // 8 // stage_bytes)  # The rest holds scales.
-    return step, {"num_warps": tiling.warps, "num_stages": stages}
+    return step, stages
 
 
 @cache
@@ -107,30 +107,29 @@ def _multiply(
     first: int,
     end: int,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """-> [token, row], over the steps from `first` to `end`."""
     IN: tl.constexpr = FORM.inputs
     EXACT: tl.constexpr = x.dtype.element_ty == tl.int8 and FORM.groups == 1
     total = tl.zeros([rows.shape[0], token.shape[0]], tl.int32 if EXACT else tl.float32)
-    for step in range(first, end):
+    for step in tl.range(first, end, num_stages=STAGES):  # Set here, stages also fetch the scales of the sums ahead.
         start = step * STEP
         columns = start + tl.arange(0, STEP)
         inside = columns < IN if IN % STEP else tl.full([STEP], True, tl.int1)
         some = tl.load(x + token[None, :] * IN + columns[:, None], inside[:, None], 0.0)
         if x_scales is None:
-            total = tl.dot(
-                load_weights(words, scales, factors, DECODE, FORM, rows, start, STEP).to(some.dtype), some, total
-            )
+            weights = load_weights(words, scales, factors, DECODE, FORM, rows, start, STEP)
+            total = tl.dot(weights.to(some.dtype), some, total)
         else:
-            codes = tl.load(
-                words.to(x.dtype) + rows[:, None] * (FORM.words * 4) + columns[None, :], inside[None, :], 0.0
-            )
+            at = words.to(x.dtype) + rows[:, None] * (FORM.words * 4) + columns[None, :]
+            codes = tl.load(at, inside[None, :], 0.0)
             if FORM.groups == 1:
                 total = tl.dot(codes, some, total, out_dtype=total.dtype)
             else:
                 total += tl.dot(codes, some) * _both_scales(scales, rows, x_scales, token, start, FORM, STEP)
     if x_scales is not None and FORM.groups == 1:
-        return tl.trans(total * _both_scales(scales, rows, x_scales, token, 0, FORM, STEP))
+        total *= _both_scales(scales, rows, x_scales, token, 0, FORM, STEP)
     return tl.trans(total)
 
 
@@ -184,6 +183,7 @@ def _packed_product(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Neighbouring programs take the same rows, so the weights are read from memory once."""
     tiles, part = tl.cdiv(tokens, TOKENS), tl.program_id(1)
@@ -191,7 +191,7 @@ def _packed_product(
     rows, live, first = _rows(block, OUT, ROWS, GATED), token < tokens, part * part_steps
     end = tl.minimum(first + part_steps, tl.cdiv(FORM.inputs, STEP))
     await_inputs()
-    products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token * live, first, end, STEP)
+    products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token * live, first, end, STEP, STAGES)
     if sums is not None:
         _store(products, sums, part * tokens + token, live, block, (1 + GATED) * OUT, False)
     else:
@@ -245,6 +245,7 @@ def _packed_experts(
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program takes PAIRS of one expert's pairs through ROWS of its matrix. `sharers` pairs read one row of `x`."""
     blocks = tl.cdiv((1 + GATED) * OUT, ROWS)
@@ -255,7 +256,7 @@ def _packed_experts(
         pair = tl.load(pairs + expert * tokens + places, listed, 0)
         rows, token = expert * (1 + GATED) * OUT + _rows(block, OUT, ROWS, GATED), (pair // sharers).to(tl.int64)
         end = tl.cdiv(FORM.inputs, STEP)
-        products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token, 0, end, STEP)
+        products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token, 0, end, STEP, STAGES)
         if not GATED:
             products *= tl.load(shares + pair)[:, None]
         _store(products, out, pair.to(tl.int64), listed, block, OUT, GATED)
