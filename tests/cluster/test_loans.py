@@ -106,6 +106,8 @@ def test_many_transfers_share_their_connections(cluster, oracle, prompt, protoco
     options = {"env": {"UCX_NET_DEVICES": "lo"}}
     nodes = [cluster.node(role, f"--cache-transfer-protocol={protocol}", **options) for role in ("prefill", "decode")]
     router = cluster.serve(*nodes)
+    for node in nodes:  # Each proves its path to the other, and the one that registered first does so seconds later.
+        node.expect("Reading from lender")
 
     def connections_after(requests):
         for _ in range(requests):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 # A launcher asks for the signal, because `preexec_fn` is unsafe beside gRPC's threads.
 _DIE_WITH_PARENT = """
-import ctypes, os, sys
+import ctypes, os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background job would pass on that it is ignored.
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
 if os.getppid() == int(sys.argv[1]):
