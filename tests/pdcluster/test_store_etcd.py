@@ -7,11 +7,13 @@ import signal
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import asdict
 
+import grpc
 import pytest
 
 from pdcluster.errors import UserError
-from pdcluster.registry import etcd as client
+from pdcluster.registry import etcd_server
 from pdcluster.registry.etcd import EtcdStore
+from pdcluster.registry.etcd_endpoints import parse_endpoint
 from pdcluster.registry.store import RegistryError
 from tests.support.certificates import Certificates, make_certificates
 from tests.support.etcd import Etcd, etcd_cluster
@@ -45,8 +47,8 @@ async def connect():
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(client, "ATTEMPT_TIMEOUT_S", 0.7)
-    monkeypatch.setattr(client, "WATCH_PROBE_INTERVAL_S", 0.2)
+    monkeypatch.setattr(etcd_server, "ATTEMPT_TIMEOUT_S", 0.7)
+    monkeypatch.setattr(etcd_server, "WATCH_PROBE_INTERVAL_S", 0.2)
 
 
 async def next_view(views):
@@ -156,6 +158,22 @@ async def test_a_watch_leaves_a_server_that_has_no_leader(cluster, etcd, connect
         assert await next_view(views) == {"/side": b"majority"}
 
 
+@pytest.mark.parametrize("answer", ["etcdserver: rpc not supported for learner", "etcdserver: not capable"])
+async def test_calls_move_on_from_a_server_that_may_not_serve_yet(etcd, connect, answer):
+    async def refuse(request, context):
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, answer)  # as etcd 3.6 does; 3.4 says UNAVAILABLE
+
+    methods = {"Put": grpc.unary_unary_rpc_method_handler(refuse)}
+    joining = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("etcdserverpb.KV", methods)])
+    port = joining.add_insecure_port("127.0.0.1:0")
+    await joining.start()
+    try:
+        await connect(f"127.0.0.1:{port}", etcd).put("/a", b"1")
+    finally:
+        await joining.stop(None)
+    assert await connect(etcd).get("/a") == b"1"
+
+
 async def test_a_call_to_a_frozen_server_fails_and_the_next_after_it_wakes_succeeds(etcd, connect, impatient):
     store = connect(etcd)
     await store.put("/a", b"1")
@@ -240,7 +258,7 @@ async def test_a_proxy_in_the_environment_is_not_used(etcd, tmp_path, connect, m
     ],
 )
 def test_an_endpoint_gives_an_address_and_whether_to_use_tls(endpoint, parsed):
-    assert client._parse_endpoint(endpoint) == parsed
+    assert parse_endpoint(endpoint) == parsed
 
 
 @pytest.mark.parametrize(
