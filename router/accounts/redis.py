@@ -1,13 +1,15 @@
 """A Redis that may be down or frozen at any time. Callers get its answer soon or not at all, and never an error."""
 
 import asyncio
+import contextlib
 import logging
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
@@ -24,6 +26,8 @@ PATIENCE_S = 0.1
 _CONNECTIONS = 8
 _TIMEOUT_S = 2.0
 _BEAT_S = 0.25
+# It stores nothing. A replica, a full Redis and one that forbids scripts all refuse it, although they answer reads.
+_TRY_WRITING = "redis.call('SET', KEYS[1], '', 'XX')"
 
 
 class SharedRedis:
@@ -32,26 +36,7 @@ class SharedRedis:
         self.outages = 0
         self.is_up = self._warned = False
         self._calls: set[asyncio.Future[Any]] = set()
-        try:
-            parts = urlsplit(url)
-            if parts.scheme != "unix" and not (parts.hostname and re.fullmatch(r"/?\d*", parts.path)):
-                raise ValueError
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=_CONNECTIONS,
-                timeout=_TIMEOUT_S,
-                socket_timeout=_TIMEOUT_S,
-                socket_connect_timeout=_TIMEOUT_S,
-                retry=Retry(NoBackoff(), 0),  # A charge that is sent twice would count twice.
-                protocol=2,
-            )
-            pool.make_connection()  # type: ignore[no-untyped-call]  # It checks the URL's options, and does no I/O.
-        except (ValueError, TypeError, RedisError):  # Their messages can quote the password.
-            raise UserError(
-                "--redis must be redis://[:PASSWORD@]HOST[:PORT][/DB], the same with rediss://, or unix://PATH; "
-                "percent-encode the password"
-            ) from None
-        self.client = Redis(connection_pool=pool)
+        self.client = Redis(connection_pool=_pool_for(url))
 
     def start(self, call: Callable[[], Awaitable[T]]) -> "asyncio.Future[T | None] | None":
         """Makes the call in the background, unless Redis is taken to be down."""
@@ -77,14 +62,24 @@ class SharedRedis:
         """`beat` uses Redis in some way. It finds an outage before most requests do, and finds its end."""
 
         async def tried() -> bool:
+            outages = self.outages
+            if not self.is_up:
+                await self.client.execute_command("EVAL", _TRY_WRITING, 1, f"{self.prefix}probe")  # type: ignore[no-untyped-call]
             await beat()
-            return True
+            return self.outages == outages  # A beat that began before a failure says nothing of its end.
 
         while True:
             if await self._attempt(tried):
                 if self._warned:
                     log.info("Redis is back")
                 self.is_up, self._warned = True, False
+            else:
+                # After a failover they still lead to the old server. Only a new one looks the name up again.
+                with contextlib.suppress(RedisError, OSError):
+                    await self.client.connection_pool.disconnect(inuse_connections=False)
+            # redis-py sends within `asyncio.wait_for`, which in Python 3.11 loses a cancellation that comes as it ends.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
             await asyncio.sleep(_BEAT_S)
 
     async def finish(self) -> None:
@@ -101,3 +96,31 @@ class SharedRedis:
             self.is_up, self._warned = False, True
             self.outages += 1
             return None
+
+
+def _pool_for(url: str) -> BlockingConnectionPool:
+    """Checks the URL and the files that it names, and connects to nothing."""
+    try:
+        parts = urlsplit(url)
+        # redis-py drops a socket's host, and so would take unix://run/redis.sock for /redis.sock.
+        is_socket = parts.scheme == "unix" and parts.path and not parts.hostname
+        is_server = parts.scheme != "unix" and parts.hostname and re.fullmatch(r"/?\d*", parts.path)
+        if not (is_socket or is_server):
+            raise ValueError
+        timeouts = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), _TIMEOUT_S)
+        # A URL that is shared with other programs may ask for answers of another shape. A retry would charge twice.
+        fixed = {"protocol": 2, "decode_responses": False, "retry": Retry(NoBackoff(), 0)}
+        options: dict[str, Any] = {"max_connections": _CONNECTIONS, **timeouts, **parse_url(url), **fixed}
+        pool = BlockingConnectionPool(**options)
+        connection = pool.make_connection()  # type: ignore[no-untyped-call]
+    except (ValueError, TypeError, RedisError):  # Their messages can quote the password.
+        raise UserError(
+            "--redis must be redis://[:PASSWORD@]HOST[:PORT][/DB], the same with rediss://, or unix:///PATH; "
+            "percent-encode the password"
+        ) from None
+    if isinstance(connection, SSLConnection):
+        try:
+            connection.ssl_context.get()
+        except (OSError, TypeError) as error:
+            raise UserError(f"cannot use ssl_ca_certs, ssl_certfile or ssl_keyfile of --redis: {error}") from error
+    return pool

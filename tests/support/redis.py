@@ -15,8 +15,10 @@ PASSWORD = "redis-secret"
 
 
 class RedisServer:
-    def __init__(self, folder):
-        self._folder, self._port = folder, free_port()
+    """`flags` are Redis's own, and may open other ways in than `url`."""
+
+    def __init__(self, folder, *flags):
+        self._folder, self._port, self._flags = folder, free_port(), flags
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self._port}/0"
         self.client = redis.Redis.from_url(self.url)
 
@@ -29,7 +31,9 @@ class RedisServer:
 
     def start(self):
         flags = ["--bind", "127.0.0.1", "--port", self._port, "--save", "", "--requirepass", PASSWORD]
-        self._process = start_child([BIN / "redis-server", *flags], cwd=self._folder, stdout=subprocess.DEVNULL)
+        self._process = start_child(
+            [BIN / "redis-server", *flags, *self._flags], cwd=self._folder, stdout=subprocess.DEVNULL
+        )
         wait_until(self._answers, what="Redis")
 
     def kill(self):

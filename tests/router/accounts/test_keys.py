@@ -64,7 +64,17 @@ def test_a_bad_file_is_refused_by_its_cause_and_no_key_is_shown(tmp_path, conten
     assert "sk-secret" not in str(raised.value)
 
 
-@pytest.mark.parametrize("url", ["redis:6379", "http://:hunter2@host", "redis://:hunter2/x@host", "redis://host?no=1"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis:6379",
+        "http://:hunter2@host",
+        "redis://:hunter2/x@host",
+        "redis://host?no=1",
+        "unix://run/redis.sock",
+        "unix://",
+    ],
+)
 def test_a_bad_redis_url_is_refused_and_its_password_is_not_shown(url):
     with pytest.raises(UserError, match="--redis must be") as raised:
         HeldAccounts(redis_url=url)

@@ -2,12 +2,16 @@
 
 import asyncio
 import time
+from contextlib import asynccontextmanager
 
 import pytest
 
+from pdcluster.errors import UserError
 from router.accounts import redis as redis_module
 from router.accounts.accounts import HeldAccounts
 from router.accounts.keys import digest_of
+from tests.support.certificates import make_certificates
+from tests.support.cluster import free_port
 from tests.support.redis import PASSWORD, RedisServer
 
 KEY = digest_of(b"sk-a")
@@ -19,15 +23,25 @@ def redis(tmp_path):
         yield server
 
 
-@pytest.fixture
-async def routers(tmp_path, redis, monkeypatch):
+@pytest.fixture(autouse=True)
+def pace(monkeypatch):
     monkeypatch.setattr(redis_module, "_BEAT_S", 0.02)
     monkeypatch.setattr(redis_module, "PATIENCE_S", 0.5)  # A busy machine must not pass for an outage.
-    path = tmp_path / "keys.yaml"
+
+
+@pytest.fixture
+async def routers(tmp_path, redis):
+    async with running_routers(tmp_path, redis.url) as pair:
+        await connected(pair)
+        yield pair
+
+
+@asynccontextmanager
+async def running_routers(folder, url):
+    path = folder / "keys.yaml"
     path.write_text("version: 1\nkeys: [{key: sk-a, requests_per_minute: 6, tokens_per_minute: 100}]")
-    pair = [HeldAccounts(None, str(path), redis.url) for _ in range(2)]
+    pair = [HeldAccounts(None, str(path), url) for _ in range(2)]
     running = [asyncio.create_task(accounts.run()) for accounts in pair]
-    await connected(pair)
     yield pair
     for task in running:
         assert not task.done()
@@ -109,3 +123,78 @@ async def test_a_deletion_holds_at_every_router_and_through_an_outage(routers, r
 
     await eventually(is_gone)
     assert await a.load(KEY, "kept") == b"text"
+
+
+async def assert_shared(routers, name):
+    await connected(routers)
+    await routers[0].save(KEY, name, b"\xfftext")
+    assert await routers[1].load(KEY, name) == b"\xfftext"
+
+
+async def test_options_that_change_the_shape_of_answers_are_overruled(tmp_path, redis):
+    async with running_routers(tmp_path, f"{redis.url}?protocol=3&decode_responses=True") as routers:
+        await assert_shared(routers, "r")
+        assert await routers[1].delete(KEY, "r")
+        await routers[0]._store.catch_up()
+        assert not routers[0]._store._held
+
+
+async def test_a_unix_socket_serves_with_a_password_and_a_database(tmp_path):
+    with RedisServer(tmp_path, "--unixsocket", tmp_path / "s") as redis:
+        async with running_routers(tmp_path, f"unix://:{PASSWORD}@{tmp_path}/s?db=3") as routers:
+            await assert_shared(routers, "r")
+        assert list(redis.client.info("keyspace")) == ["db3"]
+
+
+async def test_tls_needs_trust_in_both_directions(tmp_path, caplog):
+    ours, theirs, port = make_certificates(tmp_path / "ours"), make_certificates(tmp_path / "theirs"), free_port()
+    files = ("--tls-ca-cert-file", ours.ca_file, "--tls-cert-file", ours.cert_file, "--tls-key-file", ours.key_file)
+    url = f"rediss://:{PASSWORD}@127.0.0.1:{port}?ssl_certfile={ours.cert_file}&ssl_keyfile={ours.key_file}"
+    with RedisServer(tmp_path, "--tls-port", port, *files):
+        async with running_routers(tmp_path, f"{url}&ssl_ca_certs={ours.ca_file}") as routers:
+            await assert_shared(routers, "r")
+        async with running_routers(tmp_path, f"{url}&ssl_ca_certs={theirs.ca_file}") as routers:
+            await eventually(lambda: asyncio.sleep(0, "certificate verify failed" in caplog.text))
+            assert await routers[0].load(KEY, "r") is None
+    with pytest.raises(UserError, match=r"ssl_ca_certs.*No such file"):
+        HeldAccounts(redis_url=f"{url}&ssl_ca_certs={tmp_path}/absent.pem")
+
+
+async def test_routers_leave_a_server_that_has_become_a_replica_for_its_successor(tmp_path):
+    name = tmp_path / "name"  # It stands in for a host's name, which a failover points at another server.
+    name.symlink_to("old")
+    with RedisServer(tmp_path, "--unixsocket", "old") as old, RedisServer(tmp_path, "--unixsocket", "new") as new:
+        async with running_routers(tmp_path, f"unix://:{PASSWORD}@{name}") as routers:
+            await assert_shared(routers, "before")
+            old.client.replicaof("127.0.0.1", free_port())
+            name.unlink()
+            name.symlink_to("new")
+            await routers[0].save(KEY, "after", b"text")
+            await eventually(lambda: asyncio.to_thread(new.client.keys, "*:after"))
+
+
+async def test_a_full_redis_is_one_outage_although_it_answers_reads(routers, redis, caplog):
+    redis.client.config_set("maxmemory", 1)
+    for _ in range(3):
+        assert await admitted(routers[0]) == [True]
+        await asyncio.sleep(0.1)
+    assert caplog.text.count("until Redis is back") == 1 and "maxmemory" in caplog.text
+    redis.client.config_set("maxmemory", 0)
+    await assert_shared(routers, "r")
+
+
+async def test_the_beat_ends_at_whichever_moment_it_is_cancelled(redis):
+    for turns in range(1, 12):
+        shared, beating = redis_module.SharedRedis(redis.url, "default"), asyncio.Event()
+
+        async def beat(shared=shared, beating=beating):
+            beating.set()
+            await shared.client.ping()
+
+        running = asyncio.create_task(shared.run(beat))
+        await beating.wait()
+        for _ in range(turns - 1):
+            await asyncio.sleep(0)
+        running.cancel()
+        assert (await asyncio.wait([running], timeout=5))[0]
+        await shared.client.connection_pool.disconnect()
