@@ -1,26 +1,17 @@
 """Finds a Helm release of pdserve from the current kube context, and reaches its routers through the API server."""
 
 import base64
-import json
-import os
-import subprocess
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import httpx2
-import msgspec
-from lightkube import ConfigError, KubeConfig
-from lightkube.config.client_adapter import Client, ConnectionParams
-from lightkube.config.kubeconfig import DEFAULT_KUBECONFIG, SingleConfig
-from lightkube.config.models import User, UserExec
+from lightkube import ConfigError
 
 from pdcluster.errors import UserError
+from pdctl.kubeconfig import KubeContext, current_context, kubeconfig_files, kubeconfig_places
 
 _TIMEOUT_S = 4.0
-_PLUGIN_TIMEOUT_S = 120  # a plugin may wait for a login in a browser
 _ROUTERS = "app.kubernetes.io/name=pdserve,app.kubernetes.io/component=router"
 _INSTANCE = "app.kubernetes.io/instance"
 
@@ -28,19 +19,18 @@ _INSTANCE = "app.kubernetes.io/instance"
 class _ApiServer:
     """Plain HTTP with a kube context's credentials, since lightkube's own client has no call for a Service's proxy."""
 
-    def __init__(self, config: SingleConfig) -> None:
-        self._config = config
-        self._plugin = config.user.exec if config.user else None
-        self._http = self._log_in()
+    def __init__(self, context: KubeContext) -> None:
+        self._context = context
+        self._http = context.log_in()
 
     def send(
         self, goal: str, path: str, headers: dict[str, str], body: bytes | None, timeout_s: float
     ) -> httpx2.Response:
         """`goal` completes "cannot ..." in errors."""
         response = self._send_once(goal, path, headers, body, timeout_s)
-        if self._plugin and response.status_code == 401 and _refusal(response) is not None:
+        if self._context.user.exec and response.status_code == 401 and _refusal(response) is not None:
             self._http.close()
-            self._http = self._log_in()
+            self._http = self._context.log_in()
             response = self._send_once(goal, path, headers, body, timeout_s)
         return response
 
@@ -51,14 +41,14 @@ class _ApiServer:
         found = _json_object(response)
         if not response.is_success or "kind" not in found:
             raise UserError(
-                f"cannot {goal}: {self._config.cluster.server} answered {response.status_code}, and not as a "
-                f"Kubernetes API server does; check kube context {self._config.context_name}"
+                f"cannot {goal}: {self._context.cluster.server} answered {response.status_code}, and not as a "
+                f"Kubernetes API server does; check kube context {self._context.name}"
             )
         return found
 
     def explain(self, goal: str, response: httpx2.Response, fix: str) -> UserError:
         if response.status_code == 401:
-            fix = f"the credentials of kube context {self._config.context_name} were refused, so log in again"
+            fix = f"the credentials of kube context {self._context.name} were refused, so log in again"
         return UserError(f"cannot {goal}: {_refusal(response)}; {fix}")
 
     def _send_once(
@@ -73,22 +63,13 @@ class _ApiServer:
             raise UserError(f"cannot {goal}: a token has characters that are not valid in a header") from None
         except httpx2.ReadTimeout as error:
             raise UserError(
-                f"cannot {goal}: the request to {self._config.cluster.server} was sent, but no answer came within "
+                f"cannot {goal}: the request to {self._context.cluster.server} was sent, but no answer came within "
                 f"{timeout_s:g} s; try again"
             ) from error
         except (httpx2.HTTPError, httpx2.InvalidURL, ConfigError, OSError) as error:
             raise UserError(
-                f"cannot {goal}: no answer from the Kubernetes API server at {self._config.cluster.server} "
-                f"({str(error) or type(error).__name__}); check kube context {self._config.context_name}, or give --url"
-            ) from error
-
-    def _log_in(self) -> httpx2.Client:
-        user = _run_plugin(self._plugin, self._config) if self._plugin else self._config.user or User()
-        try:
-            return Client(self._config._replace(user=user), ConnectionParams())
-        except (ConfigError, OSError, ValueError, httpx2.InvalidURL) as error:
-            raise UserError(
-                f"cannot use kube context {self._config.context_name}: {error}; repair it, or give --url"
+                f"cannot {goal}: no answer from the Kubernetes API server at {self._context.cluster.server} "
+                f"({str(error) or type(error).__name__}); check kube context {self._context.name}, or give --url"
             ) from error
 
 
@@ -142,15 +123,15 @@ class Release:
 
 def find_release(namespace: str | None, release: str | None) -> Release | None:
     """None means that this user has no kubeconfig, and did not ask for Kubernetes either."""
-    places = os.environ.get("KUBECONFIG") or DEFAULT_KUBECONFIG
-    files = [path for place in places.split(os.pathsep) if (path := Path(place).expanduser()).is_file()]
-    if not files:
+    if not (files := kubeconfig_files()):
         if namespace is None and release is None:
             return None
-        raise UserError(f"-n and --release need a kubeconfig, and there is none at {places}; set KUBECONFIG")
-    config = _current_context(files)
-    namespace = namespace or config.namespace
-    server = _ApiServer(config)
+        raise UserError(
+            f"-n and --release need a kubeconfig, and there is none at {kubeconfig_places()}; set KUBECONFIG"
+        )
+    context = current_context(files)
+    namespace = namespace or context.namespace
+    server = _ApiServer(context)
     # The release is picked here and not by the selector, so that a mistyped name is answered with the real ones.
     services = server.get(
         f"look for pdserve in namespace {namespace}",
@@ -161,7 +142,7 @@ def find_release(namespace: str | None, release: str | None) -> Release | None:
         metadata["labels"].get(_INSTANCE, metadata["name"]): metadata
         for metadata in (service["metadata"] for service in services.get("items") or [])
     }
-    place = f"namespace {namespace} of kube context {config.context_name}"
+    place = f"namespace {namespace} of kube context {context.name}"
     names = ", ".join(sorted(routers))
     if not routers:
         raise UserError(f"there is no pdserve release in {place}; choose a namespace with -n, or give --url")
@@ -173,76 +154,6 @@ def find_release(namespace: str | None, release: str | None) -> Release | None:
     metadata = routers[release]
     name = f"release {release} in namespace {namespace}"
     return Release(name, server, namespace, metadata["name"], metadata.get("annotations", {}))
-
-
-def _current_context(files: list[Path]) -> SingleConfig:
-    """Merges as kubectl does, which lightkube cannot: the first file to define a name wins."""
-    merged = KubeConfig(clusters={}, contexts={}, users={})
-    for file in reversed(files):
-        config = _read_kubeconfig(file)
-        merged.clusters |= config.clusters
-        merged.contexts |= config.contexts
-        merged.users |= config.users
-        merged.current_context = config.current_context or merged.current_context
-    fix = "choose one with `kubectl config use-context`, or give --url"
-    try:
-        current = merged.get() if merged.current_context else None
-    except (ConfigError, KeyError) as error:
-        raise UserError(f"kube context {merged.current_context} is not fully defined ({error}); {fix}") from error
-    if current is None:
-        raise UserError(f"the kubeconfig has no current context; {fix}")
-    return current
-
-
-def _read_kubeconfig(file: Path) -> KubeConfig:
-    try:
-        document = msgspec.yaml.decode(file.read_bytes(), type=dict[str, Any] | None) or {}
-        sections = {section: document.get(section) or [] for section in ("clusters", "contexts", "users")}
-        config = KubeConfig.from_dict(document | sections)
-    except (OSError, msgspec.MsgspecError, KeyError, TypeError) as error:
-        cause = " ".join(str(error).split())
-        raise UserError(f"cannot read the kubeconfig {file} ({cause}); repair it, or give --url") from error
-
-    def beside(path: str | None) -> str | None:
-        return path and str(file.absolute().parent / path)
-
-    for cluster in config.clusters.values():
-        cluster.certificate_auth = beside(cluster.certificate_auth)
-    for user in config.users.values():
-        user.client_cert, user.client_key = beside(user.client_cert), beside(user.client_key)
-        user.token_file = beside(user.token_file)
-        if user.exec and os.sep in user.exec.command:
-            user.exec.command = str(beside(user.exec.command))
-    return config
-
-
-def _run_plugin(plugin: UserExec, config: SingleConfig) -> User:
-    """lightkube's own runner refuses the v1 protocol, hides a plugin's prompts, and takes no certificates."""
-    interactive = bool(sys.stdin and sys.stdin.isatty())
-    info = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": interactive}}
-    variables = {variable.name: variable.value for variable in plugin.env or []}
-    what = f"{plugin.command}, which logs in to kube context {config.context_name},"
-    try:
-        output = subprocess.run(
-            [plugin.command, *(plugin.args or [])],
-            env=os.environ | variables | {"KUBERNETES_EXEC_INFO": json.dumps(info)},
-            stdin=None if interactive else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            timeout=_PLUGIN_TIMEOUT_S,
-            check=True,
-        ).stdout
-        status = json.loads(output)["status"]
-        if "token" in status:
-            return User(token=status["token"])
-        cert, key = (
-            base64.b64encode(status[name].encode()).decode() for name in ("clientCertificateData", "clientKeyData")
-        )
-    except OSError as error:
-        hint = " ".join((plugin.installHint or "install it").split())
-        raise UserError(f"{what} cannot be run ({error.strerror}); {hint}") from error
-    except (subprocess.SubprocessError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{what} gave no credentials; log in again, so that `kubectl get services` works") from error
-    return User(client_cert_data=cert, client_key_data=key)
 
 
 def _namespace_path(namespace: str) -> str:

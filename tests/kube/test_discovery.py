@@ -1,5 +1,6 @@
 """How pdctl finds a release, against a real API server."""
 
+import base64
 import json
 import os
 import socket
@@ -63,11 +64,12 @@ def own_home(tmp_path, monkeypatch):
 def log_in(plane, tmp_path):
     """Writes ~/.kube/config, by default as an administrator in namespace one."""
 
-    def write(user=None, server=None):
+    def write(user=None, server=None, cluster=None):
         config = json.loads(plane.kubeconfig.read_text())
         config["contexts"][0]["context"]["namespace"] = "one"
         config["users"][0]["user"] = user or {"token": plane.token}
         config["clusters"][0]["cluster"]["server"] = server or plane.url
+        config["clusters"][0]["cluster"] |= cluster or {}
         path = tmp_path / ".kube" / "config"
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(config))
@@ -150,6 +152,43 @@ def test_an_exec_plugin_is_run_once_and_again_when_its_token_is_refused(plane, l
         find_release(None, None)
 
 
+def test_a_plugin_that_asks_is_told_of_the_cluster(plane, log_in, tmp_path):
+    told = tmp_path / "told"
+    answer = json.dumps({"status": {"token": plane.token, "clientCertificateData": ""}})
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "sh",
+        "args": ["-c", f"printenv KUBERNETES_EXEC_INFO > {told}; echo '{answer}'"],
+        "provideClusterInfo": True,
+    }
+    extension = {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "ours"}}
+    log_in({"exec": plugin}, cluster={"extensions": [extension]})
+    assert find_release(None, None).read_token() == "sesame"
+    assert json.loads(told.read_text())["spec"]["cluster"] == {
+        "server": plane.url,
+        "certificate-authority-data": base64.b64encode(plane.ca_file.read_bytes()).decode(),
+        "config": {"audience": "ours"},
+    }
+
+
+def test_a_context_that_impersonates_has_only_that_users_rights(plane, log_in):
+    user = {"token": plane.token, "as": "zoë", "as-user-extra": {"example.com/why": ["test"]}}
+    log_in(user)
+    with pytest.raises(UserError, match='User "zoë" cannot list'):
+        find_release(None, None)
+    log_in(user | {"as-groups": ["system:masters", "others"]})
+    assert find_release(None, None).read_token() == "sesame"
+
+
+def test_the_certificate_is_checked_against_the_tls_server_name(plane, log_in):
+    by_name = f"https://localhost:{plane.port}"
+    log_in(server=by_name)
+    with pytest.raises(UserError, match="not valid for 'localhost'"):
+        find_release(None, None)
+    log_in(server=by_name, cluster={"tls-server-name": plane.host})
+    assert find_release(None, None).read_token() == "sesame"
+
+
 def test_each_missing_right_is_named_with_its_fix(plane, log_in):
     log_in({"token": "expired"})
     with pytest.raises(UserError, match="log in again"):
@@ -215,3 +254,14 @@ def test_a_routers_own_error_is_returned_as_it_is(log_in, method, body):
         server.shutdown()
     path = "/api/v1/namespaces/one/services/http:chat-router:http/proxy/admin/events?after=3"
     assert (status, json.loads(answer)) == (401, {"error": [method, path, "Bearer mine", "t", (body or b"").decode()]})
+
+
+def test_the_clusters_proxy_is_used(log_in):
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy, socket.socket() as closed:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        closed.bind(("127.0.0.1", 0))
+        server = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        log_in({"token": "mine"}, server, {"proxy-url": f"http://127.0.0.1:{proxy.server_port}"})
+        _, answer = find_release(None, None).request("/admin/status", {}, None, 5)
+        proxy.shutdown()
+    assert json.loads(answer)["error"][1].startswith(f"{server}/api/")
