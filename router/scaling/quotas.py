@@ -1,0 +1,65 @@
+"""Says whether a Kubernetes ResourceQuota has room for more pods."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from lightkube.utils.quantity import parse_quantity
+
+from router.scaling.pods import Manifest
+
+
+def quota_objection(quota: Manifest, pod_spec: Manifest, more: int) -> str | None:
+    usage = _pod_usage(pod_spec)
+    if not _in_scope(quota["spec"], pod_spec, usage):
+        return None
+    for resource, hard in quota["spec"].get("hard", {}).items():
+        each = usage[resource] or usage[f"requests.{resource}"]  # a bare "cpu" means "requests.cpu"
+        used = quota.get("status", {}).get("used", {}).get(resource, "0")
+        left = max(_thousandths(hard) - _thousandths(used), 0)
+        if each * more > left:
+            return (
+                f"ResourceQuota {quota['metadata']['name']} has room for {left // each} of the {more} more pods "
+                f"needed: {used} of {hard} {resource} are in use"
+            )
+    return None
+
+
+def _pod_usage(pod_spec: Manifest) -> Counter[str]:
+    """What one pod takes of a quota, in thousandths. A LimitRange's defaults are not known, so it may take more."""
+    running, peak = Counter[str](), Counter[str]()
+    for container in pod_spec.get("initContainers", []):
+        if container.get("restartPolicy") == "Always":  # a sidecar, which stays
+            running += _container_usage(container)
+        else:
+            peak |= running + _container_usage(container)
+    for container in pod_spec["containers"]:
+        running += _container_usage(container)
+    return (running | peak) + Counter({"pods": 1000, "count/pods": 1000})
+
+
+def _container_usage(container: Manifest) -> Counter[str]:
+    limits = container.get("resources", {}).get("limits", {})
+    requests = limits | container.get("resources", {}).get("requests", {})
+    usage = Counter({f"requests.{name}": _thousandths(amount) for name, amount in requests.items()})
+    # Quotas ignore the limits of extended resources, such as GPUs.
+    return usage + Counter({f"limits.{name}": _thousandths(limits[name]) for name in limits if "/" not in name})
+
+
+def _in_scope(quota_spec: Manifest, pod_spec: Manifest, usage: Iterable[str]) -> bool:
+    """A scope that isn't known here counts as not matching, so that it never causes a wrong refusal."""
+    best_effort = not any(resource.endswith((".cpu", ".memory")) for resource in usage)
+    priority = pod_spec.get("priorityClassName")
+    holds = {"NotTerminating": True, "BestEffort": best_effort, "NotBestEffort": not best_effort}
+
+    def matches(term: Manifest) -> bool:
+        if term["scopeName"] != "PriorityClass":
+            return holds.get(term["scopeName"], False)
+        listed = priority in term.get("values", [])
+        return {"In": listed, "NotIn": not listed, "Exists": bool(priority)}.get(term["operator"], not priority)
+
+    terms = [{"scopeName": scope, "operator": "Exists"} for scope in quota_spec.get("scopes", [])]
+    return all(map(matches, terms + quota_spec.get("scopeSelector", {}).get("matchExpressions", [])))
+
+
+def _thousandths(quantity: str) -> int:
+    return int((parse_quantity(quantity) or 0) * 1000)
