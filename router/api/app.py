@@ -1,11 +1,14 @@
 """Puts the router's HTTP application together."""
 
+from collections.abc import Sequence
+
 from fastapi import FastAPI
 
 from router.accounts.accounts import Accounts, HeldAccounts
 from router.api.answer import Answerer
 from router.api.auth import KeyGuard
 from router.api.completions import completion_routes
+from router.api.cors import Cors
 from router.api.errors import install_error_handlers
 from router.api.models import ModelSource, model_routes
 from router.api.openapi import docs_routes
@@ -16,7 +19,12 @@ from router.generation import Cluster
 
 
 def create_app(
-    cluster: Cluster, model: ModelSource, *, api_key: str | None = None, accounts: Accounts | None = None
+    cluster: Cluster,
+    model: ModelSource,
+    *,
+    api_key: str | None = None,
+    accounts: Accounts | None = None,
+    origins: Sequence[str] = (),
 ) -> FastAPI:
     """`await model(name)` may wait a bounded time for the model to be known, and raise `UnavailableError`."""
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` stands in for its own pages.
@@ -25,6 +33,8 @@ def create_app(
     accounts = accounts or HeldAccounts(api_key)
     if accounts.needs_key:
         app.add_middleware(KeyGuard, accounts)
+    if origins:
+        app.add_middleware(Cors, origins)
     responses = response_routes(Answerer(cluster, model), accounts)
     for routes in (completion_routes(cluster, model), responses, model_routes(cluster, model)):
         app.include_router(routes, prefix="/v1")
