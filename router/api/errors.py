@@ -73,7 +73,9 @@ def as_api_error(error: Exception) -> ApiError:
         case RulesError():
             return ApiError(400, str(error), code="unsatisfiable")
         case GenerationError():
-            return ApiError(500, str(error) or "generation failed", code="generation_failed")
+            # OpenAI's clients repeat a 500 twice unless told not to, and this request may be one that crashes engines.
+            headers = {"x-should-retry": "false"}
+            return ApiError(500, str(error) or "generation failed", code="generation_failed", headers=headers)
         case HTTPException():
             return ApiError(error.status_code, str(error.detail), headers=error.headers)
         case RequestValidationError():

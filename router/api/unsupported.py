@@ -16,7 +16,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("chat_template", "reasoning_max_tokens", "thinking_token_budget", "response_max_tokens"), ()),
     **dict.fromkeys(("prompt_token_ids", "completion_token_ids", "disable_chat_template", "return_prompt_text"), ()),
     **dict.fromkeys(("logprobs", "logprob_token_ids", "temp_scaled_logprobs", "top_p_normalized_logprobs"), ()),
-    **dict.fromkeys(("logits_processors", "logits_processors_args", "repetition_detection"), ()),
+    **dict.fromkeys(("logits_processors", "logits_processors_args", "repetition_detection", "moderation"), ()),
 }
 UNSUPPORTED_FIELDS = (*_NEUTRAL_VALUES, "metadata")
 # FastDeploy once took its extra fields in `metadata`. OpenAI's is for labels, whose values are all strings.
