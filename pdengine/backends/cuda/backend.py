@@ -105,6 +105,8 @@ class CudaBackend(Backend):
         self._group = TorchGroup(self._ranks, library) if library else None
         tensors = TorchTensors(getattr(torch, self.dtype))
         decoder, self.weights = load_decoder(files, config, settings, tensors, self._group)
+        if self._ranks.rank == 0:
+            log.info("the weights take %.2f GB", torch.cuda.memory_allocated() / 1e9)
         max_len = wanted_model_len(config, settings)
         step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
         self._runner = Runner(decoder, config, settings.block_size, max_len, step_tokens, _most_samples(settings))
@@ -131,7 +133,8 @@ class CudaBackend(Backend):
         lengths = sorted(min(max_len, len(range(index, step_tokens, items))) for index in range(items))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        for prompts in (lengths, *([1] * min(count, items) for count in (1, 2, 17))):  # Each has kernels of its own.
+        counts = sorted({min(count, items) for count in (1, 2, 17, 65, 129)})  # Each has kernels of its own.
+        for prompts in (lengths, *([1] * count for count in counts)):
             step, edits = rehearsal(prompts, settings.block_size)
             for item in step:
                 item.propose = int(self._predicts)
