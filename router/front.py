@@ -7,6 +7,7 @@ from pdcluster.process import first_of
 from pdcluster.settings import DEFAULT_MODEL
 from router.accounts.accounts import Accounts
 from router.api.app import create_app
+from router.api.cors import parse_origins
 from router.catalog import Catalog
 from router.config import RouterConfig
 from router.dispatcher import Dispatcher
@@ -17,7 +18,8 @@ from router.text.model import ServedModel
 class Front:
     def __init__(self, config: RouterConfig, fleet: Fleet, accounts: Accounts, nodes_expected: int = 1) -> None:
         self.catalog, self.dispatcher = Catalog(fleet), Dispatcher(fleet, config.routing, nodes_expected)
-        self.app = create_app(self.dispatcher, self._get_model, accounts=accounts)
+        origins = parse_origins(config.routing.allowed_origins)
+        self.app = create_app(self.dispatcher, self._get_model, accounts=accounts, origins=origins)
         self._config, self._fleet = config, fleet
 
     async def load_model(self) -> ServedModel | None:

@@ -21,6 +21,7 @@ from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
 from pdcluster.wire.channels import Credentials
 from router.accounts.accounts import HeldAccounts
 from router.admin import admin_routes
+from router.api.cors import parse_origins
 from router.config import RouterConfig
 from router.fleet import Fleet
 from router.front import Front
@@ -94,6 +95,7 @@ class Router:
 def check_router_settings(model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings) -> None:
     """Raises for what is wrong with them before anything is downloaded or started."""
     check_settings(model)
+    parse_origins(settings.allowed_origins)
     _accounts(settings, cluster)
 
 
