@@ -90,10 +90,21 @@ class Matchers:
         allowed = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
             return Match(sequence, error=matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARS])
+        if (token := self._spelling_token(matcher)) is not None:
+            allowed = bytearray((1 << token).to_bytes(len(allowed), "little"))
         byte, bit = self._end // 8, 1 << self._end % 8
         may_end = bool(allowed[byte] & bit)
         allowed[byte] &= ~bit
         return Match(sequence, bytes(allowed[: self._mask_bytes]), may_end)
+
+    def _spelling_token(self, matcher: LLMatcher) -> int | None:
+        """Where forced text spells a special token, llguidance asks for that token, and then fails on it."""
+        forced = matcher.compute_ff_bytes()
+        if not forced or forced.startswith(b"\xff"):  # That byte marks a token which the grammar itself names.
+            return None
+        if not any(map(self._vocabulary.is_special_token, matcher.compute_ff_tokens()[:1])):
+            return None
+        return self._vocabulary.greedy_tokenize(forced.decode(errors="ignore")[0])[0]
 
     def _compile(self, source: str) -> LLMatcher:
         return LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))

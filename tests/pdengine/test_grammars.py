@@ -15,7 +15,7 @@ from pdengine.rules.matcher import Matchers
 from pdengine.rules.matching import Advance
 from tests.reference.checkpoints import VOCAB
 from tests.support.client import wait_until
-from tests.support.rules import write_byte_model
+from tests.support.rules import THINK, write_byte_model
 
 ALPHABET = LLMatcher.grammar_from_regex("abcdef")
 
@@ -114,6 +114,18 @@ def test_text_that_a_grammar_forces_is_not_changed_by_the_tokenizer(tmp_path, ki
     while not (match := matchers.advance(matcher, Advance(0, "", tokens[-1:]))).may_end:
         tokens.append(next_tokens(match)[0])
     assert tokenizer.decode(tokens) == text
+
+
+@pytest.mark.parametrize(
+    ("rule", "tokens"),
+    [('"<|end|>"', [*b"<|end|>"]), ("/a<think>b/", [*b"a<think>b"]), ('"a" <think> "b"', [ord("a"), THINK, ord("b")])],
+)
+def test_forced_text_that_spells_a_special_token_is_written_as_text(tmp_path, rule, tokens):
+    matchers = Matchers(str(write_byte_model(tmp_path)), VOCAB)
+    matcher = matchers.start(f"start: {rule}")
+    for done, token in enumerate(tokens):
+        assert next_tokens(matchers.advance(matcher, Advance(0, "", tokens[:done][-1:]))) == [token]
+    assert matchers.advance(matcher, Advance(0, "", tokens[-1:])).may_end
 
 
 def test_a_tokenizer_whose_tokens_have_no_bytes_is_named(open_grammars, tiny_model):
