@@ -26,6 +26,7 @@ from pdengine import messages as m
 from pdengine.client import EngineClient
 from pdengine.model.config import read_config
 from pdengine.model.predictor_choice import choose_predictor
+from pdengine.quant.choice import choose_quantization
 from pdengine.ranks.layout import gpu_indices, shard_of
 from pdnode.config import NodeConfig
 from pdnode.duties import Duties
@@ -44,6 +45,7 @@ def with_model_files(config: NodeConfig) -> NodeConfig:
     # A model that we can't run, or can't divide, is refused before the long download.
     model = choose_predictor(read_config(files.read_json("config.json")), config.engine)
     model.sharded(shard_of(config.engine))
+    choose_quantization(files, config.engine)
     if config.engine.load_format != "dummy":
         files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=True)
     return replace(config, model_folder=str(files.folder), model_revision=files.revision)
