@@ -56,10 +56,10 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def write_shape(name: str, parent: str | None = None) -> Path:
+def write_shape(name: str, parent: str | None = None, **changes: Any) -> Path:
     """The tokenizer has a word for every id, so that the router pays for detokenizing."""
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    (folder / "config.json").write_text(json.dumps(SHAPES[name] | changes))
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     vocabulary = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
     tokenizer = Tokenizer(models.BPE(dict(zip(vocabulary, range(SHAPES[name]["vocab_size"]), strict=False)), []))

@@ -53,10 +53,10 @@ def short_ttft_ms(run: Run) -> float:
 
 
 @contextmanager
-def serve(shape: str, flags: list[str]) -> Iterator[Endpoint]:
+def serve(shape: str, flags: list[str], timeout_s: float = 1200) -> Iterator[Endpoint]:
     with tempfile.TemporaryDirectory() as folder:
         model, began = write_shape(shape, folder), time.monotonic()
-        with up(folder, model, "--load-format=dummy", *flags, command="serve", timeout_s=1200) as cluster:
+        with up(folder, model, "--load-format=dummy", *flags, command="serve", timeout_s=timeout_s) as cluster:
             node = cluster.node("mixed")
             print(f"{shape} with random weights, {node['backend']} on {', '.join(node['gpus']) or 'the CPU'}")
             print(f"{'ready after, s':24}{time.monotonic() - began:12.1f}")

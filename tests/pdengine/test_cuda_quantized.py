@@ -1,10 +1,15 @@
-"""The products of quantized matrices against plain FP32, on random codes and odd sizes."""
+"""The products of quantized matrices against plain FP32, on random codes and odd sizes, and within whole models."""
 
 import numpy as np
 import pytest
 
+from pdcluster.errors import UserError
 from pdengine.model.mixture import Mixture
 from pdengine.quant.matrix import E2M1, E4M3, INT4_MIDDLE, LARGEST, Quantized
+from pdengine.quant.schemes import SCHEMES
+from tests.pdengine.test_backends import REFERENCE, logits_in_chunks
+from tests.reference.checkpoints import reference_prompt, write_tiny
+from tests.support.backends import CPU, CUDA, open_backend
 
 pytestmark = pytest.mark.gpu
 
@@ -128,7 +133,8 @@ def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
     else:
         actual = apply_linear(x, linear)
     expected = as_taken(torch, wide, matrix, tokens) @ weights.T + (0 if bias is None else bias)
-    assert_rows_close(Ungated.settle(actual), gate(torch, expected) if fused else expected, 1.5e-2 if fused else 6e-3)
+    tolerance = 1e-2 if matrix.activations == "fp8" else 6e-3  # FP8 tensor cores keep fewer bits of their sums.
+    assert_rows_close(Ungated.settle(actual), gate(torch, expected) if fused else expected, tolerance * (1 + 2 * fused))
 
 
 @pytest.mark.parametrize("form", [None, "int4-groups-zeros", "fp8", "fp8-blocks", "w8a8"])
@@ -181,3 +187,26 @@ def test_experts(torch, draw, form, shuffled, tokens, padding):
     # A last bit of `inner` can move one of its few FP8 codes by an eighth.
     assert_rows_close(actual, expected, 4e-2 if FORMS[form][3] == "fp8" else 1.2e-2)
     assert (actual - expected).norm() < 1e-2 * expected.norm()
+
+
+def test_experts_of_unequal_widths_are_refused(torch, draw):
+    from pdengine.backends.cuda.quantized.experts import make_quantized_experts
+
+    gate_ups = [random_matrix(torch, "int4-groups-zeros", 256, 128)[0]] * 2
+    downs = [random_matrix(torch, "int4-groups-zeros", 128, width, shuffled=True)[0] for width in (128, 256)]
+    with pytest.raises(UserError, match="desc_act"):
+        make_quantized_experts(gate_ups, downs, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "ernie4_5_moe"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_model_gives_the_logits_that_it_gives_on_paddle(torch, tmp_path, scheme, name):
+    folder, prompt = write_tiny(tmp_path, name), reference_prompt(256)
+    expected, logits = (
+        logits_in_chunks(open_backend(folder, where, quantization=scheme, max_num_seqs=4), prompt)
+        for where in (CPU, CUDA)
+    )
+    error, change = (np.linalg.norm(each - expected) / np.linalg.norm(expected) for each in (logits, REFERENCE[name]))
+    print(f"{scheme} on {name}: relative error {error:.2g}; the scheme itself changes the logits by {change:.2g}")
+    # BF16's last bits decide how an input is rounded, so there the two differ as much as rounding changes either.
+    assert error <= 1.5 * REFERENCE[f"{name}.bf16_error"] + change * ("fp8" in scheme or scheme == "w8a8")

@@ -90,14 +90,14 @@ def most_tiles(routes: Routes, count: int, size: int) -> int:
 
 
 @triton.jit
-def find_tile(
+def find_expert(
     counts: tl.tensor, tile: int, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PAIRS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """-> its expert, which is EXPERTS or more past the last tile, and its places in that expert's list"""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """-> the tile's expert (past the last tile, EXPERTS or more), each expert's tiles, and which come before it"""
     everyone = tl.arange(0, EXPERT_BLOCK)
     tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), PAIRS)
     before = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
+    return tl.sum(before.to(tl.int32)), tiles, before
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k"])
@@ -126,8 +126,9 @@ def _grouped_product(
     """
     COLUMNS: tl.constexpr = ROWS // (1 + GATED)
     tile, first_column = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
-    expert, places = find_tile(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
+    expert, tiles, before = find_expert(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
     if expert < EXPERTS:
+        places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
         listed = places < tl.load(counts + expert)
         pair = tl.load(pairs + expert * tokens + places, listed, 0).to(tl.int64)
         steps, rows = tl.arange(0, STEP), tl.arange(0, ROWS)

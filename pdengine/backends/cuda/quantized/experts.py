@@ -1,6 +1,5 @@
 """Quantized experts. The matrices of all are the rows of one packed matrix."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,16 +8,13 @@ import torch
 from pdcluster.errors import UserError
 from pdengine.backends.cuda.experts import idle_routes, sum_choices
 from pdengine.backends.cuda.quantized.packed import Packed, pack
-from pdengine.backends.cuda.quantized.product import Tiling, experts_product
+from pdengine.backends.cuda.quantized.product import experts_product
 from pdengine.backends.cuda.quantized.rounding import reorder, round_inputs
+from pdengine.backends.cuda.quantized.tilings import EXPERT_LOADS
 from pdengine.backends.cuda.quantized.vector import experts_vector
 from pdengine.backends.cuda.routing import Routes
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import Quantized, join
-
-# By the most pairs that an expert gets on average.
-DECODING = {12: Tiling(16, 64, 128, 4, 4), 64: Tiling(64, 128, 64, 8, 4), math.inf: Tiling(128, 128, 64, 8, 4)}
-ROUNDED = {12: Tiling(16, 64, 256, 4, 4), 64: Tiling(64, 128, 128, 4, 4), math.inf: Tiling(128, 128, 128, 8, 3)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +30,9 @@ class _Stack:
             x = reorder(x, self.orders, routes.experts)
         if routes.counts is None:
             return experts_vector(x, self.matrix, self.count, routes, gated=self.gated)
-        x, tilings = (round_inputs(x, self.matrix), ROUNDED) if self.matrix.activations else (x, DECODING)
-        tiling = next(tiling for most, tiling in tilings.items() if load <= most)
-        return experts_product(x, self.matrix, routes, tiling, gated=self.gated)
+        if self.matrix.activations:
+            x = round_inputs(x, self.matrix)
+        return experts_product(x, self.matrix, routes, load, gated=self.gated)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +51,7 @@ def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized], dt
     experts = QuantizedExperts(_stack(gate_ups, gated=True), _stack(downs, gated=False))
     # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
     x = downs[0].codes.new_zeros(1, downs[0].shape[0], dtype=dtype)
-    for load in {*DECODING, *ROUNDED}:
+    for load in EXPERT_LOADS:
         experts.products(x, idle_routes(x, len(downs)), load)
     return experts
 

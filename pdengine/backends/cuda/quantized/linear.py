@@ -1,6 +1,5 @@
 """A quantized linear layer: which product takes how many tokens."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +9,13 @@ import triton.language as tl
 from pdengine.backends.cuda import kernels
 from pdengine.backends.cuda.linear import Norm, Ungated
 from pdengine.backends.cuda.quantized.packed import Packed, load_weights, pack
-from pdengine.backends.cuda.quantized.product import Tiling, product
+from pdengine.backends.cuda.quantized.product import product
 from pdengine.backends.cuda.quantized.rounding import Rounded, reorder, round_inputs
 from pdengine.backends.cuda.quantized.vector import matrix_vector
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import Quantized
 
-# By the most tokens. Beyond those of DECODING, writing the matrix out in 16 bits for cuBLAS costs less.
-DECODING = {16: Tiling(16, 64, 128, 4, 4, 4), 64: Tiling(64, 128, 128, 8, 3, 2), 256: Tiling(128, 128, 64, 8, 4, 1)}
-ROUNDED = {16: Tiling(16, 64, 256, 4, 4, 2), 64: Tiling(64, 64, 256, 4, 3, 2), math.inf: Tiling(128, 128, 128, 8, 3)}
+_MOST_DECODED_TOKENS = 256  # For more, writing the matrix out in 16 bits for cuBLAS costs less.
 _MOST_OWN_FP8_TOKENS = 64
 
 
@@ -36,8 +33,8 @@ class QuantizedLinear:
             x = reorder(x, self.order)
         if len(x) == 1:
             return matrix_vector(x, self.matrix, self.bias, None, gated=gated)
-        if tiling := next((tiling for most, tiling in DECODING.items() if len(x) <= most), None):
-            return product(x, self.matrix, self.bias, tiling, gated=gated)
+        if len(x) <= _MOST_DECODED_TOKENS:
+            return product(x, self.matrix, self.bias, gated=gated)
         out = torch.nn.functional.linear(x, expand(self.matrix, x.dtype), self.bias)
         return kernels.silu_mul(out) if gated else out
 
@@ -55,8 +52,7 @@ class QuantizedLinear:
     def _rounded(self, x: Rounded, gated: bool) -> Tensor | Ungated:
         matrix, tokens = self.matrix, len(x.codes)
         if tokens <= _MOST_OWN_FP8_TOKENS or not _suits_scaled_mm(matrix, x.dtype):
-            tiling = next(tiling for most, tiling in ROUNDED.items() if tokens <= most)
-            return product(x, matrix, self.bias, tiling, gated=gated)
+            return product(x, matrix, self.bias, gated=gated)
         codes = matrix.words.view(x.codes.dtype).T
         scales = matrix.scales.view(1, -1)
         out = torch._scaled_mm(x.codes, codes, x.scales, scales, self.bias, out_dtype=x.dtype, use_fast_accum=True)

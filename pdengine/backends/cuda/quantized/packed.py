@@ -64,7 +64,7 @@ def pack(matrix: Quantized) -> Packed:
     )
     codes = torch.nn.functional.pad(matrix.codes.view(torch.uint8), (0, -inputs % (_CHUNK_BITS // code.bits)))
     if not plain:
-        codes = codes.view(rows, -1, 16 // code.bits, 4, 2).permute(0, 1, 3, 4, 2)  # [row, chunk, word, half, pair]
+        codes = codes.reshape(rows, -1, 16 // code.bits, 4, 2).permute(0, 1, 3, 4, 2)  # [row, chunk, word, half, pair]
     if code.bits == 4:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
     words, scales = codes.reshape(rows, -1).contiguous().view(torch.uint32), matrix.scales.contiguous()

@@ -4,16 +4,16 @@ The weights are the left operand, which alone may come from registers on Hopper:
 in. With rounded inputs nothing is decoded, and the scales apply to the sums.
 """
 
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 
-from pdengine.backends.cuda.experts import find_tile, most_tiles
+from pdengine.backends.cuda.experts import find_expert, most_tiles
 from pdengine.backends.cuda.kernels import shared_memory_bytes
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
+from pdengine.backends.cuda.quantized import tilings
 from pdengine.backends.cuda.quantized.packed import Packed, load_scales, load_weights, read_scales
 from pdengine.backends.cuda.quantized.rounding import Rounded
 from pdengine.backends.cuda.routing import Routes
@@ -22,19 +22,10 @@ from pdengine.model.decoder import Tensor
 _MOST_PARTS = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Tiling:
-    tokens: int
-    rows: int
-    step: int  # columns
-    warps: int
-    stages: int
-    fill: int = 0  # The columns are cut into parts, up to so many programs for each processor.
-
-
-def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, tiling: Tiling, *, gated: bool) -> Tensor:
+def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: bool) -> Tensor:
     (values, x_scales, dtype), count = _operand(x), len(matrix.words)
-    tokens, outputs, (step, stages) = len(values), count // (1 + gated), _fit(tiling, values, matrix)
+    tokens, outputs, tiling = len(values), count // (1 + gated), tilings.for_product(matrix, len(values))
+    step, stages = _fit(tiling, values, matrix)
     tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
     wanted = min(tiling.fill * _processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
     part_steps = -(-steps // max(wanted, 1))
@@ -54,11 +45,12 @@ def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, tiling: Ti
     return out
 
 
-def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
+def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, load: float, *, gated: bool) -> Tensor:
     """`x` has a row for each token, or for each pair. -> [pair, out], which is weighted unless it is gated."""
     assert routes.counts is not None
     (values, x_scales, dtype), (tokens, top_k), count = _operand(x), routes.experts.shape, len(routes.counts)
-    rows, (step, stages) = len(matrix.words) // count, _fit(tiling, values, matrix)
+    rows, tiling = len(matrix.words) // count, tilings.for_product(matrix, load, experts=True)
+    step, stages = _fit(tiling, values, matrix)
     out = values.new_empty(tokens * top_k, rows // (1 + gated), dtype=dtype)
     _packed_experts[(most_tiles(routes, count, tiling.tokens) * -(-rows // tiling.rows),)](
         *(*matrix.arguments, values, x_scales, out, routes.counts, routes.pairs, routes.weights),
@@ -73,7 +65,7 @@ def _operand(x: Tensor | Rounded) -> tuple[Tensor, Tensor | None, torch.dtype]:
     return (x.codes, x.scales, x.dtype) if isinstance(x, Rounded) else (x, None, x.dtype)
 
 
-def _fit(tiling: Tiling, values: Tensor, matrix: Packed) -> tuple[int, int]:
+def _fit(tiling: tilings.Tiling, values: Tensor, matrix: Packed) -> tuple[int, int]:
     """The columns of a step, and the stages."""
     step = min(tiling.step, matrix.form.span) if matrix.activations else tiling.step
     stage_bytes = step * (tiling.tokens * values.element_size() + tiling.rows * matrix.form.bits // 8)
@@ -113,7 +105,8 @@ def _multiply(
     IN: tl.constexpr = FORM.inputs
     EXACT: tl.constexpr = x.dtype.element_ty == tl.int8 and FORM.groups == 1
     total = tl.zeros([rows.shape[0], token.shape[0]], tl.int32 if EXACT else tl.float32)
-    for step in tl.range(first, end, num_stages=STAGES):  # Set here, stages also fetch the scales of the sums ahead.
+    # As an option of the launch, stages would fetch ahead only what a product takes, and not the scales of its sums.
+    for step in tl.range(first, end, num_stages=STAGES):
         start = step * STEP
         columns = start + tl.arange(0, STEP)
         inside = columns < IN if IN % STEP else tl.full([STEP], True, tl.int1)
@@ -191,7 +184,9 @@ def _packed_product(
     rows, live, first = _rows(block, OUT, ROWS, GATED), token < tokens, part * part_steps
     end = tl.minimum(first + part_steps, tl.cdiv(FORM.inputs, STEP))
     await_inputs()
-    products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token * live, first, end, STEP, STAGES)
+    products = _multiply(
+        words, scales, factors, DECODE, FORM, rows, x, x_scales, token * live, first, end, STEP, STAGES
+    )
     if sums is not None:
         _store(products, sums, part * tokens + token, live, block, (1 + GATED) * OUT, False)
     else:
@@ -249,9 +244,10 @@ def _packed_experts(
 ) -> None:
     """A program takes PAIRS of one expert's pairs through ROWS of its matrix. `sharers` pairs read one row of `x`."""
     blocks = tl.cdiv((1 + GATED) * OUT, ROWS)
-    block = tl.program_id(0) % blocks
-    expert, places = find_tile(counts, tl.program_id(0) // blocks, EXPERTS, EXPERT_BLOCK, PAIRS)
+    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    expert, tiles, before = find_expert(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
     if expert < EXPERTS:
+        places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
         listed = places < tl.load(counts + expert)
         pair = tl.load(pairs + expert * tokens + places, listed, 0)
         rows, token = expert * (1 + GATED) * OUT + _rows(block, OUT, ROWS, GATED), (pair // sharers).to(tl.int64)

@@ -1,31 +1,14 @@
 """A single token's product with a packed matrix, or with its experts' parts of one. The token is never rounded."""
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 
 from pdengine.backends.cuda.linear import Norm, finish, load_sum, weight_rows
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
-from pdengine.backends.cuda.quantized.packed import Form, Packed, load_scales, load_words, read_scales, unpack
+from pdengine.backends.cuda.quantized import tilings
+from pdengine.backends.cuda.quantized.packed import Packed, load_scales, load_words, read_scales, unpack
 from pdengine.backends.cuda.routing import Routes
 from pdengine.model.decoder import Tensor
-
-_MOST_CHUNKS = {4: 12, 8: 16}  # in a thread's registers, by the bits of a code
-
-
-@dataclass(frozen=True, slots=True)
-class VectorTiling:
-    rows: int
-    warps: int
-
-
-def vector_tiling(form: Form) -> VectorTiling:
-    """Each thread takes a chunk of every row in a pass. More rows share the work of preparing the input."""
-    chunks = form.words // 4
-    warps = 1 if chunks <= 96 else 4 if chunks <= 384 else 8 if chunks <= 1536 else 16
-    passes = -(-chunks // (32 * warps))
-    return VectorTiling(next((rows for rows in (8, 4) if rows * passes <= _MOST_CHUNKS[form.bits]), 2), warps)
 
 
 def matrix_vector(x: Tensor, matrix: Packed, bias: Tensor | None, norm: Norm | None, *, gated: bool) -> Tensor:
@@ -43,7 +26,7 @@ def experts_vector(x: Tensor, matrix: Packed, count: int, routes: Routes, *, gat
 
 
 def _launch(x: Tensor, matrix: Packed, out: Tensor, options: tuple[object, ...], gated: bool) -> None:
-    tiling, (choices, outputs) = vector_tiling(matrix.form), out.shape
+    tiling, (choices, outputs) = tilings.for_vector(matrix.form), out.shape
     _packed_vector[(-(-outputs * (1 + gated) // tiling.rows), choices)](
         *(*matrix.arguments, x, out, *options),
         *(outputs, gated, len(x) > 1, tiling.rows, 32 * tiling.warps * 128 // matrix.form.bits),
