@@ -97,20 +97,19 @@ class Cache:
 
     def take_changes(self) -> CacheChanged | None:
         """What has entered or left the cache, in either tier, since the last call."""
-        news = {short_hash(key): self._has_tokens_of(key) for key in self._changed} if self.enabled else {}
+        changes, varied = CacheChanged([], []), set[bytes]()
+        for key in self._changed if self.enabled else ():
+            present = key in self.pool or key in self._host
+            if len(key) > HASH_BYTES:
+                variants = self._variants.setdefault(key[:HASH_BYTES], set())
+                (variants.add if present else variants.discard)(key)
+                varied.add(key[:HASH_BYTES])
+            else:
+                (changes.cached if present else changes.evicted).append(short_hash(key))
         self._changed.clear()
-        changes = CacheChanged([], [])
-        for short, present in news.items():
-            (changes.cached if present else changes.evicted).append(short)
-        return changes if news else None
-
-    def _has_tokens_of(self, key: bytes) -> bool:
-        """Routers know a block by its own tokens, so to them it is there for as long as any of its variants is."""
-        present = key in self.pool or key in self._host
-        if len(key) <= HASH_BYTES:
-            return present
-        variants = self._variants.pop(key[:HASH_BYTES], set())
-        (variants.add if present else variants.discard)(key)
-        if variants:
-            self._variants[key[:HASH_BYTES]] = variants
-        return bool(variants)
+        # Routers know a block by its own tokens, so to them it is there for as long as any of its variants is.
+        for block_hash in varied:
+            (changes.cached if self._variants[block_hash] else changes.evicted).append(short_hash(block_hash))
+            if not self._variants[block_hash]:
+                del self._variants[block_hash]
+        return changes if changes.cached or changes.evicted else None
