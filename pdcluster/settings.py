@@ -96,6 +96,11 @@ class EngineSettings(Settings):
     quantization: str | None = setting(
         None, "Quantize weights as they load: wint8, wint4, fp8 or w8a8. A quantized checkpoint needs no flag."
     )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "auto is --dtype. The other two keep KV in one byte a value, as E4M3.",
+        choices=("auto", "fp8", "fp8_e4m3"),
+    )
     load_format: str = setting("auto", "dummy makes random weights, for benchmarks.", choices=("auto", "dummy"))
     seed: int = setting(0, "The seed of dummy weights.", least=0, most=2**31 - 1)
     max_model_len: int | None = setting(
@@ -132,6 +137,12 @@ class EngineSettings(Settings):
             object.__setattr__(self, "load_format", "dummy")  # It has no use for weights, so none are downloaded.
             if self.swap_space:
                 raise UserError("--swap-space is not supported on the sim backend, whose blocks hold no KV")
+            if self.fp8_kv:
+                raise UserError("--kv-cache-dtype is not supported on the sim backend: --sim-profile sizes its pool")
+
+    @property
+    def fp8_kv(self) -> bool:
+        return self.kv_cache_dtype != "auto"
 
 
 @dataclass(frozen=True)

@@ -89,16 +89,19 @@ def assemble(
     engine.calibrate(speculation)
 
     log.info(
-        "%s on %s in %s%s%s; the KV pool holds %s tokens in %.2f GB",
+        "%s on %s in %s%s%s; the KV pool holds %s tokens in %.2f GB%s",
         *(backend.name, ", ".join(f"GPU {gpu}" for gpu in backend.gpus) or "the CPU", backend.dtype),
         f", as {size} ranks" if size > 1 else "",
         ", with random weights" if settings.load_format == "dummy" else "",
         *(f"{capacity.num_blocks * settings.block_size:,}", capacity.num_blocks * block_bytes / 1e9),
+        ", as FP8" if settings.fp8_kv else "",
     )
+    # The scales of FP8 KV are tensors of the checkpoint, so the weights' hash covers them.
+    kv_dtype = f"fp8_e4m3 from {backend.dtype}" if settings.fp8_kv else backend.dtype
     ready = m.Ready(
         backend.name,
         backend.gpus,
-        Fingerprint(backend.weights, config.digest(), backend.dtype, settings.block_size),
+        Fingerprint(backend.weights, config.digest(), kv_dtype, settings.block_size),
         config.vocab_size,
         capacity.max_model_len,
         capacity.num_blocks,

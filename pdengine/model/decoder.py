@@ -36,6 +36,7 @@ class Layer:
     out: Linear
     mlp_norm: Tensor
     mlp: Mlp | Sparse
+    kv_scales: tuple[float, float] = (1.0, 1.0)  # what keys and values are divided by, if the pool is FP8
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,11 @@ class Decoder:
     group: Group[Tensor] | None = None  # None if this is the whole model
     split_head: bool = False  # whether `head` has only this rank's part of the vocabulary
     predictor: Predictor | None = None
+
+    @property
+    def kv_scales(self) -> list[tuple[float, float]]:
+        """For each layer of the pool."""
+        return [layer.kv_scales for layer in (*self.layers, *([self.predictor.layer] if self.predictor else []))]
 
     def forward(self, ops: Ops, *, sample: bool) -> Tensor | None:
         """Fills in the step's KV. If `sample`, returns what `logits` takes: [sample, hidden]."""

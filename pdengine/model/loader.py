@@ -14,6 +14,7 @@ from pdengine.model.paddle_layout import in_usual_layout
 from pdengine.model.predictor_choice import find_predictor
 from pdengine.model.shard import Group
 from pdengine.quant.choice import Quantization, choose_quantization
+from pdengine.quant.kv_scales import read_kv_scales
 from pdengine.quant.matrices import Matrices, Matrix, any_quantized, join_alike, require_alike
 from pdengine.quant.matrix import Codes, Quantized
 
@@ -124,6 +125,7 @@ class _Loader:
             mlp=self._sparse(f"{prefix}.mlp", mixture)
             if mixture and (index is None or index in mixture.layers)
             else self._mlp(f"{prefix}.mlp", config.intermediate_size),
+            kv_scales=read_kv_scales(self._source, attention),
         )
 
     def _qkv(self, prefix: str) -> Linear:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pdcluster.sampling import Sampling
-from tests.reference.checkpoints import SLICE_VOCAB, smollm2_slice, write_tiny
+from tests.reference.checkpoints import SLICE_LAYERS, SLICE_VOCAB, smollm2_slice, write_tiny
 from tests.support.backends import ON_GPUS
 from tests.support.cluster import pdctl, up
 from tests.support.oracle import Oracle
@@ -43,6 +43,17 @@ def test_two_nodes_serve_real_weights_with_the_reference_text(tmp_path, where, p
         assert set(cluster.node("decode")["paths"].values()) == {{"ipc": "cuda_ipc", "tcp": "tcp"}[protocol]}
         assert "failed" not in cluster.process.log
         assert pdctl("doctor", f"--url={cluster.url}").returncode == 0
+
+
+@pytest.mark.parametrize("where", [each for each in ON_GPUS if each.id == "cuda"])
+def test_two_nodes_serve_with_fp8_kv_and_move_half_the_bytes(tmp_path, where):
+    flags = [f"--model={smollm2_slice()}", "--kv-cache-dtype=fp8", "--remote-prefill-min-tokens=0"]
+    flags += ["--num-gpu-blocks-override=400", "--max-num-batched-tokens=512", "--poison-freed-blocks"]
+    with up(tmp_path, *flags, *flags_for(where), timeout_s=1200) as cluster:
+        oracle, tokens = Oracle(smollm2_slice(), where | {"kv_cache_dtype": "fp8"}, 2 * BF16_TOLERANCE), [*range(97)]
+        assert oracle.agrees(tokens, cluster.ask(tokens, 20).result())
+        cluster.settled()
+        assert cluster.node("decode")["kv_bytes_received"] == 96 * SLICE_LAYERS * 2 * 3 * 64
 
 
 @pytest.mark.parametrize("where", ON_GPUS)

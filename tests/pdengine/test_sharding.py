@@ -11,6 +11,7 @@ from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.sampling import Sampling
 from pdcluster.settings import EngineSettings
+from pdengine.backends.paddle.pool import Rows
 from pdengine.model.config import read_config
 from pdengine.model.loader import load_decoder
 from pdengine.model.shard import Shard
@@ -60,7 +61,7 @@ def run_ranks(folder, size, expert_parallel=False, **settings):
 
     def run(rank):
         config, (decoder, _) = configs[rank], loaded[rank]
-        rows = paddle.zeros([10 * np.prod(config.block_shape(16)[:-1]), config.head_dim])
+        rows = Rows(paddle.zeros([10 * np.prod(config.block_shape(16)[:-1]), config.head_dim]))
         ops = PaddleOps(step, config, config.rope.table(config.head_dim, 160), rows, 16)
         return decoder.logits(decoder.forward(ops, sample=True), apply_linear).numpy()[0]
 

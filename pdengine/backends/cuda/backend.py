@@ -109,9 +109,10 @@ class CudaBackend(Backend):
             log.info("the weights take %.2f GB", torch.cuda.memory_allocated() / 1e9)
         max_len = wanted_model_len(config, settings)
         step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
-        self._runner = Runner(decoder, config, settings.block_size, max_len, step_tokens, _most_samples(settings))
+        sizes = settings.block_size, max_len, step_tokens, _most_samples(settings)
+        self._runner = Runner(decoder, config, *sizes, settings.fp8_kv)
 
-        block_bytes = 2 * math.prod(config.block_shape(settings.block_size))
+        block_bytes = (1 if settings.fp8_kv else 2) * math.prod(config.block_shape(settings.block_size))
         sharers = settings.nodes_on_device * self._devices.count(device)
         share = torch.cuda.mem_get_info()[1] * settings.gpu_memory_utilization / sharers
         untracked = _UNTRACKED_BYTES + (_NCCL_BYTES if library == "nccl" else 0)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from pdengine.backends.cuda.fp8_attention import sum_fp8
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.model.decoder import Tensor
 
@@ -49,15 +50,23 @@ def make_scratch(rows: int, heads: int, kv_heads: int, dim: int, device: torch.d
     return Scratch(outputs, torch.empty_like(outputs[..., 0]), outputs.new_zeros(rows, kv_heads, dtype=torch.int32))
 
 
-def attend(q: Tensor, keys: Tensor, blocks: Tensor, parts: Tensor, scratch: Scratch, out: Tensor) -> None:
-    """`q` and `out` are [row, head, dim], `keys` is as in `rope_and_store`, and `parts` is flat."""
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    blocks: Tensor,
+    parts: Tensor,
+    scratch: Scratch,
+    out: Tensor,
+    scales: tuple[float, float] | None = None,
+) -> None:
+    """`q` and `out` are [row, head, dim], `keys` and `scales` are as in `rope_and_store`, and `parts` is flat."""
     heads, (_, kv_heads, block_size, dim) = q.shape[1], keys.shape
     _attend[(len(parts) // PART_WORDS * kv_heads,)](
-        *(q, keys, blocks, parts, scratch.outputs, scratch.masses, scratch.arrivals, out),
+        *(q, keys, blocks, parts, scratch.outputs, scratch.masses, scratch.arrivals, out, *(scales or (None, None))),
         *(kv_heads, heads // kv_heads, triton.next_power_of_2(heads // kv_heads), dim, dim**-0.5 / np.log(2).item()),
         *(block_size, keys.stride(1), min(_GRAIN, 8192 // dim)),
         num_warps=2,
-        num_stages=2,
+        num_stages=3 if scales else 2,  # Tiles of half the size need one more to keep as many bytes on their way.
         launch_pdl=overlaps(),
     )
 
@@ -72,6 +81,8 @@ def _attend(
     masses: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
+    key_scale: tl.tensor | None,
+    value_scale: tl.tensor | None,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
@@ -95,20 +106,35 @@ def _attend(
         members, columns = tl.arange(0, PADDED), tl.arange(0, DIM)[None, :]
         heads, real = kv_head * GROUP + members, members < GROUP
         query = tl.load(q + (row * HEADS + heads[:, None]) * DIM + columns, real[:, None], 0.0)
-        top, mass = tl.full([PADDED], float("-inf"), tl.float32), tl.zeros([PADDED], tl.float32)
-        total = tl.zeros([PADDED, DIM], tl.float32)
-        for tile in range(start, end, TILE):
-            positions = tile + offsets
-            inside = positions < end
-            block = ahead.to(tl.int64)  # Read a pass early, so that the keys' loads need not wait for it.
-            ahead = tl.load(table + (positions + TILE) // BLOCK_SIZE, positions + TILE < end, 0)
-            at = keys + ((block * KV_HEADS + kv_head) * HEAD_STRIDE + positions % BLOCK_SIZE * DIM)[:, None] + columns
-            key, value = tl.load(at, inside[:, None], 0.0), tl.load(at + BLOCK_SIZE * DIM, inside[:, None], 0.0)
-            scores = tl.where(inside[None, :], tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
-            higher = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-            total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
-            top, mass = higher, mass * fade + tl.sum(weights, 1)
+        if key_scale is not None:
+            total, top, mass = sum_fp8(
+                query,
+                SCALE * key_scale,
+                keys + kv_head * HEAD_STRIDE,
+                table,
+                ahead,
+                start,
+                end,
+                KV_HEADS * HEAD_STRIDE,
+                BLOCK_SIZE,
+            )
+            total *= value_scale
+        else:
+            top, mass = tl.full([PADDED], float("-inf"), tl.float32), tl.zeros([PADDED], tl.float32)
+            total = tl.zeros([PADDED, DIM], tl.float32)
+            for tile in range(start, end, TILE):
+                positions = tile + offsets
+                inside = positions < end
+                block = ahead.to(tl.int64)  # Read a pass early, so that the keys' loads need not wait for it.
+                ahead = tl.load(table + (positions + TILE) // BLOCK_SIZE, positions + TILE < end, 0)
+                places = (block * KV_HEADS + kv_head) * HEAD_STRIDE + positions % BLOCK_SIZE * DIM
+                at = keys + places[:, None] + columns
+                key, value = tl.load(at, inside[:, None], 0.0), tl.load(at + BLOCK_SIZE * DIM, inside[:, None], 0.0)
+                scores = tl.where(inside[None, :], tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
+                higher = tl.maximum(top, tl.max(scores, 1))
+                weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+                total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
+                top, mass = higher, mass * fade + tl.sum(weights, 1)
         total /= mass[:, None]
         if count == 1:
             tl.store(out + (row * HEADS + heads[:, None]) * DIM + columns, total, real[:, None])

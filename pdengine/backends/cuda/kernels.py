@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdengine.backends.cuda.e4m3 import to_e4m3
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.model.decoder import Tensor
 
@@ -104,6 +105,14 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
+def _store_kv(at: tl.tensor, x: tl.tensor, factor: tl.tensor | None, inside: tl.tensor) -> None:
+    if factor is None:
+        tl.store(at, x, inside)
+    else:
+        tl.store(at, to_e4m3(x.to(tl.float32) * factor), inside)
+
+
+@triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
     positions: tl.tensor,
@@ -114,6 +123,8 @@ def _rope_and_store(
     queries: tl.tensor,
     keys: tl.tensor,
     eps: float,
+    key_factor: tl.tensor | None,
+    value_factor: tl.tensor | None,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -148,10 +159,10 @@ def _rope_and_store(
         tl.store(query + HALF, high, inside)
     else:
         key = keys + (slot // BLOCK_SIZE * KV_HEADS + head) * HEAD_STRIDE + slot % BLOCK_SIZE * DIM + columns
-        tl.store(key, low, inside)
-        tl.store(key + HALF, high, inside)
-        tl.store(key + BLOCK_SIZE * DIM, value_low, inside)
-        tl.store(key + BLOCK_SIZE * DIM + HALF, value_high, inside)
+        _store_kv(key, low, key_factor, inside)
+        _store_kv(key + HALF, high, key_factor, inside)
+        _store_kv(key + BLOCK_SIZE * DIM, value_low, value_factor, inside)
+        _store_kv(key + BLOCK_SIZE * DIM + HALF, value_high, value_factor, inside)
 
 
 def rope_and_store(
@@ -163,10 +174,12 @@ def rope_and_store(
     queries: Tensor,
     keys: Tensor,
     eps: float,
+    scales: tuple[float, float] | None = None,
 ) -> None:
     """Rotates q into `queries`, [token, head, dim]. Writes k and v for each slot but -1.
 
     `keys` is one layer's view of the pool, [block, kv_head, token, dim]; its values follow each run of tokens.
+    With `scales` it is uint8, and takes keys and values in E4M3, divided by those.
     """
     _, kv_heads, block_size, dim = keys.shape
     heads, tile = qkv.shape[1] // dim - 2 * kv_heads, 8
@@ -181,6 +194,7 @@ def rope_and_store(
         queries,
         keys,
         eps,
+        *((1 / scales[0], 1 / scales[1]) if scales else (None, None)),
         *shape,
         norms[0] is not None,
         num_warps=2,

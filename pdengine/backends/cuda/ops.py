@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from pdengine.backends.cuda import experts, kernels, routing
-from pdengine.backends.cuda.attention import Attention
+from pdengine.backends.cuda.attention import Attention, LayerKv
 from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.inputs import Inputs
 from pdengine.backends.cuda.linear import apply_linear, make_linear, norm_linear
@@ -58,7 +58,7 @@ class TorchTensors:
 class CudaOps:
     inputs: Inputs
     attention: Attention
-    kv: list[tuple[Tensor, Tensor]]  # each layer's keys and values, [block, kv_head, token, dim]
+    kv: list[LayerKv]
     rope: Tensor
     samples: Tensor  # those of the step before
     eps: float
@@ -82,8 +82,8 @@ class CudaOps:
 
     def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
         positions, slots, q = self.inputs.device["positions"], self.inputs.device["slots"], self.attention.queries
-        norms = (layer.q_norm, layer.k_norm)
-        kernels.rope_and_store(qkv, positions, slots, self.rope, norms, q, self.kv[index][0], self.eps)
+        norms, kv = (layer.q_norm, layer.k_norm), self.kv[index]
+        kernels.rope_and_store(qkv, positions, slots, self.rope, norms, q, kv.keys, self.eps, kv.scales)
         return q
 
     def attend(self, q: Tensor, index: int) -> Tensor:

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from pdengine.backends.cuda.attention import Attention
+from pdengine.backends.cuda.attention import Attention, LayerKv
 from pdengine.backends.cuda.drafter import Drafter, Drafts
 from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.head import Head
@@ -32,14 +32,21 @@ _MAX_REREAD_KEYS = 1 << 14
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, config: ModelConfig, block_size: int, max_len: int, max_tokens: int, max_items: int
+        self,
+        decoder: Decoder,
+        config: ModelConfig,
+        block_size: int,
+        max_len: int,
+        max_tokens: int,
+        max_items: int,
+        fp8_kv: bool,
     ) -> None:
         self._decoder, self._config, self._block_size = decoder, config, block_size
-        self._max_tokens, self._max_items = max_tokens, max_items
+        self._max_tokens, self._max_items, self._fp8_kv = max_tokens, max_items, fp8_kv
         self._inputs = Inputs(config, max_tokens, max_items, -(-max_len // block_size), block_size)
         self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
         self.head = Head(lambda rows: decoder.logits(rows, apply_linear), self._inputs.device["sampling"], max_items)
-        self._attention = Attention(config, block_size, decoder.embedding.dtype, self._inputs)
+        self._attention = Attention(config, block_size, decoder.embedding.dtype, self._inputs, fp8_kv)
         self._whole: dict[int, Recording] = {}  # by tokens, the most first
         self._piecewise: dict[int, Recording] = {}
         self._staged = torch.cuda.Event()
@@ -49,8 +56,11 @@ class Runner:
     def use_pool(self, blocks: Tensor) -> None:
         """`blocks` is [block, bytes]. Graphs are captured after this, since they keep its address."""
         shape = self._config.block_shape(self._block_size)
-        self._pool = blocks.view(self._decoder.embedding.dtype).view(-1, *shape)
-        self._kv = [(self._pool[:, :, layer, 0], self._pool[:, :, layer, 1]) for layer in range(shape[1])]
+        self._pool = blocks.view(torch.uint8 if self._fp8_kv else self._decoder.embedding.dtype).view(-1, *shape)
+        self._kv = [
+            LayerKv(self._pool[:, :, layer, 0], self._pool[:, :, layer, 1], scales if self._fp8_kv else None)
+            for layer, scales in enumerate(self._decoder.kv_scales)
+        ]
 
     def capture_graphs(self) -> None:
         most_tokens = min(self._max_tokens, _MAX_PIECEWISE_ELEMENTS // self._config.hidden_size)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.pool import Rows
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
 from pdengine.step import Item, Step, count_decodes
@@ -21,7 +22,7 @@ _HIDDEN = -1e4  # added to a score, this makes its weight 0 in any float type
 class PagedAttention:
     """One step's view of the pool. Only rows that hold a sequence's own tokens are read, padding included."""
 
-    def __init__(self, step: Step, rows: Tensor, config: ModelConfig, block_size: int) -> None:
+    def __init__(self, step: Step, rows: Rows, config: ModelConfig, block_size: int) -> None:
         self._rows = rows
         self._block_size = block_size
         self._kv_heads, self._dim = config.num_kv_heads, config.head_dim
@@ -50,7 +51,8 @@ class PagedAttention:
 
     def store(self, kv: Tensor, layer: int) -> None:
         """`kv` is [token, k|v, kv_head, dim], in any shape."""
-        paddle.scatter_(self._rows, self._written + layer * self._layer_rows, kv.reshape([-1, self._dim]))
+        kv = kv.reshape([-1, 2, self._kv_heads, self._dim])
+        self._rows.store(self._written + layer * self._layer_rows, kv, layer)
 
     def attend(self, q: Tensor, layer: int) -> Tensor:
         """[token, head, dim] -> [token, head * dim]"""
@@ -69,8 +71,7 @@ class PagedAttention:
 
     def _wipe_unused_slots(self, item: Item) -> None:
         unused = self._key_rows(item, np.arange(item.end, len(item.blocks) * self._block_size))
-        rows = (unused[..., None] + np.arange(0, self._head_rows, self._block_size)).reshape(-1)
-        paddle.scatter_(self._rows, paddle.to_tensor(rows), paddle.zeros([len(rows), self._dim], self._rows.dtype))
+        self._rows.wipe((unused[..., None] + np.arange(0, self._head_rows, self._block_size)).reshape(-1))
 
     def _plan_group(self, step: Step, members: list[int]) -> tuple[Tensor | None, Tensor, Tensor | None]:
         ends = np.array([step[index].end for index in members])
@@ -94,8 +95,8 @@ class PagedAttention:
 
     def _gather(self, rows: Tensor, layer: int, shape: list[int]) -> tuple[Tensor, Tensor]:
         offset = layer * self._layer_rows
-        keys = paddle.gather(self._rows, rows + offset).reshape(shape)
-        return keys, paddle.gather(self._rows, rows + (offset + self._block_size)).reshape(shape)
+        keys, values = self._rows.gather(rows + offset, rows + (offset + self._block_size), layer)
+        return keys.reshape(shape), values.reshape(shape)
 
     def _attend_group(self, q: Tensor, layer: int, members: Tensor | None, rows: Tensor, mask: Tensor | None) -> Tensor:
         q = (q if members is None else paddle.gather(q, members)).reshape(

@@ -19,7 +19,7 @@ from pdengine.backends.paddle.drafter import Drafter, EveryRowOps, take_rows
 from pdengine.backends.paddle.group import PaddleGroup
 from pdengine.backends.paddle.library import available_memory_bytes, paddle, use_cores
 from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
-from pdengine.backends.paddle.pool import DevicePool, host_rows
+from pdengine.backends.paddle.pool import DevicePool, Rows, host_rows
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
 from pdengine.model.loader import load_decoder
@@ -51,6 +51,8 @@ class PaddleBackend(Backend):
             raise UserError(
                 f"--dtype {settings.dtype} is not supported on a CPU, where Paddle computes in float32 only"
             )
+        if settings.fp8_kv and not on_cpu:
+            raise UserError("--kv-cache-dtype fp8 needs --backend cuda, or --device cpu on the paddle backend")
         self.gpus = [] if on_cpu else [self._device]
         self.dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else config.dtype
         self._prepare_thread()
@@ -58,7 +60,7 @@ class PaddleBackend(Backend):
         self._decoder, self.weights = load_decoder(files, config, settings, PaddleTensors(self.dtype), group)
 
         block_values = math.prod(config.block_shape(settings.block_size))
-        block_bytes = block_values * (4 if self.dtype == "float32" else 2)
+        block_bytes = block_values * (1 if settings.fp8_kv else 4 if self.dtype == "float32" else 2)
         spare_bytes = 0 if settings.num_gpu_blocks_override else ranks.least(int(self._spare_bytes(block_bytes)))
         step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
         self.capacity = fit_capacity(config, settings, block_bytes, spare_bytes, step_tokens)
@@ -66,11 +68,12 @@ class PaddleBackend(Backend):
         self.pool: Pool
         if on_cpu:
             self.pool = HostPool(self.capacity.pool_blocks, block_bytes)
-            self._rows = host_rows(self.pool, config.head_dim)
+            scales = self._decoder.kv_scales if settings.fp8_kv else None
+            self._rows = host_rows(self.pool, config.head_dim, scales)
         else:
             block_rows = block_values // config.head_dim
             self.pool = DevicePool(self.capacity.pool_blocks, block_rows, config.head_dim, self.dtype)
-            self._rows = self.pool.rows
+            self._rows = Rows(self.pool.rows)
         self._drafter = Drafter(self._decoder, self._make_ops, self._project, settings.block_size)
         # Steps run beside the engine's loop, which goes on serving loans meanwhile.
         self._worker = ThreadPoolExecutor(1, "step", self._prepare_thread)

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from pdengine.backends.paddle import experts
 from pdengine.backends.paddle.attention import PagedAttention
 from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.pool import Rows
 from pdengine.backends.paddle.quantized import Packed, PaddleCodes, product
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Layer, Linear, Tensor
@@ -53,9 +54,7 @@ class PaddleOps:
     route = staticmethod(experts.route)
     mix = staticmethod(experts.mix)
 
-    def __init__(
-        self, step: Step, config: ModelConfig, rope: NDArray[np.float32], rows: Tensor, block_size: int
-    ) -> None:
+    def __init__(self, step: Step, config: ModelConfig, rope: NDArray[np.float32], rows: Rows, block_size: int) -> None:
         self._config = config
         self._attention = PagedAttention(step, rows, config, block_size)
         self._tokens = paddle.to_tensor([token for item in step for token in item.tokens], "int64")

@@ -1,17 +1,63 @@
-"""The KV pool as a Paddle tensor of flat rows, one for each head, layer, k|v and token of a block."""
+"""The KV pool as flat rows, one for each head, layer, k|v and token of a block."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtransfer import HostPool, Pool
 from pdengine.backends.paddle.library import paddle
 from pdengine.model.decoder import Tensor
+from pdengine.quant.matrix import E4M3
 
 
-def host_rows(pool: HostPool, head_dim: int) -> Tensor:
+class Rows:
+    """How attention reaches the pool. Here KV is kept in the type that it is computed in."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows, self.dtype = rows, rows.dtype
+
+    def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
+        """`kv` is [token, k|v, kv_head, dim], and `rows` is flat and in that order."""
+        paddle.scatter_(self._rows, rows, kv.reshape([-1, self._rows.shape[1]]))
+
+    def gather(self, key_rows: Tensor, value_rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        return paddle.gather(self._rows, key_rows), paddle.gather(self._rows, value_rows)
+
+    def wipe(self, rows: NDArray[np.int64]) -> None:
+        paddle.scatter_(self._rows, paddle.to_tensor(rows), paddle.zeros([len(rows), self._rows.shape[1]], self.dtype))
+
+
+class Fp8Rows(Rows):
+    """E4M3 in host memory, divided by each layer's scales. Paddle cannot scatter bytes, so NumPy moves them."""
+
+    def __init__(self, pool: HostPool, head_dim: int, scales: list[tuple[float, float]]) -> None:
+        self._rows, self.dtype, self._scales = pool.array.reshape(-1, head_dim), paddle.float32, scales
+        # A look-up of two values at a time is many times faster than Paddle's conversion.
+        self._pairs = E4M3.astype(np.float32)[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
+
+    def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
+        factors = paddle.to_tensor([1 / scale for scale in self._scales[layer]], "float32").reshape([2, 1, 1])
+        codes = (kv * factors).clip(-448, 448).astype("float8_e4m3fn").view("uint8")  # Just above, it makes NaN.
+        self._rows[rows.numpy()] = codes.numpy().reshape(-1, self._rows.shape[1])
+
+    def gather(self, key_rows: Tensor, value_rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        key_scale, value_scale = self._scales[layer]
+        return self._widen(key_rows, key_scale), self._widen(value_rows, value_scale)
+
+    def wipe(self, rows: NDArray[np.int64]) -> None:
+        self._rows[rows] = 0
+
+    def _widen(self, rows: Tensor, scale: float) -> Tensor:
+        codes = self._rows.take(rows.numpy(), axis=0)
+        return paddle.to_tensor(self._pairs.take(codes.view(np.uint16)).view(np.float32)).scale_(scale)
+
+
+def host_rows(pool: HostPool, head_dim: int, fp8_scales: list[tuple[float, float]] | None) -> Rows:
     """No copy: steps write straight into the memory that borrowers map."""
-    return paddle.from_dlpack(pool.array.view(np.float32).reshape(-1, head_dim))
+    if fp8_scales:
+        return Fp8Rows(pool, head_dim, fp8_scales)
+    return Rows(paddle.from_dlpack(pool.array.view(np.float32).reshape(-1, head_dim)))
 
 
 class DevicePool(Pool):
