@@ -10,18 +10,20 @@ from pdctl import doctor, events, fit, launch, roles, scale, status
 from pdctl.batch.command import run_batch
 from pdctl.bench import bench
 from pdctl.chat import chat
+from pdctl.compat.objects import EngineCommand
 from pdctl.compat.translate import ServeCommand
 from pdctl.plan import plan
 from pdctl.ui import ui
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_PARSERS = {launch.serve: ServeCommand, **dict.fromkeys((launch.up, launch.node, launch.warmup), EngineCommand)}
 
 for command in (
     *(launch.up, launch.serve, launch.router, launch.node),
     *(status.status, ui, events.events, scale.scale, scale.autoscale, roles.role, roles.drain, doctor.doctor),
     *(plan, bench, fit.fit, chat, run_batch, launch.warmup),
 ):
-    app.command(cls=ServeCommand if command is launch.serve else None)(command)
+    app.command(cls=_PARSERS.get(command))(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -156,7 +156,7 @@ router:
   priorityClassName: ""
 
 nodes:
-  # Further flags of `pdctl node`, such as --max-model-len=8192.
+  # Further flags of `pdctl node`, such as --quantization=fp8 or --speculative-config.method=ngram.
   extraArgs: []
   extraEnv: []
   # For a whole pod. The chart adds the GPUs and the RDMA resources.

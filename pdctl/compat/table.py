@@ -17,11 +17,15 @@ SYNONYMS = {
     "api-server-count": "workers",
 }
 
+_NOTHING = ("None", "none", "null", "")
 # Other spellings of our values. None means our default.
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "load-format": {"safetensors": "auto", "hf": "auto"},
     "max-model-len": {"auto": None, "-1": None},
+    "quantization": dict.fromkeys(_NOTHING),
+    "speculative-config": dict.fromkeys((*_NOTHING, "{}")),
+    "kv-cache-dtype": {"float8_e4m3fn": "fp8", "float8_e4m3": "fp8"},
     "device": {"auto": None, "cuda": None},
 }
 
@@ -96,10 +100,12 @@ FOREIGN = {
         "limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb max-encoder-cache max-processor-cache",
     ),
     **_ignored("--drain-timeout-s bounds a shutdown", "timeout-graceful-shutdown"),
-    **_refused("weights are not quantized", "quantization"),
-    **_refused("KV has the type of --dtype", "kv-cache-dtype", "calculate-kv-scales", met="auto"),
+    **_refused("nodes that lend KV must agree on its scales, so they are the checkpoint's", "", "calculate-kv-scales"),
+    **_refused("the scales of KV are read from the checkpoint's tensors", "quantization-param-path"),
+    **_refused("every layer's KV has one type", "kv-cache-dtype-skip-layers"),
     **_refused(
-        "there is no speculative decoding", "speculative-config speculative-model num-speculative-tokens", met="{}"
+        "give the method and its number of tokens in --speculative-config",
+        "speculative-model num-speculative-tokens ngram-prompt-lookup-max ngram-prompt-lookup-min",
     ),
     **_refused(
         "a model is split only by --tensor-parallel-size, within one machine",

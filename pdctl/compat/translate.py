@@ -1,6 +1,5 @@
 """Rewrites the arguments of `pdctl serve`, and its config file, as flags of our own."""
 
-import json
 import os
 import re
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from pdcluster.errors import UserError
+from pdctl.compat.objects import SPECULATION, as_json, as_object, one_member, overlay
 from pdctl.compat.table import FOREIGN, SYNONYMS, VALUES
 from pdctl.table import printable
 
@@ -41,13 +41,13 @@ def warn(message: str) -> None:
 def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:
     """`ours` says of each of our own flags whether it is a switch."""
     known = {**{name: each.is_switch for name, each in FOREIGN.items()}, _GRAPHS: False, "use-cudagraph": True, **ours}
-    flags = _with_graphs(_gathered(_from_command_line(arguments, known)))
+    flags = _with_kv_type(_with_graphs(_gathered(_from_command_line(arguments, known))))
     list_before_model = flags.pop(_LIST_BEFORE_MODEL, None)
     if path := flags.pop("config", None):
-        in_file = _with_graphs(dict(_from_file(path, known)))
+        in_file = _with_kv_type(_with_graphs(dict(_from_file(path, known))))
         if list_before_model and "model" in in_file:
             raise UserError(f"there is a word too many after --{list_before_model}, which takes one value at most")
-        flags = in_file | flags
+        flags = in_file | {name: overlay(name, in_file.get(name), value) for name, value in flags.items()}
     if not flags.keys() & {"api-key", "api-keys-file"}:
         flags |= _foreign_key()
     if "seed" in flags and flags.get("load-format") != "dummy":
@@ -73,8 +73,7 @@ def _gathered(pairs: Iterator[tuple[str, Any]]) -> Flags:
     for name, value in pairs:
         if name == "api-key" and flags.get(name, value) != value:
             raise UserError(f"--api-key is given twice; {_SEVERAL_KEYS}")
-        adds_up = isinstance(value, dict) and isinstance(flags.get(name), dict)
-        flags[name] = flags[name] | value if adds_up else value
+        flags[name] = overlay(name, flags.get(name), value)
     return flags
 
 
@@ -113,7 +112,7 @@ def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Itera
         if name == "model" and has_model:
             raise UserError("the model is given twice, or a flag before --model has a value too many")
         has_model |= name == "model"
-        yield name, {member: value} if dot else value
+        yield name, one_member(member, value) if dot else value
 
 
 def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
@@ -153,17 +152,26 @@ def _truth(name: str, value: object) -> bool:
 
 def _with_graphs(flags: Flags) -> Flags:
     """FastDeploy has two ways to say the opposite of --enforce-eager."""
-    config = flags.pop(_GRAPHS, {})
-    try:
-        config = json.loads(config) if isinstance(config, str) else config
-    except ValueError as error:
-        raise UserError(f"--{_GRAPHS} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise UserError(f'--{_GRAPHS} must be an object, such as {{"use_cudagraph": true}}')
+    config = as_object(_GRAPHS, flags.pop(_GRAPHS, {}))
     use_graphs = config.pop("use_cudagraph", flags.pop("use-cudagraph", None))
     if config:
         warn(f"--{_GRAPHS}: ignoring {', '.join(map(str, config))}: the backend chooses its kernels and graphs")
     return flags if use_graphs is None else {"enforce-eager": not _truth("use_cudagraph", use_graphs)} | flags
+
+
+def _with_kv_type(flags: Flags) -> Flags:
+    """FastDeploy's --quantization can be an object, which is where it has the type of KV."""
+    value = flags.get("quantization", "")
+    if not isinstance(value, dict) and not str(value).lstrip().startswith("{"):
+        return flags
+    config = {name: each for name, each in as_object("quantization", flags.pop("quantization")).items() if each}
+    kv_type, scheme = config.pop("kv_cache_quant_type", None), config.pop("quantization", "mix_quant")
+    dense = config.pop("dense_quant_type", None if scheme == "mix_quant" else scheme)
+    if config.pop("moe_quant_type", dense) != dense or scheme not in ("mix_quant", dense):
+        raise UserError("--quantization takes one scheme for all layers, so its *_quant_type members must agree")
+    if config:
+        raise UserError(printable(f"--quantization has members that are not supported: {', '.join(map(str, config))}"))
+    return {name: each for name, each in (("quantization", dense), ("kv-cache-dtype", kv_type)) if each} | flags
 
 
 def _judge(name: str, value: object) -> None:
@@ -180,6 +188,8 @@ def _our_value(name: str, value: object) -> str | None:
         value = ",".join(map(str, value)) or "[]"
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
+    if name == SPECULATION and isinstance(value, dict):
+        value = as_json(value)
     if not isinstance(value, str):
         raise UserError(f"--{name} takes one plain value")
     if name in ("max-model-len", "max-num-batched-tokens") and re.fullmatch(r"\d+(\.\d+)?[kKmM]", value):

@@ -97,6 +97,12 @@ def test_lint(variant):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_flag_whose_value_is_json_reaches_the_nodes_whole(tmp_path):
+    flags = ["--kv-cache-dtype=fp8", '--speculative-config={"method": "ngram", "num_speculative_tokens": 4}']
+    (values := tmp_path / "values.yaml").write_text(yaml.safe_dump({"nodes": {"extraArgs": flags}}))
+    assert node_pod(render(f"--values={values}"))["spec"]["containers"][0]["command"][-2:] == flags
+
+
 def test_the_chart_has_the_version_of_the_package():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

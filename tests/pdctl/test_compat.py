@@ -1,5 +1,6 @@
 """`pdctl serve` with the command lines and config files of vLLM and FastDeploy."""
 
+import json
 import shlex
 from dataclasses import asdict
 
@@ -22,12 +23,12 @@ def serve(monkeypatch, tmp_path):
         started.update(more)
 
     monkeypatch.setattr(
-        launch, "_run_locally", lambda roles, template, routing: record(template, roles=roles, **asdict(routing))
+        launch, "_run_locally", lambda roles, template, routing, *_: record(template, roles=roles, **asdict(routing))
     )
     monkeypatch.setattr(launch, "_run_nodes", lambda config, count: record(config, nodes=[config.role] * count))
 
-    def run(line, config=None, **env):
-        arguments = ["serve", *shlex.split(line)]
+    def run(line, config=None, command="serve", **env):
+        arguments = [command, *shlex.split(line)]
         if config is not None:
             (tmp_path / "flags.yaml").write_text(config)
             arguments += ["--config", str(tmp_path / "flags.yaml")]
@@ -90,6 +91,46 @@ enable_mm: false
     assert has(started, model="given", max_model_len=None, enable_prefix_caching=True, enforce_eager=False)
 
 
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize("command", ["serve", "up", "node"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"--speculative-config '{json.dumps(NGRAM)}'",
+        "--speculative-config.method ngram --speculative_config.num-speculative-tokens=3",
+        """--speculative-config='{"method": "mtp", "num_speculative_tokens": 3}' --speculative-config.method=ngram""",
+        f"--speculative-config.model x --speculative-config '{json.dumps(NGRAM)}'",
+    ],
+)
+def test_an_object_comes_whole_or_a_member_at_a_time(serve, command, line):
+    started = serve(f"{line} --block-size 32", command=command, PDCTL_SPECULATIVE_CONFIG='{"method": "other"}')
+    assert (json.loads(started["speculative_config"]), started["block_size"]) == (NGRAM, 32)
+
+
+def test_an_object_comes_from_a_file_or_a_variable_too(serve):
+    for started in (
+        serve("", "speculative_config:\n  method: ngram\n  num_speculative_tokens: 3"),
+        serve("", f"speculative-config: '{json.dumps(NGRAM)}'"),
+        serve("-sc.num_speculative_tokens 3", "speculative-config: {method: ngram, num_speculative_tokens: 9}"),
+        serve("", PDCTL_SPECULATIVE_CONFIG=json.dumps(NGRAM)),
+    ):
+        assert json.loads(started["speculative_config"]) == NGRAM
+    assert has(serve("-sc {} -q None", "quantization: wint8"), speculative_config=None, quantization=None)
+
+
+def test_both_servers_ways_to_quantize(serve):
+    mixed = {"quantization": "mix_quant", "dense_quant_type": "wint8", "kv_cache_quant_type": "float8_e4m3fn"}
+    for started in (
+        serve("-q wint8 --kv_cache_dtype fp8"),
+        serve(f"--quantization '{json.dumps(mixed)}'"),
+        serve("", f"quantization: {json.dumps(mixed | {'moe_quant_type': 'wint8'})}"),
+        serve("""-q '{"quantization": "wint8"}'""", PDCTL_KV_CACHE_DTYPE="fp8"),
+    ):
+        assert has(started, quantization="wint8", kv_cache_dtype="fp8", warnings="")
+
+
 @pytest.mark.parametrize("variable", ["VLLM_API_KEY", "FD_API_KEY"])
 def test_a_key_in_the_other_servers_variable_still_guards(serve, variable):
     foreign = {variable: "theirs"}
@@ -120,6 +161,14 @@ def test_no_flag_is_lost_without_a_word(serve):
         ("--port --enforce-eager", None, "--port needs a value"),
         ("--splitwise-role decode", None, "needs --etcd"),
         ("--graph-optimization-config {", None, "not valid JSON"),
+        ("-sc [] -sc.method ngram", None, "--speculative-config must be an object"),
+        ("--num-speculative-tokens 3", None, "in --speculative-config"),
+        ("--kv-cache-dtype fp8_e5m2", None, "--kv-cache-dtype must be one of auto, fp8, fp8_e4m3, not 'fp8_e5m2'"),
+        ("--kv-cache-dtype fp8 --backend sim", None, "--kv-cache-dtype is not supported on the sim backend"),
+        ("--calculate-kv-scales", None, "--calculate-kv-scales is not supported"),
+        ("", "quantization: {kv_cache_quant_type: int8}", "not 'int8'"),
+        ("", "quantization: {dense_quant_type: wint8, moe_quant_type: wint4}", "one scheme for all layers"),
+        ("", "quantization: {quantization: wint8, hadamard_block_size: 64}", "not supported: hadamard_block_size"),
         ("--config /no/such.yaml", None, "cannot read /no/such.yaml"),
         ("", "cpu_offload_gb: 4", "--cpu-offload-gb is not supported"),
         ("", "enable_warp: true", "flags.yaml: enable_warp is not a flag"),
