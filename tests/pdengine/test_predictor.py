@@ -14,8 +14,8 @@ from pdengine.model.decoder import Decoder
 from pdengine.model.predictor_choice import choose_predictor
 from pdengine.step import Item, Scoring
 from tests.pdengine.test_checking import forcing
-from tests.reference.checkpoints import TINY, VOCAB, write_tiny, write_tiny_paddle
-from tests.reference.drafts import DRAFTS, MTP, PREDICTING, PROMPTS, RECORD, write_paddle_with_folder
+from tests.reference.checkpoints import TINY, VOCAB, write_tiny
+from tests.reference.drafts import DRAFTS, MTP, PREDICTING, PROMPTS, RECORD, write_predicting, write_predicting_paddle
 from tests.support.backends import CPU, CUDA, EVERYWHERE, fill_with_nan, open_backend
 
 REFERENCE = np.load(RECORD)
@@ -82,12 +82,15 @@ class Rig:
                 if logits.argmax() != expected.argmax():  # 16 bits may flip a near tie, and the rest then differs.
                     break
 
-    def assert_close(self):
+    def error(self):
+        """Of the worst draft."""
         found, expected = np.array(self._pairs).transpose(1, 0, 2)
-        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+    def assert_close(self):
         tolerance = 1e-4 if self.backend.dtype == "float32" else 1.5 * REFERENCE[f"{self._name}.bf16_error"]
-        print(f"{len(found)} drafts on {self.backend.name}: relative error {error:.2g}, tolerance {tolerance:.2g}")
-        assert error <= tolerance
+        print(f"drafts on {self.backend.name}: relative error {self.error():.2g}, tolerance {tolerance:.2g}")
+        assert self.error() <= tolerance
 
     def prefill(self, propose=DRAFTS):
         self.run(*(text.item(0, text.length, propose) for text in self.texts))
@@ -96,7 +99,7 @@ class Rig:
 @pytest.mark.parametrize("where", EVERYWHERE)
 @pytest.mark.parametrize("name", PREDICTING)
 def test_drafts_match_transformers_after_chunks_and_decodes(tmp_path, monkeypatch, name, where):
-    rig = Rig(monkeypatch, name, write_tiny(tmp_path, name), where)
+    rig = Rig(monkeypatch, name, write_predicting(tmp_path, name), where)
     one, edge, long, fork = rig.texts
     rig.run(long.item(0, 1), edge.item(0, 30), fork.item(0, 16))
     rig.run(one.item(0, 1), edge.item(30, 31), long.item(1, 99))
@@ -112,7 +115,7 @@ def test_drafts_match_transformers_after_chunks_and_decodes(tmp_path, monkeypatc
 @pytest.mark.parametrize("where", EVERYWHERE)
 @pytest.mark.parametrize("name", PREDICTING)
 def test_drafts_match_transformers_after_right_and_wrong_ones(tmp_path, monkeypatch, name, where):
-    rig = Rig(monkeypatch, name, write_tiny(tmp_path, name), where)
+    rig = Rig(monkeypatch, name, write_predicting(tmp_path, name), where)
     rig.prefill()
     # Of each sequence: the drafts that it wants, and the right and wrong ones that it brings.
     cases = list(zip(rig.texts, [(3, 0, 3), (3, 1, 2), (2, 2, 1), (1, 2, 0)], strict=True))
@@ -123,7 +126,7 @@ def test_drafts_match_transformers_after_right_and_wrong_ones(tmp_path, monkeypa
 
 @pytest.mark.parametrize("where", EVERYWHERE)
 def test_a_draft_is_drawn_with_the_noise_of_its_position(tmp_path, monkeypatch, where):
-    rig, sampling = Rig(monkeypatch, "glm4_moe", write_tiny(tmp_path, "glm4_moe"), where), Sampling(3.0, seed=5)
+    rig, sampling = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), where), Sampling(3.0, seed=5)
     edge = rig.texts[1]
     rig.run(edge.item(0, 31, 0))
     item = edge.item(31, 32, right=1, wrong=1)
@@ -137,7 +140,7 @@ def test_a_draft_is_drawn_with_the_noise_of_its_position(tmp_path, monkeypatch, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}], ids=str)
 def test_steps_that_are_fed_on_the_device_keep_the_layer_s_kv(tmp_path, monkeypatch, settings):
-    rig = Rig(monkeypatch, "glm4_moe", write_tiny(tmp_path, "glm4_moe"), CUDA, **settings)
+    rig = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), CUDA, **settings)
     rig.prefill(0)
     for done, (launch, propose) in enumerate([(rig.start, 0), (rig.start, 0), (rig.run, DRAFTS)]):
         step = [text.item(text.length + done, text.length + done + 1, propose) for text in rig.texts]
@@ -150,10 +153,7 @@ def test_steps_that_are_fed_on_the_device_keep_the_layer_s_kv(tmp_path, monkeypa
 @pytest.mark.parametrize("place", ["inside", "usual", "relative", "absolute"])
 def test_paddle_s_layout_gives_the_same_drafts_wherever_the_layer_is(tmp_path, monkeypatch, place):
     keys = json.loads(MTP) | {"model": {"relative": "other", "absolute": str(tmp_path / "other")}.get(place)}
-    if place == "inside":
-        write_tiny_paddle(tmp_path, "ernie4_5_moe")
-    else:
-        write_paddle_with_folder(tmp_path, "mtp" if place == "usual" else "other")
+    write_predicting_paddle(tmp_path, {"inside": None, "usual": "mtp"}.get(place, "other"))
     rig = Rig(monkeypatch, "ernie4_5_moe", tmp_path, speculative_config=json.dumps(keys))
     rig.prefill()
     rig.assert_close()
@@ -176,11 +176,19 @@ def test_the_layer_changes_no_logit_of_the_decoder_with_dummy_weights_too(tmp_pa
     assert drafting.pool.block_bytes * 3 == plain.pool.block_bytes * 4
 
 
+@pytest.mark.parametrize("where", EVERYWHERE)
+@pytest.mark.parametrize("settings", [{"quantization": "wint8"}, {"kv_cache_dtype": "fp8"}], ids=str)
+def test_quantized_drafts_stay_near_the_exact_ones(tmp_path, monkeypatch, settings, where):
+    rig = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), where, **settings)
+    rig.prefill()
+    assert 1e-3 < rig.error() < 0.2
+
+
 def test_the_fingerprint_covers_the_layer_and_the_weights_in_its_folder(tmp_path):
     config = read_config(TINY["ernie4_5_moe"])
     assert choose_predictor(config, EngineSettings(speculative_config='{"method": "ngram"}')) == config
     assert choose_predictor(config, EngineSettings(speculative_config=MTP)).digest() != config.digest()
-    before = open_backend(write_paddle_with_folder(tmp_path), speculative_config=MTP).weights
+    before = open_backend(write_predicting_paddle(tmp_path), speculative_config=MTP).weights
     path = tmp_path / "mtp" / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-2] + bytes(2))
     assert open_backend(tmp_path, speculative_config=MTP).weights != before

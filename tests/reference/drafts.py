@@ -8,7 +8,8 @@ import numpy as np
 from tests.reference.checkpoints import TINY, VOCAB, reference_prompt, save_bfloat16, write_tiny, write_tiny_paddle
 
 RECORD = Path(__file__).with_name("drafts.npz")
-PREDICTING = ["ernie4_5_moe", "glm4_moe"]
+# Each token takes every expert. Otherwise 16 bits flip some choices, and a tolerance for that would hide wrong wiring.
+PREDICTING = {"ernie4_5_moe": {"moe_k": 8}, "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 3}}
 # The record has each prompt's greedy answer, and the logits of so many drafts after each token of that.
 ANSWER_TOKENS, DRAFTS = 5, 3
 MTP = json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})
@@ -22,8 +23,12 @@ PROMPTS = {
 }
 
 
-def write_paddle_with_folder(folder: Path, inner="mtp") -> Path:
-    """ERNIE as FastDeploy has it, with the prediction layer in a folder of its own."""
+def write_predicting(folder: Path, name) -> Path:
+    return write_tiny(folder, name, **PREDICTING[name])
+
+
+def write_predicting_paddle(folder: Path, inner="mtp") -> Path:
+    """ERNIE as FastDeploy has it, with the prediction layer in the folder `inner`, if there is one."""
 
     def move_out(tensors):
         (folder / inner).mkdir(parents=True)
@@ -31,7 +36,7 @@ def write_paddle_with_folder(folder: Path, inner="mtp") -> Path:
         save_bfloat16(folder / inner / "model.safetensors", moved, "U16")
         return tensors
 
-    return write_tiny_paddle(folder, "ernie4_5_moe", change=move_out)
+    return write_tiny_paddle(folder, "ernie4_5_moe", change=move_out if inner else dict, **PREDICTING["ernie4_5_moe"])
 
 
 def write_predictable(folder: Path) -> Path:

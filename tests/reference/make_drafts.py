@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers.modeling_layers import MtpModel
 
-from tests.reference.drafts import ANSWER_TOKENS, DRAFTS, PROMPTS, RECORD
+from tests.reference.drafts import ANSWER_TOKENS, DRAFTS, PREDICTING, PROMPTS, RECORD, write_predicting
 
 
 def with_predictor(model):
@@ -43,10 +43,11 @@ def draft(model, predictor, tokens, forced=None):
     return torch.stack(logits)
 
 
-def record_drafts(loaders):
+def record_drafts(scratch, load):
     arrays = {}
-    for name, load in loaders.items():
-        exact, rounded, pairs = with_predictor(load(torch.float32)), with_predictor(load(torch.bfloat16)), []
+    for name in PREDICTING:
+        folder, pairs = write_predicting(scratch / f"{name}-drafts", name), []
+        exact, rounded = (with_predictor(load(folder, dtype)) for dtype in (torch.float32, torch.bfloat16))
         for case, prompt in PROMPTS.items():
             answer, drafted = generate(exact[0], prompt)
             texts = [prompt + answer[:length] for length in range(1, ANSWER_TOKENS + 1)]
@@ -55,6 +56,6 @@ def record_drafts(loaders):
             arrays[f"{name}.{case}.answer"], arrays[f"{name}.{case}"] = np.array(answer), logits.numpy()
             pairs += [(run, draft(*rounded, text, run.argmax(-1))) for run, text in zip(logits, texts, strict=True)]
         wanted, found = map(torch.stack, zip(*pairs, strict=True))
-        arrays[f"{name}.bf16_error"] = float((found - wanted).norm() / wanted.norm())
+        arrays[f"{name}.bf16_error"] = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())
         print(name, "drafts", arrays[f"{name}.bf16_error"])
     np.savez_compressed(RECORD, **arrays)

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from tokenizers import Tokenizer
 
 from pdcluster.hub import find_model
 from tests.reference.checkpoints import POSITIONS, SMOLLM2, TINY, reference_prompt, smollm2_slice, write_tiny
-from tests.reference.drafts import PREDICTING
 from tests.reference.make_drafts import record_drafts
 from tests.reference.prompts import NEW_TOKENS, make_prompts
 
@@ -56,5 +54,5 @@ def record_greedy():
 if __name__ == "__main__":
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
         record_logits({name: write_tiny(Path(scratch) / name, name) for name in TINY} | {"slice": smollm2_slice()})
-        record_drafts({name: partial(load, Path(scratch) / name) for name in PREDICTING})
+        record_drafts(Path(scratch), load)
         record_greedy()

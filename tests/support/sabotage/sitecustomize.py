@@ -1,9 +1,11 @@
 """Plants faults in a real node's processes, so that the product needs no hooks. Python imports this at start-up."""
 
+import json
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 CRASH_TOKENS = [250, 251, 252]
 SLOW_TOKEN_S = 0.004
@@ -64,6 +66,28 @@ def foreign():
     Lifecycle.submit = submit_other_tokens
 
 
+def watched():
+    """Each sample is followed by a draft, however bad those were, and their logits go to the file DRAFT_LOG."""
+    from pdengine.backends.paddle import drafter
+
+    follow, scores, drawn = drafter.Drafter.follow, drafter.scores, []
+
+    def score_and_keep(logits, sampling, position):
+        drawn.append((position, logits.tolist()))
+        return scores(logits, sampling, position)
+
+    def follow_and_log(self, step, *arguments):
+        for item in step:
+            item.propose = max(item.propose, 1 if item.sampling else 0)
+        drawn.clear()
+        drafts = follow(self, step, *arguments)
+        with Path(os.environ["DRAFT_LOG"]).open("ab", buffering=0) as log:
+            log.write(json.dumps(drawn).encode() + b"\n")
+        return drafts
+
+    drafter.scores, drafter.Drafter.follow = score_and_keep, follow_and_log
+
+
 def trusting():
     """The borrower uses what it has read without the lender's confirmation."""
     from decode_node.borrower import Borrower
@@ -74,7 +98,7 @@ def trusting():
     Borrower._confirm = take_on_trust
 
 
-_FAULTS = (crash, slow, revoke, foreign) if "pdengine" in sys.orig_argv else (trusting,)
+_FAULTS = (crash, slow, revoke, foreign, watched) if "pdengine" in sys.orig_argv else (trusting,)
 for _fault in _FAULTS:
     if _fault.__name__ in os.environ.get("SABOTAGE", "").split(","):
         _fault()
