@@ -9,7 +9,7 @@ from fastapi import Request
 
 from pdcluster.sampling import Rules
 from router.api.choice import Choice, Prompt, Usage
-from router.api.models import ModelSource, check_model_name
+from router.api.models import ModelSource, model_named
 from router.api.prompts import Prompts, prompts_for
 from router.api.rules import rules_for
 from router.api.schema import TextRequest
@@ -19,8 +19,6 @@ from router.api.threads import off_loop
 from router.generation import Cluster, Generation, Origin
 from router.text.model import ServedModel
 from router.text.output import OutputText
-
-__all__ = ["Answer", "Answerer", "Usage"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +46,7 @@ class Answerer:
         If the request's state has `charge`, it is called with the number of prompt tokens once they have started, and
         with that of the generated ones however they end.
         """
-        model = await self.get_model(request.model)
-        check_model_name(request.model, model)
+        model = await model_named(request.model, self.get_model)
         known_len = self.cluster.known_max_model_len(model.key)
         prompts, rules, grammar = await off_loop(lambda: _prepare(request, model, known_len), body_bytes)
         if grammar:

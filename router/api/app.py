@@ -35,8 +35,8 @@ def create_app(
         app.add_middleware(KeyGuard, accounts)
     if origins:
         app.add_middleware(Cors, origins)
-    responses = response_routes(Answerer(cluster, model), accounts)
-    for routes in (completion_routes(cluster, model), responses, model_routes(cluster, model)):
+    answerer = Answerer(cluster, model)
+    for routes in (completion_routes(answerer), response_routes(answerer, accounts), model_routes(cluster, model)):
         app.include_router(routes, prefix="/v1")
     for routes in (token_routes(cluster, model), probe_routes(cluster), docs_routes(app)):
         app.include_router(routes)

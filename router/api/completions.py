@@ -9,17 +9,15 @@ from starlette.types import Send
 from router.api.answer import Answer, Answerer
 from router.api.body import read_request
 from router.api.connection import ConnectedResponse
-from router.api.models import ModelSource
 from router.api.openapi import describe
 from router.api.reply import send_stream, send_whole
 from router.api.reply_schema import ChatCompletion, Completion
 from router.api.schema import ChatRequest, CompletionRequest
 from router.api.shapes import ChatShape, CompletionShape, R, Shape
-from router.generation import Cluster
 
 
-def completion_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
-    routes, answerer = APIRouter(), Answerer(cluster, get_model)
+def completion_routes(answerer: Answerer) -> APIRouter:
+    routes = APIRouter()
 
     @routes.post("/completions", openapi_extra=describe(CompletionRequest, Completion, Completion))
     async def create_completion(http: Request) -> Response:

@@ -55,6 +55,10 @@ def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}", param=param, code=code)
 
 
+def unsupported(param: str, problem: str = "this route does not support this feature; leave it out") -> ApiError:
+    return invalid(param, problem, code="unsupported_parameter")
+
+
 def too_long(param: str, max_model_len: int, problem: str) -> ApiError:
     # Clients search the message for these words, in OpenAI's wording, to decide to shorten a conversation.
     message = f"This model's maximum context length is {max_model_len} tokens. However, {problem}."

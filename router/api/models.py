@@ -32,10 +32,12 @@ class ModelList(TypedDict):
     data: list[ModelCard]
 
 
-def check_model_name(name: str, model: ServedModel) -> None:
+async def model_named(name: str, get_model: ModelSource) -> ServedModel:
+    model = await get_model(name)
     if name != model.name and name not in _PLACEHOLDER_NAMES:
         message = f"the model {name[:200]!r} is not served here; the served model is {model.name!r}"
         raise ApiError(404, message, param="model", code="model_not_found")
+    return model
 
 
 def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
@@ -61,8 +63,6 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     @routes.get("/models/{name:path}", response_model=None, openapi_extra=describe(reply=ModelCard))
     async def retrieve_model(name: str) -> ModelCard:
         """The served model, by its name."""
-        model = await get_model(name)
-        check_model_name(name, model)
-        return card(model)
+        return card(await model_named(name, get_model))
 
     return routes

@@ -2,7 +2,6 @@
 
 from functools import cache
 from importlib.metadata import version
-from typing import Any
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Response
@@ -10,8 +9,7 @@ from fastapi.openapi.utils import get_openapi
 
 from router.api.docs_page import render_page
 from router.api.errors import ErrorReply
-
-Json = dict[str, Any]
+from router.text.json_schema import Json
 
 _MARK = "x-described"
 _REFERENCE = "#/components/schemas/{name}"

@@ -1,7 +1,7 @@
 """Turns a request's penalties, biases, banned words and reasoning limit into the `Rules` that nodes apply."""
 
 from pdcluster.sampling import MAX_BAD_WORD_TOKENS, NO_RULES, Reasoning, Rules
-from router.api.errors import invalid
+from router.api.errors import invalid, unsupported
 from router.api.prompts import check_in_vocabulary
 from router.api.schema import ChatRequest, TextRequest
 from router.text.model import ServedModel
@@ -43,7 +43,7 @@ def _reasoning(request: ChatRequest, model: ServedModel, markup: Markup | None, 
         param, limit = "thinking_token_budget", request.thinking_token_budget
     if limit is not None and model.reasoning_format is None:
         problem = "this model has no known format of reasoning; leave it out, or set --reasoning-parser"
-        raise invalid(param, problem, code="unsupported_parameter")
+        raise unsupported(param, problem)
     if not markup or not markup.reasoning or (limit is None and not has_grammar):
         return None
     start = () if markup.reasoning_is_open else model.marker_tokens(markup.reasoning.start)

@@ -1,14 +1,14 @@
 """The request fields that we honour, with their types, ranges and defaults. A null field counts as absent."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from pdcluster import sampling
 from router.api import limits
 from router.text.defaults import RepetitionPenalty, Share, Temperature, TopK
+from router.text.json_schema import Json
 
-Json = dict[str, Any]
 TokenId = Annotated[int, Meta(ge=0)]
 TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]

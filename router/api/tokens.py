@@ -8,12 +8,13 @@ from msgspec import Struct
 
 from router.api.body import read_request
 from router.api.errors import invalid
-from router.api.models import ModelSource, check_model_name
+from router.api.models import ModelSource, model_named
 from router.api.openapi import describe
 from router.api.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
-from router.api.schema import ChatRequest, Json, Messages, TokenId, Tools
+from router.api.schema import ChatRequest, Messages, TokenId, Tools
 from router.api.threads import off_loop
 from router.generation import Cluster
+from router.text.json_schema import Json
 from router.text.model import ServedModel
 
 
@@ -51,8 +52,7 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     routes = APIRouter()
 
     async def respond(name: str, body_bytes: int, work: Callable[[ServedModel], Struct]) -> Response:
-        model = await get_model(name)
-        check_model_name(name, model)
+        model = await model_named(name, get_model)
         content = await off_loop(lambda: msgspec.json.encode(work(model)), body_bytes)
         return Response(content, media_type="application/json")
 

@@ -1,10 +1,10 @@
 """What a request's `tools` and `tool_choice` ask of its answer."""
 
-from router.api.errors import invalid
-from router.api.schema import ChatRequest, Function, Json, Tool
+from router.api.errors import invalid, unsupported
+from router.api.schema import ChatRequest, Function, Tool
 from router.text.formats import hermes
 from router.text.grammar import Calls, json_part
-from router.text.json_schema import arguments_schema
+from router.text.json_schema import Json, arguments_schema
 from router.text.model import ServedModel
 from router.text.parser import Markup
 
@@ -19,7 +19,7 @@ def tool_markup(request: ChatRequest, model: ServedModel) -> Markup:
         return Markup()
     if choice == "auto" and model.tool_format is None:
         problem = "this model's format of calls is unknown; ask for 'required' or a function, or set --tool-call-parser"
-        raise invalid("tool_choice", problem, code="unsupported_parameter")
+        raise unsupported("tool_choice", problem)
     # Under a grammar any model can write any format.
     return Markup(tools=model.tool_format or hermes.TOOLS, tool_names=names, parallel=request.parallel_tool_calls)
 

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from router.api.errors import invalid
+from router.api.errors import unsupported
 
 # For each field, the values that ask for nothing, besides null, false and an empty string, list or object.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -31,11 +31,9 @@ def refuse_unsupported(fields: dict[str, Any], honoured: Container[str]) -> None
         value = fields[name]
         if name in honoured or value is None or value is False or value in ("", [], {}, *_NEUTRAL_VALUES[name]):
             continue
-        raise invalid(name, "this route does not support this feature; leave it out", code="unsupported_parameter")
+        raise unsupported(name)
     if isinstance(metadata := fields.get("metadata"), dict):
         for name in _ONCE_IN_METADATA:
             if not isinstance(metadata.get(name), str | None):
                 place = "chat_template_kwargs" if name == "enable_thinking" else "the request itself"
-                raise invalid(
-                    f"metadata.{name}", f"has no effect here; put it in {place}", code="unsupported_parameter"
-                )
+                raise unsupported(f"metadata.{name}", f"has no effect here; put it in {place}")

@@ -1,6 +1,6 @@
 """Rewrites a request for a response, and the conversation before it, as a chat request."""
 
-from router.api.errors import ApiError, invalid
+from router.api.errors import ApiError, invalid, unsupported
 from router.api.messages import joined_text
 from router.api.responses.schema import FunctionChoice, FunctionTool, Item, ResponseRequest
 from router.api.schema import (
@@ -62,7 +62,7 @@ def _refuse_unsupported(request: ResponseRequest) -> None:
         "prompt_logprobs": request.prompt_logprobs is not None,
     }
     for name in filter(asked.get, asked):
-        raise _unsupported(name, "this route does not support this feature; leave it out")
+        raise unsupported(name)
 
 
 def _add(messages: list[Message], item: Item, path: str) -> None:
@@ -88,7 +88,7 @@ def _add(messages: list[Message], item: Item, path: str) -> None:
             call_id = _text(item.call_id, f"{path}.call_id")
             messages.append(Message("tool", _text(item.output, f"{path}.output"), tool_call_id=call_id))
         case _:
-            raise _unsupported(f"{path}.type", f"items of type {item.type!r} are not supported")
+            raise unsupported(f"{path}.type", f"items of type {item.type!r} are not supported")
 
 
 def _turn(messages: list[Message]) -> Message:
@@ -106,7 +106,7 @@ def _text(content: str | list[ContentPart] | None, path: str) -> str:
 
 def _tool(tool: FunctionTool | FunctionChoice, path: str) -> Tool:
     if tool.type != "function":
-        raise _unsupported(f"{path}.type", f"only function tools are supported, not {tool.type!r}")
+        raise unsupported(f"{path}.type", f"only function tools are supported, not {tool.type!r}")
     if not tool.name:
         raise invalid(f"{path}.name", "this field is required, beside type and not inside a function object")
     if isinstance(tool, FunctionChoice):
@@ -122,7 +122,3 @@ def _response_format(request: ResponseRequest) -> ResponseFormat | None:
     if asked.schema is None:
         raise invalid("text.format.schema", "this field is required")
     return ResponseFormat(asked.type, NamedSchema(asked.schema))
-
-
-def _unsupported(param: str, problem: str) -> ApiError:
-    return invalid(param, problem, code="unsupported_parameter")

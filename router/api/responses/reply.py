@@ -20,9 +20,9 @@ from router.api.responses.schema import (
     TextFormat,
     TextOptions,
 )
-from router.api.schema import Json
 from router.api.sse import EventStream
 from router.text.delta import Delta
+from router.text.json_schema import Json
 
 Keep = Callable[[ResponseObject], Awaitable[None]]
 

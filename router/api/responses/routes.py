@@ -12,7 +12,7 @@ from router.api.answer import Answerer
 from router.api.auth import key_digest
 from router.api.body import read_request
 from router.api.connection import ConnectedResponse
-from router.api.errors import ApiError, invalid
+from router.api.errors import ApiError, unsupported
 from router.api.limits import MAX_BODY_BYTES
 from router.api.openapi import describe
 from router.api.responses.as_chat import chat_request, input_items, name_own_field
@@ -83,7 +83,7 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
     async def retrieve_response(http: Request, response_id: str) -> Response:
         """A response that the same key has stored."""
         if http.query_params.get("stream") == "true":
-            raise invalid("stream", "a stored response cannot be streamed again", code="unsupported_parameter")
+            raise unsupported("stream", "a stored response cannot be streamed again")
         if (stored := await load(http, response_id)) is None:
             raise _not_found(response_id)
         return Response(bytes(stored.response), media_type="application/json")

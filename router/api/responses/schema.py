@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from router.api import limits
-from router.api.schema import ContentPart, GenerationFields, Json, TokenCount
+from router.api.schema import ContentPart, GenerationFields, TokenCount
+from router.text.json_schema import Json
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
