@@ -31,10 +31,10 @@ def create_app(
     app = FastAPI(title="pdserve", openapi_url=None)
     install_error_handlers(app)
     accounts = accounts or HeldAccounts(api_key)
-    if accounts.needs_key:
-        app.add_middleware(KeyGuard, accounts)
+    if accounts.needs_key:  # Starlette 0.40 can give a middleware its arguments only by name.
+        app.add_middleware(KeyGuard, accounts=accounts)
     if origins:
-        app.add_middleware(Cors, origins)
+        app.add_middleware(Cors, origins=origins)
     answerer = Answerer(cluster, model)
     for routes in (completion_routes(answerer), response_routes(answerer, accounts), model_routes(cluster, model)):
         app.include_router(routes, prefix="/v1")

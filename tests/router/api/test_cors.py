@@ -33,7 +33,7 @@ def fetch_from(calls):
 async def test_a_named_origin_may_call_the_models_routes_and_nothing_else(cluster, get_model):
     async with serving(FastAPI()) as named, serving(FastAPI()) as other:
         app = create_app(cluster, get_model, api_key="sk-a", origins=[named])
-        app.get("/admin/status")(dict)
+        app.get("/admin/status")(lambda: "figures")
         async with serving(app) as url, serving(create_app(cluster, get_model, api_key="sk-a")) as by_default:
             stream = '{"prompt": "Hi", "stream": true}'
             calls = [
