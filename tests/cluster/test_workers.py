@@ -1,9 +1,12 @@
 """Routers with several workers, keys and a Redis, in front of simulated nodes."""
 
+import contextlib
+import os
 import re
 import signal
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import psutil
@@ -76,7 +79,8 @@ def test_workers_are_one_router_to_operators_and_end_with_it(tmp_path, tiny_mode
         assert not psutil.wait_procs(everyone, 10)[1] and "Traceback" not in router.process.log
 
 
-def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(cluster, tmp_path):
+def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("patient")), prepend=os.pathsep)
     (tmp_path / "keys.yaml").write_text(KEYS)
     with RedisServer(tmp_path) as redis:
         flags = [f"--api-keys-file={tmp_path / 'keys.yaml'}", f"--redis={redis.url}", "--log-level=debug"]
@@ -97,6 +101,10 @@ def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(
             except openai.RateLimitError:
                 return False
 
+        def found(client, response_id):
+            with contextlib.suppress(openai.NotFoundError):
+                return client.responses.retrieve(response_id)
+
         assert [is_admitted(client) for client in clients * 2] == [True] * 4 + [False] * 2
         first = create(clients[1])
         second = create(clients[2], previous_response_id=first.id)
@@ -113,8 +121,7 @@ def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(
         alone = create(clients[1], previous_response_id=first.id)
         assert not is_admitted(clients[0]) and clients[0].responses.retrieve(alone.id) == alone
         redis.start()
-        wait_until(lambda: redis.client.keys(f"*{alone.id}"))
-        assert clients[2].responses.retrieve(alone.id) == alone
+        assert wait_until(lambda: found(clients[2], alone.id)) == alone  # Each router finds Redis at its own next beat.
         assert not any(re.search(f"sk-(limited|one|two)|{PASSWORD}", each.process.log) for each in (a, b))
 
         a.process.popen.kill()
