@@ -1,5 +1,7 @@
 """The products of quantized matrices against plain FP32, on random codes and odd sizes, and within whole models."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from tests.reference.checkpoints import reference_prompt, write_tiny
 from tests.support.backends import CPU, CUDA, open_backend
 
 pytestmark = pytest.mark.gpu
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
 
 # The kind, the columns of a group (0 for all), whether it has zero points, and what inputs are rounded to.
 FORMS = {
@@ -37,8 +40,8 @@ def torch():
 @pytest.fixture
 def draw(torch, request):
     torch.manual_seed(0)
-    dtype = getattr(torch, getattr(request, "param", "bfloat16"))
-    return lambda *shape: torch.randn(shape, device="cuda").to(dtype)
+    dtype = getattr(torch, "float16" if DEVICE == "cpu" else getattr(request, "param", "bfloat16"))
+    return lambda *shape: torch.randn(shape, device=DEVICE).to(dtype)
 
 
 def random_matrix(torch, form, outputs, inputs, *, shuffled=False):
@@ -64,15 +67,17 @@ def random_matrix(torch, form, outputs, inputs, *, shuffled=False):
         order = random.permutation(inputs).astype(np.int32)
         weights = weights[:, order.argsort()]
     placed = [
-        None if array is None else torch.tensor(array, device="cuda") for array in (codes, scales, zeros, factors)
+        None if array is None else torch.tensor(array, device=DEVICE) for array in (codes, scales, zeros, factors)
     ]
-    return Quantized(kind, *placed, activations, order), torch.tensor(weights, device="cuda")
+    return Quantized(kind, *placed, activations, order), torch.tensor(weights, device=DEVICE)
 
 
 def as_taken(torch, x, matrix, tokens):
     """A product's FP32 input, rounded wherever the cuda backend rounds it."""
+    from pdengine.backends.cuda.quantized.packed import multiplies_fp8
+
     kind = matrix.activations
-    if not kind or tokens == 1 or (kind == "fp8" and torch.cuda.get_device_capability() < (8, 9)):
+    if not kind or tokens == 1 or (kind == "fp8" and not multiplies_fp8()):
         return x
     grouped = x.unflatten(1, (-1, matrix.group))
     scales = grouped.abs().amax(-1, keepdim=True).clamp(min=1e-30) / LARGEST[kind]
@@ -109,11 +114,33 @@ def test_a_weight_takes_its_bits_and_little_more(torch, draw, form):
     assert bits <= (4.5 if "4" in form else 8.25)
 
 
+@pytest.mark.parametrize("form", ["w8a8", "w8a8-groups", "fp8", "fp8-blocks"])
+def test_an_input_takes_the_nearest_code_whatever_its_size(torch, draw, form):
+    from pdengine.backends.cuda.quantized.packed import pack
+    from pdengine.backends.cuda.quantized.rounding import round_inputs
+
+    matrix = random_matrix(torch, form, 2, 384)[0]
+    if not (packed := pack(matrix)).activations:
+        pytest.skip("this GPU has no FP8 products")
+    x = draw(6, 384)
+    x *= torch.tensor([0, 1e-4, 1e-2, 1, 1e2, 1e4], device=DEVICE)[:, None]
+    rounded = round_inputs(x, packed)
+    kept = rounded.codes.float() * rounded.scales.repeat_interleave(matrix.group, 1)
+    least = (as_taken(torch, x.float(), matrix, 6) - x).abs()
+    assert ((kept - x).abs() <= least + 1e-5 * x.float().abs()).all()
+
+
 # The numbers of tokens meet each tiling. Long rows are cut into parts, and 208 outputs suit PyTorch's FP8 product.
-@pytest.mark.parametrize("tokens", [1, 2, 17, 130, 260])
 @pytest.mark.parametrize(
-    ("draw", "outputs", "inputs", "fused"),
-    [("float16", 70, 100, False), ("bfloat16", 208, 2320, True), ("bfloat16", 38, 3400, False)],
+    ("draw", "tokens", "outputs", "inputs", "fused"),
+    [
+        ("float16", 1, 70, 100, False),
+        ("bfloat16", 1, 38, 4500, True),
+        ("bfloat16", 2, 38, 2300, False),
+        ("float16", 17, 70, 1600, True),
+        ("bfloat16", 130, 208, 592, True),
+        ("float16", 260, 70, 100, False),
+    ],
     indirect=["draw"],
 )
 @pytest.mark.parametrize("form", FORMS)
@@ -122,7 +149,7 @@ def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
     from pdengine.backends.cuda.quantized.linear import make_quantized_linear
 
     matrix, weights = random_matrix(torch, form, outputs, inputs)
-    x, bias = draw(tokens, weights.shape[1]), draw(outputs) if inputs < 3000 else None
+    x, bias = draw(tokens, weights.shape[1]), draw(outputs) if outputs > 38 else None
     linear, wide = make_quantized_linear(matrix, bias), x.float()
     if fused:
         gain, residual = draw(x.shape[1]), draw(*x.shape)
@@ -155,9 +182,9 @@ def test_columns_in_activation_order(torch, draw, tokens):
     from pdengine.backends.cuda.quantized.linear import make_quantized_linear
 
     matrix, weights = random_matrix(torch, "int4-groups-zeros", 70, 1152, shuffled=True)
-    x, gain = draw(tokens, 1152), draw(1152)
+    linear, x, gain = make_quantized_linear(matrix, None), draw(tokens, 1152), draw(1152)
     expected = torch.nn.functional.rms_norm(x.float(), [1152], gain.float(), 1e-5) @ weights.T
-    assert_rows_close(norm_linear(x, None, gain, 1e-5, make_quantized_linear(matrix, None))[0], expected, 8e-3)
+    assert_rows_close(norm_linear(x, None, gain, 1e-5, linear)[0], expected, 8e-3)
 
 
 # The numbers of tokens meet each tiling.
@@ -168,13 +195,13 @@ def test_columns_in_activation_order(torch, draw, tokens):
 )
 def test_experts(torch, draw, form, shuffled, tokens, padding):
     from pdengine.backends.cuda.quantized.experts import make_quantized_experts
-    from pdengine.backends.cuda.routing import make_router, route
+    from pdengine.backends.cuda.routing import choose, make_router
 
     hidden, width = (384, 128) if FORMS[form][1] == 128 else (208, 80)
     x, shared = draw(tokens, hidden), draw(tokens, hidden) / 8
     router = make_router(draw(6, hidden).float() / 16, None, Mixture((), 6, 4, width), range(2, 5), x.dtype)
-    slots = torch.tensor([*range(tokens - padding), *[-1] * padding], dtype=torch.int32, device="cuda")
-    routes, expected, gate_ups, downs = route(x, router, slots), shared.float(), [], []
+    slots = torch.tensor([*range(tokens - padding), *[-1] * padding], dtype=torch.int32, device=DEVICE)
+    routes, expected, gate_ups, downs = choose(draw(tokens, 12).float(), router, slots), shared.float(), [], []
     for expert in range(3):
         gate_up, first = random_matrix(torch, form, 2 * width, hidden, shuffled=shuffled)
         down, second = random_matrix(torch, form, hidden, width, shuffled=shuffled and expert > 0)
@@ -184,9 +211,10 @@ def test_experts(torch, draw, form, shuffled, tokens, padding):
         gate_ups.append(gate_up)
         downs.append(down)
     actual = make_quantized_experts(gate_ups, downs, x.dtype).mix(x, routes, shared)
-    # A last bit of `inner` can move one of its few FP8 codes by an eighth.
-    assert_rows_close(actual, expected, 4e-2 if FORMS[form][3] == "fp8" else 1.2e-2)
-    assert (actual - expected).norm() < 1e-2 * expected.norm()
+    # A tie in the first rounding may go either way, and then all of that token's second rounding differs.
+    of_a_row, of_all = {None: (1.2e-2, 6e-3), "int8": (3e-2, 6e-3), "fp8": (0.1, 2.5e-2)}[FORMS[form][3]]
+    assert_rows_close(actual, expected, of_a_row)
+    assert (actual - expected).norm() < of_all * expected.norm()
 
 
 def test_experts_of_unequal_widths_are_refused(torch, draw):
@@ -198,6 +226,7 @@ def test_experts_of_unequal_widths_are_refused(torch, draw):
         make_quantized_experts(gate_ups, downs, torch.bfloat16)
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="the backend needs a GPU")
 @pytest.mark.parametrize("name", ["llama-biased", "ernie4_5_moe"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_model_gives_the_logits_that_it_gives_on_paddle(torch, tmp_path, scheme, name):

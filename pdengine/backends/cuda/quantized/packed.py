@@ -50,7 +50,7 @@ class Packed:
 
 
 def multiplies_fp8() -> bool:
-    return bool(torch.cuda.get_device_capability() >= (8, 9))
+    return bool(tl.target_info.cuda_capability_geq(8, 9))
 
 
 def pack(matrix: Quantized) -> Packed:

@@ -75,6 +75,8 @@ def _fit(tiling: tilings.Tiling, values: Tensor, matrix: Packed) -> tuple[int, i
 
 @cache
 def _processors(device: torch.device) -> int:
+    if device.type == "cpu":  # Triton's interpreter
+        return 8
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
