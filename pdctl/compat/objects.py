@@ -67,5 +67,5 @@ class EngineCommand(TyperCommand):
         return super().parse_args(ctx, others)
 
 
-def one_member(name: str, value: str) -> Members:
+def one_member(name: str, value: object) -> Members:
     return Members({name.replace("-", "_"): value})

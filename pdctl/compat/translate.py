@@ -44,7 +44,7 @@ def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:
     flags = _with_kv_type(_with_graphs(_gathered(_from_command_line(arguments, known))))
     list_before_model = flags.pop(_LIST_BEFORE_MODEL, None)
     if path := flags.pop("config", None):
-        in_file = _with_kv_type(_with_graphs(dict(_from_file(path, known))))
+        in_file = _with_kv_type(_with_graphs(_gathered(_from_file(path, known))))
         if list_before_model and "model" in in_file:
             raise UserError(f"there is a word too many after --{list_before_model}, which takes one value at most")
         flags = in_file | {name: overlay(name, in_file.get(name), value) for name, value in flags.items()}
@@ -121,12 +121,15 @@ def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]
     content, seen = read_yaml(path), set()
     if not isinstance(content, dict):
         raise UserError(f"{path} must have a line for each flag, such as 'max-model-len: 8192'")
-    for spelled, value in content.items():
-        name, negated = _resolve(str(spelled), known, path)
-        if name in seen or name == "config":
+    for key, value in content.items():
+        spelled, dot, member = str(key).partition(".")
+        name, negated = _resolve(spelled, known, path)
+        if (name, member) in seen or name == "config":
             raise UserError(f"{path} gives --{name} a second time")
-        seen.add(name)
-        if value is not None:
+        seen.add((name, member))
+        if dot and not known[name]:
+            yield name, one_member(member, value)
+        elif value is not None:
             yield name, _truth(name, value) != negated if known[name] else value
 
 

@@ -112,6 +112,7 @@ def test_an_object_comes_whole_or_a_member_at_a_time(serve, command, line):
 def test_an_object_comes_from_a_file_or_a_variable_too(serve):
     for started in (
         serve("", "speculative_config:\n  method: ngram\n  num_speculative_tokens: 3"),
+        serve("", "speculative-config.method: ngram\nspeculative-config.num_speculative_tokens: 3"),
         serve("", f"speculative-config: '{json.dumps(NGRAM)}'"),
         serve("-sc.num_speculative_tokens 3", "speculative-config: {method: ngram, num_speculative_tokens: 9}"),
         serve("", PDCTL_SPECULATIVE_CONFIG=json.dumps(NGRAM)),
