@@ -50,7 +50,7 @@ def distance(logits, expected):
 def test_logits_stay_near_those_of_transformers(tmp_path, where, name):
     logits = logits_in_chunks(open_fp8(write_tiny(tmp_path, name), where), PROMPT)
     print(error := distance(logits, REFERENCE[name]))
-    assert 0.01 < error < 0.2
+    assert 0.01 < error < 0.11  # Three bits of mantissa cost these random models about 0.07.
 
 
 def test_the_pool_has_a_byte_for_each_value_and_a_sealed_block_nothing_else(tiny_model, where):
