@@ -102,7 +102,9 @@ def test_every_code_decodes_to_its_value(torch, draw, form):
 
     matrix, weights = random_matrix(torch, form, 37, 600)
     largest = weights.abs().max().item()
-    torch.testing.assert_close(expand(pack(matrix), torch.float32), weights, rtol=2e-5, atol=1e-7 * largest)
+    torch.testing.assert_close(
+        expand(pack(matrix), torch.empty_like(weights).ravel()), weights, rtol=2e-5, atol=1e-7 * largest
+    )
 
 
 @pytest.mark.parametrize("form", ["int4", "int4-groups-zeros", "fp4", "int8", "fp8-blocks"])
@@ -150,7 +152,7 @@ def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
 
     matrix, weights = random_matrix(torch, form, outputs, inputs)
     x, bias = draw(tokens, weights.shape[1]), draw(outputs) if outputs > 38 else None
-    linear, wide = make_quantized_linear(matrix, bias), x.float()
+    linear, wide = make_quantized_linear(matrix, bias, draw(0)), x.float()
     if fused:
         gain, residual = draw(x.shape[1]), draw(*x.shape)
         wide += residual
@@ -171,7 +173,7 @@ def test_any_layer_applies_a_gate_that_was_left_to_it(torch, draw, form):
 
     (matrix, weights), halves = random_matrix(torch, form or "int8", 48, 384), draw(70, 768)
     halves[3] = 0
-    linear = make_quantized_linear(matrix, None) if form else make_linear([weights.to(halves.dtype)], [])
+    linear = make_quantized_linear(matrix, None, draw(0)) if form else make_linear([weights.to(halves.dtype)], [])
     expected = as_taken(torch, gate(torch, halves), matrix, 70) @ weights.T
     assert_rows_close(apply_linear(Ungated(halves), linear), expected, 8e-3)
 
@@ -182,7 +184,7 @@ def test_columns_in_activation_order(torch, draw, tokens):
     from pdengine.backends.cuda.quantized.linear import make_quantized_linear
 
     matrix, weights = random_matrix(torch, "int4-groups-zeros", 70, 1152, shuffled=True)
-    linear, x, gain = make_quantized_linear(matrix, None), draw(tokens, 1152), draw(1152)
+    linear, x, gain = make_quantized_linear(matrix, None, draw(0)), draw(tokens, 1152), draw(1152)
     expected = torch.nn.functional.rms_norm(x.float(), [1152], gain.float(), 1e-5) @ weights.T
     assert_rows_close(norm_linear(x, None, gain, 1e-5, linear)[0], expected, 8e-3)
 

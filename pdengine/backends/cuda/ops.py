@@ -24,11 +24,11 @@ class TorchTensors:
     framework = "pt"
     make_linear = staticmethod(make_linear)
     make_experts = staticmethod(experts.make_experts)
-    make_quantized_linear = staticmethod(make_quantized_linear)
     concat = staticmethod(torch.cat)
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
+        self._scratch = torch.empty(0, dtype=dtype, device="cuda")
 
     def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
         dtype = torch.float32 if wide else self._dtype
@@ -46,6 +46,9 @@ class TorchTensors:
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(torch.float8_e4m3fn).view(torch.uint8) if dtype == "fp8" else tensor.to(getattr(torch, dtype))
+
+    def make_quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> Linear:
+        return make_quantized_linear(matrix, bias, self._scratch)
 
     def make_quantized_experts(self, gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
         return make_quantized_experts(gate_ups, downs, self._dtype)

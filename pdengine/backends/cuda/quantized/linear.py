@@ -24,6 +24,7 @@ class QuantizedLinear:
     matrix: Packed
     bias: Tensor | None
     order: Tensor | None  # [1, column]
+    scratch: Tensor  # for the matrix in 16 bits. All layers and graphs share it, so capturing takes no more memory.
 
     def apply(self, x: Tensor | Ungated, *, gated: bool) -> Tensor | Ungated:
         if self.matrix.activations and (isinstance(x, Ungated) or len(x) > 1):
@@ -35,7 +36,7 @@ class QuantizedLinear:
             return matrix_vector(x, self.matrix, self.bias, None, gated=gated)
         if len(x) <= _MOST_DECODED_TOKENS:
             return product(x, self.matrix, self.bias, gated=gated)
-        out = torch.nn.functional.linear(x, expand(self.matrix, x.dtype), self.bias)
+        out = torch.nn.functional.linear(x, expand(self.matrix, self.scratch), self.bias)
         return kernels.silu_mul(out) if gated else out
 
     def apply_to_norm(
@@ -59,9 +60,13 @@ class QuantizedLinear:
         return Ungated(out) if gated else out
 
 
-def make_quantized_linear(matrix: Quantized, bias: Tensor | None) -> QuantizedLinear:
+def make_quantized_linear(matrix: Quantized, bias: Tensor | None, scratch: Tensor) -> QuantizedLinear:
+    """Grows `scratch` to what the layer needs."""
+    packed = pack(matrix)
+    if not packed.activations and len(scratch) < matrix.codes.numel():
+        scratch.resize_(matrix.codes.numel())
     order = None if matrix.order is None else torch.tensor(matrix.order[None], device=matrix.codes.device)
-    return QuantizedLinear(pack(matrix), bias, order)
+    return QuantizedLinear(packed, bias, order, scratch)
 
 
 def _suits_scaled_mm(matrix: Packed, dtype: torch.dtype) -> bool:
@@ -70,9 +75,9 @@ def _suits_scaled_mm(matrix: Packed, dtype: torch.dtype) -> bool:
     return matrix.activations == "fp8" and matrix.form.groups == 1 and aligned and dtype == torch.bfloat16
 
 
-def expand(matrix: Packed, dtype: torch.dtype) -> Tensor:
+def expand(matrix: Packed, scratch: Tensor) -> Tensor:
     """-> [row, column]"""
-    out, rows, block = matrix.words.new_empty(len(matrix.words), matrix.form.inputs, dtype=dtype), 16, 512
+    out, rows, block = scratch[: len(matrix.words) * matrix.form.inputs].view(len(matrix.words), -1), 16, 512
     _expand[(-(-len(out) // rows), -(-out.shape[1] // block))](*matrix.arguments, out, len(out), rows, block)
     return out
 
