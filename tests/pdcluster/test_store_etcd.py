@@ -177,7 +177,7 @@ async def test_calls_move_on_from_a_server_that_may_not_serve_yet(etcd, connect,
 async def test_a_call_to_a_frozen_server_fails_and_the_next_after_it_wakes_succeeds(etcd, connect, impatient):
     store = connect(etcd)
     await store.put("/a", b"1")
-    os.kill(etcd.pid, signal.SIGSTOP)
+    etcd.freeze()
     with pytest.raises(RegistryError, match=f"no answer from {etcd.endpoint}"):
         await store.get("/a")
     os.kill(etcd.pid, signal.SIGCONT)
@@ -187,7 +187,7 @@ async def test_a_call_to_a_frozen_server_fails_and_the_next_after_it_wakes_succe
 async def test_closing_the_store_fails_a_waiting_call_without_cancelling_its_caller(etcd, connect):
     store = connect(etcd)
     await store.put("/a", b"1")
-    os.kill(etcd.pid, signal.SIGSTOP)
+    etcd.freeze()
     waiting = asyncio.create_task(store.get("/a"))
     await asyncio.wait([waiting], timeout=0.1)
     await store.close()

@@ -1,8 +1,10 @@
 """A real etcd in a child process, which tests can kill, freeze, wipe and start again at the same address."""
 
 import http.client
+import os
 import secrets
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -60,6 +62,11 @@ class Etcd:
             self._process.kill()
             self._process.wait()
             self._process = None
+
+    def freeze(self) -> None:
+        """Returns once it has stopped. On busy cores it could still answer a call that follows the signal."""
+        os.kill(self.pid, signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)
 
     def wipe(self) -> None:
         assert not self._process, "kill etcd before wiping it"

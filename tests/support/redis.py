@@ -1,6 +1,7 @@
 """A real Redis in a child process, which tests can kill, freeze and start again, empty, at the same address."""
 
 import contextlib
+import os
 import signal
 import subprocess
 
@@ -43,6 +44,7 @@ class RedisServer:
     @contextlib.contextmanager
     def frozen(self):
         self._process.send_signal(signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
         try:
             yield
         finally:
