@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--backend", default="paddle", choices=("paddle", "cuda"))
     parser.add_argument("--text", type=Path, help="a UTF-8 file to use instead")
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--length", type=int, default=512)
     options = parser.parse_args()
 

@@ -43,6 +43,8 @@ def load_decoder(
     """Returns `config.shard` of the decoder and, on rank 0, what identifies the whole model's weights."""
     assert (group is None) == (config.shard.size == 1)
     quantization = choose_quantization(files, settings)
+    if config.shard.rank == 0:
+        quantization.announce()
 
     def open_source(where: ModelFiles) -> Source:
         if settings.load_format == "dummy":

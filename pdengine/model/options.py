@@ -50,5 +50,6 @@ class Options:
                 self.refuse(name)
 
     def refuse(self, name: str, advice: str = "") -> NoReturn:
-        value = str(self._raw.get(name))[:80]
+        found = self._raw.get(name)
+        value = f'the text "{found[:80]}"' if isinstance(found, str) and found.isdigit() else str(found)[:80]
         raise UserError(f"{self._file} sets {self._path}{name} to {value}, which is not supported{advice}")

@@ -1,6 +1,7 @@
 """Decides how a model's weights are quantized, from its config files and --quantization."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from pdengine.quant.formats import FORMATS
 from pdengine.quant.formats.base import Format
 from pdengine.quant.schemes import ALIASES, SCHEMES
 
+log = logging.getLogger(__name__)
+
 _METHODS = {method: known for known in FORMATS for method in known.methods}
 
 
@@ -19,6 +22,12 @@ _METHODS = {method: known for known in FORMATS for method in known.methods}
 class Quantization:
     scheme: str | None = None  # for the matrices that are read as floats
     format: Format | None = None
+
+    def announce(self) -> None:
+        if self.format:
+            log.info("the checkpoint is quantized (%s, like %s)", self.format.methods[0], self.format.scheme)
+        elif self.scheme:
+            log.info("quantizing the weights to %s as they load", self.scheme)
 
     def identify(self, weights: str) -> str:
         """The same files are other weights under another scheme, or if their config has them read another way."""

@@ -133,9 +133,9 @@ def _from_zero(signed: Any, bits: int) -> Any:
 
 
 def _zeros(layer: Stored, bits: int, rows: int, count: int) -> Any:
-    """-> [out, group]. Beside packed codes they are packed too, but along the outputs."""
+    """-> [out, group]. They may be packed like the codes, but along the outputs."""
     shape, blocks = layer.shape("weight_zero_point"), -(-layer.outputs // rows)
-    if "weight_packed" in layer and blocks > 1:
+    if len(shape) == 2 and shape[0] < blocks:
         words = layer.codes("weight_zero_point", "I32", -(-blocks * bits // 32), count)
         zeros = unpack(words.T, bits, blocks).T
     else:

@@ -37,8 +37,11 @@ class Gptq:
         options.require(_MUST_BE)
         layout = options.read("checkpoint_format", str, options.read("format", str, "gptq"))
         # `dynamic` gives some layers other settings, which their tensors show.
-        uniform = not any(options.read("dynamic", dict[str, Any], {}).values())
-        symmetric = options.read("sym", bool, False) and uniform
+        rules = options.read("dynamic", dict[str, Any], {})
+        others = [options.within("dynamic").within(name) for name, rule in rules.items() if isinstance(rule, dict)]
+        for other in others:
+            other.require(_MUST_BE)
+        symmetric = options.read("sym", bool, False) and all(other.read("sym", bool, True) for other in others)
         return cls(options.count("bits"), read_group_size(options, 128), int(layout == "gptq"), symmetric)
 
     @property

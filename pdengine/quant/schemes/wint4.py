@@ -10,8 +10,7 @@ _TOP = 15.0
 def quantize(weight: Tensor, tensors: Codes) -> Quantized:
     groups = in_groups(weight, usual_group(weight.shape[1]))
     low, high = groups.amin(-1).clip(max=0.0), groups.amax(-1).clip(min=0.0)
-    # Scales that 16 bits hold exactly let a backend keep them in half the space.
-    scales = tensors.cast(tensors.cast((high - low) / _TOP, "bfloat16"), "float32")
+    scales = (high - low) / _TOP
     steps = divisor(scales, tensors)
     zeros = (-low.unsqueeze(-1) / steps).round().clip(0.0, _TOP)
     codes = ((groups / steps).round() + zeros).clip(0.0, _TOP).reshape(weight.shape)
