@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint stubs reference dev
+.PHONY: run test lint stubs reference quantized-reference dev
 
 run:
 	@exec $(PYTHON) scripts/install.py $(VENV) --then-up $(ARGS)
@@ -24,13 +24,28 @@ stubs: dev
 	$(BIN)/python scripts/generate_settings_page.py
 
 # Records the outputs of transformers again. PyTorch gets an environment of its own.
-reference: .tools/reference
+reference: .tools/reference quantized-reference
 	.tools/reference/bin/python -m tests.reference.make_reference
 	.tools/reference/bin/python -m tests.reference.make_processed
 
 .tools/reference:
 	$(PYTHON) -m venv $@
 	$@/bin/pip install torch==2.13.0 transformers==5.27.1 || { rm -rf $@; exit 1; }
+
+# Has each library write its tiny quantized checkpoints again. They need different versions of transformers.
+QUANTIZERS := llmcompressor autoawq gptqmodel nvidia-modelopt
+llmcompressor := llmcompressor==0.15.0 torch==2.13.0 transformers==5.21.0
+autoawq := autoawq==0.2.9 torch==2.13.0 transformers==4.51.3
+gptqmodel := gptqmodel==7.7.0 transformers==5.27.1
+nvidia-modelopt := nvidia-modelopt==0.49.0 torch==2.13.0 transformers==5.27.1 accelerate requests
+
+quantized-reference: $(QUANTIZERS:%=.tools/quantizers/%)
+	for name in $(QUANTIZERS); do TORCH_COMPILE_DISABLE=1 .tools/quantizers/$$name/bin/python -m tests.reference.make_quantized $$name || exit; done
+	.tools/quantizers/llmcompressor/bin/python -m tests.reference.make_quantized transformers
+
+.tools/quantizers/%:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install $($*) || { rm -rf $@; exit 1; }
 
 # Outside clients for benchmarks/outside_clients.py, each in an environment of its own.
 .tools/lm-eval:
