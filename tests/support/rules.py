@@ -48,12 +48,12 @@ def edited(logits, guide, tokens, matchers=None):
     return apply_edit(logits, edit) if edit else logits
 
 
-def all_logits(backend, tokens):
-    """Row p is what follows tokens[: p + 1]."""
+def all_logits(backend, tokens, first=0):
+    """What follows each token, from the one at position `first` on."""
 
     def item(start, end, sampling=None):
         return Item(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
 
     backend.logits([item(0, len(tokens))])
-    items = [item(position, position + 1, Sampling()) for position in range(len(tokens))]
-    return np.concatenate([backend.logits(items[first : first + 16]) for first in range(0, len(items), 16)])
+    items = [item(position, position + 1, Sampling()) for position in range(first, len(tokens))]
+    return np.concatenate([backend.logits(items[n : n + 16]) for n in range(0, len(items), 16)])
