@@ -8,6 +8,7 @@ The text is the Python language reference that every CPython has in `pydoc_data.
 
 import argparse
 import hashlib
+import logging
 import multiprocessing
 import platform
 from concurrent.futures import ProcessPoolExecutor
@@ -39,6 +40,7 @@ def cut_windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
 
 def losses(files: ModelFiles, backend_name: str, case: str, windows: list[list[int]]) -> np.ndarray:
     """-> [window, token], the negative logprobs, by the path that serves `prompt_logprobs`."""
+    logging.disable(logging.INFO)
     scheme, _, kv = case.partition("+")
     blocks = list(range(len(windows[0]) // 16 + 1))
     settings = EngineSettings(
