@@ -18,14 +18,16 @@ def main() -> None:
     import torch
     from flashinfer.jit.attention.modules import gen_batch_prefill_module
 
-    # Decoding on tensor cores runs fa2's prefill module, so it has none of its own. Hopper prefills with fa3.
-    has_hopper = any(architecture.startswith("9.") for architecture in arguments.architectures)
-    backends = ["fa2", "fa3"] if has_hopper else ["fa2"]
-    for backend, size, name in itertools.product(backends, arguments.head_sizes, arguments.dtypes):
-        print(f"compiling {backend} for {name} and head size {size}", flush=True)
+    # Hopper prefills with fa3, except from FP8 KV, which every GPU reads with fa2.
+    variants = [("fa2", None), ("fa2", torch.float8_e4m3fn)]
+    if any(architecture.startswith("9.") for architecture in arguments.architectures):
+        variants.append(("fa3", None))
+    for (backend, fp8), size, name in itertools.product(variants, arguments.head_sizes, arguments.dtypes):
+        print(f"compiling {backend} for {name}{', FP8 KV' if fp8 else ''} and head size {size}", flush=True)
         dtype = getattr(torch, name)
+        kv = fp8 or dtype
         # The last four: no position encoding, sliding window, logit cap or 16-bit reduction.
-        module = gen_batch_prefill_module(backend, dtype, dtype, dtype, torch.int32, size, size, 0, False, False, False)
+        module = gen_batch_prefill_module(backend, dtype, kv, dtype, torch.int32, size, size, 0, False, False, False)
         module.build()
         module.aot_path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(module.jit_library_path, module.aot_path)
