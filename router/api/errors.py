@@ -14,6 +14,11 @@ from router.generation import GenerationError, OverloadedError, RulesError, Unav
 # A message may quote the request, which can run to megabytes.
 _MAX_MESSAGE_CHARS = 2000
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+# Routes of OpenAI and vLLM, so that a 404 is not taken for a wrong URL.
+_NOT_BUILT = {
+    **dict.fromkeys(("/v1/embeddings", "/pooling"), "embeddings"),
+    **dict.fromkeys(("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "LoRA adapters"),
+}
 
 
 class Failure(TypedDict):
@@ -101,4 +106,6 @@ async def _render(request: Request, cause: Exception) -> Response:
     error = as_api_error(cause)
     if isinstance(cause, HTTPException):
         error.message = f"{error.message}: {request.method} {request.scope['path']}"
+        if feature := _NOT_BUILT.get(request.scope["path"]):
+            error.message += f"; {feature} are not supported"
     return Response(msgspec.json.encode(error.body()), error.status, error.headers, "application/json")

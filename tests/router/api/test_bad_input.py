@@ -274,3 +274,10 @@ async def test_a_wrong_route_or_method_is_named(refused, route, status):
 async def test_unstreamed_answers_may_not_hold_too_many_scores(refused):
     error = await refused(COMPLETIONS, {"prompt": [1], "n": 1024, "max_tokens": 500, "logprobs": 20, "stream": False})
     assert error["param"] == "logprobs" and "stream the answer" in error["message"]
+
+
+@pytest.mark.parametrize(("route", "feature"), [("/v1/embeddings", "embeddings"), ("/v1/load_lora_adapter", "LoRA")])
+async def test_a_route_that_is_not_built_is_refused_by_name(http, route, feature):
+    response = await http.post(route, json={})
+    cause = (await response.json())["error"]["message"].partition("; ")[2]
+    assert response.status == 404 and cause.startswith(feature) and cause.endswith("are not supported")
