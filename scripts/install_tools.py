@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -47,10 +48,10 @@ async def install(missing: list[Tool]) -> None:
         )
 
 
-def main() -> None:
+def main() -> int:
     missing = [tool for tool in TOOLS if not is_installed(tool)]
     if not missing:
-        return
+        return 0
     names = ", ".join(f"{tool.package} {tool.version}" for tool in missing)
     print(f"Installing {names} into {PREFIX}", flush=True)
     try:
@@ -60,8 +61,10 @@ def main() -> None:
             asyncio.run(install(missing))
     except Exception as error:  # rattler's exceptions have no narrower base in common.
         cause = " ".join(str(error).split()) or type(error).__name__
-        sys.exit(f"error: could not install {names} from {CHANNEL}: {cause}")
+        print(f"error: could not install {names} from {CHANNEL}: {cause}", file=sys.stderr, flush=True)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    os._exit(main())  # rattler's threads may still call into Python, and crash an interpreter that is shutting down.
