@@ -51,6 +51,7 @@ def test_inputs_are_rounded_where_the_checkpoint_is_w8a8_and_nowhere_else(name):
 
 @pytest.mark.parametrize("where", ON_GPUS)
 @pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.gpu
 def test_a_checkpoint_runs_on_a_gpu(name, where):
     logits = logits_in_chunks(open_backend(FOLDER / name, where), reference_prompt(VOCAB))
     assert distance(logits, recorded_logits(name)) < (0.15 if "fp8" in name or "mixed" in name else 0.05)
