@@ -159,9 +159,8 @@ def _shards(files: ModelFiles) -> list[Path]:
 
 
 def _open(path: Path, framework: str) -> dict[str, _Entry]:
-    opened = safe_open(
-        path, framework
-    )  # It checks the header, which is read again for types that it gives no array of.
+    # It checks the header, which is read again for types that it gives no array of.
+    opened = safe_open(path, framework)
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data_start = file.tell()

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from kvtransfer import HostPool, Pool
 from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.quantized import PaddleCodes
 from pdengine.model.decoder import Tensor
-from pdengine.quant.matrix import E4M3
+from pdengine.quant.matrix import E4M3, LARGEST
 
 
 class Rows:
@@ -34,11 +35,11 @@ class Fp8Rows(Rows):
     def __init__(self, pool: HostPool, head_dim: int, scales: list[tuple[float, float]]) -> None:
         self._rows, self.dtype, self._scales = pool.array.reshape(-1, head_dim), paddle.float32, scales
         # A look-up of two values at a time is many times faster than Paddle's conversion.
-        self._pairs = E4M3.astype(np.float32)[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
+        self._pairs = E4M3[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 
     def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
         factors = paddle.to_tensor([1 / scale for scale in self._scales[layer]], "float32").reshape([2, 1, 1])
-        codes = (kv * factors).clip(-448, 448).astype("float8_e4m3fn").view("uint8")  # Just above, it makes NaN.
+        codes = PaddleCodes().cast((kv * factors).clip(-LARGEST["fp8"], LARGEST["fp8"]), "fp8")  # Beyond, it is NaN.
         self._rows[rows.numpy()] = codes.numpy().reshape(-1, self._rows.shape[1])
 
     def gather(self, key_rows: Tensor, value_rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
