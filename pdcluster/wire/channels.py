@@ -110,6 +110,9 @@ class Credentials:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster token is wrong or missing")
         if metadata.get("node") != node_id:
             await context.abort(grpc.StatusCode.NOT_FOUND, "another node has this address now")
+        # Left to the first write, the headers would be sent again with the status if the handler ended during that
+        # write. gRPC refuses that, and the call would get no status.
+        await context.send_initial_metadata(())
 
 
 def _read_pem(name: str) -> bytes:
