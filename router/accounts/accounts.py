@@ -5,7 +5,6 @@ from typing import Protocol
 from pdcluster.process import first_of
 from router.accounts.keys import Keys
 from router.accounts.limits import Limits, Verdict
-from router.accounts.redis import SharedRedis
 from router.accounts.store import Store
 
 
@@ -36,7 +35,11 @@ class HeldAccounts:
     ) -> None:
         self._keys = Keys(api_key, keys_file)
         self.needs_key = self._keys.required
-        self._redis = SharedRedis(redis_url, cluster_name) if redis_url else None
+        self._redis = None
+        if redis_url:
+            from router.accounts.redis import SharedRedis  # Its library is a tenth of a router's start-up.
+
+            self._redis = SharedRedis(redis_url, cluster_name)
         self._limits, self._store = Limits(self._redis), Store(self._redis)
 
     async def run(self) -> None:

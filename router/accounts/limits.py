@@ -7,9 +7,12 @@ full again. A router's own debts never exceed the shared ones, so it can refuse 
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from router.accounts.keys import KINDS, Key
-from router.accounts.redis import SharedRedis
+
+if TYPE_CHECKING:
+    from router.accounts.redis import SharedRedis
 
 _MINUTE_S = 60.0
 _SLACK_S = 1e-5  # for rounding, so that a limit of 7 admits 7
@@ -50,7 +53,7 @@ class Verdict:
 
 
 class Limits:
-    def __init__(self, redis: SharedRedis | None, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, redis: "SharedRedis | None", clock: Callable[[], float] = time.monotonic) -> None:
         self._redis, self._clock = redis, clock
         self._full_at: dict[str, dict[str, float]] = {}  # by key and kind
         self._shared_since: dict[str, int] = {}  # the count of outages when Redis was last told a key's own debts

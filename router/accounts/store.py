@@ -6,9 +6,10 @@ A response never changes. Deleting it stores an empty value, which wins over eve
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from router.accounts.redis import SharedRedis
+if TYPE_CHECKING:
+    from router.accounts.redis import SharedRedis
 
 KEPT_S = 24 * 3600
 MEMORY_BYTES = 64 * 2**20
@@ -22,7 +23,7 @@ _CATCH_UP_BYTES = 2**20  # in one beat
 
 class Store:
     def __init__(
-        self, redis: SharedRedis | None, size_bytes: int = MEMORY_BYTES, clock: Callable[[], float] = time.monotonic
+        self, redis: "SharedRedis | None", size_bytes: int = MEMORY_BYTES, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._redis, self._room_bytes, self._clock = redis, size_bytes, clock
         self._held: OrderedDict[str, tuple[float, bytes]] = OrderedDict()  # (expiry, value), the oldest first
