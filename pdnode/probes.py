@@ -1,21 +1,27 @@
 """The HTTP port of a node, or of the nodes in one pod: probes and metrics."""
 
 import asyncio
-
-from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from typing import TYPE_CHECKING
 
 from pdcluster.errors import UserError
-from pdcluster.node_metrics import NodeMetrics, Nodes
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import NodeSettings
 from pdcluster.wire.channels import join_address
 
+if TYPE_CHECKING:
+    from pdcluster.node_metrics import Nodes
 
-async def serve_probes(settings: NodeSettings, nodes: Nodes, expected: int) -> None:
+
+async def serve_probes(settings: NodeSettings, nodes: "Nodes", expected: int) -> None:
     """Runs until cancelled. `nodes` gives those that have started."""
     if settings.http_port is None:
         await asyncio.Future()
+    # Most nodes have no such port, and these take nearly as long to import as all the rest of a front.
+    from aiohttp import web
+    from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+    from pdcluster.node_metrics import NodeMetrics
+
     registry = CollectorRegistry()
     registry.register(NodeMetrics(nodes))
 
