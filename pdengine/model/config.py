@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pdcluster.errors import UserError
-from pdengine.model.families import FAMILIES, Family, PredictorNames
+from pdengine.model.families import FAMILIES
+from pdengine.model.families.base import Family, PredictorNames
 from pdengine.model.mixture import Mixture
 from pdengine.model.options import Options
 from pdengine.model.rope import Rope, read_rope
@@ -93,7 +94,7 @@ class ModelConfig:
         return next((what.format(count) for what, count in counts.items() if count % shard.size), None)
 
 
-# Options that change the result, with the values under which they don't.
+# Options that change the result in any family, with the values under which they don't.
 _MUST_BE: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "use_sliding_window": (False,),
@@ -101,11 +102,6 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
-    # These are ERNIE's own.
-    "is_quantized": (False,),
-    "use_rmsnorm": (True,),
-    "compression_ratio": (1,),
-    "add_tail_layers": (False,),
 }
 
 
@@ -113,7 +109,7 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
     family = _find_family(raw)
     raw = {**family.defaults, **raw}
     options = Options(raw)
-    options.require(_MUST_BE)
+    options.require(_MUST_BE | family.must_be)
     if other_layers := set(options.read("layer_types", list[str], [])) - {"full_attention"}:
         raise UserError(f"config.json has layer_types {sorted(other_layers)}, which are not supported")
 
@@ -155,10 +151,10 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
 
 
 def _find_family(raw: dict[str, Any]) -> Family:
-    family = FAMILIES.get(str(raw.get("model_type")))
+    family = next((known for known in FAMILIES if known.model_type == raw.get("model_type")), None)
     architectures = Options(raw).read("architectures", list[str], [])
     if family is None or any(name not in family.architectures for name in architectures):
-        supported = ", ".join(known.architectures[0] for known in FAMILIES.values())
+        supported = ", ".join(known.architectures[0] for known in FAMILIES)
         found = f"{architectures or ''} (model_type {raw.get('model_type')!r})".strip()
         raise UserError(f"the architecture {found} is not supported; these are: {supported}")
     return family

@@ -1,4 +1,4 @@
-"""Mixtures of experts: one description of them, and how each family's config.json spells it."""
+"""Mixtures of experts: one description for every family, and the choice of experts that follows from it."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdcluster.errors import UserError
-from pdengine.model.options import Options
 
 
 @dataclass(frozen=True)
@@ -56,49 +55,3 @@ class Mixture:
         if self.least_sum is not None:
             weights /= np.maximum(weights.sum(-1, keepdims=True), self.least_sum)
         return chosen, weights * np.float32(self.scale)
-
-
-def read_qwen3(options: Options, num_layers: int) -> Mixture:
-    every, dense = options.count("decoder_sparse_step", 1), options.read("mlp_only_layers", list[int], [])
-    return Mixture(
-        layers=tuple(index for index in range(every - 1, num_layers, every) if index not in dense),
-        num_experts=options.count("num_experts", options.count("num_local_experts", 128)),
-        top_k=options.count("num_experts_per_tok", 8),
-        width=options.count("moe_intermediate_size"),
-        least_sum=0.0 if options.switch("norm_topk_prob") else None,
-    )
-
-
-def read_ernie(options: Options, num_layers: int) -> Mixture:
-    options.require({"use_bias": (False,), "moe_gate_act": ("softmax",), "moe_group_experts": (False,)})
-    options.require({"moe_norm_gate_logits": (True,), "moe_use_hard_gate": (False,)})
-    every, first = options.count("moe_layer_interval", 1), options.index("moe_layer_start_index", 1)
-    last = options.index("moe_layer_end_index", -1, least=-1)
-    num_experts, biased = options.count("moe_num_experts"), options.read("moe_use_aux_free", bool, True)
-    return Mixture(
-        layers=tuple(i for i in range(every - 1, num_layers, every) if first <= i and (last == -1 or i <= last)),
-        num_experts=num_experts,
-        top_k=options.count("moe_k"),
-        width=options.count("moe_intermediate_size"),
-        num_shared=options.index("moe_num_shared_experts", 0),  # ERNIE's own default, on which the 300B's config relies
-        bias=("moe_statics.e_score_correction_bias", (1, num_experts)) if biased else None,
-        least_sum=options.amount("moe_norm_min", 1e-12),
-    )
-
-
-def read_glm(options: Options, num_layers: int) -> Mixture:
-    options.require({"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)})
-    num_experts = options.count("n_routed_experts", options.count("num_local_experts", 128))
-    return Mixture(
-        layers=tuple(range(options.index("first_k_dense_replace", 1), num_layers)),
-        num_experts=num_experts,
-        top_k=options.count("num_experts_per_tok", 8),
-        width=options.count("moe_intermediate_size"),
-        num_shared=options.index("n_shared_experts", 1),
-        sigmoid=True,
-        bias=("gate.e_score_correction_bias", (num_experts,)),
-        num_groups=options.count("n_group", 1),
-        top_groups=options.count("topk_group", 1),
-        least_sum=1e-20 if options.read("norm_topk_prob", bool, True) else None,
-        scale=options.amount("routed_scaling_factor", 1.0),
-    )

@@ -18,7 +18,7 @@ def choose_predictor(config: ModelConfig, settings: EngineSettings) -> ModelConf
     if not isinstance(read_speculation(settings.speculative_config), Mtp):
         return config
     if config.predictor is None:
-        kinds = " and ".join(kind for kind, family in FAMILIES.items() if family.predictor)
+        kinds = " and ".join(family.model_type for family in FAMILIES if family.predictor)
         raise refusal(
             f"mtp needs a layer for multi-token prediction, and this model has none: only {kinds} do, unless their "
             "num_nextn_predict_layers is 0. The method ngram works with any model"

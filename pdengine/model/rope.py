@@ -110,7 +110,8 @@ def read_rope(raw: dict[str, Any], max_positions: int) -> Rope:
     parameters = {name: value for source in (outer, given) for name, value in source.items() if value is not None}
     name = str(parameters.pop("rope_type", parameters.pop("type", "default")))
     if name not in _SCHEMES:
-        raise UserError(f"config.json asks for {name!r} RoPE scaling, which is not supported; llama3 and yarn are")
+        known = ", ".join(_SCHEMES)
+        raise UserError(f"config.json asks for {name!r} RoPE scaling, which is not supported; these are: {known}")
     if name != "default":
         original = "original_max_position_embeddings"
         parameters[original] = raw.get(original) or parameters.get(original, max_positions)
