@@ -94,7 +94,9 @@ class EngineSettings(Settings):
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     quantization: str | None = setting(
-        None, "Quantize weights as they load: wint8, wint4, fp8 or w8a8. A quantized checkpoint needs no flag."
+        None,
+        "Quantize weights as they load: wint8, wint4, fp8, block_wise_fp8, w8a8 or nvfp4. "
+        "A quantized checkpoint needs no flag.",
     )
     kv_cache_dtype: str = setting(
         "auto",

@@ -14,7 +14,7 @@ import pytest
 import typer
 import yaml
 
-from pdctl.cli import app
+from pdctl.commands import make_app
 from tests.support.etcd import BIN
 from tests.support.kubernetes import CommandError, ControlPlane
 from tests.support.processes import start_child
@@ -173,7 +173,7 @@ def test_bad_values_are_refused_by_name(values, complaint):
 def test_pdctl_knows_every_flag_and_variable(variant, pod):
     (container,) = pod(render(*VARIANTS[variant]))["spec"]["containers"]
     program, name, *arguments = container["command"]
-    command = typer.main.get_command(app).commands[name]
+    command = typer.main.get_command(make_app(name)).commands[name]
     variables = {variable["name"] for variable in container["env"]}
 
     assert program == "pdctl"

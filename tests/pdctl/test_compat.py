@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from pdcluster.errors import UserError
 from pdctl import launch
-from pdctl.cli import app
+from pdctl.commands import make_app
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def serve(monkeypatch, tmp_path):
             (tmp_path / "flags.yaml").write_text(config)
             arguments += ["--config", str(tmp_path / "flags.yaml")]
         started.clear()
-        result = CliRunner().invoke(app, arguments, env=env, catch_exceptions=False)
+        result = CliRunner().invoke(make_app(command), arguments, env=env, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return started | {"warnings": result.stderr}
 
@@ -144,7 +144,7 @@ def test_a_key_in_the_other_servers_variable_still_guards(serve, variable):
 def test_no_flag_is_lost_without_a_word(serve):
     started = serve("--seed 1 --graph-optimization-config.use_cudagraph false --graph-optimization-config.level 1")
     assert started["enforce_eager"] and "--seed is only for" in started["warnings"] and "level" in started["warnings"]
-    assert "--max-model-len" in CliRunner().invoke(app, ["serve", "m", "-h"]).stdout
+    assert "--max-model-len" in CliRunner().invoke(make_app(), ["serve", "m", "-h"]).stdout
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 import typer
@@ -7,6 +9,7 @@ from typer.testing import CliRunner
 
 from pdcluster.settings import EngineSettings, RouterSettings
 from pdctl.flags import with_settings
+from pdengine.quant.schemes import SCHEMES
 from scripts.generate_settings_page import PAGE, render
 from tests.support.cluster import pdctl
 
@@ -41,11 +44,18 @@ def test_the_settings_page_is_current():
     assert PAGE.read_text() == render(), "run `make stubs`"
 
 
-def test_the_command_line_loads_nothing_heavy():
-    code = (
-        "import sys, pdctl.cli; print(*{'grpc', 'numpy', 'fastapi', 'paddle', 'torch', 'aiohttp'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+def test_the_help_of_quantization_lists_every_scheme():
+    (setting,) = (field for field in fields(EngineSettings) if field.name == "quantization")
+    assert set(SCHEMES) <= set(re.findall(r"\w+", setting.metadata["help"]))
+
+
+@pytest.mark.parametrize(
+    ("first_word", "unused"),
+    [("--help", {"grpc", "numpy", "fastapi", "paddle", "torch", "aiohttp"}), ("status", {"asyncio", "pdctl.launch"})],
+)
+def test_a_command_loads_only_what_it_uses(first_word, unused):
+    code = f"import sys, pdctl.commands; pdctl.commands.make_app({first_word!r}); print(*sys.modules)"
+    assert not unused & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
 def test_a_router_that_is_not_there_gets_one_line():
