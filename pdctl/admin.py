@@ -4,32 +4,28 @@ import contextlib
 import functools
 import inspect
 import json
-import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from http.client import HTTPException
 from typing import Annotated, Any, NamedTuple
-from urllib.parse import urlsplit
 
 from typer import Option
 
 from pdcluster.errors import UserError
 from pdcluster.local_token import find_routers
+from pdctl.address import CaFile, endpoint, router_url, trusting, unreachable
 from pdctl.flags import Command, set_parameters
 
 Url = Annotated[
     str | None, Option(envvar="PDCTL_URL", help="The router.", show_default="yours here, else by kube context")
 ]
 Token = Annotated[str | None, Option(envvar="PDCTL_ADMIN_TOKEN", help="Needed only with --url, for another's router.")]
-CaFile = Annotated[str | None, Option(envvar="PDCTL_CA_FILE", help="The PEM authority of an HTTPS router.")]
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="The Kubernetes namespace of the release.")]
 Release = Annotated[str | None, Option(help="The Helm release, if the namespace has several.")]
 
 # (path, headers, body, timeout in seconds) -> (status, body)
 Transport = Callable[[str, dict[str, str], bytes | None, float], tuple[int, bytes]]
-
-_DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class TransientError(UserError):
@@ -86,8 +82,6 @@ class Admin:
     def _router(self) -> _Router:
         """In turn: the one named, the user's own on this machine, and the release in the kube context."""
         url, local = self._url, find_routers()
-        if not self.was_named and len(local) > 1:
-            raise UserError(f"you run several routers, so choose one with --url: {', '.join(r.url for r in local)}")
         if self._namespace or self._release or not (url or local):
             from pdctl.kube import find_release
 
@@ -99,10 +93,8 @@ class Admin:
                 if self.was_named:
                     raise
                 raise TransientError(f"you run no router here (`pdctl up` starts one), and {error}") from error
-        url = url or (local[0].url if local else _DEFAULT_URL)
-        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        endpoint = _endpoint(url)
-        token = self._token or next((found.token for found in local if _endpoint(found.url) == endpoint), "")
+        url = router_url(url, local)
+        token = self._token or next((found.token for found in local if endpoint(found.url) == endpoint(url)), "")
         return _Router(f"the router at {url}", token, _direct(url, self._ca_file), lambda: (url, None))
 
 
@@ -125,13 +117,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 def _direct(url: str, ca_file: str | None) -> Transport:
     handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
-    if _endpoint(url)[0] == "127.0.0.1":
+    if endpoint(url)[0] == "127.0.0.1":
         handlers.append(urllib.request.ProxyHandler({}))
     if ca_file:
-        try:
-            handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file)))
-        except OSError as error:
-            raise UserError(f"cannot use --ca-file {ca_file}: {error}") from error
+        handlers.append(urllib.request.HTTPSHandler(context=trusting(ca_file)))
     opener = urllib.request.build_opener(*handlers)
 
     def request(path: str, headers: dict[str, str], body: bytes | None, timeout_s: float) -> tuple[int, bytes]:
@@ -141,20 +130,6 @@ def _direct(url: str, ca_file: str | None) -> Transport:
         except urllib.error.HTTPError as error:
             return error.code, error.read()
         except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise UserError(
-                f"no router answers at {url} ({cause}); start one with `pdctl up`, or give --url"
-            ) from error
+            raise unreachable(url, getattr(error, "reason", error)) from error
 
     return request
-
-
-def _endpoint(url: str) -> tuple[str, int]:
-    try:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("it must be http://HOST:PORT or https://HOST:PORT")
-        host = "127.0.0.1" if parts.hostname in ("localhost", "0.0.0.0") else parts.hostname
-        return host, parts.port or (443 if parts.scheme == "https" else 80)
-    except ValueError as error:
-        raise UserError(f"--url {url!r} is not valid: {error}") from error

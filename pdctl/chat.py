@@ -10,7 +10,7 @@ from typing import Annotated, Any, TextIO
 from typer import Option
 
 from pdcluster.errors import UserError
-from pdctl.admin import CaFile
+from pdctl.address import CaFile, unreachable
 from pdctl.api_client import Api, ApiKey, Url
 from pdctl.table import printable
 
@@ -82,7 +82,7 @@ async def _print_answer(api: Api, body: dict[str, Any]) -> str:
                     pieces.append(choice["delta"].get("content") or "")
                     _show(pieces[-1], sys.stdout)
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise api.unreachable(error) from error
+        raise unreachable(api.url, error) from error
     finally:
         if pieces:
             print(flush=True)

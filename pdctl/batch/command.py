@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from pdcluster.errors import UserError
-from pdctl.admin import CaFile
+from pdctl.address import CaFile
 from pdctl.api_client import Api, ApiKey, Url
 
 

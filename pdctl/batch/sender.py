@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from pdcluster.process import first_of
+from pdctl.address import unreachable
 from pdctl.api_client import Api
 from pdctl.batch.files import Request, Results
 
@@ -57,7 +58,7 @@ class _Sender:
                 async with self._http.post(url, data=request.body, allow_redirects=False) as response:
                     status, content = response.status, await response.read()
             except (aiohttp.ClientError, TimeoutError) as error:
-                status, failure = 0, self._api.unreachable(error)
+                status, failure = 0, unreachable(self._api.url, error)
                 if not self._was_reached:
                     raise failure from error
             else:
