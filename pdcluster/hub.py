@@ -74,11 +74,12 @@ def find_model(
     model: str, revision: str | None = None, *, weights: bool, predictor: bool = False, progress: bool = False
 ) -> ModelFiles:
     """Returns the files of `model`, a folder or a hub name, and downloads those that are missing."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return ModelFiles(folder.resolve(), "")
-    if folder.exists() or model.startswith(("/", ".", "~")):
-        raise UserError(f"the model {model!r} is not a folder")
+    # Unlike those of `Path`, these calls do not raise for an unknown user, a long name or a closed folder.
+    folder = os.path.expanduser(model)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return ModelFiles(Path(folder).resolve(), "")
+    if os.path.exists(folder) or model.startswith(("/", ".", "~")):  # noqa: PTH110
+        raise UserError(f"the model {model!r} is not a folder; give the one that has config.json, or a hub name")
 
     # The hub client takes a while to import, and a folder does not need it.
     from huggingface_hub import snapshot_download
@@ -91,6 +92,29 @@ def find_model(
     try:
         snapshot = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The client lets through the errors of its HTTP library, which varies by version.
-        cause = " ".join(str(error).split())[:300]
-        raise UserError(f"the model {model!r} is not a folder, and the hub did not provide it: {cause}") from error
+        raise UserError(_explain(error, model, revision)) from error
     return ModelFiles(snapshot, snapshot.name)
+
+
+def _explain(error: BaseException, model: str, revision: str | None) -> str:
+    """The client's own messages run to paragraphs, and advise on its Python arguments."""
+    from huggingface_hub import errors
+
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
+    advice: list[tuple[type[Exception], str]] = [
+        (errors.HFValidationError, "is not a folder, or a hub name such as Qwen/Qwen3-8B"),
+        (errors.GatedRepoError, "is gated: accept its terms on the hub, and set HF_TOKEN"),
+        (
+            errors.RepositoryNotFoundError,
+            "is not a folder, and the hub has no such model; if private, set HF_TOKEN",
+        ),
+        (errors.RevisionNotFoundError, f"has no revision {revision!r} on the hub"),
+        (errors.OfflineModeIsEnabled, "is not a folder or in the cache, and HF_HUB_OFFLINE forbids its download"),
+    ]
+    for kind, problem in advice:
+        if any(isinstance(each, kind) for each in chain):
+            return f"the model {model!r} {problem}"
+    reason = " ".join(str(chain[-1]).split())[:200] or type(chain[-1]).__name__
+    return f"the model {model!r} is not a folder, and cannot be downloaded from the hub: {reason}"

@@ -1,0 +1,59 @@
+"""What `find_model` says when it cannot get a model, with the real client against a stand-in for the hub."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from pdcluster.errors import UserError
+from pdcluster.hub import find_model
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """It refuses everything, with the status and the error code in `hub.refusal`."""
+
+    class Refuse(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, code = server.refusal
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Refuse) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("refusal", "words"),
+    [
+        ((401, "RepoNotFound"), "the hub has no such model"),
+        ((403, "GatedRepo"), "is gated: accept its terms on the hub, and set HF_TOKEN"),
+        ((404, "RevisionNotFound"), "has no revision 'v9'"),
+    ],
+)
+def test_a_refusal_of_the_hub_is_put_in_a_few_words(hub, refusal, words):
+    hub.refusal = refusal
+    with pytest.raises(UserError, match=words):
+        find_model("some/model", "v9", weights=False)
+
+
+def test_a_hub_that_is_out_of_reach_is_told_from_a_wrong_name(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", "http://127.0.0.1:1")
+    with pytest.raises(UserError, match=r"cannot be downloaded from the hub: .*Connection refused$"):
+        find_model("some/model", weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE forbids"):
+        find_model("some/model", weights=False)
+
+
+@pytest.mark.parametrize("name", ["models/a/b", "llama3:8b", "x" * 300, "~nobody-at-all/model", "./missing", __file__])
+def test_what_is_neither_a_folder_nor_a_name_is_not_looked_up(hub, name):
+    with pytest.raises(UserError, match=r"is not a folder.* hub name"):
+        find_model(name, weights=False)
