@@ -33,8 +33,9 @@ def requirements(python: Path, extras: "list[str]") -> "list[str]":
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = project["dependencies"] + [each for extra in extras for each in project["optional-dependencies"][extra]]
-    check = "import importlib.util, sys; sys.exit(importlib.util.find_spec('paddle') is None)"
-    if subprocess.run([python, "-P", "-c", check], check=False).returncode == 0:
+    listing = "from importlib.metadata import distributions; print(*(each.name for each in distributions()))"
+    installed = subprocess.check_output([python, "-P", "-c", listing], text=True).replace("_", "-").split()
+    if any(name.startswith("paddlepaddle-") for name in installed):  # such as paddlepaddle-gpu
         return [each for each in wanted if not each.startswith("paddlepaddle")]
     return list(wanted)
 
@@ -65,6 +66,8 @@ def main() -> None:
         install(venv, ["cuda"] * gpu + ["dev"] * (mode == "--dev"))
     except subprocess.CalledProcessError:
         sys.exit("error: the installation failed; the cause is above")
+    except KeyboardInterrupt:
+        sys.exit("error: the installation was stopped; the same command goes on with it")
     if mode == "--then-up":
         if gpu and not can_compile_kernels() and not os.environ.get("PDCTL_BACKEND"):
             print("The cuda backend needs g++ and the CUDA toolkit to compile its kernels; using paddle.", flush=True)
