@@ -18,6 +18,7 @@ from pdcluster.errors import UserError
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_VARIABLE = "PDSERVE_PARENT_PID"
+_ERROR_FD_VARIABLE = "PDSERVE_ERROR_FD"
 
 
 def configure_logging(level: str, name: str) -> None:
@@ -54,6 +55,14 @@ async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
         task.result()
 
 
+async def unless_stopped(job: Coroutine[Any, Any, object]) -> None:
+    """Runs a job that has an end. To be stopped is a failure, so that no script goes on without its result."""
+    stop = on_stop_signal()
+    await first_of(job, stop.wait())
+    if stop.is_set():
+        raise UserError("stopped before the end")
+
+
 def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
     """Runs a server. The process ends with it, without waiting for threads such as a download's."""
 
@@ -63,7 +72,10 @@ def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
             await main
             status = 0
         except UserError as error:
-            print(f"error: {error}", file=sys.stderr)
+            if error_fd := os.environ.get(_ERROR_FD_VARIABLE):
+                os.write(int(error_fd), str(error).encode(errors="backslashreplace"))
+            else:
+                print(f"error: {error}", file=sys.stderr)
         except BaseException:
             traceback.print_exc()
         tracing.flush()
@@ -76,13 +88,18 @@ def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
     raise AssertionError("unreachable")
 
 
-async def spawn(module: str, config: bytes, *, pass_fds: tuple[int, ...] = ()) -> asyncio.subprocess.Process:
-    """Runs a module that calls `read_parent_config`. The config has secrets, so it is not an argument."""
+async def spawn(
+    module: str, config: bytes, *, pass_fds: tuple[int, ...] = (), error_fd: int | None = None
+) -> asyncio.subprocess.Process:
+    """Runs a module that calls `read_parent_config`. The config has secrets, so it is not an argument.
+
+    A `UserError` that ends the child's `run_to_exit` is written to `error_fd`, for the parent to report.
+    """
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", module),  # -P: the working directory must not shadow our packages
         stdin=asyncio.subprocess.PIPE,
-        pass_fds=pass_fds,
-        env={**os.environ, _PARENT_VARIABLE: str(os.getpid())},
+        pass_fds=pass_fds if error_fd is None else (*pass_fds, error_fd),
+        env={**os.environ, _PARENT_VARIABLE: str(os.getpid()), _ERROR_FD_VARIABLE: str(error_fd or "")},
         start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order.
     )
     assert process.stdin is not None
@@ -97,3 +114,11 @@ def read_parent_config() -> bytes:
     if os.getppid() != int(os.environ[_PARENT_VARIABLE]):
         sys.exit(1)
     return sys.stdin.buffer.read()
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL, which is also what running out of memory looks like)"
+    if status < 0:
+        return f"was ended by {signal.Signals(-status).name}"
+    return f"crashed with status {status}" if status else "stopped"

@@ -21,7 +21,7 @@ def fit(
 ) -> None:
     """Time a model's steps on this machine, and write a profile for `plan`. Give the flags that nodes will have."""
     from pdbench.fit import measure
-    from pdcluster.process import first_of, on_stop_signal, run_to_exit
+    from pdcluster.process import run_to_exit, unless_stopped
     from pdcluster.profile import format_profile
 
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
@@ -40,7 +40,4 @@ def fit(
             f"It fits {len(errors)} shapes to {errors[len(errors) // 2]:.1%} at the median, {errors[-1]:.0%} at worst."
         )
 
-    async def until_stopped() -> None:
-        await first_of(write(), on_stop_signal().wait())
-
-    run_to_exit(until_stopped())
+    run_to_exit(unless_stopped(write()))

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-import psutil
-
+from pdcluster.machine import available_memory_bytes
 from pdcluster.registry.records import Member
 from pdcluster.settings import EngineSettings, Role
 from pdcluster.wire import node_pb2 as pb
@@ -81,7 +80,7 @@ class LocalPool:
 
     async def inspect(self) -> Pool:
         pending = [
-            f"a node has failed to start {child.failed_starts} times; the log of `pdctl up` says why"
+            f"a node has failed to start {child.failed_starts} times: {child.last_ending}"
             if child.failed_starts
             else "a node is loading the model"
             for child in self._running
@@ -101,7 +100,7 @@ class LocalPool:
         if objection := self._places.objection(self._size, size):
             return objection
         each = max((child.memory_bytes() for child in self._running), default=0)
-        needed, available = (size - len(self._running)) * each, psutil.virtual_memory().available
+        needed, available = (size - len(self._running)) * each, available_memory_bytes()
         if needed > available:
             return f"the new nodes need about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free"
         return None

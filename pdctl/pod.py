@@ -9,7 +9,7 @@ from pdcluster.registry.membership import Membership
 from pdcluster.wire.channels import Credentials
 from pdctl.local_pool import LocalNodes
 from pdnode.config import NodeConfig
-from pdnode.node import with_model_files
+from pdnode.model_files import with_model_files
 from pdnode.probes import serve_probes
 from router.fleet import Fleet
 
@@ -26,7 +26,8 @@ async def run_pod(template: NodeConfig, count: int) -> None:
         credentials = Credentials(cluster, await membership.first_contact(cluster.cluster_token))
         # It watches its nodes as a router would, for their health, metrics and roles.
         fleet = Fleet(membership, credentials, lambda member: member.host == socket.gethostname())
-        nodes = LocalNodes([template.role] * count, await asyncio.to_thread(with_model_files, template), fleet)
+        config = await asyncio.to_thread(with_model_files, template, count)
+        nodes = LocalNodes([template.role] * count, config, fleet)
         await first_of(fleet.run(), nodes.run())
 
     async def run_until_stopped() -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import socket
 from dataclasses import replace
@@ -11,7 +12,7 @@ import msgspec
 import psutil
 
 from pdcluster.errors import UserError
-from pdcluster.process import first_of, spawn
+from pdcluster.process import describe_exit, first_of, spawn
 from pdnode.config import NodeConfig
 from router.fleet import Fleet
 from router.view import NodeView
@@ -27,22 +28,22 @@ class Child:
         self.config = config
         self.view: NodeView | None = None  # of the process that runs now, once it has registered
         self.failed_starts = 0
+        self.last_ending = ""  # why the process before this one ended
         self._fleet = fleet
         self._process: asyncio.subprocess.Process | None = None
 
     async def run(self, *, must_start: bool) -> None:
         """With `must_start`, raises if the node never comes up, since trying again would only repeat its error."""
         while True:
-            self._process = await spawn("pdnode", msgspec.json.encode(self.config))
-            await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
+            self.last_ending = await self._run_once()
             if self.view:
                 self.config = replace(self.config, role=self.view.assignment.role)
                 self.view, self.failed_starts, must_start = None, 0, False
             elif must_start:
-                raise UserError(f"the {self.config.role} node did not start")
+                raise UserError(f"a node did not start: {self.last_ending}")
             else:
                 self.failed_starts += 1
-            log.warning("a %s node ended with status %s; starting another", self.config.role, self._process.returncode)
+            log.warning("starting another %s node, since the last one ended: %s", self.config.role, self.last_ending)
             await asyncio.sleep(min(2 ** min(self.failed_starts, 8) - 1, _MAX_BACKOFF_S))
 
     async def stop(self, drain_timeout_s: float) -> None:
@@ -60,6 +61,14 @@ class Child:
                 front = psutil.Process(self._process.pid)
                 return sum(process.memory_info().rss for process in (front, *front.children(recursive=True)))
         return 0
+
+    async def _run_once(self) -> str:
+        """Returns why the process ended. Nodes tend to fail for one cause, so the parent is the one to say it."""
+        with os.fdopen(os.memfd_create("pdserve-error"), "rb") as error:
+            self._process = await spawn("pdnode", msgspec.json.encode(self.config), error_fd=error.fileno())
+            await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
+            error.seek(0)
+            return error.read().decode() or f"it {describe_exit(await self._process.wait())}"
 
     async def _find_in_fleet(self, pid: int) -> None:
         # A dead node's record lasts a few seconds, and in a restarted container it can have this very pid.

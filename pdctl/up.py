@@ -15,9 +15,8 @@ from pdcluster.registry.membership import Membership
 from pdcluster.settings import ClusterSettings, Role, RouterSettings
 from pdcluster.wire.channels import Credentials
 from pdctl.local_pool import LocalNodes
-from pdengine.backends.choice import choose_backend
 from pdnode.config import NodeConfig
-from pdnode.node import with_model_files
+from pdnode.model_files import with_model_files
 from pdnode.probes import serve_probes
 from router.config import RouterConfig
 from router.fleet import Fleet
@@ -53,8 +52,7 @@ async def run_cluster(
             cleanup.push_async_callback(membership.close)
             token = await membership.first_contact(cluster.cluster_token)
             fleet = Fleet(membership, Credentials(cluster, token))
-            choose_backend(template.engine)  # A backend that is missing is reported before the download.
-            config = await asyncio.to_thread(with_model_files, replace(template, cluster=cluster))
+            config = await asyncio.to_thread(with_model_files, replace(template, cluster=cluster), len(roles))
             nodes = LocalNodes(roles, config, fleet, max_nodes, role_sizes)
             cleanup.push_async_callback(nodes.stop, 0)  # The router has finished its streams by then.
             joined = replace(cluster, cluster_token=token)

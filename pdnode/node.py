@@ -8,13 +8,12 @@ import os
 import secrets
 import socket
 import time
-from dataclasses import replace
 
 import psutil
 
 from pdcluster import tracing
 from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles, find_model
+from pdcluster.hub import ModelFiles
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Member
@@ -24,31 +23,14 @@ from pdcluster.wire import node_pb2_grpc
 from pdcluster.wire.channels import Credentials, join_address
 from pdengine import messages as m
 from pdengine.client import EngineClient
-from pdengine.model.config import read_config
-from pdengine.model.predictor_choice import choose_predictor
-from pdengine.quant.choice import choose_quantization
-from pdengine.ranks.layout import gpu_indices, shard_of
+from pdengine.ranks.layout import gpu_indices
 from pdnode.config import NodeConfig
 from pdnode.duties import Duties
+from pdnode.model_files import with_model_files
 from pdnode.probes import serve_probes
 from pdnode.service import NodeService
 
 log = logging.getLogger(__name__)
-
-
-def with_model_files(config: NodeConfig) -> NodeConfig:
-    """Downloads what is missing."""
-    if config.files:
-        return config
-    name = config.model.model or DEFAULT_MODEL
-    files = find_model(name, config.model.revision, weights=False)
-    # A model that we can't run, or can't divide, is refused before the long download.
-    model = choose_predictor(read_config(files.read_json("config.json")), config.engine)
-    model.sharded(shard_of(config.engine))
-    choose_quantization(files, config.engine)
-    if config.engine.load_format != "dummy":
-        files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=True)
-    return replace(config, model_folder=str(files.folder), model_revision=files.revision)
 
 
 async def run_node(config: NodeConfig) -> None:

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import signal
 from collections.abc import Sequence
 
 import msgspec
 
-from pdcluster.process import spawn
+from pdcluster.process import describe_exit, spawn
 from pdengine.messages import Launch
 from pdengine.ranks.layout import shard_of
 from pdengine.ranks.seat import make_seats
@@ -33,11 +32,11 @@ class Processes:
         ended, _ = await asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED)
         first = next(iter(ended))
         if len(ranks) == 1:
-            return first.result(), f"the engine {_describe_exit(first.result())}"
+            return first.result(), f"the engine {describe_exit(first.result())}"
         if first.result() > 0:  # A collective can fail, and end its rank, before the signal that caused it shows.
             ended, _ = await asyncio.wait(ranks, timeout=_LAST_WORDS_S)
             first = next((each for each in ended if each.result() < 0), first)
-        return first.result(), f"rank {ranks[first]} of the engine {_describe_exit(first.result())}"
+        return first.result(), f"rank {ranks[first]} of the engine {describe_exit(first.result())}"
 
     async def kill(self) -> None:
         for process in self._processes:
@@ -45,9 +44,3 @@ class Processes:
                 process.kill()
         for process in self._processes:
             await process.wait()
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed (SIGKILL, which is also what running out of memory looks like)"
-    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"crashed with status {status}"

@@ -69,7 +69,7 @@ def test_ctrl_c_during_start_up_is_quiet(tmp_path, tiny_model):
         ("--backend=tpu", "must be one of auto, paddle, cuda"),
         ("--ssl-certfile=a", "go together"),
         ("--backend=cuda", "the cuda backend needs"),
-        ("--max-model-len=5000", "above the model's limit, 4096"),
+        ("--max-model-len=5000 --prefill=1", "above the model's limit, 4096"),
         ("--max-model-len=100 --num-gpu-blocks-override=2", "does not fit the KV pool"),
         ("--swap-space=1e9", "no room for --swap-space"),
         ("--max-nodes=1 --mixed=1", "less than the 2 nodes"),
@@ -79,7 +79,8 @@ def test_ctrl_c_during_start_up_is_quiet(tmp_path, tiny_model):
 )
 def test_a_mistake_is_named(tiny_model, flags, words):
     run = pdctl("up", "--port=0", "--prefill=0", f"--model={tiny_model}", *flags.split(), CUDA_VISIBLE_DEVICES="")
-    assert run.returncode == 1 and words in run.stderr and "Traceback" not in run.stderr
+    (line,) = (line for line in run.stderr.splitlines() if "error" in line)
+    assert run.returncode == 1 and words in line and "Traceback" not in run.stderr
 
 
 def test_a_port_in_use_and_an_unsupported_model_get_one_line(tmp_path):

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from kvtransfer import HostPool, Pool
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
+from pdcluster.machine import available_memory_bytes
 from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
 from pdengine.backends.outcome import Edits, finish_step
 from pdengine.backends.paddle.drafter import Drafter, EveryRowOps, take_rows
 from pdengine.backends.paddle.group import PaddleGroup
-from pdengine.backends.paddle.library import available_memory_bytes, paddle, use_cores
+from pdengine.backends.paddle.library import paddle, use_cores
 from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
 from pdengine.backends.paddle.pool import DevicePool, Rows, host_rows
 from pdengine.model.config import ModelConfig

@@ -5,14 +5,12 @@ import os
 import warnings
 from pathlib import Path
 
-import psutil
-
 from pdcluster.errors import UserError
+from pdcluster.machine import count_cores
 
-__all__ = ["available_memory_bytes", "paddle", "use_cores"]
+__all__ = ["paddle", "use_cores"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_CGROUP = Path("/sys/fs/cgroup")
 
 _cpu = Path("/proc/cpuinfo").read_text()
 if "AuthenticAMD" in _cpu and " avx2" in _cpu:
@@ -34,25 +32,7 @@ with warnings.catch_warnings():
         raise UserError(f"the paddle backend needs PaddlePaddle 3.3: {error}") from error
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):  # no cgroup, or "max"
-        return []
-
-
-def available_memory_bytes() -> int:
-    available = int(psutil.virtual_memory().available)
-    if limit := _cgroup_numbers("memory.max"):
-        # `memory.current` would count the page cache too, which gives way when memory is needed.
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, limit[0] - int(used["anon"]) - int(used["shmem"]))
-    return available
-
-
 def use_cores(nodes: int) -> None:
     """Gives the calling thread's matrix products this node's share of the cores, or OMP_NUM_THREADS."""
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-    if quota := _cgroup_numbers("cpu.max"):
-        cores = min(cores, quota[0] // quota[1])
-    paddle.base.core.set_num_threads(int(_threads_wanted) if _threads_wanted.isdigit() else max(1, cores // nodes))
+    threads = int(_threads_wanted) if _threads_wanted.isdigit() else max(1, count_cores() // nodes)
+    paddle.base.core.set_num_threads(threads)

@@ -1,0 +1,68 @@
+"""Gets the files of a node's model. What could not be served is refused before the long download."""
+
+import importlib.metadata
+from dataclasses import replace
+
+from pdcluster.errors import UserError
+from pdcluster.hub import find_model
+from pdcluster.machine import available_memory_bytes
+from pdcluster.settings import DEFAULT_MODEL, EngineSettings
+from pdengine.backends.choice import choose_backend
+from pdengine.model.config import ModelConfig, read_config
+from pdengine.model.predictor_choice import choose_predictor
+from pdengine.quant.choice import choose_quantization
+from pdengine.ranks.layout import shard_of
+from pdnode.config import NodeConfig
+
+_FLOAT_BYTES, _LEAST_QUANTIZED_BYTES = 4, 0.5  # for one weight on a CPU
+# The distributions that give Paddle a device: its own builds, and plug-ins for the CPU build.
+_DEVICE_BUILDS = ("paddlepaddle-", "paddle-custom-")
+
+
+def with_model_files(config: NodeConfig, nodes: int = 1) -> NodeConfig:
+    """Downloads what is missing. `nodes` are about to load it on this machine."""
+    if config.files:
+        return config
+    choose_backend(config.engine)
+    name = config.model.model or DEFAULT_MODEL
+    files = find_model(name, config.model.revision, weights=False)
+    model = choose_predictor(read_config(files.read_json("config.json")), config.engine)
+    model.sharded(shard_of(config.engine))
+    quantization = choose_quantization(files, config.engine)
+    _require_memory(model, bool(quantization.scheme or quantization.format), config.engine, nodes)
+    if config.engine.load_format != "dummy":
+        files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=True)
+    return replace(config, model_folder=str(files.folder), model_revision=files.revision)
+
+
+def count_weights(model: ModelConfig) -> int:
+    """Those of the matrices, which are nearly all."""
+    attention = 2 * (model.total_heads + model.total_kv_heads) * model.head_dim
+    widths = [model.intermediate_size] * model.num_layers
+    if mixture := model.mixture:
+        for layer in mixture.layers:
+            widths[layer] = (mixture.num_experts + mixture.num_shared) * mixture.width
+    rows = model.num_layers * attention + 3 * sum(widths) + (1 if model.tied_head else 2) * model.vocab_size
+    return rows * model.hidden_size
+
+
+def _require_memory(model: ModelConfig, quantized: bool, settings: EngineSettings, nodes: int) -> None:
+    """A GPU refuses what does not fit. A host swaps, and then its kernel kills some process, which need not be ours."""
+    each = count_weights(model) * (_LEAST_QUANTIZED_BYTES if quantized else _FLOAT_BYTES)
+    available = available_memory_bytes()
+    if nodes * each > available and _runs_on_cpu(settings):
+        remedies = ["fewer nodes"] * (each < available) + ["--quantization wint4"] * (not quantized)
+        raise UserError(
+            f"on a CPU this model's weights take at least {each / 1e9:,.1f} GB of memory"
+            f"{f' in each of {nodes} nodes' if nodes > 1 else ''}, and {available / 1e9:,.1f} GB is free; "
+            f"try {' or '.join([*remedies, 'a smaller model'])}"
+        )
+
+
+def _runs_on_cpu(settings: EngineSettings) -> bool:
+    if choose_backend(settings) != "paddle":
+        return False
+    if settings.device:
+        return settings.device == "cpu"
+    names = (found.name.lower().replace("_", "-") for found in importlib.metadata.distributions() if found.name)
+    return not any(name.startswith(_DEVICE_BUILDS) for name in names)
