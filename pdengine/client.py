@@ -96,7 +96,8 @@ class EngineClient:
         while True:
             self._sequence_closed.clear()
             try:
-                await asyncio.wait_for(self._sequence_closed.wait(), quiet_s)
+                async with asyncio.timeout(quiet_s):
+                    await self._sequence_closed.wait()
             except TimeoutError:
                 if not self._listeners:
                     return

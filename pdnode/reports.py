@@ -62,7 +62,8 @@ class Reporter:
                 await context.write(report)
                 if not watcher.changes:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(watcher.due.wait(), HEARTBEAT_S - _MIN_INTERVAL_S)
+                        async with asyncio.timeout(HEARTBEAT_S - _MIN_INTERVAL_S):
+                            await watcher.due.wait()
                 # After the change and not before it, so that the token or loan that caused it goes out first.
                 await asyncio.sleep(_MIN_INTERVAL_S)
         finally:
