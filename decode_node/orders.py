@@ -1,6 +1,5 @@
 """Turns a router's `Start` into the engine's `Submit`, and checks it. Routers check too, but a node trusts nobody."""
 
-import math
 from functools import lru_cache
 
 from pdcluster import sampling as s
@@ -43,7 +42,7 @@ def problem_with(order: m.Submit, vocab_size: int) -> str | None:
         "logprobs": (sampling.logprobs or 0) <= s.MAX_TOP_LOGPROBS,
         "prompt_logprobs": (order.prompt_logprobs or 0) <= s.MAX_TOP_LOGPROBS,
         "stop_token_ids": max(order.stop_token_ids, default=0) < vocab_size,
-        "gap_target_s": 0 <= order.gap_target_s < math.inf,
+        "gap_target_s": 0 <= order.gap_target_s <= m.MAX_GAP_TARGET_S,
     }
     if order.rules:
         in_range |= _rules_in_range(order.rules, vocab_size)

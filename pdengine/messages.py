@@ -9,6 +9,8 @@ from pdcluster.sampling import Logprobs, Rules, Sampling
 from pdcluster.settings import EngineSettings, Role
 from pdengine.step import Shape
 
+MAX_GAP_TARGET_S = 1e30  # The scheduler's arithmetic must stay finite.
+
 
 class Purpose(Enum):
     GENERATE = "generate"

@@ -43,6 +43,8 @@ class Lender:
             return pb.LenderMessage(refusal="its fingerprint differs")
         if request.start % self._engine.ready.fingerprint.block_size or request.start > len(tokens):
             return pb.LenderMessage(refusal="a loan must start at the edge of one of its blocks")
+        if not 0 <= request.gap_target_s <= m.MAX_GAP_TARGET_S:
+            return pb.LenderMessage(refusal="gap_target_s is out of range")
         problem = self._engine.problem_with(tokens, len(tokens))
         return pb.LenderMessage(refusal=problem) if problem else None
 

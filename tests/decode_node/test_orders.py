@@ -36,6 +36,7 @@ def test_an_order_arrives_as_it_was_sent(count):
         ("stop_token_ids", {"stop_token_ids": [VOCAB]}),
         ("prompt_logprobs", {"prompt_logprobs": 21}),
         ("gap_target_s", {"gap_target_s": math.nan}),
+        ("gap_target_s", {"gap_target_s": 1e308}),
         ("logprobs", {"sampling": Sampling(logprobs=21)}),
         ("temperature", {"sampling": Sampling(1e39)}),
         ("top_p", {"sampling": Sampling(top_p=math.nan)}),
