@@ -14,12 +14,10 @@ from pdengine.rules.guides import Guides
 from pdengine.step import Item, Outcome, Shape, Step
 from pdengine.timing import drafting_steps, first_model, make_step, time_step
 from pdengine.transfers import Transfers
-from pdengine.vitals import Vitals
+from pdengine.vitals import GRACE_S, IDLE_TICK_S, Vitals
 
-# A step counts as hung after this grace plus so many times its predicted duration: a long step is no hang.
-_GRACE_S = 3.0
+# A step counts as hung after the grace plus so many times its predicted duration: a long step is no hang.
 _PATIENCE = 8
-_IDLE_TICK_S = 0.25
 _LOAD_INTERVAL_S = 0.02
 
 
@@ -73,7 +71,7 @@ class Engine:
             elif not scheduler.in_flight:
                 self._expect_progress()
             load_is_current = self._send_load(yielding=had_events and not scheduler.in_flight)
-            timeout_s = 0 if step else _IDLE_TICK_S if load_is_current else _LOAD_INTERVAL_S
+            timeout_s = 0 if step else IDLE_TICK_S if load_is_current else _LOAD_INTERVAL_S
 
     def _obey(self, command: m.Command) -> None:
         match command:
@@ -130,7 +128,7 @@ class Engine:
     def _expect_progress(self) -> None:
         self._vitals.set_in_flight([item.sequence for step in self._scheduler.in_flight for item in step])
         predicted_s = sum(map(self._scheduler.step_time.predict_s, self._scheduler.work))
-        self._vitals.expect_progress_within(_GRACE_S + _PATIENCE * predicted_s)
+        self._vitals.expect_progress_within(GRACE_S + _PATIENCE * predicted_s)
 
     def _send_events(self) -> bool:
         self._transfers.catch_up()

@@ -5,7 +5,10 @@ import os
 import time
 from array import array
 
-# It holds the time by which each rank will next make progress, then a count of sequence ids, then those ids.
+GRACE_S = 3.0  # how long any rank may be silent
+IDLE_TICK_S = 0.25  # how often an idle one shows that it is not
+
+# The page holds the time by which each rank will next make progress, then a count of sequence ids, then those ids.
 _DUE_BYTES = 8 * 64  # the most ranks that the settings allow
 _SIZE_BYTES = 1 << 17
 

@@ -13,10 +13,7 @@ from pdengine.ranks import orders as o
 from pdengine.ranks.blocks import RankBlocks
 from pdengine.ranks.futures import error_of
 from pdengine.step import Step
-from pdengine.vitals import Vitals
-
-_GRACE_S = 3.0
-_IDLE_TICK_S = 0.25
+from pdengine.vitals import GRACE_S, IDLE_TICK_S, Vitals
 
 
 class Follower:
@@ -39,8 +36,8 @@ class Follower:
         try:
             while True:
                 # The leader's own deadline covers steps. This one shows a rank that froze while idle or reading.
-                self._vitals.expect_progress_within(_GRACE_S)
-                if self._line.wait(_IDLE_TICK_S):
+                self._vitals.expect_progress_within(GRACE_S)
+                if self._line.wait(IDLE_TICK_S):
                     self._obey(*self._line.receive(o.Order))
         except BaseException as error:
             self._steps.put(error)
