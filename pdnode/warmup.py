@@ -6,15 +6,15 @@ import time
 from dataclasses import replace
 
 from pdcluster.hub import find_model
-from pdcluster.process import first_of, on_stop_signal
+from pdcluster.process import unless_stopped
 from pdcluster.settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from pdengine.backends.choice import choose_backend
 from pdengine.client import EngineClient
 
 
 async def warm_up(model: ModelSettings, settings: EngineSettings) -> None:
-    if choose_backend(settings) != "cuda":
-        print("The paddle backend compiles nothing, so there is nothing to do.")
+    if (backend := choose_backend(settings)) != "cuda":
+        print(f"The {backend} backend compiles nothing, so there is nothing to do.")
         return
     began, engine = time.monotonic(), EngineClient()
 
@@ -29,6 +29,6 @@ async def warm_up(model: ModelSettings, settings: EngineSettings) -> None:
         print(f"The kernels are compiled and cached, after {time.monotonic() - began:.0f} s.")
 
     try:
-        await first_of(compile_kernels(), on_stop_signal().wait())
+        await unless_stopped(compile_kernels())
     finally:
         await engine.close()
