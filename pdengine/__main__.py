@@ -28,6 +28,7 @@ from pdengine.policy.cache import Cache
 from pdengine.policy.drafting import DraftingScheduler
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.scheduler import Scheduler
+from pdengine.protocols import allowed_protocols
 from pdengine.ranks.blocks import Blocks, RankBlocks
 from pdengine.ranks.follower import Follower
 from pdengine.ranks.host_group import HostGroup
@@ -46,14 +47,13 @@ def open_blocks(launch: m.Launch, config: ModelConfig, backend: Backend) -> Rank
     settings, pool, shard = launch.settings, backend.pool, config.shard
     # A simulated block is a few bytes, with no heads in it.
     heads = range(1) if backend.name == "sim" else range(config.total_kv_heads)[shard.part(config.total_kv_heads)]
-    wanted = settings.cache_transfer_protocol
     try:
         agent = Agent(
             pool,
             token=launch.token,
             host=launch.host,
             advertise_host=launch.advertise_host,
-            protocols=[name.strip() for name in wanted.split(",")] if wanted else None,
+            protocols=allowed_protocols(settings),
             heads=len(heads),
         )
     except TransferError as error:

@@ -7,9 +7,11 @@ from pdcluster.errors import UserError
 from pdcluster.hub import find_model
 from pdcluster.machine import available_memory_bytes
 from pdcluster.settings import DEFAULT_MODEL, EngineSettings
+from pdengine.backends.capacity import wanted_model_len
 from pdengine.backends.choice import choose_backend
 from pdengine.model.config import ModelConfig, read_config
 from pdengine.model.predictor_choice import choose_predictor
+from pdengine.protocols import allowed_protocols
 from pdengine.quant.choice import choose_quantization
 from pdengine.ranks.layout import shard_of
 from pdnode.config import NodeConfig
@@ -24,10 +26,12 @@ def with_model_files(config: NodeConfig, nodes: int = 1) -> NodeConfig:
     if config.files:
         return config
     choose_backend(config.engine)
+    allowed_protocols(config.engine)
     name = config.model.model or DEFAULT_MODEL
     files = find_model(name, config.model.revision, weights=False)
     model = choose_predictor(read_config(files.read_json("config.json")), config.engine)
     model.sharded(shard_of(config.engine))
+    wanted_model_len(model, config.engine)
     quantization = choose_quantization(files, config.engine)
     _require_memory(model, bool(quantization.scheme or quantization.format), config.engine, nodes)
     if config.engine.load_format != "dummy":

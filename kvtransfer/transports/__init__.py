@@ -18,11 +18,15 @@ def describe_environment() -> dict[str, str]:
     return {kind.path: kind.describe() for kind in TRANSPORTS}
 
 
+def known_protocols() -> list[str]:
+    return list(dict.fromkeys(kind.protocol for kind in TRANSPORTS))
+
+
 def start_transports(
     lending: Lending, protocols: Sequence[str] | None, resources: ExitStack
 ) -> tuple[dict[str, Transport], dict[str, str | None]]:
     """Returns the transports that started, and for every path asked for, best first, what it lacks (or None)."""
-    known = list(dict.fromkeys(kind.protocol for kind in TRANSPORTS))
+    known = known_protocols()
     if protocols is None:
         protocols = [kind.protocol for kind in TRANSPORTS if kind.by_default]
     if not protocols or not set(protocols) <= set(known):

@@ -6,13 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtransfer import HostPool, Pool
+from kvtransfer import Pool
 from pdcluster.errors import UserError
 from pdcluster.profile import read_profile
 from pdcluster.sampling import Logprobs
 from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
-from pdengine.backends.capacity import fit_capacity
+from pdengine.backends.capacity import fit_capacity, host_pool
 from pdengine.backends.outcome import Edit, Edits, apply_edit
 from pdengine.backends.sampling import gumbel_noise, noise_key
 from pdengine.drafting.config import read_speculation
@@ -35,7 +35,7 @@ class SimBackend(Backend):
         spare_bytes = profile.kv_tokens // settings.block_size * _BLOCK_BYTES
         step_tokens = settings.max_num_batched_tokens or profile.max_step_tokens
         self.capacity = fit_capacity(config, settings, _BLOCK_BYTES, spare_bytes, step_tokens)
-        self.pool: Pool = HostPool(self.capacity.pool_blocks, _BLOCK_BYTES)
+        self.pool: Pool = host_pool(self.capacity, _BLOCK_BYTES)
         self._quarter = max(1, config.vocab_size // 4)
         self._vocabulary = np.arange(config.vocab_size, dtype=np.uint32)
         self._step: Step = []

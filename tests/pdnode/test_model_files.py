@@ -36,3 +36,17 @@ def test_nodes_whose_weights_cannot_fit_a_cpus_memory_are_refused(tmp_path, monk
     assert prepare(2, backend="paddle", device="cpu", quantization="wint4")
     assert prepare(8, backend="paddle", device="xpu:0")
     assert prepare(8, backend="sim")
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"),
+    [
+        ({"cache_transfer_protocol": "ipc, nvlink"}, "some of ipc, rdma, ucx, tcp, not 'nvlink'"),
+        ({"max_model_len": 4097}, "above the model's limit, 4096"),
+    ],
+)
+def test_what_an_engine_would_find_only_after_loading_is_refused_before_there_are_weights(tmp_path, engine, words):
+    (tmp_path / "config.json").write_text(json.dumps(TINY["llama"]))
+    settings = ModelSettings(str(tmp_path)), EngineSettings(**engine), NodeSettings(), ClusterSettings()
+    with pytest.raises(UserError, match=words):
+        with_model_files(NodeConfig(Role.MIXED, *settings))

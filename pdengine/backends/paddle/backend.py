@@ -8,13 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtransfer import HostPool, Pool
+from kvtransfer import Pool
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.machine import available_memory_bytes
 from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
-from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
+from pdengine.backends.capacity import GIB, fit_capacity, host_pool, wanted_model_len
 from pdengine.backends.outcome import Edits, finish_step
 from pdengine.backends.paddle.drafter import Drafter, EveryRowOps, take_rows
 from pdengine.backends.paddle.group import PaddleGroup
@@ -68,7 +68,7 @@ class PaddleBackend(Backend):
         self._rope = config.rope.table(config.head_dim, self.capacity.max_model_len)
         self.pool: Pool
         if on_cpu:
-            self.pool = HostPool(self.capacity.pool_blocks, block_bytes)
+            self.pool = host_pool(self.capacity, block_bytes)
             scales = self._decoder.kv_scales if settings.fp8_kv else None
             self._rows = host_rows(self.pool, config.head_dim, scales)
         else:

@@ -1,0 +1,22 @@
+"""A pool that cannot be had is refused in one line, which says by how much."""
+
+import pytest
+
+from pdcluster.errors import UserError
+from pdcluster.settings import EngineSettings
+from pdengine.backends.capacity import GIB, fit_capacity
+from pdengine.model.config import read_config
+from tests.reference.checkpoints import TINY
+from tests.support.backends import CPU, open_backend
+
+
+@pytest.mark.parametrize("where", [CPU, {"backend": "sim"}], ids=["paddle", "sim"])
+def test_a_pool_that_is_larger_than_the_machine_is_refused(tiny_model, where):
+    with pytest.raises(UserError, match=r"10,000,000,000,000 blocks takes .* smaller --num-gpu-blocks-override"):
+        open_backend(tiny_model, where, num_gpu_blocks_override=10**13)
+
+
+@pytest.mark.parametrize(("spare_gib", "lacking"), [(-2, "3.0"), (0.5, "0.5"), (0.999, "0.1")])
+def test_the_memory_that_is_lacking_includes_the_smallest_pool(spare_gib, lacking):
+    with pytest.raises(UserError, match=f"needs {lacking} GiB more"):
+        fit_capacity(read_config(TINY["llama"]), EngineSettings(), GIB // 4, spare_gib * GIB, 512)
