@@ -13,8 +13,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.client import wait_until
-from tests.support.cluster import ROOT, TINY_FLAGS, free_port, up
+from tests.support.cluster import ROOT, TINY_FLAGS, up
 from tests.support.etcd import BIN
+from tests.support.ports import free_port
 from tests.support.processes import start_child
 
 RULE_FILE = ROOT / "deploy/helm/files/alerts.yaml"

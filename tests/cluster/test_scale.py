@@ -9,8 +9,9 @@ import psutil
 
 from tests.reference.checkpoints import write_tiny, write_tokenizer
 from tests.support.client import steady_traffic, wait_until
-from tests.support.cluster import TINY_FLAGS, free_port, pdctl, up
+from tests.support.cluster import TINY_FLAGS, pdctl, up
 from tests.support.oracle import Oracle
+from tests.support.ports import free_port
 
 
 def roles(router):

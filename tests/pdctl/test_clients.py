@@ -13,7 +13,8 @@ from router.api.app import create_app
 from router.generation import OverloadedError
 from tests.router.api.scripted import ScriptedCluster, serving
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
-from tests.support.cluster import PDCTL, free_port
+from tests.support.cluster import PDCTL
+from tests.support.ports import free_port
 
 HELLO = [b"Hel", b"lo", [EOS]]
 

@@ -15,10 +15,13 @@ from pdcluster.sampling import Sampling
 
 def wait_until(condition, timeout_s=60, what=None):
     deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.005)
-    return result
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        now = time.monotonic()
+        assert now < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(min(0.005 + 8 * (now - began), 0.05))  # A costly check must leave the cores to what it waits for.
 
 
 def post(url, body, route="/v1/completions"):

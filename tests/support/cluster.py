@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -31,11 +30,6 @@ TINY_FLAGS = [
 def pdctl(*arguments, **env):
     command = [*PDCTL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, env=os.environ | env, check=False)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Process:
@@ -141,7 +135,6 @@ class Endpoint:
 
     @staticmethod
     def _try_admin(url):
-
         return any(router.url == url for router in find_routers()) and Admin(url)
 
 

@@ -2,10 +2,8 @@
 
 import http.client
 import os
-import secrets
 import shutil
 import signal
-import socket
 import ssl
 import subprocess
 import time
@@ -15,12 +13,11 @@ from pathlib import Path
 from typing import Self
 
 from tests.support.certificates import Certificates
+from tests.support.ports import free_port
 from tests.support.processes import start_child
 
 BIN = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 START_TIMEOUT_S = 30
-
-_ports_given: set[int] = set()
 
 
 class Etcd:
@@ -31,10 +28,10 @@ class Etcd:
     ) -> None:
         self._folder = folder
         self._host = host
-        self._port = _free_port(host)
+        self._port = free_port(host)
         self._tls = tls
         self._flags = list(flags)
-        self._peer_url = f"http://127.0.0.1:{_free_port('127.0.0.1')}"
+        self._peer_url = f"http://127.0.0.1:{free_port()}"
         self._members = [self]
         self._process: subprocess.Popen[bytes] | None = None
         self._url = f"{'https' if tls else 'http'}://{host}:{self._port}"
@@ -155,18 +152,3 @@ def _program(name: str) -> str:
     if not (BIN / name).exists():
         raise FileNotFoundError(f"{BIN / name} is missing. `make test` installs it.")
     return str(BIN / name)
-
-
-def _free_port(host: str) -> int:
-    # Below the ephemeral range, so that no outgoing connection takes the port while etcd is down.
-    for _ in range(100):
-        port = 20_000 + secrets.randbelow(12_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind((host, port))
-            except OSError:
-                continue
-        if port not in _ports_given:
-            _ports_given.add(port)
-            return port
-    raise RuntimeError(f"found no port to listen on at {host}")

@@ -8,8 +8,8 @@ import subprocess
 import redis
 
 from tests.support.client import wait_until
-from tests.support.cluster import free_port
 from tests.support.etcd import BIN
+from tests.support.ports import free_port
 from tests.support.processes import start_child
 
 PASSWORD = "redis-secret"

@@ -11,7 +11,7 @@ from router.accounts import redis as redis_module
 from router.accounts.accounts import HeldAccounts
 from router.accounts.keys import digest_of
 from tests.support.certificates import make_certificates
-from tests.support.cluster import free_port
+from tests.support.ports import free_port
 from tests.support.redis import PASSWORD, RedisServer
 
 KEY = digest_of(b"sk-a")
