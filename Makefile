@@ -2,15 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGES := pdctl pdbench router pdnode prefill_node decode_node pdengine kvtransfer pdcluster
 
 .PHONY: run test lint stubs reference quantized-reference dev
 
 run:
 	@exec $(PYTHON) scripts/install.py $(VENV) --then-up $(ARGS)
 
+# Tests start hundreds of processes, which under PYTHONDONTWRITEBYTECODE would each compile the source again.
+# A worker takes whole files, whose tests share clusters, and in their order, which has the slow ones first.
 test: dev
 	$(BIN)/python scripts/install_tools.py
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m compileall -q $(PACKAGES)
+	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

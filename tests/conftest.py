@@ -1,7 +1,22 @@
+import os
+
 import pytest
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.oracle import Oracle
+
+_MOST_WORKERS = 4  # The files that take longest bound the gain, and each worker runs clusters of several GB.
+
+
+def pytest_xdist_auto_num_workers(config):
+    """GPU tests take turns, since a node sizes its pool from the whole card."""
+    chosen = config.getoption("markexpr")
+    if "not gpu" not in chosen or "not multi_gpu" not in chosen:
+        return 0
+    cores = len(os.sched_getaffinity(0))
+    workers = min(cores, _MOST_WORKERS)
+    os.environ.setdefault("OMP_NUM_THREADS", str(cores // workers))  # Threads that share a core spin for each other.
+    return workers if workers > 1 else 0
 
 
 @pytest.fixture(scope="session")
