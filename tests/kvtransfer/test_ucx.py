@@ -43,13 +43,17 @@ def test_scattered_blocks_arrive_over_ucx(new_agent, new_lender_process, monkeyp
     assert wrong_blocks(pool, source, target) == []
 
 
-def test_an_aborted_ucx_read_writes_nothing_when_the_lender_wakes(new_agent, new_lender_process, over_sockets):
+def test_an_aborted_ucx_read_writes_nothing_when_the_lender_wakes(
+    new_agent, new_lender_process, over_sockets, monkeypatch
+):
     lender = new_lender_process(["ucx"])
     agent, pool = new_agent(["ucx"])
     agent.connect(lender.card).result(20)
     lender.freeze()
     # One small block, since UCX aborts a lender that sends a second piece to a closed socket.
-    assert "ucx: no progress" in str(agent.read(lender.card, KEY, [1], [1]).exception(20))
+    with monkeypatch.context() as patch:
+        patch.setattr(ucx, "STALL_S", 0.3)
+        assert "ucx: no progress" in str(agent.read(lender.card, KEY, [1], [1]).exception(20))
     lender.thaw()
     assert eventually(lambda: not agent.read(lender.card, KEY, [20], [20]).exception(20))
     assert wrong_blocks(pool, [20], [20]) == []

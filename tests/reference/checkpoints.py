@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -199,6 +200,11 @@ def save_bfloat16(path, tensors, stored_as="BF16"):
 
 
 def _draw(key, shape, seed):
+    return _draw_once(key, shape, seed).copy()  # A test may alter it.
+
+
+@cache
+def _draw_once(key, shape, seed):
     # RandomState's stream is frozen, so the weights stay those that the reference was made with.
     values = np.random.RandomState(zlib.crc32(key.encode(), seed)).standard_normal(shape)
     if key.endswith(("norm.weight", "norm.0.weight")):
