@@ -155,6 +155,6 @@ def _find_family(raw: dict[str, Any]) -> Family:
     architectures = Options(raw).read("architectures", list[str], [])
     if family is None or any(name not in family.architectures for name in architectures):
         supported = ", ".join(known.architectures[0] for known in FAMILIES)
-        found = f"{architectures or ''} (model_type {raw.get('model_type')!r})".strip()
+        found = f"{', '.join(architectures)} (model_type {raw.get('model_type')!r})".strip()
         raise UserError(f"the architecture {found} is not supported; these are: {supported}")
     return family

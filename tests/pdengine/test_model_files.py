@@ -1,11 +1,15 @@
 """Configs and checkpoints that cannot be run exactly are refused by name."""
 
 import json
+import re
+import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pdcluster.errors import UserError
+from pdengine.model import config
 from pdengine.model.config import read_config
 from tests.reference.checkpoints import TINY, save_bfloat16, write_tiny
 from tests.support.backends import open_backend
@@ -16,6 +20,10 @@ from tests.support.backends import open_backend
     [
         ({"model_type": "mixtral"}, "mixtral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (
+            {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]},
+            "architecture DeepseekV3ForCausalLM",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
@@ -70,6 +78,17 @@ def test_an_unsupported_mixture_is_refused(name, change, words):
 )
 def test_each_family_says_in_its_own_way_which_layers_are_sparse(name, change, layers):
     assert read_config(TINY[name] | {"num_hidden_layers": 6} | change).mixture.layers == layers
+
+
+def test_the_manual_s_example_of_a_family_is_all_that_one_needs(monkeypatch):
+    manual, names = (Path(__file__).parents[2] / "docs/models.md").read_text(), {}
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(textwrap.dedent(example), names)
+    monkeypatch.setattr(config, "FAMILIES", (*config.FAMILIES, names["MISTRAL"]))
+    raw = TINY["llama"] | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    assert read_config(raw | {"sliding_window": None}) == read_config(TINY["llama"])
+    with pytest.raises(UserError, match="sliding_window to 4096"):
+        read_config(raw)
 
 
 def test_only_the_experts_that_a_token_takes_count_as_its_arithmetic():
