@@ -8,7 +8,7 @@ from typer import Option
 from pdcluster.errors import UserError
 from pdcluster.local_token import find_routers
 from pdctl.address import router_url, trusting
-from pdctl.table import printable
+from pdctl.terminal import printable
 
 if TYPE_CHECKING:
     import aiohttp

@@ -12,7 +12,7 @@ from typer import Option
 from pdcluster.errors import UserError
 from pdctl.address import CaFile, unreachable
 from pdctl.api_client import Api, ApiKey, Url
-from pdctl.table import printable
+from pdctl.terminal import printable
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

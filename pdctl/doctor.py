@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pdctl.admin import Admin, TransientError, with_admin
-from pdctl.table import print_table, printable
+from pdctl.terminal import print_table, printable
 
 _PACKAGES = ("pdserve", "paddlepaddle", "paddlepaddle-gpu", "torch", "triton", "flashinfer-python", "grpcio")
 _PROBE_TIMEOUT_S = 300

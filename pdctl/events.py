@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from pdctl.admin import Admin, TransientError, with_admin
-from pdctl.table import printable
+from pdctl.terminal import printable
 
 # Routers behind one address each note the same event, a moment apart.
 _SAME_EVENT_S = 2.0

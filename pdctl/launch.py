@@ -8,8 +8,8 @@ import typer
 
 from pdcluster.errors import UserError
 from pdcluster.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role, RouterSettings, flag
-from pdctl.compat.translate import warn
 from pdctl.flags import with_settings
+from pdctl.terminal import warn
 from pdnode.config import NodeConfig
 
 

@@ -8,7 +8,7 @@ import typer
 from pdcluster.counts import format_counts, parse_counts
 from pdcluster.errors import UserError
 from pdctl.admin import Admin, with_admin
-from pdctl.table import printable
+from pdctl.terminal import printable
 from pdctl.waiting import Timeout, Wait, wait_for
 
 Pool = Annotated[str | None, typer.Option(help="The pool that is meant, if nodes have several shapes.")]

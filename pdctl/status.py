@@ -11,7 +11,7 @@ from pdcluster.counts import format_counts
 from pdcluster.errors import UserError
 from pdcluster.names import is_called
 from pdctl.admin import Admin, TransientError, with_admin
-from pdctl.table import print_table, printable
+from pdctl.terminal import print_table, printable
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _HEADER = ("NODE", "ROLE", "STATE", "POD/HOST", "DEVICE", "RUNNING", "WAITING", "KV BLOCKS", "KV RECEIVED", "PREFILLED")

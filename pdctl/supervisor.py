@@ -53,7 +53,8 @@ class Child:
         for how, patience_s in ((signal.SIGTERM, drain_timeout_s + _EXIT_S), (signal.SIGKILL, _EXIT_S)):
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 self._process.send_signal(how)
-                await asyncio.wait_for(self._process.wait(), patience_s)
+                async with asyncio.timeout(patience_s):
+                    await self._process.wait()
 
     def memory_bytes(self) -> int:
         with contextlib.suppress(psutil.Error):

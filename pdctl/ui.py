@@ -3,7 +3,7 @@
 import sys
 
 from pdctl.admin import Admin, with_admin
-from pdctl.table import printable
+from pdctl.terminal import printable
 
 
 @with_admin

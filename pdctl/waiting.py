@@ -9,7 +9,7 @@ import typer
 
 from pdcluster.errors import UserError
 from pdctl.admin import TransientError
-from pdctl.table import printable
+from pdctl.terminal import printable
 
 Wait = Annotated[bool, typer.Option(help="Wait until it is done.")]
 Timeout = Annotated[float, typer.Option("--timeout", min=0, help="Seconds to wait.")]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
@@ -12,7 +11,7 @@ from typer.core import TyperCommand
 from pdcluster.errors import UserError
 from pdctl.compat.objects import SPECULATION, as_json, as_object, one_member, overlay
 from pdctl.compat.table import FOREIGN, SYNONYMS, VALUES
-from pdctl.table import printable
+from pdctl.terminal import printable, warn
 
 Flags = dict[str, Any]  # by name without dashes; a switch is a bool, and a value is text or a file's list or mapping
 
@@ -32,10 +31,6 @@ class ServeCommand(TyperCommand):
             options = [each for each in self.params if each.opts[0].startswith("--")]
             args = translate(args, {each.opts[0][2:]: bool(each.secondary_opts) for each in options})
         return super().parse_args(ctx, args)
-
-
-def warn(message: str) -> None:
-    print(printable(f"warning: {message}"), file=sys.stderr)
 
 
 def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:

@@ -1,10 +1,15 @@
-"""Prints plain tables. Cells may hold what a server sent, so they are never read as markup or terminal codes."""
+"""Prints tables and warnings. They may hold what a server sent, so they are never read as markup or terminal codes."""
 
+import sys
 from collections.abc import Sequence
 
 
 def printable(value: object) -> str:
     return "".join(character if character.isprintable() else " " for character in str(value))
+
+
+def warn(message: str) -> None:
+    print(printable(f"warning: {message}"), file=sys.stderr)
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
