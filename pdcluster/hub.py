@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pdcluster.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _TEXT_FILES = [
     "config.json",
@@ -40,6 +43,11 @@ class ModelFiles:
         if not isinstance(content, dict):
             raise UserError(f"{path} must hold a JSON object")
         return content
+
+    def has_weights(self) -> bool:
+        shards = self.read_json("model.safetensors.index.json", required=False).get("weight_map")
+        names = set(map(str, shards.values())) if isinstance(shards, dict) else {"model.safetensors"}
+        return all((self.folder / name).exists() for name in names)
 
     def read_tokenizer(self) -> str:
         """The text of tokenizer.json, which is made from a SentencePiece model if there is only that."""
@@ -82,11 +90,15 @@ def find_model(
         raise UserError(f"the model {model!r} is not a folder; give the one that has config.json, or a hub name")
 
     # The hub client takes a while to import, and a folder does not need it.
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import get_session, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         (enable_progress_bars if progress else disable_progress_bars)()
+    if _limit_wait not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_limit_wait)
+    if progress or not weights:
+        log.info("downloading the weights of %s" if weights else "looking up %s on the hub", model)
     patterns = _TEXT_FILES + (_WEIGHT_FILES if weights else [])
     patterns += [f"{PREDICTOR_FOLDER}/{name}" for name in _WEIGHT_FILES if predictor]
     try:
@@ -94,6 +106,14 @@ def find_model(
     except Exception as error:  # The client lets through the errors of its HTTP library, which varies by version.
         raise UserError(_explain(error, model, revision)) from error
     return ModelFiles(snapshot, snapshot.name)
+
+
+def _limit_wait(request: Any) -> None:
+    """The client's look-ups have no timeout, so a firewall that drops packets would hold up even a cached model."""
+    from huggingface_hub.constants import HF_HUB_DOWNLOAD_TIMEOUT
+
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {phase: limit_s or HF_HUB_DOWNLOAD_TIMEOUT for phase, limit_s in limits.items()}
 
 
 def _explain(error: BaseException, model: str, revision: str | None) -> str:

@@ -35,7 +35,8 @@ def with_model_files(config: NodeConfig, nodes: int = 1) -> NodeConfig:
     quantization = choose_quantization(files, config.engine)
     _require_memory(model, bool(quantization.scheme or quantization.format), config.engine, nodes)
     if config.engine.load_format != "dummy":
-        files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=True)
+        missing = not files.has_weights()
+        files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=missing)
     return replace(config, model_folder=str(files.folder), model_revision=files.revision)
 
 

@@ -1,5 +1,6 @@
 """What `find_model` says when it cannot get a model, with the real client against a stand-in for the hub."""
 
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -7,7 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 from pdcluster.errors import UserError
-from pdcluster.hub import find_model
+from pdcluster.hub import ModelFiles, find_model
+from tests.reference.checkpoints import write_tiny
 
 
 @pytest.fixture
@@ -57,3 +59,24 @@ def test_a_hub_that_is_out_of_reach_is_told_from_a_wrong_name(hub, monkeypatch):
 def test_what_is_neither_a_folder_nor_a_name_is_not_looked_up(hub, name):
     with pytest.raises(UserError, match=r"is not a folder.* hub name"):
         find_model(name, weights=False)
+
+
+def test_a_hub_that_never_answers_does_not_hold_up_a_cached_model(hub, monkeypatch, tmp_path):
+    cached, commit = tmp_path / "models--some--model", "a" * 40
+    (cached / "snapshots" / commit).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.05)
+        assert find_model("some/model", weights=False).revision == commit
+        with pytest.raises(UserError, match="cannot be downloaded from the hub: timed out"):
+            find_model("other/model", weights=False)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_weights_are_there_only_if_every_shard_is(tmp_path, shards):
+    files = ModelFiles(write_tiny(tmp_path, shards=shards), "")
+    assert files.has_weights()
+    next(tmp_path.glob("*.safetensors")).unlink()
+    assert not files.has_weights()
