@@ -1,9 +1,12 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
+import errno
 import hashlib
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,6 +98,7 @@ def find_model(
 
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         (enable_progress_bars if progress else disable_progress_bars)()
+    logging.getLogger("huggingface_hub").handlers.clear()  # Beside ours, its own would print each warning twice.
     if _limit_wait not in (hooks := get_session().event_hooks["request"]):
         hooks.append(_limit_wait)
     if progress or not weights:
@@ -108,6 +112,17 @@ def find_model(
     return ModelFiles(snapshot, snapshot.name)
 
 
+def drop_partial_downloads() -> None:
+    """For a process that exits without waiting for its threads.
+
+    A download's file has a random name, so no later one would resume or remove it, and it can be gigabytes.
+    """
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if re.search(r"/blobs/\w+\.\w+\.incomplete$", str(path := descriptor.readlink())):
+                path.unlink()
+
+
 def _limit_wait(request: Any) -> None:
     """The client's look-ups have no timeout, so a firewall that drops packets would hold up even a cached model."""
     from huggingface_hub.constants import HF_HUB_DOWNLOAD_TIMEOUT
@@ -118,7 +133,7 @@ def _limit_wait(request: Any) -> None:
 
 def _explain(error: BaseException, model: str, revision: str | None) -> str:
     """The client's own messages run to paragraphs, and advise on its Python arguments."""
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     chain = [error]
     while cause := chain[-1].__cause__:
@@ -136,5 +151,7 @@ def _explain(error: BaseException, model: str, revision: str | None) -> str:
     for kind, problem in advice:
         if any(isinstance(each, kind) for each in chain):
             return f"the model {model!r} {problem}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+        return f"cannot keep the model {model!r} in {constants.HF_HUB_CACHE} ({error.strerror}); set HF_HOME elsewhere"
     reason = " ".join(str(chain[-1]).split())[:200] or type(chain[-1]).__name__
     return f"the model {model!r} is not a folder, and cannot be downloaded from the hub: {reason}"

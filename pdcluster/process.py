@@ -15,6 +15,7 @@ import uvloop
 
 from pdcluster import tracing
 from pdcluster.errors import UserError
+from pdcluster.hub import drop_partial_downloads
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_VARIABLE = "PDSERVE_PARENT_PID"
@@ -33,7 +34,7 @@ def on_stop_signal() -> asyncio.Event:
 
     def handle(number: int) -> None:
         if stop.is_set() and number == signal.SIGINT:
-            os._exit(128 + number)  # Children die with their parent, and nothing is kept on disk.
+            _exit_now(128 + number)
         stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -80,12 +81,20 @@ def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
             traceback.print_exc()
         tracing.flush()
         sys.stdout.flush()
-        os._exit(status)
+        _exit_now(status)
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 is too few for streams.
     uvloop.run(run())
     raise AssertionError("unreachable")
+
+
+def _exit_now(status: int) -> NoReturn:
+    """Children die with their parent, and nothing but a download is on disk."""
+    try:
+        drop_partial_downloads()
+    finally:
+        os._exit(status)
 
 
 async def spawn(

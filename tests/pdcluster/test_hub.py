@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles, find_model
+from pdcluster.hub import ModelFiles, drop_partial_downloads, find_model
 from tests.reference.checkpoints import write_tiny
 
 
@@ -80,3 +80,12 @@ def test_weights_are_there_only_if_every_shard_is(tmp_path, shards):
     assert files.has_weights()
     next(tmp_path.glob("*.safetensors")).unlink()
     assert not files.has_weights()
+
+
+def test_only_this_processs_own_partial_downloads_are_dropped(tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (blobs / "5af5.0a1b2c3d.incomplete").touch()
+    # Older clients resume a file whose name has no random part.
+    with (blobs / "5af5.7b74094f.incomplete").open("wb"), (blobs / "f922.incomplete").open("wb"):
+        drop_partial_downloads()
+    assert sorted(path.name for path in blobs.iterdir()) == ["5af5.0a1b2c3d.incomplete", "f922.incomplete"]
