@@ -125,18 +125,17 @@ class Membership:
         await self._hold_lease(register, lambda: None)
 
     async def _hold_lease(self, use: Callable[[int, bool], Awaitable[None]], on_failure: Callable[[], None]) -> None:
-        """Calls `use` after each refresh, and with a new lease when the last is gone."""
-        lease, failing = 0, False
+        """Calls `use` after each refresh. A lease replaces one that is gone, and is new until `use` has succeeded."""
+        lease, is_new, failing = 0, True, False
         try:
             while True:
                 try:
-                    if lease and await self._store.refresh(lease):
-                        await use(lease, False)
-                    else:
+                    if not (lease and await self._store.refresh(lease)):
                         if self._shared_token:
                             await self._store.create(self._prefix + "token", self._shared_token)
-                        await use(fresh := await self._store.grant(LEASE_TTL_S), True)
-                        lease = fresh
+                        lease, is_new = await self._store.grant(LEASE_TTL_S), True
+                    await use(lease, is_new)
+                    is_new = False
                     if failing:
                         log.info("the registry is back")
                     failing = False
@@ -148,9 +147,10 @@ class Membership:
                 # Jitter keeps a large cluster from registering all at once after an outage.
                 await asyncio.sleep(random.uniform(0.15, 0.3) * LEASE_TTL_S)
         finally:
-            with contextlib.suppress(RegistryError, TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._store.revoke(lease)
+            if lease:
+                with contextlib.suppress(RegistryError, TimeoutError):
+                    async with asyncio.timeout(1):
+                        await self._store.revoke(lease)
 
     async def _get(self, name: str, kind: type[Record]) -> Record | None:
         value = await self._store.get(self._prefix + name)
