@@ -1,6 +1,7 @@
 """The question that `pdctl plan` is asked, and the simulations that answer parts of it. These run in workers."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pdbench.goodput import Slo, highest
@@ -10,6 +11,7 @@ from pdbench.plan.layout import Kind, Layout
 from pdbench.sim import Result, Scenario, simulate
 from pdbench.workload import Traced, Workload
 from pdcluster.counts import Counts
+from pdcluster.errors import UserError
 from pdcluster.profile import Profile
 
 # The simulator takes about 0.4 ms a request. A trace has bursts to sample, which Poisson times have not.
@@ -20,6 +22,10 @@ _WARMUP_S = 15.0  # for the planner to find its split
 _SHORTEST_S, _LONGEST_S = 40.0, 7200.0
 # An overload of x makes a queue of x times the window, so in a window of 20 targets, 5% too much misses.
 _TTFTS_IN_WINDOW = 20
+
+
+class _Silence(Exception):
+    """A trial had no request to count, so it says nothing of the layout."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,10 @@ class Study:
 
     def serve(self, layout: Layout) -> Measure | None:
         """None if the layout misses the SLO under the load."""
-        return self._try(layout, self.rate_per_s, _SIZING_REQUESTS)
+        try:
+            return self._try(layout, self.rate_per_s, _SIZING_REQUESTS)
+        except _Silence:
+            raise UserError("no request of the load falls in the time that counts; raise --duration") from None
 
     def goodput(self, layout: Layout, guess: float, spread: float) -> Measure | None:
         """None if it misses the SLO even at a hundredth of what its nodes could compute."""
@@ -67,8 +76,9 @@ class Study:
         requests = min(_GOODPUT_REQUESTS, round(_GOODPUT_TOKENS / self.arithmetic.input_len))
 
         def passes(rate: float) -> bool:
-            measures[rate] = self._try(layout, rate, requests)
-            return measures[rate] is not None
+            with suppress(_Silence):
+                measures[rate] = self._try(layout, rate, requests)
+            return measures.get(rate) is not None
 
         capacity = layout.nodes * self.arithmetic.node_per_s
         return measures.get(highest(passes, guess, spread=spread, floor=capacity / 100, ceiling=4 * capacity))
@@ -81,7 +91,7 @@ class Study:
         # The load goes on for a while, or the last answers that count would have the nodes to themselves.
         arrivals = self.workload.arrivals(share, end_s + self.arithmetic.answer_s / 2)
         if not any(start_s <= arrival.at_s < end_s for arrival in arrivals):
-            return None
+            raise _Silence
         scenario = Scenario(
             self.profile,
             layout.simulated_counts,

@@ -133,6 +133,13 @@ def test_the_limit_of_decode_nodes_is_close_to_what_they_can_do_and_not_below_it
     assert 0.7 < found.rate_per_s / arithmetic.decode_limit_per_s(1) <= 1
 
 
+def test_a_trial_with_no_request_is_not_taken_for_a_miss():
+    slo, mixed = Slo(2, 2), Layout(Kind.MIXED, 1)
+    study = Study(Poisson(400, 21, 0), 0.001, SLOW, slo, work_out([Arrival(0, 400, 21)], SLOW, slo), 50e9, 16, 2)
+    with pytest.raises(UserError, match="no request of the load falls in the time that counts; raise --duration"):
+        study.serve(mixed)
+
+
 def test_a_large_cluster_is_simulated_as_a_share_of_it():
     splits = alternatives(1000)[1:]
     assert [layout.name for layout in (splits[0], splits[-1])] == ["prefill=62 decode=938", "prefill=938 decode=62"]
