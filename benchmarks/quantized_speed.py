@@ -18,7 +18,7 @@ from benchmarks.loads import Figures, measure
 from benchmarks.shapes import write_shape
 from benchmarks.speed import worded
 from benchmarks.standard_loads import over_http, serve
-from pdbench.client import Target
+from pdbench.target import Target
 from tests.support.cluster import PDCTL
 from tests.support.processes import start_child
 

@@ -18,12 +18,13 @@ import uvloop
 from msgspec.structs import replace
 
 from benchmarks.shapes import VOCAB, write_shape
-from pdbench.client import Target, drive
+from pdbench.client import drive
 from pdbench.goodput import Slo
 from pdbench.load import Load, synthetic
 from pdbench.overlay import overlay, rate_per_s
 from pdbench.sim import Scenario, simulate
 from pdbench.summary import summarize
+from pdbench.target import Target
 from pdbench.traces import Arrival, read_trace
 from pdcluster.profile import DEFAULT_PROFILE, Profile, format_profile, read_profile
 from pdcluster.settings import Role

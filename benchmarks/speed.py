@@ -12,9 +12,9 @@ from xml.etree.ElementTree import tostring
 from benchmarks.loads import LOADS, Figures, measure
 from benchmarks.peer import measure_peer
 from benchmarks.standard_loads import SampledTarget, over_http, serve, short_ttft_ms
-from pdbench.client import Target
 from pdbench.markup import tag
 from pdbench.plots import bars
+from pdbench.target import Target
 
 SHAPES = ("qwen3-8b", "qwen3-0.6b")
 # For the 8B on an H100: bytes over 3,018 GB/s, or operations over 720 TFLOP/s.

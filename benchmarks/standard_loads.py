@@ -19,9 +19,10 @@ import uvloop
 
 from benchmarks.loads import LOADS, Run, measure
 from benchmarks.shapes import SHAPES, write_shape
-from pdbench.client import Target, drive
+from pdbench.client import drive
 from pdbench.load import Request, synthetic
 from pdbench.summary import summarize
+from pdbench.target import Target
 from tests.support.cluster import Endpoint, up
 
 

@@ -12,10 +12,9 @@ import aiohttp
 
 from pdbench.load import Request
 from pdbench.outcome import Outcome
-from pdbench.stream import StreamError, StreamReader, error_message, printable
+from pdbench.stream import StreamError, StreamReader, error_message
 from pdbench.target import Target, resolve
-
-__all__ = ["Outcome", "Target", "drive"]
+from pdbench.wording import printable
 
 ENCODE_AHEAD_BYTES = 128 << 20
 _ENCODE_MARGIN_S = 0.02

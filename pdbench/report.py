@@ -1,111 +1,17 @@
-"""The results of a run or of a search for goodput, and their forms as plain text and as versioned JSON."""
+"""Puts the results of a run or of a search for goodput into words, tables and versioned JSON."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple
 from math import isnan
 
-from pdbench.attainment import Attainment, judge
-from pdbench.goodput import ATTAINMENT, Slo
-from pdbench.outcome import Outcome
-from pdbench.summary import LATE_S, Summary, summarize
-from pdbench.target import Target
+from pdbench.goodput import ATTAINMENT
+from pdbench.results import Report, Search, Trial
+from pdbench.summary import LATE_S, Summary
 from pdbench.wording import counted, describe_slo, figure, json_text, percent, text_table
 
 JSON_VERSION = 1
 SIMULATED = "Simulated: the server has nodes that run no model, whose step times come from a profile."
 _AMPLE_REQUESTS = 200  # With fewer, a share of 90% is uncertain by over 4 points.
 _OFF_RATE = 0.2
-
-
-@dataclass(frozen=True)
-class Report:
-    endpoint: str
-    model: str | None
-    seed: int
-    requests: int
-    interrupted: bool
-    summary: Summary
-    outcomes: Sequence[Outcome]
-    slo: Slo | None
-    attained: Attainment | None
-    simulated: bool = False
-
-    @staticmethod
-    def of(
-        target: Target,
-        seed: int,
-        requests: int,
-        outcomes: Sequence[Outcome],
-        slo: Slo | None,
-        *,
-        interrupted: bool = False,
-    ) -> "Report":
-        summary, attained = summarize(outcomes), judge(outcomes, slo) if slo else None
-        return Report(
-            target.endpoint,
-            target.model,
-            seed,
-            requests,
-            interrupted,
-            summary,
-            outcomes,
-            slo,
-            attained,
-            target.simulated,
-        )
-
-
-@dataclass(frozen=True)
-class Trial:
-    request_rate: float  # as asked for
-    offered_per_s: float  # as it fell in the counted time
-    attained: bool
-    on_time: bool  # whether the generator kept up
-    report: Report
-
-    @property
-    def passed(self) -> bool:
-        return self.attained and self.on_time
-
-    @property
-    def stopped_early(self) -> bool:
-        return len(self.report.outcomes) < self.report.requests
-
-    @property
-    def shares(self) -> Attainment:
-        assert self.report.attained is not None
-        return self.report.attained
-
-    @property
-    def verdict(self) -> str:
-        if not self.on_time:
-            return "generator too slow"
-        return "met" if self.attained else "missed, stopped early" if self.stopped_early else "missed"
-
-
-@dataclass(frozen=True)
-class Search:
-    endpoint: str
-    model: str | None
-    seed: int
-    slo: Slo
-    interrupted: bool
-    trials: list[Trial]
-    simulated: bool = False
-
-    @property
-    def by_rate(self) -> list[Trial]:
-        return sorted(self.trials, key=lambda trial: trial.request_rate)
-
-    @property
-    def best(self) -> Trial | None:
-        return next((trial for trial in reversed(self.by_rate) if trial.passed), None)
-
-    @property
-    def is_lower_bound(self) -> bool:
-        """Whether the search ended for another reason than the server's missing the SLO."""
-        limit = next((trial for trial in self.by_rate if not trial.passed), None)
-        return self.interrupted or limit is None or not limit.on_time
 
 
 def as_json(result: Report | Search, settings: dict[str, object]) -> str:

@@ -12,8 +12,6 @@ from pdbench.outcome import Outcome
 from pdbench.plots import Axis, Series, gallery, plot
 from pdbench.report import (
     SIMULATED,
-    Report,
-    Search,
     caveats,
     conclusion,
     latency_rows,
@@ -22,6 +20,7 @@ from pdbench.report import (
     totals,
     trial_rows,
 )
+from pdbench.results import Report, Search
 from pdbench.wording import figure
 
 _RATE_BINS = 60

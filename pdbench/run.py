@@ -13,10 +13,10 @@ from pdbench.client import drive
 from pdbench.goodput import Slo
 from pdbench.load import Load
 from pdbench.outcome import Outcome
-from pdbench.report import Report
-from pdbench.stream import printable
+from pdbench.results import Report
 from pdbench.target import Target, resolve
 from pdbench.traces import Arrival
+from pdbench.wording import printable
 from pdcluster.errors import UserError
 from pdcluster.process import first_of
 

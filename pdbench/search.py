@@ -10,11 +10,12 @@ from pdbench.attainment import meets
 from pdbench.goodput import RESOLUTION, Slo, allowed_misses, highest
 from pdbench.load import Load
 from pdbench.outcome import Outcome
-from pdbench.report import Report, Search, Trial, describe_trial
+from pdbench.report import describe_trial
+from pdbench.results import Report, Search, Trial
 from pdbench.run import announce_overlong, send
-from pdbench.stream import printable
 from pdbench.target import Target, resolve
 from pdbench.traces import Arrival
+from pdbench.wording import printable
 from pdbench.workload import MAX_REQUESTS, Workload
 
 _FEWEST_REQUESTS = 10  # in a trial; fewer cannot show a share of 90%

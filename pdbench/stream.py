@@ -3,6 +3,7 @@
 import msgspec
 
 from pdbench.outcome import Outcome
+from pdbench.wording import printable
 
 
 class StreamError(Exception):
@@ -109,8 +110,3 @@ def error_message(body: bytes) -> str:
         if isinstance(message, dict):
             message = message.get(key) or message
     return printable(str(message))[:300]
-
-
-def printable(text: str) -> str:
-    """Text from a server, without the line breaks and control codes that a terminal would obey."""
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())

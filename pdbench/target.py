@@ -7,7 +7,8 @@ import aiohttp
 import msgspec
 
 from pdbench.load import Request
-from pdbench.stream import error_message, printable
+from pdbench.stream import error_message
+from pdbench.wording import printable
 from pdcluster.errors import UserError
 
 # Common enough to be one token each in the usual vocabularies, so that a text prompt has about the length asked for.

@@ -36,3 +36,8 @@ def text_table(rows: Sequence[Sequence[str]]) -> list[str]:
 def json_text(value: object) -> str:
     # msgspec writes NaN and infinity as null; the standard library's output for them is not JSON.
     return msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+def printable(text: str) -> str:
+    """A server's or a file's text, without the line breaks and control codes that a terminal would obey."""
+    return " ".join("".join(char if char.isprintable() else " " for char in text).split())

@@ -99,6 +99,7 @@ def bench(
     from pdbench.load import Load, from_trace, poisson_arrivals
     from pdbench.overlay import length_s
     from pdbench.report_page import as_html
+    from pdbench.results import Report, Search
     from pdbench.run import run
     from pdbench.target import Target
     from pdbench.workload import Poisson, Traced, read_up_to
@@ -140,7 +141,7 @@ def bench(
     settings |= {"request_rate": request_rate, "max_concurrency": max_concurrency, "vocab_size": vocab_size}
     settings["text_prompts"] = text_prompts or chat
     target = Target(url, model, api_key, chat, text_prompts, timeout)
-    result: report.Report | report.Search
+    result: Report | Search
     if find_goodput and slo:
         warmup, duration = _WARMUP_S if warmup is None else warmup, duration or _TRIAL_S
         settings |= {"warmup_s": warmup, "duration_s": duration, **targets}
@@ -164,5 +165,5 @@ def bench(
         markup.save(html, as_html(result, settings))
     if result.interrupted:
         raise typer.Exit(130)
-    if result.summary.failed if isinstance(result, report.Report) else result.best is None:
+    if result.summary.failed if isinstance(result, Report) else result.best is None:
         raise typer.Exit(1)

@@ -7,8 +7,7 @@ from pdbench.overlay import length_s
 from pdbench.plan.layout import MOST_SIMULATED, Kind, Layout
 from pdbench.plan.search import Plan, Row, most_nodes
 from pdbench.plan.study import Measure
-from pdbench.stream import printable
-from pdbench.wording import counted, describe_slo, figure, json_text, percent, text_table
+from pdbench.wording import counted, describe_slo, figure, json_text, percent, printable, text_table
 from pdbench.workload import Traced
 from pdcluster.settings import Role
 

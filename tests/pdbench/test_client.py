@@ -4,8 +4,9 @@ import time
 import pytest
 
 from pdbench import client
-from pdbench.client import Target, drive
+from pdbench.client import drive
 from pdbench.load import Request, synthetic
+from pdbench.target import Target
 from pdcluster.errors import UserError
 
 

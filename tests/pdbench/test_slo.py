@@ -10,7 +10,8 @@ from pdbench import search
 from pdbench.attainment import judge, p99_gap_s
 from pdbench.goodput import Slo
 from pdbench.outcome import Outcome
-from pdbench.report import Report, Search, Trial, as_text, conclusion
+from pdbench.report import as_text, conclusion
+from pdbench.results import Report, Search, Trial
 from pdbench.target import Target
 from pdcluster.errors import UserError
 

@@ -4,7 +4,8 @@ from dataclasses import astuple
 import pytest
 
 from pdbench.outcome import Outcome
-from pdbench.report import Report, as_text
+from pdbench.report import as_text
+from pdbench.results import Report
 from pdbench.summary import summarize
 from pdbench.target import Target
 
