@@ -5,10 +5,10 @@
 Steps are slowed to 30 ms, as if a device ran them. Unpaced, the tiny model's tokens take every core that there is.
 """
 
+import argparse
 import random
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,11 +19,11 @@ from tests.support.cluster import ROOT, TINY_FLAGS, Cluster, Endpoint, Process, 
 from tests.support.etcd import Etcd
 
 STREAMS = 16
-PACE = {} if "--unpaced" in sys.argv else {"PYTHONPATH": str(ROOT / "tests/kube/paced")}
+PACED = {"PYTHONPATH": str(ROOT / "tests/kube/paced")}
 
 
-def start_node(cluster: Cluster) -> Process:
-    return cluster.node("decode", "--num-gpu-blocks-override=8192", env=PACE)
+def start_node(cluster: Cluster, env: dict[str, str]) -> Process:
+    return cluster.node("decode", "--num-gpu-blocks-override=8192", env=env)
 
 
 def start_load(router: Endpoint) -> list[Answer]:
@@ -87,27 +87,34 @@ def rescale(folder: Path) -> None:
         show("`pdctl scale` across three local nodes, start to exit", durations[1:])
 
 
-def measure(cluster: Cluster) -> None:
-    steady, switching = start_node(cluster), start_node(cluster)
+def measure(cluster: Cluster, env: dict[str, str]) -> None:
+    steady, switching = start_node(cluster, env), start_node(cluster, env)
     router = cluster.serve(steady, switching)
     switch_roles(router, switching.id)
     switching.kill()
     for fault in (signal.SIGKILL, signal.SIGSTOP):
         results = []
         for _ in range(5):
-            victim = start_node(cluster)
+            victim = start_node(cluster, env)
             router.wait_for_state(victim.id)
             results.append(fail_over(router, victim, fault))
         show(f"{fault.name}, until its streams are sent on", [sent_on_s for sent_on_s, _ in results])
         show(f"{fault.name}, the longest pause that a client sees", [pause_s for _, pause_s in results])
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--unpaced", action="store_true")
+    env = {} if parser.parse_args().unpaced else PACED
     with (
         tempfile.TemporaryDirectory() as name,
         Etcd(Path(name)) as etcd,
         Cluster(Path(name), etcd, write_tiny(Path(name) / "model")) as started,
     ):
-        measure(started)
+        measure(started, env)
     with tempfile.TemporaryDirectory() as name:
         rescale(Path(name))
+
+
+if __name__ == "__main__":
+    main()

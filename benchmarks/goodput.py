@@ -1,6 +1,6 @@
 """Simulated goodput of every kind of layout on 12 nodes with 50 GB/s links. docs/planner.md gives the method.
 
-    python -m benchmarks.goodput --traces FOLDER [--rows 8b-30-conv,...] [--trials FILE]
+    python -m benchmarks.goodput --traces FOLDER [--rows 8b-30-conv ...] [--trials FILE]
 
 The folder holds the Azure code and conversation traces and the Mooncake conversation trace, under their published
 names. All rows take about an hour on one core. `--trials` keeps finished runs, so that a sweep can go on later.
@@ -15,10 +15,9 @@ from functools import cache
 from pathlib import Path
 
 from pdbench.goodput import RESOLUTION, Slo, highest
-from pdbench.overlay import overlay, rate_per_s
 from pdbench.sim import Scenario, simulate
 from pdbench.traces import Arrival
-from pdbench.workload import read_up_to
+from pdbench.workload import Traced, read_up_to
 from pdcluster.profile import Profile, read_profile
 from pdcluster.settings import Role
 from pdcluster.steptime import Work, chunk_pairs
@@ -84,12 +83,11 @@ class Sweep:
         shares = [1 / sum(request_s(self._profile, trace(self._folder, name))) for name in self._phases]
         return [rate * share * len(shares) / sum(shares) for share in shares]
 
-    def arrivals(self, rate: float, phase_s: float = PHASE_S) -> list[Arrival]:
+    def arrivals(self, rate: float) -> list[Arrival]:
         arrivals = []
         for index, (name, phase_rate) in enumerate(zip(self._phases, self.phase_rates(rate), strict=True)):
-            begin_s, end_s = (WARM_UP_S + index * phase_s) * (index > 0), WARM_UP_S + (index + 1) * phase_s
-            whole = trace(self._folder, name)
-            arrivals += [a for a in overlay(whole, phase_rate / rate_per_s(whole), end_s) if a.at_s >= begin_s]
+            begin_s, end_s = (WARM_UP_S + index * PHASE_S) * (index > 0), WARM_UP_S + (index + 1) * PHASE_S
+            arrivals += [a for a in Traced(trace(self._folder, name)).arrivals(phase_rate, end_s) if a.at_s >= begin_s]
         return arrivals
 
     def scenario(self, layout: str) -> Scenario:
@@ -174,11 +172,12 @@ class Sweep:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--traces", type=Path, required=True)
-    parser.add_argument("--rows", default=",".join(row.name for row in ROWS))
+    rows = {row.name: row for row in ROWS}
+    parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--trials", type=Path)
     options = parser.parse_args()
-    for name in options.rows.split(","):
-        sweep = Sweep(next(row for row in ROWS if row.name == name), options.traces, options.trials)
+    for name in options.rows:
+        sweep = Sweep(rows[name], options.traces, options.trials)
         print(f"{name}, simulated; requests a second, and the attainment of the longest tenth of prompts")
         for column, (rate, layout) in sweep.columns().items():
             longest = f"{sweep.trial(layout, rate)['longest']:.0%}" if rate else ""

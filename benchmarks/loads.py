@@ -14,6 +14,10 @@ LOADS: dict[str, tuple[str, Callable[[Run], float]]] = {
 }
 
 
+def worded(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.2f}"
+
+
 def measure(run: Run, names: list[str], repeats: int) -> Figures:
     """Prints and returns the medians."""
     run(1, 128, 8)

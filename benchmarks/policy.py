@@ -10,9 +10,9 @@ import time
 from itertools import product
 
 from pdbench.goodput import Slo
-from pdbench.overlay import overlay, rate_per_s
 from pdbench.sim import Scenario, simulate
 from pdbench.traces import read_trace
+from pdbench.workload import Traced
 from pdcluster.hashing import chain_hashes, short_hash
 from pdcluster.profile import read_profile
 from pdcluster.registry.records import Assignment, Fingerprint, Member
@@ -65,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     trace, profile, slo = read_trace(options.trace), read_profile(), Slo(1, 0.03)
     if options.steady_rate:
-        arrivals = overlay(trace, options.steady_rate / rate_per_s(trace), SETTLING_S + WATCHED_S)
+        arrivals = Traced(trace).arrivals(options.steady_rate, SETTLING_S + WATCHED_S)
         result = simulate(Scenario(profile, {Role.MIXED: 12}, slo, planner=True), arrivals)
         late = sum(at_s >= SETTLING_S for at_s in result.switches_s)
         print(f"{late} switches in the {WATCHED_S} s after the first {SETTLING_S}; attainment {result.attainment:.1%}")

@@ -14,9 +14,8 @@ import threading
 import time
 from dataclasses import dataclass
 
-from benchmarks.loads import Figures, measure
+from benchmarks.loads import Figures, measure, worded
 from benchmarks.shapes import write_shape
-from benchmarks.speed import worded
 from benchmarks.standard_loads import over_http, serve
 from pdbench.target import Target
 from tests.support.cluster import PDCTL
@@ -71,7 +70,7 @@ def compile_kernels(rows: list[tuple[str, str]], flags: list[str], timeout_s: fl
 
 def measure_row(shape: str, scheme: str, flags: list[str], repeats: int, timeout_s: float, figures: Figures) -> None:
     deadline = time.monotonic() + timeout_s
-    with serve(shape, ["--swap-space=0", *flags_of(scheme), *flags], timeout_s) as cluster:
+    with serve(shape, [*flags_of(scheme), *flags], timeout_s) as cluster:
         tokens = cluster.process.expect(r"the KV pool holds ([\d,]+) tokens")[1].replace(",", "")
         figures[POOL] = int(tokens) / cluster.node("mixed")["kv_pool_bytes"] * 1e9
         if found := re.search(r"the weights take ([\d.]+) GB", cluster.process.log):

@@ -21,11 +21,11 @@ from benchmarks.shapes import VOCAB, write_shape
 from pdbench.client import drive
 from pdbench.goodput import Slo
 from pdbench.load import Load, synthetic
-from pdbench.overlay import overlay, rate_per_s
 from pdbench.sim import Scenario, simulate
 from pdbench.summary import summarize
 from pdbench.target import Target
 from pdbench.traces import Arrival, read_trace
+from pdbench.workload import Traced
 from pdcluster.profile import DEFAULT_PROFILE, Profile, format_profile, read_profile
 from pdcluster.settings import Role
 from tests.support.cluster import up
@@ -66,6 +66,13 @@ def main() -> None:
     for role in Role:
         parser.add_argument(f"--{role}", type=int, default=0)
     options, flags = parser.parse_known_args()
+    if len(options.trace) != len(options.rates):
+        parser.error("each --trace needs its --rates")
+    loads = [
+        (path, Traced(read_trace(path)).arrivals(float(rate), options.seconds))
+        for path, rates in zip(options.trace, options.rates, strict=True)
+        for rate in rates.split(",")
+    ]
     counts = {role: getattr(options, role) for role in Role}
     counts[Role.MIXED] += not any(counts.values())
     flags += [f"--{role}={count}" for role, count in counts.items()]
@@ -85,13 +92,8 @@ def main() -> None:
         cluster = stack.enter_context(up(folder, *flags, timeout_s=1200))
         uvloop.run(drive(Target(cluster.url), synthetic(8, 1024, 8, vocab_size=VOCAB, seed=0)))
         print(f"{'':44}{'measured':>10}{'simulated':>10}")
-        loads = [
-            (path, rate) for path, rates in zip(options.trace, options.rates, strict=True) for rate in rates.split(",")
-        ]
-        for seed, (path, rate) in enumerate(loads, 1):
-            trace = read_trace(path)
-            arrivals = overlay(trace, float(rate) / rate_per_s(trace), options.seconds)
-            print(f"{path.rpartition('/')[2]}, {len(arrivals)} requests in {options.seconds:g} s")
+        for seed, (path, arrivals) in enumerate(loads, 1):
+            print(f"{Path(path).name}, {len(arrivals)} requests in {options.seconds:g} s")
             pairs = zip(FIGURES, measured(cluster.url, arrivals, seed), predicted(scenario, arrivals), strict=True)
             for name, real, ours in pairs:
                 print(f"  {name:42}{real:10,.1f}{ours:10,.1f}{ours / real - 1:+8.1%}", flush=True)

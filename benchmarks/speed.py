@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from xml.etree.ElementTree import tostring
 
-from benchmarks.loads import LOADS, Figures, measure
+from benchmarks.loads import LOADS, Figures, measure, worded
 from benchmarks.peer import measure_peer
 from benchmarks.standard_loads import SampledTarget, over_http, serve, short_ttft_ms
 from pdbench.markup import tag
@@ -29,10 +29,6 @@ Results = dict[str, dict[str, Figures]]  # by shape, and then by what ran it
 
 def speed_ratio(name: str, figure: float, other: float) -> float:
     return other / figure if LOADS[name][0] == "ms" else figure / other
-
-
-def worded(figure: float) -> str:
-    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.2f}"
 
 
 def report(results: Results) -> None:
