@@ -82,7 +82,7 @@ class Traffic:
                 if max_len - stream.length > FINISH_IN_PLACE_TOKENS and (
                     placement := self._placer.place_move(job, attempt.node.view, self.roster, self._clock.now)
                 ):
-                    stream.successor = self._start(stream, job.tokens, placement, held=True)
+                    stream.successor = self._start(stream, list(job.tokens), placement, held=True)
 
     def on_event(self, node: SimNode, event: m.Event) -> None:
         """Nothing here may give a node a command at once, since that node may be the caller."""
