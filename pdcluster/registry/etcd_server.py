@@ -52,6 +52,11 @@ _REFUSALS = {
 _OWN_STATE = re.compile(r"not supported for learner|not capable")
 # Only the first of these has a status code of its own.
 _STALE_LOGIN = re.compile(r"invalid auth token|user name is empty|revision .* is old")
+# gRPC's account of a failure to connect, around the words that say why.
+_CONNECT_FAILURE = re.compile(
+    r"failed to connect to all addresses; last error: \w+: ipv[46]:\S+ (?:Failed.*?host: )?(.+)"
+)
+_LOOKUP_FAILURE = re.compile(r"errors resolving (\S+?):\d+: .*: ([^:\]]+)\]")
 
 
 class ServerError(Exception):
@@ -144,7 +149,7 @@ class Server:
         try:
             response: Any = grpc.aio.EOF if read.cancelled() else read.result()
         except grpc.aio.AioRpcError as error:
-            raise ServerError(error.details(), error.code()) from error
+            raise ServerError(plain_cause(error.details()), error.code()) from error
         if response is grpc.aio.EOF:
             raise ServerError("the stream ended")
         if response.canceled:
@@ -178,7 +183,16 @@ class Server:
                 raise
             raise ServerError("the store is closed") from None
         except grpc.aio.AioRpcError as error:
-            raise ServerError(error.details(), error.code()) from error
+            raise ServerError(plain_cause(error.details()), error.code()) from error
+
+
+def plain_cause(details: str | None) -> str | None:
+    """Wording that another release of gRPC has changed stays whole."""
+    if found := _CONNECT_FAILURE.fullmatch(details or ""):
+        return found[1]
+    if found := _LOOKUP_FAILURE.fullmatch(details or ""):
+        return f"the name {found[1]} does not resolve ({found[2]})"
+    return details
 
 
 def _metadata(token: str | None) -> tuple[tuple[str, str], ...]:

@@ -53,7 +53,7 @@ class Membership:
     async def first_contact(self, token: str | None) -> str:
         """Waits briefly for the registry. Returns `token`, or else the one that members share through it."""
         deadline = asyncio.get_running_loop().time() + _FIRST_CONTACT_S
-        key = self._prefix + "token"
+        key, failing = self._prefix + "token", False
         while True:
             try:
                 if token:
@@ -66,6 +66,9 @@ class Membership:
             except RegistryError as error:
                 if asyncio.get_running_loop().time() > deadline:
                     raise UserError(str(error)) from error
+                if not failing:
+                    log.warning("waiting up to %g s for etcd", _FIRST_CONTACT_S)
+                failing = True
                 await asyncio.sleep(0.5)
                 continue
             if shared := _decode(key, self._shared_token, SharedToken):

@@ -270,6 +270,26 @@ async def test_a_malformed_endpoint_is_a_user_error(endpoints):
         EtcdStore(endpoints)
 
 
+@pytest.mark.parametrize(
+    ("details", "cause"),
+    [
+        (
+            "failed to connect to all addresses; last error: UNKNOWN: ipv6:%5B::1%5D:2379: "
+            "Failed to connect to remote host: Connection refused",
+            "Connection refused",
+        ),
+        (
+            "errors resolving nohost:2379: [field:hostname lookup error:address lookup failed for nohost:2379: "
+            "Could not contact DNS servers]",
+            "the name nohost does not resolve (Could not contact DNS servers)",
+        ),
+        ("etcdserver: no leader", "etcdserver: no leader"),
+    ],
+)
+def test_a_failure_to_connect_is_cut_to_its_cause(details, cause):
+    assert etcd_server.plain_cause(details) == cause
+
+
 async def test_a_password_in_an_endpoint_is_not_echoed():
     with pytest.raises(UserError) as raised:
         EtcdStore("https://root:hunter2@localhost")
