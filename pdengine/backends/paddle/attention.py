@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.library import from_host, paddle
 from pdengine.backends.paddle.pool import Rows
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Tensor
@@ -31,7 +31,7 @@ class PagedAttention:
         self._head_rows = config.block_shape(block_size)[1] * self._layer_rows
 
         written = np.concatenate([self._key_rows(item, np.arange(item.start, item.end)) for item in step], axis=1).T
-        self._written = paddle.to_tensor(np.stack([written, written + block_size], axis=1).reshape(-1))
+        self._written = from_host(np.stack([written, written + block_size], axis=1).reshape(-1))
         for item in step:
             if item.seal:
                 self._wipe_unused_slots(item)
@@ -47,7 +47,7 @@ class PagedAttention:
         # Groups come out by length, and this puts their rows back in the step's order.
         order = np.argsort([index for members in groups for index in members])
         in_order = (order == np.arange(num_decodes)).all()
-        self._order = None if in_order else paddle.to_tensor(np.concatenate([order, np.arange(num_decodes, first)]))
+        self._order = None if in_order else from_host(np.concatenate([order, np.arange(num_decodes, first)]))
 
     def store(self, kv: Tensor, layer: int) -> None:
         """`kv` is [token, k|v, kv_head, dim], in any shape."""
@@ -80,7 +80,7 @@ class PagedAttention:
         padding = (positions >= ends[:, None])[:, None, None]
         mask = self._mask(padding) if padding.any() else None
         whole_step = members == list(range(len(step)))
-        return None if whole_step else paddle.to_tensor(members), paddle.to_tensor(rows.reshape(-1)), mask
+        return None if whole_step else from_host(members), from_host(rows.reshape(-1)), mask
 
     def _plan_chunk(self, item: Item, first: int) -> tuple[Tensor, list[tuple[slice, Tensor]]]:
         tiles = []
@@ -88,10 +88,10 @@ class PagedAttention:
             end = min(start + _TILE_QUERIES, item.end)
             causal = self._mask(np.arange(end) > np.arange(start, end)[:, None])
             tiles.append((slice(first + start - item.start, first + end - item.start), causal))
-        return paddle.to_tensor(self._key_rows(item, np.arange(item.end)).reshape(-1)), tiles
+        return from_host(self._key_rows(item, np.arange(item.end)).reshape(-1)), tiles
 
     def _mask(self, hidden: NDArray[np.bool_]) -> Tensor:
-        return paddle.to_tensor(hidden * np.float32(_HIDDEN)).astype(self._rows.dtype)
+        return from_host(hidden * np.float32(_HIDDEN)).astype(self._rows.dtype)
 
     def _gather(self, rows: Tensor, layer: int, shape: list[int]) -> tuple[Tensor, Tensor]:
         offset = layer * self._layer_rows

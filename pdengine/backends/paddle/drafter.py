@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.library import from_host, paddle
 from pdengine.backends.paddle.ops import PaddleOps
 from pdengine.backends.proposals import following_tokens, proposals_of
 from pdengine.backends.sampling import scores
@@ -57,4 +57,4 @@ class Drafter:
 
 
 def take_rows(matrix: Tensor, numbers: list[int]) -> Tensor:
-    return paddle.gather(matrix, paddle.to_tensor(numbers, "int64"))
+    return paddle.gather(matrix, from_host(numbers, "int64"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.library import from_host, paddle
 from pdengine.backends.paddle.quantized import Packed, product
 from pdengine.model.decoder import Tensor
 from pdengine.model.mixture import Mixture
@@ -44,8 +44,8 @@ def route(x: Tensor, router: Router) -> Routes:
 def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
     total = paddle.zeros(x.shape, "float32") if shared is None else shared.astype("float32")
     for expert, tokens, weights in routes:
-        (gate_up, down), rows = experts[expert], paddle.to_tensor(tokens)
+        (gate_up, down), rows = experts[expert], from_host(tokens)
         inner = paddle.nn.functional.swiglu(product(paddle.gather(x, rows), gate_up))
         out = product(inner, down).astype("float32")
-        paddle.index_add_(total, rows, 0, out.multiply_(paddle.to_tensor(weights[:, None])))
+        paddle.index_add_(total, rows, 0, out.multiply_(from_host(weights[:, None])))
     return total.astype(x.dtype)

@@ -1,14 +1,18 @@
-"""Imports Paddle, after the set-up that has to come first."""
+"""Imports Paddle, after the set-up that has to come first, and works around its faults."""
 
 import ctypes
 import os
 import warnings
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from pdcluster.errors import UserError
 from pdcluster.machine import count_cores
 
-__all__ = ["paddle", "use_cores"]
+__all__ = ["from_host", "paddle", "use_cores"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -30,6 +34,16 @@ with warnings.catch_warnings():
         import paddle
     except ImportError as error:
         raise UserError(f"the paddle backend needs PaddlePaddle 3.3: {error}") from error
+if _threads_wanted:
+    os.environ["OMP_NUM_THREADS"] = _threads_wanted
+
+
+def from_host(values: ArrayLike, dtype: DTypeLike | None = None) -> Any:
+    """A copy on the device, for use in a step. In Paddle 3.3, `to_tensor` and `from_dlpack` leak 100 bytes a call."""
+    array = np.asarray(values, dtype)
+    tensor = paddle.empty(array.shape, array.dtype)
+    tensor.set_value(array)
+    return tensor
 
 
 def use_cores(nodes: int) -> None:

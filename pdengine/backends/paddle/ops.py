@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pdengine.backends.paddle import experts
 from pdengine.backends.paddle.attention import PagedAttention
-from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.library import from_host, paddle
 from pdengine.backends.paddle.pool import Rows
 from pdengine.backends.paddle.quantized import Packed, PaddleCodes, product
 from pdengine.model.config import ModelConfig
@@ -57,12 +57,12 @@ class PaddleOps:
     def __init__(self, step: Step, config: ModelConfig, rope: NDArray[np.float32], rows: Rows, block_size: int) -> None:
         self._config = config
         self._attention = PagedAttention(step, rows, config, block_size)
-        self._tokens = paddle.to_tensor([token for item in step for token in item.tokens], "int64")
+        self._tokens = from_host([token for item in step for token in item.tokens], "int64")
         sampled = sampled_rows(step)
-        self._sampled = paddle.to_tensor(sampled, "int64") if 0 < len(sampled) < len(self._tokens) else None
+        self._sampled = from_host(sampled, "int64") if 0 < len(sampled) < len(self._tokens) else None
         cos, sin = np.concatenate([rope[item.start : item.end] for item in step]).transpose(1, 0, 2)
-        self._cos = paddle.to_tensor(np.concatenate([cos, cos], axis=1)[:, None]).astype(rows.dtype)
-        self._sin = paddle.to_tensor(np.concatenate([-sin, sin], axis=1)[:, None]).astype(rows.dtype)
+        self._cos = from_host(np.concatenate([cos, cos], axis=1)[:, None]).astype(rows.dtype)
+        self._sin = from_host(np.concatenate([-sin, sin], axis=1)[:, None]).astype(rows.dtype)
 
     def embed(self, table: Tensor) -> Tensor:
         return paddle.gather(table, self._tokens)

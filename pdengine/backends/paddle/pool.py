@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer import HostPool, Pool
-from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.library import from_host, paddle
 from pdengine.backends.paddle.quantized import PaddleCodes
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import E4M3, LARGEST
@@ -26,7 +26,7 @@ class Rows:
         return paddle.gather(self._rows, key_rows), paddle.gather(self._rows, value_rows)
 
     def wipe(self, rows: NDArray[np.int64]) -> None:
-        paddle.scatter_(self._rows, paddle.to_tensor(rows), paddle.zeros([len(rows), self._rows.shape[1]], self.dtype))
+        paddle.scatter_(self._rows, from_host(rows), paddle.zeros([len(rows), self._rows.shape[1]], self.dtype))
 
 
 class Fp8Rows(Rows):
@@ -38,7 +38,7 @@ class Fp8Rows(Rows):
         self._pairs = E4M3[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 
     def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
-        factors = paddle.to_tensor([1 / scale for scale in self._scales[layer]], "float32").reshape([2, 1, 1])
+        factors = from_host([1 / scale for scale in self._scales[layer]], "float32").reshape([2, 1, 1])
         codes = PaddleCodes().cast((kv * factors).clip(-LARGEST["fp8"], LARGEST["fp8"]), "fp8")  # Beyond, it is NaN.
         self._rows[rows.numpy()] = codes.numpy().reshape(-1, self._rows.shape[1])
 
@@ -51,7 +51,7 @@ class Fp8Rows(Rows):
 
     def _widen(self, rows: Tensor, scale: float) -> Tensor:
         codes = self._rows.take(rows.numpy(), axis=0)
-        return paddle.to_tensor(self._pairs.take(codes.view(np.uint16)).view(np.float32)).scale_(scale)
+        return from_host(self._pairs.take(codes.view(np.uint16)).view(np.float32)).scale_(scale)
 
 
 def host_rows(pool: HostPool, head_dim: int, fp8_scales: list[tuple[float, float]] | None) -> Rows:

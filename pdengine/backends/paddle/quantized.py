@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pdengine.backends.paddle.library import paddle
+from pdengine.backends.paddle.library import from_host, paddle
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import E2M1, E4M3, INT4_MIDDLE, Quantized
 from pdengine.quant.rounding import in_groups, round_symmetric
@@ -83,8 +83,8 @@ def _weights(piece: Quantized, columns: int) -> Tensor:
 
 
 def _look_up(table: NDArray[np.float32], codes: Tensor) -> Tensor:
-    return paddle.gather(paddle.to_tensor(table), codes.astype("int32").flatten()).reshape(codes.shape)
+    return paddle.gather(from_host(table), codes.astype("int32").flatten()).reshape(codes.shape)
 
 
 def _byte(value: int) -> Tensor:
-    return paddle.to_tensor(value, "uint8")
+    return from_host(value, "uint8")
