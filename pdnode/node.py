@@ -26,7 +26,6 @@ from pdengine.client import EngineClient
 from pdengine.ranks.layout import gpu_indices
 from pdnode.config import NodeConfig
 from pdnode.duties import Duties
-from pdnode.model_files import with_model_files
 from pdnode.probes import serve_probes
 from pdnode.service import NodeService
 
@@ -65,8 +64,7 @@ class _Node:
         credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))
         self._server, port = credentials.listen(config.node.node_host, config.node.node_port)
         host = _advertised_host(config.node)
-        files = (await asyncio.to_thread(with_model_files, config)).files
-        assert files is not None
+        files = config.files or await asyncio.to_thread(_find_files, config)
 
         engine = EngineClient()
         network = (credentials.token, config.node.node_host, host, _rdma_devices(config))
@@ -121,6 +119,16 @@ class _Node:
             kv_block_bytes=ready.kv_block_bytes,
             tensor_parallel_size=self._config.engine.tensor_parallel_size,
         )
+
+
+def _find_files(config: NodeConfig) -> ModelFiles:
+    from pdnode.model_files import (
+        with_model_files,
+    )  # It brings NumPy, which a node that is given its files never needs.
+
+    files = with_model_files(config).files
+    assert files is not None
+    return files
 
 
 def _rdma_devices(config: NodeConfig) -> list[str]:
