@@ -1,10 +1,12 @@
 """An engine process: loads its shard of the model, and runs the engine or follows it until its front ends."""
 
+import errno
 import gc
 import logging
 import os
 import signal
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -112,7 +114,8 @@ def assemble(
     return engine, ready
 
 
-def run(launch: m.Launch, seat: Seat) -> NoReturn:
+def start(launch: m.Launch, seat: Seat) -> Callable[[], NoReturn]:
+    """Returns this rank's loop."""
     if seat.rdma_device:
         os.environ["UCX_NET_DEVICES"] = seat.rdma_device
     files = ModelFiles(Path(launch.model_folder), "")
@@ -122,7 +125,7 @@ def run(launch: m.Launch, seat: Seat) -> NoReturn:
     own, lines = open_blocks(launch, config, backend), [Line(fd) for fd in seat.lines]
     if seat.rank:
         settle_in()
-        Follower(backend, own, lines[0], Vitals(launch.vitals_fd, seat.rank)).run()
+        return Follower(backend, own, lines[0], Vitals(launch.vitals_fd, seat.rank)).run
 
     blocks: Blocks = own
     if lines:
@@ -132,7 +135,20 @@ def run(launch: m.Launch, seat: Seat) -> NoReturn:
     engine, ready = assemble(launch, config, backend, blocks, mailbox)
     settle_in()
     mailbox.send([ready])
-    engine.run()
+    return engine.run
+
+
+def run(launch: m.Launch, seat: Seat) -> NoReturn:
+    try:
+        loop = start(launch, seat)
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        raise UserError(
+            "the engine ran out of memory while starting; try a smaller model, --quantization, or a smaller pool with "
+            "--num-gpu-blocks-override"
+        ) from error
+    loop()
 
 
 def settle_in() -> None:

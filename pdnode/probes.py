@@ -1,6 +1,7 @@
 """The HTTP port of a node, or of the nodes in one pod: probes and metrics."""
 
 import asyncio
+import os
 from typing import TYPE_CHECKING
 
 from pdcluster.errors import UserError
@@ -44,6 +45,8 @@ async def serve_probes(settings: NodeSettings, nodes: "Nodes", expected: int) ->
         await asyncio.Future()
     except OSError as error:
         address = join_address(settings.node_host, settings.http_port or 0)
-        raise UserError(f"cannot listen on {address}: {error.strerror}") from error
+        # asyncio's own words repeat the address. A name that does not resolve has a negative number.
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+        raise UserError(f"cannot listen on {address}: {reason}") from error
     finally:
         await runner.cleanup()

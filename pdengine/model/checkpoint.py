@@ -18,6 +18,7 @@ from pdengine.model.decoder import Tensor
 
 Part = tuple[slice, ...]  # of a tensor's leading axes
 
+_LFS_POINTER = b"version https://git-lfs"
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 # NumPy has no BF16 or FP8, so it gets their bits.
 _NUMPY_TYPES = {
@@ -76,7 +77,9 @@ class Checkpoint:
         for path in paths:
             try:
                 self._entries |= _open(path, tensors.framework)
-            except (SafetensorError, OSError) as error:
+            except SafetensorError as error:
+                raise UserError(f"cannot read {path}: {_fault_of(path, error)}") from error
+            except OSError as error:
                 raise UserError(f"cannot read {path}: {error}") from error
         self.names = self._entries.keys()
         self._unread = set(self.names)
@@ -169,6 +172,13 @@ def _open(path: Path, framework: str) -> dict[str, _Entry]:
         name: _Entry(opened, path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }
+
+
+def _fault_of(path: Path, error: SafetensorError) -> str:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return "it is only a Git LFS pointer; run `git lfs pull` in its folder"
+    return f"it is damaged or incomplete, so download it again ({error})"
 
 
 def _hash_file(path: Path) -> bytes:

@@ -1,11 +1,17 @@
-"""A pool that cannot be had is refused in one line, which says by how much."""
+"""Memory that cannot be had is refused in one line."""
+
+import errno
+from unittest.mock import Mock
 
 import pytest
 
 from pdcluster.errors import UserError
 from pdcluster.settings import EngineSettings
+from pdengine import __main__ as engine_process
+from pdengine import messages as m
 from pdengine.backends.capacity import GIB, fit_capacity
 from pdengine.model.config import read_config
+from pdengine.ranks.seat import Seat
 from tests.reference.checkpoints import TINY
 from tests.support.backends import CPU, open_backend
 
@@ -20,3 +26,18 @@ def test_a_pool_that_is_larger_than_the_machine_is_refused(tiny_model, where):
 def test_the_memory_that_is_lacking_includes_the_smallest_pool(spare_gib, lacking):
     with pytest.raises(UserError, match=f"needs {lacking} GiB more"):
         fit_capacity(read_config(TINY["llama"]), EngineSettings(), GIB // 4, spare_gib * GIB, 512)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "words"),
+    [
+        (MemoryError(), UserError, "ran out of memory while starting"),
+        (OSError(errno.ENOMEM, "no room to map"), UserError, "ran out of memory while starting"),
+        (OSError(errno.EIO, "something else"), OSError, "something else"),
+    ],
+)
+def test_an_engine_that_runs_out_of_memory_as_it_starts_says_so(tiny_model, monkeypatch, error, raised, words):
+    monkeypatch.setattr(engine_process, "load_backend", Mock(side_effect=error))
+    launch = m.Launch("node", "info", str(tiny_model), EngineSettings(), "token", "", "", "socket", -1)
+    with pytest.raises(raised, match=words):
+        engine_process.run(launch, Seat())

@@ -143,7 +143,10 @@ def test_experts_that_the_config_does_not_count_are_refused(tmp_path):
 def test_a_broken_file_is_named(tmp_path):
     shard = write_tiny(tmp_path, shards=2) / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-10])
-    with pytest.raises(UserError, match=f"cannot read .*{shard.name}"):
+    with pytest.raises(UserError, match=f"cannot read .*{shard.name}: it is damaged or incomplete"):
+        open_backend(tmp_path)
+    shard.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n")
+    with pytest.raises(UserError, match=f"cannot read .*{shard.name}: it is only a Git LFS pointer"):
         open_backend(tmp_path)
     shard.unlink()
     with pytest.raises(UserError, match=f"cannot read .*{shard.name}"):
