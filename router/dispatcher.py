@@ -11,10 +11,11 @@ from pdcluster.registry.records import NodeState
 from pdcluster.settings import RouterSettings
 from router.fleet import Fleet
 from router.generation import Generation, GenerationRequest, OverloadedError, UnavailableError
+from router.milestones import Milestone, MilestoneMetrics
 from router.placement import FINISH_IN_PLACE_TOKENS, Placement, Placer
 from router.record import Record
 from router.roster import Roster
-from router.stream import Milestone, Phase, Stream
+from router.stream import Phase, Stream
 from router.view import NodeView
 
 _REVIEW_INTERVAL_S = 0.1
@@ -30,11 +31,11 @@ class Dispatcher:
         self._roster = Roster(fleet.views)
         self._reported_waiting = 0
         self._unanswered: set[Stream] = set()
-        self._counters = {Milestone.RESUMED: fleet.metrics.resumes, Milestone.MIGRATED: fleet.metrics.migrations}
         self._followers: dict[Stream, list[Stream]] = {}
         self._parked: dict[Stream, asyncio.TimerHandle] = {}
         self._num_awaiting_node = 0
         self._max_model_len: dict[str, int] = {}
+        fleet.metrics.registry.register(MilestoneMetrics(self.milestones))
         fleet.on_change = self._on_fleet_change
 
     def unready_reason(self) -> str | None:
@@ -100,8 +101,6 @@ class Dispatcher:
 
     def note(self, stream: Stream, milestone: Milestone) -> None:
         self.milestones[milestone] += 1
-        if counter := self._counters.get(milestone):
-            counter.inc()
         if milestone in (Milestone.ANSWERED, Milestone.ENDED):
             self._unanswered.discard(stream)
             self._start_followers(stream)
@@ -149,6 +148,8 @@ class Dispatcher:
     def _review(self) -> None:
         """Moves streams off nodes that are stalled, leaving, or meant for prefill."""
         fit = set(self._roster.decoders)
+        if not any(link.has_attempts and link.view not in fit for link in self._fleet.links.values()):
+            return
         for stream in [s for s in self.streams if s.successor or (s.attempt and s.attempt.link.view not in fit)]:
             if stream.successor and stream.successor.link.view.state is not NodeState.READY:
                 stream.lose(stream.successor)

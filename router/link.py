@@ -50,6 +50,10 @@ class Link:
         self._outbox_tokens = 0
         self._has_orders = asyncio.Event()
 
+    @property
+    def has_attempts(self) -> bool:
+        return bool(self._listeners)
+
     def start(self, start: pb.Start, listener: Listener) -> int:
         start.attempt = next(_attempt_numbers)
         self._listeners[start.attempt] = listener

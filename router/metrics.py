@@ -40,8 +40,6 @@ class Metrics:
         self.prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens of answered requests.", "model_name")
         self.finished = self._counter("vllm:request_success", "Requests that ended.", "model_name", "finished_reason")
         self.failed = self._counter("pdserve:request_failures", "Requests that got a 429 or a 5xx.", "cause")
-        self.resumes = self._counter("pdserve:resumes", "Streams sent on after their node was lost.")
-        self.migrations = self._counter("pdserve:migrations", "Streams moved with their KV.")
         self.role_changes = self._counter("pdserve:role_changes", "Role changes that this router saw.")
         self.decisions = self._counter("pdserve:planner_decisions", "The planner's decisions that this router saw.")
         self.node_losses = self._counter("pdserve:node_losses", "Nodes that this router lost without warning.")

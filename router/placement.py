@@ -7,6 +7,7 @@ the time, so it can be run against any cluster, real or made up.
 import math
 import random
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pdcluster.hashing import chain_hashes
@@ -27,7 +28,7 @@ _CHOICES = 12  # Of more nodes in a role, a placement weighs this many at random
 
 @dataclass(frozen=True)
 class Job:
-    tokens: list[int]
+    tokens: Sequence[int]
     max_len: int
     model: Fingerprint | None = None  # once it has tokens, a stream stays with the weights that made them
     model_key: str = ""

@@ -9,9 +9,10 @@ import msgspec
 from pdcluster.registry.records import Fingerprint, Wanted
 from pdcluster.settings import Role
 from router.dispatcher import Dispatcher
+from router.milestones import Milestone
 from router.scaling.pool_scaler import PoolScaler
 from router.scaling.scaler import Scaler
-from router.stream import Milestone, Phase
+from router.stream import Phase
 from router.view import NodeView
 
 _FROM_MEMBER = ("id", "host", "pod", "pid", "address", "backend", "gpus", "model", "revision", "max_model_len")

@@ -12,6 +12,7 @@ from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import write_sampling
 from router.generation import FinishReason, GenerationError, GenerationRequest, RulesError
 from router.link import Link
+from router.milestones import Milestone
 from router.placement import Job, Placement
 from router.record import Record
 from router.view import NodeView
@@ -26,14 +27,6 @@ class Phase(StrEnum):
     TRANSFERRING = "transferring"
     DECODING = "decoding"
     MIGRATING = "migrating"
-
-
-class Milestone(StrEnum):
-    ANSWERED = "answered"  # it has its first token
-    RESUMED = "resumed"
-    MIGRATED = "migrated"
-    PAUSED = "paused"
-    ENDED = "ended"
 
 
 class Owner(Protocol):
@@ -95,7 +88,8 @@ class Stream:
 
     @property
     def job(self) -> Job:
-        tokens, model_key = self._tokens.tolist(), self._request.origin.model_key
+        """For use at once: it shares the tokens, since a stream with nowhere to go is asked ten times a second."""
+        tokens, model_key = self._tokens, self._request.origin.model_key
         return Job(
             tokens, self._max_len, self._model, model_key, self._is_suspect, salt=self._salt, local=self._scores_prompt
         )

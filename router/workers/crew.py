@@ -17,7 +17,7 @@ from router.accounts.accounts import Accounts
 from router.config import RouterConfig
 from router.listener import HttpListener
 from router.live.latency import Latencies
-from router.stream import Milestone
+from router.milestones import Milestone
 from router.workers.accounts import answer_accounts
 from router.workers.pipe import Pipe
 from router.workers.relay import answer_relayed

@@ -1,0 +1,26 @@
+"""What can befall a stream, and the one count of that which both the status and the metrics show."""
+
+from collections import Counter
+from collections.abc import Iterator
+from enum import StrEnum
+
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+
+class Milestone(StrEnum):
+    ANSWERED = "answered"  # it has its first token
+    RESUMED = "resumed"
+    MIGRATED = "migrated"
+    PAUSED = "paused"
+    ENDED = "ended"
+
+
+class MilestoneMetrics(Collector):
+    def __init__(self, counts: Counter[Milestone]) -> None:
+        self._counts = counts
+
+    def collect(self) -> Iterator[Metric]:
+        resumed, migrated = self._counts[Milestone.RESUMED], self._counts[Milestone.MIGRATED]
+        yield CounterMetricFamily("pdserve:resumes", "Streams sent on after their node was lost.", resumed)
+        yield CounterMetricFamily("pdserve:migrations", "Streams moved with their KV.", migrated)
