@@ -67,7 +67,8 @@ class Dispatcher:
             raise self._overloaded("too many requests are waiting for a node")
         self._num_awaiting_node += 1
         try:
-            await asyncio.wait_for(self._fleet.wait_until(condition), self._settings.node_wait_s)
+            async with asyncio.timeout(self._settings.node_wait_s):
+                await self._fleet.wait_until(condition)
         except TimeoutError:
             self._fleet.metrics.failed.labels("unavailable").inc()
             raise self._unavailable() from None

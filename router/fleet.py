@@ -53,7 +53,8 @@ class Fleet:
         if (assignment := await self._membership.assign(view.member.id, change)) is None:
             return False
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.wait_until(lambda: view.assignment == assignment), _ECHO_S)
+            async with asyncio.timeout(_ECHO_S):
+                await self.wait_until(lambda: view.assignment == assignment)
         return True
 
     async def run(self) -> None:

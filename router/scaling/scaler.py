@@ -177,7 +177,8 @@ class Scaler:
             self._due.clear()
             draining = [await self._pass(pool) for pool in self.pools()]
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._due.wait(), _DRAIN_POLL_S if any(draining) else _PASS_INTERVAL_S)
+                async with asyncio.timeout(_DRAIN_POLL_S if any(draining) else _PASS_INTERVAL_S):
+                    await self._due.wait()
 
     async def _pass(self, pool: PoolScaler) -> bool:
         """Returns whether it is waiting for nodes to drain."""

@@ -56,8 +56,9 @@ class Crew:
 
         async def ask(pipe: Pipe, counts: dict[str, Counter[str]]) -> None:
             with contextlib.suppress(TimeoutError):
-                if (answer := await asyncio.wait_for(pipe.call(kind), _ANSWER_S)) is not None:
-                    counts[kind] = Counter(answer)
+                async with asyncio.timeout(_ANSWER_S):
+                    if (answer := await pipe.call(kind)) is not None:
+                        counts[kind] = Counter(answer)
 
         await asyncio.gather(*(ask(pipe, counts) for pipe, counts in self._counts.items()))
         total = self._of_ended[kind].copy()

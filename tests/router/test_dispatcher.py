@@ -108,3 +108,18 @@ async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_l
         assert not any(link.has_attempts for link in rig.fleet.links.values())
         assert not any(node.connection.lengths for node in rig.nodes.values())
         assert rig.fleet.links.keys() == {name for name, node in rig.nodes.items() if node.state}
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_a_client_that_leaves_just_as_a_node_comes_is_not_served(turns):
+    async with running_rig() as rig:
+        has_come = []
+        waiting = asyncio.create_task(rig.dispatcher.wait_for(lambda: has_come))
+        await settle()
+        has_come.append(True)
+        rig.fleet.reconcile()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_waiting = waiting.cancel()
+        await settle()
+        assert waiting.cancelled() == was_waiting
