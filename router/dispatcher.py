@@ -1,6 +1,7 @@
 """Keeps every stream on a node that suits it: admits, places, resumes, migrates, and waits when there is none."""
 
 import asyncio
+import logging
 import random
 import time
 from collections import Counter
@@ -18,6 +19,8 @@ from router.roster import Roster
 from router.stream import Phase, Stream
 from router.view import NodeView
 
+log = logging.getLogger(__name__)
+
 _REVIEW_INTERVAL_S = 0.1
 
 
@@ -33,7 +36,8 @@ class Dispatcher:
         self._unanswered: set[Stream] = set()
         self._followers: dict[Stream, list[Stream]] = {}
         self._parked: dict[Stream, asyncio.TimerHandle] = {}
-        self._num_awaiting_node = 0
+        self._awaiting_node: set[asyncio.Timeout] = set()
+        self._has_given_up = False
         self._max_model_len: dict[str, int] = {}
         fleet.metrics.registry.register(MilestoneMetrics(self.milestones))
         fleet.on_change = self._on_fleet_change
@@ -63,24 +67,24 @@ class Dispatcher:
         """Lets a request wait, within the bounds on time and on numbers, for what the first node will bring."""
         if condition():
             return
-        if self._num_awaiting_node >= self._settings.max_waiting:
-            raise self._overloaded("too many requests are waiting for a node")
-        self._num_awaiting_node += 1
+        if len(self._awaiting_node) >= self._settings.max_waiting:
+            raise self._refused(OverloadedError("too many requests are waiting for a node"))
+        self._awaiting_node.add(patience := asyncio.timeout(0 if self._has_given_up else self._settings.node_wait_s))
         try:
-            async with asyncio.timeout(self._settings.node_wait_s):
+            async with patience:
                 await self._fleet.wait_until(condition)
         except TimeoutError:
-            self._fleet.metrics.failed.labels("unavailable").inc()
-            raise self._unavailable() from None
+            raise self._refused(self._unavailable()) from None
         finally:
-            self._num_awaiting_node -= 1
+            self._awaiting_node.remove(patience)
 
     def start(self, requests: list[GenerationRequest]) -> list[Generation]:
-        decoders = self._roster.decoders or self._roster.ready
+        if self._has_given_up:
+            raise self._refused(self._unavailable())
         # Our own count is exact and immediate; the nodes' counts include what other routers have sent.
         waiting = max(len(self._unanswered), self._reported_waiting)
-        if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(decoders)):
-            raise self._overloaded(f"the cluster is overloaded: {waiting} requests are waiting")
+        if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(self._roster.takers)):
+            raise self._refused(OverloadedError(f"the cluster is overloaded: {waiting} requests are waiting"))
         streams = [self._open(request) for request in requests]
         for request, stream in zip(requests, streams, strict=True):
             if request.choice == 0:
@@ -113,9 +117,20 @@ class Dispatcher:
         """Looks again at intervals, since a stream that could not move yet may now be able to."""
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
-            decoders = self._roster.decoders or self._roster.ready
-            self._reported_waiting = sum(view.report.waiting for view in decoders)
+            self._reported_waiting = sum(view.report.waiting for view in self._roster.takers)
             self._review()
+
+    def give_up(self) -> None:
+        """Fails every request, from now on too, so that the clients of a router that must end learn why."""
+        self._has_given_up = True
+        if self.streams:
+            log.warning("ending %d streams that did not finish within --drain-timeout-s", len(self.streams))
+        self._followers.clear()  # or the end of a first choice would start them
+        for stream in list(self.streams):
+            stream.fail(self._unavailable())
+        for patience in self._awaiting_node:
+            if not patience.expired():
+                patience.reschedule(0)
 
     def _open(self, request: GenerationRequest) -> Stream:
         stream = Stream(request, self, Record(request, self._fleet.metrics))
@@ -185,10 +200,13 @@ class Dispatcher:
         if timer := self._parked.pop(stream, None):
             timer.cancel()
 
-    def _overloaded(self, message: str) -> OverloadedError:
-        self._fleet.metrics.failed.labels("overloaded").inc()
-        return OverloadedError(message)
+    def _refused(self, error: OverloadedError | UnavailableError) -> Exception:
+        """Counts a request that never became a stream, and so has no record."""
+        self._fleet.metrics.failed.labels(error.cause).inc()
+        return error
 
     def _unavailable(self) -> UnavailableError:
+        if self._has_given_up:
+            return UnavailableError("the router is stopping, and could not wait for this request to finish")
         reason = self.unready_reason() or "no ready node has this stream's weights and room for its length"
         return UnavailableError(f"waited {self._settings.node_wait_s:g} s for a node: {reason}")

@@ -8,22 +8,33 @@ from pdcluster.sampling import NO_RULES, Logprobs, Rules, Sampling
 FinishReason = Literal["stop", "length"]
 
 
-class OverloadedError(Exception):
+class ClusterError(Exception):
+    """A foreseen reason why a request has no answer."""
+
+    cause = "error"  # its word in the metrics and the log
+
+
+class OverloadedError(ClusterError):
     """Every queue is full. Nothing was started."""
 
+    cause = "overloaded"
     retry_after_s = 1
 
 
-class UnavailableError(Exception):
-    """No node came to serve the request in time."""
+class UnavailableError(ClusterError):
+    """No node came to serve the request in time, or the router had to stop."""
+
+    cause = "unavailable"
 
 
-class GenerationError(Exception):
+class GenerationError(ClusterError):
     """The request cannot be finished, on any node."""
 
 
 class RulesError(GenerationError):
     """The request's own fault: its grammar failed, or its rules left no token to choose."""
+
+    cause = "unsatisfiable"
 
 
 @dataclass(frozen=True, slots=True)

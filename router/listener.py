@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdcluster.errors import UserError
+from pdcluster.process import first_of
 from pdcluster.settings import RouterSettings
 from pdcluster.wire.channels import join_address
 from router.api.connection import DIRECT_SEND
 
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 75  # above the idle time of most clients and proxies, so that they close first
+_LAST_WORDS_S = 1.0
+_HANDLERS_END_S = 2.0
 
 
 class _Server(uvicorn.Server):
@@ -44,8 +48,13 @@ class HttpListener:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    async def serve(self, app: ASGIApp, stop: asyncio.Event, drain_timeout_s: float) -> None:
-        """After `stop` it takes no new connection, and returns once its responses have ended."""
+    async def serve(
+        self, app: ASGIApp, stop: asyncio.Event, drain_timeout_s: float, give_up: Callable[[], None]
+    ) -> None:
+        """After `stop` it takes no new connection, and returns once its responses have ended.
+
+        If they take too long, `give_up` is to end them with an error. A client that does not take that is cut off.
+        """
 
         async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
             await app({**scope, DIRECT_SEND: send}, receive, send)
@@ -58,17 +67,24 @@ class HttpListener:
             ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=round(drain_timeout_s),
+            # The last resort, since uvicorn cancels the handlers and logs a traceback for each.
+            timeout_graceful_shutdown=math.ceil(drain_timeout_s + _LAST_WORDS_S + _HANDLERS_END_S),
             ssl_certfile=self._settings.ssl_certfile,
             ssl_keyfile=self._settings.ssl_keyfile,
         )
         server = _Server(config)
-        stopping = asyncio.create_task(stop.wait())
-        stopping.add_done_callback(lambda _: setattr(server, "should_exit", True))
-        try:
-            await server.serve([self._socket])
-        finally:
-            stopping.cancel()
+
+        async def wind_down() -> None:
+            await stop.wait()
+            server.should_exit = True
+            await asyncio.sleep(drain_timeout_s)
+            give_up()
+            await asyncio.sleep(_LAST_WORDS_S)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.Future()
+
+        await first_of(server.serve([self._socket]), wind_down())
 
 
 def _bind(settings: RouterSettings) -> socket.socket:

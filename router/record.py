@@ -6,7 +6,7 @@ from array import array
 
 from pdcluster.tracing import Span
 from pdcluster.wire import node_pb2 as pb
-from router.generation import GenerationRequest, UnavailableError
+from router.generation import ClusterError, GenerationRequest, RulesError
 from router.metrics import Metrics
 
 log = logging.getLogger("router.requests")
@@ -52,10 +52,9 @@ class Record:
         self._last = now
         self._tokens += 1
 
-    def end(self, ending: str | Exception) -> None:
+    def end(self, ending: str | ClusterError) -> None:
         metrics, now = self._metrics, time.monotonic()
         waited_s = (self._first or now) - self._began
-        metrics.latencies.ended(now, waited_s, self._gaps_s, failed=isinstance(ending, Exception))
         queue_s = waited_s if self._queue_s is None else self._queue_s
         phases = {
             "queue": queue_s,
@@ -63,12 +62,16 @@ class Record:
             "transfer": self._transfer_s,
             "decode": self._last - self._first,
         }
-        if isinstance(ending, Exception):
-            ending = "unavailable" if isinstance(ending, UnavailableError) else "error"
-            metrics.failed.labels(ending).inc()
+        outcome = ending if isinstance(ending, str) else ending.cause
+        if isinstance(ending, RulesError):  # A 400: one client's bad grammar must not set off the cluster's alerts.
+            metrics.finished.labels(self._model, "abort").inc()
+        elif isinstance(ending, ClusterError):
+            metrics.failed.labels(outcome).inc()
+            metrics.latencies.ended(now, waited_s, self._gaps_s, failed=True)
         else:
-            metrics.finished.labels(self._model, ending).inc()
-        if ending in ("stop", "length"):
+            metrics.finished.labels(self._model, outcome).inc()
+            metrics.latencies.ended(now, waited_s, self._gaps_s, failed=False)
+        if outcome in ("stop", "length"):
             if not self._tokens:  # It asked only for the prompt's scores.
                 self._count_prompt()
             metrics.whole.labels(self._model).observe(now - self._began)
@@ -79,7 +82,7 @@ class Record:
 
         facts: dict[str, str | int | float] = {
             "request": self._request.origin.request_id,
-            "outcome": ending,
+            "outcome": outcome,
             "prompt_tokens": len(self._request.prompt),
             "output_tokens": self._tokens,
             **{f"{name}_ms": round(duration_s * 1000, 1) for name, duration_s in phases.items()},

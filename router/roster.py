@@ -58,6 +58,7 @@ class Roster:
             if state is NodeState.READY:
                 self.ready.append(node)
         self.decoders = [node for node in self.ready if node.assignment.role is not Role.PREFILL]
+        self.takers = self.decoders or self.ready  # of new streams
 
     def groups(self, state: NodeState, model_key: str, model: Fingerprint | None) -> list[Group]:
         groups = self._groups.get((state, model_key), {}).values()

@@ -75,7 +75,8 @@ class Router:
 
     async def run(self, stop: asyncio.Event, drain_timeout_s: float) -> None:
         async def serve() -> None:
-            await asyncio.gather(self._listener.serve(self.front.app, stop, drain_timeout_s), self._crew.run(stop))
+            own = self._listener.serve(self.front.app, stop, drain_timeout_s, self.front.dispatcher.give_up)
+            await asyncio.gather(own, self._crew.run(stop))
 
         async def lead_until_stopped() -> None:
             await first_of(self._scaler.run(), stop.wait())  # Another router leads while this one's streams end.

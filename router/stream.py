@@ -10,7 +10,7 @@ from pdcluster.registry.records import SUSPECT_TOKENS, Fingerprint
 from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import write_sampling
-from router.generation import FinishReason, GenerationError, GenerationRequest, RulesError
+from router.generation import ClusterError, FinishReason, GenerationError, GenerationRequest, RulesError
 from router.link import Link
 from router.milestones import Milestone
 from router.placement import Job, Placement
@@ -82,7 +82,7 @@ class Stream:
         self._model: Fingerprint | None = None
         self._suspect_until = 0  # the length at which a suspect is cleared
         self._paused = False
-        self._ending: FinishReason | Exception | None = None
+        self._ending: FinishReason | ClusterError | None = None
         self._reader: asyncio.Future[None] | None = None  # An `Event` would cost three times as much a token.
         self._new_future = asyncio.get_running_loop().create_future
 
@@ -111,7 +111,7 @@ class Stream:
             self._reader = self._new_future()
             await self._reader
         tokens, self._num_read = self._tokens[self._num_read :].tolist(), len(self._tokens)
-        if isinstance(self._ending, Exception):
+        if isinstance(self._ending, ClusterError):
             if not tokens:
                 raise self._ending
             return tokens, None
@@ -128,7 +128,7 @@ class Stream:
         if self._ending is None:
             self._end(GenerationError("the request was cancelled"), outcome="stop" if completed else "abort")
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: ClusterError) -> None:
         if self._ending is None:
             self._end(error)
 
@@ -216,7 +216,7 @@ class Stream:
                 attempt.end()
         self.attempt = self.successor = None
 
-    def _end(self, ending: FinishReason | Exception, outcome: str | None = None) -> None:
+    def _end(self, ending: FinishReason | ClusterError, outcome: str | None = None) -> None:
         self._ending = ending
         self._record.end(outcome or ending)
         self._stop()

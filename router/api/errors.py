@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from router.generation import GenerationError, OverloadedError, RulesError, UnavailableError
+from router.generation import ClusterError, GenerationError, OverloadedError, RulesError, UnavailableError
 
 # A message may quote the request, which can run to megabytes.
 _MAX_MESSAGE_CHARS = 2000
@@ -96,9 +96,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    cluster_errors = (OverloadedError, UnavailableError, GenerationError)
     # Starlette raises an error again after the handler for `Exception`, so only unforeseen ones reach the log.
-    for kind in (ApiError, *cluster_errors, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+    for kind in (ApiError, ClusterError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _render)
 
 

@@ -12,9 +12,9 @@ from router.api.errors import ApiError, as_api_error
 from router.api.shapes import Shape
 from router.api.sse import EventStream
 from router.api.threads import off_loop
-from router.generation import GenerationError, OverloadedError, UnavailableError
+from router.generation import ClusterError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 async def send_whole(send: Send, shape: Shape[Any]) -> None:
@@ -53,10 +53,11 @@ async def send_stream(send: Send, shape: Shape[Any]) -> None:
 
 def abandon_stream(choices: list[Choice], error: Exception) -> ApiError:
     """The status has gone out, so an event is the only way left to tell the client. Returns what it should say."""
-    if not isinstance(error, GenerationError | OverloadedError | UnavailableError):
-        logger.error("a stream failed", exc_info=error)
-    for choice in choices:
-        choice.generation.close()  # before the write, which a slow client can hold up
+    if not isinstance(error, ClusterError):
+        log.error("a stream failed", exc_info=error)
+    # Before the write, which a slow client can hold up. The end of a first choice would start those that wait for it.
+    for choice in reversed(choices):
+        choice.generation.close()
     return as_api_error(error)
 
 

@@ -44,7 +44,7 @@ async def run_worker(config: WorkerConfig) -> None:
         await fleet.wait_until(lambda: fleet.is_settled)
         stop = on_stop_signal()
         pipe.call("serving")
-        await listener.serve(app, stop, cluster.drain_timeout_s)
+        await listener.serve(app, stop, cluster.drain_timeout_s, front.dispatcher.give_up)
 
     async def metrics() -> dict[str, float]:
         return count_metrics(fleet.metrics)

@@ -5,7 +5,9 @@ import random
 
 import pytest
 
+from pdcluster.wire import node_pb2 as pb
 from router import stream as stream_module
+from router.generation import GenerationError
 from router.milestones import Milestone
 from router.status import count_streams
 from tests.router.rig import PROMPT, request, running_rig, settle, token_at
@@ -123,3 +125,18 @@ async def test_a_client_that_leaves_just_as_a_node_comes_is_not_served(turns):
         was_waiting = waiting.cancel()
         await settle()
         assert waiting.cancelled() == was_waiting
+
+
+@pytest.mark.parametrize(("kind", "failures"), [(pb.Notice.REFUSED, 1), (pb.Notice.DEAD_END, 0)])
+async def test_a_request_that_its_own_rules_end_is_no_failure_of_the_cluster(kind, failures):
+    async with running_rig() as rig:
+        node = await rig.add()
+        (stream,) = rig.dispatcher.start([request()])
+        await settle()
+        node.notify(kind)
+        with pytest.raises(GenerationError):
+            await stream.read()
+        assert rig.metric("pdserve:request_failures_total", cause="error") == failures
+        assert rig.fleet.metrics.latencies.window(0, 1000, 30).ended == failures
+        aborted = rig.metric("vllm:request_success_total", model_name="", finished_reason="abort")
+        assert aborted == (None if failures else 1)
