@@ -46,6 +46,9 @@ async def run_worker(config: WorkerConfig) -> None:
         pipe.call("serving")
         await listener.serve(app, stop, cluster.drain_timeout_s, front.dispatcher.give_up)
 
+    async def ping() -> None:
+        """That it returns is the answer."""
+
     async def metrics() -> dict[str, float]:
         return count_metrics(fleet.metrics)
 
@@ -57,7 +60,7 @@ async def run_worker(config: WorkerConfig) -> None:
             await asyncio.sleep(1)
             await pipe.call("latencies", *fleet.metrics.latencies.hand_over())
 
-    handlers = {"metrics": metrics, "streams": streams, **relay.handlers}
+    handlers = {"ping": ping, "metrics": metrics, "streams": streams, **relay.handlers}
     await first_of(serve(), front.run(), feed_live_page(), pipe.run(handlers))
 
 

@@ -1,4 +1,4 @@
-"""The first process's hold on its workers: starts them, replaces one that dies, sums their counts and stops them."""
+"""The first process's hold on its workers: starts, replaces and stops them, and sums their counts."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 _ANSWER_S = 1.0
 _EXIT_S = 5.0
 _RETRY_S = 5.0
+_BEAT_S = 1.0
+# The beats that a worker may take to answer. Its first answer waits for its imports and its tokenizer.
+_FIRST_ANSWER_BEATS, _ANSWER_BEATS = 300, 30
 
 
 @dataclass(frozen=True)
@@ -97,9 +100,29 @@ class Crew:
                     process.send_signal(how)
                 await asyncio.sleep(wait_s + _EXIT_S)
 
+        async def end_if_hung() -> None:
+            log.warning("worker %d has not answered for %g s, so it is killed", number, await _silence_s(pipe))
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+
         handlers = {"serving": serving, **answer_accounts(self._accounts), **answer_relayed(pipe, self._app)}
-        await first_of(pipe.run({**handlers, "latencies": self._latencies.take_over}), end_when_stopped())
+        handlers["latencies"] = self._latencies.take_over
+        await first_of(pipe.run(handlers), end_when_stopped(), end_if_hung())
         if counts := self._counts.pop(pipe, None):
             self._of_ended["metrics"].update(counts["metrics"])
             self._of_ended["streams"].update({name: counts["streams"][name] for name in map(str, Milestone)})
         return await process.wait(), counts is not None
+
+
+async def _silence_s(pipe: Pipe) -> float:
+    """Returns once the worker is taken to hang. It counts beats, so a pause of this process is not held against it."""
+    beats_allowed = _FIRST_ANSWER_BEATS
+    while True:
+        answer = pipe.call("ping")
+        for _ in range(beats_allowed):
+            await asyncio.sleep(_BEAT_S)
+            if answer.done():
+                break
+        else:
+            return beats_allowed * _BEAT_S
+        beats_allowed = _ANSWER_BEATS
