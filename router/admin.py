@@ -59,7 +59,7 @@ def admin_routes(
 
     @routes.get("/events")
     async def events() -> dict[str, Any]:
-        return {"events": msgspec.to_builtins(sorted(fleet.events.recent, key=lambda event: event.time))}
+        return {"events": msgspec.to_builtins(fleet.events.in_order())}
 
     @routes.post("/role")
     async def set_role(node: Text, role: Annotated[Role, Body()]) -> dict[str, list[str]]:

@@ -31,8 +31,12 @@ class Events:
     def __init__(self) -> None:
         self.recent: deque[Event] = deque(maxlen=_KEPT)
 
-    def add(self, kind: Kind, message: str) -> None:
-        self._append(Event(time.time(), kind, message))
+    def add(self, kind: Kind, message: str, *, warn: bool = False) -> None:
+        self._append(Event(time.time(), kind, message), warn=warn or kind in (Kind.DEATH, Kind.FALLBACK))
+
+    def in_order(self) -> list[Event]:
+        """Those of earlier leaders may have come after this router's own."""
+        return sorted(self.recent, key=lambda event: event.time)
 
     def adopt(self, event: Event) -> None:
         """For one that came from the leader, and may have come with its history too."""
@@ -53,6 +57,6 @@ class Events:
                     stored = newest
             await asyncio.sleep(1)
 
-    def _append(self, event: Event) -> None:
-        log.log(logging.WARNING if event.kind in (Kind.DEATH, Kind.FALLBACK) else logging.INFO, "%s", event.message)
+    def _append(self, event: Event, *, warn: bool = False) -> None:
+        log.log(logging.WARNING if warn else logging.INFO, "%s", event.message)
         self.recent.append(event)

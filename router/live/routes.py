@@ -70,7 +70,7 @@ class LivePage:
         return routes
 
     def encode(self, since: float) -> bytes:
-        events = sorted(self._events.recent, key=lambda event: event.time)
+        events = self._events.in_order()
         return msgspec.json.encode(
             {
                 "id": self._id,

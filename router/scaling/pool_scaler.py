@@ -84,6 +84,9 @@ class PoolScaler:
     def note(self, message: str) -> None:
         self._fleet.events.add(Kind.SCALE, self.label + message)
 
+    def warn(self, message: str) -> None:
+        self._fleet.events.add(Kind.SCALE, self.label + message, warn=True)
+
     async def inspect(self) -> Pool | None:
         self._pool = await self.provisioner.inspect() if self.provisioner else None
         return self._pool
@@ -161,7 +164,10 @@ class PoolScaler:
             self._complete_at = now
         theirs = sum((peer.expected(now) for peer in peers), Counter[Role]())
         others = Others([view for peer in peers for view in peer.ready], theirs)
-        if (decision := self.steering.decide(goal, others, now)) is None:
+        told, decision = self.steering.caution, self.steering.decide(goal, others, now)
+        if self.steering.caution not in ("", told):
+            self.warn(self.steering.caution)
+        if decision is None:
             return
         counts = {role: decision.counts[role] for role in Role}
         if sum(counts.values()) > goal.size and (objection := await self.objection(counts, goal.pool)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -23,6 +24,8 @@ from router.scaling.provisioner import Provisioner, ProvisionError, pool_name
 from router.scaling.steering import Steering
 from router.scaling.wishes import with_autoscale, with_counts
 from router.view import NodeView
+
+log = logging.getLogger(__name__)
 
 _PASS_INTERVAL_S = 1.0
 _DRAIN_POLL_S = 0.1
@@ -184,10 +187,14 @@ class Scaler:
         """Returns whether it is waiting for nodes to drain."""
         try:
             draining = self.leads and await pool.reconcile([peer for peer in self.pools() if peer is not pool])
-        except (RegistryError, ProvisionError, UserError) as error:
-            if pool.trouble != str(error):
-                pool.note(f"scaling is held up: {error}")
-            pool.trouble = str(error)
+        except Exception as error:  # Even a fault of ours in scaling must not end the router, and its streams with it.
+            foreseen = isinstance(error, RegistryError | ProvisionError | UserError)
+            trouble = str(error) if foreseen else f"internal error ({error!r}); the leader's log has the cause"
+            if pool.trouble != trouble:
+                pool.note(f"scaling is held up: {trouble}")
+                if not foreseen:
+                    log.exception("a pass over pool %s failed", pool.name)
+            pool.trouble = trouble
             return False
         pool.trouble = ""
         return draining

@@ -18,6 +18,7 @@ _NO_ROOM_S = 60.0
 
 class Steering:
     def __init__(self, slo: Slo, settings: RouterSettings, provisioner: Provisioner | None) -> None:
+        self.caution = ""  # what is amiss with the minimums, at the last count of nodes
         self._slo, self._strict, self._provisioner = slo, settings.remote_prefill_min_tokens == 0, provisioner
         self._minimums: Counts = {role: getattr(settings, f"min_{role}") for role in Role}
         self._planner: Planner | None = None
@@ -53,6 +54,9 @@ class Steering:
         elsewhere = others.counts
         self._planner.minimums = {role: max(self._minimums[role] - elsewhere[role], pinned[role]) for role in Role}
         working = {role: counts[role] - drained[role] for role in Role}
+        if not any(working.values()):  # The nodes that are ready were started by hand, beyond the counts.
+            return None
+        self.caution = _caution(self._minimums, sum(working.values()) + elsewhere.total())
         totals = sizes and range(sizes.start - drained.total(), sizes.stop - drained.total(), sizes.step)
         decision = self._planner.decide(nodes, working, now, totals or None, others)
         if decision is None or decision.counts == working or any(decision.counts[r] < pinned[r] for r in Role):
@@ -76,6 +80,17 @@ class Steering:
                     break
                 sizes = sizes[1:]
         return sizes
+
+
+def _caution(minimums: Counts, nodes: int) -> str:
+    if (prefill := minimums[Role.PREFILL]) >= nodes:
+        return (
+            f"--min-prefill {prefill} leaves none of the {nodes} nodes to decode, so the prefill nodes must do that "
+            "too; lower it, or add nodes"
+        )
+    if sum(minimums.values()) > nodes:
+        return f"the minimums, {format_counts(minimums)}, come to more than the {nodes} nodes, so not all are kept"
+    return ""
 
 
 def _resized(counts: Counts, total: int) -> Counts:

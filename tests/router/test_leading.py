@@ -23,6 +23,7 @@ from router.scaling.provisioner import Pool
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 SLO = RouterSettings(slo_ttft_ms=1000, slo_itl_ms=30)
+EVENT_WARNING = ("router.events", "WARNING")
 
 
 def counts(text):
@@ -53,12 +54,17 @@ class Pods:
 
     def __init__(self, pool):
         self.pool, self.before_objecting = pool, lambda: asyncio.sleep(0)
-        self.room = 99
+        self.room, self._inspections = 99, 0
 
     def owns(self, member):
         return member.tensor_parallel_size == 1
 
+    async def passes(self, count):
+        begun = self._inspections
+        await until(lambda: self._inspections > begun + count)
+
     async def inspect(self):
+        self._inspections += 1
         return self.pool
 
     async def objection(self, size):
@@ -302,3 +308,44 @@ async def test_a_pool_s_planner_counts_on_what_another_has_just_decided_until_th
     assert seen_by_tp2().count({M: 2}) <= 1 and seen_by_tp2()[-1] == {P: 1, D: 3}
     monkeypatch.setattr(pool_scaler, "_LONGEST_START_S", 0.05)
     await until(lambda: seen_by_tp2()[-1] == {P: 1, D: 1})
+
+
+@pytest.mark.parametrize(
+    ("minimums", "warning"),
+    [
+        ({"min_prefill": 2}, "--min-prefill 2 leaves none of the 2 nodes to decode"),
+        ({"min_prefill": 1, "min_decode": 2}, "prefill=1 decode=2, come to more than the 2 nodes"),
+        ({"min_prefill": 1, "min_decode": 1}, None),
+    ],
+)
+async def test_minimums_that_do_not_fit_are_warned_of_once(rig, caplog, minimums, warning):
+    rig.add(P, D)
+    router = await rig.router(settings=replace(SLO, **minimums))
+    await rig.question()
+    warned = [record.message for record in caplog.records if (record.name, record.levelname) == EVENT_WARNING]
+    assert [warning in message for message in warned] == [True] * bool(warning)
+    assert set(warned) <= {event.message for event in told(router, "scale")}
+
+
+async def test_the_planner_is_not_asked_to_divide_no_nodes(rig):
+    """The one node that is wanted is drained, and another was started by hand."""
+    rig.add(M, M)
+    pods = Pods(Pool(1, "mixed=1"))
+    pods.leaving = lambda members, size: set()
+    router = await rig.router(pods)
+    await rig.question()
+    await router.fleet.assign(router.fleet.views[0], lambda old: Assignment(old.role, drained=True))
+    await until(lambda: router.fleet.views[0].assignment.drained)
+    await pods.passes(3)
+    assert all(any(asked["counts"].values()) for asked in rig.questions)
+
+
+async def test_a_fault_in_scaling_is_told_once_and_leaves_the_router_running(rig, caplog):
+    rig.add(P, D)
+    router = await rig.router(pods := Pods(Pool(2, "prefill=1 decode=1")))
+    pods.leaving = lambda members, size: 1 / 0
+    await pods.passes(3)
+    del pods.leaving
+    await rig.question()
+    assert sum("internal error (ZeroDivisionError" in event.message for event in told(router, "scale")) == 1
+    assert [record.exc_info[0] for record in caplog.records if record.name == scaler.__name__] == [ZeroDivisionError]
