@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -16,7 +16,7 @@ from pdcluster.registry.records import Assignment, NodeState, Wanted
 from pdcluster.registry.store import RegistryError
 from pdcluster.sampling import Sampling
 from pdcluster.settings import Role
-from router.api.auth import require_bearer
+from router.api.auth import require_admin
 from router.api.errors import ApiError
 from router.dispatcher import Dispatcher
 from router.fleet import Fleet
@@ -39,10 +39,9 @@ def admin_routes(
     dispatcher: Dispatcher,
     scaler: Scaler,
     token: str,
-    in_workers: Callable[[], Awaitable[Counter[str]]] | None = None,
+    in_workers: Callable[[], Awaitable[Counter[str]]],
 ) -> APIRouter:
-    # Kubernetes' API server keeps the Authorization header for itself when it proxies pdctl's calls.
-    routes = APIRouter(prefix="/admin", dependencies=[Depends(require_bearer(token, or_header="x-admin-token"))])
+    routes = APIRouter(prefix="/admin", dependencies=[Depends(require_admin(token))])
 
     async def assign(view: NodeView, change: Callable[[Assignment], Assignment]) -> None:
         if not await fleet.assign(view, change):
@@ -54,7 +53,7 @@ def admin_routes(
 
     @routes.get("/status")
     async def status() -> dict[str, Any]:
-        streams: Mapping[str, int] = await in_workers() if in_workers else {}
+        streams = await in_workers()
         return describe_cluster(fleet.views, dispatcher, scaler, streams)
 
     @routes.get("/events")

@@ -1,7 +1,6 @@
 """Describes the cluster for `pdctl status`."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -21,10 +20,10 @@ _MILESTONES = (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
 
 
 def describe_cluster(
-    views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Mapping[str, int] = {}
+    views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Counter[str]
 ) -> dict[str, Any]:
     fingerprints = Counter(view.member.fingerprint for view in views)
-    streams, pools = count_streams(dispatcher) + Counter(in_workers), scaler.pools()
+    streams, pools = count_streams(dispatcher) + in_workers, scaler.pools()
     nodes = [
         _describe_node(view, pool, fingerprints.most_common(1)[0][0], streams) for pool in pools for view in pool.views
     ]

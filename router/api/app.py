@@ -6,10 +6,10 @@ from fastapi import FastAPI
 
 from router.accounts.accounts import Accounts, HeldAccounts
 from router.api.answer import Answerer
-from router.api.auth import KeyGuard
 from router.api.completions import completion_routes
 from router.api.cors import Cors
 from router.api.errors import install_error_handlers
+from router.api.key_guard import KeyGuard
 from router.api.models import ModelSource, model_routes
 from router.api.openapi import docs_routes
 from router.api.probes import probe_routes
@@ -22,7 +22,6 @@ def create_app(
     cluster: Cluster,
     model: ModelSource,
     *,
-    api_key: str | None = None,
     accounts: Accounts | None = None,
     origins: Sequence[str] = (),
 ) -> FastAPI:
@@ -30,7 +29,7 @@ def create_app(
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` stands in for its own pages.
     app = FastAPI(title="pdserve", openapi_url=None)
     install_error_handlers(app)
-    accounts = accounts or HeldAccounts(api_key)
+    accounts = accounts or HeldAccounts()
     if accounts.needs_key:  # Starlette 0.40 can give a middleware its arguments only by name.
         app.add_middleware(KeyGuard, accounts=accounts)
     if origins:

@@ -38,6 +38,7 @@ class ApiError(Exception):
         status: int,
         message: str,
         *,
+        kind: str | None = None,
         param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
@@ -45,14 +46,17 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.message = message
+        self.kind = kind or _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.param = param
         self.code = code
         self.headers = headers
 
     def body(self) -> ErrorReply:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = self.message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": message, "type": self.kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(msgspec.json.encode(self.body()), self.status, self.headers, "application/json")
 
 
 def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
@@ -107,4 +111,4 @@ async def _render(request: Request, cause: Exception) -> Response:
         error.message = f"{error.message}: {request.method} {request.scope['path']}"
         if feature := _NOT_BUILT.get(request.scope["path"]):
             error.message += f"; {feature} are not supported"
-    return Response(msgspec.json.encode(error.body()), error.status, error.headers, "application/json")
+    return error.response()

@@ -14,7 +14,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import HTMLResponse
 
 from pdcluster.settings import RouterSettings
-from router.api.auth import require_bearer
+from router.api.auth import require_admin, require_bearer
 from router.api.errors import ApiError
 from router.events import Events, Kind
 from router.live.latency import WINDOW_S, Latencies
@@ -47,7 +47,7 @@ class LivePage:
         page, policy = _assemble()
         # A link ends up in scrollback and browser history, so what it carries can only look, and not drain or scale.
         key = hmac.new(admin_token.encode(), b"live page", "sha256").hexdigest()[:32]
-        is_admin, has_key = require_bearer(admin_token, or_header="x-admin-token"), require_bearer(key)
+        is_admin, has_key = require_admin(admin_token), require_bearer(key)
 
         async def may_look(request: Request) -> None:
             try:

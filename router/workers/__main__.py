@@ -11,7 +11,7 @@ from pdcluster import tracing
 from pdcluster.process import configure_logging, first_of, on_stop_signal, read_parent_config, run_to_exit
 from pdcluster.registry.membership import Membership
 from pdcluster.wire.channels import Credentials
-from router.api.auth import MODEL_PATHS
+from router.api.key_guard import MODEL_PATHS
 from router.fleet import Fleet
 from router.front import Front
 from router.listener import HttpListener

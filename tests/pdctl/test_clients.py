@@ -9,6 +9,7 @@ import pytest
 
 from pdcluster.errors import UserError
 from pdctl.batch.files import Results, read_requests
+from router.accounts.accounts import HeldAccounts
 from router.api.app import create_app
 from router.generation import OverloadedError
 from tests.router.api.scripted import ScriptedCluster, serving
@@ -31,7 +32,7 @@ async def start(cluster, tmp_path):
     async def get_model(name):
         return model
 
-    async with serving(create_app(cluster, get_model, api_key="sk-a")) as url:
+    async with serving(create_app(cluster, get_model, accounts=HeldAccounts("sk-a"))) as url:
         yield lambda command, *flags: asyncio.create_subprocess_exec(
             *PDCTL, command, f"--url={url}/v1", "--api-key=sk-a", *flags, stdin=PIPE, stdout=PIPE, stderr=PIPE
         )

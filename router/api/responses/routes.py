@@ -9,10 +9,10 @@ from starlette.types import Send
 
 from router.accounts.accounts import Accounts
 from router.api.answer import Answerer
-from router.api.auth import key_digest
 from router.api.body import read_request
 from router.api.connection import ConnectedResponse
 from router.api.errors import ApiError, unsupported
+from router.api.key_guard import key_digest
 from router.api.limits import MAX_BODY_BYTES
 from router.api.openapi import describe
 from router.api.responses.as_chat import chat_request, input_items, name_own_field

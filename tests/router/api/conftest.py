@@ -39,7 +39,7 @@ def get_model(served):
 
 @pytest.fixture
 async def url(cluster, get_model):
-    async with serving(create_app(cluster, get_model, api_key=None)) as url:
+    async with serving(create_app(cluster, get_model)) as url:
         yield url
 
 

@@ -6,6 +6,7 @@ import pytest
 from fastapi import APIRouter, Depends
 
 from pdcluster.errors import UserError
+from router.accounts.accounts import HeldAccounts
 from router.api.app import create_app
 from router.api.auth import require_bearer
 from router.api.errors import ApiError
@@ -41,13 +42,14 @@ async def test_a_model_that_is_not_known_in_time_is_a_503(cluster):
     async def get_model(name):
         raise UnavailableError("no node has joined")
 
-    async with serving(create_app(cluster, get_model, api_key=None)) as url, aiohttp.ClientSession(url) as http:
+    async with serving(create_app(cluster, get_model)) as url, aiohttp.ClientSession(url) as http:
         for method, route in V1_ROUTES:
             assert (await http.request(method, route, json=BODY)).status == 503
 
 
 async def test_the_key_guards_v1_but_not_health(cluster, get_model):
-    async with serving(create_app(cluster, get_model, api_key="sésame")) as url, aiohttp.ClientSession(url) as http:
+    app = create_app(cluster, get_model, accounts=HeldAccounts("sésame"))
+    async with serving(app) as url, aiohttp.ClientSession(url) as http:
         assert (await http.get("/health")).status == 200
         for method, route in [*V1_ROUTES, ("GET", "/v1/models/acme/tiny")]:
             for header in (None, "Bearer", "Bearer sésam", "Basic sésame", "sésame"):
@@ -70,7 +72,7 @@ async def test_added_routes_get_the_same_error_shape(cluster, get_model):
     async def refuse(count: int):
         raise ApiError(409, "busy", code="busy", headers={"Retry-After": "2"})
 
-    app = create_app(cluster, get_model, api_key=None)
+    app = create_app(cluster, get_model)
     app.include_router(admin)
     headers = {"Authorization": "Bearer token"}
     async with serving(app) as url, aiohttp.ClientSession(url) as http:

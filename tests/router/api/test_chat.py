@@ -78,7 +78,7 @@ async def test_a_model_with_no_template_still_completes(cluster, tmp_path):
     async def get_model(name):
         return load_tiny_model(tmp_path, files={"tokenizer_config.json": {"eos_token": "</s>"}})
 
-    async with serving(create_app(cluster, get_model, api_key=None)) as url, aiohttp.ClientSession(url) as http:
+    async with serving(create_app(cluster, get_model)) as url, aiohttp.ClientSession(url) as http:
         refused = await http.post("/v1/chat/completions", json={"messages": HI})
         assert refused.status == 400
         assert "no chat template" in await refused.text()

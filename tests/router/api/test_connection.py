@@ -121,7 +121,7 @@ async def test_nothing_is_read_while_a_write_is_blocked(cluster, get_model):
             await asyncio.Future()
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
-    call = asyncio.create_task(create_app(cluster, get_model, api_key=None)(scope, incoming.get, send))
+    call = asyncio.create_task(create_app(cluster, get_model)(scope, incoming.get, send))
     await soon(blocked)
     for _ in range(20):
         await asyncio.sleep(0)
@@ -141,7 +141,7 @@ async def test_tokens_are_charged_however_a_request_ends(cluster, get_model, str
         pass
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
-    app = create_app(cluster, get_model, api_key=None)
+    app = create_app(cluster, get_model)
     call = asyncio.create_task(app({**scope, "state": {"charge": charges.append}}, incoming.get, send))
     await soon(cluster.started)
     if ending == "disconnect":

@@ -6,6 +6,7 @@ import pytest
 from fastapi import FastAPI
 
 from pdcluster.errors import UserError
+from router.accounts.accounts import HeldAccounts
 from router.api.app import create_app
 from router.api.cors import parse_origins
 from tests.router.api.scripted import serving
@@ -32,9 +33,10 @@ def fetch_from(calls):
 
 async def test_a_named_origin_may_call_the_models_routes_and_nothing_else(cluster, get_model):
     async with serving(FastAPI()) as named, serving(FastAPI()) as other:
-        app = create_app(cluster, get_model, api_key="sk-a", origins=[named])
+        accounts = HeldAccounts("sk-a")
+        app = create_app(cluster, get_model, accounts=accounts, origins=[named])
         app.get("/admin/status")(lambda: "figures")
-        async with serving(app) as url, serving(create_app(cluster, get_model, api_key="sk-a")) as by_default:
+        async with serving(app) as url, serving(create_app(cluster, get_model, accounts=accounts)) as by_default:
             stream = '{"prompt": "Hi", "stream": true}'
             calls = [
                 (named, f"{url}/v1/completions", "sk-a", stream),
