@@ -28,6 +28,7 @@ class TokenizeRequest(Struct):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # as for completions with a prompt, and as for chat with messages
     return_token_strs: bool = False
 
@@ -96,6 +97,7 @@ def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         chat_template_kwargs=request.chat_template_kwargs,
+        reasoning_effort=request.reasoning_effort,
         add_special_tokens=bool(request.add_special_tokens),
     )
     return prompts_for(chat, model).tokens[0]

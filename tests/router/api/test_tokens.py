@@ -5,6 +5,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.router.api.scripted import MAX_MODEL_LEN
+from tests.router.text.families import family_model
 from tests.router.text.tiny_tokenizers import BOS, VOCAB_SIZE
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -28,6 +29,14 @@ async def test_messages_give_the_tokens_that_a_chat_is_prompted_with(http, clust
     fields = {"messages": HI, "tools": [{"function": {"name": "f"}}], "chat_template_kwargs": {"extra": "!"}}
     await post(http, "/v1/chat/completions", **fields)
     assert (await post(http, "/tokenize", **fields))["tokens"] == cluster.last_request.prompt
+
+
+async def test_reasoning_effort_shapes_the_tokens_as_it_does_a_chats_prompt(http, cluster, served):
+    served.model = family_model("qwen")
+    await post(http, "/v1/chat/completions", messages=HI, reasoning_effort="none")
+    prompt = cluster.last_request.prompt
+    assert (await post(http, "/tokenize", messages=HI, reasoning_effort="none"))["tokens"] == prompt
+    assert (await post(http, "/tokenize", messages=HI))["tokens"] != prompt
 
 
 @pytest.mark.parametrize(
