@@ -46,18 +46,20 @@ class Catalog:
     async def follow_nodes(self, settings: ModelSettings) -> None:
         while True:
             await self._fleet.wait_until(self._unknown)
-            for member in self._unknown():
+            # One try for each place: a hundred nodes may have the same model, which the router cannot load.
+            for member in {(_key(each), each.model): each for each in self._unknown()}.values():
                 if (key := _key(member)) not in self._followed:
                     try:
                         self._followed[key] = await asyncio.to_thread(_load, member, settings)
                     except UserError as error:
                         if self._failures.get(key) != str(error):
-                            log.warning("cannot use %s: %s", member.id, error)
+                            log.warning("cannot use the nodes of %s: %s", member.model, error)
                         self._failures[key] = str(error)
             served = {_key(view.member) for view in self._fleet.views}
             self._followed = {key: model for key, model in self._followed.items() if key in served}
+            self._failures = {key: why for key, why in self._failures.items() if key in served - self._followed.keys()}
             self._fleet.reconcile()
-            if self._unknown():
+            if self._failures:
                 await asyncio.sleep(_RETRY_S)
 
     def _unknown(self) -> list[Member]:
