@@ -75,7 +75,7 @@ class _Models(msgspec.Struct):
 
 async def resolve(target: Target) -> Target:
     """Checks that the server answers, and fills in the model and its longest length from /v1/models."""
-    _check_address(target)
+    _check_flags(target)
     url = target.api_url + "/models"
     try:
         async with (
@@ -100,14 +100,19 @@ async def resolve(target: Target) -> Target:
     return replace(target, model=name, max_model_len=target.max_model_len or longest, simulated=simulated)
 
 
-def _check_address(target: Target) -> None:
+def _check_flags(target: Target) -> None:
     try:
         parts = urlsplit(target.url)
+        _ = parts.port  # Reading it checks it.
     except ValueError as error:
         raise UserError(f"--url is not a URL: {error}") from None
     if parts.username is not None:
         raise UserError("--url must not hold a user name or password, since it is printed; use --api-key")
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise UserError(f"--url must look like http://HOST:PORT, not {target.url!r}")
+    if parts.query or parts.fragment:
+        raise UserError("--url must have no query or fragment, since routes are appended to it")
+    if target.model and not target.model.isprintable():
+        raise UserError("--model holds a control character, or bytes that are not UTF-8")
     if target.api_key and not target.api_key.strip().isprintable():
         raise UserError("--api-key holds a line break or another control character")

@@ -113,6 +113,8 @@ async def test_a_server_that_is_down_is_one_error():
             await drive(Target(f"http://127.0.0.1:{not_listening.getsockname()[1]}"), requests(3))
 
 
-async def test_a_url_needs_its_scheme(server):
+async def test_a_url_needs_its_scheme_and_has_no_query(server):
+    with pytest.raises(UserError, match="no query or fragment"):
+        await drive(Target(server.url + "?key=1"), requests(1))
     with pytest.raises(UserError, match="must look like http://HOST:PORT"):
         await drive(Target(server.url.removeprefix("http://")), requests(1))

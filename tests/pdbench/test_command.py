@@ -77,6 +77,8 @@ def test_overlong_requests_in_a_trace_are_announced_and_counted(invoke, trace):
         (["--trace", "any", "--speed", "2", "--request-rate", "5"], "both set a trace's rate"),
         (["--html", "/no/such/folder/report.html"], "there is no folder /no/such/folder"),
         (["--html", "."], "is a folder"),
+        (["--url", "http://127.0.0.1:99999"], "--url is not a URL: Port out of range"),
+        (["--model", "\udcff"], "bytes that are not UTF-8"),
         (["--request-rate", "0"], "--request-rate must be above 0"),
         (["--request-rate", "nan"], "--request-rate must be above 0"),
         (["--input-len", "2000"], "every request is longer than the server's max_model_len of 2000"),
