@@ -13,7 +13,7 @@ def layout(router):
 
 def test_two_pools_lend_to_each_other_and_scale_apart(tmp_path, tiny_model, oracle):
     flags = ["--prefill-tensor-parallel-size=2", "--max-nodes=3", "--remote-prefill-min-tokens=0"]
-    with up(tmp_path, f"--model={tiny_model}", *TINY_FLAGS, *flags) as router:
+    with up(tmp_path, f"--model={tiny_model}", *TINY_FLAGS, *flags, sabotage="slow") as router:
 
         def run(words):
             done = pdctl(*words.split(), f"--url={router.url}")

@@ -25,7 +25,7 @@ def scale(router, *words):
 
 
 def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_model, oracle):
-    with up(tmp_path, f"--model={tiny_model}", *TINY_FLAGS, "--max-nodes=3") as router:
+    with up(tmp_path, f"--model={tiny_model}", *TINY_FLAGS, "--max-nodes=3", sabotage="slow") as router:
 
         def processes():
             return {child.pid for child in psutil.Process(router.process.popen.pid).children(recursive=True)}

@@ -4,7 +4,6 @@ import base64
 import functools
 import json
 import re
-import socket
 import subprocess
 import tomllib
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ import yaml
 from pdctl.commands import make_app
 from tests.support.etcd import BIN
 from tests.support.kubernetes import CommandError, ControlPlane
+from tests.support.ports import free_port
 from tests.support.processes import start_child
 
 ROOT = Path(__file__).parents[2]
@@ -261,9 +261,7 @@ def test_the_etcd_commands_form_one_cluster_at_the_endpoints_that_nodes_are_give
     objects = render(*EXAMPLES[variant])
     spec = objects["StatefulSet", name]["spec"]
     pods = [f"{name}-{i}" for i in range(spec["replicas"])]
-    with ExitStack() as stack:
-        probes = {(pod, port): socket.create_server(("127.0.0.1", 0)) for pod in pods for port in ("2379", "2380")}
-        ports = {key: stack.enter_context(probe).getsockname()[1] for key, probe in probes.items()}
+    ports = {(pod, port): free_port() for pod in pods for port in ("2379", "2380")}
     hosts = {f"{pod}.{spec['serviceName']}.default.svc": pod for pod in pods}
     if "clusterIP" not in objects["Service", name]["spec"]:
         hosts = {f"{name}.default.svc": pods[0]}

@@ -83,7 +83,7 @@ class Traffic:
             prompt = " ".join(f"t{draw.randrange(256)}" for _ in range(draw.randrange(40, 100)))
             try:
                 with self._choosing:
-                    answer = _TextAnswer(self._url, prompt, draw.randrange(30, 120))
+                    answer = _TextAnswer(self._url, prompt, draw.randrange(15, 60))
                     self._answers.append(answer)
                 answer.result()
             except (OSError, AssertionError) as error:

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import time
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from typing import Self
 import trustme
 
 from tests.support.etcd import BIN, Etcd
+from tests.support.ports import free_port
 from tests.support.processes import start_child
 
 SERVICE_RANGE = "10.96.0.0/24"
@@ -35,8 +35,7 @@ class ControlPlane:
         self._stack = ExitStack()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self.host = host
-        with socket.create_server((host, 0)) as probe:
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port(host)
         self.url = f"https://{host}:{self.port}"
         self.token = secrets.token_hex(16)
         self.ca_file = folder / "ca.pem"

@@ -3,7 +3,7 @@
 import sys
 import time
 
-STEP_S = 0.03
+STEP_S = 0.06
 
 if "pdengine" in sys.orig_argv:
     from pdengine.backends.paddle.backend import PaddleBackend
