@@ -207,7 +207,8 @@ async def memory(folder: Path, minutes: float) -> bool:
         while True:
             tokens, is_cut = random.randint(10, 90), random.random() < 0.1
             try:
-                await asyncio.wait_for(client.chat(500, tokens), tokens / 2 if is_cut else None)
+                async with asyncio.timeout(tokens / 2 if is_cut else None):
+                    await client.chat(500, tokens)
             except TimeoutError:
                 client.transport.close()
                 client = await connect(router.port)

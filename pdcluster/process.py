@@ -9,8 +9,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
+import msgspec
 import uvloop
 
 from pdcluster import tracing
@@ -20,6 +22,8 @@ from pdcluster.hub import drop_partial_downloads
 _PR_SET_PDEATHSIG = 1
 _PARENT_VARIABLE = "PDSERVE_PARENT_PID"
 _ERROR_FD_VARIABLE = "PDSERVE_ERROR_FD"
+
+Config = TypeVar("Config")
 
 
 def configure_logging(level: str, name: str) -> None:
@@ -98,7 +102,7 @@ def _exit_now(status: int) -> NoReturn:
 
 
 async def spawn(
-    module: str, config: bytes, *, pass_fds: tuple[int, ...] = (), error_fd: int | None = None
+    module: str, config: object, *, pass_fds: tuple[int, ...] = (), error_fd: int | None = None
 ) -> asyncio.subprocess.Process:
     """Runs a module that calls `read_parent_config`. The config has secrets, so it is not an argument.
 
@@ -112,17 +116,17 @@ async def spawn(
         start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order.
     )
     assert process.stdin is not None
-    process.stdin.write(config)
+    process.stdin.write(msgspec.json.encode(config, enc_hook=os.fspath))
     process.stdin.close()
     return process
 
 
-def read_parent_config() -> bytes:
+def read_parent_config(kind: type[Config]) -> Config:
     """Returns what `spawn` passed. From here on, the kernel kills this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[_PARENT_VARIABLE]):
         sys.exit(1)
-    return sys.stdin.buffer.read()
+    return msgspec.json.decode(sys.stdin.buffer.read(), type=kind, dec_hook=lambda _, text: Path(text))
 
 
 def describe_exit(status: int) -> str:

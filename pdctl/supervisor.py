@@ -8,7 +8,6 @@ import signal
 import socket
 from dataclasses import replace
 
-import msgspec
 import psutil
 
 from pdcluster.errors import UserError
@@ -66,7 +65,7 @@ class Child:
     async def _run_once(self) -> str:
         """Returns why the process ended. Nodes tend to fail for one cause, so the parent is the one to say it."""
         with os.fdopen(os.memfd_create("pdserve-error"), "rb") as error:
-            self._process = await spawn("pdnode", msgspec.json.encode(self.config), error_fd=error.fileno())
+            self._process = await spawn("pdnode", self.config, error_fd=error.fileno())
             await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
             error.seek(0)
             return error.read().decode() or f"it {describe_exit(await self._process.wait())}"

@@ -56,7 +56,7 @@ async def run_cluster(
             nodes = LocalNodes(roles, config, fleet, max_nodes, role_sizes)
             cleanup.push_async_callback(nodes.stop, 0)  # The router has finished its streams by then.
             joined = replace(cluster, cluster_token=token)
-            routing = RouterConfig(config.model, settings, joined, config.model_folder, config.model_revision)
+            routing = RouterConfig(config.model, settings, joined, config.files)
             router = Router(listener, routing, membership, fleet, list(nodes.pools.values()), nodes_expected=len(roles))
 
             async def welcome() -> None:

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
-
 from kvtransfer import Agent, SwapSpace, TransferError
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
@@ -160,7 +158,7 @@ def settle_in() -> None:
 
 
 def main() -> None:
-    launch, seat = msgspec.json.decode(read_parent_config(), type=tuple[m.Launch, Seat])
+    launch, seat = read_parent_config(tuple[m.Launch, Seat])
     configure_logging(launch.log_level, f"{launch.name} rank {seat.rank}" if seat.rank else launch.name)
     try:
         run(launch, seat)

@@ -1,10 +1,8 @@
 """A node as a child of `pdctl up`."""
 
-import msgspec
-
 from pdcluster.process import read_parent_config, run_to_exit
 from pdnode.config import NodeConfig
 from pdnode.node import run_node
 
 if __name__ == "__main__":
-    run_to_exit(run_node(msgspec.json.decode(read_parent_config(), type=NodeConfig)))
+    run_to_exit(run_node(read_parent_config(NodeConfig)))

@@ -1,7 +1,6 @@
 """All that a node is started with."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role
@@ -14,10 +13,5 @@ class NodeConfig:
     engine: EngineSettings
     node: NodeSettings
     cluster: ClusterSettings
-    model_folder: str | None = None  # once the files have been found
-    model_revision: str = ""
+    files: ModelFiles | None = None  # once they have been found
     index: int = 0  # among the nodes of its `pdctl up` or pod
-
-    @property
-    def files(self) -> ModelFiles | None:
-        return ModelFiles(Path(self.model_folder), self.model_revision) if self.model_folder else None

@@ -37,7 +37,7 @@ def with_model_files(config: NodeConfig, nodes: int = 1) -> NodeConfig:
     if config.engine.load_format != "dummy":
         missing = not files.has_weights()
         files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=missing)
-    return replace(config, model_folder=str(files.folder), model_revision=files.revision)
+    return replace(config, files=files)
 
 
 def count_weights(model: ModelConfig) -> int:

@@ -122,9 +122,8 @@ class _Node:
 
 
 def _find_files(config: NodeConfig) -> ModelFiles:
-    from pdnode.model_files import (
-        with_model_files,
-    )  # It brings NumPy, which a node that is given its files never needs.
+    # It brings NumPy, which a node that is given its files never needs.
+    from pdnode.model_files import with_model_files
 
     files = with_model_files(config).files
     assert files is not None

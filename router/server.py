@@ -125,7 +125,7 @@ async def run_router(
             provisioners = [KubernetesProvisioner(name.strip()) for name in statefulset.split(",")]
         if model.model:
             files = await asyncio.to_thread(find_model, model.model, model.revision, weights=False)
-            config = replace(config, model_folder=str(files.folder), model_revision=files.revision)
+            config = replace(config, files=files)
         starting = Router(listener, config, membership, Fleet(membership, Credentials(cluster, token)), provisioners)
         await starting.front.load_model()
         router = starting

@@ -23,8 +23,7 @@ class Processes:
             for seat in seats:
                 if rdma_devices:
                     seat = msgspec.structs.replace(seat, rdma_device=rdma_devices[seat.rank])
-                config = msgspec.json.encode((launch, seat))
-                self._processes.append(await spawn("pdengine", config, pass_fds=(launch.vitals_fd, *seat.fds)))
+                self._processes.append(await spawn("pdengine", (launch, seat), pass_fds=(launch.vitals_fd, *seat.fds)))
 
     async def wait_for_end(self) -> tuple[int, str]:
         """Returns the exit status of the first rank to end, and what became of the engine in words."""

@@ -112,9 +112,8 @@ def _compile(job: bytes) -> tuple[str, str]:
         grammar = msgspec.json.encode({"grammars": parts})
         _check_size(grammar)
         return grammar.decode(), LLMatcher.validate_grammar(grammar.decode())
-    except (
-        BaseException
-    ) as error:  # The converter from GBNF raises whatever it runs into, and a panic is no `Exception`.
+    # The converter from GBNF raises whatever it runs into, and a panic is no `Exception`.
+    except BaseException as error:
         return "", (str(error) or type(error).__name__).encode(errors="replace").decode()
 
 

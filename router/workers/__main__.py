@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 
-import msgspec
 from starlette.types import Receive, Scope, Send
 
 from pdcluster import tracing
@@ -65,4 +64,4 @@ async def run_worker(config: WorkerConfig) -> None:
 
 
 if __name__ == "__main__":
-    run_to_exit(run_worker(msgspec.json.decode(read_parent_config(), type=WorkerConfig)))
+    run_to_exit(run_worker(read_parent_config(WorkerConfig)))

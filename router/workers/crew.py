@@ -8,7 +8,6 @@ import socket
 from collections import Counter
 from dataclasses import dataclass
 
-import msgspec
 from starlette.types import ASGIApp
 
 from pdcluster.errors import UserError
@@ -86,7 +85,7 @@ class Crew:
         with theirs:
             config = WorkerConfig(self._config, number, self._listener.fileno(), theirs.fileno())
             fds = (config.listener_fd, config.pipe_fd)
-            process = await spawn("router.workers", msgspec.json.encode(config), pass_fds=fds)
+            process = await spawn("router.workers", config, pass_fds=fds)
         pipe = await Pipe.open(ours)
 
         async def serving() -> None:

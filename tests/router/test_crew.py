@@ -4,8 +4,6 @@ import asyncio
 import signal
 import sys
 
-import msgspec
-
 from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
 from router.accounts.accounts import HeldAccounts
 from router.config import RouterConfig
@@ -33,8 +31,7 @@ async def test_a_frozen_worker_is_killed_and_replaced(monkeypatch):
     settings, stop, started = RouterSettings(port=0, workers=2), asyncio.Event(), []
 
     async def spawn(module, config, pass_fds):
-        pipe_fd = msgspec.json.decode(config, type=crew.WorkerConfig).pipe_fd
-        command = (sys.executable, "-c", FREEZING_WORKER, str(pipe_fd))
+        command = (sys.executable, "-c", FREEZING_WORKER, str(config.pipe_fd))
         started.append(await asyncio.create_subprocess_exec(*command, pass_fds=pass_fds))
         if len(started) == 2:
             stop.set()
