@@ -32,6 +32,7 @@ from pdcluster.settings import ClusterSettings
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import Credentials
 from tests.support.cluster import up
+from tests.support.memory import own_memory_mb
 from tests.support.processes import start_child
 
 STREAMS, HELD_STREAMS, ROUNDS, ROUND_S, STEP_S = 256, 2000, 5, 1.5, 0.008
@@ -215,17 +216,18 @@ async def memory(folder: Path, minutes: float) -> bool:
             ended += 1
 
     with simulated(folder, 1.0) as router:
-        ended, sizes_mb, counts = 0, [], []
+        ended, sizes_mb, own_mb, counts = 0, [], [], []
         async with asyncio.TaskGroup() as group:
             holders = [group.create_task(hold()) for _ in range(HELD_STREAMS)]
             for _ in range(20):
                 await asyncio.sleep(minutes * 3)
                 sizes_mb.append(router.first.memory_info().rss / 1e6)
+                own_mb.append(own_memory_mb(router.first.pid))
                 counts.append(await asyncio.to_thread(router.count, "streams"))
             for holder in holders:
                 holder.cancel()
     # The first fifth fills the caches. Two percent is allowed for the allocator's wandering.
-    growth = statistics.median(sizes_mb[-4:]) / statistics.median(sizes_mb[4:8]) - 1
+    growth = statistics.median(own_mb[-4:]) / statistics.median(own_mb[4:8]) - 1
     print(f"memory: MB, every {minutes * 3:g} s: {' '.join(f'{size:.0f}' for size in sizes_mb)}")
     print(
         f"memory: at most {max(sizes_mb):.0f} MB for {statistics.median(counts):,.0f} streams, {ended:,} of which came "

@@ -20,6 +20,7 @@ import psutil
 
 from tests.cluster.fleet import PATTERN, TOGETHER, draw_turn, make_parser, run
 from tests.support.client import post
+from tests.support.memory import own_memory_mb
 
 ALLOWED_GROWTH = {"memory_mb": 4, "descriptors": 2, "threads": 2, "blocks": 0}
 CLIENTS = 8
@@ -135,10 +136,10 @@ def measure(fleet):
 
 
 def _measure_tree(name, process):
-    held = {"memory_mb": process.memory_info().rss / 1e6, "descriptors": process.num_fds()}
+    held = {"memory_mb": own_memory_mb(process.pid), "descriptors": process.num_fds()}
     sample = {name: held | {"threads": process.num_threads()}}
     for number, child in enumerate(sorted(process.children(), key=psutil.Process.create_time)):
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             sample |= _measure_tree(f"{name}/{number}", child)
     return sample
 
