@@ -154,4 +154,6 @@ def _explain(error: BaseException, model: str, revision: str | None) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
         return f"cannot keep the model {model!r} in {constants.HF_HUB_CACHE} ({error.strerror}); set HF_HOME elsewhere"
     reason = " ".join(str(chain[-1]).split())[:200] or type(chain[-1]).__name__
+    if refusal := next((each.response for each in chain if isinstance(each, errors.HfHubHTTPError)), None):
+        reason = f"it answered {refusal.status_code} {refusal.reason_phrase}"
     return f"the model {model!r} is not a folder, and cannot be downloaded from the hub: {reason}"

@@ -38,6 +38,7 @@ def hub(monkeypatch, tmp_path):
         ((401, "RepoNotFound"), "the hub has no such model"),
         ((403, "GatedRepo"), "is gated: accept its terms on the hub, and set HF_TOKEN"),
         ((404, "RevisionNotFound"), "has no revision 'v9'"),
+        ((403, ""), "from the hub: it answered 403 Forbidden$"),
     ],
 )
 def test_a_refusal_of_the_hub_is_put_in_a_few_words(hub, refusal, words):
