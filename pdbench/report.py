@@ -6,7 +6,8 @@ from math import isnan
 from pdbench.goodput import ATTAINMENT
 from pdbench.results import Report, Search, Trial
 from pdbench.summary import LATE_S, Summary
-from pdbench.wording import counted, describe_slo, figure, json_text, percent, text_table
+from pdbench.wording import describe_slo, figure, json_text, percent, text_table
+from pdcluster.wording import counted
 
 JSON_VERSION = 1
 SIMULATED = "Simulated: the server has nodes that run no model, whose step times come from a profile."

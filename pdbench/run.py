@@ -19,6 +19,7 @@ from pdbench.traces import Arrival
 from pdbench.wording import printable
 from pdcluster.errors import UserError
 from pdcluster.process import first_of
+from pdcluster.wording import counted
 
 
 def run(target: Target, load: Load, max_concurrency: int | None, slo: Slo | None = None) -> Report:
@@ -26,7 +27,8 @@ def run(target: Target, load: Load, max_concurrency: int | None, slo: Slo | None
     span_s = load.arrivals[-1].at_s
     pace = f" over {span_s:,.1f} s" if span_s else ""
     model = printable(str(target.model))
-    print(f"Sending {len(load):,} requests{pace} to {model} at {target.endpoint} (seed {load.seed})", file=sys.stderr)
+    requests = counted(len(load), "request")
+    print(f"Sending {requests}{pace} to {model} at {target.endpoint} (seed {load.seed})", file=sys.stderr)
     announce_overlong(target, load.arrivals)
     outcomes: list[Outcome] = []
     interrupted = False

@@ -18,10 +18,6 @@ def figure(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def describe_slo(slo: Slo) -> str:
     targets = (("TTFT", slo.ttft_s), ("a p99 gap", slo.itl_s))
     return " and ".join(f"{name} within {1000 * limit_s:,g} ms" for name, limit_s in targets if limit_s < math.inf)

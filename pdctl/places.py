@@ -4,6 +4,8 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
+from pdcluster.wording import counted
+
 log = logging.getLogger(__name__)
 
 
@@ -39,7 +41,7 @@ class Places:
             return None
         if others := sum(place.size != size for place in self._taken):
             return f"there are places for {room} such nodes beside the {others} of other pools; scale those down first"
-        return f"there are places for {room} nodes; `pdctl up --max-nodes {nodes}` makes that many"
+        return f"there are places for {counted(room, 'node')}; `pdctl up --max-nodes {nodes}` makes that many"
 
     def take(self, size: int) -> Place | None:
         if (room := self.room(size)) is not None and room <= sum(place.size == size for place in self._taken):

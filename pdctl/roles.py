@@ -7,6 +7,7 @@ import typer
 
 from pdcluster.errors import UserError
 from pdcluster.settings import Role
+from pdcluster.wording import counted
 from pdctl.admin import Admin, with_admin
 from pdctl.waiting import Timeout, Wait, wait_for
 
@@ -28,7 +29,7 @@ def role(
             return f"is {found['state']}"
         if found["reported_role"] != new_role:
             return "has not heard of the change"
-        return f"has {count} streams moving" if (count := found["streams"]["migrating"]) else ""
+        return f"has {counted(count, 'stream')} moving" if (count := found["streams"]["migrating"]) else ""
 
     for node_id in _settle(admin, admin.call("role", {"node": node, "role": new_role}), pending, wait, timeout_s):
         print(f"{node_id} is {'now' if wait else 'becoming'} a {new_role} node.")
@@ -40,7 +41,7 @@ def drain(admin: Admin, node: Node, wait: Wait = True, timeout_s: Timeout = 120)
 
     def pending(found: dict[str, Any]) -> str:
         if found["state"] == "draining":
-            return f"has {found['running'] + found['waiting']} sequences left"
+            return f"has {counted(found['running'] + found['waiting'], 'sequence')} left"
         return "" if found["state"] == "drained" else f"is {found['state']}"
 
     for node_id in _settle(admin, admin.call("drain", {"node": node}), pending, wait, timeout_s):

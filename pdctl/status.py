@@ -10,6 +10,7 @@ import typer
 from pdcluster.counts import format_counts
 from pdcluster.errors import UserError
 from pdcluster.names import is_called
+from pdcluster.wording import counted
 from pdctl.admin import Admin, TransientError, with_admin
 from pdctl.terminal import print_table, printable
 
@@ -97,5 +98,5 @@ def _row(node: dict[str, Any]) -> list[object]:
         *(node["running"], node["waiting"]),
         f"{node['kv_blocks_in_use']}/{node['kv_blocks']}",
         f"{node['kv_bytes_received'] / 1e6:,.1f} MB" + (f" ({paths})" if paths else ""),
-        f"{node['prompt_tokens_computed']:,} tokens",
+        counted(node["prompt_tokens_computed"], "token"),
     ]

@@ -15,6 +15,7 @@ from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import SILENCE_S, Credentials, NodeChannel, describe
 from pdcluster.wire.sampling import read_logprobs
+from pdcluster.wording import counted
 from router.events import Events, Kind
 from router.metrics import Metrics
 from router.view import CONNECTING, NodeView
@@ -146,7 +147,8 @@ class Link:
             self._events.add(Kind.NODE, f"{view.name} has stopped")
         elif view.unreachable in ("", CONNECTING):
             self._metrics.node_losses.inc()
-            self._events.add(Kind.DEATH, f"{view.name} is unreachable, with {len(lost)} streams to resume: {reason}")
+            streams = counted(len(lost), "stream")
+            self._events.add(Kind.DEATH, f"{view.name} is unreachable, with {streams} to resume: {reason}")
         view.unreachable = reason
         self._listeners.clear()
         self._outbox.clear()

@@ -7,9 +7,10 @@ from pdbench.overlay import length_s
 from pdbench.plan.layout import MOST_SIMULATED, Kind, Layout
 from pdbench.plan.search import Plan, Row, most_nodes
 from pdbench.plan.study import Measure
-from pdbench.wording import counted, describe_slo, figure, json_text, percent, printable, text_table
+from pdbench.wording import describe_slo, figure, json_text, percent, printable, text_table
 from pdbench.workload import Traced
 from pdcluster.settings import Role
+from pdcluster.wording import counted
 
 JSON_VERSION = 1
 _WORTHWHILE = 1.05  # A search resolves 2%, and another sample of the same traffic moves it by as much.

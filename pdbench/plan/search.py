@@ -8,8 +8,9 @@ from pdbench.goodput import highest
 from pdbench.plan.layout import Kind, Layout, alternatives
 from pdbench.plan.study import Measure, Study
 from pdbench.plan.workers import Pending, Workers, workers
-from pdbench.wording import counted, figure, percent
+from pdbench.wording import figure, percent
 from pdcluster.settings import Role
+from pdcluster.wording import counted
 
 _USUAL_SHARE = 0.85  # of what nodes could compute, the part that they can within an SLO; only a first guess
 

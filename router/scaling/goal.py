@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pdcluster.counts import Counts, format_counts
 from pdcluster.registry.records import NodeState, Wanted
 from pdcluster.settings import Role
+from pdcluster.wording import counted
 from router.scaling.provisioner import Pool, Provisioner
 from router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
 from router.view import NodeView
@@ -41,10 +42,10 @@ class Goal:
 
     def waiting_for(self) -> list[str]:
         """Empty once the goal is reached."""
-        reasons = [f"{view.name} is leaving, with {view.sequences} sequences left" for view in self.leaving]
+        reasons = [f"{view.name} is leaving, with {counted(view.sequences, 'sequence')} left" for view in self.leaving]
         changing = {*self.changes, *(view for view in self.staying if view.report.role != view.assignment.role)}
         if changing := changing | {view for view in self.staying if view.assignment.retiring}:
-            reasons.append(f"{len(changing)} nodes are changing role")
+            reasons.append(f"{counted(len(changing), 'node')} changing role")
         working = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
         reasons += [f"{v.name} is {v.state}: {v.detail}" for v in self.staying if v.state not in working]
         if self.pool and (self.pool.size != self.size or len(self.staying) < self.size):
@@ -57,8 +58,8 @@ class Goal:
         if self.size < total:
             now = format_counts(Counter(self.changes.get(view, view.assignment.role) for view in self.staying))
             return [
-                f"Could not add {total - self.size} nodes, since these were started by hand. The {self.size} that "
-                f"there are serve as {now}. Start more with `pdctl node`, and they will be given their roles."
+                f"Could not add {counted(total - self.size, 'node')}, since this pool was started by hand. It serves "
+                f"as {now}. Start more with `pdctl node`, and they will be given their roles."
             ]
         if self.size == total:
             return []

@@ -15,6 +15,7 @@ from pdcluster.errors import UserError
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Assignment, Event, Member, NodeState, Wanted
 from pdcluster.settings import Role
+from pdcluster.wording import counted
 from router.events import Kind
 from router.fleet import Fleet
 from router.scaling.goal import Goal, pool_size
@@ -147,7 +148,7 @@ class PoolScaler:
             return True
         await self.provisioner.resize(goal.size, [view.member for view in goal.leaving])
         each = f" of tensor-parallel size {pool.tensor_parallel_size}" if pool.tensor_parallel_size > 1 else ""
-        self.note(f"the pool goes from {pool.size} to {goal.size} nodes{each}")
+        self.note(f"the pool goes from {pool.size} to {counted(goal.size, 'node')}{each}")
         return False
 
     async def _assign(self, view: NodeView, seen: Assignment, new: Assignment) -> None:

@@ -116,7 +116,7 @@ def test_a_death_and_its_fallback_show_as_they_happen(router, tmp_path, prompt):
         os.kill(lender["pid"], signal.SIGCONT)
         follow.expect(f"fallback +{decoder['id']} computes KV itself after a failed loan from {lender['id']}")
         os.kill(decoder["pid"], signal.SIGKILL)
-        follow.expect(f"death +{decoder['id']} is unreachable, with 1 streams to resume")
+        follow.expect(f"death +{decoder['id']} is unreachable, with 1 stream to resume")
         watch.expect("decode +unreachable")
         answer.disconnect()
     finally:
