@@ -70,7 +70,7 @@ def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etc
     wait_until(lambda: leader.count("leader"))
     follower = cluster.serve(*nodes)
     assert "Could not add 9 nodes" in (said := scale(follower, "prefill=4", "decode=8"))
-    assert "serve as prefill=1 decode=2" in said and roles(follower) == {"prefill": 1, "decode": 2}
+    assert "serves as prefill=1 decode=2" in said and roles(follower) == {"prefill": 1, "decode": 2}
 
     with leader.process.frozen():
         scale(follower, "prefill=2", "decode=0", "--no-wait")
