@@ -45,7 +45,9 @@ def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, t
             assert len(answer.result()) == 600
             assert cluster.process.popen.wait() == 0
         assert len(children) == 2 and all_gone(children)
-        assert "Traceback" not in cluster.process.log and "WARNING" not in cluster.process.log
+        assert "Traceback" not in cluster.process.log
+        # The kernel closes a killed process's sockets before it signals the children, which may say what they lost.
+        assert ending == signal.SIGKILL or "WARNING" not in cluster.process.log
         assert cluster.url not in [router.url for router in find_routers()]
         assert not list(scratch.iterdir())
 
