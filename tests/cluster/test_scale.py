@@ -60,7 +60,7 @@ def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_mo
         assert all(oracle.agrees(answer.prompt, answer.result()) for answer in answers[:: len(answers) // 20 + 1])
         assert router.count("resumed") == 0
         told = pdctl("events", f"--url={router.url}").stdout
-        assert "the pool goes from 3 to 1 node" in told and f"{chosen} changes from prefill to mixed" in told
+        assert "the pool goes from 3 to 1 node\n" in told and f"{chosen} changes from prefill to mixed" in told
         assert told.count("is drained, to be removed") == 2 and "death" not in told
 
 

@@ -1,6 +1,7 @@
 """How `pdctl up` starts, restarts nodes, ends, and answers ordinary mistakes."""
 
 import os
+import re
 import signal
 import socket
 
@@ -45,9 +46,10 @@ def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, t
             assert len(answer.result()) == 600
             assert cluster.process.popen.wait() == 0
         assert len(children) == 2 and all_gone(children)
-        assert "Traceback" not in cluster.process.log
-        # The kernel closes a killed process's sockets before it signals the children, which may say what they lost.
-        assert ending == signal.SIGKILL or "WARNING" not in cluster.process.log
+        log = cluster.process.log
+        if ending == signal.SIGKILL:  # The kernel closes its sockets before it signals the children.
+            log = re.sub(r"WARNING (\S+: cannot watch /pdserve/)", r"\1", log)
+        assert "Traceback" not in log and "WARNING" not in log
         assert cluster.url not in [router.url for router in find_routers()]
         assert not list(scratch.iterdir())
 
