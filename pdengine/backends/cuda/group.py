@@ -1,6 +1,9 @@
 """The ranks' collectives on GPUs: NCCL, or gloo where ranks share a card, which NCCL refuses."""
 
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -12,6 +15,7 @@ from pdengine.ranks.host_group import HostGroup
 
 # A rank may wait while another loads or compiles. Once the node serves, its front detects a hang much sooner.
 _TIMEOUT = timedelta(hours=2)
+_LINGER_S = 2.0
 
 
 class TorchGroup:
@@ -30,14 +34,27 @@ class TorchGroup:
             raise UserError(f"the ranks could not connect over {library}: {error}") from error
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        distributed.all_reduce(x)
+        with _lingering():
+            distributed.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts = list(x.new_empty(self._size, *x.shape))
-        distributed.all_gather(parts, x)
+        with _lingering():
+            distributed.all_gather(parts, x)
         return torch.cat(parts, dim=1)
 
     def broadcast(self, x: Tensor) -> None:
         """Gives every rank the `x` of rank 0."""
-        distributed.broadcast(x, 0)
+        with _lingering():
+            distributed.broadcast(x, 0)
+
+
+@contextmanager
+def _lingering() -> Iterator[None]:
+    """A collective fails when another rank dies. The front is to name that one, and end this one before it speaks."""
+    try:
+        yield
+    except RuntimeError:
+        time.sleep(_LINGER_S)
+        raise
