@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import LARGEST, Activations, Codes
 
@@ -18,6 +20,11 @@ def in_groups(matrix: Tensor, group: int) -> Tensor:
     return matrix.reshape([matrix.shape[0], -1, group])
 
 
+def over(values: Tensor, number: float, tensors: Codes) -> Tensor:
+    """On a GPU, PyTorch would multiply by a plain number's inverse, and ties would then get other codes."""
+    return values / tensors.place(np.array([number], np.float32))
+
+
 def divisor(scales: Tensor, tensors: Codes) -> Tensor:
     """Any scale suits a group of zeros, but 0 cannot be divided by."""
     return (scales + tensors.cast(scales == 0, "float32")).unsqueeze(-1)
@@ -26,6 +33,6 @@ def divisor(scales: Tensor, tensors: Codes) -> Tensor:
 def round_symmetric(matrix: Tensor, kind: Activations, group: int, tensors: Codes) -> tuple[Tensor, Tensor]:
     """FP32 -> codes and scales, such that the largest value of each group takes the largest code."""
     groups, largest = in_groups(matrix, group), LARGEST[kind]
-    scales = groups.abs().amax(-1) / largest
+    scales = over(groups.abs().amax(-1), largest, tensors)
     scaled = (groups / divisor(scales, tensors)).clip(-largest, largest).reshape(matrix.shape)
     return tensors.cast(scaled.round() if kind == "int8" else scaled, kind), scales

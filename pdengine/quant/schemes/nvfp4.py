@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import E2M1, E4M3, FP4_GROUP, Codes, Quantized
-from pdengine.quant.rounding import divisor, in_groups, round_symmetric
+from pdengine.quant.rounding import divisor, in_groups, over, round_symmetric
 
 _SIZES: list[float] = E2M1[:8].tolist()  # The other eight are their negatives.
 
@@ -13,7 +13,7 @@ _SIZES: list[float] = E2M1[:8].tolist()  # The other eight are their negatives.
 def quantize(weight: Tensor, tensors: Codes) -> Quantized:
     groups = in_groups(weight, math.gcd(weight.shape[1], FP4_GROUP))
     sizes = groups.abs()
-    scales, factors = round_symmetric(sizes.amax(-1) / _SIZES[-1], "fp8", groups.shape[1], tensors)
+    scales, factors = round_symmetric(over(sizes.amax(-1), _SIZES[-1], tensors), "fp8", groups.shape[1], tensors)
     sizes = sizes / divisor(tensors.place(E4M3)[tensors.cast(scales, "int64")] * factors, tensors)
     codes = tensors.cast(groups < 0, "float32") * len(_SIZES)
     for below, above in pairwise(_SIZES):

@@ -2,7 +2,7 @@
 
 from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import Codes, Quantized
-from pdengine.quant.rounding import divisor, in_groups, usual_group
+from pdengine.quant.rounding import divisor, in_groups, over, usual_group
 
 _TOP = 15.0
 
@@ -10,7 +10,7 @@ _TOP = 15.0
 def quantize(weight: Tensor, tensors: Codes) -> Quantized:
     groups = in_groups(weight, usual_group(weight.shape[1]))
     low, high = groups.amin(-1).clip(max=0.0), groups.amax(-1).clip(min=0.0)
-    scales = (high - low) / _TOP
+    scales = over(high - low, _TOP, tensors)
     steps = divisor(scales, tensors)
     zeros = (-low.unsqueeze(-1) / steps).round().clip(0.0, _TOP)
     codes = ((groups / steps).round() + zeros).clip(0.0, _TOP).reshape(weight.shape)
