@@ -19,13 +19,12 @@ import psutil
 from llguidance import LLMatcher
 
 from pdcluster.sampling import Rules
-from pdengine.backends.sampling import scores
 from pdengine.rules.matcher import Matchers
 from router.stream import Phase
 from tests.cluster.fleet import PATTERN, TOGETHER, draw_turn, make_parser, run
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, CUDA
-from tests.support.oracle import FP32_TOLERANCE, Oracle
+from tests.support.oracle import FP32_TOLERANCE, Oracle, shortfall
 from tests.support.rules import all_logits, edited, guide_for
 
 CLIENTS = 16
@@ -150,8 +149,8 @@ def shortfalls(answer, oracle, matchers):
     tokens, gaps = answer.prompt + answer.tokens, []
     guide = guide_for(Rules(grammar=LLMatcher.grammar_from_regex(PATTERN)), answer.prompt, [EOS])
     for position, row in enumerate(all_logits(oracle.backend, tokens[:-1], len(answer.prompt) - 1), len(answer.prompt)):
-        scored = scores(edited(row, guide, tokens[:position], matchers), answer.sampling, position)
-        gaps.append(float(scored.max() - scored[tokens[position]]))
+        logits = edited(row, guide, tokens[:position], matchers)
+        gaps.append(shortfall(logits, answer.sampling, position, tokens[position]))
     return gaps
 
 

@@ -3,6 +3,7 @@ import pytest
 
 from pdcluster.sampling import Sampling
 from pdengine.backends.sampling import gumbel_noise, scores
+from tests.support.oracle import shortfall
 
 LOGITS = np.log(np.array([0.4, 0.25, 0.2, 0.1, 0.05], np.float32))
 
@@ -33,3 +34,16 @@ def test_the_noise_is_finite_and_gumbel():
     noise = gumbel_noise(12345 << 20, np.arange(1 << 24, dtype=np.uint32))
     assert np.isfinite(noise).all()
     assert (noise.mean(), noise.var()) == pytest.approx((np.euler_gamma, np.pi**2 / 6), abs=0.01)
+
+
+def test_the_oracle_forgives_a_tie_at_the_edge_of_top_k_and_nothing_else():
+    logits, nudged = np.float32([[2, 1, 0.01, 0, -3], [2, 1, 0, 0.01, -3]])
+    flips = 0
+    for seed in range(300):
+        sampling = Sampling(1.0, top_k=3, seed=seed)
+        choice, other = (int(scores(each, sampling, 0).argmax()) for each in (logits, nudged))
+        gaps = [shortfall(logits, sampling, 0, token) for token in range(5)]
+        assert gaps[choice] == 0 and gaps[other] <= 0.0101 and gaps[4] >= 3
+        assert choice > 1 or all(gap > 0 for token, gap in enumerate(gaps) if token != choice)
+        flips += choice != other
+    assert flips > 10

@@ -1,6 +1,8 @@
 """Judges whether an answer is "the same text": each token, given those before it, is the reference's choice or
 scores within a tolerance of it. The reference is one undisturbed backend, which other tests hold to transformers."""
 
+import numpy as np
+
 from pdcluster.sampling import Sampling
 from pdengine.backends.sampling import scores
 from pdengine.step import Item
@@ -8,6 +10,21 @@ from tests.support.backends import CPU, open_backend
 
 FP32_TOLERANCE = 1e-3
 _BATCH = 64
+
+
+def shortfall(logits, sampling, position, token):
+    """By how much the scores would have to be off for `token` to be chosen.
+
+    A tie can also lie at the edge of top-k or top-p. There it lets a token in that was cut, or cuts the winner.
+    """
+    scored = scores(logits, sampling, position)
+    uncut = scores(logits, Sampling(sampling.temperature, seed=sampling.seed), position)
+    kept, cut = np.isfinite(scored), np.isfinite(uncut) & ~np.isfinite(scored)
+    if not cut.any():
+        return float(scored.max() - scored[token])
+    scaled = logits / sampling.temperature
+    rivals = np.minimum(uncut[kept] - uncut[token], scaled[kept] - scaled[cut].max())
+    return float(max(0, scaled[kept].min() - scaled[token], rivals.max()))
 
 
 class Oracle:
@@ -27,9 +44,7 @@ class Oracle:
         for first in range(len(prompt), len(tokens), _BATCH):
             positions = range(first, min(first + _BATCH, len(tokens)))
             rows = self.backend.logits([item(position - 1, position, sampling) for position in positions])
-            for row, position in zip(rows, positions, strict=True):
-                scored = scores(row, sampling, position)
-                gaps.append(float(scored.max() - scored[tokens[position]]))
+            gaps += [shortfall(row, sampling, at, tokens[at]) for row, at in zip(rows, positions, strict=True)]
         return gaps
 
     def agrees(self, prompt, answer, sampling=None):
