@@ -1,6 +1,6 @@
 """How products are cut into programs. `benchmarks.tilings` times these against others.
 
-They were chosen from the compiler's counts of registers and instructions, and have not been timed.
+They were chosen on an H100, with the Qwen3-8B and 30B-A3B shapes.
 """
 
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pdengine.backends.cuda.quantized.packed import Form, Packed
 
-_MOST_CHUNKS = {4: 12, 8: 16}  # in a thread's registers, by the bits of a code
+_MOST_CHUNKS = 12  # in a thread's registers
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +30,14 @@ class Tiling:
 # By the most tokens, or the most pairs that an expert gets on average. Each has a tiling for weights that are decoded,
 # for rounded inputs, and for those with a scale for each group, whose sums take twice the registers.
 _LINEAR = {
-    16: (Tiling(16, 64, 128, 4, 4, 4), Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 128, 4, 5, 4)),
-    64: (Tiling(64, 128, 128, 8, 3, 2), Tiling(64, 64, 256, 4, 3, 2), Tiling(64, 64, 128, 4, 4, 2)),
-    math.inf: (Tiling(128, 128, 64, 8, 4, 1), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3)),
+    16: (Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 128, 4, 5, 4)),
+    64: (Tiling(64, 128, 128, 8, 3, 2), Tiling(64, 64, 256, 4, 6, 1), Tiling(64, 64, 128, 4, 4, 2)),
+    128: (Tiling(128, 128, 128, 8, 4, 1), Tiling(128, 64, 256, 4, 4, 1), Tiling(64, 64, 128, 4, 4, 2)),
+    math.inf: (Tiling(128, 128, 128, 8, 4, 1), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3, 2)),
 }
 _EXPERTS = {
-    12: (Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 256, 4, 3), Tiling(16, 64, 128, 4, 5)),
-    64: (Tiling(64, 128, 64, 8, 4), Tiling(64, 128, 128, 4, 4), Tiling(64, 128, 128, 4, 3)),
+    12: (Tiling(16, 128, 256, 4, 3), Tiling(16, 128, 256, 4, 3), Tiling(16, 64, 128, 4, 5)),
+    64: (Tiling(64, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 4), Tiling(64, 128, 128, 4, 3)),
     math.inf: (Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3)),
 }
 EXPERT_LOADS = tuple(_EXPERTS)
@@ -47,7 +48,7 @@ def for_vector(form: Form) -> VectorTiling:
     chunks = form.words // 4
     warps = 1 if chunks <= 96 else 4 if chunks <= 384 else 8 if chunks <= 1536 else 16
     passes = -(-chunks // (32 * warps))
-    return VectorTiling(next((rows for rows in (8, 4) if rows * passes <= _MOST_CHUNKS[form.bits]), 2), warps)
+    return VectorTiling(next((rows for rows in (8, 4) if rows * passes <= _MOST_CHUNKS), 2), warps)
 
 
 def for_product(matrix: Packed, load: float, *, experts: bool = False) -> Tiling:
