@@ -11,7 +11,7 @@ from xml.etree.ElementTree import tostring
 
 from benchmarks.loads import LOADS, Figures, measure, worded
 from benchmarks.peer import measure_peer
-from benchmarks.standard_loads import SampledTarget, over_http, serve, short_ttft_ms
+from benchmarks.standard_loads import SampledTarget, over_http, print_short_prompt, serve
 from pdbench.markup import tag
 from pdbench.plots import bars
 from pdbench.target import Target
@@ -75,9 +75,8 @@ def main() -> None:
     for shape in options.shapes:
         runs, work = results.setdefault(shape, {}), (options.loads, options.repeats)
         with serve(shape, flags) as cluster:
-            greedy = over_http(Target(cluster.url), shape)
-            runs["pdserve"] = measure(greedy, *work)
-            print(f"{'TTFT of 128 tokens, ms':24}{short_ttft_ms(greedy):12.1f}")
+            runs["pdserve"] = measure(over_http(Target(cluster.url), shape), *work)
+            print_short_prompt(Target(cluster.url), shape)
             if shape == SHAPES[0]:
                 print("at temperature 0.7 and top-p 0.9")
                 runs |= {"sampled": measure(over_http(SampledTarget(cluster.url), shape), *work), "limit": LIMITS}

@@ -21,7 +21,7 @@ from benchmarks.loads import LOADS, Run, measure
 from benchmarks.shapes import SHAPES, write_shape
 from pdbench.client import drive
 from pdbench.load import Request, synthetic
-from pdbench.summary import summarize
+from pdbench.summary import Summary, summarize
 from pdbench.target import Target
 from tests.support.cluster import Endpoint, up
 
@@ -32,25 +32,29 @@ class SampledTarget(Target):
         return msgspec.json.encode(msgspec.json.decode(super().encode(request)) | {"temperature": 0.7, "top_p": 0.9})
 
 
+def send(target: Target, shape: str, count: int, input_len: int, output_len: int) -> Summary:
+    vocab_size = SHAPES[shape]["vocab_size"]
+    requests = synthetic(count, input_len, output_len, vocab_size=vocab_size, seed=random.getrandbits(32))
+    summary = summarize(uvloop.run(drive(target, requests)))
+    if summary.failed:
+        raise SystemExit(f"{summary.failed} requests failed")
+    return summary
+
+
 def over_http(target: Target, shape: str) -> Run:
-    def run(count: int, input_len: int, output_len: int) -> float:
-        vocab_size = SHAPES[shape]["vocab_size"]
-        requests = synthetic(count, input_len, output_len, vocab_size=vocab_size, seed=random.getrandbits(32))
-        summary = summarize(uvloop.run(drive(target, requests)))
-        if summary.failed:
-            raise SystemExit(f"{summary.failed} requests failed")
-        return summary.duration_s
-
-    return run
+    return lambda *load: send(target, shape, *load).duration_s
 
 
-def short_ttft_ms(run: Run) -> float:
-    """For 128 tokens on an idle node, until the whole answer of one token has come."""
-    times_s = []
-    for _ in range(11):
+def print_short_prompt(target: Target, shape: str) -> None:
+    """For 128 tokens on an idle node and a new connection: the first token, and a whole answer of one token."""
+    first_ms, whole_ms = [], []
+    for _ in range(21):
         time.sleep(0.05)
-        times_s.append(run(1, 128, 1))
-    return statistics.median(times_s) * 1000
+        first_ms.append(send(target, shape, 1, 128, 4).ttft_ms.p50)
+        time.sleep(0.05)
+        whole_ms.append(send(target, shape, 1, 128, 1).duration_s * 1000)
+    first, whole = statistics.median(first_ms), statistics.median(whole_ms)
+    print(f"{'TTFT of 128 tokens, ms':24}{first:12.1f}   ({whole:.1f} for a whole answer of one token)")
 
 
 @contextmanager
@@ -73,9 +77,9 @@ def main() -> None:
     parser.add_argument("--sampled", action="store_true", help="at temperature 0.7 and top-p 0.9")
     options, flags = parser.parse_known_args()
     with serve(options.shape, flags) as cluster:
-        run = over_http((SampledTarget if options.sampled else Target)(cluster.url), options.shape)
-        measure(run, options.loads, options.repeats)
-        print(f"{'TTFT of 128 tokens, ms':24}{short_ttft_ms(run):12.1f}")
+        target = (SampledTarget if options.sampled else Target)(cluster.url)
+        measure(over_http(target, options.shape), options.loads, options.repeats)
+        print_short_prompt(target, options.shape)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,9 @@ class Ops(Protocol):
     def linear(self, x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
         """If `gated`, the result is the SiLU of the outputs' first half times their second."""
 
+    def linear_onto(self, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
+        """-> the product and `residual`, or else their sum and None. It may overwrite `residual`."""
+
     def norm_linear(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -114,24 +117,23 @@ class Decoder:
             x, residual = self.after_attention(ops, x, residual, layer)
         return ops.add_norm(x, residual, self.final_norm)[0]
 
-    def after_attention(self, ops: Ops, x: Tensor, residual: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+    def after_attention(self, ops: Ops, x: Tensor, residual: Tensor, layer: Layer) -> tuple[Tensor, Tensor | None]:
         """The rest of a layer, whose result is the sum of the two."""
-        x, residual = _feed_forward(ops, self._sum(ops.linear(x, layer.out)), residual, layer)
-        return self._sum(x), residual
+        x, residual = self._project(ops, x, layer.out, residual)
+        if isinstance(mlp := layer.mlp, Mlp):
+            x, residual = ops.norm_linear(x, residual, layer.mlp_norm, mlp.gate_up, gated=True)
+            return self._project(ops, x, mlp.down, residual)
+        x, residual = ops.add_norm(x, residual, layer.mlp_norm)
+        shared = ops.linear(ops.linear(x, mlp.shared.gate_up, gated=True), mlp.shared.down) if mlp.shared else None
+        x = ops.mix(x, ops.route(x, mlp.router), mlp.experts, shared)
+        return self.group.all_reduce(x) if self.group else x, residual
 
     def logits(self, hidden: Tensor, linear: Callable[[Tensor, Linear], Tensor]) -> Tensor:
         """[sample, hidden] -> [sample, vocabulary], on every rank."""
         logits = linear(hidden, self.head)
         return self.group.all_gather(logits) if self.group and self.split_head else logits
 
-    def _sum(self, x: Tensor) -> Tensor:
-        return self.group.all_reduce(x) if self.group else x
-
-
-def _feed_forward(ops: Ops, x: Tensor, residual: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
-    if isinstance(mlp := layer.mlp, Mlp):
-        x, residual = ops.norm_linear(x, residual, layer.mlp_norm, mlp.gate_up, gated=True)
-        return ops.linear(x, mlp.down), residual
-    x, residual = ops.add_norm(x, residual, layer.mlp_norm)
-    shared = ops.linear(ops.linear(x, mlp.shared.gate_up, gated=True), mlp.shared.down) if mlp.shared else None
-    return ops.mix(x, ops.route(x, mlp.router), mlp.experts, shared), residual
+    def _project(self, ops: Ops, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.group:  # The residual is to be added once, and not by each rank.
+            return self.group.all_reduce(ops.linear(x, linear)), residual
+        return ops.linear_onto(x, linear, residual)

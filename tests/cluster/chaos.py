@@ -172,6 +172,7 @@ def report(chaos, fleet, answers, options):
     print(f"{'all':14}{chaos.faults.total():6}" + "".join(f"{count:14}" for count in by_state.values()))
     print(f"{len(finished)} streams, {len(failed)} failed; {len(answers) - len(finished)} more left by their clients")
     print(f"{len(gaps)} tokens, {wrong} wrong, {flipped} near ties flipped")
+    print(f"largest shortfalls: {', '.join(f'{gap:.3g}' for gap in sorted(gaps)[:-4:-1])}; {tolerance} is allowed")
     print(
         f"{fleet.router.count('resumed')} resumes, {fleet.router.count('migrated')} migrations, {in_use} blocks in use"
     )

@@ -1,5 +1,6 @@
 """Each backend against transformers' recorded logits."""
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +116,41 @@ def test_steps_of_every_size_give_the_same_logits_whichever_graph_takes_them(tmp
         fill_with_nan(backend.pool, range(64))
         step = [item(prompt, 0, POSITIONS[row] + 1, held) for row, held in zip(rows, blocks, strict=False)]
         assert_close(backend.logits(step), name, backend, rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_gathered_contexts_give_the_logits_of_paged_ones_and_a_bad_one_spoils_only_itself(
+    tmp_path, monkeypatch, name, kv_cache_dtype
+):
+    from pdengine.backends.cuda import attention
+
+    folder, prompt, results = write_tiny(tmp_path, name), reference_prompt(256), []
+    blocks = [list(range(first, 64, 4)) for first in range(4)]
+    for readers in (0, np.inf):
+        monkeypatch.setattr(attention, "_LEAST_READERS", dict.fromkeys((False, True), readers))
+        backend = open_backend(folder, CUDA, kv_cache_dtype=kv_cache_dtype, max_num_seqs=4)
+        fill_with_nan(backend.pool, range(64))
+        backend.logits([item(prompt, 0, end, blocks[n], sampling=None) for n, end in enumerate([15, 37])])
+        spans = [(15, 16), (37, 150), (0, 100), (16, 50)]  # Nothing has written the last one's first block.
+        *logits, spoiled = backend.logits([item(prompt, *span, held) for span, held in zip(spans, blocks, strict=True)])
+        assert readers or np.isnan(spoiled).all()
+        results.append(np.array(logits))
+    if kv_cache_dtype == "auto":
+        assert_close(results[0], name, backend, [1, 6, 3])
+    assert np.linalg.norm(results[0] - results[1]) < 0.05 * np.linalg.norm(results[1])
+
+
+@pytest.mark.gpu
+def test_a_backend_loads_while_the_graphs_of_the_last_await_collection(tiny_model, monkeypatch):
+    from pdengine.backends.cuda.graphs import Recording
+
+    open_backend(tiny_model, CUDA)
+    enabled, begin = [], Recording._begin
+    monkeypatch.setattr(Recording, "_begin", lambda self: (enabled.append(gc.isenabled()), begin(self)))
+    open_backend(tiny_model, CUDA)
+    assert enabled and not any(enabled) and gc.isenabled()
 
 
 @pytest.mark.gpu

@@ -43,13 +43,14 @@ def rms_norm(x, weight):
     return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.float()
 
 
+@pytest.mark.parametrize("added", [False, True])
 @pytest.mark.parametrize("width", [100, 4096])
-def test_add_norm(draw, width):
+def test_add_norm(draw, width, added):
     from pdengine.backends.cuda.kernels import add_norm
 
     x, residual, weight = draw(7, width), draw(7, width), draw(width)
-    total = x.float() + residual.float()
-    normed, summed = add_norm(x, residual, weight, 1e-5)
+    total = x.float() + residual.float() * added
+    normed, summed = add_norm(x, residual if added else None, weight, 1e-5)
     assert_close(summed, total)
     assert_close(normed, rms_norm(total, weight))
 
@@ -85,6 +86,56 @@ def test_linear(torch, draw, tokens, outputs, inputs, biased, gated, before):
     if gated:
         expected = torch.nn.functional.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
     assert_close(actual, expected, 8e-3 if gated and tokens > 1 else 4e-3)  # There the steps between are rounded.
+
+
+# Partial tiles on every side, a last band of fewer tiles, and several rounds.
+@pytest.mark.parametrize(
+    ("draw", "tokens", "outputs", "inputs"),
+    [("bfloat16", 65, 8, 8), ("float16", 1, 136, 200), ("bfloat16", 1301, 3400, 328)],
+    indirect=["draw"],
+)
+def test_gated_product(torch, draw, tokens, outputs, inputs):
+    from pdengine.backends.cuda.gated_product import multiply
+
+    if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only Hopper runs this kernel")
+    x, weight = draw(tokens, inputs), draw(2 * outputs, inputs) / inputs**0.5
+    gates, ups = (x.float() @ weight.float().T).chunk(2, -1)
+    assert_close(multiply(x, weight), torch.nn.functional.silu(gates) * ups)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("tokens", [1, 64, 65, 1030])
+def test_a_product_and_its_residual_sum_up_wherever_they_are_added(draw, tokens, biased):
+    from pdengine.backends.cuda.linear import linear_onto, make_linear
+
+    x, weight, bias, residual = draw(tokens, 100), draw(70, 100) / 10, draw(70), draw(tokens, 70)
+    expected = x.float() @ weight.float().T + bias.float() * biased + residual.float()
+    parts = linear_onto(x, make_linear([weight], [bias] * biased), residual)
+    assert_close(sum(part.float() for part in parts if part is not None), expected)
+
+
+@pytest.mark.parametrize("scales", [None, (0.3, 7.0)])
+@pytest.mark.parametrize(("kv_heads", "dim", "block_size"), [(3, 64, 5), (8, 128, 16), (1, 256, 96)])
+def test_gathering_lays_contexts_end_to_end(torch, draw, kv_heads, dim, block_size, scales):
+    from pdengine.backends.cuda.gathering import gather
+
+    if scales and DEVICE == "cpu":
+        pytest.skip("the interpreter runs no PTX")
+    lengths = [40, 1, 100, 17]  # The first is a decode's, and is left out.
+    offsets = np.cumsum([0, *(-(-length // block_size) for length in lengths)])
+    blocks, pool = torch.randperm(offsets[-1], device=DEVICE).int(), draw(offsets[-1], kv_heads, 2, 2, block_size, dim)
+    pool[blocks[offsets[2]], 0, 1, 1, 0, 3] = np.nan
+    pool = pool.to(torch.float8_e4m3fn) if scales else pool
+    wide = pool[:, :, 1].float()[blocks].permute(2, 0, 3, 1, 4).flatten(1, 2)  # [k|v, key, kv_head, dim]
+    expected = torch.cat([wide[:, offsets[n] * block_size :][:, : lengths[n]] for n in (1, 2, 3)], 1)
+    expected *= torch.tensor(scales or (1, 1), device=DEVICE)[:, None, None, None]
+    expected[:, 1, 0, 3] = torch.tensor([np.nan, 0])
+
+    keys, out = (pool.view(torch.uint8) if scales else pool)[:, :, 1, 0], draw(2, 118, kv_heads, dim)
+    key_offsets = integers(torch, [0, 0, 1, 101, 118])
+    gather(keys, blocks, integers(torch, offsets), key_offsets, range(1, 4), 100, out, scales)
+    torch.testing.assert_close(out, expected.to(out.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_silu_mul(torch, draw):

@@ -95,6 +95,10 @@ def assert_rows_close(actual, expected, tolerance):
     assert ((actual.float() - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
 
 
+def worst_row(results, expected):
+    return np.max([((each - expected).norm(dim=1) / expected.norm(dim=1)).max().item() for each in results])
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_every_code_decodes_to_its_value(torch, draw, form):
     from pdengine.backends.cuda.quantized.linear import expand
@@ -140,8 +144,10 @@ def test_an_input_takes_the_nearest_code_whatever_its_size(torch, draw, form):
         ("bfloat16", 1, 38, 4500, True),
         ("bfloat16", 2, 38, 2300, False),
         ("float16", 17, 70, 1600, True),
+        ("bfloat16", 100, 70, 1300, False),
         ("bfloat16", 130, 208, 592, True),
         ("float16", 260, 70, 100, False),
+        ("bfloat16", 260, 48, 300, True),
     ],
     indirect=["draw"],
 )
@@ -161,7 +167,9 @@ def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
         wide *= (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
     else:
         actual = apply_linear(x, linear)
-    expected = as_taken(torch, wide, matrix, tokens) @ weights.T + (0 if bias is None else bias)
+    if tokens <= 256 or matrix.scales.shape[1] == 1:
+        wide = as_taken(torch, wide, matrix, tokens)
+    expected = wide @ weights.T + (0 if bias is None else bias)
     tolerance = 1e-2 if matrix.activations == "fp8" else 6e-3  # FP8 tensor cores keep fewer bits of their sums.
     assert_rows_close(Ungated.settle(actual), gate(torch, expected) if fused else expected, tolerance * (1 + 2 * fused))
 
@@ -217,6 +225,37 @@ def test_experts(torch, draw, form, shuffled, tokens, padding):
     of_a_row, of_all = {None: (1.2e-2, 6e-3), "int8": (3e-2, 6e-3), "fp8": (0.1, 2.5e-2)}[FORMS[form][3]]
     assert_rows_close(actual, expected, of_a_row)
     assert (actual - expected).norm() < of_all * expected.norm()
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="too large for the interpreter")
+@pytest.mark.parametrize("form", ["int8", "int4-groups-zeros", "fp4", "fp8", "fp8-blocks"])
+def test_products_of_a_real_model_s_sizes(torch, draw, form):
+    """Only a full GPU and long loops bring out a race in a kernel's pipeline."""
+    from pdengine.backends.cuda.linear import apply_linear
+    from pdengine.backends.cuda.quantized.experts import make_quantized_experts
+    from pdengine.backends.cuda.quantized.linear import make_quantized_linear
+    from pdengine.backends.cuda.routing import choose, make_router
+
+    rounds, errors = FORMS[form][3], {}
+    for outputs, inputs in [(5120, 2048), (2048, 4096)]:
+        matrix, weights = random_matrix(torch, form, outputs, inputs)
+        linear = make_quantized_linear(matrix, None, draw(0))
+        for tokens in (1, 5, 64, 128, 256, 2048):
+            x = draw(tokens, inputs)
+            errors[outputs, tokens] = worst_row([apply_linear(x, linear) for _ in range(5)], x.float() @ weights.T)
+
+    pairs = [(random_matrix(torch, form, 1536, 2048), random_matrix(torch, form, 2048, 768)) for _ in range(3)]
+    held = make_quantized_experts(*([pairs[n % 3][side][0] for n in range(128)] for side in (0, 1)), torch.bfloat16)
+    router = make_router(draw(128, 2048).float(), None, Mixture((), 128, 8, 768), range(128), torch.bfloat16)
+    for tokens in (1, 64, 512, 4096):
+        x, expected = draw(tokens, 2048), 0
+        routes = choose(draw(tokens, 256).float(), router, torch.arange(tokens, dtype=torch.int32, device=DEVICE))
+        for number, ((_, first), (_, second)) in enumerate(pairs):
+            shares = (routes.weights * (routes.experts % 3 == number)).sum(1, keepdim=True)
+            expected += gate(torch, x.float() @ first.T) @ second.T * shares
+        errors["experts", tokens] = worst_row([held.mix(x, routes, None) for _ in range(5)], expected)
+    # The reference's inputs are not rounded here.
+    assert not {case: error for case, error in errors.items() if not error < (0.1 if rounds else 0.012)}
 
 
 def test_experts_of_unequal_widths_are_refused(torch, draw):

@@ -130,6 +130,7 @@ class CudaBackend(Backend):
     def _profile(self, settings: EngineSettings, block_bytes: int, max_len: int, step_tokens: int) -> int:
         """Runs the largest step on a pool of one block, which also compiles its kernels. Returns the peak memory."""
         self._runner.use_pool(torch.zeros(1, block_bytes, dtype=torch.uint8, device="cuda"))
+        self._runner.warm_up_attention()
         items = min(_most_samples(settings), step_tokens)
         lengths = sorted(min(max_len, len(range(index, step_tokens, items))) for index in range(items))
         torch.cuda.empty_cache()

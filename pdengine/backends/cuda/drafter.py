@@ -78,7 +78,7 @@ class Drafter:
         device, ops, runs = self._inputs.device, self._make_ops(count), []
         device["blocks"][: len(table)].copy_(table)
         device["parts"][: len(cuts)].copy_(cuts)
-        ops.attention.plan(count, count)
+        ops.attention.plan_decodes(count)
         key_ends, firsts = device["parts"][3::PART_WORDS], firsts + accepted
         for number in range(rounds):
             place = places[firsts + number]

@@ -25,7 +25,7 @@ class Inputs:
         self.max_rows = max_items
         self._block_size, self._vocab_size, self._kv_heads = block_size, config.vocab_size, config.num_kv_heads
         sizes = dict.fromkeys(("tokens", "feeds", "positions", "slots", "sampled"), max(max_tokens, max_items))
-        sizes |= dict.fromkeys(("query_offsets", "block_offsets", "last_lens"), max_items + 1)
+        sizes |= dict.fromkeys(("query_offsets", "key_offsets", "block_offsets", "last_lens"), max_items + 1)
         sizes |= {"parts": most_parts(max_items, self._kv_heads) * PART_WORDS}
         sizes |= {"sampling": max_items * PARAMETER_WORDS, "blocks": max_items * max_blocks}
         # Whole multiples of 16 bytes, since Triton compiles again for a pointer that is aligned otherwise.
@@ -37,16 +37,16 @@ class Inputs:
         self.device: dict[str, Tensor] = dict(zip(sizes, self._device.split(padded), strict=True))
         self._arrays = {name: tensor.numpy() for name, tensor in self.host.items()}
 
-    def stage(self, step: Step, rows: int = 0) -> None:
-        """Pads the tokens to a graph's number of `rows`. Padding reads and writes no KV, and is never sampled."""
+    def stage(self, step: Step, rows: int = 0, *, as_decodes: bool = False) -> None:
+        """Pads the tokens to a graph's number of `rows`. Padding reads and writes no KV, and is never sampled.
+
+        With `as_decodes`, each token of a chunk attends as a decode of its own. That stays causal, since a layer
+        writes the KV of all rows before any attends.
+        """
         size, blocks, ends = self._block_size, [item.blocks for item in step], [item.end for item in step]
         used = self._put("blocks", list(chain.from_iterable(blocks)))
         self._put("block_offsets", [0, *accumulate(map(len, blocks))])
-        self._put("query_offsets", [0, *accumulate([len(item.tokens) for item in step])])
-        self._put("last_lens", [(end - 1) % size + 1 for end in ends])
         self._put("sampled", sampled_rows(step), rows)
-        parts = cut(np.array(ends[: count_decodes(step)]), self._arrays["block_offsets"], self._kv_heads).ravel()
-        self._put("parts", parts, len(self._arrays["parts"]))
 
         tokens, feeds, positions, slots = (list[int]() for _ in range(4))
         for item, end in zip(step, ends, strict=True):
@@ -59,6 +59,17 @@ class Inputs:
         self._put("feeds", feeds, rows, -1)
         self._put("positions", positions, rows)
         self._put("slots", slots, rows, -1)
+
+        counts, block_offsets = [len(item.tokens) for item in step], self._arrays["block_offsets"]
+        if as_decodes:
+            decodes, block_offsets = len(tokens), block_offsets[: len(step)].repeat(counts)
+        else:
+            decodes = count_decodes(step)
+            self._put("query_offsets", [0, *accumulate(counts)])
+            self._put("key_offsets", [0] * decodes + [0, *accumulate(ends[decodes:])])
+            self._put("last_lens", [(end - 1) % size + 1 for end in ends])
+        parts = cut(self._arrays["positions"][:decodes] + 1, block_offsets, self._kv_heads).ravel()
+        self._put("parts", parts, len(self._arrays["parts"]))
 
         packed = b"".join(self.pack(item.sampling, at) for item in step if item.sampling for at in item.sampled)
         self._arrays["sampling"].view("u1").data[: len(packed)] = packed

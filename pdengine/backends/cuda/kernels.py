@@ -22,6 +22,13 @@ def shared_memory_bytes(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
 
 
+@cache
+def processors(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 8
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 @triton.jit
 def _embed(
     table: tl.tensor,
@@ -48,12 +55,12 @@ def embed(table: Tensor, tokens: Tensor, feeds: Tensor, samples: Tensor) -> Tens
 @triton.jit
 def _add_norm(
     x: tl.tensor,
-    residual: tl.tensor,
+    residual: tl.tensor | None,
     weight: tl.tensor,
+    out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    ADD: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -61,29 +68,21 @@ def _add_norm(
     gain = tl.load(weight + columns, inside).to(tl.float32)
     await_inputs()
     total = tl.load(x + at, inside, 0.0).to(tl.float32)
-    if ADD:
+    if residual is not None:
         total += tl.load(residual + at, inside, 0.0).to(tl.float32)
-    tl.store(residual + at, total, inside)
-    tl.store(x + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
+        tl.store(residual + at, total, inside)
+    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """In place: `residual` becomes x + residual, and `x` the RMS norm of that."""
-    total = torch.empty_like(x) if residual is None else residual
+    """-> the RMS norm of x + residual, and that sum. With a residual, they overwrite the two."""
+    out, total = (torch.empty_like(x), x) if residual is None else (x, residual)
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     _add_norm[(rows,)](
-        x,
-        total,
-        weight,
-        eps,
-        width,
-        block,
-        residual is not None,
-        num_warps=8 if block > 2048 else 4,
-        launch_pdl=overlaps(),
+        x, residual, weight, out, eps, width, block, num_warps=8 if block > 2048 else 4, launch_pdl=overlaps()
     )
-    return x, total
+    return out, total
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Linear layers in 16 bits, which are a weight and a bias. Quantized ones bring their own products.
 
 With few tokens a product is bound by the reading of the weights. Our own kernels take those, with the gate and,
-for a single token, the norm in the same launch, and cuBLAS takes the rest.
+for a single token, the norm in the same launch. `gated_product` and cuBLAS take the rest.
 """
 
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from pdengine.backends.cuda import kernels
+from pdengine.backends.cuda import gated_product, kernels
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.model.decoder import Linear, Tensor
 
 _FEW_TOKENS = 64
+_LEAST_ADDED_TOKENS = 1024  # For fewer, cuBLAS may take a slower kernel when it has to add.
 _LEAST_OUTPUTS = 4096  # Fewer leave processors idle, where cuBLAS would cut the inputs too.
 # Measured on an H100 with the Qwen3-8B and 0.6B shapes, as are those of `_vector_tiling`. By the most tokens and
 # whether the layer is wide: a program's rows of the weights, the inputs of a pass, and the stages.
@@ -54,8 +55,17 @@ def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
         return matrix_vector(x, *linear, gated=gated)
     if len(x) <= _FEW_TOKENS and len(linear[0]) >= _LEAST_OUTPUTS:
         return _matrix_few(x, *linear, gated=gated)
+    if gated and linear[1] is None and gated_product.suits(x, linear[0]):
+        return gated_product.multiply(x, linear[0])
     out = torch.nn.functional.linear(x, *linear)
     return kernels.silu_mul(out) if gated else out
+
+
+def linear_onto(x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
+    """cuBLAS adds to the residual as it stores, which halves what the next norm reads and writes."""
+    if isinstance(linear, tuple) and linear[1] is None and len(residual) >= _LEAST_ADDED_TOKENS:
+        return residual.addmm_(Ungated.settle(x), linear[0].T), None
+    return apply_linear(x, linear), residual
 
 
 def norm_linear(

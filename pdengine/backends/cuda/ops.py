@@ -12,7 +12,7 @@ from pdengine.backends.cuda import experts, kernels, routing
 from pdengine.backends.cuda.attention import Attention, LayerKv
 from pdengine.backends.cuda.graphs import Recording
 from pdengine.backends.cuda.inputs import Inputs
-from pdengine.backends.cuda.linear import apply_linear, make_linear, norm_linear
+from pdengine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
 from pdengine.backends.cuda.quantized.experts import QuantizedExperts, make_quantized_experts
 from pdengine.backends.cuda.quantized.linear import make_quantized_linear
 from pdengine.model.decoder import Experts, Layer, Linear, Tensor
@@ -70,6 +70,7 @@ class CudaOps:
     recording: Recording | None = None  # one that attention is to be left out of
 
     linear = staticmethod(apply_linear)
+    linear_onto = staticmethod(linear_onto)
 
     def embed(self, table: Tensor) -> Tensor:
         device = self.inputs.device

@@ -19,7 +19,7 @@ from pdengine.backends.cuda.linear import apply_linear
 from pdengine.backends.cuda.ops import CudaOps
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Tensor
-from pdengine.step import Item, Step, count_decodes, count_samples
+from pdengine.step import Item, Step, count_samples
 
 _WHOLE_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
 _PIECEWISE_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
@@ -62,6 +62,14 @@ class Runner:
             for layer, scales in enumerate(self._decoder.kv_scales)
         ]
 
+    def warm_up_attention(self) -> None:
+        """Reads the pool's first block."""
+        if self._max_tokens > 1:
+            step = [Item(0, 0, [0, 0], [0] * -(-2 // self._block_size))]
+            self._inputs.stage(step)
+            self._attention.warm_up(step, self._kv[0])
+            torch.cuda.synchronize()
+
     def capture_graphs(self) -> None:
         most_tokens = min(self._max_tokens, _MAX_PIECEWISE_ELEMENTS // self._config.hidden_size)
         memory = torch.cuda.graph_pool_handle()
@@ -69,10 +77,10 @@ class Runner:
         with torch.cuda.stream(torch.cuda.Stream()):
             self._inputs.stage([], max(most_tokens, self._max_items))
             for size in _up_to(_PIECEWISE_SIZES, most_tokens):  # The largest first, so that others reuse its memory.
-                self._attention.plan(0, 0)
+                self._attention.plan_decodes(0)
                 self._piecewise[size] = self._record(memory, size, piecewise=True)
             for size in _up_to(_WHOLE_SIZES, self._max_items):
-                self._attention.plan(size, size)
+                self._attention.plan_decodes(size)
                 self._whole[size] = self._record(memory, size, piecewise=False)
 
     def forward(self, step: Step) -> Tensor | None:
@@ -88,13 +96,14 @@ class Runner:
         reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
         kept = num_tokens if self._decoder.predictor else num_samples  # It needs every token's hidden state.
         if not num_scored and reread_keys <= _MAX_REREAD_KEYS and (size := _fitting(self._whole, num_tokens)):
-            self._inputs.stage(_as_decodes(step, self._block_size), size)
+            self._inputs.stage(step, size, as_decodes=True)
             self._staged.record()
-            hidden = self._ops(num_tokens, kept).sampled_rows(self._whole[size].replay()[:num_tokens])
+            hidden = self._whole[size].replay()[:num_tokens]
+            hidden = self._ops(num_tokens, kept).sampled_rows(hidden)
         else:
             size = 0 if num_scored else _fitting(self._piecewise, num_tokens)
             self._inputs.stage(step, size)
-            self._attention.plan(count_decodes(step), len(step))
+            self._attention.plan(step)
             self._staged.record()
             if size:
                 hidden = self._piecewise[size].replay()[:kept]
@@ -134,18 +143,3 @@ def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
 def _fitting(recordings: dict[int, Recording], num_tokens: int) -> int:
     """The smallest size that holds so many tokens, or 0."""
     return next((size for size in reversed(recordings) if size >= num_tokens), 0)
-
-
-def _as_decodes(step: Step, block_size: int) -> Step:
-    """A row for each token. That stays causal, since a layer writes the KV of all rows before any attends."""
-    rows = []
-    for item in step:
-        if len(item.tokens) == 1:
-            rows.append(item)
-            continue
-        sampled = item.sampled
-        for position, token in enumerate(item.tokens, item.start):
-            blocks, sampling = item.blocks[: position // block_size + 1], item.sampling
-            rows.append(Item(item.sequence, position, [token], blocks, sampling if position + 1 in sampled else None))
-        rows[-len(item.tokens)].feed = item.feed
-    return rows

@@ -72,6 +72,9 @@ class PaddleOps:
             x.add_(residual)
         return self._norm(x, weight), x
 
+    def linear_onto(self, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
+        return apply_linear(x, linear), residual
+
     def norm_linear(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
     ) -> tuple[Tensor, Tensor]:

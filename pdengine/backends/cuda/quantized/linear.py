@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pdengine.backends.cuda import kernels
-from pdengine.backends.cuda.linear import Norm, Ungated
+from pdengine.backends.cuda.linear import Norm, Ungated, apply_linear
 from pdengine.backends.cuda.quantized.packed import Packed, load_weights, pack
 from pdengine.backends.cuda.quantized.product import product
 from pdengine.backends.cuda.quantized.rounding import Rounded, reorder, round_inputs
@@ -16,7 +16,7 @@ from pdengine.model.decoder import Tensor
 from pdengine.quant.matrix import Quantized
 
 _MOST_DECODED_TOKENS = 256  # For more, writing the matrix out in 16 bits for cuBLAS costs less.
-_MOST_OWN_FP8_TOKENS = 64
+_MOST_OWN_FP8_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class QuantizedLinear:
     scratch: Tensor  # for the matrix in 16 bits. All layers and graphs share it, so capturing takes no more memory.
 
     def apply(self, x: Tensor | Ungated, *, gated: bool) -> Tensor | Ungated:
-        if self.matrix.activations and (isinstance(x, Ungated) or len(x) > 1):
+        if self._rounds(len(x.halves if isinstance(x, Ungated) else x)):
             return self._rounded(round_inputs(x, self.matrix), gated)
         x = Ungated.settle(x)
         if self.order is not None:
@@ -36,19 +36,23 @@ class QuantizedLinear:
             return matrix_vector(x, self.matrix, self.bias, None, gated=gated)
         if len(x) <= _MOST_DECODED_TOKENS:
             return product(x, self.matrix, self.bias, gated=gated)
-        out = torch.nn.functional.linear(x, expand(self.matrix, self.scratch), self.bias)
-        return kernels.silu_mul(out) if gated else out
+        return apply_linear(x, (expand(self.matrix, self.scratch), self.bias), gated=gated)
 
     def apply_to_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, gated: bool
     ) -> tuple[Tensor | Ungated, Tensor]:
-        if self.order is not None or (len(x) > 1 and not self.matrix.activations):
+        if self.order is not None or (len(x) > 1 and not self._rounds(len(x))):
             x, total = kernels.add_norm(x, residual, weight, eps)
             return self.apply(x, gated=gated), total
         norm = Norm(residual, weight, eps, torch.empty_like(x))
         if len(x) == 1:
             return matrix_vector(x, self.matrix, self.bias, norm, gated=gated), norm.total
         return self._rounded(round_inputs(x, self.matrix, norm), gated), norm.total
+
+    def _rounds(self, tokens: int) -> bool:
+        """Scales for groups cost each sum a multiply-add, which with many tokens is slower than 16 bits."""
+        matrix = self.matrix
+        return bool(matrix.activations) and tokens > 1 and (matrix.form.groups == 1 or tokens <= _MOST_DECODED_TOKENS)
 
     def _rounded(self, x: Rounded, gated: bool) -> Tensor | Ungated:
         matrix, tokens = self.matrix, len(x.codes)
@@ -63,7 +67,7 @@ class QuantizedLinear:
 def make_quantized_linear(matrix: Quantized, bias: Tensor | None, scratch: Tensor) -> QuantizedLinear:
     """Grows `scratch` to what the layer needs."""
     packed = pack(matrix)
-    if not packed.activations and len(scratch) < matrix.codes.numel():
+    if (not packed.activations or packed.form.groups > 1) and len(scratch) < matrix.codes.numel():
         scratch.resize_(matrix.codes.numel())
     order = None if matrix.order is None else torch.tensor(matrix.order[None], device=matrix.codes.device)
     return QuantizedLinear(packed, bias, order, scratch)

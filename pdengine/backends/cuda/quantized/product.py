@@ -4,14 +4,12 @@ The weights are the left operand, which alone may come from registers on Hopper:
 in. With rounded inputs nothing is decoded, and the scales apply to the sums.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 
 from pdengine.backends.cuda.experts import find_expert, most_tiles
-from pdengine.backends.cuda.kernels import shared_memory_bytes
+from pdengine.backends.cuda.kernels import processors, shared_memory_bytes
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
 from pdengine.backends.cuda.quantized import tilings
 from pdengine.backends.cuda.quantized.packed import Packed, load_scales, load_weights, read_scales
@@ -27,7 +25,7 @@ def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: 
     tokens, outputs, tiling = len(values), count // (1 + gated), tilings.for_product(matrix, len(values))
     step, stages = _fit(tiling, values, matrix)
     tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
-    wanted = min(tiling.fill * _processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
+    wanted = min(tiling.fill * processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
     part_steps = -(-steps // max(wanted, 1))
     parts, out = -(-steps // part_steps), values.new_empty(tokens, outputs, dtype=dtype)
     sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None
@@ -71,13 +69,6 @@ def _fit(tiling: tilings.Tiling, values: Tensor, matrix: Packed) -> tuple[int, i
     stage_bytes = step * (tiling.tokens * values.element_size() + tiling.rows * matrix.form.bits // 8)
     stages = min(tiling.stages, shared_memory_bytes(values.device) * 7 // 8 // stage_bytes)  # The rest holds scales.
     return step, stages
-
-
-@cache
-def _processors(device: torch.device) -> int:
-    if device.type == "cpu":  # Triton's interpreter
-        return 8
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 @triton.jit
