@@ -47,3 +47,11 @@ def test_the_oracle_forgives_a_tie_at_the_edge_of_top_k_and_nothing_else():
         assert choice > 1 or all(gap > 0 for token, gap in enumerate(gaps) if token != choice)
         flips += choice != other
     assert flips > 10
+
+
+@pytest.mark.parametrize(("top_p", "forgiven"), [(0.849, True), (0.7, False)])
+def test_the_oracle_forgives_a_mass_at_the_edge_of_top_p(top_p, forgiven):
+    """The three likeliest have 0.85, so the fourth is cut, but at 0.849 only just."""
+    seeds = [seed for seed in range(200) if scores(LOGITS, Sampling(1.0, seed=seed), 0).argmax() == 3]
+    gaps = [shortfall(LOGITS, Sampling(1.0, top_p=top_p, seed=seed), 0, 3) for seed in seeds]
+    assert gaps and all(0 < gap < 0.01 if forgiven else gap > 0.5 for gap in gaps)

@@ -3,7 +3,7 @@ scores within a tolerance of it. The reference is one undisturbed backend, which
 
 import numpy as np
 
-from pdcluster.sampling import Sampling
+from pdcluster.sampling import MIN_TEMPERATURE, Sampling
 from pdengine.backends.sampling import scores
 from pdengine.step import Item
 from tests.support.backends import CPU, open_backend
@@ -15,16 +15,39 @@ _BATCH = 64
 def shortfall(logits, sampling, position, token):
     """By how much the scores would have to be off for `token` to be chosen.
 
-    A tie can also lie at the edge of top-k or top-p. There it lets a token in that was cut, or cuts the winner.
+    A tie can also lie at the edge of top-k or top-p. There it lets in a token that was cut, or cuts the winner.
     """
     scored = scores(logits, sampling, position)
-    uncut = scores(logits, Sampling(sampling.temperature, seed=sampling.seed), position)
-    kept, cut = np.isfinite(scored), np.isfinite(uncut) & ~np.isfinite(scored)
-    if not cut.any():
+    if scored[token] == scored.max() or sampling.temperature < MIN_TEMPERATURE:
         return float(scored.max() - scored[token])
-    scaled = logits / sampling.temperature
-    rivals = np.minimum(uncut[kept] - uncut[token], scaled[kept] - scaled[cut].max())
-    return float(max(0, scaled[kept].min() - scaled[token], rivals.max()))
+    uncut = scores(logits, Sampling(sampling.temperature, seed=sampling.seed), position)
+    if not np.isfinite(uncut[token]):
+        return np.inf
+    depths = _depths(logits.astype(float) / sampling.temperature, sampling)
+    return float(max(0, -depths[token], np.minimum(uncut - uncut[token], depths).max()))
+
+
+def _depths(scaled, sampling):
+    """How far each score lies within all cuts. Beyond one, that is negative."""
+    order, count = np.argsort(-scaled), len(scaled)
+    ranked, inside = scaled[order] - scaled.max(), np.arange(count) < (sampling.top_k or count)
+    depths = np.full(count, np.inf)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if sampling.min_p:
+            depths = ranked - np.log(sampling.min_p)
+        if not inside.all():
+            depths = np.fmin(depths, _from_edge(ranked, inside))
+        if sampling.top_p < 1:  # A token crosses this cut if it swaps places, or if the mass before it shifts.
+            masses = np.exp(ranked) * (depths >= 0)
+            before = (masses.cumsum() - masses) / masses.sum()
+            shifts = np.log(sampling.top_p / (1 - sampling.top_p)) - np.log(before / np.maximum(1 - before, 0))
+            swaps = _from_edge(ranked, shifts > 0) if (shifts <= 0).any() else shifts
+            depths = np.fmin(depths, np.where(np.abs(swaps) < np.abs(shifts), swaps, shifts))
+    return depths[order.argsort()]
+
+
+def _from_edge(ranked, inside):
+    return ranked - np.where(inside, ranked[~inside].max(), ranked[inside].min())
 
 
 class Oracle:
