@@ -106,7 +106,7 @@ def _multiply(
         some = tl.load(x + token[None, :] * IN + columns[:, None], inside[:, None], 0.0)
         if x_scales is None:
             weights = load_weights(words, scales, factors, DECODE, FORM, rows, start, STEP)
-            total = tl.dot(weights.to(some.dtype), some, total)
+            total = _completed(tl.dot(weights.to(some.dtype), some, total))
         else:
             at = words.to(x.dtype) + rows[:, None] * (FORM.words * 4) + columns[None, :]
             codes = tl.load(at, inside[None, :], 0.0)
@@ -117,6 +117,18 @@ def _multiply(
     if x_scales is not None and FORM.groups == 1:
         total *= _both_scales(scales, rows, x_scales, token, 0, FORM, STEP)
     return tl.trans(total)
+
+
+@triton.jit
+def _completed(total: tl.tensor) -> tl.tensor:
+    """Does nothing with the sums, which makes the compiler wait for them.
+
+    Triton 3.6 would otherwise decode the next weights into registers that Hopper's tensor cores are still reading
+    (triton-lang/triton#9433).
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=False, pack=1)
+    return total
 
 
 @triton.jit

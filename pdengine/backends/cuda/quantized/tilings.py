@@ -31,9 +31,9 @@ class Tiling:
 # for rounded inputs, and for those with a scale for each group, whose sums take twice the registers.
 _LINEAR = {
     16: (Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 128, 4, 5, 4)),
-    64: (Tiling(64, 128, 128, 8, 3, 2), Tiling(64, 64, 256, 4, 6, 1), Tiling(64, 64, 128, 4, 4, 2)),
-    128: (Tiling(128, 128, 128, 8, 4, 1), Tiling(128, 64, 256, 4, 4, 1), Tiling(64, 64, 128, 4, 4, 2)),
-    math.inf: (Tiling(128, 128, 128, 8, 4, 1), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3, 2)),
+    64: (Tiling(64, 64, 128, 4, 3, 3), Tiling(64, 64, 256, 4, 6, 1), Tiling(64, 64, 128, 4, 4, 2)),
+    128: (Tiling(128, 64, 128, 4, 3, 2), Tiling(128, 64, 256, 4, 4, 1), Tiling(64, 64, 128, 4, 4, 2)),
+    math.inf: (Tiling(128, 64, 128, 4, 3, 2), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3, 2)),
 }
 _EXPERTS = {
     12: (Tiling(16, 128, 256, 4, 3), Tiling(16, 128, 256, 4, 3), Tiling(16, 64, 128, 4, 5)),
