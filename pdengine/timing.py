@@ -14,7 +14,7 @@ from pdengine.backends.base import Backend
 from pdengine.drafting.base import Speculation
 from pdengine.step import Item, Shape, Step
 
-_ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
+ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
 
 
 def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
@@ -56,7 +56,7 @@ def time_step(backend: Backend, step: Step, repeats: int) -> float:
 def first_model(time_s: Callable[[Shape], float], tokens: int, sequences: int, attention_share: float) -> StepTime:
     """From a lone decode, a chunk of `tokens`, one of half as many, and a batch of decodes after such chunks."""
     floor_s, whole_s, half_s = time_s([(0, 1)]), time_s([(0, tokens)]), time_s([(0, max(1, tokens // 2))])
-    pair_share = attention_share * _ATTENTION_HANDICAP
+    pair_share = attention_share * ATTENTION_HANDICAP
     # The bounds keep every term above zero when the timings are noisy. The engine refines them as it serves.
     overhead_s = min(max(2 * half_s - whole_s, floor_s / 8), floor_s)
     token_s = max(whole_s - overhead_s, floor_s / 4) / (tokens + chunk_pairs(0, tokens) * pair_share)

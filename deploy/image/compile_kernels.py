@@ -18,7 +18,7 @@ def main() -> None:
     import torch
     from flashinfer.jit.attention.modules import gen_batch_prefill_module
 
-    # Hopper prefills with fa3, except from FP8 KV, which every GPU reads with fa2.
+    # Hopper prefills with fa3, except straight from a pool of FP8 KV, which every GPU reads with fa2.
     variants = [("fa2", None), ("fa2", torch.float8_e4m3fn)]
     if any(architecture.startswith("9.") for architecture in arguments.architectures):
         variants.append(("fa3", None))

@@ -1,6 +1,5 @@
 """Runs a simulation: feeds the requests in, and plays the leading router's part."""
 
-import gc
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -11,6 +10,7 @@ from pdbench.sim.node import SimNode
 from pdbench.sim.scenario import Result, Scenario, Served
 from pdbench.sim.traffic import REQUEST_S, Traffic
 from pdbench.traces import Arrival
+from pdcluster.garbage import no_collection
 from pdcluster.registry.records import Assignment
 from pdcluster.settings import Role
 from router.roster import Roster
@@ -29,13 +29,8 @@ def simulate(
     stop_early: bool = False,
 ) -> Result:
     """`arrivals` are in order. Each group, numbered from 0, must attain the SLO; a request of none only adds load."""
-    collecting = gc.isenabled()
-    gc.disable()  # It would walk every prompt's tokens again and again, and find nothing.
-    try:
+    with no_collection():  # It would walk every prompt's tokens again and again, and find nothing.
         return _Cluster(scenario, arrivals, [group_of(arrival) for arrival in arrivals], stop_early).run()
-    finally:
-        if collecting:
-            gc.enable()
 
 
 class _Cluster:

@@ -14,7 +14,7 @@ from pdcluster.wire import node_pb2 as pb
 from pdengine import messages as m
 from pdengine.policy.coasting import FILLER_TOKEN, CoastingScheduler
 from pdengine.step import work_of_shape
-from pdengine.timing import first_model
+from pdengine.timing import ATTENTION_HANDICAP, first_model
 from router.view import NodeView
 
 _REPORT_INTERVAL_S = 0.03
@@ -41,9 +41,9 @@ class SimNode:
         self.lifecycle = blocks.lifecycle(num_blocks, profile.max_num_seqs)
         self.scheduler = CoastingScheduler(self.lifecycle, max_tokens, profile.max_num_seqs)
         self.scheduler.role = role
-        pair_share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1])
+        attention_share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1]) / ATTENTION_HANDICAP
         self.scheduler.step_time = first_model(
-            lambda shape: profile.step_s(work_of_shape(shape)), min(1024, max_tokens), 32, pair_share / 1.4
+            lambda shape: profile.step_s(work_of_shape(shape)), min(1024, max_tokens), 32, attention_share
         )
         fingerprint = Fingerprint("sim", "", "", blocks.size)
         max_len = min(profile.max_model_len, num_blocks * blocks.size)

@@ -1,10 +1,10 @@
 """Captures the decoder as CUDA graphs, with gaps for the calls whose launch differs from step to step."""
 
-import gc
 from collections.abc import Callable
 
 import torch
 
+from pdcluster.garbage import no_collection
 from pdengine.model.decoder import Tensor
 
 
@@ -16,15 +16,10 @@ class Recording:
         self._calls: list[Callable[[], None]] = []
 
     def capture(self, work: Callable[[], Tensor]) -> None:
-        collecting = gc.isenabled()
-        gc.disable()  # A collection may free the graphs of an earlier backend, which spoils a capture.
-        try:
+        with no_collection():  # One may free the graphs of an earlier backend, which spoils a capture.
             self._begin()
             self._result = work()
             self._end()
-        finally:
-            if collecting:
-                gc.enable()
 
     def leave_out(self, call: Callable[[], None]) -> None:
         """Within `capture`: each replay makes this call here. Its tensors must not be the recording's own."""
