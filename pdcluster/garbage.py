@@ -14,3 +14,11 @@ def no_collection() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For large imports. What they make lives as long as the process, so no collection need ever walk it."""
+    with no_collection():
+        yield
+        gc.freeze()

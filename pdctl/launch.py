@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pdcluster.errors import UserError
+from pdcluster.garbage import importing
 from pdcluster.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role, RouterSettings, flag
 from pdctl.flags import with_settings
 from pdctl.terminal import warn
@@ -82,8 +83,9 @@ def router(
     cluster: ClusterSettings,
 ) -> None:
     """Run a router for the nodes in etcd."""
-    from pdcluster.process import run_to_exit
-    from router.server import run_router
+    with importing():
+        from pdcluster.process import run_to_exit
+        from router.server import run_router
 
     run_to_exit(run_router(models, routing, cluster, statefulset))
 
@@ -133,9 +135,10 @@ def _run_locally(
         raise UserError(f"--max-nodes {max_nodes} is less than the {len(roles)} nodes to start with")
     if not roles:
         raise UserError("--prefill, --decode and --mixed are all 0; a cluster needs a node")
-    from pdcluster.process import run_to_exit
-    from pdctl.up import run_cluster
-    from router.server import check_router_settings
+    with importing():
+        from pdcluster.process import run_to_exit
+        from pdctl.up import run_cluster
+        from router.server import check_router_settings
 
     check_router_settings(template.model, routing, template.cluster)
     run_to_exit(run_cluster(roles, template, routing, max_nodes, role_sizes))

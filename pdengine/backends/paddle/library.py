@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pdcluster.errors import UserError
+from pdcluster.garbage import importing
 from pdcluster.machine import count_cores
+from pdengine.backends.paddle.deferred import deferring
 
 __all__ = ["from_host", "paddle", "use_cores"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_UNUSED = "httpx", "paddle.utils.cpp_extension", "paddle.utils.cpp_extension.extension_utils"  # to download and compile
 
 _cpu = Path("/proc/cpuinfo").read_text()
 if "AuthenticAMD" in _cpu and " avx2" in _cpu:
@@ -28,8 +30,7 @@ for _option, _value in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 512 <
     ctypes.CDLL(None).mallopt(_option, _value)
 
 _threads_wanted = os.environ.pop("OMP_NUM_THREADS", "")  # Paddle prints a warning about any value but 1.
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", message="No ccache found")
+with importing(), deferring(*_UNUSED):  # Together these save a quarter of a small model's start.
     try:
         import paddle
     except ImportError as error:
