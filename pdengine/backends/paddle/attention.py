@@ -12,10 +12,12 @@ from pdengine.model.decoder import Tensor
 from pdengine.step import Item, Step, count_decodes
 
 Indices = NDArray[np.int64]
+Tile = tuple[slice, int, Tensor]  # rows of the step, how many keys they see, and a mask for the last of those
 softmax = paddle.nn.functional.softmax
 
 _TILE_QUERIES = 64  # keeps a tile's scores in the CPU's cache, and skips most of what the causal mask hides
 _GROUP_KEYS = 4096  # the same for the keys that a group of decoding sequences gathers
+_MASKED_KEYS = 512  # beyond, it is cheaper to cut out the scores that the causal mask concerns than to mask all
 _HIDDEN = -1e4  # added to a score, this makes its weight 0 in any float type
 
 
@@ -82,12 +84,13 @@ class PagedAttention:
         whole_step = members == list(range(len(step)))
         return None if whole_step else from_host(members), from_host(rows.reshape(-1)), mask
 
-    def _plan_chunk(self, item: Item, first: int) -> tuple[Tensor, list[tuple[slice, Tensor]]]:
+    def _plan_chunk(self, item: Item, first: int) -> tuple[Tensor, list[Tile]]:
         tiles = []
         for start in range(item.start, item.end, _TILE_QUERIES):
             end = min(start + _TILE_QUERIES, item.end)
-            causal = self._mask(np.arange(end) > np.arange(start, end)[:, None])
-            tiles.append((slice(first + start - item.start, first + end - item.start), causal))
+            masked = np.arange(start if end > _MASKED_KEYS else 0, end)
+            causal = self._mask(masked > np.arange(start, end)[:, None])
+            tiles.append((slice(first + start - item.start, first + end - item.start), end, causal))
         return from_host(self._key_rows(item, np.arange(item.end)).reshape(-1)), tiles
 
     def _mask(self, hidden: NDArray[np.bool_]) -> Tensor:
@@ -107,15 +110,18 @@ class PagedAttention:
         scores = paddle.matmul(q, keys, transpose_y=True)
         return paddle.matmul(softmax(scores if mask is None else scores.add_(mask)), values).reshape([count, -1])
 
-    def _attend_chunk(self, q: Tensor, layer: int, rows: Tensor, tiles: list[tuple[slice, Tensor]]) -> list[Tensor]:
+    def _attend_chunk(self, q: Tensor, layer: int, rows: Tensor, tiles: list[Tile]) -> list[Tensor]:
         keys, values = self._gather(rows, layer, [self._kv_heads, -1, self._dim])
         parts = []
-        for queries, mask in tiles:
-            count, end = mask.shape
+        for queries, end, mask in tiles:
+            count, masked = mask.shape
             tile = q[queries].transpose([1, 0, 2]).reshape([self._kv_heads, -1, self._dim])
-            scores = paddle.matmul(tile, keys[:, :end], transpose_y=True)
-            weights = softmax(scores.reshape([-1, count, end]).add_(mask)).reshape(scores.shape)
-            out = paddle.matmul(weights, values[:, :end])
+            scores = paddle.matmul(tile, keys[:, :end], transpose_y=True).reshape([-1, count, end])
+            if masked == end:
+                scores.add_(mask)
+            else:
+                scores[:, :, end - masked :] += mask
+            out = paddle.matmul(softmax(scores).reshape([self._kv_heads, -1, end]), values[:, :end])
             parts.append(out.reshape([-1, count, self._dim]).transpose([1, 0, 2]).reshape([count, -1]))
         return parts
 

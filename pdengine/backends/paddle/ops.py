@@ -61,8 +61,11 @@ class PaddleOps:
         sampled = sampled_rows(step)
         self._sampled = from_host(sampled, "int64") if 0 < len(sampled) < len(self._tokens) else None
         cos, sin = np.concatenate([rope[item.start : item.end] for item in step]).transpose(1, 0, 2)
-        self._cos = from_host(np.concatenate([cos, cos], axis=1)[:, None]).astype(rows.dtype)
-        self._sin = from_host(np.concatenate([-sin, sin], axis=1)[:, None]).astype(rows.dtype)
+        # A copy for each head of q and k: on a CPU, a product that broadcasts takes many times as long.
+        self._cos, self._sin = (
+            from_host(np.hstack(halves)[:, None].repeat(config.num_heads + config.num_kv_heads, 1)).astype(rows.dtype)
+            for halves in ([cos, cos], [-sin, sin])
+        )
 
     def embed(self, table: Tensor) -> Tensor:
         return paddle.gather(table, self._tokens)
@@ -84,11 +87,14 @@ class PaddleOps:
     def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
         config = self._config
         heads = qkv.reshape([qkv.shape[0], -1, config.head_dim])
-        q, k, v = paddle.split(heads, [config.num_heads, config.num_kv_heads, config.num_kv_heads], axis=1)
+        qk_heads = [config.num_heads, config.num_kv_heads]
+        qk, v = paddle.split(heads, [sum(qk_heads), config.num_kv_heads], axis=1)
         if config.qk_norm:
-            q, k = self._norm(q, layer.q_norm), self._norm(k, layer.k_norm)
-        self._attention.store(paddle.concat([self._rotate(k), v], axis=1), index)
-        return self._rotate(q)
+            q, k = paddle.split(qk, qk_heads, axis=1)
+            qk = paddle.concat([self._norm(q, layer.q_norm), self._norm(k, layer.k_norm)], axis=1)
+        q, k = paddle.split(self._rotate(qk), qk_heads, axis=1)
+        self._attention.store(paddle.concat([k, v], axis=1), index)
+        return q
 
     def attend(self, q: Tensor, index: int) -> Tensor:
         return self._attention.attend(q, index)
