@@ -18,7 +18,7 @@ from tests.support.cluster import pdctl, up
 EXPECTED = json.loads((Path(__file__).parents[1] / "reference" / "smollm2_greedy.json").read_text())["answers"]
 BLOCK_BYTES = 3 * 30 * 2 * 16 * 64 * 4
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 
 @pytest.fixture(scope="module")
