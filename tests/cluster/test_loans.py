@@ -17,10 +17,11 @@ def borrows(router, decoder, tokens):
     return work[decoder.id][0] == 1
 
 
-def test_a_revoked_loan_is_recomputed_and_would_give_wrong_text_without_the_confirmation(cluster, oracle, prompt):
+def test_a_revoked_loan_is_recomputed_and_would_give_wrong_text_without_the_confirmation(cluster, oracle):
     lender = cluster.node("prefill", "--no-enable-prefix-caching", sabotage="revoke")
     careful, trusting = cluster.node("decode"), cluster.node("decode", sabotage="trusting")
-    router, tokens = cluster.serve(lender, careful, trusting), prompt(60)
+    # Poisoned KV gives token 0 again and again, which for a random prompt might be the right answer.
+    router, tokens = cluster.serve(lender, careful, trusting), list(range(4, 64))
 
     router.drain(trusting.id)
     assert oracle.agrees(tokens, router.ask(tokens).result())

@@ -71,4 +71,4 @@ class Oracle:
         return gaps
 
     def agrees(self, prompt, answer, sampling=None):
-        return bool(answer) and max(self.shortfalls(prompt, answer, sampling)) <= self._tolerance
+        return bool(answer) and all(gap <= self._tolerance for gap in self.shortfalls(prompt, answer, sampling))
