@@ -55,3 +55,9 @@ def test_the_oracle_forgives_a_mass_at_the_edge_of_top_p(top_p, forgiven):
     seeds = [seed for seed in range(200) if scores(LOGITS, Sampling(1.0, seed=seed), 0).argmax() == 3]
     gaps = [shortfall(LOGITS, Sampling(1.0, top_p=top_p, seed=seed), 0, 3) for seed in seeds]
     assert gaps and all(0 < gap < 0.01 if forgiven else gap > 0.5 for gap in gaps)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_oracle_accepts_no_token_from_logits_with_a_nan(temperature):
+    logits = np.array([np.nan, 1, 0], np.float32)
+    assert [shortfall(logits, Sampling(temperature), 0, token) for token in range(3)] == [np.inf] * 3

@@ -17,6 +17,8 @@ def shortfall(logits, sampling, position, token):
 
     A tie can also lie at the edge of top-k or top-p. There it lets in a token that was cut, or cuts the winner.
     """
+    if np.isnan(logits).any():  # A gap of NaN would slip through `max` and through `gap > tolerance`.
+        return np.inf
     scored = scores(logits, sampling, position)
     if scored[token] == scored.max() or sampling.temperature < MIN_TEMPERATURE:
         return float(scored.max() - scored[token])
@@ -71,4 +73,4 @@ class Oracle:
         return gaps
 
     def agrees(self, prompt, answer, sampling=None):
-        return bool(answer) and all(gap <= self._tolerance for gap in self.shortfalls(prompt, answer, sampling))
+        return bool(answer) and max(self.shortfalls(prompt, answer, sampling)) <= self._tolerance
