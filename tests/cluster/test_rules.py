@@ -10,14 +10,16 @@ import pytest
 from llguidance import LLMatcher
 
 from pdcluster.sampling import Rules
-from tests.support.backends import CPU, ON_GPUS
+from tests.support.backends import CPU, CUDA, ON_GPUS
 from tests.support.client import post, wait_until
 from tests.support.cluster import TINY_FLAGS, Cluster, up
 from tests.support.judge import Judge, ScoredAnswer
 from tests.support.rules import END_THINK, THINK, write_byte_model
 
 WORDS = r"([a-z]{1,6} ){300}"
-BACKENDS = [pytest.param(CPU, id="paddle"), *(each for each in ON_GPUS if each.id == "cuda")]
+# The first start on a GPU compiles kernels for minutes.
+ON_CUDA = pytest.param(CUDA, id="cuda", marks=[pytest.mark.gpu, pytest.mark.timeout(1500)])
+BACKENDS = [pytest.param(CPU, id="paddle"), *(ON_CUDA for each in ON_GPUS if each.id == "cuda")]
 # After three letters, it has more alternatives than the parser allows.
 TOO_WIDE = "start: /[a-z]{3}/ (" + "|".join(f"r{n}" for n in range(2500)) + ")"
 TOO_WIDE += "".join(f'\nr{n}: "x" "{n}"' for n in range(2500))
@@ -54,7 +56,8 @@ def small_pair(tmp_path_factory, model, where):
     """Its pools hold 1,024 tokens, and every prompt is sent to the prefill node."""
     flags = [*TINY_FLAGS, f"--backend={where['backend']}", "--num-gpu-blocks-override=64", "--max-num-seqs=8"]
     flags += ["--decode-tensor-parallel-size=2"] * (where == CPU)  # so that the rules are also tried with ranks
-    with up(tmp_path_factory.mktemp("pair"), f"--model={model}", *flags, "--remote-prefill-min-tokens=0") as endpoint:
+    flags += [f"--model={model}", "--remote-prefill-min-tokens=0"]
+    with up(tmp_path_factory.mktemp("pair"), *flags, timeout_s=120 if where == CPU else 1200) as endpoint:
         yield endpoint
         endpoint.settled()
         assert "Traceback" not in endpoint.process.log

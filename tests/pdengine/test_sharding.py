@@ -11,7 +11,6 @@ from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.sampling import Sampling
 from pdcluster.settings import EngineSettings
-from pdengine.backends.paddle.pool import Rows
 from pdengine.model.config import read_config
 from pdengine.model.loader import load_decoder
 from pdengine.model.shard import Shard
@@ -47,6 +46,7 @@ def run_ranks(folder, size, expert_parallel=False, **settings):
     """The logits after the reference's prompt, on which the ranks agree, and the identity of the weights."""
     from pdengine.backends.paddle.library import paddle
     from pdengine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
+    from pdengine.backends.paddle.pool import Rows
 
     files, parts, barrier = ModelFiles(folder, ""), [None] * size, threading.Barrier(size, timeout=60)
     step = [Item(0, 0, reference_prompt(256), list(range(10)), Sampling())]
