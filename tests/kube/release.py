@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
+from pdctl.admin import Admin
 from tests.kube.kubelet.api import Mirror
 from tests.support.client import post
 from tests.support.cluster import ROOT
@@ -34,6 +35,7 @@ class Release:
         (folder / "values.json").write_text(json.dumps(_VALUES))
         self._chart = [NAME, CHART, "-f", CHART / "examples" / "cpu.yaml", "-f", folder / "values.json"]
         self._values = {}
+        self._admin = Admin(namespace=NAMESPACE, release=NAME)
         self._nodes = f"{NAME}-pdserve-nodes"
         # The name of each node pod as it comes and as it goes, and the last that was heard of every pod.
         self.added, self.removed, self.last_seen = [], [], {}
@@ -74,10 +76,12 @@ class Release:
         return finish(self.start_scale(*counts))
 
     def status(self):
-        return json.loads(self.pdctl("status", "--json"))
+        """What `pdctl status` gets, without a process for each look. KUBECONFIG must name the control plane's."""
+        return self._admin.call("status")
 
     def roles(self):
-        return Counter(node["role"] for node in self.status()["nodes"] if node["state"] == "ready")
+        nodes = json.loads(self.pdctl("status", "--json"))["nodes"]
+        return Counter(node["role"] for node in nodes if node["state"] == "ready")
 
     def pods(self, component):
         return {pod["metadata"]["name"]: pod for pod in self._pods.all() if _component(pod) == component}

@@ -29,12 +29,13 @@ def models(tmp_path):
 
 
 @pytest.fixture
-def release(tmp_path, models):
+def release(tmp_path, models, monkeypatch):
     make_hub()
     with (
         ControlPlane(tmp_path / "plane", HUB) as plane,
         kubelet.Node(plane, tmp_path / "pods", IMAGE_ENV, {MODELS_CLAIM: tmp_path / "models"}) as node,
     ):
+        monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig))
         release = Release(plane, node.api, tmp_path)
         yield release
         print(release.kubectl("get", "pods", "-o", "wide"))
