@@ -13,7 +13,7 @@ run:
 # A worker takes whole files, whose tests share clusters, and in their order, which has the slow ones first.
 test: dev
 	$(BIN)/python scripts/install_tools.py
-	$(BIN)/python -m compileall -q $(PACKAGES)
+	$(BIN)/python -m compileall -q $(PACKAGES) tests
 	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: dev

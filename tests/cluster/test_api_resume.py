@@ -11,10 +11,10 @@ import pytest
 from tests.support.cluster import TINY_FLAGS, up
 from tests.support.rules import write_byte_model
 
-# The model's tokens are bytes, so each answer has over 500.
+# The model's tokens are bytes, so each answer has over 150.
 SCHEMA = {
     "type": "object",
-    "properties": {"words": {"type": "string", "pattern": "^([a-z]{4} ){100}$"}, "sure": {"type": "boolean"}},
+    "properties": {"words": {"type": "string", "pattern": "^([a-z]{4} ){30}$"}, "sure": {"type": "boolean"}},
     "required": ["words", "sure"],
     "additionalProperties": False,
 }
@@ -70,7 +70,7 @@ def texts_and_counts(call, scored, several, response):
 
 def test_calls_schemas_logprobs_choices_and_responses_outlast_the_decode_node(tmp_path):
     flags = [f"--model={write_byte_model(tmp_path)}", *TINY_FLAGS, "--reasoning-parser=none"]
-    with up(tmp_path, *flags, "--remote-prefill-min-tokens=0") as cluster:
+    with up(tmp_path, *flags, "--remote-prefill-min-tokens=0", sabotage="slow") as cluster:
         calm = asyncio.run(read_all(cluster.url, lambda *_: None))
         decoder, begun = cluster.node("decode"), set()
         assert decoder["kv_bytes_received"] > 0
@@ -88,7 +88,7 @@ def test_calls_schemas_logprobs_choices_and_responses_outlast_the_decode_node(tm
 
     texts, counts = texts_and_counts(*disturbed)
     assert (texts, counts) == texts_and_counts(*calm)
-    assert all(len(json.loads(text)["words"]) == 500 for text in texts) and len(set(texts[2:5])) == 3
+    assert all(len(json.loads(text)["words"]) == 150 for text in texts) and len(set(texts[2:5])) == 3
     before, after = (results[1].choices[0].logprobs.content for results in (calm, disturbed))
     assert "".join(entry.token for entry in after) == texts[1] + "<|end|>"
     assert [entry.logprob for entry in after] == pytest.approx([entry.logprob for entry in before], abs=1e-3)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import wait_until
-from tests.support.cluster import pdctl
+from tests.support.cluster import NO_STEPS, pdctl
 
 
 def borrows(router, decoder, tokens):
@@ -94,7 +94,7 @@ def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, ora
 
 
 def test_a_node_that_no_allowed_path_joins_to_its_peers_is_not_ready(cluster):
-    first, second = (cluster.node("mixed", f"--cache-transfer-protocol={protocol}") for protocol in ("tcp", "ipc"))
+    first, second = (cluster.node("mixed", NO_STEPS, f"--cache-transfer-protocol={path}") for path in ("tcp", "ipc"))
     router = cluster.router()
     router.wait_for_state(second.id, "isolated")
     assert f"no allowed path to {first.id}" in router.nodes()[second.id]["detail"]

@@ -12,14 +12,19 @@ def all_agree(oracle, answers):
     return all(oracle.agrees(answer.prompt, answer.result(), answer.sampling) for answer in answers)
 
 
-def start_streams(router, prompt, count=4, max_tokens=900):
+def start_pair(cluster, **options):
+    """Their steps are slow, so that streams last through a fault without being long."""
+    prefiller, decoder = (cluster.node(role, sabotage="slow") for role in ("prefill", "decode"))
+    return prefiller, decoder, cluster.serve(prefiller, decoder, **options)
+
+
+def start_streams(router, prompt, count=4, max_tokens=300):
     answers = [router.ask(prompt(40), max_tokens, Sampling(float(seed % 2), seed=seed)) for seed in range(count)]
     return [answer.started(5) for answer in answers]
 
 
 def test_streams_outlive_every_node_that_served_them(cluster, oracle, prompt):
-    prefiller, decoder = cluster.node("prefill"), cluster.node("decode")
-    router = cluster.serve(prefiller, decoder, flags=["--node-wait-s=100"])
+    prefiller, decoder, router = start_pair(cluster, flags=["--node-wait-s=100"])
     answers = start_streams(router, prompt)
     decoder.engine.kill()
     for answer in answers:  # With no decode node, the prefill node decodes.
@@ -41,15 +46,14 @@ def test_with_no_node_a_request_waits_a_bounded_time(cluster, prompt):
 
 
 def test_streams_leave_a_frozen_node_and_a_hung_engine_and_both_come_back(cluster, oracle, prompt):
-    prefiller, decoder = cluster.node("prefill"), cluster.node("decode")
-    router = cluster.serve(prefiller, decoder)
+    _, decoder, router = start_pair(cluster)
 
-    answers = start_streams(router, prompt, max_tokens=500)
+    answers = start_streams(router, prompt, max_tokens=150)
     with decoder.frozen():
         assert all_agree(oracle, answers)
     router.wait_for_state(decoder.id)
 
-    answers = start_streams(router, prompt, max_tokens=500)
+    answers = start_streams(router, prompt, max_tokens=150)
     decoder.engine.suspend()
     assert all_agree(oracle, answers)
     assert router.nodes()[decoder.id]["state"] == "stalled"
@@ -70,7 +74,7 @@ def test_a_long_step_is_no_hang_and_a_long_queue_is_no_failure(cluster, oracle, 
 
 
 def test_a_request_that_crashes_engines_gets_an_error_and_its_neighbours_go_on(cluster, oracle, prompt):
-    first, *spares = nodes = [cluster.node("mixed", sabotage="crash") for _ in range(3)]
+    first, *spares = nodes = [cluster.node("mixed", sabotage="crash,slow") for _ in range(3)]
     router = cluster.serve(*nodes)
     for node in spares:
         router.drain(node.id)
@@ -85,12 +89,12 @@ def test_a_request_that_crashes_engines_gets_an_error_and_its_neighbours_go_on(c
 
 
 def test_a_terminated_node_hands_over_its_streams_and_the_last_one_finishes_its_own(cluster, oracle, prompt):
-    prefiller, decoder = cluster.node("prefill"), cluster.node("decode")
-    router = cluster.serve(prefiller, decoder)
-    answers = start_streams(router, prompt, max_tokens=1500)
+    prefiller, decoder, router = start_pair(cluster)
+    answers = start_streams(router, prompt, max_tokens=400)
     decoder.signal_all(signal.SIGTERM)  # its engine too, as systemd would
     assert decoder.popen.wait() == 0
     prefiller.popen.terminate()
+    assert not all(answer.ended for answer in answers)
     assert all_agree(oracle, answers)
     assert prefiller.popen.wait() == 0
     assert (router.count("migrated"), router.count("resumed")) == (4, 0)

@@ -44,10 +44,10 @@ def test_overload_gets_429_and_what_was_accepted_finishes(cluster, oracle, promp
 
 
 def test_a_client_that_stops_reading_is_paused_and_others_go_on(cluster, oracle, prompt):
-    # A long name in every chunk fills the socket's buffers after a few hundred tokens.
-    router = cluster.serve(cluster.node("mixed"), flags=["--served-model-name=" + "x" * 20_000])
+    # A long name in every chunk fills the socket's buffers after a few dozen tokens.
+    router = cluster.serve(cluster.node("mixed"), flags=["--served-model-name=" + "x" * 100_000])
     tokens, address = prompt(8), urlsplit(router.url)
-    body = {"prompt": tokens, "max_tokens": 2500, "temperature": 0, "stream": True, "ignore_eos": True}
+    body = {"prompt": tokens, "max_tokens": 1400, "temperature": 0, "stream": True, "ignore_eos": True}
     encoded = json.dumps(body | {"return_token_ids": True}).encode()
     with socket.socket() as slow:
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
@@ -59,7 +59,7 @@ def test_a_client_that_stops_reading_is_paused_and_others_go_on(cluster, oracle,
         assert router.ask(prompt(5), 50).result()
         chunks = [json.loads(line[6:]) for line in slow.makefile("rb") if line.startswith(b"data: {")]
     answer = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
-    assert len(answer) == 2500 and oracle.agrees(tokens, answer)
+    assert len(answer) == 1400 and oracle.agrees(tokens, answer)
 
 
 def test_a_frozen_router_holds_up_no_other_and_resumes_when_it_wakes(cluster, oracle, prompt):

@@ -9,7 +9,7 @@ import psutil
 
 from tests.reference.checkpoints import write_tiny, write_tokenizer
 from tests.support.client import steady_traffic, wait_until
-from tests.support.cluster import TINY_FLAGS, pdctl, up
+from tests.support.cluster import NO_STEPS, TINY_FLAGS, pdctl, up
 from tests.support.oracle import Oracle
 from tests.support.ports import free_port
 
@@ -65,7 +65,7 @@ def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_mo
 
 
 def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etcd):
-    nodes = [cluster.node("decode") for _ in range(3)]
+    nodes = [cluster.node("decode", NO_STEPS) for _ in range(3)]
     leader = cluster.serve(*nodes)
     wait_until(lambda: leader.count("leader"))
     follower = cluster.serve(*nodes)
@@ -91,7 +91,7 @@ def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etc
 
 def test_nodes_of_one_pod_share_a_probe_port_and_answer_to_its_name(cluster, prompt):
     port = free_port()
-    pod = cluster.node("mixed", "--count=2", f"--http-port={port}", env={"POD_NAME": "pool-0"})
+    pod = cluster.node("mixed", "--count=2", f"--http-port={port}", env={"POD_NAME": "pool-0"}, sabotage="slow")
 
     def get(path):
         try:
@@ -108,16 +108,16 @@ def test_nodes_of_one_pod_share_a_probe_port_and_answer_to_its_name(cluster, pro
     assert pdctl("status", "pool-0", f"--url={router.url}").stdout.count("pool-0") == 2
     assert "no node or pod 'pool-1'" in pdctl("status", "pool-1", f"--url={router.url}").stderr
 
-    answer = router.ask(prompt(10), 1000).started()
+    answer = router.ask(prompt(10), 300).started()
     pod.popen.terminate()
     assert answer.result() and pod.popen.wait() == 0
 
 
 def test_a_router_follows_its_nodes_to_another_tokenizer_while_the_last_old_node_finishes(cluster, tmp_path, oracle):
     write_tokenizer(new_model := write_tiny(tmp_path / "new", seed=1), 200)
-    old = cluster.node("mixed")
+    old = cluster.node("mixed", sabotage="slow")
     router = cluster.serve(old, flags=["--node-wait-s=100"])
-    running = router.ask([5, 6], 1500).started()
+    running = router.ask([5, 6], 700).started()
     old.popen.terminate()
     router.wait_for_state(old.id, "stopping")
     waiting = router.ask("t7 t250")

@@ -15,7 +15,7 @@ from pdcluster.wire import node_pb2_grpc
 from tests.reference.checkpoints import write_tiny, write_tokenizer
 from tests.support.certificates import make_certificates
 from tests.support.client import wait_until
-from tests.support.cluster import Cluster, pdctl
+from tests.support.cluster import NO_STEPS, Cluster, pdctl
 from tests.support.etcd import Etcd
 
 
@@ -56,7 +56,9 @@ def test_every_call_to_a_node_needs_the_cluster_token(pair, metadata):
 
 def test_a_node_with_another_token_or_tokenizer_is_never_used(cluster, tmp_path):
     write_tokenizer(other := write_tiny(tmp_path / "other"), 200)
-    stranger, foreigner = cluster.node("mixed", "--cluster-token=other"), cluster.node("mixed", f"--model={other}")
+    stranger, foreigner = (
+        cluster.node("mixed", NO_STEPS, flag) for flag in ("--cluster-token=other", f"--model={other}")
+    )
     router = cluster.router(f"--model={cluster.model}")
     router.wait_for_state(foreigner.id, "incompatible")
     wait_until(lambda: "cluster token" in router.nodes().get(stranger.id, {}).get("detail", ""))

@@ -25,10 +25,10 @@ def all_gone(processes):
 
 
 def test_a_dead_node_is_restarted_in_its_last_role(tmp_path, tiny_model, oracle, prompt):
-    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve") as cluster:
+    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve", sabotage="slow") as cluster:
         old = cluster.node("mixed")
         cluster.set_role(old["id"], "decode")
-        answer = cluster.ask(prompt(20), 1000).started()
+        answer = cluster.ask(prompt(20), 300).started()
         os.kill(old["pid"], signal.SIGKILL)
         assert oracle.agrees(answer.prompt, answer.result())
         assert cluster.node("decode")["id"] != old["id"]
@@ -38,12 +38,12 @@ def test_a_dead_node_is_restarted_in_its_last_role(tmp_path, tiny_model, oracle,
 def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, tiny_model, prompt, ending):
     (scratch := tmp_path / "scratch").mkdir()
     env = {"TMPDIR": str(scratch), "XDG_RUNTIME_DIR": str(scratch)}
-    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve", env=env) as cluster:
+    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve", env=env, sabotage="slow") as cluster:
         children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
-        answer = cluster.ask(prompt(20), 600).started()
+        answer = cluster.ask(prompt(20), 300).started()
         cluster.process.popen.send_signal(ending)
         if ending != signal.SIGKILL:
-            assert len(answer.result()) == 600
+            assert len(answer.result()) == 300
             assert cluster.process.popen.wait() == 0
         assert len(children) == 2 and all_gone(children)
         log = cluster.process.log

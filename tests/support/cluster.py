@@ -25,6 +25,7 @@ TINY_FLAGS = [
     "--num-gpu-blocks-override=1024",
     "--poison-freed-blocks",
 ]
+NO_STEPS = "--backend=sim"  # for a node that is never sent a request, and so need not load Paddle
 
 
 def pdctl(*arguments, **env):
