@@ -1,5 +1,6 @@
 """Pools: equal blocks of opaque bytes, and the kind that lives in shareable host memory."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -17,6 +18,10 @@ PROBE_BLOCKS = 2
 Rows = NDArray[np.uint8]  # [rows, block_bytes]
 
 _rewriting = threading.Lock()
+
+# Linux's values. A Python built against an old libc, as conda's is, has neither these nor `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 
 
 @dataclass(frozen=True)
@@ -81,11 +86,13 @@ class HostPool(Pool):
         check_shape(num_blocks, block_bytes)
         self.num_blocks = num_blocks
         self.block_bytes = block_bytes
-        fd = os.memfd_create("kvtransfer-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvtransfer-pool", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+        if fd < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self._file.truncate(num_blocks * block_bytes)
         # Shrinking the file would kill everyone who maps it with SIGBUS.
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         self.array: Rows = np.frombuffer(mmap.mmap(fd, 0), np.uint8).reshape(num_blocks, block_bytes)
         self.region = Region(self.array.ctypes.data, gpu=None)
 

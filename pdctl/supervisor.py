@@ -11,6 +11,7 @@ from dataclasses import replace
 import psutil
 
 from pdcluster.errors import UserError
+from pdcluster.memfd import make_memfd
 from pdcluster.process import describe_exit, first_of, spawn
 from pdnode.config import NodeConfig
 from router.fleet import Fleet
@@ -64,7 +65,7 @@ class Child:
 
     async def _run_once(self) -> str:
         """Returns why the process ended. Nodes tend to fail for one cause, so the parent is the one to say it."""
-        with os.fdopen(os.memfd_create("pdserve-error"), "rb") as error:
+        with os.fdopen(make_memfd("pdserve-error"), "rb") as error:
             self._process = await spawn("pdnode", self.config, error_fd=error.fileno())
             await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
             error.seek(0)

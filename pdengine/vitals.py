@@ -5,6 +5,8 @@ import os
 import time
 from array import array
 
+from pdcluster.memfd import make_memfd
+
 GRACE_S = 3.0  # how long any rank may be silent
 IDLE_TICK_S = 0.25  # how often an idle one shows that it is not
 
@@ -16,7 +18,7 @@ _SIZE_BYTES = 1 << 17
 class Vitals:
     def __init__(self, fd: int | None = None, rank: int = 0) -> None:
         if fd is None:
-            fd = os.memfd_create("pdserve-vitals")
+            fd = make_memfd("pdserve-vitals")
             os.ftruncate(fd, _SIZE_BYTES)
         self.fd, self._rank = fd, rank
         self._memory = mmap.mmap(fd, _SIZE_BYTES)

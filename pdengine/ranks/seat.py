@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 import msgspec
 
+from pdcluster.memfd import make_memfd
+
 
 class Seat(msgspec.Struct, frozen=True):
     rank: int = 0
@@ -32,7 +34,7 @@ def make_seats(size: int) -> Iterator[list[Seat]]:
         return
     pairs = [[end.detach() for end in socket.socketpair()] for _ in range(1, size)]
     bells = tuple(os.eventfd(0) for _ in range(2 * size))
-    memory = (os.memfd_create("pdserve-ranks"), os.memfd_create("pdserve-rendezvous"))
+    memory = (make_memfd("pdserve-ranks"), make_memfd("pdserve-rendezvous"))
     lines = [tuple(near for near, _ in pairs), *((far,) for _, far in pairs)]
     seats = [Seat(rank, size, lines[rank], bells, memory) for rank in range(size)]
     try:

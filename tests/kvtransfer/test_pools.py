@@ -23,6 +23,14 @@ def test_a_host_pool_commits_only_the_memory_that_is_touched(new_pool):
     assert 1 << 20 <= os.fstat(pool.fileno()).st_blocks * 512 <= 4 << 20
 
 
+@pytest.mark.parametrize("size", [0, 1 << 20])
+def test_nobody_can_resize_a_host_pool_and_no_child_inherits_it(new_pool, size):
+    pool = new_pool(num_blocks=4, block_bytes=16)
+    with pytest.raises(PermissionError):
+        os.ftruncate(pool.fileno(), size)
+    assert not os.get_inheritable(pool.fileno())
+
+
 def test_a_view_outlives_its_pool():
     pool = HostPool(4, 16)
     view = pool.array[1]

@@ -1,12 +1,12 @@
 """As much of NCCL as one card can run: a group of one rank, whose calls are captured with the decoder."""
 
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from pdcluster.memfd import make_memfd
 from pdcluster.sampling import Sampling
 from pdengine.step import Item
 from tests.support.backends import CUDA, open_backend
@@ -21,7 +21,7 @@ def test_nccl_calls_are_captured_in_graphs_and_change_no_logit(tiny_model, monke
     from pdengine.backends.cuda.group import TorchGroup
 
     plain = open_backend(tiny_model, CUDA)
-    ranks = SimpleNamespace(rank=0, size=1, rendezvous_path=f"/proc/self/fd/{os.memfd_create('rendezvous')}")
+    ranks = SimpleNamespace(rank=0, size=1, rendezvous_path=f"/proc/self/fd/{make_memfd('rendezvous')}")
     group, load, captured = TorchGroup(ranks, "nccl"), backend.load_decoder, []
     all_reduce = group.all_reduce
     group.all_reduce = lambda x: (captured.append(torch.cuda.is_current_stream_capturing()), all_reduce(x))[1]
