@@ -14,9 +14,10 @@ def pytest_xdist_auto_num_workers(config):
     if "not gpu" not in chosen or "not multi_gpu" not in chosen:
         return 0
     cores = len(os.sched_getaffinity(0))
-    workers = min(cores, _MOST_WORKERS)
-    os.environ.setdefault("OMP_NUM_THREADS", str(cores // workers))  # Threads that share a core spin for each other.
-    return workers if workers > 1 else 0
+    workers = min(cores + 1, _MOST_WORKERS)  # One more than the cores, since tests also wait: for leases, say.
+    # Threads that share a core spin for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // workers)))
+    return workers if cores > 1 else 0
 
 
 @pytest.fixture(scope="session")
