@@ -6,6 +6,7 @@ from tests.reference.checkpoints import write_tiny
 from tests.support.oracle import Oracle
 
 _MOST_WORKERS = 4  # The files that take longest bound the gain, and each worker runs clusters of several GB.
+_LONGEST_FILE = "tests/kube/test_end_to_end.py"
 
 
 def pytest_xdist_auto_num_workers(config):
@@ -18,6 +19,11 @@ def pytest_xdist_auto_num_workers(config):
     # Threads that share a core spin for each other.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // workers)))
     return workers if cores > 1 else 0
+
+
+def pytest_collection_modifyitems(items):
+    """In its turn, the longest file would end alone, beside idle cores."""
+    items.sort(key=lambda item: not item.nodeid.startswith(_LONGEST_FILE))
 
 
 @pytest.fixture(scope="session")

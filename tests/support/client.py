@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from pdcluster.sampling import Sampling
 
 
-def wait_until(condition, timeout_s=60, what=None):
+def wait_until(condition, timeout_s=60, what=None, pause_s=0.005):
     deadline = time.monotonic() + timeout_s
     while True:
         began = time.monotonic()
@@ -21,7 +21,7 @@ def wait_until(condition, timeout_s=60, what=None):
             return result
         now = time.monotonic()
         assert now < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(min(0.005 + 8 * (now - began), 0.05))  # A costly check must leave the cores to what it waits for.
+        time.sleep(min(pause_s + 8 * (now - began), 0.05))  # A costly check must leave the cores to what it waits for.
 
 
 def post(url, body, route="/v1/completions"):

@@ -50,7 +50,10 @@ class Process:
         return self._log.read_text()
 
     def expect(self, pattern, timeout_s=120):
-        wait_until(lambda: re.search(pattern, self.log) or self.popen.poll() is not None, timeout_s, pattern)
+        def came():
+            return re.search(pattern, self.log) or self.popen.poll() is not None
+
+        wait_until(came, timeout_s, pattern, pause_s=0.04)  # Most waits are for a start, which needs the cores.
         found = re.search(pattern, self.log)
         assert found, f"{pattern!r} never came:\n{self.log}"
         return found
