@@ -4,7 +4,7 @@ import signal
 import time
 
 from pdcluster.sampling import Sampling
-from tests.support.client import wait_until
+from tests.support.client import wait_for_more, wait_until
 from tests.support.sabotage.sitecustomize import CRASH_TOKENS
 
 
@@ -27,8 +27,7 @@ def test_streams_outlive_every_node_that_served_them(cluster, oracle, prompt):
     prefiller, decoder, router = start_pair(cluster, flags=["--node-wait-s=100"])
     answers = start_streams(router, prompt)
     decoder.engine.kill()
-    for answer in answers:  # With no decode node, the prefill node decodes.
-        answer.started(len(answer.tokens) + 60)
+    wait_for_more(answers, 60)  # With no decode node, the prefill node decodes.
     assert decoder.popen.wait() == 1 and "the engine was killed" in decoder.log
     prefiller.kill()
     router.wait_for_state(prefiller.id, "unreachable")

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from pdcluster.sampling import Rules
 from tests.support.backends import CPU, CUDA, ON_GPUS
-from tests.support.client import post, wait_until
+from tests.support.client import post, wait_for_more, wait_until
 from tests.support.cluster import TINY_FLAGS, Cluster, up
 from tests.support.judge import Judge, ScoredAnswer
 from tests.support.rules import END_THINK, THINK, write_byte_model
@@ -166,8 +166,7 @@ def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp
         router.set_role(second.id, "decode")
         router.drain(first.id)
         wait_until(lambda: router.count("migrated") == len(answers), what="the migrations")
-        for answer in answers:
-            answer.started(len(answer.tokens) + 10)
+        wait_for_more(answers, 10)
         second.kill()
         judge = Judge(model, CPU)
         for answer in answers:

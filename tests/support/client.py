@@ -24,6 +24,12 @@ def wait_until(condition, timeout_s=60, what=None, pause_s=0.005):
         time.sleep(min(pause_s + 8 * (now - began), 0.05))  # A costly check must leave the cores to what it waits for.
 
 
+def wait_for_more(answers, tokens):
+    """All count from now: waits in turn would add up, and a stream could end before the test is done with it."""
+    for answer, goal in [(answer, len(answer.tokens) + tokens) for answer in answers]:
+        answer.started(goal)
+
+
 def post(url, body, route="/v1/completions"):
     """Returns the connection, with the request sent."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=200)
