@@ -16,6 +16,7 @@ from pdcluster.registry.etcd import EtcdStore
 from pdcluster.registry.etcd_endpoints import parse_endpoint
 from pdcluster.registry.store import RegistryError
 from tests.support.certificates import Certificates, make_certificates
+from tests.support.client import wait_until
 from tests.support.etcd import Etcd, etcd_cluster
 
 LOGIN = {"user": "root", "password": "correct horse"}
@@ -46,8 +47,7 @@ async def connect():
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(etcd_server, "ATTEMPT_TIMEOUT_S", 0.7)
+def eager_probes(monkeypatch):
     monkeypatch.setattr(etcd_server, "WATCH_PROBE_INTERVAL_S", 0.2)
 
 
@@ -61,16 +61,6 @@ async def once_reachable(call):
             with suppress(RegistryError):
                 return await call()
             await asyncio.sleep(0.05)
-
-
-def follower_first(members):
-    """So that a fault in the first brings no election, during which every call may fail."""
-
-    def leads(member):
-        status = json.loads(member.control("endpoint", "status", "-w", "json"))[0]["Status"]
-        return status["leader"] == status["header"]["member_id"]
-
-    return sorted(members, key=leads)
 
 
 async def test_keys_leases_and_watches_outlast_a_restart(etcd, connect):
@@ -135,19 +125,18 @@ async def test_a_deletion_compacted_away_during_a_broken_watch_is_seen(etcd, con
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-async def test_calls_and_watches_move_to_another_endpoint(cluster, connect, impatient, fault):
-    members = follower_first(cluster)
-    writer, watcher = connect(*members), connect(*members)
+async def test_calls_and_watches_move_to_another_endpoint(cluster, connect, eager_probes, fault):
+    writer, watcher = connect(*cluster), connect(*cluster)
     lease = await writer.grant(60)
     async with aclosing(watcher.watch("/")) as views:
         assert await next_view(views) == {}
-        os.kill(members[0].pid, fault)
+        os.kill(cluster[0].pid, fault)  # A follower: the leader's loss brings an election, in which any call may fail.
         await writer.put("/a", b"1", lease)
         assert await writer.refresh(lease)
         assert await next_view(views) == {"/a": b"1"}
 
 
-async def test_a_watch_leaves_a_server_that_has_no_leader(cluster, etcd, connect, impatient):
+async def test_a_watch_leaves_a_server_that_has_no_leader(cluster, etcd, connect, eager_probes):
     # The lone server stands in for the majority on the other side of a partition.
     await connect(etcd).put("/side", b"majority")
     store = connect(cluster[0], etcd)
@@ -156,6 +145,9 @@ async def test_a_watch_leaves_a_server_that_has_no_leader(cluster, etcd, connect
         cluster[1].kill()
         cluster[2].kill()
         assert await next_view(views) == {"/side": b"majority"}
+    wait_until(lambda: cluster[0].standing()[1] is None, what="the survivor to miss its leader")
+    with pytest.raises(RegistryError, match="no leader"):
+        await connect(cluster[0]).get("/side")
 
 
 @pytest.mark.parametrize("answer", ["etcdserver: rpc not supported for learner", "etcdserver: not capable"])
@@ -174,7 +166,7 @@ async def test_calls_move_on_from_a_server_that_may_not_serve_yet(etcd, connect,
     assert await connect(etcd).get("/a") == b"1"
 
 
-async def test_a_call_to_a_frozen_server_fails_and_the_next_after_it_wakes_succeeds(etcd, connect, impatient):
+async def test_a_call_to_a_frozen_server_fails_and_the_next_after_it_wakes_succeeds(etcd, connect):
     store = connect(etcd)
     await store.put("/a", b"1")
     etcd.freeze()
@@ -228,7 +220,7 @@ async def test_an_expired_token_is_renewed_unseen(tmp_path, connect):
             assert await next_view(views) == {"/a": b"2"}
 
 
-async def test_the_login_follows_an_etcd_that_comes_back_without_its_users(etcd, connect, impatient):
+async def test_the_login_follows_an_etcd_that_comes_back_without_its_users(etcd, connect):
     etcd.require_login(LOGIN["password"])
     store = connect(etcd, **LOGIN)
     await store.put("/a", b"1")

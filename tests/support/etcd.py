@@ -1,6 +1,7 @@
 """A real etcd in a child process, which tests can kill, freeze, wipe and start again at the same address."""
 
 import http.client
+import json
 import os
 import shutil
 import signal
@@ -13,11 +14,15 @@ from pathlib import Path
 from typing import Self
 
 from tests.support.certificates import Certificates
+from tests.support.client import wait_until
 from tests.support.ports import free_port
 from tests.support.processes import start_child
 
 BIN = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 START_TIMEOUT_S = 30
+# A lone server's election timeout is short so that its leases can be. Among several, a stall on busy cores would
+# then unseat the leader. Without the pre-vote, so would a single member that lags.
+STEADY_LEADER = ["--heartbeat-interval=100", "--election-timeout=3000", "--pre-vote"]
 
 
 class Etcd:
@@ -75,6 +80,11 @@ class Etcd:
         if self._tls:
             command += [f"--cacert={self._tls.ca_file}", f"--cert={self._tls.cert_file}", f"--key={self._tls.key_file}"]
         return subprocess.run(command, env={}, check=True, stdout=subprocess.PIPE, text=True, timeout=30).stdout
+
+    def standing(self) -> tuple[int, int | None]:
+        """Its own id, and that of the leader if it knows one."""
+        status = json.loads(self.control("endpoint", "status", "-w", "json"))[0]["Status"]
+        return status["header"]["member_id"], status.get("leader")
 
     def require_login(self, password: str) -> None:
         """Turns authentication on, with the one user `root`."""
@@ -136,8 +146,8 @@ class Etcd:
 
 @contextmanager
 def etcd_cluster(folder: Path, size: int = 3) -> Iterator[list[Etcd]]:
-    """Servers that replicate each other."""
-    members = [Etcd(folder / f"member-{index}") for index in range(size)]
+    """Servers that replicate each other and agree on a leader, which comes last."""
+    members = [Etcd(folder / f"member-{index}", flags=STEADY_LEADER) for index in range(size)]
     with ExitStack() as stack:
         for member in members:
             member._members = members
@@ -145,7 +155,15 @@ def etcd_cluster(folder: Path, size: int = 3) -> Iterator[list[Etcd]]:
             member._launch()
         for member in members:
             member._wait_until_healthy()
-        yield members
+        yield wait_until(lambda: _leader_last(members), START_TIMEOUT_S, "one leader")
+
+
+def _leader_last(members: list[Etcd]) -> list[Etcd] | None:
+    standings = {member: member.standing() for member in members}
+    leader, *rivals = {leader for _, leader in standings.values()}
+    if rivals or not leader:
+        return None
+    return sorted(members, key=lambda member: standings[member][0] == leader)
 
 
 def _program(name: str) -> str:
