@@ -26,7 +26,8 @@ def redis(tmp_path):
 @pytest.fixture(autouse=True)
 def pace(monkeypatch):
     monkeypatch.setattr(redis_module, "_BEAT_S", 0.02)
-    monkeypatch.setattr(redis_module, "PATIENCE_S", 0.5)  # A busy machine must not pass for an outage.
+    monkeypatch.setattr(redis_module, "PATIENCE_S", 2)  # A busy machine must not pass for an outage.
+    monkeypatch.setattr("router.accounts.store._LOAD_PATIENCE_S", 2)
 
 
 @pytest.fixture
