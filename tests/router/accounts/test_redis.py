@@ -102,7 +102,7 @@ async def test_only_the_first_request_waits_for_a_frozen_redis(routers, redis):
         assert await admitted(*[routers[0]] * 6) == [True] * 5 + [False]
         await routers[0].save(KEY, "r", b"made meanwhile")
         assert await routers[0].load(KEY, "r") == b"made meanwhile"
-        assert time.monotonic() - began < redis_module.PATIENCE_S
+        assert time.monotonic() - began < 0.5  # Well under one wait for Redis.
     await eventually(lambda: routers[1].load(KEY, "r"))
 
 
