@@ -8,7 +8,7 @@ import msgspec
 from pdcluster.settings import Role
 
 FORMAT_VERSION = 1
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 # Routers and nodes clear a suspect after this many tokens: one from its prefill, and one from a decode step.
 SUSPECT_TOKENS = 2
 

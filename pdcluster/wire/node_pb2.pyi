@@ -26,7 +26,7 @@ class Orders(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt")
+    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt", "tenant", "priority")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,8 @@ class Start(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
@@ -69,7 +71,9 @@ class Start(_message.Message):
     prompt_logprobs: int
     rules: Rules
     salt: bytes
-    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., salt: _Optional[bytes] = ...) -> None: ...
+    tenant: int
+    priority: int
+    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Rules(_message.Message):
     __slots__ = ("biased_tokens", "biases", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "bad_words", "grammar", "reasoning")
@@ -290,7 +294,7 @@ class BorrowerMessage(_message.Message):
     def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ...) -> None: ...
 
 class LoanRequest(_message.Message):
-    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent", "gap_target_s", "salt")
+    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent", "gap_target_s", "salt", "tenant", "priority")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +303,8 @@ class LoanRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     GAP_TARGET_S_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     start: int
@@ -307,7 +313,9 @@ class LoanRequest(_message.Message):
     traceparent: str
     gap_target_s: float
     salt: bytes
-    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., salt: _Optional[bytes] = ...) -> None: ...
+    tenant: int
+    priority: int
+    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
     __slots__ = ("grant", "chunk", "confirmation", "refusal")

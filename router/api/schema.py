@@ -76,6 +76,7 @@ class GenerationFields(Struct, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARS)] = ""
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0  # among one key's requests, the lowest goes first
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Json | str | None = None
