@@ -38,6 +38,8 @@ class Borrower:
         *,
         compute: bool = False,
         gap_target_s: float = 0.0,
+        tenant: int = 0,
+        priority: int = 0,
         holder: pb.Peer | None = None,
         on_first_chunk: Callable[[], None] = lambda: None,
     ) -> pb.Notice:
@@ -52,6 +54,8 @@ class Borrower:
             gap_target_s=gap_target_s,
             holder=holder,
             salt=salt,
+            tenant=tenant,
+            priority=priority,
         )
         outcome = pb.Notice(kind=pb.Notice.BORROWED)
         try:

@@ -28,6 +28,8 @@ def read_order(start: pb.Start) -> m.Submit:
         rules=read_rules(start.rules.SerializeToString()) if start.HasField("rules") else None,
         prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
         salt=start.salt,
+        tenant=start.tenant,
+        priority=start.priority,
     )
 
 

@@ -111,6 +111,10 @@ class Session:
             case m.Admitted():
                 queued_s = time.monotonic() - self._attempts[number].began
                 self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING, duration_s=queued_s), urgent=False)
+            case m.Evicted():
+                start = self._attempts[number].start
+                self._close(number)
+                self._start(start)
             case m.WantsLoan():
                 attempt = self._attempts[number]
                 attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt, event)).cancel)
@@ -130,6 +134,8 @@ class Session:
             start.salt,
             compute=compute,
             gap_target_s=start.gap_target_s,
+            tenant=start.tenant,
+            priority=start.priority,
             holder=start.holder if compute and start.HasField("holder") else None,
             on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING), urgent=False),
         )

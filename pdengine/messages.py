@@ -61,6 +61,8 @@ class Submit(About):
     rules: Rules | None = None
     prompt_logprobs: int | None = None
     salt: bytes = b""
+    tenant: int = 0
+    priority: int = 0  # among its tenant's sequences, the lowest goes first
 
 
 class Cancel(About):
@@ -139,6 +141,10 @@ class DeadEnd(About):
 
 class Admitted(About):
     pass
+
+
+class Evicted(About):
+    """The sequence has ended while it borrowed, to make way for another tenant's. The front submits it again."""
 
 
 class WantsLoan(About):
@@ -233,5 +239,6 @@ class CacheChanged(Message):
 
 
 Output = Sampled | Scored | Cached | DeadEnd
-SequenceEvent = Output | Admitted | WantsLoan | ReadDone | Held | Lendable | Confirmed | Refused | Crashed | Timed
+LoanEvent = WantsLoan | ReadDone | Lendable | Confirmed | Refused
+SequenceEvent = Output | LoanEvent | Admitted | Evicted | Held | Crashed | Timed
 Event = SequenceEvent | Ready | Failed | Load | CacheChanged

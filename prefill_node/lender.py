@@ -57,7 +57,10 @@ class Lender:
         with engine.sequence(talk.inbox.put_nowait) as loan:
             order = m.Submit(loan, purpose, tokens, len(tokens), lend_from=request.start, loan_key=key)
             order.borrow_min_tokens = 0 if fetches else None
-            order.gap_target_s, order.salt = request.gap_target_s, request.salt
+            order.gap_target_s = request.gap_target_s
+            order.salt = request.salt
+            order.tenant = request.tenant
+            order.priority = request.priority
             engine.send(order)
             talk.outbox.put_nowait(pb.LenderMessage(grant=pb.Grant(card=engine.ready.card, key=key)))
             try:

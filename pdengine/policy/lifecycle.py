@@ -1,5 +1,7 @@
 """Takes sequences through their states, from submission to the release of their blocks, loans included."""
 
+from collections import Counter
+
 from pdcluster.hashing import hash_tokens
 from pdengine import messages as m
 from pdengine.policy.admission import Admission
@@ -19,13 +21,13 @@ class Lifecycle:
         self.events: list[m.Event] = []  # for the engine to send
         self.grants: list[tuple[bytes, list[int] | None]] = []  # for the engine to pass on; None revokes a loan's
         self.queried_tokens = self.hit_tokens = 0
-        self.gap_target_s = 0.0  # as the latest request had it
+        self.gap_target_s = 0.0  # the tightest of its sequences', or 0 for none; an idle node keeps the last
+        self._gap_targets: Counter[float] = Counter()
         self._restoring: dict[Swap, Sequence] = {}
 
     def submit(self, order: m.Submit) -> None:
         self.sequences[order.id] = sequence = Sequence.of(order, self.lookahead)
-        if order.purpose is not m.Purpose.SHARE:
-            self.gap_target_s = order.gap_target_s
+        self._count_gap_target(order, 1)
         # A client in mid-answer goes before those that have not begun.
         self.admission.enqueue(sequence, first=not sequence.is_loan and len(order.tokens) > order.prompt_len)
 
@@ -117,11 +119,13 @@ class Lifecycle:
         self.cache.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = sequence.scheduled = 0
+        sequence.yielding = False
         self.admission.enqueue(sequence, first=True)
 
     def end(self, sequence: Sequence) -> None:
         self.admission.remove(sequence)
         sequence.move_to(State.ENDED)
+        self._count_gap_target(sequence.order, -1)
         if sequence.is_loan:
             self.grants.append((sequence.order.loan_key, None))
         self._free_if_untouched(sequence)
@@ -133,6 +137,15 @@ class Lifecycle:
             self._free_if_untouched(sequence)
             return False
         return True
+
+    def _count_gap_target(self, order: m.Submit, change: int) -> None:
+        if order.purpose is m.Purpose.SHARE:
+            return
+        self._gap_targets[order.gap_target_s] += change
+        if not self._gap_targets[order.gap_target_s]:
+            del self._gap_targets[order.gap_target_s]
+        if self._gap_targets:
+            self.gap_target_s = min(filter(None, self._gap_targets), default=0.0)
 
     def _free_if_untouched(self, sequence: Sequence) -> None:
         if not sequence.busy:

@@ -11,6 +11,7 @@ from pdcluster.sampling import Logprobs
 from pdcluster.settings import Role
 from pdcluster.steptime import StepTime, Work, chunk_pairs
 from pdengine import messages as m
+from pdengine.policy.fairness import Fairness
 from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.pace import MIN_CHUNK_TOKENS, chunk_time_s, prompt_token_s
 from pdengine.policy.sequence import Sequence, State
@@ -32,6 +33,7 @@ class Scheduler:
         self._max_tokens = max_tokens
         self.max_items = max_items
         self._cache = lifecycle.cache
+        self._fairness = Fairness(lifecycle)
         self._block_size = lifecycle.block_size
         # With a host tier, this many blocks are saved ahead of need, so that admission seldom waits for a copy.
         self._room_ahead = min(2 * max_tokens // self._block_size, self._cache.pool.num_blocks // 8)
@@ -41,7 +43,11 @@ class Scheduler:
         self._prefill_s = 0.0
 
     def admit(self) -> None:
-        self.lifecycle.admit(loans_first=self.role is not Role.DECODE)
+        loans_first = self.role is not Role.DECODE
+        self.lifecycle.admit(loans_first=loans_first)
+        if preempted := self._fairness.make_way():
+            self.preemptions += preempted
+            self.lifecycle.admit(loans_first=loans_first)
         if self._cache.pool.num_free < self._room_ahead // 2:
             self._cache.make_room(self._room_ahead)
 
@@ -49,8 +55,7 @@ class Scheduler:
         while (ready := self._ready()) and not self._grow(ready):
             if self.in_flight:
                 return None  # No victim's blocks can be taken while a step touches them.
-            victim = next(s for s in reversed(self.lifecycle.admission.admitted) if self._preemptible(s))
-            self.lifecycle.preempt(victim)
+            self.lifecycle.preempt(self._fairness.victim_of_full_pool())
             self.preemptions += 1
         if not ready and not self._unlisted()[0]:
             return None
@@ -121,7 +126,11 @@ class Scheduler:
 
     def _ready(self) -> list[Sequence]:
         """The sequences that may go in the next step."""
-        ready = [s for s in self._listed() if s.state is State.RUNNING and s.scheduled < s.known and not s.paused]
+        ready = [
+            s
+            for s in self._listed()
+            if s.state is State.RUNNING and s.scheduled < s.known and not (s.paused or s.yielding)
+        ]
         suspects = [s for s in ready if s.tokens_to_run_alone]
         if not suspects and not self._suspect_ran_last:
             return ready
@@ -140,10 +149,6 @@ class Scheduler:
                     return False
                 sequence.blocks += self._cache.pool.take(missing)
         return True
-
-    @staticmethod
-    def _preemptible(sequence: Sequence) -> bool:
-        return sequence.state is State.RUNNING and not sequence.is_loan
 
     def _fill(self, ready: list[Sequence]) -> Step:
         decoding: list[Sequence] = []
@@ -182,14 +187,14 @@ class Scheduler:
         return step
 
     def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
-        """Oldest first, for as long as the step has tokens, places and time to spare."""
+        """In their fair order, for as long as the step has tokens, places and time to spare."""
         model, gap_target_s = self.step_time, self.lifecycle.gap_target_s
         tokens, keys, pairs, count = decodes
         spare_s, budget = chunk_time_s(model, gap_target_s, count, keys), self._max_tokens - tokens
         if count and self.role is Role.DECODE and not gap_target_s:
             budget = min(budget, max(1, int(self._max_tokens * _DECODE_ROLE_PREFILL_SHARE)))
         least = MIN_CHUNK_TOKENS
-        for sequence in prefilling[: self.max_items - count]:
+        for sequence in self._fairness.in_chunk_order(prefilling)[: self.max_items - count]:
             start = sequence.scheduled
             size = min(sequence.known - start, budget)
             if gap_target_s:

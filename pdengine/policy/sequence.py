@@ -53,6 +53,8 @@ class Sequence:
     cached: int = 0  # positions that no node computed for its sake
     has_run: bool = False
     unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and are in no step yet
+    queue_order: tuple[int, ...] = ()  # its place in its tenant's queue; the last element counts arrivals
+    yielding: bool = False  # it gets no more steps, and is preempted for another tenant once those in flight end
     paused: bool = False
     drops_sample: bool = False  # that of its oldest step in flight
     checkable: int = 0  # how many of its drafts in flight may count: those after which its rules are applied

@@ -35,7 +35,8 @@ def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch,
             if action < 0.05:
                 tokens = rng.choice(prefixes)[: rng.randint(0, 16)] + rng.choices([1, 2], k=rng.randint(1, 8))
                 how = rng.choice(["local", "prefill", "prefill", "prefill", "share", "held", "suspect"])
-                world.submit(side, tokens, rng.randint(1, 12), how, rng.choice([None, None, None, 0]))
+                whose = (rng.choice([0, 0, 0, 0, 1, 2]), rng.randint(0, 1)) if seed % 2 else ()
+                world.submit(side, tokens, rng.randint(1, 12), how, rng.choice([None, None, None, 0]), *whose)
             elif action < 0.06:
                 world.nodes[side].scheduler.role = rng.choice(list(Role))
             elif action < 0.1 and (live := list(world.nodes[side].lifecycle.sequences)):

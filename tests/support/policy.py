@@ -164,8 +164,9 @@ class TwoNodes:
         self.next_block = {}  # by borrowing sequence; its loan has the negated id
         self.reads = deque()
         self.to_score = {}
+        self.orders, self.evictions = {}, 0
 
-    def submit(self, side, tokens, max_tokens, how, prompt_logprobs):
+    def submit(self, side, tokens, max_tokens, how, prompt_logprobs, tenant=0, priority=0):
         number = len(self.home) + 1
         self.home[number], self.tokens[number] = side, list(tokens)
         self.expected[number] = expected_answer(tokens, len(tokens) + max_tokens)
@@ -181,7 +182,10 @@ class TwoNodes:
             held=how == "held",
             suspect=how == "suspect",
             prompt_logprobs=prompt_logprobs,
+            tenant=tenant,
+            priority=priority,
         )
+        self.orders[number] = self.nodes[side].lifecycle.sequences[number].order
 
     def work(self, side, actions, swaps_work=True):
         node = self.nodes[side]
@@ -247,11 +251,19 @@ class TwoNodes:
                 made = self.expected.get(number, [])[len(self.tokens[number]) : -1][:5]
                 self.tokens[number] += made
                 here.release(number, made)
+            case m.Evicted():  # As a front does, it ends the loan and submits the sequence under a new id.
+                there.cancel(-number)
+                self.evictions += 1
+                if self.expected.pop(number, None):
+                    order = self.orders[number]
+                    answer_len = order.max_len - order.prompt_len
+                    self.submit(side, order.tokens, answer_len, "prefill", order.prompt_logprobs, order.tenant)
             case m.WantsLoan() if number in here.sequences and here.sequences[number].state is State.BORROWING:
                 purpose = m.Purpose.SHARE if number in self.share else m.Purpose.PREFILL
                 self.next_block[number] = event.start // B
                 tokens = self.tokens[number][: event.end + here.lookahead]
-                there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start))
+                tenant = self.orders[number].tenant
+                there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start, tenant=tenant))
             case m.Lendable():
                 target = there.begin_read(m.Read(number, b"", b"", event.blocks, self.next_block[number], 0))
                 self.next_block[number] += len(event.blocks)
