@@ -61,6 +61,8 @@ class Lenders:
         entry.loans += 1
         try:
             yield entry.channel
+            # The next loan then finds a call whose proofs are done. Loans that overlap each leave one.
+            entry.channel.prepare("Borrow")
         except PeerLostError:
             entry.banned_until = time.monotonic() + _BAN_S
             raise

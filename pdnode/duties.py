@@ -8,6 +8,7 @@ import time
 from decode_node.borrower import Borrower, LoanError
 from decode_node.lenders import Lenders
 from pdcluster.errors import UserError
+from pdcluster.process import first_of
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Assignment, Member, NodeState
 from pdcluster.registry.store import RegistryError
@@ -35,6 +36,7 @@ class Duties:
     ) -> None:
         self.member, self._membership, self._engine = member, membership, engine
         self._assignment = Assignment(role)
+        self._credentials = credentials
         self._lenders = Lenders(credentials)
         self._stopping = self._has_path = False
         self._isolation = ""  # why no allowed path reaches a peer
@@ -77,7 +79,7 @@ class Duties:
         except RegistryError:
             return
         peers = [peer for peer in members if peer.fingerprint == self.member.fingerprint and peer != self.member]
-        for peer in random.sample(peers, min(len(peers), _PEERS_TO_TRY)):
+        for peer in await self._first_genuine(peers):
             try:
                 await self.borrower.prove_path(pb.Peer(id=peer.id, address=peer.address))
             except PeerLostError:
@@ -91,6 +93,23 @@ class Duties:
         if failures and not self._isolation:
             log.warning("not ready: %s", failures[0])
         self._isolation = failures[0] if failures else ""
+
+    async def _first_genuine(self, peers: list[Member]) -> list[Member]:
+        """The first few to prove themselves. Other records must neither isolate this node nor crowd out its peers."""
+        genuine: list[Member] = []
+        enough = asyncio.Event()
+
+        async def ask(peer: Member) -> None:
+            if await self._credentials.is_genuine(peer):
+                genuine.append(peer)
+            if len(genuine) >= _PEERS_TO_TRY:
+                enough.set()
+
+        async def ask_all() -> None:
+            await asyncio.gather(*map(ask, random.sample(peers, len(peers))))
+
+        await first_of(ask_all(), enough.wait())
+        return genuine[:_PEERS_TO_TRY]
 
     async def recheck_paths(self, *, limited: bool) -> None:
         """Nodes that start together don't see each other at first. Later ones do the checking themselves."""

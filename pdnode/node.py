@@ -76,7 +76,7 @@ class _Node:
 
         member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
         duties = Duties(member, config.role, membership, credentials, engine)
-        service = NodeService(self.id, credentials, engine, duties.borrower, duties.reporter)
+        service = NodeService(member, credentials, engine, duties.borrower, duties.reporter)
         node_pb2_grpc.add_NodeServicer_to_server(service, self._server)  # type: ignore[no-untyped-call]
         await self._server.start()
         if config.engine.cache_transfer_protocol:

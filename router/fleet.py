@@ -30,7 +30,13 @@ class Fleet:
 
     @property
     def views(self) -> list[NodeView]:
+        """Every registered node, for showing. Anyone who can write to the registry can add to these."""
         return [link.view for link in self.links.values()]
+
+    @property
+    def proved(self) -> list[NodeView]:
+        """The nodes that have proved the token and their record, whether or not they still answer."""
+        return [view for view in self.views if _has_proved(view)]
 
     @property
     def ready(self) -> list[NodeView]:
@@ -71,6 +77,9 @@ class Fleet:
         for node_id, link in self.links.items():
             # What the registry has forgotten stays as it was: it may be the registry that is at fault.
             link.registered = node_id in members
+            if link.registered and members[node_id] != link.view.member and not _has_proved(link.view):
+                # A node's record never changes, so one of the two is false. `_keep` will link to the present one.
+                link.registered = False
             self._take_assignment(link.view, self._assignments.get(node_id, link.view.assignment))
             self.judge(link.view)
         self._announce()
@@ -98,9 +107,13 @@ class Fleet:
     async def _keep(self, link: Link) -> None:
         await link.run()
         del self.links[link.view.member.id]
-        self._announce()
+        self.reconcile()
 
     def _announce(self) -> None:
         self.on_change()
         self._changed.set()
         self._changed.clear()
+
+
+def _has_proved(view: NodeView) -> bool:
+    return bool(view.report.state)  # A link reads no report before the proof.

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import grpc
 
 from pdcluster.process import first_of
-from pdcluster.registry.records import NodeState
+from pdcluster.registry.records import PROTOCOL_VERSION, NodeState
 from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import SILENCE_S, Credentials, NodeChannel, describe
@@ -23,6 +23,7 @@ from router.view import CONNECTING, NodeView
 _RETRY_S = 0.25
 _FALLBACK_EVENT_INTERVAL_S = 10.0
 _TOKENS_PER_MESSAGE = 1 << 17
+_CALL_ERRORS = (grpc.RpcError, TimeoutError, ConnectionError, asyncio.InvalidStateError)
 _attempt_numbers = itertools.count(1)
 
 
@@ -37,7 +38,10 @@ class Listener(Protocol):
 
 
 class Link:
-    """Whatever comes for an attempt that has been cancelled, or lost with a connection, is dropped here."""
+    """Whatever comes for an attempt that has been cancelled, or lost with a connection, is dropped here.
+
+    The node becomes reachable with its first report, which is read only after it has proved the token and its record.
+    """
 
     def __init__(
         self, view: NodeView, credentials: Credentials, events: Events, metrics: Metrics, on_change: Callable[[], None]
@@ -71,12 +75,19 @@ class Link:
     async def run(self) -> None:
         """Connects again and again. A node is given up only when it is both out of the registry and out of reach."""
         view = self.view
+        protocol = view.member.fingerprint.protocol
+        if protocol != PROTOCOL_VERSION:
+            # A rolling upgrade has such nodes. They could prove nothing, so they are not called, and are no loss.
+            view.unreachable = f"it speaks protocol {protocol}, and the router {PROTOCOL_VERSION}"
+            self._on_change()
+            while self.registered:
+                await asyncio.sleep(_RETRY_S)
         while self.registered:
-            channel = self._credentials.connect(view.member.id, view.member.address)
+            channel = self._credentials.connect(view.member.id, view.member.address, view.member)
             try:
                 generate = channel.call("Generate")
                 await first_of(self._receive(generate), self._send(generate), self._watch(channel))
-            except (grpc.RpcError, TimeoutError, ConnectionError, asyncio.InvalidStateError) as error:
+            except _CALL_ERRORS as error:
                 self._lose(describe(error))
             finally:
                 await channel.close()
@@ -97,7 +108,7 @@ class Link:
             while self._outbox:
                 try:
                     await call.write(self._outbox.popleft())
-                except (grpc.RpcError, asyncio.InvalidStateError):
+                except _CALL_ERRORS:
                     await asyncio.Future()  # `_receive` ends the call, once it has the node's last messages.
 
     async def _receive(self, call: Any) -> None:
@@ -115,7 +126,7 @@ class Link:
         raise ConnectionError("it ended the call")
 
     async def _watch(self, channel: NodeChannel) -> None:
-        view, call = self.view, channel.call("Watch", pb.WatchRequest())
+        view, call = self.view, channel.call("Watch")
         for number in itertools.count():
             async with asyncio.timeout(SILENCE_S):
                 report = await call.read()
@@ -145,7 +156,9 @@ class Link:
         view, lost = self.view, list(self._listeners.values())
         if view.report.state == NodeState.STOPPING and not lost and not view.unreachable:
             self._events.add(Kind.NODE, f"{view.name} has stopped")
-        elif view.unreachable in ("", CONNECTING):
+        elif view.unreachable == CONNECTING:
+            self._events.add(Kind.DEATH, f"{view.name} is unreachable: {reason}")
+        elif not view.unreachable:
             self._metrics.node_losses.inc()
             streams = counted(len(lost), "stream")
             self._events.add(Kind.DEATH, f"{view.name} is unreachable, with {streams} to resume: {reason}")

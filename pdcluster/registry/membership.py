@@ -174,6 +174,7 @@ class Membership:
                 return changed
 
     async def _watch(self, prefix: str, kind: type[Record]) -> AsyncGenerator[dict[str, Record], None]:
+        folder = self._prefix + prefix.partition("/")[0] + "/"
         before: Mapping[str, bytes] = {}
         records: dict[str, Record | None] = {}
         async with contextlib.aclosing(self._store.watch(self._prefix + prefix)) as views:
@@ -183,7 +184,7 @@ class Membership:
                     for key, value in view.items()
                 }
                 before = dict(view)
-                yield {key.rpartition("/")[2]: record for key, record in records.items() if record}
+                yield {key.removeprefix(folder): record for key, record in records.items() if record}
 
 
 def _decode(key: str, value: bytes, kind: type[Record]) -> Record | None:
@@ -194,5 +195,9 @@ def _decode(key: str, value: bytes, kind: type[Record]) -> Record | None:
         return None
     if record.version != FORMAT_VERSION:
         log.warning("ignoring the registry's key %r: it has format %d, not %d", key, record.version, FORMAT_VERSION)
+        return None
+    if isinstance(record, Member) and key.split("/", 4)[-1] != record.id:
+        # A copy of a node's record would pass that node's proof, and the node would count twice.
+        log.warning("ignoring the registry's key %r: it holds the record of %r", key, record.id)
         return None
     return record

@@ -7,7 +7,9 @@ from typing import Any
 
 import grpc
 
-from pdcluster.wire.channels import HEARTBEAT_S, SILENCE_S, describe
+from pdcluster.wire.channels import HEARTBEAT_S, SILENCE_S, NodeCall, describe
+
+_CALL_ERRORS = (grpc.RpcError, grpc.aio.BaseError, ConnectionError, TimeoutError)
 
 
 class PeerLostError(Exception):
@@ -29,12 +31,19 @@ class Conversation:
 
 @contextlib.asynccontextmanager
 async def converse(stream: Any, blank: object, is_alive: Callable[[], bool]) -> AsyncIterator[Conversation]:
-    """`stream` is a call or a servicer's context. `blank` is the message that only shows life, while `is_alive`."""
+    """`stream` is a call or a servicer's context. `blank` is the message that only shows life, while `is_alive`.
+
+    A call may be opened ahead of need, so for the servicer the conversation begins with the caller's first message.
+    """
     talk = Conversation()
+    begun = asyncio.Event()
+    if isinstance(stream, NodeCall):
+        begun.set()
 
     async def write() -> None:
         # The reader reports why a call ended.
-        with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+        with contextlib.suppress(*_CALL_ERRORS, asyncio.InvalidStateError):
+            await begun.wait()
             while True:
                 try:
                     async with asyncio.timeout(HEARTBEAT_S):
@@ -49,13 +58,14 @@ async def converse(stream: Any, blank: object, is_alive: Callable[[], bool]) -> 
         reason = "it hung up"
         try:
             while True:
-                async with asyncio.timeout(SILENCE_S):
+                async with asyncio.timeout(SILENCE_S if begun.is_set() else None):
                     message = await stream.read()
+                begun.set()
                 if message is grpc.aio.EOF:
                     break
                 if message.WhichOneof("message"):
                     talk.inbox.put_nowait(message)
-        except (grpc.RpcError, grpc.aio.BaseError, TimeoutError) as error:
+        except _CALL_ERRORS as error:
             reason = describe(error)
         finally:
             talk.inbox.put_nowait(PeerLostError(reason))

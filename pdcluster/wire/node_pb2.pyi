@@ -16,14 +16,16 @@ class Peer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("starts", "releases", "cancels")
+    __slots__ = ("starts", "releases", "cancels", "proof")
     STARTS_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+    proof: bytes
+    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt", "tenant", "priority")
@@ -192,8 +194,10 @@ class Notice(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., detail: _Optional[str] = ..., path: _Optional[str] = ..., size_bytes: _Optional[int] = ..., duration_s: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("proof",)
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    proof: bytes
+    def __init__(self, proof: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "transfers", "loan_failures", "last_loan_failure", "preemptions", "cache_queried_tokens", "cache_hit_tokens", "step_key_s", "step_overhead_s", "prompt_token_s", "prefill_s", "decode_tokens", "decode_keys", "max_num_seqs", "drafts", "draft_tokens", "accepted_drafts", "number", "cached", "evicted")
@@ -286,12 +290,14 @@ class TransferTotals(_message.Message):
     def __init__(self, loans: _Optional[int] = ..., size_bytes: _Optional[int] = ..., duration_s: _Optional[float] = ...) -> None: ...
 
 class BorrowerMessage(_message.Message):
-    __slots__ = ("request", "finished_reading")
+    __slots__ = ("request", "finished_reading", "proof")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     FINISHED_READING_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
     request: LoanRequest
     finished_reading: bool
-    def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ...) -> None: ...
+    proof: bytes
+    def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class LoanRequest(_message.Message):
     __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent", "gap_target_s", "salt", "tenant", "priority")

@@ -39,7 +39,7 @@ class NodeStub(object):
                 request_serializer=pdcluster_dot_wire_dot_node__pb2.Orders.SerializeToString,
                 response_deserializer=pdcluster_dot_wire_dot_node__pb2.Progress.FromString,
                 _registered_method=True)
-        self.Watch = channel.unary_stream(
+        self.Watch = channel.stream_stream(
                 '/pdserve.v1.Node/Watch',
                 request_serializer=pdcluster_dot_wire_dot_node__pb2.WatchRequest.SerializeToString,
                 response_deserializer=pdcluster_dot_wire_dot_node__pb2.Report.FromString,
@@ -61,7 +61,7 @@ class NodeServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Watch(self, request, context):
+    def Watch(self, request_iterator, context):
         """Load, heartbeats and cache events. The first report starts a snapshot of the cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -69,7 +69,7 @@ class NodeServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Borrow(self, request_iterator, context):
-        """One loan, which lasts as long as the call.
+        """One loan, which lasts from its request to the end of the call. A borrower may open the call ahead of need.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,7 +83,7 @@ def add_NodeServicer_to_server(servicer, server):
                     request_deserializer=pdcluster_dot_wire_dot_node__pb2.Orders.FromString,
                     response_serializer=pdcluster_dot_wire_dot_node__pb2.Progress.SerializeToString,
             ),
-            'Watch': grpc.unary_stream_rpc_method_handler(
+            'Watch': grpc.stream_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=pdcluster_dot_wire_dot_node__pb2.WatchRequest.FromString,
                     response_serializer=pdcluster_dot_wire_dot_node__pb2.Report.SerializeToString,
@@ -132,7 +132,7 @@ class Node(object):
             _registered_method=True)
 
     @staticmethod
-    def Watch(request,
+    def Watch(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -142,8 +142,8 @@ class Node(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/pdserve.v1.Node/Watch',
             pdcluster_dot_wire_dot_node__pb2.WatchRequest.SerializeToString,

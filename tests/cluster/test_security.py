@@ -10,7 +10,6 @@ import grpc
 import psutil
 import pytest
 
-from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire import node_pb2_grpc
 from tests.reference.checkpoints import write_tiny, write_tokenizer
 from tests.support.certificates import make_certificates
@@ -42,15 +41,15 @@ def test_the_admin_api_always_needs_its_token(pair):
     assert "needs its admin token" in pdctl("status", f"--url={pair.url}", "--admin-token=guess").stderr
 
 
-@pytest.mark.parametrize("metadata", [(), (("token-bin", b"guess"),)])
+@pytest.mark.parametrize("metadata", [(), (("signature-bin", b"guess"),)])
 def test_every_call_to_a_node_needs_the_cluster_token(pair, metadata):
     node = pair.node("decode")
-    metadata = (*metadata, ("node", node["id"]))
+    metadata = (*metadata, ("node-bin", node["id"].encode()), ("address-bin", node["address"].encode()))
     with grpc.insecure_channel(node["address"], [("grpc.enable_http_proxy", 0)]) as channel:
         stub = node_pb2_grpc.NodeStub(channel)
-        for call, request in ((stub.Watch, pb.WatchRequest()), (stub.Generate, iter(())), (stub.Borrow, iter(()))):
+        for call in (stub.Watch, stub.Generate, stub.Borrow):
             with pytest.raises(grpc.RpcError) as refusal:
-                next(call(request, metadata=metadata))
+                next(call(iter(()), metadata=metadata))
             assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
@@ -89,5 +88,5 @@ def test_tls_on_http_grpc_and_etcd(tmp_path, tiny_model):
         address, options = plain.node("decode")["address"], [("grpc.enable_http_proxy", 0)]
         for channel in (grpc.insecure_channel(address, options), grpc.secure_channel(address, anonymous, options)):
             with channel, pytest.raises(grpc.RpcError) as refusal:
-                next(node_pb2_grpc.NodeStub(channel).Watch(pb.WatchRequest()))
+                next(node_pb2_grpc.NodeStub(channel).Watch(iter(())))
             assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE

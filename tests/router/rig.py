@@ -136,7 +136,7 @@ class Rig:
     def metric(self, name, **labels):
         return self.fleet.metrics.registry.get_sample_value(name, labels)
 
-    def connect(self, node_id, address):
+    def connect(self, node_id, address, record):
         return self.nodes[node_id].connect()
 
     async def watch_members(self):
