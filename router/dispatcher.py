@@ -7,9 +7,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import RouterSettings
+from router.backlog import Backlog
 from router.fleet import Fleet
 from router.generation import Generation, GenerationRequest, OverloadedError, UnavailableError
 from router.milestones import Milestone, MilestoneMetrics
@@ -18,6 +20,7 @@ from router.record import Record
 from router.roster import Roster
 from router.stream import Phase, Stream
 from router.view import NodeView
+from router.waiting import Waiting
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +35,10 @@ class Dispatcher:
         self._nodes_expected = nodes_expected
         self._placer = Placer(settings.remote_prefill_min_tokens, random.Random(), (settings.slo_itl_ms or 0) / 1000)
         self._roster = Roster(fleet.views)
-        self._reported_waiting = 0
-        self._unanswered: set[Stream] = set()
+        self._fit = set(self._roster.decoders)  # the nodes on which a stream may stay
+        self._under_review: set[Stream] = set()
+        self._backlog = Backlog()
+        self._unanswered = Waiting()
         self._followers: dict[Stream, list[Stream]] = {}
         self._parked: dict[Stream, asyncio.TimerHandle] = {}
         self._awaiting_node: set[asyncio.Timeout] = set()
@@ -81,9 +86,9 @@ class Dispatcher:
     def start(self, requests: list[GenerationRequest]) -> list[Generation]:
         if self._has_given_up:
             raise self._refused(self._unavailable())
-        # Our own count is exact and immediate; the nodes' counts include what other routers have sent.
-        waiting = max(len(self._unanswered), self._reported_waiting)
-        if waiting and waiting + len(requests) > self._settings.max_waiting * max(1, len(self._roster.takers)):
+        limit = self._settings.max_waiting * max(1, len(self._roster.takers))
+        if not self._unanswered.has_room(requests[0].origin.tenant, len(requests), limit):
+            waiting = self._unanswered.in_cluster
             raise self._refused(OverloadedError(f"the cluster is overloaded: {waiting} requests are waiting"))
         streams = [self._open(request) for request in requests]
         for request, stream in zip(requests, streams, strict=True):
@@ -100,9 +105,10 @@ class Dispatcher:
         return stream
 
     def place(self, stream: Stream) -> None:
-        if not self._try_to_place(stream) and stream not in self._parked:
-            give_up = asyncio.get_running_loop().call_later
-            self._parked[stream] = give_up(self._settings.node_wait_s, lambda: stream.fail(self._unavailable()))
+        self.soon(stream, partial(self._place_or_park, stream))
+
+    def soon(self, stream: Stream, job: Callable[[], None]) -> None:
+        self._backlog.run(stream.tenant, partial(stream.guard, job))
 
     def note(self, stream: Stream, milestone: Milestone) -> None:
         self.milestones[milestone] += 1
@@ -117,7 +123,7 @@ class Dispatcher:
         """Looks again at intervals, since a stream that could not move yet may now be able to."""
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
-            self._reported_waiting = sum(view.report.waiting for view in self._roster.takers)
+            self._unanswered.reported = sum(view.report.waiting for view in self._roster.takers)
             self._review()
 
     def give_up(self) -> None:
@@ -140,17 +146,27 @@ class Dispatcher:
 
     def _start_followers(self, first: Stream) -> None:
         """A prompt's other choices start where the first has just left its KV, so it is computed and moved once."""
+        node = first.attempt.link.view if first.attempt else None
         for stream in self._followers.pop(first, ()):
-            if stream not in self.streams:
-                continue
-            if first.attempt:
-                first.attempt.link.view.note_work(time.monotonic(), 1, 0)
-                self._start(stream, Placement(first.attempt.link.view, gap_target_s=self._placer.gap_target_s))
-            else:
-                self.place(stream)
+            self.soon(stream, partial(self._follow, stream, node))
+
+    def _follow(self, stream: Stream, node: NodeView | None) -> None:
+        if node is None or node.unreachable:
+            self._place_or_park(stream)
+        elif stream in self.streams:
+            node.note_work(time.monotonic(), 1, 0)
+            self._start(stream, Placement(node, gap_target_s=self._placer.gap_target_s))
+
+    def _place_or_park(self, stream: Stream) -> None:
+        if stream not in self.streams or stream.attempt:  # It has ended or been placed while this job waited.
+            return
+        if not self._try_to_place(stream) and stream not in self._parked:
+            give_up = asyncio.get_running_loop().call_later
+            self._parked[stream] = give_up(self._settings.node_wait_s, lambda: stream.fail(self._unavailable()))
 
     def _on_fleet_change(self) -> None:
         self._roster = Roster(self._fleet.views)
+        self._fit = set(self._roster.decoders)
         if ready := self._roster.ready:
             # The least, so that any node can resume any stream.
             longest_first = sorted(ready, key=lambda view: -view.member.max_model_len)
@@ -158,30 +174,36 @@ class Dispatcher:
             if len(ready) >= self._nodes_expected:
                 self._nodes_expected = 1  # Once all have come, one is enough.
             for stream in list(self._parked):
-                self._try_to_place(stream)
+                self.place(stream)
         self._review()
 
     def _review(self) -> None:
         """Moves streams off nodes that are stalled, leaving, or meant for prefill."""
-        fit = set(self._roster.decoders)
+        fit = self._fit
         if not any(link.has_attempts and link.view not in fit for link in self._fleet.links.values()):
             return
         for stream in [s for s in self.streams if s.successor or (s.attempt and s.attempt.link.view not in fit)]:
-            if stream.successor and stream.successor.link.view.state is not NodeState.READY:
-                stream.lose(stream.successor)
-            if (attempt := stream.attempt) is None or (node := attempt.link.view) in fit:
-                continue
-            if node.state is NodeState.STALLED:
-                if self._try_to_place(stream):
-                    self.note(stream, Milestone.RESUMED)
-            elif attempt.phase is Phase.QUEUED:  # It has no KV to lose.
-                if self._placer.better_than(node, stream.job, self._roster):
-                    self._try_to_place(stream)
-            elif attempt.phase is Phase.DECODING:
-                self._migrate(stream, node)
+            if stream not in self._under_review:
+                self._under_review.add(stream)
+                self.soon(stream, partial(self._review_one, stream))
+
+    def _review_one(self, stream: Stream) -> None:
+        self._under_review.remove(stream)
+        if stream.successor and stream.successor.link.view.state is not NodeState.READY:
+            stream.lose(stream.successor)
+        if (attempt := stream.attempt) is None or (node := attempt.link.view) in self._fit:
+            return
+        if node.state is NodeState.STALLED:
+            if self._try_to_place(stream):
+                stream.count_resume()
+        elif attempt.phase is Phase.QUEUED:  # It has no KV to lose.
+            if self._placer.better_than(node, stream.job, self._roster):
+                self._try_to_place(stream)
+        elif attempt.phase is Phase.DECODING:
+            self._migrate(stream, node)
 
     def _migrate(self, stream: Stream, source: NodeView) -> None:
-        if stream.successor or stream.tokens_left <= FINISH_IN_PLACE_TOKENS:
+        if stream.successor or stream.tokens_left <= FINISH_IN_PLACE_TOKENS or time.monotonic() < stream.may_migrate_at:
             return
         if placement := self._placer.place_move(stream.job, source, self._roster, time.monotonic()):
             stream.migrate(self._fleet.links[placement.decoder.member.id], placement)

@@ -1,11 +1,16 @@
 """The seam between the HTTP API, which deals in text, and the cluster, which deals in token ids."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from pdcluster.sampling import NO_RULES, Logprobs, Rules, Sampling
+from router.score_table import ScoreTable
 
 FinishReason = Literal["stop", "length"]
+
+# A client this far behind has its sequence stopped, and resumed when it reads again.
+MAX_UNREAD_TOKENS = 1024
 
 
 class ClusterError(Exception):
@@ -37,12 +42,25 @@ class RulesError(GenerationError):
     cause = "unsatisfiable"
 
 
+class TokenBudget(Protocol):
+    """The tokens that one key may still have made."""
+
+    def spend_one(self) -> bool:
+        """Charges a token that was made. Returns whether there may be more."""
+
+    def when_refilled(self, resume: Callable[[], None]) -> None: ...
+
+    def stop_waiting(self, resume: Callable[[], None]) -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Origin:
     request_id: str = ""
     model_name: str = ""
     model_key: str = ""  # only nodes with this key know what the tokens mean
     traceparent: str = ""
+    tenant: int = 0  # stands for the API key; 0 where none is required
+    budget: TokenBudget | None = None  # None for a key with no limit on tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +74,8 @@ class GenerationRequest:
     rules: Rules = NO_RULES
     prompt_logprobs: int | None = None  # like `Sampling.logprobs`, for the prompt; choices can share the first's
     cache_salt: str = ""  # cached KV is shared only between requests with the same salt
+    priority: int = 0  # among its tenant's sequences, the lowest goes first
+    max_unread_tokens: int = MAX_UNREAD_TOKENS
 
 
 class Generation(Protocol):
@@ -63,10 +83,10 @@ class Generation(Protocol):
 
     # Both are final once `read` has returned.
     cached_tokens: int  # of the prompt, found in a cache and not computed for this request
-    prompt_logprobs: list[Logprobs]  # if asked for, those of prompt[1:]
+    prompt_logprobs: ScoreTable  # if asked for, those of prompt[1:]
 
     async def read(self) -> tuple[list[int], FinishReason | None]:
-        """Waits for at least one new token, and returns all new ones. Safe to cancel: no token is lost.
+        """Waits for at least one new token, and returns a bounded number of new ones. Safe to cancel: no token is lost.
 
         The last tokens come with the reason; after "stop" the very last is the stop token. With `max_tokens`
         0, the result is no tokens and "length". Raises `UnavailableError` or `GenerationError`.

@@ -1,8 +1,12 @@
 """A live sequence, as the router holds it. Its tokens are all that any node needs in order to go on with it."""
 
 import asyncio
+import logging
+import time
 from array import array
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from typing import Protocol
 
 from pdcluster.hashing import short_salt
@@ -10,15 +14,26 @@ from pdcluster.registry.records import SUSPECT_TOKENS, Fingerprint
 from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import write_sampling
-from router.generation import ClusterError, FinishReason, GenerationError, GenerationRequest, RulesError
+from router import backoff
+from router.generation import (
+    ClusterError,
+    FinishReason,
+    GenerationError,
+    GenerationRequest,
+    RulesError,
+    UnavailableError,
+)
 from router.link import Link
 from router.milestones import Milestone
 from router.placement import Job, Placement
 from router.record import Record
+from router.score_table import ScoreTable
 from router.view import NodeView
 
-# A client this far behind has its sequence stopped, and resumed when it reads again.
-MAX_UNREAD_TOKENS = 1024
+log = logging.getLogger(__name__)
+
+MAX_FRUITLESS_RESUMES = 16  # in a row, with no token between them
+_MAX_READ_TOKENS = 128  # Turning them into text holds the event loop.
 
 
 class Phase(StrEnum):
@@ -35,9 +50,12 @@ class Owner(Protocol):
 
     def note(self, stream: "Stream", milestone: Milestone) -> None: ...
 
+    def soon(self, stream: "Stream", job: Callable[[], None]) -> None:
+        """Does work for the stream, at once unless the event loop is crowded. If it raises, the stream fails."""
+
 
 class Attempt:
-    """One node's turn at a stream."""
+    """One node's turn at a stream. A link calls it for all of its streams, so no exception may leave it."""
 
     def __init__(self, stream: "Stream", link: Link, placement: Placement, start: pb.Start) -> None:
         self.link, self.placement = link, placement
@@ -48,18 +66,21 @@ class Attempt:
 
     def on_token(self, position: int, token: int) -> None:
         self.phase = Phase.DECODING
-        self._stream.take_token(position, token)
+        try:
+            self._stream.take_token(position, token)
+        except Exception:
+            self._stream.fail_unforeseen()
 
     def on_logprobs(self, position: int, logprobs: Logprobs) -> None:
-        self._stream.take_scores(position, logprobs)
+        self._stream.guard(partial(self._stream.take_scores, position, logprobs))
 
     def on_notice(self, notice: pb.Notice) -> None:
         if self.phase is not Phase.MIGRATING:
             self.phase = Phase.TRANSFERRING if notice.kind == pb.Notice.TRANSFERRING else Phase.PREFILLING
-        self._stream.take_notice(self, notice)
+        self._stream.guard(partial(self._stream.take_notice, self, notice))
 
     def on_lost(self) -> None:
-        self._stream.lose(self)
+        self._stream.guard(partial(self._stream.lose, self))
 
     def end(self, *, finished: bool = False) -> None:
         self.link.end(self.number, finished=finished)
@@ -71,7 +92,14 @@ class Stream:
         self.successor: Attempt | None = None  # held on another node, where it is getting the KV
         self.loan: pb.Notice | None = None  # how the last one went
         self.cached_tokens = 0
-        self.prompt_logprobs: list[Logprobs] = []
+        self.prompt_logprobs = ScoreTable()
+        self.tenant = request.origin.tenant
+        self.may_migrate_at = 0.0  # by the monotonic clock
+        self._failed_migrations = 0
+        self._fruitless_resumes = 0
+        self._length_at_resume = 0
+        self._budget = request.origin.budget
+        self._is_behind = False  # the last read left tokens
         self._request, self._owner, self._record = request, owner, record
         self._tokens = array("I", request.prompt)  # A list would grow by 40 bytes a token.
         self._max_len = len(request.prompt) + request.max_tokens
@@ -81,7 +109,7 @@ class Stream:
         self._salt = short_salt(request.cache_salt)
         self._model: Fingerprint | None = None
         self._suspect_until = 0  # the length at which a suspect is cleared
-        self._paused = False
+        self._waits_for_reader = False
         self._ending: FinishReason | ClusterError | None = None
         self._reader: asyncio.Future[None] | None = None  # An `Event` would cost three times as much a token.
         self._new_future = asyncio.get_running_loop().create_future
@@ -107,17 +135,23 @@ class Stream:
         return self._request.prompt_logprobs is not None and self._model is None
 
     async def read(self) -> tuple[list[int], FinishReason | None]:
+        if self._is_behind:
+            await asyncio.sleep(0)
         while self._num_read == len(self._tokens) and self._ending is None:
             self._reader = self._new_future()
             await self._reader
-        tokens, self._num_read = self._tokens[self._num_read :].tolist(), len(self._tokens)
+        tokens = self._tokens[self._num_read : self._num_read + _MAX_READ_TOKENS].tolist()
+        self._num_read += len(tokens)
+        self._is_behind = self._num_read < len(self._tokens)
+        if self._is_behind:
+            return tokens, None
         if isinstance(self._ending, ClusterError):
             if not tokens:
                 raise self._ending
             return tokens, None
-        if self._paused and self._ending is None:
-            self._paused = False
-            self._owner.place(self)
+        if self._waits_for_reader and self._ending is None:
+            self._waits_for_reader = False
+            self._go_on()
         return tokens, self._ending
 
     def take_logprobs(self) -> list[Logprobs]:
@@ -132,11 +166,35 @@ class Stream:
         if self._ending is None:
             self._end(error)
 
+    def guard(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception:
+            self.fail_unforeseen()
+
+    def fail_unforeseen(self) -> None:
+        """For an `except` block: a fault of ours ends this stream, and leaves the router and its other streams."""
+        log.exception("the request %s failed in the router", self._request.origin.request_id)
+        self.fail(GenerationError("internal error; the router's log has the cause"))
+
+    def count_resume(self) -> bool:
+        """Fails the stream and returns False if it has been resumed too often with no token in between."""
+        if len(self._tokens) > self._length_at_resume:
+            self._fruitless_resumes = 0
+        self._length_at_resume = len(self._tokens)
+        if self._fruitless_resumes == MAX_FRUITLESS_RESUMES:
+            self.fail(UnavailableError(f"the request lost its node {MAX_FRUITLESS_RESUMES + 1} times with no progress"))
+            return False
+        self._fruitless_resumes += 1
+        self._owner.note(self, Milestone.RESUMED)
+        return True
+
     def start(self, link: Link, placement: Placement) -> None:
         """Continues on a node, from the tokens so far. Any earlier attempt is cancelled."""
         self._stop()
         if self._model is None:  # The new node may have other weights, so it does the prompt from the beginning.
-            self.cached_tokens, self.prompt_logprobs = 0, []
+            self.cached_tokens = 0
+            self.prompt_logprobs = ScoreTable()
         self.attempt = Attempt(self, link, placement, self._order(placement, held=not self.tokens_left))
         self._record.placed(link.view.member.id)
 
@@ -151,16 +209,20 @@ class Stream:
         self._tokens.append(token)
         self._record.token()
         self._wake_reader()
+        may_go_on = self._budget is None or self._budget.spend_one()
         if self._model is None:
             self._model = self.attempt.link.view.member.fingerprint
             self._owner.note(self, Milestone.ANSWERED)
         if token in self._request.stop_token_ids or len(self._tokens) == self._max_len:
             self.attempt.end(finished=True)
             self._end("stop" if token in self._request.stop_token_ids else "length")
-        elif len(self._tokens) - self._num_read >= MAX_UNREAD_TOKENS:
-            self._paused = True
-            self._stop()
-            self._owner.note(self, Milestone.PAUSED)
+        elif not may_go_on:
+            assert self._budget is not None
+            self._pause()
+            self._budget.when_refilled(self._go_on)
+        elif len(self._tokens) - self._num_read >= self._request.max_unread_tokens:
+            self._pause()
+            self._waits_for_reader = True
 
     def take_scores(self, position: int, logprobs: Logprobs) -> None:
         """They come before their token. If it never does, those of the next attempt replace them."""
@@ -176,6 +238,7 @@ class Stream:
                 self.loan = notice
             case pb.Notice.HELD if attempt is self.successor:
                 self.successor = None
+                self._failed_migrations = 0
                 self._stop()
                 self.attempt, attempt.phase = attempt, Phase.DECODING
                 attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :].tolist())
@@ -201,10 +264,23 @@ class Stream:
         if attempt is self.successor:
             attempt.end()
             self.successor = None
+            self._failed_migrations += 1
+            self.may_migrate_at = time.monotonic() + backoff.delay_s(self._failed_migrations)
         elif attempt is self.attempt:
             self._stop()
-            self._owner.note(self, Milestone.RESUMED)
-            self._owner.place(self)
+            if not self.count_resume():
+                return
+            if delay_s := backoff.delay_s(self._fruitless_resumes):
+                asyncio.get_running_loop().call_later(delay_s, self._go_on)
+            else:
+                self._go_on()
+
+    def _pause(self) -> None:
+        self._stop()
+        self._owner.note(self, Milestone.PAUSED)
+
+    def _go_on(self) -> None:
+        self._owner.place(self)
 
     def _wake_reader(self) -> None:
         if self._reader and not self._reader.done():
@@ -218,7 +294,9 @@ class Stream:
 
     def _end(self, ending: FinishReason | ClusterError, outcome: str | None = None) -> None:
         self._ending = ending
-        self._record.end(outcome or ending)
+        self._owner.soon(self, partial(self._record.end, outcome or ending))
+        if self._budget:
+            self._budget.stop_waiting(self._go_on)
         self._stop()
         self._wake_reader()
         self._owner.note(self, Milestone.ENDED)
@@ -232,6 +310,8 @@ class Stream:
             stop_token_ids=request.stop_token_ids,
             prompt_logprobs=request.prompt_logprobs if self._scores_prompt else None,
             salt=self._salt,
+            tenant=self.tenant,
+            priority=request.priority,
             prefiller=_peer(placement.prefiller),
             holder=_peer(placement.holder),
             borrow_min_tokens=placement.borrow_min_tokens,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from pdcluster.sampling import Logprobs
 from router.generation import Generation
+from router.score_table import ScoreTable
 from router.text.delta import Delta
 from router.text.output import OutputText
 
@@ -43,7 +43,7 @@ class Prompt:
     scored: asyncio.Event | None  # None unless its logprobs were asked for
 
     @property
-    def logprobs(self) -> list[Logprobs]:
+    def logprobs(self) -> ScoreTable:
         return self.first.prompt_logprobs
 
 

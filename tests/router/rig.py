@@ -21,8 +21,8 @@ def token_at(position):
     return ord("A") + position % 26
 
 
-def request(max_tokens=100, choice=0):
-    return GenerationRequest(PROMPT, max_tokens, Sampling(), choice=choice)
+def request(max_tokens=100, choice=0, **fields):
+    return GenerationRequest(PROMPT, max_tokens, Sampling(), choice=choice, **fields)
 
 
 async def settle():

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pdcluster.wire import node_pb2 as pb
-from router import stream as stream_module
+from router import backoff
 from router.generation import GenerationError
 from router.milestones import Milestone
 from router.status import count_streams
@@ -55,7 +55,7 @@ async def test_no_stream_is_looked_at_while_all_are_on_nodes_that_suit_them():
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_left(seed, monkeypatch):
-    monkeypatch.setattr(stream_module, "MAX_UNREAD_TOKENS", 5)
+    monkeypatch.setattr(backoff, "_FIRST_DELAY_S", 0)
     rng, got, endings = random.Random(seed), {}, {}
 
     async def read(stream):
@@ -83,7 +83,7 @@ async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_l
                 case 4:  # The connection breaks, and is made again.
                     rig.nodes[name].connection.reports.put_nowait(None)
                 case 5 | 6:
-                    choices = [request(24, choice) for choice in range(rng.randint(1, 3))]
+                    choices = [request(24, choice, max_unread_tokens=5) for choice in range(rng.randint(1, 3))]
                     got |= {stream: [] for stream in rig.dispatcher.start(choices)}
                 case 7 if unfinished:
                     (stream := unfinished.pop(rng.randrange(len(unfinished)))).close()
@@ -106,7 +106,9 @@ async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_l
         for stream, tokens in got.items():
             assert tokens == answer(len(tokens) if endings[stream] == "closed" else 24)
         dispatcher = rig.dispatcher
-        assert not (dispatcher.streams or dispatcher._unanswered or dispatcher._followers or dispatcher._parked)
+        assert not (
+            dispatcher.streams or dispatcher._unanswered.in_cluster or dispatcher._followers or dispatcher._parked
+        )
         assert not any(link.has_attempts for link in rig.fleet.links.values())
         assert not any(node.connection.lengths for node in rig.nodes.values())
         assert rig.fleet.links.keys() == {name for name, node in rig.nodes.items() if node.state}

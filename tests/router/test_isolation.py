@@ -1,0 +1,111 @@
+"""One stream's trouble, and one key's flood, stay their own."""
+
+import asyncio
+
+import pytest
+
+from pdcluster.wire import node_pb2 as pb
+from router import backlog, backoff
+from router.generation import GenerationError, Origin, OverloadedError, UnavailableError
+from router.milestones import Milestone
+from router.record import Record
+from router.stream import MAX_FRUITLESS_RESUMES, Stream
+from tests.router.rig import PROMPT, request, running_rig, settle, token_at
+
+
+async def send_a_wrong_position(node):
+    attempts = list(node.connection.lengths)
+    node.connection.progress.put_nowait(pb.Progress(attempts=attempts, positions=[999], tokens=[1]))
+    await settle()
+
+
+async def test_resumes_with_no_progress_back_off_and_end():
+    async with running_rig() as rig:
+        node = await rig.add()
+        (stream,) = rig.dispatcher.start([request()])
+        await settle()
+        for _ in range(2):
+            await send_a_wrong_position(node)
+            assert stream.attempt
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(backoff, "_FIRST_DELAY_S", 1.0)
+            await send_a_wrong_position(node)
+            assert not stream.attempt
+            rig.dispatcher.place(stream)
+            patch.setattr(backoff, "_FIRST_DELAY_S", 0)
+            while stream in rig.dispatcher.streams:
+                await settle()
+                await send_a_wrong_position(node)
+        with pytest.raises(UnavailableError, match="no progress"):
+            await stream.read()
+        assert rig.dispatcher.milestones[Milestone.RESUMED] == MAX_FRUITLESS_RESUMES
+
+
+async def test_a_stream_that_makes_progress_is_resumed_any_number_of_times():
+    async with running_rig() as rig:
+        node = await rig.add()
+        (stream,) = rig.dispatcher.start([request()])
+        for _ in range(2 * MAX_FRUITLESS_RESUMES):
+            await rig.step()
+            await send_a_wrong_position(node)
+        tokens, _ = await stream.read()
+        assert len(tokens) == 2 * MAX_FRUITLESS_RESUMES and stream.attempt
+
+
+@pytest.mark.parametrize(("kind", "method"), [(Record, "token"), (Record, "placed"), (Stream, "take_notice")])
+async def test_an_exception_fails_its_own_stream_and_no_other(kind, method, monkeypatch, caplog):
+    original = getattr(kind, method)
+
+    def faulty(self, *arguments):
+        if self._request.origin.request_id == "unlucky":
+            raise KeyError("a fault of ours")
+        return original(self, *arguments)
+
+    monkeypatch.setattr(kind, method, faulty)
+    async with running_rig() as rig:
+        node = await rig.add()
+        unlucky, other = rig.dispatcher.start([request(origin=Origin("unlucky")), request(2)])
+        await settle()
+        node.notify(pb.Notice.PREFILLING)
+        await rig.step(2)
+        assert await other.read() == ([token_at(len(PROMPT)), token_at(len(PROMPT) + 1)], "length")
+        with pytest.raises(GenerationError, match="internal error"):
+            while True:
+                await unlucky.read()
+    assert "a fault of ours" in caplog.text
+
+
+async def test_a_key_that_fills_the_queue_is_refused_and_another_is_not():
+    async with running_rig(max_waiting=8) as rig:
+        await rig.add()
+        flood, other = request(origin=Origin(tenant=1)), request(origin=Origin(tenant=2))
+        rig.dispatcher.start([flood] * 8)
+        for _ in range(2):
+            with pytest.raises(OverloadedError):
+                rig.dispatcher.start([flood])
+            rig.dispatcher.start([other])
+        with pytest.raises(OverloadedError):
+            rig.dispatcher.start([other])
+
+
+async def test_a_burst_of_starts_is_spread_over_turns_and_another_key_does_not_wait_for_it(monkeypatch):
+    monkeypatch.setattr(backlog, "_CPU_PER_TURN_S", 1e-9)
+    async with running_rig() as rig:
+        await rig.add()
+        flood = rig.dispatcher.start([request(origin=Origin(tenant=1))] * 200)
+        (other,) = rig.dispatcher.start([request(origin=Origin(tenant=2))])
+        while not other.attempt:
+            await asyncio.sleep(0)
+        assert sum(stream.attempt is not None for stream in flood) < 100
+        while not all(stream.attempt for stream in flood):
+            await asyncio.sleep(0)
+
+
+async def test_a_reader_that_is_far_behind_gets_its_tokens_in_pieces():
+    async with running_rig() as rig:
+        await rig.add()
+        (stream,) = rig.dispatcher.start([request(200)])
+        await rig.step(200)
+        first, second = await stream.read(), await stream.read()
+        assert (first[1], second[1]) == (None, "length")
+        assert first[0] + second[0] == [token_at(len(PROMPT) + place) for place in range(200)]
