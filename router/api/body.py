@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import Request
 
+from router.api.aliases import ALIAS_FIELDS, resolve_aliases
 from router.api.errors import ApiError, invalid
 from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 from router.api.threads import off_loop
@@ -54,12 +55,13 @@ def check_structure(text: bytes | bytearray, param: str | None = None) -> None:
 
 def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     refuse_unsupported(fields, schema.__struct_fields__)
+    sent_as = resolve_aliases(fields, schema.__struct_fields__)
     present = {name: _whole(fields[name]) for name in schema.__struct_fields__ if fields.get(name) is not None}
     try:
         return msgspec.convert(present, schema)
     except msgspec.ValidationError as error:
         if located := _LOCATED.fullmatch(str(error)):
-            raise invalid(located["path"], located["problem"]) from None
+            raise invalid(sent_as.get(located["path"], located["path"]), located["problem"]) from None
         if missing := _MISSING.fullmatch(str(error)):
             raise invalid(missing["name"], "this field is required") from None
         raise ApiError(400, str(error)) from None
@@ -95,7 +97,7 @@ def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
             fields = msgspec.json.decode(body)
         else:
             texts = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-            known = texts.keys() & {*schema.__struct_fields__, *UNSUPPORTED_FIELDS}
+            known = texts.keys() & {*schema.__struct_fields__, *UNSUPPORTED_FIELDS, *ALIAS_FIELDS}
             fields = {name: _decode_in_slices(bytes(texts[name])) for name in known}
     except (msgspec.DecodeError, ValueError) as error:
         if name := _field_outside_json(body, schema):

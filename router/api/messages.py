@@ -21,7 +21,7 @@ def joined_text(parts: Sequence[ContentPart | str], path: str) -> str:
 
 
 def _turn(message: Message, path: str) -> dict[str, Any]:
-    content = message.content
+    content = message.refusal if message.refusal and not message.content else message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"a {message.role} message needs content")
     if isinstance(content, list):
@@ -29,7 +29,7 @@ def _turn(message: Message, path: str) -> dict[str, Any]:
     calls = message.tool_calls or ([ToolCall(message.function_call)] if message.function_call else [])
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
+        "reasoning_content": message.reasoning_content or message.reasoning or message.thoughts,
         "tool_calls": [_tool_call(call) for call in calls],
         "tool_call_id": message.tool_call_id,
     }

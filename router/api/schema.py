@@ -11,6 +11,7 @@ from router.text.json_schema import Json
 
 TokenId = Annotated[int, Meta(ge=0)]
 TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+TokenBudget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 is no limit
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
 Penalty = Annotated[float, Meta(ge=-sampling.MAX_PENALTY, le=sampling.MAX_PENALTY)]
 BiasedToken = Annotated[str, Meta(pattern="^[0-9]{1,10}$")]
@@ -32,6 +33,7 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Json | None = None  # where llama.cpp has it
 
 
 class StructuredOutputs(Struct, frozen=True):
@@ -43,7 +45,6 @@ class StructuredOutputs(Struct, frozen=True):
     choice: Choices | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
-    structural_tag: None = None  # declared so as to be refused
 
 
 class GenerationFields(Struct, kw_only=True):
@@ -85,6 +86,11 @@ class GenerationFields(Struct, kw_only=True):
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    # SGLang's and llama.cpp's names for structured output.
+    json_schema: Json | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | None = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -129,6 +135,8 @@ class Message(Struct):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # the same, by vLLM's newer name
+    thoughts: str | None = None  # the same, by ERNIE's name
+    refusal: str | None = None  # what an assistant said in place of content
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None  # OpenAI's older form of one call
@@ -147,16 +155,17 @@ class Tool(Struct, kw_only=True):
 
 
 Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+ToolChoice = Literal["auto", "none", "required"] | Tool
 Tools = Annotated[tuple[Tool, ...], Meta(max_length=limits.MAX_TOOLS)]
 
 
 class ChatRequest(GenerationFields, kw_only=True):
     messages: Messages
     tools: Tools = ()
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_max_tokens: TokenCount | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = -1  # the same, by vLLM's name; -1 is no limit
+    thinking_token_budget: TokenBudget = -1  # the same, by vLLM's name
     include_reasoning: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True

@@ -57,30 +57,39 @@ def _text_parts(request: TextRequest, model: ServedModel) -> Iterator[tuple[str,
         "structured_outputs.json_object": _ANY_OBJECT if nested.json_object else None,
         "guided_json": request.guided_json,
         "guided_json_object": _ANY_OBJECT if request.guided_json_object else None,
+        "json_schema": request.json_schema,
     }
-    if response_format and response_format.type == "json_object":
-        # Clients send this along with a schema in another field, which then says more.
-        if all(schema is None for schema in schemas.values()):
-            schemas["response_format"] = _ANY_OBJECT
-    elif response_format and response_format.type == "json_schema":
-        if response_format.json_schema is None:
+    if response_format and response_format.type != "text":
+        if response_format.json_schema is not None:
+            schemas["response_format"] = response_format.json_schema.schema
+        elif response_format.schema is not None:
+            schemas["response_format"] = response_format.schema
+        elif response_format.type == "json_schema":
             raise invalid("response_format.json_schema", "this field is required")
-        schemas["response_format"] = response_format.json_schema.schema
+        elif all(schema in (None, "") for schema in schemas.values()):
+            # Clients send `json_object` along with a schema in another field, which then says more.
+            schemas["response_format"] = _ANY_OBJECT
     for param, schema in schemas.items():
         if schema is not None and schema != "":
             whitespace = nested.whitespace_pattern or request.guided_whitespace_pattern
             yield param, json_part(_parsed(schema, param) if isinstance(schema, str) else schema, whitespace)
-    for prefix, regex, choices, grammar in (
-        ("structured_outputs.", nested.regex, nested.choice, nested.grammar),
-        ("guided_", request.guided_regex, request.guided_choice, request.guided_grammar),
-    ):
-        if regex:
-            yield f"{prefix}regex", regex_part(regex)
+    patterns = {"structured_outputs.regex": nested.regex, "guided_regex": request.guided_regex, "regex": request.regex}
+    for param, pattern in patterns.items():
+        if pattern:
+            yield param, regex_part(pattern)
+    for param, choices in {"structured_outputs.choice": nested.choice, "guided_choice": request.guided_choice}.items():
         if choices:
-            yield f"{prefix}choice", choice_part(choices)
+            yield param, choice_part(choices)
+    grammars = {
+        "structured_outputs.grammar": nested.grammar,
+        "guided_grammar": request.guided_grammar,
+        "ebnf": request.ebnf,
+        "grammar": request.grammar,
+    }
+    for param, grammar in grammars.items():
         if grammar:
-            check_in_vocabulary(largest_token_id(grammar), model, f"{prefix}grammar")
-            yield f"{prefix}grammar", lark_part(grammar)
+            check_in_vocabulary(largest_token_id(grammar), model, param)
+            yield param, lark_part(grammar)
 
 
 def _parsed(schema: str, param: str) -> Json:

@@ -11,7 +11,7 @@ from router.api.errors import invalid
 from router.api.models import ModelSource, model_named
 from router.api.openapi import describe
 from router.api.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
-from router.api.schema import ChatRequest, Messages, TokenId, Tools
+from router.api.schema import ChatRequest, Messages, TokenId, ToolChoice, Tools
 from router.api.threads import off_loop
 from router.generation import Cluster
 from router.text.json_schema import Json
@@ -25,6 +25,7 @@ class TokenizeRequest(Struct):
     prompt: str | None = None
     messages: Messages | None = None
     tools: Tools = ()
+    tool_choice: ToolChoice = "auto"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
@@ -43,6 +44,7 @@ class Tokenized(Struct):
 class DetokenizeRequest(Struct):
     tokens: list[TokenId]
     model: str = ""
+    skip_special_tokens: bool = False
 
 
 class Detokenized(Struct):
@@ -71,13 +73,14 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 
     @routes.post("/detokenize", openapi_extra=describe(DetokenizeRequest, Detokenized))
     async def detokenize(http: Request) -> Response:
-        """The text of token ids, with the special ones."""
+        """The text of token ids, with the special ones unless they are skipped."""
         request, body_bytes = await read_request(http, DetokenizeRequest)
 
         def work(model: ServedModel) -> Detokenized:
             check_in_vocabulary(max(request.tokens, default=0), model, "tokens")
             # Unlike `decode`, the batch call releases the GIL.
-            return Detokenized(model.tokenizer.decode_batch([request.tokens], skip_special_tokens=False)[0])
+            texts = model.tokenizer.decode_batch([request.tokens], skip_special_tokens=request.skip_special_tokens)
+            return Detokenized(texts[0])
 
         return await respond(request.model, body_bytes, work)
 
@@ -90,10 +93,12 @@ def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
         return model.encode([request.prompt], add_special_tokens=request.add_special_tokens is not False)[0]
     if request.prompt is not None or request.messages is None:
         raise invalid("prompt", "give either this or messages")
+    # Every choice but none has the prompt of required, which any model takes.
+    offers_tools = bool(request.tools) and request.tool_choice != "none"
     chat = ChatRequest(
         messages=request.messages,
         tools=request.tools,
-        tool_choice="required" if request.tools else "none",  # The prompt is that of auto, and any model takes it.
+        tool_choice="required" if offers_tools else "none",
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         chat_template_kwargs=request.chat_template_kwargs,

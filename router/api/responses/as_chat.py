@@ -43,6 +43,7 @@ def chat_request(request: ResponseRequest, earlier: list[Item]) -> ChatRequest:
         parallel_tool_calls=request.parallel_tool_calls,
         reasoning_effort=request.reasoning.effort,
         reasoning_max_tokens=request.reasoning_max_tokens,
+        thinking_token_budget=request.thinking_token_budget,
         chat_template_kwargs=request.chat_template_kwargs,
     )
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from router.api import limits
-from router.api.schema import ContentPart, GenerationFields, TokenCount
+from router.api.schema import ContentPart, GenerationFields, TokenBudget, TokenCount
 from router.text.json_schema import Json
 
 Metadata = Annotated[
@@ -66,6 +66,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     reasoning_max_tokens: TokenCount | None = None
+    thinking_token_budget: TokenBudget = -1
     chat_template_kwargs: Json | None = None
     metadata: Metadata | None = None
     # These are declared so as to be refused.

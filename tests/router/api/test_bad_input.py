@@ -148,7 +148,7 @@ async def test_large_rules_allow_fewer_choices(refused, http, rules):
 
 async def test_fields_in_fastdeploys_metadata_are_not_passed_over(refused):
     error = await refused(CHAT, {"metadata": {"team": "a", "enable_thinking": False}})
-    assert error["param"] == "metadata.enable_thinking" and "chat_template_kwargs" in error["message"]
+    assert error["param"] == "metadata.enable_thinking" and "the request itself" in error["message"]
 
 
 async def test_too_many_prompt_scores_are_refused(refused):

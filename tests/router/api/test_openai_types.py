@@ -16,7 +16,7 @@ from tests.router.api.scripted import events_of
 HI = [{"role": "user", "content": "Hi"}]
 # Labels, hints, and options of features that are refused.
 IGNORED = {
-    *("user", "safety_identifier", "service_tier", "store", "storage_routing", "access_programs", "verbosity"),
+    *("user", "safety_identifier", "service_tier", "store", "storage_routing", "access_programs"),
     *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("background_options", "image", "max_tool_calls"),
 }

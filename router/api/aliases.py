@@ -1,0 +1,113 @@
+"""Moves the values of other servers' request fields into the fields of ours that mean the same."""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+from router.api.errors import invalid, unsupported
+
+_ENABLE_THINKING = "chat_template_kwargs.enable_thinking"
+# From their name to ours. A dot leads into an object. An alias applies on the routes that have our field.
+_ALIASES = {
+    # SGLang
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "no_stop_trim": "include_stop_str_in_output",
+    "return_prompt_token_ids": "return_token_ids",
+    "extra_key": "cache_salt",
+    "enable_thinking": _ENABLE_THINKING,
+    "thinking.type": _ENABLE_THINKING,
+    "thinking.clear_thinking": "chat_template_kwargs.clear_thinking",
+    "thinking.effort": "reasoning_effort",
+    "thinking.budget_tokens": "thinking_token_budget",
+    "thinking_budget": "thinking_token_budget",
+    "reasoning.enabled": _ENABLE_THINKING,
+    "reasoning.effort": "reasoning_effort",
+    "reasoning.max_tokens": "thinking_token_budget",
+    "reasoning.exclude": "include_reasoning",
+    # llama.cpp
+    "n_predict": "max_tokens",
+    "n_cmpl": "n",
+    "repeat_penalty": "repetition_penalty",
+    "thinking_budget_tokens": "thinking_token_budget",
+    "reasoning_budget_tokens": "thinking_token_budget",
+    "add_special": "add_special_tokens",
+    # vLLM also takes this one among the template's variables.
+    "chat_template_kwargs.continue_final_message": "continue_final_message",
+    # OpenAI's chat and responses each have their own name for these.
+    "max_output_tokens": "max_completion_tokens",
+    "reasoning_effort": "reasoning.effort",
+}
+# DeepSeek's and Kimi's clients mark the last message with one of these to have it continued.
+_CONTINUE_MARKS = ("prefix", "partial")
+_THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
+_OFF_BY_DEFAULT = ("no_stop_trim", "return_prompt_token_ids", "chat_template_kwargs.continue_final_message")
+_NO_TOKEN_LIMIT = (-1, -2)  # llama.cpp's values of n_predict
+
+ALIAS_FIELDS = frozenset(alias.partition(".")[0] for alias in _ALIASES)
+
+
+def resolve_aliases(fields: dict[str, Any], honoured: Container[str]) -> dict[str, str]:
+    """Changes `fields` in place. Returns the client's name for each field that an alias has filled."""
+    sent_as: dict[str, str] = {}
+    for alias, target, value in list(_aliased_values(fields, honoured)):
+        outer, _, name = target.rpartition(".")
+        if outer and fields.get(outer) is None:
+            fields[outer] = {}
+        holder = fields[outer] if outer else fields
+        if not isinstance(holder, dict):
+            raise invalid(outer, "must be an object")
+        if holder.get(name) is None:
+            holder[name] = value
+            sent_as[target] = alias
+        elif holder[name] != value:
+            raise invalid(alias, f"means the same as {sent_as.get(target, target)}, which has another value")
+    return sent_as
+
+
+def _aliased_values(fields: dict[str, Any], honoured: Container[str]) -> Iterator[tuple[str, str, object]]:
+    """Yields each alias that asks for something, our name for it, and the value as our field takes it."""
+    if "messages" in honoured:
+        yield from _continue_marks(fields.get("messages"))
+    if ALIAS_FIELDS.isdisjoint(fields):
+        return
+    for alias, target in _ALIASES.items():
+        # A completion has no template, so it passes over the template's switches. It cannot pass over a limit.
+        lacks_limit = target == "thinking_token_budget" and target not in honoured and "max_tokens" in honoured
+        if alias in honoured or not (target.partition(".")[0] in honoured or lacks_limit):
+            continue
+        value = _value_at(fields, alias)
+        if value is None or value == "" or (value is False and alias in _OFF_BY_DEFAULT):
+            continue
+        if lacks_limit and value != -1:
+            raise unsupported(alias)
+        if alias == "n_predict" and value in _NO_TOKEN_LIMIT:
+            if "tools" not in honoured:  # Only a completion has a limit by default.
+                raise unsupported(alias, "a completion needs a limit; give a number of tokens")
+            continue
+        yield alias, target, _translated(alias, target, value)
+
+
+def _value_at(fields: dict[str, Any], path: str) -> object:
+    outer, _, name = path.rpartition(".")
+    holder = fields.get(outer) if outer else fields
+    if not isinstance(holder, dict | None):
+        raise invalid(outer, "must be an object")
+    return holder.get(name) if holder else None
+
+
+def _translated(alias: str, target: str, value: object) -> object:
+    if alias == "thinking.type":
+        if not isinstance(value, str) or value not in _THINKING_TYPES:
+            raise invalid(alias, f"must be one of {', '.join(_THINKING_TYPES)}")
+        return _THINKING_TYPES[value]
+    # No schema checks a template's variables, and a template would take "false" for true.
+    if (alias == "reasoning.exclude" or target.startswith("chat_template_kwargs.")) and not isinstance(value, bool):
+        raise invalid(alias, "must be true or false")
+    return not value if alias == "reasoning.exclude" else value
+
+
+def _continue_marks(messages: object) -> Iterator[tuple[str, str, object]]:
+    if isinstance(messages, list) and messages and isinstance(messages[-1], dict):
+        for mark in _CONTINUE_MARKS:
+            if value := messages[-1].get(mark):
+                yield f"messages[{len(messages) - 1}].{mark}", "continue_final_message", value
