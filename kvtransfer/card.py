@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 
 from kvtransfer.errors import TransferError, explain
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

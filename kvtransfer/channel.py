@@ -26,11 +26,12 @@ Message = dict[str, Any]
 class Channel:
     def __init__(self, connection: socket.socket, patience_s: float = STALL_S) -> None:
         self.patience_s = patience_s
+        self.is_local = connection.family == socket.AF_UNIX
         self._socket = connection
         # A timeout in the kernel, unlike Python's, lets one call receive megabytes without retaking the GIL.
         connection.settimeout(None)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TICK)
-        if connection.family != socket.AF_UNIX:
+        if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEPALIVE.items():

@@ -1,4 +1,8 @@
-"""Opens a channel: each side proves that it knows the token, which never crosses the wire."""
+"""Opens a channel: each side proves that it knows the token, which never crosses the wire.
+
+The signatures cover both nonces, the lender's card with its address, and the kind of socket. So they are of no use
+on another connection, to another lender, or to a process that takes a remote lender's Unix name and relays over TCP.
+"""
 
 import hmac
 import secrets
@@ -18,7 +22,7 @@ def dial(card: Card, token: str, *, local: bool, patience_s: float) -> Channel:
         if channel.receive_bytes(_FIELD_BYTES) != card.digest():
             raise TransferError("another agent answers at the card's address")
         own_nonce = secrets.token_bytes(_FIELD_BYTES)
-        transcript = card.digest() + channel.receive_bytes(_FIELD_BYTES) + own_nonce
+        transcript = _socket_kind(channel) + card.digest() + channel.receive_bytes(_FIELD_BYTES) + own_nonce
         channel.send_bytes(own_nonce + _sign(token, b"borrower", transcript))
         if not hmac.compare_digest(channel.receive_bytes(_FIELD_BYTES), _sign(token, b"lender", transcript)):
             raise TransferError("the two agents have different tokens")
@@ -32,11 +36,15 @@ def admit(channel: Channel, card: Card, token: str) -> None:
     """The lender's side. It signs nothing for a caller who has not signed first."""
     challenge = card.digest() + secrets.token_bytes(_FIELD_BYTES)
     channel.send_bytes(challenge)
-    transcript = challenge + channel.receive_bytes(_FIELD_BYTES)
+    transcript = _socket_kind(channel) + challenge + channel.receive_bytes(_FIELD_BYTES)
     if not hmac.compare_digest(channel.receive_bytes(_FIELD_BYTES), _sign(token, b"borrower", transcript)):
         channel.send_bytes(bytes(_FIELD_BYTES))
         raise PermissionError("the caller has a different token")
     channel.send_bytes(_sign(token, b"lender", transcript))
+
+
+def _socket_kind(channel: Channel) -> bytes:
+    return b" unix " if channel.is_local else b" tcp "
 
 
 def _sign(token: str, role: bytes, transcript: bytes) -> bytes:
