@@ -19,6 +19,7 @@ from pdnode.config import NodeConfig
 from pdnode.model_files import with_model_files
 from pdnode.probes import serve_probes
 from router.config import RouterConfig
+from router.exposure import describe_exposure
 from router.fleet import Fleet
 from router.listener import HttpListener
 from router.server import Router
@@ -64,7 +65,8 @@ async def run_cluster(
                 assert model is not None
                 await fleet.wait_until(lambda: router.front.dispatcher.unready_reason() is None)
                 example = _curl_line(listener.url, model, settings)
-                print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n")
+                exposure = describe_exposure(listener.url, settings)
+                print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n\n{exposure}")
                 print("`pdctl ui` gives a link to the live page.\n", flush=True)
                 await asyncio.Future()
 

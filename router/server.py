@@ -23,6 +23,7 @@ from router.accounts.accounts import HeldAccounts
 from router.admin import admin_routes
 from router.api.cors import parse_origins
 from router.config import RouterConfig
+from router.exposure import describe_exposure
 from router.fleet import Fleet
 from router.front import Front
 from router.listener import HttpListener
@@ -132,5 +133,5 @@ async def run_router(
 
     await first_of(start(), stop.wait())
     if router:
-        log.info("listening on %s (bound to %s)", listener.url, settings.host)
+        log.info("listening on %s (%s)", listener.url, describe_exposure(listener.url, settings))
         await router.run(stop, cluster.drain_timeout_s)

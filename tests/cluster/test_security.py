@@ -90,3 +90,7 @@ def test_tls_on_http_grpc_and_etcd(tmp_path, tiny_model):
             with channel, pytest.raises(grpc.RpcError) as refusal:
                 next(node_pb2_grpc.NodeStub(channel).Watch(iter(())))
             assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
+
+
+def test_the_banner_names_the_bound_address_and_says_that_no_key_guards_it(pair):
+    pair.process.expect(rf"bound to {pair.url.removeprefix('http://')}, .* No API key guards it", timeout_s=10)
