@@ -27,14 +27,28 @@ def setting(
     most: float = math.inf,
     choices: tuple[str, ...] = (),
     internal: bool = False,
+    guard: bool = False,
 ) -> T:
-    """An `internal` setting is left out of the help and the docs, and may change in any release."""
-    metadata = {"help": help, "least": least, "most": most, "choices": choices, "internal": internal}
+    """An `internal` setting is left out of the help and the docs, and may change in any release.
+
+    A `guard` is a secret, or a file that keeps others out. A blank one is an error and never counts as unset, because
+    it usually comes from a template or a variable that was not filled in.
+    """
+    metadata = {"help": help, "least": least, "most": most, "choices": choices, "internal": internal, "guard": guard}
     return field(default=default, metadata=metadata)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_blank(value: object) -> bool:
+    """Whether a flag, a variable or a YAML value holds nothing but whitespace."""
+    if isinstance(value, list):
+        return not value or any(not isinstance(item, list) and is_blank(item) for item in value)
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == {}
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class Settings:
             value, limits = getattr(self, declared.name), declared.metadata
             if value is None:
                 continue
-            if value == "":
+            if value == "" or (limits["guard"] and is_blank(value)):
                 raise UserError(f"{flag(declared.name)} must not be empty")
             least, most, choices = limits["least"], limits["most"], limits["choices"]
             if least is not None and not (least <= value <= most and math.isfinite(value)):
@@ -165,18 +179,22 @@ class NodeSettings(Settings):
 class RouterSettings(Settings):
     host: str = setting("127.0.0.1", "The address on which the router listens for HTTP.")
     port: int = setting(8000, "The router's port; 0 takes a free one.", least=0, most=65535)
-    api_key: str | None = setting(None, "The bearer token that /v1 requires. Default: none is required.")
-    api_keys_file: str | None = setting(None, "A YAML file of keys, each with its request and token limits.")
+    api_key: str | None = setting(None, "The bearer token that /v1 requires. Default: none is required.", guard=True)
+    api_keys_file: str | None = setting(
+        None, "A YAML file of keys, each with its request and token limits.", guard=True
+    )
     allowed_origins: str | None = setting(
         None, "Origins whose web pages may call the model, with commas or as a JSON list; * is any. Default: none."
     )
-    redis: str | None = setting(None, "A Redis URL, through which routers share key limits and stored responses.")
+    redis: str | None = setting(
+        None, "A Redis URL, through which routers share key limits and stored responses.", guard=True
+    )
     workers: int = setting(1, "Processes that serve the router's port.", least=1, most=64)
     admin_token: str | None = setting(
-        None, "The bearer token of the admin API. Default: a random one, which the same user's pdctl finds."
+        None, "The bearer token of the admin API. Default: a random one, which the same user's pdctl finds.", guard=True
     )
-    ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate.")
-    ssl_keyfile: str | None = setting(None, "The key of --ssl-certfile.")
+    ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate.", guard=True)
+    ssl_keyfile: str | None = setting(None, "The key of --ssl-certfile.", guard=True)
     remote_prefill_min_tokens: int = setting(
         16, "How many uncached tokens make a prompt worth a prefill node; 0 sends every prompt there.", least=0
     )
@@ -197,18 +215,21 @@ class RouterSettings(Settings):
 @dataclass(frozen=True)
 class ClusterSettings(Settings):
     etcd: str | None = setting(None, "etcd's endpoints, with commas. `up` and `serve` need none.")
-    etcd_user: str | None = setting(None, "The user to log in to etcd as.")
-    etcd_password: str | None = setting(None, "The password of --etcd-user.")
-    etcd_ca_file: str | None = setting(None, "Use TLS to etcd, and trust this PEM authority.")
-    etcd_cert_file: str | None = setting(None, "The PEM client certificate for etcd.")
-    etcd_key_file: str | None = setting(None, "The key of --etcd-cert-file.")
+    etcd_user: str | None = setting(None, "The user to log in to etcd as.", guard=True)
+    etcd_password: str | None = setting(None, "The password of --etcd-user.", guard=True)
+    etcd_ca_file: str | None = setting(None, "Use TLS to etcd, and trust this PEM authority.", guard=True)
+    etcd_cert_file: str | None = setting(None, "The PEM client certificate for etcd.", guard=True)
+    etcd_key_file: str | None = setting(None, "The key of --etcd-cert-file.", guard=True)
     cluster_name: str = setting("default", "Keeps apart the clusters that share an etcd.")
     cluster_token: str | None = setting(
-        None, "The secret on every connection to a node. Default: a random one, shared through the registry."
+        None,
+        "The secret that routers and nodes prove to each other. Default: a random one, shared through etcd if that "
+        "is on loopback, or has TLS and a login or client certificate.",
+        guard=True,
     )
-    grpc_ca_file: str | None = setting(None, "Use mutual TLS for gRPC, and trust this PEM authority.")
-    grpc_cert_file: str | None = setting(None, "This member's PEM certificate for gRPC.")
-    grpc_key_file: str | None = setting(None, "The key of --grpc-cert-file.")
+    grpc_ca_file: str | None = setting(None, "Use mutual TLS for gRPC, and trust this PEM authority.", guard=True)
+    grpc_cert_file: str | None = setting(None, "This member's PEM certificate for gRPC.", guard=True)
+    grpc_key_file: str | None = setting(None, "The key of --grpc-cert-file.", guard=True)
     grpc_server_name: str | None = setting(None, "The name in the nodes' certificates. Default: each one's address.")
     drain_timeout_s: float = setting(120.0, "How long a stopping router or node gives its streams.", least=0)
     otlp_traces_endpoint: str | None = setting(None, "Send OpenTelemetry spans to this OTLP/HTTP URL.")
@@ -223,3 +244,8 @@ class ClusterSettings(Settings):
             raise UserError("--otlp-traces-endpoint must be an http:// or https:// URL, such as http://collector:4318")
         if not re.fullmatch(r"[\w.-]+", self.cluster_name):
             raise UserError("--cluster-name may have only letters, digits, '.', '_' and '-'")
+
+
+GUARDS = frozenset(
+    declared.name for kind in Settings.__subclasses__() for declared in fields(kind) if declared.metadata["guard"]
+)

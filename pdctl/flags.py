@@ -2,19 +2,26 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
 from typing import Annotated, Any
 
 import typer
 
-from pdcluster.settings import Settings, flag
+from pdcluster.errors import UserError
+from pdcluster.settings import GUARDS, Settings, flag, is_blank
 
 Command = Callable[..., None]
 
 
 def variable(name: str) -> str:
     return f"PDCTL_{name.upper()}"
+
+
+def refuse_blank_variable(name: str) -> None:
+    if name in os.environ and is_blank(os.environ[name]):
+        raise UserError(f"{name} is set but blank; give it a value, or unset it to go without")
 
 
 def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] = {}) -> Callable[[Command], Command]:
@@ -33,6 +40,9 @@ def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] =
 
         @functools.wraps(command)
         def run(**values: Any) -> None:
+            for name, value in values.items():
+                if name in GUARDS and is_blank(value):  # Typer takes an empty variable for an unset one.
+                    refuse_blank_variable(variable(name))
             settings = {name: kind(**{key: values.pop(key) for key in keys}) for name, (kind, keys) in groups.items()}
             command(**values, **settings)
 

@@ -13,7 +13,8 @@ INTRODUCTION = """\
 <!-- Generated from pdcluster/settings.py by `make stubs`. -->
 
 Each flag can also be given as a variable: `--max-model-len` is `PDCTL_MAX_MODEL_LEN`. A flag wins, and a blank
-variable counts as unset. Give secrets as variables, since other users can read a command line.
+variable counts as unset. A blank key, token, login, `--redis` or TLS file is an error, whether it is a flag, a variable
+or a line of `--config`. Give secrets as variables, since other users can read a command line.
 `pdctl up` and `pdctl serve` take every flag here.
 """
 GROUPS = {

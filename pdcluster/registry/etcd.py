@@ -11,7 +11,7 @@ import grpc
 from aetcd import rpc  # type: ignore[import-untyped]
 
 from pdcluster.errors import UserError
-from pdcluster.registry.etcd_endpoints import parse_endpoint, tls_credentials
+from pdcluster.registry.etcd_endpoints import is_loopback, parse_endpoint, tls_credentials
 from pdcluster.registry.etcd_server import Server, ServerError, key_range, values_of
 from pdcluster.registry.store import RegistryError
 
@@ -39,10 +39,14 @@ class EtcdStore:
         login = rpc.AuthenticateRequest(name=user, password=password) if user else None
         addresses = [parse_endpoint(endpoint.strip()) for endpoint in endpoints.split(",")]
         credentials = tls_credentials(ca_file, cert_file, key_file)
-        self._servers = [
-            Server(address, credentials if https or ca_file or cert_file else None, login)
-            for address, https in addresses
-        ]
+        self._servers: list[Server] = []
+        # The endpoints at which others may read what we store, on the wire or by asking for it.
+        self.exposed_endpoints: list[str] = []
+        for address, https in addresses:
+            uses_tls = https or ca_file or cert_file
+            self._servers.append(Server(address, credentials if uses_tls else None, login))
+            if not is_loopback(address) and not (uses_tls and (user or cert_file)):
+                self.exposed_endpoints.append(address)
         self._current = self._servers[0]
         self._name = "etcd at " + ",".join(address for address, _ in addresses)
 

@@ -1,5 +1,6 @@
 """Checks the etcd endpoints and TLS files that a user gives."""
 
+import ipaddress
 import re
 import ssl
 from pathlib import Path
@@ -21,6 +22,15 @@ def parse_endpoint(endpoint: str) -> tuple[str, bool]:
     if not match or not 0 < (port := int(match["port"] or DEFAULT_PORT)) < 65536:
         raise UserError(f"etcd endpoint {endpoint!r} is not HOST:PORT, http://HOST:PORT or https://HOST:PORT")
     return f"{match['host']}:{port}", match["scheme"] == "https"
+
+
+def is_loopback(address: str) -> bool:
+    """`address` is `host:port`. No name but localhost counts, since what a name resolves to can change."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def tls_credentials(ca_file: str | None, cert_file: str | None, key_file: str | None) -> grpc.ChannelCredentials:

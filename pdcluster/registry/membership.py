@@ -14,7 +14,7 @@ from pdcluster.errors import UserError
 from pdcluster.registry.etcd import EtcdStore
 from pdcluster.registry.records import FORMAT_VERSION, Assignment, History, Leader, Member, SharedToken, Wanted
 from pdcluster.registry.store import RegistryError, Store
-from pdcluster.settings import ClusterSettings
+from pdcluster.settings import ClusterSettings, is_blank
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,12 @@ class Membership:
             cert_file=settings.etcd_cert_file,
             key_file=settings.etcd_key_file,
         )
+        if store.exposed_endpoints and not settings.cluster_token:
+            raise UserError(
+                "give every router and node the same --cluster-token (PDCTL_CLUSTER_TOKEN), a long random secret. "
+                f"One cannot be shared safely through etcd at {store.exposed_endpoints[0]}, which is neither on "
+                "loopback nor reached over TLS with a login or client certificate"
+            )
         return cls(store, settings.cluster_name)
 
     async def close(self) -> None:
@@ -71,7 +77,8 @@ class Membership:
                 failing = True
                 await asyncio.sleep(0.5)
                 continue
-            if shared := _decode(key, self._shared_token, SharedToken):
+            shared = _decode(key, self._shared_token, SharedToken)
+            if shared and not is_blank(shared.token):
                 return shared.token
             raise UserError(f"the registry's key {key} is not in a format that this release reads")
 

@@ -9,14 +9,17 @@ from typing import Any
 from typer.core import TyperCommand
 
 from pdcluster.errors import UserError
+from pdcluster.settings import GUARDS, flag, is_blank
 from pdctl.compat.objects import SPECULATION, as_json, as_object, one_member, overlay
 from pdctl.compat.table import FOREIGN, SYNONYMS, VALUES
+from pdctl.flags import refuse_blank_variable
 from pdctl.terminal import printable, warn
 
 Flags = dict[str, Any]  # by name without dashes; a switch is a bool, and a value is text or a file's list or mapping
 
 _GRAPHS = "graph-optimization-config"
 _LISTS = ("api-key", "served-model-name")  # Elsewhere these take several words.
+_GUARDS = {flag(name).removeprefix("--") for name in GUARDS} | {"ssl-ca-certs"}
 _LIST_BEFORE_MODEL = "list before model"
 _SEVERAL_KEYS = "put them in a file for --api-keys-file"
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -79,7 +82,11 @@ def _foreign_key() -> Flags:
     if "," in os.environ.get("FD_API_KEY", ""):
         raise UserError(f"FD_API_KEY has several keys; {_SEVERAL_KEYS}")
     key = os.environ.get("VLLM_API_KEY") or os.environ.get("FD_API_KEY")
-    return {"api-key": key} if key else {}
+    if key and not is_blank(key):
+        return {"api-key": key}
+    refuse_blank_variable("VLLM_API_KEY")
+    refuse_blank_variable("FD_API_KEY")
+    return {}
 
 
 def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
@@ -106,6 +113,8 @@ def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Itera
             value = rest.pop()
         if name == "model" and has_model:
             raise UserError("the model is given twice, or a flag before --model has a value too many")
+        if is_blank(value) and (name in _GUARDS or name == "config"):  # The file may be what has the key.
+            raise UserError(f"--{name} must not be empty")
         has_model |= name == "model"
         yield name, one_member(member, value) if dot else value
 
@@ -122,6 +131,8 @@ def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]
         if (name, member) in seen or name == "config":
             raise UserError(f"{path} gives --{name} a second time")
         seen.add((name, member))
+        if name in _GUARDS and is_blank(value):
+            raise UserError(f"{path} leaves {name} blank; give it a value in quotes, or remove the line to go without")
         if dot and not known[name]:
             yield name, one_member(member, value)
         elif value is not None:

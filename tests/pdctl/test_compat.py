@@ -183,3 +183,46 @@ def test_no_flag_is_lost_without_a_word(serve):
 def test_what_cannot_be_honoured_fails_by_name(serve, line, config, cause):
     with pytest.raises(UserError, match=cause):
         serve(line, config)
+
+
+SECRETS = ["api-key", "api-keys-file", "admin-token", "redis", "cluster-token", "etcd-user", "etcd-password"]
+SECRETS += ["ssl-certfile", "ssl-keyfile"]
+SECRETS += [f"{use}-{kind}-file" for use in ("etcd", "grpc") for kind in ("ca", "cert", "key")]
+
+
+@pytest.mark.parametrize("name", [*SECRETS, "api_key", "ssl_keyfile", "ssl-ca-certs"])
+def test_a_blank_secret_in_a_file_is_an_error(serve, name):
+    with pytest.raises(UserError, match=f"flags.yaml leaves {name.replace('_', '-')} blank"):
+        serve("m", f"{name}:\n")
+
+
+@pytest.mark.parametrize("blank", ["null", "~", "''", '" \\t"', "[]", "['']", "[null]", "{}", "#abc", "|\n", "\n  -"])
+def test_every_way_to_leave_a_key_blank_in_a_file_is_an_error(serve, blank):
+    with pytest.raises(UserError, match="leaves api-key blank"):
+        serve("m", f"api-key: {blank}\n", VLLM_API_KEY="another")
+
+
+@pytest.mark.parametrize("name", SECRETS)
+def test_a_blank_secret_in_a_variable_or_a_flag_is_an_error(serve, name):
+    variable = "PDCTL_" + name.upper().replace("-", "_")
+    with pytest.raises(UserError, match=f"{variable} is set but blank"):
+        serve("", command="up", **{variable: ""})
+    with pytest.raises(UserError, match=f"--{name} must not be empty"):
+        serve(f"--{name} ' '", command="up")
+
+
+@pytest.mark.parametrize("variable", ["PDCTL_API_KEY", "VLLM_API_KEY", "FD_API_KEY"])
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_a_blank_key_variable_is_an_error_unless_a_flag_gives_the_key(serve, variable, blank):
+    with pytest.raises(UserError, match=f"{variable} is set but blank"):
+        serve("m", **{variable: blank})
+    assert serve("m --api-key k", **{variable: blank})["api_key"] == "k"
+
+
+def test_a_blank_name_of_the_config_file_is_an_error(serve):
+    with pytest.raises(UserError, match="--config must not be empty"):
+        serve("m --config ''")
+
+
+def test_other_settings_may_still_be_blank(serve):
+    assert has(serve("m", "revision:\n", PDCTL_CHAT_TEMPLATE=""), revision=None, chat_template=None)
