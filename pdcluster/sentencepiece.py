@@ -28,9 +28,12 @@ class _Token(msgspec.Struct):
     special: bool = True
 
 
-def convert(path: Path, settings: dict[str, Any], added_ids: dict[str, Any]) -> str:
-    """`settings` is tokenizer_config.json over special_tokens_map.json, and `added_ids` is added_tokens.json."""
-    pieces = _read_pieces(path, settings)
+def convert(content: bytes, path: Path, settings: dict[str, Any], added_ids: dict[str, Any]) -> str:
+    """`content` was read from `path`, which errors name.
+
+    `settings` is tokenizer_config.json over special_tokens_map.json, and `added_ids` is added_tokens.json.
+    """
+    pieces = _read_pieces(content, path, settings)
     vocabulary = {piece.text: token for token, piece in enumerate(pieces)}
     # Tokens that are found in the text before any merging, and whether each is special.
     whole = {piece.text: True for piece in pieces if piece.kind in (_Kind.UNKNOWN, _Kind.CONTROL)}
@@ -68,13 +71,13 @@ def _read_piece(message: bytes) -> _Piece:
     return _Piece(fields[1].decode(), score, _Kind(fields.get(3, 1)))
 
 
-def _read_pieces(path: Path, settings: dict[str, Any]) -> list[_Piece]:
+def _read_pieces(content: bytes, path: Path, settings: dict[str, Any]) -> list[_Piece]:
     """The numbers and defaults are those of SentencePiece's sentencepiece_model.proto."""
     try:
-        model = _fields(path.read_bytes())
+        model = _fields(content)
         pieces = [_read_piece(message) for number, message in model if number == 1]
         trainer, normalizer = (dict(_fields(dict(model)[number])) for number in (2, 3))
-    except (OSError, DecodeError, LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
+    except (DecodeError, LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
         raise UserError(f"cannot read {path} as a SentencePiece model: {error!r}") from error
     unsupported = {
         "is not BPE": trainer.get(3) != 2,

@@ -10,7 +10,7 @@ from pdcluster.registry.records import Member
 from pdcluster.settings import EngineSettings, Role
 from pdcluster.wire import node_pb2 as pb
 from pdctl.places import Place, Places
-from pdctl.supervisor import Child
+from pdctl.supervisor import Child, FirstWeights
 from pdengine.backends.choice import count_gpus, runs_on_nvidia
 from pdnode.config import NodeConfig
 from router.fleet import Fleet
@@ -30,7 +30,8 @@ class LocalNodes:
         sizes = [role_sizes.get(role) or template.engine.tensor_parallel_size for role in roles]
         places = Places(_devices(template.engine), sizes, max_nodes)
         self._failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.pools = {size: LocalPool(size, template, fleet, places, self._failed) for size in sizes}
+        first_weights = FirstWeights()
+        self.pools = {size: LocalPool(size, template, fleet, places, first_weights, self._failed) for size in sizes}
         # The largest go first, so that each gets GPUs that lie side by side.
         self._first = sorted(zip(sizes, roles, strict=True), key=lambda node: -node[0])
 
@@ -58,10 +59,17 @@ class LocalPool:
     """A `Provisioner`."""
 
     def __init__(
-        self, size: int, template: NodeConfig, fleet: Fleet, places: Places, failed: asyncio.Future[None]
+        self,
+        size: int,
+        template: NodeConfig,
+        fleet: Fleet,
+        places: Places,
+        first_weights: FirstWeights,
+        failed: asyncio.Future[None],
     ) -> None:
         self.name, self._size = pool_name(size), size
         self._template, self._fleet, self._places, self._failed = template, fleet, places, failed
+        self._first_weights = first_weights
         self._running: dict[Child, asyncio.Task[None]] = {}
         self._stopping: dict[Child, asyncio.Task[None]] = {}
         self._place_of: dict[Child, Place] = {}
@@ -132,7 +140,7 @@ class LocalPool:
             engine=replace(engine, device=device, nodes_on_device=place.share, tensor_parallel_size=self._size),
             node=replace(node, node_port=node.node_port and node.node_port + place.index, http_port=None),
         )
-        child = Child(config, self._fleet)
+        child = Child(config, self._fleet, self._first_weights)
         self._place_of[child] = place
         self._running[child] = asyncio.create_task(child.run(must_start=must_start))
         self._running[child].add_done_callback(self._pass_on_failure)
@@ -140,6 +148,7 @@ class LocalPool:
     def _stop(self, child: Child, drain_timeout_s: float) -> None:
         self._running.pop(child).cancel()
         self._stopping[child] = asyncio.create_task(child.stop(drain_timeout_s))
+        self._stopping[child].add_done_callback(self._pass_on_failure)
         self._stopping[child].add_done_callback(lambda _: self._forget(child))
 
     def _forget(self, child: Child) -> None:

@@ -73,6 +73,8 @@ def _print_cluster(cluster: dict[str, Any]) -> None:
     for node in cluster["nodes"]:
         if node["detail"]:
             print(printable(f"{node['id']} is {node['state']}: {node['detail']}"))
+        if node.get("standby"):
+            print(printable(f"{node['id']} gets no new requests: {node['standby']}"))
         if node["differences"]:
             print(printable(f"{node['id']} cannot share KV with the others: {', '.join(node['differences'])}"))
 

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import socket
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -23,13 +23,21 @@ _MAX_BACKOFF_S = 30.0
 _EXIT_S = 5.0
 
 
+@dataclass
+class FirstWeights:
+    """What the first node of a `pdctl up` or pod loaded. Every later one must load the same, or it does not start."""
+
+    identity: str = ""
+
+
 class Child:
-    def __init__(self, config: NodeConfig, fleet: Fleet) -> None:
+    def __init__(self, config: NodeConfig, fleet: Fleet, first_weights: FirstWeights) -> None:
         self.config = config
         self.view: NodeView | None = None  # of the process that runs now, once it has registered
         self.failed_starts = 0
         self.last_ending = ""  # why the process before this one ended
         self._fleet = fleet
+        self._first_weights = first_weights
         self._process: asyncio.subprocess.Process | None = None
 
     async def run(self, *, must_start: bool) -> None:
@@ -66,7 +74,8 @@ class Child:
     async def _run_once(self) -> str:
         """Returns why the process ended. Nodes tend to fail for one cause, so the parent is the one to say it."""
         with os.fdopen(make_memfd("pdserve-error"), "rb") as error:
-            self._process = await spawn("pdnode", self.config, error_fd=error.fileno())
+            config = replace(self.config, weights=self._first_weights.identity)
+            self._process = await spawn("pdnode", config, error_fd=error.fileno())
             await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
             error.seek(0)
             return error.read().decode() or f"it {describe_exit(await self._process.wait())}"
@@ -81,4 +90,6 @@ class Child:
 
         await self._fleet.wait_until(find)
         self.view = find()
+        if self.view and not self._first_weights.identity:
+            self._first_weights.identity = self.view.member.fingerprint.weights
         await asyncio.Future()

@@ -7,12 +7,10 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 from kvtransfer import Agent, SwapSpace, TransferError
 from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles
 from pdcluster.process import configure_logging, read_parent_config
 from pdcluster.registry.records import Fingerprint
 from pdcluster.settings import EngineSettings
@@ -84,7 +82,7 @@ def assemble(
     transfers = Transfers(lifecycle, mailbox, blocks)
     if settings.poison_freed_blocks:
         cache.pool.on_free = blocks.poison
-    guides = Guides(lifecycle, mailbox, launch.model_folder, config.vocab_size)
+    guides = Guides(lifecycle, mailbox, launch.files, config.vocab_size)
     engine = Engine(backend, scheduler, transfers, guides, mailbox, Vitals(launch.vitals_fd), config.attention_share)
     engine.calibrate(speculation)
 
@@ -98,10 +96,17 @@ def assemble(
     )
     # The scales of FP8 KV are tensors of the checkpoint, so the weights' hash covers them.
     kv_dtype = f"fp8_e4m3 from {backend.dtype}" if settings.fp8_kv else backend.dtype
+    fingerprint = Fingerprint(
+        weights=backend.weights.decoder,
+        config=config.digest(),
+        kv_dtype=kv_dtype,
+        block_size=settings.block_size,
+        predictor=backend.weights.predictor,
+    )
     ready = m.Ready(
         backend.name,
         backend.gpus,
-        Fingerprint(backend.weights, config.digest(), kv_dtype, settings.block_size),
+        fingerprint,
         config.vocab_size,
         capacity.max_model_len,
         capacity.num_blocks,
@@ -116,7 +121,7 @@ def start(launch: m.Launch, seat: Seat) -> Callable[[], NoReturn]:
     """Returns this rank's loop."""
     if seat.rdma_device:
         os.environ["UCX_NET_DEVICES"] = seat.rdma_device
-    files = ModelFiles(Path(launch.model_folder), "")
+    files = launch.files
     config = read_config(files.read_json("config.json")).sharded(shard_of(launch.settings, seat.rank))
     config = choose_predictor(config, launch.settings)
     backend = load_backend(files, config, launch.settings, HostGroup(seat))

@@ -17,6 +17,7 @@ from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
 from pdengine import messages as m
+from pdengine.model.weights_watch import WeightsWatch
 from pdengine.ranks.processes import Processes
 from pdengine.vitals import Vitals
 
@@ -58,13 +59,17 @@ class EngineClient:
     ) -> None:
         """Returns once the engine is ready. `close` must follow, whatever the outcome."""
         joints = (self._socket_name, self.vitals.fd)
-        launch = m.Launch(name, log_level, str(files.folder), settings, token, host, advertise_host, *joints)
+        launch = m.Launch(name, log_level, files, settings, token, host, advertise_host, *joints)
+        watch = await asyncio.to_thread(WeightsWatch, files, settings)
         await self._processes.start(launch, rdma_devices)
         self._receiver = asyncio.create_task(self._receive())
         self._exit = asyncio.create_task(self._processes.wait_for_end())
-        endings: list[asyncio.Future[Any]] = [self._started, self._exit]
+        endings: list[asyncio.Future[Any]] = [self._started, self._exit, self._receiver]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if self._receiver.done():
+            self._receiver.result()
         await asyncio.wait([self._started], timeout=0.5)  # Its last words may still be on their way.
+        await asyncio.to_thread(watch.check)  # This comes first, since a change also explains a failure or a SIGBUS.
         if not self._started.done():
             raise UserError(f"{self._exit.result()[1]} while starting")
         outcome = self._started.result()

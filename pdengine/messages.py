@@ -4,6 +4,7 @@ from enum import Enum
 
 import msgspec
 
+from pdcluster.hub import ModelFiles
 from pdcluster.registry.records import Fingerprint
 from pdcluster.sampling import Logprobs, Rules, Sampling
 from pdcluster.settings import EngineSettings, Role
@@ -23,7 +24,7 @@ class Launch(msgspec.Struct):
 
     name: str
     log_level: str
-    model_folder: str
+    files: ModelFiles
     settings: EngineSettings
     token: str
     host: str

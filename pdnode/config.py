@@ -15,3 +15,4 @@ class NodeConfig:
     cluster: ClusterSettings
     files: ModelFiles | None = None  # once they have been found
     index: int = 0  # among the nodes of its `pdctl up` or pod
+    weights: str = ""  # what identifies the weights that those nodes serve, once the first has started

@@ -1,42 +1,53 @@
 """Gets the files of a node's model. What could not be served is refused before the long download."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pdcluster.errors import UserError
 from pdcluster.hub import find_model
 from pdcluster.machine import available_memory_bytes
+from pdcluster.registry.records import Member
+from pdcluster.running_commit import find_running_model
 from pdcluster.settings import DEFAULT_MODEL, EngineSettings
 from pdengine.backends.capacity import wanted_model_len
-from pdengine.backends.choice import choose_backend
+from pdengine.backends.choice import check_cuda_settings, check_paddle_settings, choose_backend
 from pdengine.model.config import ModelConfig, read_config
-from pdengine.model.predictor_choice import choose_predictor
+from pdengine.model.predictor_choice import choose_predictor, needs_predictor_folder
 from pdengine.protocols import allowed_protocols
 from pdengine.quant.choice import choose_quantization
 from pdengine.ranks.layout import shard_of
 from pdnode.config import NodeConfig
+from pdnode.download_checks import check_before_download
 
 _FLOAT_BYTES, _LEAST_QUANTIZED_BYTES = 4, 0.5  # for one weight on a CPU
 # The distributions that give Paddle a device: its own builds, and plug-ins for the CPU build.
 _DEVICE_BUILDS = ("paddlepaddle-", "paddle-custom-")
 
 
-def with_model_files(config: NodeConfig, nodes: int = 1) -> NodeConfig:
-    """Downloads what is missing. `nodes` are about to load it on this machine."""
+def with_model_files(config: NodeConfig, nodes: int = 1, members: Sequence[Member] = ()) -> NodeConfig:
+    """Downloads what is missing. `nodes` are about to load it on this machine, and to join `members`."""
     if config.files:
         return config
-    choose_backend(config.engine)
-    allowed_protocols(config.engine)
-    name = config.model.model or DEFAULT_MODEL
-    files = find_model(name, config.model.revision, weights=False)
-    model = choose_predictor(read_config(files.read_json("config.json")), config.engine)
-    model.sharded(shard_of(config.engine))
-    wanted_model_len(model, config.engine)
-    quantization = choose_quantization(files, config.engine)
-    _require_memory(model, bool(quantization.scheme or quantization.format), config.engine, nodes)
-    if config.engine.load_format != "dummy":
-        missing = not files.has_weights()
-        files = find_model(name, files.revision or None, weights=True, predictor=model.predicts, progress=missing)
+    settings = config.engine
+    backend = choose_backend(settings)
+    allowed_protocols(settings)
+    files = find_running_model(config.model, members)
+    model = choose_predictor(read_config(files.read_json("config.json")), settings)
+    model.sharded(shard_of(settings))
+    wanted_model_len(model, settings)
+    if backend == "cuda":
+        check_cuda_settings(settings, model.head_dim)
+    elif _runs_on_cpu(settings):
+        check_paddle_settings(settings, on_cpu=True)
+    quantization = choose_quantization(files, settings)
+    _require_memory(model, bool(quantization.scheme or quantization.format), settings, nodes)
+    if files.revision and settings.load_format != "dummy" and backend != "sim":
+        predictor = needs_predictor_folder(files, model, settings)
+        if missing := not files.has_weights():
+            check_before_download(files, model)
+        name = config.model.model or DEFAULT_MODEL
+        files = find_model(name, files.revision, weights=True, predictor=predictor, progress=missing)
     return replace(config, files=files)
 
 

@@ -17,6 +17,7 @@ from pdcluster.hub import ModelFiles
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Member
+from pdcluster.registry.store import RegistryError
 from pdcluster.settings import DEFAULT_MODEL, NodeSettings
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire import node_pb2_grpc
@@ -64,7 +65,7 @@ class _Node:
         credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))
         self._server, port = credentials.listen(config.node.node_host, config.node.node_port)
         host = _advertised_host(config.node)
-        files = config.files or await asyncio.to_thread(_find_files, config)
+        files = config.files or await asyncio.to_thread(_find_files, config, await _registered(membership))
 
         engine = EngineClient()
         network = (credentials.token, config.node.node_host, host, _rdma_devices(config))
@@ -73,6 +74,11 @@ class _Node:
             asyncio.to_thread(files.tokenizer_hash),
             engine.start(self.id, config.cluster.log_level, files, config.engine, *network),
         )
+        if config.weights and engine.ready.fingerprint.weights != config.weights:
+            raise UserError(
+                f"the weights in {files.folder} have changed since the first node loaded them; put them back, "
+                "or restart the `pdctl` command that runs this node to serve the new ones"
+            )
 
         member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
         duties = Duties(member, config.role, membership, credentials, engine)
@@ -118,14 +124,25 @@ class _Node:
             kv_blocks=ready.kv_blocks,
             kv_block_bytes=ready.kv_block_bytes,
             tensor_parallel_size=self._config.engine.tensor_parallel_size,
+            requested_revision=self._config.model.revision or "",
+            config_file=files.config_hash(),
+            prompt_files=files.prompt_files_hash(),
+            started_at=time.time(),
         )
 
 
-def _find_files(config: NodeConfig) -> ModelFiles:
+async def _registered(membership: Membership) -> list[Member]:
+    try:
+        return await membership.members()
+    except RegistryError as error:
+        raise UserError(f"cannot read which model the running nodes have: {error}") from error
+
+
+def _find_files(config: NodeConfig, members: list[Member]) -> ModelFiles:
     # It brings NumPy, which a node that is given its files never needs.
     from pdnode.model_files import with_model_files
 
-    files = with_model_files(config).files
+    files = with_model_files(config, members=members).files
     assert files is not None
     return files
 

@@ -1,9 +1,10 @@
 """All that a router is started with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
+from router.text.template import given_template_source
 
 
 @dataclass(frozen=True)
@@ -12,3 +13,9 @@ class RouterConfig:
     routing: RouterSettings
     cluster: ClusterSettings
     files: ModelFiles | None = None  # Without them, the router follows its nodes' model.
+
+    def __post_init__(self) -> None:
+        # Workers are handed the template's text, so one that starts later does not read its file again.
+        if self.model.chat_template:
+            source = given_template_source(self.model.chat_template)
+            object.__setattr__(self, "model", replace(self.model, chat_template=source))

@@ -8,7 +8,7 @@ from pdcluster.settings import DEFAULT_MODEL
 from router.accounts.accounts import Accounts
 from router.api.app import create_app
 from router.api.cors import parse_origins
-from router.catalog import Catalog
+from router.catalog import Catalog, GivenModel
 from router.config import RouterConfig
 from router.dispatcher import Dispatcher
 from router.fleet import Fleet
@@ -17,7 +17,8 @@ from router.text.model import ServedModel
 
 class Front:
     def __init__(self, config: RouterConfig, fleet: Fleet, accounts: Accounts, nodes_expected: int = 1) -> None:
-        self.catalog, self.dispatcher = Catalog(fleet), Dispatcher(fleet, config.routing, nodes_expected)
+        self.dispatcher = Dispatcher(fleet, config.routing, nodes_expected)
+        self.catalog = Catalog(fleet, config.model.served_model_name)
         origins = parse_origins(config.routing.allowed_origins)
         self.app = create_app(self.dispatcher, self._get_model, accounts=accounts, origins=origins)
         self._config, self._fleet = config, fleet
@@ -29,7 +30,7 @@ class Front:
             return None
         name = settings.served_model_name or settings.model or DEFAULT_MODEL
         model = await asyncio.to_thread(ServedModel.load, files, name, settings)
-        self.catalog.use(model)
+        self.catalog.use(GivenModel.of(model, files, settings))
         return model
 
     async def run(self) -> None:

@@ -12,6 +12,7 @@ from router.milestones import Milestone
 from router.scaling.pool_scaler import PoolScaler
 from router.scaling.scaler import Scaler
 from router.stream import Phase
+from router.versions import model_id, on_standby
 from router.view import NodeView
 
 _FROM_MEMBER = ("id", "host", "pod", "pid", "address", "backend", "gpus", "model", "revision", "max_model_len")
@@ -27,6 +28,9 @@ def describe_cluster(
     nodes = [
         _describe_node(view, pool, fingerprints.most_common(1)[0][0], streams) for pool in pools for view in pool.views
     ]
+    standby = on_standby(views)
+    for node in nodes:
+        node["standby"] = standby.get(node["id"], "")
     counts = {name: streams[name] for name in ("streams", *(milestone.value for milestone in _MILESTONES))}
     return {
         "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
@@ -54,6 +58,7 @@ def _describe_pool(pool: PoolScaler) -> dict[str, Any]:
 def _describe_node(view: NodeView, pool: PoolScaler, usual: Fingerprint, streams: Counter[str]) -> dict[str, Any]:
     return {
         **{name: getattr(view.member, name) for name in _FROM_MEMBER},
+        "model_id": model_id(view.member),
         "tensor_parallel_size": view.member.tensor_parallel_size,
         "pool": pool.name,
         "pinned": pool.wanted is not None and view.member.id in pool.wanted.pinned,

@@ -1,10 +1,10 @@
 """The records in the registry. They are JSON with a format version; readers ignore fields that they don't know."""
 
-import hashlib
 from enum import StrEnum
 
 import msgspec
 
+from pdcluster.identity import identify, set_fields
 from pdcluster.settings import Role
 
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ class NodeState(StrEnum):
     STOPPING = "stopping"
     ISOLATED = "isolated"  # no transport that it may use reaches its peers
     UNREACHABLE = "unreachable"
-    INCOMPATIBLE = "incompatible"  # it has another tokenizer or protocol
+    INCOMPATIBLE = "incompatible"  # it has another model or protocol
     DRAINING = "draining"
     DRAINED = "drained"
 
@@ -29,14 +29,18 @@ class NodeState(StrEnum):
 class Fingerprint(msgspec.Struct, frozen=True):
     """All that decides a block's bytes. Nodes lend to each other only if the whole of it agrees."""
 
-    weights: str
+    # These two decide the text.
+    weights: str  # the files' bytes, and their quantization
     config: str  # shapes, norms and RoPE
+    # The rest decide only how KV is laid out and moved.
     kv_dtype: str
     block_size: int
     protocol: int = PROTOCOL_VERSION
+    predictor: str = ""  # the weights of the layer for multi-token prediction, if blocks hold its KV
 
     def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
+        # The protocol's default moves with each release, so it must not be left out as other defaults are.
+        return identify("fingerprint", set_fields(self) | {"protocol": self.protocol})
 
     def same_model(self, other: "Fingerprint") -> bool:
         """Whether a stream that began under one may go on under the other."""
@@ -44,7 +48,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
 
     def differences(self, other: "Fingerprint") -> list[str]:
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in self.__struct_fields__)
-        return [f"{name} {ours} against {theirs}" for name, ours, theirs in pairs if ours != theirs]
+        return [f"{name} {ours or 'none'} against {theirs or 'none'}" for name, ours, theirs in pairs if ours != theirs]
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -66,6 +70,10 @@ class Member(msgspec.Struct, frozen=True):
     kv_blocks: int
     kv_block_bytes: int
     tensor_parallel_size: int = 1
+    requested_revision: str = ""  # its --revision, which led to the commit in `revision`
+    config_file: str = ""  # the hash of its config.json
+    prompt_files: str = ""  # the hash of its chat templates, special tokens and sampling defaults
+    started_at: float = 0.0  # since the epoch; it only breaks ties between versions of a model
     version: int = FORMAT_VERSION
 
 

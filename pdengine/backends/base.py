@@ -12,6 +12,7 @@ from pdcluster.settings import EngineSettings
 from pdengine.backends.capacity import Capacity
 from pdengine.backends.choice import choose_backend
 from pdengine.backends.outcome import Edits
+from pdengine.model.checkpoint import WeightsIdentity
 from pdengine.model.config import ModelConfig
 from pdengine.ranks.host_group import ALONE, HostGroup
 from pdengine.step import Outcome, Step
@@ -21,7 +22,7 @@ class Backend(Protocol):
     name: str
     gpus: list[str]
     dtype: str
-    weights: str  # identifies them
+    weights: WeightsIdentity
     capacity: Capacity
     pool: Pool
     depth: int  # how many steps may be in flight

@@ -7,6 +7,8 @@ import importlib.util
 from pdcluster.errors import UserError
 from pdcluster.settings import EngineSettings
 
+CUDA_HEAD_DIMS = (64, 128, 256)
+
 
 def count_gpus() -> int:
     """The NVIDIA GPUs that this process may use, CUDA_VISIBLE_DEVICES considered."""
@@ -34,3 +36,18 @@ def choose_backend(settings: EngineSettings) -> str:
     if settings.backend == "cuda" and not has_extra:
         raise UserError("the cuda backend needs FlashInfer and PyTorch: install pdserve with its `cuda` extra")
     return settings.backend
+
+
+def check_cuda_settings(settings: EngineSettings, head_dim: int) -> None:
+    """Refuses what the cuda backend would, without importing it."""
+    if settings.dtype == "float32":
+        raise UserError("the cuda backend runs --dtype bfloat16 or float16, not float32")
+    if head_dim not in CUDA_HEAD_DIMS:
+        raise UserError(f"the cuda backend takes a head_dim among {CUDA_HEAD_DIMS}, and this model's is {head_dim}")
+
+
+def check_paddle_settings(settings: EngineSettings, *, on_cpu: bool) -> None:
+    if on_cpu and settings.dtype not in ("auto", "float32"):
+        raise UserError(f"--dtype {settings.dtype} is not supported on a CPU, where Paddle computes in float32 only")
+    if settings.fp8_kv and not on_cpu:
+        raise UserError("--kv-cache-dtype fp8 needs --backend cuda, or --device cpu on the paddle backend")

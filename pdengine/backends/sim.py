@@ -16,6 +16,7 @@ from pdengine.backends.capacity import fit_capacity, host_pool
 from pdengine.backends.outcome import Edit, Edits, apply_edit
 from pdengine.backends.sampling import gumbel_noise, noise_key
 from pdengine.drafting.config import read_speculation
+from pdengine.model.checkpoint import WeightsIdentity
 from pdengine.model.config import ModelConfig
 from pdengine.step import Outcome, Step, work_of
 
@@ -23,7 +24,8 @@ _BLOCK_BYTES = 64  # Loans really move blocks, but there is no KV to put in them
 
 
 class SimBackend(Backend):
-    name = weights = "sim"
+    name = "sim"
+    weights = WeightsIdentity("sim")
     dtype = "simulated time"
 
     def __init__(self, config: ModelConfig, settings: EngineSettings) -> None:

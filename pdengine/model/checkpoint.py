@@ -34,6 +34,12 @@ _NUMPY_TYPES = {
 }
 
 
+@dataclass(frozen=True)
+class WeightsIdentity:
+    decoder: str
+    predictor: str = ""  # It is empty unless the layer for multi-token prediction runs.
+
+
 class Tensors(Protocol):
     """How a backend makes its weights."""
 
@@ -73,7 +79,8 @@ class Checkpoint:
     def __init__(self, files: ModelFiles, tensors: Tensors, *, identify: bool) -> None:
         self._tensors = tensors
         self._entries: dict[str, _Entry] = {}
-        paths = _shards(files)
+        if not (paths := files.weight_files()):
+            raise UserError(f"{files.folder} has neither model.safetensors nor an index of safetensors shards")
         for path in paths:
             try:
                 self._entries |= _open(path, tensors.framework)
@@ -152,15 +159,6 @@ def _map(entry: _Entry) -> NDArray[Any]:
     return np.asarray(np.memmap(entry.path, _NUMPY_TYPES[entry.dtype], "r", entry.start, entry.shape))
 
 
-def _shards(files: ModelFiles) -> list[Path]:
-    if (single := files.folder / "model.safetensors").exists():
-        return [single]
-    index = files.read_json("model.safetensors.index.json", required=False).get("weight_map")
-    if not isinstance(index, dict) or not index:
-        raise UserError(f"{files.folder} has neither model.safetensors nor an index of safetensors shards")
-    return [files.folder / name for name in sorted(set(map(str, index.values())))]
-
-
 def _open(path: Path, framework: str) -> dict[str, _Entry]:
     # It checks the header, which is read again for types that it gives no array of.
     opened = safe_open(path, framework)
@@ -183,7 +181,10 @@ def _fault_of(path: Path, error: SafetensorError) -> str:
 
 def _hash_file(path: Path) -> bytes:
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(8 << 20):
-            digest.update(chunk)
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(8 << 20):
+                digest.update(chunk)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
     return digest.digest()

@@ -1,16 +1,19 @@
 """Reads a checkpoint's config.json into the decoder's shapes and switches. What we can't run exactly is refused."""
 
-import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pdcluster.errors import UserError
+from pdcluster.identity import identify, set_fields
 from pdengine.model.families import FAMILIES
 from pdengine.model.families.base import Family, PredictorNames
 from pdengine.model.mixture import Mixture
 from pdengine.model.options import Options
 from pdengine.model.rope import Rope, read_rope
 from pdengine.model.shard import Shard
+
+# The fields that cannot change a token's logits. Every other field is part of the model's identity.
+_NOT_OF_THE_TEXT = ("max_positions", "dtype", "unused_prefixes", "predictor", "predicts", "shard")
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,18 @@ class ModelConfig:
     mlp_bias: bool
     tied_head: bool
     mixture: Mixture | None
-    # The digest is made from the repr, and these are no part of it.
-    max_positions: int = field(repr=False)
-    dtype: str = field(repr=False)  # the 16-bit type that suits the checkpoint
-    unused_prefixes: tuple[str, ...] = field(repr=False)  # of tensors that a checkpoint may have and we don't run
-    predictor: PredictorNames | None = field(repr=False)  # if the model has a layer for multi-token prediction
-    predicts: bool = field(default=False, repr=False)  # whether that layer runs, and blocks hold its KV
-    shard: Shard = field(default=Shard(), repr=False)
+    max_positions: int
+    dtype: str  # the 16-bit type that suits the checkpoint
+    unused_prefixes: tuple[str, ...]  # of tensors that a checkpoint may have and we don't run
+    predictor: PredictorNames | None  # if the model has a layer for multi-token prediction
+    predicts: bool = False  # whether that layer runs, and blocks hold its KV
+    shard: Shard = field(default=Shard())
+    # Give a new field the default under which models run as before, and their identities stay as they are.
 
     def digest(self) -> str:
-        """Covers all that shapes the result, given the weights."""
-        return hashlib.sha256((repr(self) + ", predicts" * self.predicts).encode()).hexdigest()[:16]
+        """Covers all that decides the text, given the weights."""
+        fields = set_fields(self, without=_NOT_OF_THE_TEXT)
+        return identify("model config", fields | {"rope": self.rope.describe()})
 
     def sharded(self, shard: Shard) -> "ModelConfig":
         if shard.expert_parallel and not self.mixture:

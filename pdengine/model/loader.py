@@ -5,7 +5,7 @@ from typing import Protocol
 
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
-from pdengine.model.checkpoint import Checkpoint, Source, Tensors
+from pdengine.model.checkpoint import Checkpoint, Source, Tensors, WeightsIdentity
 from pdengine.model.config import ModelConfig
 from pdengine.model.decoder import Decoder, Experts, Layer, Linear, Mlp, Predictor, Router, Sparse, Tensor
 from pdengine.model.dummy import DummyWeights
@@ -39,7 +39,7 @@ class Parts(Tensors, Codes, Protocol):
 
 def load_decoder(
     files: ModelFiles, config: ModelConfig, settings: EngineSettings, parts: Parts, group: Group[Tensor] | None = None
-) -> tuple[Decoder, str]:
+) -> tuple[Decoder, WeightsIdentity]:
     """Returns `config.shard` of the decoder and, on rank 0, what identifies the whole model's weights."""
     assert (group is None) == (config.shard.size == 1)
     quantization = choose_quantization(files, settings)
@@ -58,9 +58,11 @@ def load_decoder(
     if config.predicts:
         predictor = _Loader(of_predictor, quantization, config, parts).predictor(decoder.final_norm)
         decoder = replace(decoder, predictor=predictor)
-    # A folder of its own may also have copies of what the layer shares with the decoder.
-    identity = source.finish(config.unused_prefixes) + ("" if of_predictor is source else of_predictor.finish(("",)))
-    return decoder, quantization.identify(identity)
+    identity = WeightsIdentity(quantization.identify(source.finish(config.unused_prefixes)))
+    if config.predicts:
+        # A folder of its own may also have copies of what the layer shares with the decoder.
+        identity = replace(identity, predictor="own" if of_predictor is source else of_predictor.finish(("",)))
+    return decoder, identity
 
 
 class _Loader:

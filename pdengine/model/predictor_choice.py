@@ -26,6 +26,20 @@ def choose_predictor(config: ModelConfig, settings: EngineSettings) -> ModelConf
     return replace(config, predicts=True)
 
 
+def needs_predictor_folder(files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> bool:
+    """Whether the layer may have to come from the checkpoint's folder for it. This needs no weights at hand."""
+    speculation = read_speculation(settings.speculative_config)
+    if not isinstance(speculation, Mtp):
+        return False
+    if speculation.model:
+        if Path(speculation.model) == Path(PREDICTOR_FOLDER):
+            return True
+        _given_folder(speculation.model, files)
+        return False
+    sign = _sign_of_predictor(config).removeprefix("model")  # Paddle's layout has another first word.
+    return not any(name.endswith(sign) for name in files.weight_index())
+
+
 def find_predictor(
     files: ModelFiles,
     own: Source,
@@ -35,10 +49,11 @@ def find_predictor(
 ) -> Source:
     """The model's `own` source, or that of a folder for the layer alone, as FastDeploy has it for ERNIE."""
     speculation = read_speculation(settings.speculative_config)
-    assert isinstance(speculation, Mtp) and config.predictor
+    assert isinstance(speculation, Mtp)
     if settings.load_format == "dummy":
         return own
-    sign, folder = f"{config.predictor.token_norm.format(config.num_layers)}.weight", files.folder
+    sign = _sign_of_predictor(config)
+    folder = files.folder
     if speculation.model:
         folder = _given_folder(speculation.model, files)
     elif sign not in own and (folder / PREDICTOR_FOLDER).is_dir():
@@ -50,6 +65,12 @@ def find_predictor(
             "If the layer has a folder of its own, give that as the key model"
         )
     return source
+
+
+def _sign_of_predictor(config: ModelConfig) -> str:
+    """The name of a tensor that only the layer has."""
+    assert config.predictor
+    return f"{config.predictor.token_norm.format(config.num_layers)}.weight"
 
 
 def _given_folder(name: str, files: ModelFiles) -> Path:

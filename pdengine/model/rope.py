@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdcluster.errors import UserError
+from pdcluster.identity import set_fields
 from pdengine.model.options import Positive
 
 Floats = NDArray[np.floating[Any]]
@@ -16,6 +17,11 @@ Floats = NDArray[np.floating[Any]]
 class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     rope_theta: Positive
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+
+    def describe(self) -> dict[str, Any]:
+        """What decides the table, for the model's identity."""
+        scheme = next(name for name, kind in _SCHEMES.items() if kind is type(self))
+        return set_fields(self, without=["finetuned"]) | {"scheme": scheme}
 
     def reach(self, max_positions: int) -> int:
         return max_positions

@@ -1,12 +1,12 @@
 """Decides how a model's weights are quantized, from its config files and --quantization."""
 
-import hashlib
 import logging
 from dataclasses import dataclass
 from typing import Any
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
+from pdcluster.identity import identify
 from pdcluster.settings import EngineSettings
 from pdengine.model.options import Options
 from pdengine.quant.formats import FORMATS
@@ -31,7 +31,7 @@ class Quantization:
 
     def identify(self, weights: str) -> str:
         """The same files are other weights under another scheme, or if their config has them read another way."""
-        how = hashlib.sha256(repr(self.format).encode()).hexdigest()[:8] if self.format else self.scheme
+        how = identify(f"{self.format.methods[0]} format", self.format) if self.format else self.scheme
         return f"{weights}-{how}" if how else weights
 
 

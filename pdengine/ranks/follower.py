@@ -1,6 +1,7 @@
 """A rank other than 0: does to its shard what the leader does to its own, and says when it has."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -29,7 +30,7 @@ class Follower:
         threading.Thread(target=self._take_orders, name="orders", daemon=True).start()
         while not isinstance(task := self._steps.get(), BaseException):
             number, step = task
-            self._backend.launch(step).add_done_callback(partial(self._step_done, number))
+            self._when_done(self._backend.launch(step), partial(self._step_done, number))
         raise task
 
     def _take_orders(self) -> None:
@@ -63,11 +64,20 @@ class Follower:
                 if future := self._unfinished.get(order.number):
                     future.cancel()
 
+    def _when_done(self, future: Future[Any], callback: Callable[[Future[Any]], None]) -> None:
+        """A callback that fails ends the rank, since the leader would wait for its answer for ever."""
+
+        def run(_: Future[Any]) -> None:
+            try:
+                callback(future)
+            except BaseException as error:
+                self._steps.put(error)
+
+        future.add_done_callback(run)
+
     def _step_done(self, number: int, future: Future[Any]) -> None:
-        if error := future.exception():
-            self._steps.put(error)  # The ranks are out of step for good, so the node ends.
-        else:
-            self._line.send(encode(o.Done(number)))
+        future.result()  # After a failed step the ranks are out of step for good, so the node ends.
+        self._line.send(encode(o.Done(number)))
 
     def _answer_later(self, number: int, future: Future[Any]) -> None:
         def answer(_: Future[Any]) -> None:
@@ -77,4 +87,4 @@ class Follower:
             self._line.send(encode(done))
 
         self._unfinished[number] = future
-        future.add_done_callback(answer)
+        self._when_done(future, answer)

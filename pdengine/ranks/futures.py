@@ -44,8 +44,13 @@ class Joined(Future[T], Generic[T]):
             parts, self._parts = self._parts, ()  # They refer back to this, and a cycle would wait for the collector.
         if error := next(filter(None, (error_of(each) for each in parts if each.done())), None):
             self.set_exception(error)
+            return
+        try:
+            result = self._combine([each.result() for each in parts])
+        except Exception as failure:  # Raised from a callback, it would leave this future pending for ever.
+            self.set_exception(failure)
         else:
-            self.set_result(self._combine([each.result() for each in parts]))
+            self.set_result(result)
 
 
 def error_of(future: Future[T]) -> BaseException | None:

@@ -1,8 +1,10 @@
 """Rank 0's backend and blocks, which have every follower do the same, and finish only when all have."""
 
 import itertools
+import os
 import threading
-from concurrent.futures import Future, wait
+import traceback
+from concurrent.futures import Future
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -48,13 +50,17 @@ class Followers:
             line.send(data)
 
     def _take_answers(self, rank: int, line: o.Line) -> None:
-        while True:
-            done: o.Done = line.receive(o.Done)
-            answer = self._unanswered.pop((rank, done.number))
-            if done.error:
-                answer.set_exception(TransferError(f"rank {rank}: {done.error}"))
-            else:
-                answer.set_result(done.result)
+        try:
+            while True:
+                done: o.Done = line.receive(o.Done)
+                answer = self._unanswered.pop((rank, done.number))
+                if done.error:
+                    answer.set_exception(TransferError(f"rank {rank}: {done.error}"))
+                else:
+                    answer.set_result(done.result)
+        except Exception:  # Without this thread no step would finish again, so the engine ends.
+            traceback.print_exc()
+            os._exit(1)
 
 
 class LeadingBackend(Backend):
@@ -75,7 +81,8 @@ class LeadingBackend(Backend):
     def logits(self, step: Step) -> NDArray[np.float32]:
         _, answers = self._followers.ask(o.Run(step))
         logits = self._own.logits(step)
-        wait(answers)
+        for answer in answers:
+            answer.result()
         return logits
 
 
@@ -97,7 +104,8 @@ class LeadingBlocks:
         """Waits, because the borrower is told next, and may ask any rank at once."""
         _, answers = self._followers.ask(o.Grant(key, blocks))
         self._own.grant(key, blocks)
-        wait(answers)
+        for answer in answers:
+            answer.result()
 
     def revoke(self, key: bytes) -> None:
         """Need not wait: only a later order can make a follower write those blocks again."""

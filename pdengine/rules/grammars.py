@@ -5,19 +5,23 @@ No call waits. One thread sends, and is the only one to start processes; another
 
 import contextlib
 import logging
+import os
 import select
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Pipe
 from typing import Any
 
 import msgspec
 
-from pdengine.rules.matching import Advance, Match, Orders
+from pdcluster.hub import ModelFiles
+from pdengine.rules.matching import Advance, Match, Opening, Orders
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +39,34 @@ class Question:
     drafts: list[int] = field(default_factory=list)  # to follow the span
     answer: Future[Match] = field(default_factory=Future)
 
+    def settle(self, match: Match) -> None:
+        """The first answer stands: a question that failed on its way out may still be answered by the process."""
+        with contextlib.suppress(InvalidStateError):
+            self.answer.set_result(match)
+
+    def fail(self, reason: str) -> None:
+        self.settle(Match(self.sequence, error=reason))
+
 
 class _Process:
-    def __init__(self, arguments: list[str]) -> None:
+    def __init__(self, opening: Opening) -> None:
+        self._opening: Opening | None = opening  # until it is sent
         self.unanswered: dict[int, tuple[Question, float]] = {}  # the oldest first
         self._num_sent: dict[int, int] = {}
         self._line, far = Pipe()
         with far:
-            command = [sys.executable, "-P", "-m", "pdengine.rules.matcher", str(far.fileno()), *arguments]
+            command = [sys.executable, "-P", "-m", "pdengine.rules.matcher", str(far.fileno())]
             self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far.fileno()])
         self.ended = Future[None]()
-        threading.Thread(target=self._take_answers, name="matches", daemon=True).start()
+        try:
+            threading.Thread(target=self._take_answers, name="matches", daemon=True).start()
+        except RuntimeError:
+            self._popen.kill()
+            self._popen.wait()
+            raise
+
+    def kill(self) -> None:
+        self._popen.kill()
 
     def send(self, questions: list[Question], ended: list[int]) -> None:
         advances, now = [], time.monotonic()
@@ -58,6 +79,10 @@ class _Process:
         for number in ended:
             self._num_sent.pop(number, None)
         with contextlib.suppress(OSError):  # It has died, which `_take_answers` sees too.
+            # The opening is large, so sending it blocks. The questions above put a limit on how long.
+            if self._opening:
+                self._line.send_bytes(msgspec.msgpack.encode(self._opening, enc_hook=os.fspath))
+                self._opening = None
             self._line.send_bytes(msgspec.msgpack.encode(Orders(advances, ended)))
 
     def _take_answers(self) -> None:
@@ -66,7 +91,7 @@ class _Process:
         try:
             while all(time.monotonic() - since < _MAX_ANSWER_S for _, since in list(self.unanswered.values())[:1]):
                 for match in decoder.decode(line.recv_bytes()) if poller.poll(1000) else ():
-                    self.unanswered.pop(match.sequence)[0].answer.set_result(match)
+                    self.unanswered.pop(match.sequence)[0].settle(match)
         except (EOFError, OSError):
             pass
         finally:
@@ -76,29 +101,40 @@ class _Process:
 
 
 class Grammars:
-    def __init__(self, model_folder: str, vocab_size: int) -> None:
-        self._arguments = [model_folder, str(vocab_size)]
+    def __init__(self, files: ModelFiles, vocab_size: int) -> None:
+        self._opening = Opening(files, vocab_size)
         self._sender = ThreadPoolExecutor(1, "grammars")
         self._process: _Process | None = None
 
     def ask(self, questions: list[Question]) -> None:
         if questions:
-            self._sender.submit(self._send, questions)
+            self._submit(lambda: self._send(questions), questions)
 
     def forget(self, sequences: list[int]) -> None:
         if sequences:
-            self._sender.submit(self._send_ended, sequences)
+            self._submit(lambda: self._send_ended(sequences), [])
+
+    def _submit(self, job: Callable[[], None], questions: list[Question]) -> None:
+        self._sender.submit(self._attempt, job, questions)
+
+    def _attempt(self, job: Callable[[], None], questions: list[Question]) -> None:
+        """If the job fails, so do its questions, whose sequences would otherwise wait for ever."""
+        try:
+            job()
+        except Exception as error:
+            log.exception("cannot talk to the grammar process")
+            for question in questions:
+                question.fail(f"its process cannot be asked: {error!r}")
+            if self._process:  # What it has been told is unknown. Its successor gets the other questions again.
+                self._process.kill()
+                self._process.ended.result()
+                self._recover(self._process)
 
     def _send(self, questions: list[Question]) -> None:
-        try:
-            if not self._process:
-                self._process = process = _Process(self._arguments)
-                process.ended.add_done_callback(lambda _: self._sender.submit(self._recover, process))
-        except OSError as error:
-            for question in questions:
-                question.answer.set_result(Match(question.sequence, error=f"its process cannot start: {error}"))
-        else:
-            self._process.send(questions, [])
+        if not self._process:
+            self._process = process = _Process(self._opening)
+            process.ended.add_done_callback(lambda _: self._submit(lambda: self._recover(process), []))
+        self._process.send(questions, [])
 
     def _send_ended(self, sequences: list[int]) -> None:
         if self._process:
@@ -110,10 +146,14 @@ class Grammars:
             return
         self._process = None
         for question, _ in dead.unanswered.values():
-            self._send([question])
-            if self._process:
-                outcomes: list[Future[Any]] = [question.answer, self._process.ended]
-                wait(outcomes, return_when=FIRST_COMPLETED)
             if not question.answer.done():
-                self._process = None
-                question.answer.set_result(Match(question.sequence, error="it takes too much time or memory"))
+                self._attempt(partial(self._ask_alone, question), [question])
+
+    def _ask_alone(self, question: Question) -> None:
+        self._send([question])
+        assert self._process
+        outcomes: list[Future[Any]] = [question.answer, self._process.ended]
+        wait(outcomes, return_when=FIRST_COMPLETED)
+        if not question.answer.done():
+            self._process = None
+            question.fail("it takes too much time or memory")

@@ -4,6 +4,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from pdcluster.hub import ModelFiles
 from pdengine import messages as m
 from pdengine.backends.outcome import Edit, Edits
 from pdengine.mailbox import Mailbox
@@ -45,9 +46,9 @@ class _Guided:
 
 
 class Guides:
-    def __init__(self, lifecycle: Lifecycle, mailbox: Mailbox, model_folder: str, vocab_size: int) -> None:
+    def __init__(self, lifecycle: Lifecycle, mailbox: Mailbox, files: ModelFiles, vocab_size: int) -> None:
         self._lifecycle, self._mailbox, self._vocab_size = lifecycle, mailbox, vocab_size
-        self._grammars = Grammars(model_folder, vocab_size)
+        self._grammars = Grammars(files, vocab_size)
         self._guided: dict[int, _Guided] = {}
 
     def open(self, order: m.Submit) -> None:

@@ -25,7 +25,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from pdcluster.hub import ModelFiles
-from pdengine.rules.matching import AHEAD_S, Advance, Match, Orders
+from pdengine.rules.matching import AHEAD_S, Advance, Match, Opening, Orders
 
 # llguidance needs a token that ends a text. Sequences differ in theirs, so it gets one that no model has.
 _END = "<|pdserve:end-of-grammar|>"
@@ -57,8 +57,8 @@ def _literal_tokenizer(source: str) -> Tokenizer:
 
 
 class Matchers:
-    def __init__(self, model_folder: str, vocab_size: int) -> None:
-        tokenizer = _literal_tokenizer(ModelFiles(Path(model_folder), "").read_tokenizer())
+    def __init__(self, files: ModelFiles, vocab_size: int) -> None:
+        tokenizer = _literal_tokenizer(files.read_tokenizer())
         tokenizer.add_special_tokens([_END])
         self._end: int = tokenizer.get_vocab()[_END]
         self._vocabulary = LLTokenizer(tokenizer.to_str(), max(vocab_size, self._end + 1), self._end)
@@ -120,13 +120,13 @@ _Jobs = deque[tuple[_Slot, Advance]]
 
 
 class Server:
-    def __init__(self, line: Connection, model_folder: str, vocab_size: int) -> None:
+    def __init__(self, line: Connection, files: ModelFiles, vocab_size: int) -> None:
         self._line, self._sending = line, threading.Lock()
         self._unsent = deque[Match]()
         self._slots: dict[int, _Slot] = {}
         self._matchers: Matchers | None = None
         try:
-            self._matchers = Matchers(model_folder, vocab_size)
+            self._matchers = Matchers(files, vocab_size)
         except Exception as error:  # The libraries raise nothing narrower.
             self._problem = f"this model's tokenizer cannot be used with grammars: {str(error)[:_MAX_ERROR_CHARS]}"
         # Apart, so that no mask waits behind a compilation.
@@ -154,13 +154,16 @@ class Server:
                 self._send()
 
     def _work(self, jobs: _Jobs) -> None:
+        """Nobody reads this job's future, so a failure ends the process."""
         try:
             while job := _take(jobs):
                 self._unsent.append(self._match(*job))
+            self._send()
+        except ConnectionError:  # The engine has ended.
+            os._exit(0)
         except BaseException:  # such as a panic in Rust. The engine finds out whose it was.
             traceback.print_exc()
             os._exit(1)
-        self._send()
 
     def _send(self) -> None:
         with self._sending:
@@ -189,12 +192,13 @@ def _take(jobs: _Jobs) -> tuple[_Slot, Advance] | None:
 
 
 def main() -> None:
-    descriptor, model_folder, vocab_size = sys.argv[1:]
+    line = Connection(int(sys.argv[1]))
     with contextlib.suppress(OSError):  # If memory runs out, this process is the one to lose.
         Path("/proc/self/oom_score_adj").write_text("1000")
     threading.stack_size(32 << 20)
     with contextlib.suppress(EOFError, ConnectionError):  # The engine has ended.
-        Server(Connection(int(descriptor)), model_folder, int(vocab_size)).run()
+        opening = msgspec.msgpack.decode(line.recv_bytes(), type=Opening, dec_hook=lambda _, text: Path(text))
+        Server(line, opening.files, opening.vocab_size).run()
     os._exit(0)
 
 

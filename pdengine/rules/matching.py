@@ -2,7 +2,16 @@
 
 import msgspec
 
+from pdcluster.hub import ModelFiles
+
 AHEAD_S = 0.001  # of processor time, after which no further mask is begun for a sequence's drafts
+
+
+class Opening(msgspec.Struct, array_like=True):
+    """The first message. It carries the tokenizer that the node started with, whatever is on disk by now."""
+
+    files: ModelFiles
+    vocab_size: int
 
 
 class Advance(msgspec.Struct, array_like=True):

@@ -62,9 +62,9 @@ def given_template_source(setting: str) -> str:
 
 def find_template_source(files: ModelFiles, use: str = "default") -> str | None:
     """Returns the model's template for `use`. A file of its own wins over the copy in the tokenizer's settings."""
-    path = files.folder / ("chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja")
-    if path.exists():
-        return _read(path)
+    own_file = "chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"
+    if (text := files.read_text(own_file)) is not None:
+        return text
     for name in ("chat_template.json", "tokenizer_config.json"):
         source = files.read_json(name, required=False).get("chat_template")
         if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):

@@ -18,6 +18,7 @@ from collections import Counter
 import psutil
 from llguidance import LLMatcher
 
+from pdcluster.hub import ModelFiles
 from pdcluster.sampling import Rules
 from pdengine.rules.matcher import Matchers
 from router.stream import Phase
@@ -157,7 +158,7 @@ def shortfalls(answer, oracle, matchers):
 def report(chaos, fleet, answers, options):
     model, where = fleet.cluster.model, CUDA if options.backend == "cuda" else CPU
     oracle = Oracle(model, where | {"kv_cache_dtype": options.kv_cache_dtype})
-    matchers = Matchers(str(model), VOCAB) if options.grammars else None
+    matchers = Matchers(ModelFiles(model, ""), VOCAB) if options.grammars else None
     tolerance = TOLERANCES[options.backend][options.kv_cache_dtype != "auto"]
     finished = [answer for answer in answers if not answer.disconnected]
     failed = [answer for answer in finished if answer.error or len(answer.tokens) != answer.max_tokens]

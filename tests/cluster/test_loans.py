@@ -74,15 +74,16 @@ def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(cluster, o
 def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, oracle, prompt):
     decoders = [cluster.node("decode"), cluster.node("decode")]
     other_blocks = cluster.node("prefill", "--block-size=32")
-    other_weights = cluster.node("prefill", f"--model={write_tiny(tmp_path / 'tuned', seed=1)}")
-    flags = [f"--model={cluster.model}", "--remote-prefill-min-tokens=0"]
-    router, tokens = cluster.serve(*decoders, other_blocks, other_weights, flags=flags), prompt(100)
+    tuned = write_tiny(tmp_path / "tuned", seed=1)
+    other_weights = cluster.node("prefill", f"--model={tuned}", f"--served-model-name={cluster.model}")
+    router, tokens = cluster.serve(*decoders, other_blocks, other_weights), prompt(100)
     with router.measuring() as work:
         assert oracle.agrees(tokens, router.ask(tokens).result())
     assert sorted(work.values()) == [(0, 0)] * 3 + [(100, 0)]
     status = pdctl("status", f"--url={router.url}").stdout
     assert f"{other_blocks.id} cannot share KV with the others: block_size 32 against 16" in status
     assert f"{other_weights.id} cannot share KV with the others: weights " in status
+    assert f"{other_weights.id} gets no new requests: it has model " in status
 
     # A stream may go on under another block size, but never under other weights.
     answer = router.ask(prompt(20), 1000).started()

@@ -34,6 +34,21 @@ def test_a_dead_node_is_restarted_in_its_last_role(tmp_path, tiny_model, oracle,
         assert cluster.node("decode")["id"] != old["id"]
 
 
+def test_a_restarted_node_serves_the_model_that_was_started_or_nothing(tmp_path, oracle, prompt):
+    model = write_tiny(tmp_path / "model")
+    with up(tmp_path, model, *TINY_FLAGS, command="serve") as cluster:
+        weights = (model / "model.safetensors").read_bytes()
+        write_tiny(model, seed=1, rope_theta=123.0)
+        os.kill(cluster.node("mixed")["pid"], signal.SIGKILL)
+        cluster.process.expect("have changed since the first node loaded them", 60)
+        assert all(node["state"] != "ready" for node in cluster.nodes().values())
+
+        (tmp_path / "restored").write_bytes(weights)
+        (tmp_path / "restored").replace(model / "model.safetensors")  # config.json stays altered.
+        tokens = prompt(20)
+        assert oracle.agrees(tokens, cluster.ask(tokens).result())
+
+
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, tiny_model, prompt, ending):
     (scratch := tmp_path / "scratch").mkdir()

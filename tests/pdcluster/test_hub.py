@@ -90,3 +90,19 @@ def test_only_this_processs_own_partial_downloads_are_dropped(tmp_path):
     with (blobs / "5af5.7b74094f.incomplete").open("wb"), (blobs / "f922.incomplete").open("wb"):
         drop_partial_downloads()
     assert sorted(path.name for path in blobs.iterdir()) == ["5af5.0a1b2c3d.incomplete", "f922.incomplete"]
+
+
+def test_a_file_is_read_once_and_as_text_mode_would(tmp_path):
+    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
+    files = ModelFiles(tmp_path, "")
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "generation_config.json").write_text('{"temperature": 2}')
+    assert files.read_text("chat_template.jinja") == "one\ntwo"
+    assert files.read_json("generation_config.json", required=False) == {}
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "tokenizer.json").open("wb") as file:
+        file.truncate((256 << 20) + 1)
+    with pytest.raises(UserError, match=r"tokenizer\.json is larger than the limit of 256 MiB"):
+        ModelFiles(tmp_path, "")

@@ -7,11 +7,15 @@ import pytest
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer
 
+from pdcluster import sentencepiece
 from pdcluster.errors import UserError
-from pdcluster.sentencepiece import convert
 
 LINES = [line for path in (json.__file__, json.decoder.__file__) for line in Path(path).read_text().splitlines(True)]
 PIECES = 900
+
+
+def convert(path, settings, added_ids):
+    return sentencepiece.convert(path.read_bytes(), path, settings, added_ids)
 
 
 def train(folder, **changes):

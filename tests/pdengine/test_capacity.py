@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles
 from pdcluster.settings import EngineSettings
 from pdengine import __main__ as engine_process
 from pdengine import messages as m
@@ -38,6 +39,6 @@ def test_the_memory_that_is_lacking_includes_the_smallest_pool(spare_gib, lackin
 )
 def test_an_engine_that_runs_out_of_memory_as_it_starts_says_so(tiny_model, monkeypatch, error, raised, words):
     monkeypatch.setattr(engine_process, "load_backend", Mock(side_effect=error))
-    launch = m.Launch("node", "info", str(tiny_model), EngineSettings(), "token", "", "", "socket", -1)
+    launch = m.Launch("node", "info", ModelFiles(tiny_model, ""), EngineSettings(), "token", "", "", "socket", -1)
     with pytest.raises(raised, match=words):
         engine_process.run(launch, Seat())

@@ -1,7 +1,9 @@
 """The grammar process: what kills it or holds it up harms no sequence but the one to blame."""
 
+import contextlib
 import json
 import signal
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -9,6 +11,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from pdcluster.hub import ModelFiles
 from pdengine.rules import grammars as module
 from pdengine.rules.grammars import Grammars, Question
 from pdengine.rules.matcher import Matchers
@@ -23,9 +26,10 @@ ALPHABET = LLMatcher.grammar_from_regex("abcdef")
 @pytest.fixture
 def open_grammars():
     before = psutil.Process().children()
-    yield lambda folder: Grammars(str(folder), VOCAB)
+    yield lambda folder: Grammars(ModelFiles(folder, ""), VOCAB)
     for child in set(psutil.Process().children()) - set(before):
         child.kill()
+    wait_until(lambda: not its_process())
 
 
 @pytest.fixture
@@ -48,14 +52,20 @@ def next_bytes(answer):
     return bytes(next_tokens(answer.result(100)))
 
 
-def its_process(tmp_path):
-    return [child for child in psutil.Process().children() if str(tmp_path) in child.cmdline()]
+def its_process():
+    """Those that earlier tests have killed have no command line."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "pdengine.rules.matcher" in child.cmdline():
+                found.append(child)
+    return found
 
 
-def test_the_process_starts_at_the_first_question_and_its_death_loses_nothing(grammars, tmp_path):
-    assert not its_process(tmp_path)
+def test_the_process_starts_at_the_first_question_and_its_death_loses_nothing(grammars):
+    assert not its_process()
     assert [next_bytes(ask(grammars, number, ALPHABET, b"ab")) for number in (1, 2)] == [b"c", b"c"]
-    (process,) = its_process(tmp_path)
+    (process,) = its_process()
     process.suspend()
     unanswered = ask(grammars, 1, ALPHABET, b"abc")
     process.kill()
@@ -63,9 +73,36 @@ def test_the_process_starts_at_the_first_question_and_its_death_loses_nothing(gr
     assert next_bytes(ask(grammars, 2, ALPHABET, b"abcd")) == b"e"
 
 
-def test_a_process_that_hangs_is_replaced(grammars, tmp_path, monkeypatch):
+def test_every_process_has_the_tokenizer_that_the_node_started_with(grammars, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["z"] = vocabulary["z"], vocabulary["a"]
+    path.write_text(json.dumps(tokenizer))
     assert next_bytes(ask(grammars, 1, ALPHABET)) == b"a"
-    (process,) = its_process(tmp_path)
+    path.unlink()
+    its_process()[0].kill()
+    assert next_bytes(ask(grammars, 2, ALPHABET)) == b"a"
+
+
+def test_a_question_that_cannot_be_sent_fails_and_the_others_go_on(grammars):
+    assert next_bytes(ask(grammars, 1, ALPHABET, b"a")) == b"b"
+    its_process()[0].suspend()
+    waiting = ask(grammars, 1, ALPHABET, b"ab")
+    assert "UnicodeEncodeError" in ask(grammars, 2, "\ud800").result(20).error
+    assert next_bytes(waiting) == b"c"
+
+
+def test_a_process_that_cannot_start_fails_the_question_and_is_tried_again(grammars, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(module.subprocess, "Popen", Mock(side_effect=MemoryError))
+        assert "MemoryError" in ask(grammars, 1, ALPHABET).result(20).error
+    assert next_bytes(ask(grammars, 2, ALPHABET)) == b"a"
+
+
+def test_a_process_that_hangs_is_replaced(grammars, monkeypatch):
+    assert next_bytes(ask(grammars, 1, ALPHABET)) == b"a"
+    (process,) = its_process()
     process.send_signal(signal.SIGSTOP)
     monkeypatch.setattr(module, "_MAX_ANSWER_S", 0.5)
     answer = ask(grammars, 1, ALPHABET, b"a")
@@ -109,7 +146,7 @@ def test_text_that_a_grammar_forces_is_not_changed_by_the_tokenizer(tmp_path, ki
     else:
         tokenizer = with_marked_spaces(normalizers.NFKC(), pre_tokenizers.Metaspace())
     tokenizer.save(path)
-    matchers, tokens = Matchers(str(tmp_path), tokenizer.get_vocab_size()), []
+    matchers, tokens = Matchers(ModelFiles(tmp_path, ""), tokenizer.get_vocab_size()), []
     matcher = matchers.start(f"start: {json.dumps(text)}")
     while not (match := matchers.advance(matcher, Advance(0, "", tokens[-1:]))).may_end:
         tokens.append(next_tokens(match)[0])
@@ -121,7 +158,7 @@ def test_text_that_a_grammar_forces_is_not_changed_by_the_tokenizer(tmp_path, ki
     [('"<|end|>"', [*b"<|end|>"]), ("/a<think>b/", [*b"a<think>b"]), ('"a" <think> "b"', [ord("a"), THINK, ord("b")])],
 )
 def test_forced_text_that_spells_a_special_token_is_written_as_text(tmp_path, rule, tokens):
-    matchers = Matchers(str(write_byte_model(tmp_path)), VOCAB)
+    matchers = Matchers(ModelFiles(write_byte_model(tmp_path), ""), VOCAB)
     matcher = matchers.start(f"start: {rule}")
     for done, token in enumerate(tokens):
         assert next_tokens(matchers.advance(matcher, Advance(0, "", tokens[:done][-1:]))) == [token]

@@ -187,11 +187,13 @@ def test_quantized_drafts_stay_near_the_exact_ones(tmp_path, monkeypatch, settin
 def test_the_fingerprint_covers_the_layer_and_the_weights_in_its_folder(tmp_path):
     config = read_config(TINY["ernie4_5_moe"])
     assert choose_predictor(config, EngineSettings(speculative_config='{"method": "ngram"}')) == config
-    assert choose_predictor(config, EngineSettings(speculative_config=MTP)).digest() != config.digest()
+    assert choose_predictor(config, EngineSettings(speculative_config=MTP)).digest() == config.digest()
     before = open_backend(write_predicting_paddle(tmp_path), speculative_config=MTP).weights
     path = tmp_path / "mtp" / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-2] + bytes(2))
-    assert open_backend(tmp_path, speculative_config=MTP).weights != before
+    after, plain = open_backend(tmp_path, speculative_config=MTP).weights, open_backend(tmp_path).weights
+    assert len({before.predictor, after.predictor, plain.predictor}) == 3
+    assert before.decoder == after.decoder == plain.decoder  # Drafts never change the text.
 
 
 def without(part):

@@ -128,7 +128,7 @@ def test_the_flag_may_describe_a_checkpoint_but_not_change_it(name, agree, confl
     ("name", "scheme"), [("awq", "wint4"), ("fp8-blocks", "block_wise_fp8"), ("modelopt-nvfp4", "nvfp4")]
 )
 def test_dummy_weights_take_the_scheme_nearest_to_the_config_s(name, scheme):
-    assert open_backend(FOLDER / name, load_format="dummy").weights.endswith(f"-{scheme}")
+    assert open_backend(FOLDER / name, load_format="dummy").weights.decoder.endswith(f"-{scheme}")
 
 
 def group(weights=None, **others):

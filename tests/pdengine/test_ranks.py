@@ -1,5 +1,6 @@
 """The ranks' machinery without a model: collectives, the choice of heads to read, and what waits for every rank."""
 
+import asyncio
 import os
 import threading
 import time
@@ -9,19 +10,24 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import ValidationError
+from msgspec.msgpack import Decoder, encode
 
 from kvtransfer import Agent, HostPool, SwapSpace, TransferError
 from pdcluster.errors import UserError
+from pdcluster.hub import ModelFiles
 from pdcluster.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role
 from pdengine.backends.base import Backend
+from pdengine.client import EngineClient
 from pdengine.model.shard import Shard
 from pdengine.ranks import host_group
 from pdengine.ranks.blocks import Holder, RankBlocks, node_card
 from pdengine.ranks.follower import Follower
+from pdengine.ranks.futures import Joined
 from pdengine.ranks.host_group import HostGroup
 from pdengine.ranks.layout import gpu_indices
 from pdengine.ranks.leader import Followers, LeadingBackend, LeadingBlocks
-from pdengine.ranks.orders import Line
+from pdengine.ranks.orders import Connect, Line
 from pdengine.ranks.seat import make_seats
 from pdengine.step import Item
 from pdengine.vitals import Vitals
@@ -52,6 +58,40 @@ def test_collectives_give_every_rank_the_same_bits_however_the_ranks_race(monkey
         assert np.allclose(total, x.sum(0), atol=1e-5) and np.array_equal(gathered, np.hstack(x))
         assert all(np.array_equal(other[index][0], total) for other in others)
         assert all(np.array_equal(other[index][1], gathered) for other in others)
+
+
+def test_work_in_parts_fails_if_their_results_cannot_be_combined():
+    parts = [Future(), Future()]
+    joined = Joined(parts, sum)
+    parts[0].set_result(1)
+    parts[1].set_result(None)
+    assert isinstance(joined.exception(0), TypeError)
+
+
+def test_a_follower_that_cannot_answer_ends():
+    with make_seats(2) as seats, ThreadPoolExecutor(1) as pool:
+        leader, own = (Line(os.dup(seat.lines[0])) for seat in seats)
+        later = Future()
+        blocks = SimpleNamespace(holder=Holder(0, 1, b""), connect=lambda card: later)
+        follower = Follower(SimpleNamespace(gpus=[]), blocks, own, Vitals())
+        running = pool.submit(follower.run)
+        try:
+            later.set_result(object())
+            leader.send(encode((1, Connect(b""))))
+            assert isinstance(running.exception(10), TypeError)
+        finally:
+            follower._steps.put(SystemExit())
+
+
+async def test_a_start_fails_if_the_engine_s_events_cannot_be_read(tiny_model):
+    engine = EngineClient()
+    engine._decoder = Decoder(int)
+    starting = engine.start("n", "error", ModelFiles(tiny_model, ""), EngineSettings(backend="sim"), "token")
+    try:
+        with pytest.raises(ValidationError):
+            await asyncio.wait_for(starting, 60)
+    finally:
+        await engine.close()
 
 
 def test_a_rank_that_waits_for_a_late_one_sleeps():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from pdcluster.hub import ModelFiles
 from pdcluster.sampling import MIN_LOGPROB, Reasoning, Rules, Sampling
 from pdengine.backends.outcome import apply_edit, logprobs_of
 from pdengine.backends.sampling import scores
@@ -27,7 +28,7 @@ YES_OR_NO = LLMatcher.grammar_from_regex("yes|no|not")
 
 @pytest.fixture(scope="module")
 def matchers(tmp_path_factory):
-    return Matchers(str(write_byte_model(tmp_path_factory.mktemp("bytes"))), VOCAB)
+    return Matchers(ModelFiles(write_byte_model(tmp_path_factory.mktemp("bytes")), ""), VOCAB)
 
 
 def rows_under(rules, *, resumed):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pdcluster.hub import ModelFiles
 from pdcluster.sampling import Sampling
 from pdengine.backends.outcome import logprobs_of
 from pdengine.backends.sampling import scores
@@ -34,7 +35,7 @@ class Judge:
     """One undisturbed backend, with every rule built anew at every position."""
 
     def __init__(self, model, where):
-        self._backend, self._matchers = open_backend(model, where), Matchers(str(model), VOCAB)
+        self._backend, self._matchers = open_backend(model, where), Matchers(ModelFiles(model, ""), VOCAB)
         self._tolerance = 1e-3 if where == CPU else 0.3
 
     def check(self, answer):

@@ -15,6 +15,7 @@ from pdcluster.machine import available_memory_bytes
 from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, host_pool, wanted_model_len
+from pdengine.backends.choice import check_paddle_settings
 from pdengine.backends.outcome import Edits, finish_step
 from pdengine.backends.paddle.drafter import Drafter, EveryRowOps, take_rows
 from pdengine.backends.paddle.group import PaddleGroup
@@ -48,12 +49,7 @@ class PaddleBackend(Backend):
             )
         self._device = _choose_device(settings.device)
         on_cpu = self._device == "cpu"
-        if on_cpu and settings.dtype not in ("auto", "float32"):
-            raise UserError(
-                f"--dtype {settings.dtype} is not supported on a CPU, where Paddle computes in float32 only"
-            )
-        if settings.fp8_kv and not on_cpu:
-            raise UserError("--kv-cache-dtype fp8 needs --backend cuda, or --device cpu on the paddle backend")
+        check_paddle_settings(settings, on_cpu=on_cpu)
         self.gpus = [] if on_cpu else [self._device]
         self.dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else config.dtype
         self._prepare_thread()

@@ -8,7 +8,7 @@ from pdengine.quant.stored import Stored
 
 
 class Format(Protocol):
-    """A frozen dataclass, whose repr is part of the weights' identity.
+    """A frozen dataclass, whose fields and first method are part of the weights' identity.
 
     Each library has its own patterns for the layers that it left alone. None is needed to read its files, in which
     such a layer has no codes, so `marks` decides.
