@@ -9,6 +9,7 @@ import triton.language as tl
 
 from pdengine.backends.cuda.kernels import shared_memory_bytes
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
+from pdengine.backends.cuda.pipelining import launch_pipelined
 from pdengine.backends.cuda.routing import Routes
 from pdengine.model.decoder import Tensor
 
@@ -72,13 +73,15 @@ def _products(x: Tensor, routes: Routes, experts: Experts, tiling: Tiling) -> Te
 def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
     (tokens, top_k), (count, rows, inputs) = routes.experts.shape, matrices.shape
     out = x.new_empty(tokens * top_k, rows // (1 + gated))
-    stage_bytes = (tiling.pairs + tiling.outputs) * tiling.inputs * x.element_size()
-    _grouped_product[(most_tiles(routes, count, tiling.pairs) * -(-rows // tiling.outputs),)](
+    launch_pipelined(
+        _grouped_product,
+        (most_tiles(routes, count, tiling.pairs) * triton.cdiv(rows, tiling.outputs),),
         *(x, matrices, out, routes.counts, routes.pairs, routes.weights, tokens, top_k),
         *(count, out.shape[1], inputs, gated, triton.next_power_of_2(count)),
         *(tiling.pairs, tiling.outputs, tiling.inputs),
+        stages=tiling.stages,
+        limit_bytes=shared_memory_bytes(x.device),
         num_warps=tiling.warps,
-        num_stages=min(tiling.stages, shared_memory_bytes(x.device) // stage_bytes),
     )
     return out
 

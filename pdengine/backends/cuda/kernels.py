@@ -15,10 +15,10 @@ from pdengine.model.decoder import Tensor
 
 
 @cache
-def shared_memory_bytes(device: torch.device) -> int:
-    """The most that a program can have."""
-    if device.type == "cpu":  # Triton's interpreter
-        return 1 << 20
+def shared_memory_bytes(device: torch.device) -> int | None:
+    """The most that a program can have. Triton's interpreter has no limit."""
+    if device.type == "cpu":
+        return None
     return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
 
 

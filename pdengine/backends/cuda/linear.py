@@ -12,6 +12,7 @@ import triton.language as tl
 
 from pdengine.backends.cuda import gated_product, kernels
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
+from pdengine.backends.cuda.pipelining import launch_pipelined
 from pdengine.model.decoder import Linear, Tensor
 
 _FEW_TOKENS = 64
@@ -211,9 +212,12 @@ def _few_tokens(
 def _matrix_few(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:
     (count, inputs), tokens = weight.shape, 16 if len(x) <= 16 else _FEW_TOKENS
     out, (rows, step, stages) = x.new_empty(len(x), count // (1 + gated)), _TILINGS[tokens, count >= 6144]
-    _few_tokens[(-(-count // rows),)](
+    launch_pipelined(
+        _few_tokens,
+        (triton.cdiv(count, rows),),
         *(x, weight, bias, out, len(x), out.shape[1], inputs, gated, tokens, rows, step),
-        num_stages=min(stages, kernels.shared_memory_bytes(x.device) // ((tokens + rows) * step * x.element_size())),
+        stages=stages,
+        limit_bytes=kernels.shared_memory_bytes(x.device),
         launch_pdl=overlaps(),
     )
     return out

@@ -11,6 +11,7 @@ import triton.language as tl
 from pdengine.backends.cuda.experts import find_expert, most_tiles
 from pdengine.backends.cuda.kernels import processors, shared_memory_bytes
 from pdengine.backends.cuda.overlap import await_inputs, overlaps
+from pdengine.backends.cuda.pipelining import launch_pipelined
 from pdengine.backends.cuda.quantized import tilings
 from pdengine.backends.cuda.quantized.packed import Packed, load_scales, load_weights, read_scales
 from pdengine.backends.cuda.quantized.rounding import Rounded
@@ -23,15 +24,20 @@ _MOST_PARTS = 8
 def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: bool) -> Tensor:
     (values, x_scales, dtype), count = _operand(x), len(matrix.words)
     tokens, outputs, tiling = len(values), count // (1 + gated), tilings.for_product(matrix, len(values))
-    step, stages = _fit(tiling, values, matrix)
+    step = _step_columns(tiling, matrix)
     tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
     wanted = min(tiling.fill * processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
     part_steps = -(-steps // max(wanted, 1))
     parts, out = -(-steps // part_steps), values.new_empty(tokens, outputs, dtype=dtype)
     sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None
-    _packed_product[(tiles, parts)](
+    launch_pipelined(
+        _packed_product,
+        (tiles, parts),
         *(*matrix.arguments, values, x_scales, bias, out, sums, tokens, part_steps),
-        *(outputs, gated, tiling.tokens, tiling.rows, step, stages),
+        *(outputs, gated, tiling.tokens, tiling.rows, step),
+        stages=tiling.stages,
+        limit_bytes=shared_memory_bytes(values.device),
+        stages_keyword="STAGES",
         num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )
@@ -48,12 +54,16 @@ def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, load: f
     assert routes.counts is not None
     (values, x_scales, dtype), (tokens, top_k), count = _operand(x), routes.experts.shape, len(routes.counts)
     rows, tiling = len(matrix.words) // count, tilings.for_product(matrix, load, experts=True)
-    step, stages = _fit(tiling, values, matrix)
     out = values.new_empty(tokens * top_k, rows // (1 + gated), dtype=dtype)
-    _packed_experts[(most_tiles(routes, count, tiling.tokens) * -(-rows // tiling.rows),)](
+    launch_pipelined(
+        _packed_experts,
+        (most_tiles(routes, count, tiling.tokens) * triton.cdiv(rows, tiling.rows),),
         *(*matrix.arguments, values, x_scales, out, routes.counts, routes.pairs, routes.weights),
         *(tokens, len(out) // len(values), count, triton.next_power_of_2(count)),
-        *(out.shape[1], gated, tiling.tokens, tiling.rows, step, stages),
+        *(out.shape[1], gated, tiling.tokens, tiling.rows, _step_columns(tiling, matrix)),
+        stages=tiling.stages,
+        limit_bytes=shared_memory_bytes(values.device),
+        stages_keyword="STAGES",
         num_warps=tiling.warps,
     )
     return out
@@ -63,12 +73,9 @@ def _operand(x: Tensor | Rounded) -> tuple[Tensor, Tensor | None, torch.dtype]:
     return (x.codes, x.scales, x.dtype) if isinstance(x, Rounded) else (x, None, x.dtype)
 
 
-def _fit(tiling: tilings.Tiling, values: Tensor, matrix: Packed) -> tuple[int, int]:
-    """The columns of a step, and the stages."""
-    step = min(tiling.step, matrix.form.span) if matrix.activations else tiling.step
-    stage_bytes = step * (tiling.tokens * values.element_size() + tiling.rows * matrix.form.bits // 8)
-    stages = min(tiling.stages, shared_memory_bytes(values.device) * 7 // 8 // stage_bytes)  # The rest holds scales.
-    return step, stages
+def _step_columns(tiling: tilings.Tiling, matrix: Packed) -> int:
+    """With rounded inputs, a step stays within one group of scales."""
+    return min(tiling.step, matrix.form.span) if matrix.activations else tiling.step
 
 
 @triton.jit

@@ -23,7 +23,7 @@ class Tiling:
     rows: int
     step: int  # columns
     warps: int
-    stages: int
+    stages: int  # A GPU with too little shared memory takes fewer.
     fill: int = 0  # The columns are cut into parts, up to so many programs for each processor.
 
 
