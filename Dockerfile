@@ -55,10 +55,9 @@ RUN apt-get update \
 ENV PATH=/opt/pdserve/bin:$PATH
 WORKDIR /opt/pdserve-build
 COPY pyproject.toml constraints.txt deploy/image/requirements.py ./
-# The release that the cuda backend has been run with. Its wheel is built for CUDA 13.0, as the bases are.
-ARG TORCH_VERSION=2.11
+# The cuda extra pins a PyTorch that is built for CUDA 13.0, as the bases are. It needs NVIDIA driver 580 or later.
 RUN python requirements.py cuda rdma > requirements.txt \
-    && pip install --no-cache-dir -c constraints.txt -r requirements.txt "torch==${TORCH_VERSION}.*"
+    && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 ARG CUDA_ARCHITECTURES="8.0 9.0a"
 ARG HEAD_SIZES="64 128"
 ARG DTYPES="bfloat16 float16"

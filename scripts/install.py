@@ -14,12 +14,37 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The `rdma` extra's own package would bring PyTorch, which the tests do without.
 NIXL_FOR_TESTS = "nixl-cu12==1.5.1"
+# The CUDA that PyPI's build of the `cuda` extra's PyTorch needs.
+CUDA_MAJOR = 13
 
 
 def has_nvidia_gpu() -> bool:
     if not shutil.which("nvidia-smi"):
         return False
     return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+
+
+def wants_cuda_extra() -> bool:
+    """The extra is gigabytes, so it is left out where the driver could not run it."""
+    if not has_nvidia_gpu():
+        return False
+    sys.path.insert(0, str(ROOT))  # Nothing is installed yet, and this module needs only the standard library.
+    from pdengine.backends.cuda.driver import FIRST_DRIVERS, driver_cuda_version
+
+    try:
+        major, minor = driver_cuda_version()
+    except OSError as error:
+        found = f"its CUDA library does not load ({error})"
+    else:
+        if major >= CUDA_MAJOR:
+            return True
+        found = f"this one supports only CUDA {major}.{minor}"
+    print(
+        f"The cuda backend needs NVIDIA driver {FIRST_DRIVERS[CUDA_MAJOR]} or later, for CUDA {CUDA_MAJOR}, "
+        f"and {found}. The cuda extra is left out.",
+        flush=True,
+    )
+    return False
 
 
 def can_compile_kernels() -> bool:
@@ -61,7 +86,7 @@ def install(venv: Path, extras: "list[str]") -> None:
 def main() -> None:
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         sys.exit(f"error: pdserve needs Python 3.11 to 3.13, not {sys.version.split()[0]}; try PYTHON=python3.12")
-    venv, mode, gpu = Path(sys.argv[1]).resolve(), sys.argv[2], has_nvidia_gpu()
+    venv, mode, gpu = Path(sys.argv[1]).resolve(), sys.argv[2], wants_cuda_extra()
     try:
         install(venv, ["cuda"] * gpu + ["dev"] * (mode == "--dev"))
     except subprocess.CalledProcessError:

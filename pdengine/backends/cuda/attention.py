@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import flashinfer
 import torch
 
 from pdengine.backends.cuda import decode_attention
@@ -33,6 +32,9 @@ class Attention:
     """Every layer has the same `queries` and `outputs`, so that one graph can end before `run` and another go on."""
 
     def __init__(self, config: ModelConfig, block_size: int, dtype: torch.dtype, inputs: Inputs, fp8_kv: bool) -> None:
+        # Importing FlashInfer queries the GPU, so it waits until the backend has checked PyTorch and the driver.
+        import flashinfer
+
         self._inputs, self._block_size, self._dtype = inputs, block_size, dtype
         self._heads = (config.num_heads, config.num_kv_heads, config.head_dim)
         self._kv_dtype = torch.float8_e4m3fn if fp8_kv else dtype

@@ -20,6 +20,7 @@ from pdengine.backends.base import Backend
 from pdengine.backends.capacity import GIB, fit_capacity, wanted_model_len
 from pdengine.backends.cuda.attention import HEAD_DIMS
 from pdengine.backends.cuda.drafter import Drafts
+from pdengine.backends.cuda.driver import check_driver
 from pdengine.backends.cuda.group import TorchGroup
 from pdengine.backends.cuda.ops import TorchTensors
 from pdengine.backends.cuda.runner import Runner
@@ -49,6 +50,7 @@ class CudaBackend(Backend):
     def __init__(
         self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
+        check_driver()
         self._ranks, self._devices = ranks, _choose_devices(settings)
         torch.cuda.set_device(device := self._devices[ranks.rank])
         self.gpus = [f"{device}: {torch.cuda.get_device_name()}"]
@@ -163,7 +165,7 @@ def _wait_for(finished: torch.cuda.Event, collect: Callable[[], Outcome]) -> Out
 
 def _choose_devices(settings: EngineSettings) -> list[int]:
     if not torch.cuda.is_available():
-        raise UserError(f"PyTorch {torch.__version__} cannot use the GPU: it needs a CUDA build and a driver for it")
+        raise UserError(f"PyTorch {torch.__version__} cannot use the GPU; `nvidia-smi` may show why")
     count, devices, wanted = torch.cuda.device_count(), gpu_indices(settings), settings.device
     if wanted is None and settings.tensor_parallel_size > count:
         raise UserError(
