@@ -1,10 +1,10 @@
-# PYTHON is 3.11 to 3.13. VENV may be an environment of yours. ARGS go to `pdctl up` or to pytest.
+# PYTHON is 3.11 to 3.13. VENV may be an environment of yours. ARGS go to `pdctl up`, pytest or the kernel check.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := pdctl pdbench router pdnode prefill_node decode_node pdengine kvtransfer pdcluster
 
-.PHONY: run test lint stubs reference quantized-reference dev
+.PHONY: run test lint check-kernels stubs reference quantized-reference dev
 
 run:
 	@exec $(PYTHON) scripts/install.py $(VENV) --then-up $(ARGS)
@@ -22,6 +22,19 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python scripts/generate_stubs.py --check
+
+# Compiles every Triton kernel for each generation of GPU. It needs none, and ARGS="--help" shows how to run a part.
+check-kernels: .tools/kernels
+	.tools/kernels/bin/python -m scripts.kernel_check $(ARGS)
+
+# Any build of PyTorch will do, since no tensor is computed. Triton must be the cuda extra's, so it goes in last.
+.tools/kernels: pyproject.toml constraints.txt
+	rm -rf $@
+	$(PYTHON) -m venv $@
+	$@/bin/python deploy/image/requirements.py --without paddlepaddle > $@/requirements.txt \
+	    && $@/bin/pip install -c constraints.txt -r $@/requirements.txt torch==2.13.0 cuda-bindings \
+	    && $@/bin/pip install --no-deps $$($@/bin/python deploy/image/requirements.py cuda | grep '^triton') \
+	    || { rm -rf $@; exit 1; }
 
 stubs: dev
 	$(BIN)/python scripts/generate_stubs.py

@@ -43,7 +43,7 @@ def _count_tiles(x: Tensor, weight: Tensor) -> int:
 
 @cache
 def _is_hopper(device: torch.device) -> bool:
-    return bool(device.type == "cuda") and int(torch.cuda.get_device_capability(device)[0]) == 9
+    return bool(device.type != "cpu") and int(torch.cuda.get_device_capability(device)[0]) == 9
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -1,0 +1,189 @@
+"""Calls the backend's operations with the shapes of real models, so that it chooses the kernels and tilings itself.
+
+The tensors are on PyTorch's meta device. They have no memory, but the types, strides and alignment of real ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from pdengine.backends.cuda import decode_attention, experts, kernels, routing
+from pdengine.backends.cuda.edits import apply_edits
+from pdengine.backends.cuda.gathering import gather
+from pdengine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
+from pdengine.backends.cuda.logprobs import score
+from pdengine.backends.cuda.quantized.experts import make_quantized_experts
+from pdengine.backends.cuda.quantized.linear import make_quantized_linear
+from pdengine.backends.cuda.sampler import sample
+from pdengine.backends.outcome import ADJUSTMENT, Edit
+from pdengine.model.decoder import Linear, Tensor
+from pdengine.model.mixture import Mixture
+from pdengine.quant.matrix import Activations, Kind, Quantized
+
+# The sizes of a step lie so close together that none of the tilings falls between two.
+_TOKENS = (*range(1, 16), *range(16, 512, 16), *range(512, 8193, 256))
+_EPS = 1e-6
+_VOCAB = 151_936
+_BLOCK_SIZE = 16
+# Qwen3-8B's MLP.
+_HIDDEN = 4096
+_MLP_WIDTH = 12_288
+# A single token's tiling follows from the length of a row. These are from Qwen3-0.6B to Llama-3-70B.
+_ROW_LENGTHS = (1024, 2048, 28_672)
+_MOE_HIDDEN = 2048
+_QWEN3_MOE = Mixture(layers=(), num_experts=128, top_k=8, width=768, least_sum=0.0)
+_GROUPED_MOE = replace(_QWEN3_MOE, num_experts=256, sigmoid=True, num_groups=8, top_groups=4, scale=2.5)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a matrix is quantized, by a scheme or in a checkpoint."""
+
+    kind: Kind
+    group: int | None = None  # None gives each row one scale.
+    activations: Activations | None = None
+    reordered: bool = False
+
+
+# Zero points are not listed: integer codes get the same kernels with and without them.
+_FORMS = {
+    "int8": Form("int8"),
+    "int8-g128": Form("int8", group=128),
+    "int4-g32": Form("int4", group=32),
+    "int4-g128": Form("int4", group=128, reordered=True),
+    "nvfp4": Form("fp4", group=16),
+    "fp8": Form("fp8", activations="fp8"),
+    "fp8-g128": Form("fp8", group=128, activations="fp8"),
+    "w8a8": Form("int8", activations="int8"),
+    "w8a8-g128": Form("int8", group=128, activations="int8"),
+}
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _quantized(form: Form, outputs: int, inputs: int) -> Quantized:
+    groups = inputs // (form.group or inputs)
+    return Quantized(
+        kind=form.kind,
+        codes=_empty(outputs, inputs, dtype=torch.int8 if form.kind == "int8" else torch.uint8),
+        scales=_empty(outputs, groups, dtype=torch.uint8 if form.kind == "fp4" else torch.float32),
+        factors=_empty(outputs, dtype=torch.float32) if form.kind == "fp4" else None,
+        activations=form.activations,
+        order=np.arange(inputs, dtype=np.int32) if form.reordered else None,
+    )
+
+
+def _linear(form: Form | None, dtype: torch.dtype, outputs: int, inputs: int, *, biased: bool = False) -> Linear:
+    bias = _empty(outputs, dtype=dtype) if biased else None
+    if form is None:
+        return make_linear([_empty(outputs, inputs, dtype=dtype)], [bias] if biased else [])
+    return make_quantized_linear(_quantized(form, outputs, inputs), bias, scratch=_empty(0, dtype=dtype))
+
+
+def _mlp(form: Form | None, dtype: torch.dtype) -> None:
+    gate_up = _linear(form, dtype, outputs=2 * _MLP_WIDTH, inputs=_HIDDEN)
+    down = _linear(form, dtype, outputs=_HIDDEN, inputs=_MLP_WIDTH)
+    gain = _empty(_HIDDEN, dtype=dtype)
+    for tokens in _TOKENS:
+        x = _empty(tokens, _HIDDEN, dtype=dtype)
+        inner, residual = norm_linear(x, torch.empty_like(x), gain, _EPS, gate_up, gated=True)
+        linear_onto(inner, down, residual)
+
+
+def _single_token(form: Form | None, dtype: torch.dtype) -> None:
+    for inputs in _ROW_LENGTHS:
+        apply_linear(_empty(1, inputs, dtype=dtype), _linear(form, dtype, outputs=_HIDDEN, inputs=inputs, biased=True))
+
+
+def _experts(form: Form | None, dtype: torch.dtype) -> None:
+    count = _QWEN3_MOE.num_experts
+    width = _QWEN3_MOE.width
+    if form is None:
+        gates = [_empty(width, _MOE_HIDDEN, dtype=dtype)] * count
+        downs = [_empty(_MOE_HIDDEN, width, dtype=dtype)] * count
+        mix = partial(experts.mix, experts=experts.make_experts(gates, gates, downs))
+    else:
+        gate_ups = [_quantized(form, outputs=2 * width, inputs=_MOE_HIDDEN)] * count
+        downs = [_quantized(form, outputs=_MOE_HIDDEN, inputs=width)] * count
+        mix = partial(make_quantized_experts(gate_ups, downs, dtype).mix)
+    router = _router(_QWEN3_MOE, dtype)
+    for tokens in _TOKENS:
+        x = _empty(tokens, _MOE_HIDDEN, dtype=dtype)
+        mix(x, routing.route(x, router, slots=_empty(tokens)), shared=torch.empty_like(x))
+
+
+def _router(mixture: Mixture, dtype: torch.dtype) -> routing.Router:
+    weight = _empty(mixture.num_experts, _MOE_HIDDEN, dtype=torch.float32)
+    bias = _empty(mixture.num_experts, dtype=torch.float32) if mixture.sigmoid else None
+    return routing.make_router(weight, bias, mixture, held=range(mixture.num_experts), dtype=dtype)
+
+
+def _grouped_routing(dtype: torch.dtype) -> None:
+    for tokens in (1, 2):
+        routing.route(_empty(tokens, _MOE_HIDDEN, dtype=dtype), _router(_GROUPED_MOE, dtype), slots=_empty(tokens))
+
+
+def _attention(dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> None:
+    rows = 4
+    queries = _empty(rows, heads, dim, dtype=dtype)
+    qkv = _empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    rope = _empty(rows, dim, dtype=torch.float32)
+    norms = (_empty(dim, dtype=dtype), _empty(dim, dtype=dtype))
+    table = _empty(rows * decode_attention.PART_WORDS)  # stands for each of a step's tables of integers
+    scratch = decode_attention.make_scratch(rows, heads, kv_heads, dim, queries.device)
+    gathered = _empty(2, _BLOCK_SIZE, kv_heads, dim, dtype=dtype)
+    for pool_dtype, scales in ((dtype, None), (torch.uint8, (0.5, 0.5))):
+        pool = _empty(rows, kv_heads, 36, 2, _BLOCK_SIZE, dim, dtype=pool_dtype)
+        keys = pool[:, :, 1, 0]
+        kernels.rope_and_store(qkv, table, table, rope, norms, queries, keys, _EPS, scales)
+        decode_attention.attend(queries, keys, table, table, scratch, torch.empty_like(queries), scales)
+        gather(keys, table, table, table, items=range(rows), longest=_BLOCK_SIZE, out=gathered, scales=scales)
+
+
+def _embedding_and_sampling(dtype: torch.dtype) -> None:
+    rows = 4
+    table = _empty(rows)
+    x = kernels.embed(_empty(_VOCAB, _HIDDEN, dtype=dtype), tokens=table, feeds=table, samples=table)
+    kernels.add_norm(x, None, _empty(_HIDDEN, dtype=dtype), _EPS)
+    logits = _empty(rows, _VOCAB, dtype=dtype)
+    _, edited = apply_edits(logits, {0: Edit(np.empty(0, ADJUSTMENT))})
+    sample(logits, parameters=table, out=table)
+    sample(edited, parameters=table, out=table)
+    score(logits, tokens=table, tops=table)
+
+
+def _kv_transfer() -> None:
+    """Its caller needs a driver, so this repeats the launch. The kernel has only this one specialization."""
+    from kvtransfer.cuda.gather import _TILE_WORDS, _WARPS, _gather
+
+    _gather[(1,)](_empty(4, 2, dtype=torch.int64), 1024, _TILE_WORDS, num_warps=_WARPS)
+
+
+def _list_cases() -> dict[str, Callable[[], None]]:
+    cases: dict[str, Callable[[], None]] = {"kv-transfer": _kv_transfer}
+    weights: dict[str, tuple[Form | None, torch.dtype]] = {
+        **{name: (form, torch.bfloat16) for name, form in _FORMS.items()},
+        "bfloat16": (None, torch.bfloat16),
+        "float16": (None, torch.float16),
+        # In float16, FP8 layers also keep the long steps that otherwise go to PyTorch.
+        "fp8-float16": (_FORMS["fp8"], torch.float16),
+    }
+    for name, (form, dtype) in weights.items():
+        cases[f"experts/{name}"] = partial(_experts, form, dtype)
+        cases[f"mlp/{name}"] = partial(_mlp, form, dtype)
+        cases[f"single-token/{name}"] = partial(_single_token, form, dtype)
+    for name in ("bfloat16", "float16"):
+        dtype = getattr(torch, name)
+        cases[f"sampling/{name}"] = partial(_embedding_and_sampling, dtype)
+        cases[f"routing/{name}"] = partial(_grouped_routing, dtype)
+        for heads, kv_heads, dim in ((14, 2, 64), (32, 8, 128), (32, 1, 256)):
+            cases[f"attention-{dim}/{name}"] = partial(_attention, dtype, heads=heads, kv_heads=kv_heads, dim=dim)
+    return cases
+
+
+CASES = _list_cases()
