@@ -207,18 +207,6 @@ def _require_disk_space(model: str, snapshot: Path, size_bytes: int) -> None:
         )
 
 
-def is_in_history(model: str, revision: str | None, commit: str) -> bool:
-    """Whether the hub confirms that the branch or tag `revision` has come through `commit`."""
-    from huggingface_hub import HfApi
-
-    _prepare_client(progress=False)
-    try:
-        return any(found.commit_id == commit for found in HfApi().list_repo_commits(model, revision=revision))
-    except Exception as error:  # As in `_download`.
-        log.warning("cannot read the history of %s: %s", model, " ".join(str(error).split())[:200])
-        return False
-
-
 def _download(model: str, revision: str | None, names: list[str], *, dry_run: bool = False) -> Any:
     """Returns the snapshot's folder or, from a dry run, what the hub says of each file that it has."""
     from huggingface_hub import snapshot_download

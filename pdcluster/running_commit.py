@@ -1,36 +1,40 @@
-"""Keeps a member that restarts on the hub commit that its cluster serves, even if the branch has moved since."""
+"""Keeps a member that starts on the hub commit that its cluster serves, even if the branch has moved since."""
 
+import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
 
-from pdcluster.hub import ModelFiles, find_model, is_in_history
-from pdcluster.registry.records import Member
+from pdcluster.errors import UserError
+from pdcluster.registry.membership import Membership
+from pdcluster.registry.store import RegistryError
 from pdcluster.settings import DEFAULT_MODEL, ModelSettings
+from pdcluster.wire.channels import Credentials
 
 log = logging.getLogger(__name__)
 
+_NODES_ASKED_AT_ONCE = 16
 
-def find_running_model(settings: ModelSettings, members: Sequence[Member]) -> ModelFiles:
-    """Returns the model's files without its weights, from the commit of the nodes that were started the same way."""
+
+async def running_commit(settings: ModelSettings, membership: Membership, credentials: Credentials) -> str | None:
+    """The commit of most nodes that were started with the same --model and --revision, if any is running."""
     model = settings.model or DEFAULT_MODEL
-    newest = find_model(model, settings.revision, weights=False)
-    started_with = (model, settings.revision or "", settings.served_model_name or model)
-    commits = Counter(
-        member.revision
+    try:
+        members = await membership.members()
+    except RegistryError as error:
+        raise UserError(f"cannot read which commit of {model} the running nodes have: {error}") from error
+    peers = [
+        member
         for member in members
-        if (member.model, member.requested_revision, member.served_model_name) == started_with
-    )
-    if not newest.revision or not commits:
-        return newest
-    [(commit, _)] = commits.most_common(1)
-    # The registry alone must not choose the weights: a repository also holds strangers' pull requests.
-    if commit == newest.revision or not is_in_history(model, settings.revision, commit):
-        return newest
-    log.warning(
-        "%s has moved on to commit %s; staying at %s, which the running nodes serve. --revision chooses another",
-        model,
-        newest.revision,
-        commit,
-    )
-    return find_model(model, commit, weights=False)
+        if member.revision and member.model == model and member.requested_revision == (settings.revision or "")
+    ]
+    counts = Counter(peer.revision for peer in peers)
+    peers.sort(key=lambda peer: (-counts[peer.revision], peer.started_at))
+    # A record alone must not choose the weights: a repository also holds strangers' pull requests.
+    for first in range(0, len(peers), _NODES_ASKED_AT_ONCE):
+        batch = peers[first : first + _NODES_ASKED_AT_ONCE]
+        verdicts = await asyncio.gather(*(credentials.is_genuine(peer) for peer in batch))
+        if any(verdicts):
+            commit = batch[verdicts.index(True)].revision
+            log.info("taking %s at commit %s, as the running nodes have it; --revision chooses another", model, commit)
+            return commit
+    return None

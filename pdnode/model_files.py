@@ -1,14 +1,11 @@
 """Gets the files of a node's model. What could not be served is refused before the long download."""
 
 import importlib.metadata
-from collections.abc import Sequence
 from dataclasses import replace
 
 from pdcluster.errors import UserError
 from pdcluster.hub import find_model
 from pdcluster.machine import available_memory_bytes
-from pdcluster.registry.records import Member
-from pdcluster.running_commit import find_running_model
 from pdcluster.settings import DEFAULT_MODEL, EngineSettings
 from pdengine.backends.capacity import wanted_model_len
 from pdengine.backends.choice import check_cuda_settings, check_paddle_settings, choose_backend
@@ -25,14 +22,15 @@ _FLOAT_BYTES, _LEAST_QUANTIZED_BYTES = 4, 0.5  # for one weight on a CPU
 _DEVICE_BUILDS = ("paddlepaddle-", "paddle-custom-")
 
 
-def with_model_files(config: NodeConfig, nodes: int = 1, members: Sequence[Member] = ()) -> NodeConfig:
-    """Downloads what is missing. `nodes` are about to load it on this machine, and to join `members`."""
+def with_model_files(config: NodeConfig, nodes: int = 1, commit: str | None = None) -> NodeConfig:
+    """Downloads what is missing. `nodes` are about to load it on this machine. `commit` overrides --revision."""
     if config.files:
         return config
     settings = config.engine
     backend = choose_backend(settings)
     allowed_protocols(settings)
-    files = find_running_model(config.model, members)
+    name = config.model.model or DEFAULT_MODEL
+    files = find_model(name, commit or config.model.revision, weights=False)
     model = choose_predictor(read_config(files.read_json("config.json")), settings)
     model.sharded(shard_of(settings))
     wanted_model_len(model, settings)
@@ -46,7 +44,6 @@ def with_model_files(config: NodeConfig, nodes: int = 1, members: Sequence[Membe
         predictor = needs_predictor_folder(files, model, settings)
         if missing := not files.has_weights():
             check_before_download(files, model)
-        name = config.model.model or DEFAULT_MODEL
         files = find_model(name, files.revision, weights=True, predictor=predictor, progress=missing)
     return replace(config, files=files)
 

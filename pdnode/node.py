@@ -17,7 +17,7 @@ from pdcluster.hub import ModelFiles
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Member
-from pdcluster.registry.store import RegistryError
+from pdcluster.running_commit import running_commit
 from pdcluster.settings import DEFAULT_MODEL, NodeSettings
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire import node_pb2_grpc
@@ -65,7 +65,7 @@ class _Node:
         credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))
         self._server, port = credentials.listen(config.node.node_host, config.node.node_port)
         host = _advertised_host(config.node)
-        files = config.files or await asyncio.to_thread(_find_files, config, await _registered(membership))
+        files = config.files or await _find_files(config, membership, credentials)
 
         engine = EngineClient()
         network = (credentials.token, config.node.node_host, host, _rdma_devices(config))
@@ -131,18 +131,16 @@ class _Node:
         )
 
 
-async def _registered(membership: Membership) -> list[Member]:
-    try:
-        return await membership.members()
-    except RegistryError as error:
-        raise UserError(f"cannot read which model the running nodes have: {error}") from error
+async def _find_files(config: NodeConfig, membership: Membership, credentials: Credentials) -> ModelFiles:
+    commit = await running_commit(config.model, membership, credentials)
+    return await asyncio.to_thread(_fetch_files, config, commit)
 
 
-def _find_files(config: NodeConfig, members: list[Member]) -> ModelFiles:
+def _fetch_files(config: NodeConfig, commit: str | None) -> ModelFiles:
     # It brings NumPy, which a node that is given its files never needs.
     from pdnode.model_files import with_model_files
 
-    files = with_model_files(config, members=members).files
+    files = with_model_files(config, commit=commit).files
     assert files is not None
     return files
 

@@ -33,10 +33,10 @@ def repo(tmp_path):
     return write_tiny(tmp_path / "repo", shards=2)
 
 
-def fetch(revision=None, members=(), **engine):
+def fetch(**engine):
     settings = EngineSettings(**{"backend": "paddle", "device": "cpu"} | engine)
-    config = NodeConfig(Role.MIXED, ModelSettings(NAME, revision), settings, NodeSettings(), ClusterSettings())
-    return model_files.with_model_files(config, **{"members": members} if members else {}).files
+    config = NodeConfig(Role.MIXED, ModelSettings(NAME), settings, NodeSettings(), ClusterSettings())
+    return model_files.with_model_files(config).files
 
 
 def rename_in_index(repo, old, new):
@@ -137,24 +137,3 @@ def test_what_a_backend_cannot_run_is_found_before_the_download(hub, repo, tmp_p
 def test_the_early_check_knows_the_cuda_backend_s_head_sizes():
     source = (Path(choice.__file__).parent / "cuda" / "attention.py").read_text()  # Importing it needs PyTorch.
     assert re.search(r"^HEAD_DIMS = (.*)", source, re.MULTILINE)[1] == str(choice.CUDA_HEAD_DIMS)
-
-
-def running(commit, requested="", name=NAME):
-    return SimpleNamespace(model=NAME, served_model_name=name, revision=commit, requested_revision=requested)
-
-
-def test_a_node_joins_on_the_commit_of_the_running_nodes_though_the_branch_has_moved(hub, repo):
-    old, old_weights = hub.push(repo), (repo / FIRST).read_bytes()
-    new = hub.push(write_tiny(repo, shards=2, seed=1))
-    files = fetch(members=[running(old), running(old), running(new)])
-    assert (files.revision, (files.folder / FIRST).read_bytes()) == (old, old_weights)
-    assert fetch().revision == new
-    # A rollout changes --revision or the name.
-    assert fetch(new, [running(old)]).revision == new
-    assert fetch(members=[running(old, requested=old), running(old, name="other")]).revision == new
-
-
-def test_a_record_cannot_send_a_node_to_a_commit_outside_the_branch(hub, repo):
-    main = hub.push(repo)
-    pull_request = hub.push(write_tiny(repo, shards=2, seed=1), to_main=False)
-    assert fetch(members=[running(pull_request)]).revision == main

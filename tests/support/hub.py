@@ -16,15 +16,16 @@ NAME = "org/model"
 class Hub:
     def __init__(self):
         self.commits = {}  # each one's files
-        self.history = []  # the main branch's commits, the newest first
+        self.main = None
         self.downloads = []
+        self.endpoint = None
 
     def push(self, folder, *, to_main=True):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         commit = f"{len(self.commits) + 1:x}" * 40
         self.commits[commit] = files
         if to_main:
-            self.history.insert(0, commit)
+            self.main = commit
         return commit
 
     def downloaded_weights(self):
@@ -34,7 +35,7 @@ class Hub:
         """Returns the body and the headers. A `LookupError` is a 404."""
         is_api = path.startswith("/api/")
         route, revision, name = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
-        commit = self.history[0] if revision in ("", "main") else revision
+        commit = self.main if revision in ("", "main") else revision
         files = self.commits[commit]
         if not is_api:
             if method == "GET":
@@ -44,9 +45,6 @@ class Hub:
             reply = [
                 {"type": "file", "path": name, "size": len(data), "oid": _oid(data)} for name, data in files.items()
             ]
-        elif route == "commits":
-            details = {"authors": [], "date": "2025-01-01T00:00:00.000Z", "title": "", "message": ""}
-            reply = [{"id": each, **details} for each in self.history[self.history.index(commit) :]]
         else:
             reply = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return json.dumps(reply).encode(), {}
@@ -81,7 +79,7 @@ def running_hub(cache):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
+        endpoint = hub.endpoint = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         with patch.multiple(
             constants,
