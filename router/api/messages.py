@@ -8,19 +8,61 @@ import msgspec
 from router.api.body import check_structure
 from router.api.errors import ApiError, invalid
 from router.api.schema import ContentPart, Message, ToolCall
+from router.text.control_tokens import ControlTokens
+from router.text.formats import ANSWER_TAGS
+from router.text.template_traits import Turn
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text")
+# A template turns a whole value into text, or splits a text at a tag, in one call that holds the GIL.
+MAX_TEMPLATE_VALUES = 2**16
+MAX_ANSWER_TAGS = 2**16
 
 
-def template_messages(messages: list[Message]) -> list[dict[str, Any]]:
-    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+def template_messages(messages: list[Message]) -> list[Turn]:
+    turns = []
+    num_values = 0
+    for index, message in enumerate(messages):
+        turn = _turn(message, f"messages[{index}]")
+        if "tool_calls" in turn:
+            arguments = [call["function"]["arguments"] for call in turn["tool_calls"]]
+            num_values = count_values(arguments, f"messages[{index}].tool_calls", counted=num_values)
+        turns.append(turn)
+    return turns
+
+
+def count_values(value: list[Any] | dict[str, Any], param: str, *, counted: int = 0) -> int:
+    """Adds the members of all arrays and objects in `value` to `counted`, and refuses more than a template may get."""
+    containers = [value]
+    for container in containers:
+        counted += len(container)
+        if counted > MAX_TEMPLATE_VALUES:
+            raise invalid(param, f"a chat template takes at most {MAX_TEMPLATE_VALUES} JSON values of this kind")
+        for member in container.values() if isinstance(container, dict) else container:
+            if type(member) is dict or type(member) is list:
+                containers.append(member)
+    return counted
+
+
+def mark_answer_tags(turns: list[Turn], controls: ControlTokens) -> None:
+    """In an assistant's content, the tags of reasoning and calls are the tokens that the model wrote."""
+    tags = ANSWER_TAGS & controls.marks.keys()
+    num_tags = 0
+    for turn in turns:
+        if turn["role"] != "assistant":
+            continue
+        for tag in tags:
+            if tag[0] in turn["content"] and (count := turn["content"].count(tag)):
+                num_tags += count
+                if num_tags > MAX_ANSWER_TAGS:
+                    raise invalid("messages", f"the assistant's have more than {MAX_ANSWER_TAGS} tags in all")
+                turn["content"] = turn["content"].replace(tag, controls.marks[tag])
 
 
 def joined_text(parts: Sequence[ContentPart | str], path: str) -> str:
     return "\n".join(_part_text(part, f"{path}[{index}]") for index, part in enumerate(parts))
 
 
-def _turn(message: Message, path: str) -> dict[str, Any]:
+def _turn(message: Message, path: str) -> Turn:
     content = message.refusal if message.refusal and not message.content else message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"a {message.role} message needs content")

@@ -1,6 +1,7 @@
 """Turns a request's prompt or messages into token ids that a node can take. All of it blocks."""
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -8,16 +9,18 @@ import msgspec
 
 from router.api.errors import invalid, too_long
 from router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TOKENIZED
-from router.api.messages import template_messages
+from router.api.messages import count_values, mark_answer_tags, template_messages
 from router.api.schema import ChatRequest, CompletionRequest, TextRequest
 from router.api.tools import tool_markup
 from router.text.formats import hermes
 from router.text.model import ServedModel
 from router.text.parser import Markup
 from router.text.template import ChatTemplate, RenderError
-from router.text.tool_prompt import with_tools_as_text
+from router.text.template_traits import Turn
+from router.text.tool_prompt import ToolPrompt
 
 _HUGE_CHARS, _PIECE_CHARS = 2**20, 2**16
+MAX_VARIABLES_BYTES = 2**20
 _CUT_TOKENS = 64  # far more than a cut through a word adds
 
 
@@ -73,36 +76,53 @@ def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | 
         raise invalid("messages", problem)
     markup = tool_markup(request, model)
     turns = template_messages(request.messages)
+    mark_answer_tags(turns, model.controls)
     try:
         text = _render(request, turns, template, model)
     except RenderError as error:
         raise invalid("messages", f"the model's chat template refused them: {error}") from None
-    refuse_if_far_too_long(text, model, max_model_len, "messages")
-    tokens = _checked(model.encode([text], add_special_tokens=request.add_special_tokens), model, "messages")
+    _refuse_if_far_too_long(text, model.controls.encode, max_model_len, "messages")
+    tokens = _checked([model.controls.encode(text, add_special_tokens=request.add_special_tokens)], model, "messages")
     if known := model.reasoning_format:
         # A template opens the reasoning, or closes it to turn it off, or leaves the choice to the model.
-        if request.continue_final_message:
-            is_open = known.start in turns[-1]["content"] and known.end not in turns[-1]["content"]
-            is_over = not is_open and bool(turns[-1]["content"])
+        start = model.controls.mark(known.start)
+        end = model.controls.mark(known.end)
+        padding = ""
+        if request.continue_final_message and (begun := turns[-1]["content"]):
+            is_open = start in begun and end not in begun
+            is_over = not is_open
         else:
-            is_open, is_over = (text.rstrip().endswith(marker) for marker in (known.start, known.end))
+            is_open, is_over = map(text.rstrip().endswith, (start, end))
+            padding = _newlines_before(start, template.traits.answer_start)
         if not is_over or known.wrapper:
-            markup = replace(markup, reasoning=known, reasoning_is_open=is_open)
+            markup = replace(markup, reasoning=known, reasoning_is_open=is_open, reasoning_padding=padding)
     return Prompts(tokens, markup if markup.tools or markup.reasoning else None)
 
 
-def _render(request: ChatRequest, turns: list[dict[str, Any]], template: ChatTemplate, model: ServedModel) -> str:
+def _newlines_before(marker: str, answer: str) -> str:
+    """GLM's turns begin with a newline, which the model writes itself."""
+    rest = answer.lstrip("\n")
+    return answer.removesuffix(rest) if rest.startswith(marker) else ""
+
+
+def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, model: ServedModel) -> str:
     variables: dict[str, Any] = {}
     if effort := request.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    variables |= request.chat_template_kwargs or {}
-    if request.tools:
-        tools = list(msgspec.to_builtins(request.tools))
-        if template.takes_tools:
-            variables["tools"] = tools
-        else:
-            offered = [] if request.tool_choice == "none" else tools
-            turns = with_tools_as_text(turns, offered, model.tool_format or hermes.TOOLS)
+    if request.chat_template_kwargs:
+        _check_variables(request.chat_template_kwargs)
+        variables |= request.chat_template_kwargs
+    count_values([tool.function.parameters for tool in request.tools], "tools")
+    tools = list(msgspec.to_builtins(request.tools))
+    needs_tools_as_text = bool(tools) and not template.takes_tools
+    drops_calls = template.traits.drops_calls_with_tools if tools else template.traits.drops_calls_without_tools
+    if needs_tools_as_text or drops_calls:
+        tool_prompt = ToolPrompt(model.tool_format or hermes.TOOLS, model.controls)
+        turns = tool_prompt.with_calls_as_text(turns)
+        if needs_tools_as_text and request.tool_choice != "none":
+            turns = tool_prompt.with_tools_as_text(turns, tools)
+    if tools and template.takes_tools:
+        variables["tools"] = tools
     if not request.continue_final_message:
         return template.render(turns, add_generation_prompt=request.add_generation_prompt, variables=variables)
     # The template ends every turn, so the text is cut where the last one's content does.
@@ -114,13 +134,28 @@ def _render(request: ChatRequest, turns: list[dict[str, Any]], template: ChatTem
     return text
 
 
+def _check_variables(variables: dict[str, Any]) -> None:
+    count_values(variables, "chat_template_kwargs")
+    # A template that expects a list goes through a string character by character.
+    if len(msgspec.json.encode(variables)) > MAX_VARIABLES_BYTES:
+        raise invalid("chat_template_kwargs", f"is over the limit of {MAX_VARIABLES_BYTES} bytes")
+
+
 def refuse_if_far_too_long(text: str, model: ServedModel, max_model_len: int | None, param: str) -> None:
+    _refuse_if_far_too_long(
+        text, lambda piece: model.encode([piece], add_special_tokens=False)[0], max_model_len, param
+    )
+
+
+def _refuse_if_far_too_long(
+    text: str, encode: Callable[[str], list[int]], max_model_len: int | None, param: str
+) -> None:
     """Tokenizing megabytes takes seconds and a gigabyte, so a huge text is first counted piece by piece."""
     if len(text) <= _HUGE_CHARS:
         return
     count = 0
     for start in range(0, len(text), _PIECE_CHARS):
-        count += len(model.encode([text[start : start + _PIECE_CHARS]], add_special_tokens=False)[0]) - _CUT_TOKENS
+        count += len(encode(text[start : start + _PIECE_CHARS])) - _CUT_TOKENS
         if max_model_len and count > max_model_len:
             raise too_long(param, max_model_len, f"the prompt has more than {count} tokens")
         if not max_model_len and count > MAX_TOKENIZED:

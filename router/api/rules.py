@@ -46,5 +46,13 @@ def _reasoning(request: ChatRequest, model: ServedModel, markup: Markup | None, 
         raise unsupported(param, problem)
     if not markup or not markup.reasoning or (limit is None and not has_grammar):
         return None
-    start = () if markup.reasoning_is_open else model.marker_tokens(markup.reasoning.start)
+    start: tuple[int, ...] = ()
+    if not markup.reasoning_is_open:
+        start = (*_newline_tokens(markup.reasoning_padding, model), *model.marker_tokens(markup.reasoning.start))
     return Reasoning(model.marker_tokens(markup.reasoning.end), start, limit and min(limit, 2**31 - 1))
+
+
+def _newline_tokens(newlines: str, model: ServedModel) -> list[int]:
+    """Leaves out the space that SentencePiece puts before a text."""
+    tokens = model.encode([newlines], add_special_tokens=False)[0] if newlines else []
+    return [token for token in tokens if b"\n" in model.spelling.utf8(token)]

@@ -9,8 +9,9 @@ from tokenizers.decoders import ByteLevel
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
 from pdcluster.settings import DEFAULT_MODEL, ModelSettings
+from router.text.control_tokens import ControlTokens
 from router.text.defaults import SamplingDefaults, read_defaults
-from router.text.formats import REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
+from router.text.formats import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
 from router.text.formats.base import ReasoningFormat, ToolFormat
 from router.text.spelling import Spelling
 from router.text.template import ChatTemplate, find_template_source, given_template_source
@@ -24,6 +25,7 @@ class ServedModel:
     vocab_size: int  # the engine's embedding rows; the tokenizer may have fewer tokens, or more
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer
+    controls: ControlTokens  # tokenizes what the templates write
     chat_template: ChatTemplate | None
     tool_template: ChatTemplate | None  # for requests with tools; few models have one apart
     tool_format: ToolFormat | None
@@ -54,7 +56,10 @@ class ServedModel:
             eos_ids.add(eos_id)
         eos_token_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
 
-        chat_template, tool_template = _templates(files, settings, special_tokens)
+        source, tool_source = _template_sources(files, settings)
+        controls = ControlTokens(tokenizer, [source or "", tool_source or "", *special_tokens.values(), *ANSWER_TAGS])
+        chat_template = _compile_template(source, special_tokens, controls)
+        tool_template = _compile_template(tool_source, special_tokens, controls) or chat_template
         tool_format, reasoning_format = _formats(settings, tool_template)
         plain_token_id = next((i for i in range(vocab_size) if tokenizer.decode([i]).isalnum()), None)
         added_tokens = tokenizer.get_added_tokens_decoder()
@@ -65,6 +70,7 @@ class ServedModel:
             vocab_size=vocab_size,
             eos_token_ids=eos_token_ids,
             tokenizer=tokenizer,
+            controls=controls,
             chat_template=chat_template,
             tool_template=tool_template,
             tool_format=tool_format,
@@ -101,15 +107,27 @@ def check_settings(settings: ModelSettings) -> None:
     _formats(settings, ChatTemplate(source, {}) if source else None)
 
 
-def _templates(
-    files: ModelFiles, settings: ModelSettings, special_tokens: dict[str, str]
-) -> tuple[ChatTemplate | None, ChatTemplate | None]:
+def _template_sources(files: ModelFiles, settings: ModelSettings) -> tuple[str | None, str | None]:
+    """The default template, and the one for requests with tools if there is one apart."""
     if settings.chat_template:
-        given = ChatTemplate(given_template_source(settings.chat_template), special_tokens)
-        return given, given
-    source, tool_source = find_template_source(files), find_template_source(files, "tool_use")
-    default = ChatTemplate(source, special_tokens) if source else None
-    return default, ChatTemplate(tool_source, special_tokens) if tool_source else default
+        return given_template_source(settings.chat_template), None
+    return find_template_source(files), find_template_source(files, "tool_use")
+
+
+def _compile_template(
+    source: str | None, special_tokens: dict[str, str], controls: ControlTokens
+) -> ChatTemplate | None:
+    if not source:
+        return None
+    template = ChatTemplate(source, special_tokens, controls)
+    # A control token that the template pieces together has no mark, and would reach the model as text.
+    for sample in template.traits.samples:
+        if spelling := controls.find_unmarked(sample):
+            raise UserError(
+                f"the chat template builds the token {spelling!r} from pieces, so it cannot be told from a client's "
+                "text; give --chat-template a copy that spells the token whole"
+            )
+    return template
 
 
 def _formats(

@@ -17,6 +17,7 @@ class Markup:
     tools: ToolFormat | None = None
     tool_names: frozenset[str] = frozenset()
     parallel: bool = True  # otherwise calls after the first are dropped
+    reasoning_padding: str = ""  # the newlines that the model writes before it opens the reasoning
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -9,10 +9,13 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pdcluster.errors import UserError
 from pdcluster.hub import ModelFiles
+from router.text.control_tokens import ControlTokens
+from router.text.template_marks import mark_template
+from router.text.template_sandbox import Sandbox, check_indent, render_limited
+from router.text.template_traits import Turn, find_traits
 
 _JINJA = re.compile(r"{[{%]")
 
@@ -22,32 +25,71 @@ class RenderError(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        # A template is code that came with a download, so it runs in the sandbox.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+    def __init__(self, source: str, special_tokens: dict[str, str], controls: ControlTokens | None = None) -> None:
+        """With `controls`, the template writes their marks in place of control tokens."""
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(source)
+            tree = environment.parse(source)
+            self.takes_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
+            if controls:
+                mark_template(tree, environment, controls)
+                special_tokens = {name: controls.mark(spelling) for name, spelling in special_tokens.items()}
+            self._template = environment.compile_limited(tree)
         except (TemplateSyntaxError, SyntaxError) as error:  # Python's own, for a `break` outside a loop
             raise UserError(f"the chat template does not compile: {error}") from error
         self.source = source
-        self.takes_tools = any(name.name == "tools" for name in environment.parse(source).find_all(nodes.Name))
+        self._controls = controls
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self._has_developer_role = re.search("""["']developer["']""", source) is not None
+        self._reads_thoughts = re.search(r"""[."']thoughts\b""", source) is not None
+        self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
 
     def render(
-        self, messages: list[dict[str, Any]], *, add_generation_prompt: bool, variables: dict[str, Any] | None = None
+        self, messages: list[Turn], *, add_generation_prompt: bool, variables: dict[str, Any] | None = None
     ) -> str:
         if not self._has_developer_role:
-            messages = [{**turn, "role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        context = {**self._defaults, "add_generation_prompt": add_generation_prompt, **(variables or {})}
+            messages = _with_role_renamed(messages, "developer", "system")
+        if self.traits.drops_function_role:
+            messages = _with_role_renamed(messages, "function", "tool")
+        if self.traits.drops_system or self.traits.drops_some_system:
+            messages = _with_system_turns_joined(messages, as_user=self.traits.drops_system)
+        return self._render(messages, {"add_generation_prompt": add_generation_prompt, **(variables or {})})
+
+    def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
+        if self._reads_thoughts:  # ERNIE's name for a turn's reasoning
+            messages = [
+                {**turn, "thoughts": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+                for turn in messages
+            ]
         try:
-            return self._template.render({**context, "messages": messages})
+            return render_limited(self._template, {**self._defaults, **variables, "messages": messages})
         except Exception as error:  # A template can raise whatever an operation on the client's values raises.
-            raise RenderError(str(error)) from error
+            raise RenderError(self._controls.unmark(str(error)) if self._controls else str(error)) from None
+
+    def _try_render(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str | None:
+        try:
+            return self._render(messages, {"add_generation_prompt": add_generation_prompt, "tools": tools})
+        except RenderError:
+            return None
+
+
+def _with_role_renamed(turns: list[Turn], old: str, new: str) -> list[Turn]:
+    return [{**turn, "role": new} if turn["role"] == old else turn for turn in turns]
+
+
+def _with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]:
+    """Makes one first turn of them. If `as_user`, it is a user's, or the start of the user's that follows."""
+    texts = [turn["content"] for turn in turns if turn["role"] == "system"]
+    if len(texts) < (1 if as_user else 2):
+        return turns
+    others = [turn for turn in turns if turn["role"] != "system"]
+    first: Turn = {"role": "user" if as_user else "system"}
+    if as_user and others and others[0]["role"] == "user":
+        first = others.pop(0)
+        texts.append(first["content"])
+    return [{**first, "content": "\n\n".join(texts)}, *others]
 
 
 def given_template_source(setting: str) -> str:
@@ -104,6 +146,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, and models were trained on neither."""
+    check_indent(indent)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

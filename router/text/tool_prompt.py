@@ -1,39 +1,56 @@
-"""Tells a model of its tools when its chat template has no place for them."""
+"""Tells a model of its tools, and of earlier calls, when its chat template has no place for them."""
 
 import json
-from typing import Any
+from itertools import groupby
 
+from router.text.control_tokens import ControlTokens
 from router.text.formats.base import ToolFormat
+from router.text.template_traits import Turn
 
-Turn = dict[str, Any]
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 
-def with_tools_as_text(turns: list[Turn], tools: list[Turn], written: ToolFormat) -> list[Turn]:
-    """Puts the tools in the system turn, and earlier calls and their results in turns of plain text."""
-    plain: list[Turn] = []
-    for turn, before in zip(turns, [None, *turns], strict=False):
-        if turn["role"] in ("tool", "function"):
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            if before and before["role"] == turn["role"]:  # Many templates refuse two user turns in a row.
-                plain[-1]["content"] += f"\n{result}"
+class ToolPrompt:
+    """Writes on the template's behalf, so its own tags are control tokens where the tokenizer has them."""
+
+    def __init__(self, written: ToolFormat, controls: ControlTokens) -> None:
+        self._arguments_key = written.arguments_key
+        self._call_opening = controls.mark(written.opening)
+        self._call_closing = controls.mark(written.closing)
+        self._result_opening, self._result_closing = map(controls.mark, _RESULT_TAGS)
+
+    def with_calls_as_text(self, turns: list[Turn]) -> list[Turn]:
+        """Puts earlier calls in their turns' content, and their results in user turns."""
+        plain: list[Turn] = []
+        for are_results, group in groupby(turns, key=lambda turn: turn["role"] in ("tool", "function")):
+            if are_results:  # Many templates refuse two user turns in a row.
+                results = [f"{self._result_opening}\n{turn['content']}\n{self._result_closing}" for turn in group]
+                plain.append({"role": "user", "content": "\n".join(results)})
             else:
-                plain.append({"role": "user", "content": result})
-        else:
-            calls = [_call(written, **call["function"]) for call in turn.get("tool_calls", ())]
-            plain.append({"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *calls]))})
-    if not tools:
+                plain += map(self._without_calls, group)
         return plain
-    lines = [
-        "You can call these functions:",
-        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        "To call one, write:",
-        _call(written, "the function's name", {"an argument's name": "its value"}),
-    ]
-    if plain[0]["role"] in ("system", "developer"):
-        lines.insert(0, plain.pop(0)["content"] + "\n")
-    return [{"role": "system", "content": "\n".join(lines)}, *plain]
 
+    def with_tools_as_text(self, turns: list[Turn], tools: list[Turn]) -> list[Turn]:
+        """Describes the tools in the system turn."""
+        lines = [
+            "You can call these functions:",
+            *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            "To call one, write:",
+            self._call("the function's name", {"an argument's name": "its value"}),
+        ]
+        if turns[0]["role"] in ("system", "developer"):
+            lines.insert(0, turns[0]["content"] + "\n")
+            turns = turns[1:]
+        return [{"role": "system", "content": "\n".join(lines)}, *turns]
 
-def _call(written: ToolFormat, name: str, arguments: object) -> str:
-    call = json.dumps({"name": name, written.arguments_key: arguments}, ensure_ascii=False)
-    return f"{written.opening}\n{call}\n{written.closing}".strip()
+    def _without_calls(self, turn: Turn) -> Turn:
+        if "tool_calls" not in turn:
+            return turn
+        plain = dict(turn)
+        calls = [self._call(**call["function"]) for call in plain.pop("tool_calls")]
+        plain["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+        return plain
+
+    def _call(self, name: str, arguments: object) -> str:
+        call = json.dumps({"name": name, self._arguments_key: arguments}, ensure_ascii=False)
+        return f"{self._call_opening}\n{call}\n{self._call_closing}".strip()

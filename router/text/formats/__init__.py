@@ -11,6 +11,18 @@ from router.text.formats.base import Format
 TOOL_FORMATS = (ernie.TOOLS, hermes.TOOLS, llama3.TOOLS)
 REASONING_FORMATS = (ernie.REASONING, think.REASONING)
 
+# The tags that a model writes inside its own turn. None of them begins or ends a turn.
+ANSWER_TAGS = frozenset(
+    [
+        *(marker for tools in TOOL_FORMATS for marker in tools.markers),
+        *(marker for reasoning in REASONING_FORMATS for marker in reasoning.markers),
+        # These have no parser here, so clients get them as content and send them back.
+        *("<tool_response>", "</tool_response>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        *("<|begin_of_box|>", "<|end_of_box|>", "[TOOL_CALLS]", "[THINK]", "[/THINK]"),
+        *(f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")),
+    ]
+)
+
 F = TypeVar("F", bound=Format)
 
 

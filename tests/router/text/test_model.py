@@ -106,7 +106,7 @@ def test_smollm2_gives_the_ids_that_transformers_gives():
         9531,
         198,
     ]
-    assert model.encode([text], add_special_tokens=False) == [expected]
+    assert model.controls.encode(text) == expected
     assert (model.vocab_size, model.eos_token_ids) == (49152, {2})
 
 
@@ -156,8 +156,8 @@ def test_a_bad_setting_is_refused_before_any_model_is_read(settings, cause):
 def test_a_given_template_may_be_text_or_a_file_from_windows(tmp_path):
     (tmp_path / "own.jinja").write_bytes("\ufeff{{ bos_token }}\r\né".encode())
     for given in ("{{ bos_token }}\né", str(tmp_path / "own.jinja")):
-        template = load_tiny_model(tmp_path, chat_template=given).chat_template
-        assert template.render([], add_generation_prompt=True) == "<s>\né"
+        model = load_tiny_model(tmp_path, chat_template=given)
+        assert model.controls.unmark(model.chat_template.render([], add_generation_prompt=True)) == "<s>\né"
 
 
 def test_a_template_for_tools_is_kept_apart(tmp_path):
