@@ -15,6 +15,7 @@ from pdcluster.process import first_of
 from pdcluster.settings import RouterSettings
 from pdcluster.wire.channels import join_address
 from router.api.connection import DIRECT_SEND
+from router.http_protocol import Connections
 
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 75  # above the idle time of most clients and proxies, so that they close first
@@ -59,8 +60,10 @@ class HttpListener:
         async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
             await app({**scope, DIRECT_SEND: send}, receive, send)
 
+        connections = Connections()
         config = uvicorn.Config(
             with_direct_send,
+            http=connections.protocol(),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -84,7 +87,7 @@ class HttpListener:
                 connection.transport.abort()
             await asyncio.Future()
 
-        await first_of(server.serve([self._socket]), wind_down())
+        await first_of(server.serve([self._socket]), wind_down(), connections.close_overdue())
 
 
 def _bind(settings: RouterSettings) -> socket.socket:

@@ -1,12 +1,13 @@
 """Holds many `Logprobs` in a few arrays. As objects they take ten times the memory, and slow the garbage collector."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import overload
 
 from pdcluster.sampling import Logprobs
 
 
-class ScoreTable:
+class ScoreTable(Sequence[Logprobs]):
     def __init__(self) -> None:
         self._logprobs = array("d")
         self._ranks = array("I")
@@ -17,11 +18,15 @@ class ScoreTable:
     def __len__(self) -> int:
         return len(self._ranks)
 
-    def __iter__(self) -> Iterator[Logprobs]:
-        return map(self._row, range(len(self)))
+    @overload
+    def __getitem__(self, index: int) -> Logprobs: ...
 
-    def __getitem__(self, rows: slice) -> list[Logprobs]:
-        return [self._row(row) for row in range(len(self))[rows]]
+    @overload
+    def __getitem__(self, index: slice) -> list[Logprobs]: ...
+
+    def __getitem__(self, index: int | slice) -> Logprobs | list[Logprobs]:
+        rows = range(len(self))[index]
+        return self._row(rows) if isinstance(rows, int) else list(map(self._row, rows))
 
     def append(self, scores: Logprobs) -> None:
         self._logprobs.append(scores.logprob)

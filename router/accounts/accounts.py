@@ -1,9 +1,10 @@
 """All that the API asks about keys. One process of a router holds it, and the other workers ask that one."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from pdcluster.process import first_of
-from router.accounts.keys import Keys
+from router.accounts.keys import Keys, cache_scope_of
 from router.accounts.limits import Limits, Verdict
 from router.accounts.store import Store
 
@@ -16,7 +17,8 @@ class Accounts(Protocol):
     async def admit(self, digest: str, counted: bool) -> Verdict | None:
         """None for a key that is not known. A request that is not `counted` is never refused for a limit."""
 
-    def charge(self, digest: str, tokens: int) -> None: ...
+    def charge(self, digest: str, tokens: int, on_debt: Callable[[float], None]) -> None:
+        """Tells `on_debt`, now or soon, how long it will be until the key's bucket of tokens is full."""
 
     async def save(self, digest: str, response_id: str, value: bytes) -> None: ...
 
@@ -52,11 +54,15 @@ class HeldAccounts:
     async def admit(self, digest: str, counted: bool) -> Verdict | None:
         if (key := self._keys.by_digest.get(digest)) is None:
             return None
-        return await self._limits.admit(digest, key) if counted else Verdict(key.name, True, {})
+        return (
+            await self._limits.admit(digest, key)
+            if counted
+            else Verdict(key.name, True, {}, cache_scope_of(digest, key))
+        )
 
-    def charge(self, digest: str, tokens: int) -> None:
+    def charge(self, digest: str, tokens: int, on_debt: Callable[[float], None]) -> None:
         if key := self._keys.by_digest.get(digest):
-            self._limits.charge(digest, key, tokens)
+            on_debt(self._limits.charge(digest, key, tokens))
 
     async def save(self, digest: str, response_id: str, value: bytes) -> None:
         await self._store.save(f"{digest}:{response_id}", value)

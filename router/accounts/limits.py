@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from router.accounts.keys import KINDS, Key
+from router.accounts.keys import KINDS, Key, cache_scope_of
 
 if TYPE_CHECKING:
     from router.accounts.redis import SharedRedis
 
-_MINUTE_S = 60.0
+MINUTE_S = 60.0
 _SLACK_S = 1e-5  # for rounding, so that a limit of 7 admits 7
 
 # For each of the two buckets it takes the least debt to assume, the most that admits, and the cost. It returns whether
@@ -50,6 +50,7 @@ class Verdict:
     name: str
     admitted: bool
     standings: dict[str, Standing]  # by kind
+    cache_scope: str
 
 
 class Limits:
@@ -60,7 +61,7 @@ class Limits:
 
     async def admit(self, digest: str, key: Key) -> Verdict:
         """A request needs one request and one token in the buckets. Its tokens are charged as they become known."""
-        most = {kind: _MINUTE_S - _MINUTE_S / limit + _SLACK_S for kind, limit in key.per_minute.items()}
+        most = {kind: MINUTE_S - MINUTE_S / limit + _SLACK_S for kind, limit in key.per_minute.items()}
         debts = self._debts(name := _name(digest, key))
         admitted = all(debts[kind] <= most_s for kind, most_s in most.items())
         if admitted and most:
@@ -72,21 +73,23 @@ class Limits:
         standings = {
             kind: Standing(
                 limit,
-                max(0, min(limit, int(limit * (1 - (debts[kind] - _SLACK_S) / _MINUTE_S)))),
+                max(0, min(limit, int(limit * (1 - (debts[kind] - _SLACK_S) / MINUTE_S)))),
                 debts[kind],
                 max(0.0, debts[kind] - most[kind]),
             )
             for kind, limit in key.per_minute.items()
         }
-        return Verdict(key.name, admitted, standings)
+        return Verdict(key.name, admitted, standings, cache_scope_of(digest, key))
 
-    def charge(self, digest: str, key: Key, tokens: int) -> None:
-        """It may overdraw the bucket, and the key then waits that much longer."""
+    def charge(self, digest: str, key: Key, tokens: int) -> float:
+        """Returns the debt of tokens after it. `TokenMeter` bounds how far that overdraws the bucket."""
+        name = _name(digest, key)
         if costs := _costs(key, "tokens", tokens):
-            debts = self._debts(name := _name(digest, key))
+            debts = self._debts(name)
             self._add(name, costs)
             if self._redis:
                 self._redis.start(self._sharing(name, debts, {}, costs))
+        return self._debts(name)["tokens"]
 
     def _debts(self, name: str) -> dict[str, float]:
         now, full_at = self._clock(), self._full_at.get(name, {})
@@ -124,4 +127,4 @@ def _name(digest: str, key: Key) -> str:
 
 
 def _costs(key: Key, kind: str, count: int) -> dict[str, float]:
-    return {kind: count * _MINUTE_S / key.per_minute[kind]} if count and kind in key.per_minute else {}
+    return {kind: count * MINUTE_S / key.per_minute[kind]} if count and kind in key.per_minute else {}

@@ -1,12 +1,15 @@
 """Keeps stored responses: the latest in this router's memory, and all in Redis if there is one.
 
-A response never changes. Deleting it stores an empty value, which wins over every copy.
+A response never changes. Deleting it stores an empty value, which wins over every copy. A response's name is its key's
+digest, a colon and its id.
 """
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from router.accounts import redis_shares
+from router.accounts.held import ENTRY_BYTES, HeldResponses
 
 if TYPE_CHECKING:
     from router.accounts.redis import SharedRedis
@@ -15,7 +18,6 @@ KEPT_S = 24 * 3600
 MEMORY_BYTES = 64 * 2**20
 
 _DELETED = b""
-_ENTRY_BYTES = 400  # the name, and Python's bookkeeping
 _LOAD_PATIENCE_S = 1.0  # Going on without the answer would mean a 404.
 _DELETIONS_KEPT = 100_000
 _CATCH_UP_BYTES = 2**20  # in one beat
@@ -25,20 +27,22 @@ class Store:
     def __init__(
         self, redis: "SharedRedis | None", size_bytes: int = MEMORY_BYTES, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._redis, self._room_bytes, self._clock = redis, size_bytes, clock
-        self._held: OrderedDict[str, tuple[float, bytes]] = OrderedDict()  # (expiry, value), the oldest first
+        self._redis = redis
+        self._clock = clock
         self._unsent: set[str] = set()
+        self._held = HeldResponses(size_bytes, on_drop=self._unsent.discard)
         self._last_deletion: bytes = b"0"
 
     async def save(self, name: str, value: bytes) -> None:
-        self._hold(name, value)
-        if self._redis and name in self._held:
+        self._held.expire(self._clock())
+        self._held.put(name, value, expiry=self._clock() + KEPT_S)
+        if self._redis and self._held.get(name):
             self._unsent.add(name)
             await self._redis.ask(lambda: self._send([name]))
 
     async def load(self, name: str) -> bytes | None:
-        self._trim()
-        _, value = self._held.get(name, (0, None))
+        self._held.expire(self._clock())
+        value = entry.value if (entry := self._held.get(name)) else None
         if (redis := self._redis) and value != _DELETED:
             # With a copy here, the only question is whether another router has just deleted it.
             if value is None:
@@ -60,12 +64,13 @@ class Store:
         streams: Any = await self._redis.client.xread(log, count=5000)  # type: ignore[arg-type]
         for _, deletions in streams:
             for self._last_deletion, fields in deletions:
-                if (name := fields[b"name"].decode()) in self._held:
-                    self._drop(name)
-        names, size_bytes = [], 0
+                self._held.drop(fields[b"name"].decode())
+        names = []
+        size_bytes = 0
         for name in self._unsent:
             names.append(name)
-            if (size_bytes := size_bytes + len(self._held[name][1]) + _ENTRY_BYTES) > _CATCH_UP_BYTES:
+            size_bytes += entry.size_bytes if (entry := self._held.get(name)) else ENTRY_BYTES
+            if size_bytes > _CATCH_UP_BYTES:
                 break
         if names:
             await self._send(names)
@@ -81,30 +86,14 @@ class Store:
 
     async def _send(self, names: list[str]) -> None:
         assert self._redis is not None
-        prefix, writes = self._redis.prefix, self._redis.client.pipeline(transaction=False)
-        sent = {name: self._held[name] for name in names if name in self._held}
-        for name, (expiry, value) in sent.items():
-            writes.set(f"{prefix}responses:{name}", value, ex=max(1, round(expiry - self._clock())), nx=bool(value))
-            if value == _DELETED:
+        prefix = self._redis.prefix
+        writes = self._redis.client.pipeline(transaction=False)
+        sent = {name: entry for name in names if (entry := self._held.get(name))}
+        for name, entry in sent.items():
+            lifetime_s = max(1, round(entry.expiry - self._clock()))
+            writes.execute_command(*redis_shares.save_command(prefix, name, entry.value, lifetime_s, KEPT_S))
+            if entry.value == _DELETED:
                 writes.xadd(f"{prefix}deletions", {"name": name}, maxlen=_DELETIONS_KEPT)
                 writes.expire(f"{prefix}deletions", KEPT_S)
         await writes.execute()
-        self._unsent -= {name for name in names if self._held.get(name) is sent.get(name)}
-
-    def _hold(self, name: str, value: bytes) -> None:
-        if name in self._held:
-            self._drop(name)
-        self._held[name] = (self._clock() + KEPT_S, value)
-        self._room_bytes -= len(value) + _ENTRY_BYTES
-        self._trim()
-
-    def _trim(self) -> None:
-        while self._held:
-            name, (expiry, _) = next(iter(self._held.items()))
-            if self._room_bytes >= 0 and expiry > self._clock():
-                return
-            self._drop(name)
-
-    def _drop(self, name: str) -> None:
-        self._room_bytes += len(self._held.pop(name)[1]) + _ENTRY_BYTES
-        self._unsent.discard(name)
+        self._unsent.difference_update(name for name in names if self._held.get(name) is sent.get(name))

@@ -10,6 +10,7 @@ from router.api.completions import completion_routes
 from router.api.cors import Cors
 from router.api.errors import install_error_handlers
 from router.api.key_guard import KeyGuard
+from router.api.memory import RequestMemory
 from router.api.models import ModelSource, model_routes
 from router.api.openapi import docs_routes
 from router.api.probes import probe_routes
@@ -24,14 +25,15 @@ def create_app(
     *,
     accounts: Accounts | None = None,
     origins: Sequence[str] = (),
+    request_memory_mib: int = 512,
 ) -> FastAPI:
     """`await model(name)` may wait a bounded time for the model to be known, and raise `UnavailableError`."""
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` stands in for its own pages.
     app = FastAPI(title="pdserve", openapi_url=None)
     install_error_handlers(app)
     accounts = accounts or HeldAccounts()
-    if accounts.needs_key:  # Starlette 0.40 can give a middleware its arguments only by name.
-        app.add_middleware(KeyGuard, accounts=accounts)
+    # Starlette 0.40 can give a middleware its arguments only by name.
+    app.add_middleware(KeyGuard, accounts=accounts, memory=RequestMemory(request_memory_mib * 2**20))
     if origins:
         app.add_middleware(Cors, origins=origins)
     answerer = Answerer(cluster, model)

@@ -10,8 +10,10 @@ import msgspec
 from fastapi import Request
 
 from router.api.aliases import ALIAS_FIELDS, resolve_aliases
+from router.api.caller import caller_of
 from router.api.errors import ApiError, invalid
 from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
+from router.api.memory import BYTES_PER_VALUE
 from router.api.threads import off_loop
 from router.api.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
 
@@ -28,17 +30,25 @@ _SLICE_BYTES = 2**16
 async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
     """Returns the request, and the size of its body in bytes."""
     body = await _read_body(http)
+    caller_of(http).memory.take(count_parsed_bytes(body))
     return await off_loop(lambda: parse_body(body, schema), len(body) if len(body) > _SLICE_BYTES else 0), len(body)
 
 
+def count_parsed_bytes(text: bytes | bytearray) -> int:
+    """About what JSON takes once it is parsed. More values than the limit are refused, and never parsed."""
+    return len(text) + BYTES_PER_VALUE * min(text.count(b","), MAX_VALUES)
+
+
 async def _read_body(request: Request) -> bytearray:
+    memory = caller_of(request).memory
     body = bytearray()
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():
         _check_size(int(declared))
     async for chunk in request.stream():
+        _check_size(len(body) + len(chunk))
+        memory.take(len(chunk))
         body += chunk
-        _check_size(len(body))
     return body
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from router.generation import Generation
+from router.generation import FinishReason, Generation
 from router.score_table import ScoreTable
 from router.text.delta import Delta
 from router.text.output import OutputText
@@ -56,23 +56,21 @@ class Choice:
     has_logprobs: bool
     finished: bool = False
 
-    async def read(self) -> Delta:
+    async def wait(self) -> tuple[list[int], FinishReason | None]:
         """The prompt's logprobs are complete once this has returned, so its choices must be read side by side."""
-        generation, scored = self.generation, self.prompt.scored
-        if scored and generation is not self.prompt.first:
+        scored = self.prompt.scored
+        if scored and self.generation is not self.prompt.first:
             await scored.wait()
-        tokens, finish_reason = await generation.read()
+        result = await self.generation.read()
         if scored:
             scored.set()
-        delta = self.output.add(tokens, finish_reason, generation.take_logprobs() if self.has_logprobs else ())
+        return result
+
+    def take(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
+        """Turns what `wait` returned into text."""
+        delta = self.output.add(tokens, finish_reason, self.generation.take_logprobs() if self.has_logprobs else ())
         if delta.finish_reason is not None:
             self.finished = True
             # After a stop string the node is still going, and must not wait for the client or the other choices.
-            generation.close(completed=True)
+            self.generation.close(completed=True)
         return delta
-
-    async def read_all(self) -> Delta:
-        deltas = []
-        while not self.finished:
-            deltas.append(await self.read())
-        return Delta.join(deltas)

@@ -9,6 +9,16 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 DIRECT_SEND = "pdserve.send"  # the server's own `send`, in the scope
+ON_ADMITTED = "pdserve.admitted"  # likewise: tells the server that the request has a right to its resources
+SEND_BYTES = 2**16
+
+
+async def send_in_slices(send: Send, message: Message) -> None:
+    """The server would take a body of any size at once, and hold it for a slow client outside of every count."""
+    body: bytes = message["body"]
+    for start in range(0, len(body), SEND_BYTES):
+        more_body = message.get("more_body", False) or start + SEND_BYTES < len(body)
+        await send({**message, "body": body[start : start + SEND_BYTES], "more_body": more_body})
 
 
 class ConnectedResponse(Response):

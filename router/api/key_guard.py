@@ -1,51 +1,76 @@
-"""Guards the model's routes with keys and their limits."""
+"""Guards the model's routes with keys and their limits, and tells the routes who is calling."""
 
-import math
-from collections.abc import Awaitable
+from functools import partial
 
-from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.accounts.accounts import Accounts
-from router.accounts.keys import digest_of
+from router.accounts.keys import digest_of, tenant_of
 from router.accounts.limits import Verdict
+from router.accounts.meter import TokenMeter
 from router.api.auth import bearer_of, unknown_key
-from router.api.errors import ApiError
+from router.api.caller import Caller
+from router.api.connection import ON_ADMITTED, SEND_BYTES, send_in_slices
+from router.api.memory import Lease, RequestMemory
+from router.api.rate_errors import over_limit
+from router.fair_threads import current_tenant
 
 MODEL_PATHS = ("/v1/", "/tokenize", "/detokenize")
+
+_ANYONE = Verdict(name="", admitted=True, standings={}, cache_scope="")
 
 
 class KeyGuard:
     """Middleware in plain ASGI, which adds next to nothing to a stream's chunks."""
 
-    def __init__(self, app: ASGIApp, accounts: Accounts) -> None:
-        self._app, self._accounts = app, accounts
+    def __init__(self, app: ASGIApp, accounts: Accounts, memory: RequestMemory) -> None:
+        self._app = app
+        self._accounts = accounts
+        self._memory = memory
+        self._meters: dict[str, TokenMeter] = {}  # by digest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not scope.get("path", "").startswith(MODEL_PATHS):
             return await self._app(scope, receive, send)
-        digest = digest_of(bearer_of(Headers(scope=scope)))
-        verdict = await self._accounts.admit(digest, counted=scope["method"] == "POST")
+        digest = ""
+        verdict: Verdict | None = _ANYONE
+        if self._accounts.needs_key:
+            digest = digest_of(bearer_of(Headers(scope=scope)))
+            verdict = await self._accounts.admit(digest, counted=scope["method"] == "POST")
         if verdict is None:
             return await unknown_key().response()(scope, receive, send)
         headers = _limit_headers(verdict)
         if not verdict.admitted:
-            return await _over_limit(verdict, headers).response()(scope, receive, send)
+            return await _refusal(verdict, headers)(scope, receive, send)
 
-        def send_with_headers(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start":
+        async def send_as_admitted(message: Message) -> None:
+            if headers and message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *Headers(headers).raw]
-            return send(message)
+            if len(message.get("body", b"")) > SEND_BYTES:
+                await send_in_slices(send, message)
+            else:
+                await send(message)
 
-        state = scope.setdefault("state", {})
-        state |= {"key_digest": digest, "charge": lambda tokens: self._accounts.charge(digest, tokens)}
-        return await self._app(scope, receive, send_with_headers if headers else send)
+        tenant = tenant_of(digest)
+        caller = Caller(digest, tenant, verdict.cache_scope, self._meter(digest, verdict), Lease(self._memory, tenant))
+        scope.setdefault("state", {})["caller"] = caller
+        current_tenant.set(tenant)
+        if on_admitted := scope.get(ON_ADMITTED):
+            on_admitted()
+        try:
+            return await self._app(scope, receive, send_as_admitted)
+        finally:
+            caller.memory.release()
 
-
-def key_digest(http: Request) -> str:
-    """Whose request it is. Empty where no key is required."""
-    return str(getattr(http.state, "key_digest", ""))
+    def _meter(self, digest: str, verdict: Verdict) -> TokenMeter | None:
+        if (standing := verdict.standings.get("tokens")) is None:
+            return None
+        meter = self._meters.get(digest)
+        if meter is None or meter.per_minute != standing.limit:
+            meter = self._meters[digest] = TokenMeter(standing.limit, partial(self._accounts.charge, digest))
+        meter.learn_debt(standing.reset_s)
+        return meter
 
 
 def _limit_headers(verdict: Verdict) -> dict[str, str]:
@@ -57,10 +82,8 @@ def _limit_headers(verdict: Verdict) -> dict[str, str]:
     return headers
 
 
-def _over_limit(verdict: Verdict, headers: dict[str, str]) -> ApiError:
+def _refusal(verdict: Verdict, headers: dict[str, str]) -> ASGIApp:
     kind, standing = max(verdict.standings.items(), key=lambda each: each[1].wait_s)
-    wait_ms = max(1, math.ceil(standing.wait_s * 1000))
-    whose = f"the key {verdict.name!r}" if verdict.name else "this key"
-    message = f"Rate limit reached: {whose} has {standing.limit} {kind} a minute. Try again in {wait_ms / 1000}s."
-    retry = {"retry-after": str(math.ceil(wait_ms / 1000)), "retry-after-ms": str(wait_ms)}
-    return ApiError(429, message, kind=kind, code="rate_limit_exceeded", headers=headers | retry)
+    response = over_limit(verdict.name, kind, standing.limit, standing.wait_s).response()
+    response.headers.update(headers)
+    return response

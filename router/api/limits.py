@@ -13,6 +13,7 @@ MAX_CHOICE_TOKENS = 2**21  # prompt tokens times n, since every choice has its o
 MAX_CHOICE_RULES = 2**19  # choices times their biased tokens, tokens of bad words and pieces of grammar, likewise
 GRAMMAR_PIECE_CHARS = 256
 MAX_PROMPT_SCORES = 2**20  # prompt tokens times n times the tokens scored at each
+MAX_ANSWER_TOKENS = 2**23  # the token limits of all choices together
 MAX_UNSTREAMED_SCORES = 2**23  # likewise for the answers' token limits, since all are held until the last is made
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512

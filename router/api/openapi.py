@@ -9,6 +9,7 @@ from fastapi.openapi.utils import get_openapi
 
 from router.api.docs_page import render_page
 from router.api.errors import ErrorReply
+from router.fair_threads import FairThreads
 from router.text.json_schema import Json
 
 _MARK = "x-described"
@@ -27,15 +28,19 @@ def describe(request: object = None, reply: object = None, event: object = None,
 
 def docs_routes(app: FastAPI) -> APIRouter:
     routes = APIRouter()
+    # Anyone may ask for these, and making them takes long.
     document = cache(lambda: _document(app))
+    as_json = cache(lambda: msgspec.json.encode(document()))
+    as_page = cache(lambda: render_page(document()).encode())
+    making = FairThreads("docs", threads=1, per_tenant=1)
 
     @routes.get("/openapi.json")
     async def openapi() -> Response:
-        return Response(msgspec.json.encode(document()), media_type="application/json")
+        return Response(await making.run(as_json), media_type="application/json")
 
     @routes.get("/docs")
     async def docs() -> Response:
-        return Response(render_page(document()), media_type="text/html")
+        return Response(await making.run(as_page), media_type="text/html")
 
     return routes
 

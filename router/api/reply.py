@@ -3,45 +3,75 @@
 import logging
 from typing import Any
 
-import msgspec
 from starlette.types import Send
 
 from router.api.choice import Choice
 from router.api.connection import task_group
 from router.api.errors import ApiError, as_api_error
+from router.api.memory import Lease
+from router.api.pieces import blocks_of
 from router.api.shapes import Shape
 from router.api.sse import EventStream
-from router.api.threads import off_loop
+from router.api.transcript import Transcript
+from router.api.turns import Turns
 from router.generation import ClusterError
 
 log = logging.getLogger(__name__)
 
+_JSON = (b"content-type", b"application/json")
+_MAX_SIZED_BYTES = 2**20  # A longer body is sent in chunks as it is made, with no Content-Length.
+
 
 async def send_whole(send: Send, shape: Shape[Any]) -> None:
-    choices = shape.answer.choices
+    await shape.prepare()
+    turns = Turns()
     async with task_group() as group:
-        reads = [group.create_task(choice.read_all()) for choice in choices]
-    outputs = [read.result() for read in reads]
-    body = await off_loop(
-        lambda: msgspec.json.encode(shape.whole(outputs)), sum(map(shape.work_bytes, choices, outputs))
-    )
-    await send_json(send, body)
+        reads = [group.create_task(read_whole(choice, shape.answer.memory, turns)) for choice in shape.answer.choices]
+    await send_json(send, shape.whole(read.result().whole() for read in reads))
 
 
-async def send_json(send: Send, body: bytes) -> None:
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+async def read_whole(choice: Choice, memory: Lease, turns: Turns) -> Transcript:
+    transcript = Transcript(memory)
+    while not choice.finished:
+        tokens, finish_reason = await choice.wait()
+        async with turns:
+            transcript.add(choice.take(tokens, finish_reason))
+    return transcript
+
+
+async def send_json(send: Send, value: object) -> None:
+    blocks = blocks_of(value)
+    body = b""
+    async for block in blocks:
+        body += block
+        if len(body) > _MAX_SIZED_BYTES:
+            break
+    else:
+        headers = [_JSON, (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+        return
+    await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
+    await send({"type": "http.response.body", "body": body, "more_body": True})
+    async for block in blocks:
+        await send({"type": "http.response.body", "body": block, "more_body": True})
+    await send({"type": "http.response.body", "body": b"", "more_body": False})
 
 
 async def send_stream(send: Send, shape: Shape[Any]) -> None:
-    choices, events = shape.answer.choices, EventStream(send)
+    choices = shape.answer.choices
+    events = EventStream(send)
+    await shape.prepare()
     await events.open()
     try:
         async with task_group() as group:
             keep_alive = group.create_task(events.keep_alive())
-            for relay in [group.create_task(_relay(choice, shape, events)) for choice in choices]:
-                await relay
+            if len(choices) == 1 and not choices[0].has_logprobs:
+                await _relay_alone(choices[0], shape, events)
+            else:
+                turns = Turns()
+                for relay in [group.create_task(_relay_in_turns(each, shape, events, turns)) for each in choices]:
+                    await relay
             keep_alive.cancel()
     except Exception as error:
         await events.write(abandon_stream(choices, error).body())
@@ -61,14 +91,30 @@ def abandon_stream(choices: list[Choice], error: Exception) -> ApiError:
     return as_api_error(error)
 
 
-async def _relay(choice: Choice, shape: Shape[Any], events: EventStream) -> None:
-    delta = await choice.read()
-    await events.write(await off_loop(lambda: shape.chunk(choice, delta, first=True), shape.work_bytes(choice, delta)))
+async def _relay_alone(choice: Choice, shape: Shape[Any], events: EventStream) -> None:
+    """The usual stream, for which every microsecond of a chunk counts."""
+    delta = choice.take(*await choice.wait())
+    await events.write_in_pieces(shape.chunk(choice, delta, first=True))
     frame = None if choice.finished else shape.text_frame(choice)
     while not choice.finished:
         # Nothing is read while the write waits, so a slow client's tokens stay in the cluster's bounded buffer.
-        delta = await choice.read()
+        tokens, finish_reason = await choice.generation.read()
+        delta = choice.take(tokens, finish_reason)
         if frame and delta.text and not (delta.finish_reason or delta.reasoning or delta.calls):
             await events.write_between(frame, delta.text)
         else:
             await events.write(shape.chunk(choice, delta, first=False))
+
+
+async def _relay_in_turns(choice: Choice, shape: Shape[Any], events: EventStream, turns: Turns) -> None:
+    is_first = True
+    while not choice.finished:
+        try:
+            tokens, finish_reason = await choice.wait()
+        except Exception:
+            await turns.end()  # The failure cancels the other choices, which must not be half through an event.
+            raise
+        async with turns:
+            delta = choice.take(tokens, finish_reason)
+            await events.write_in_pieces(shape.chunk(choice, delta, first=is_first))
+        is_first = False

@@ -2,23 +2,26 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from pdcluster.sampling import Logprobs
 from router.api import reply_schema as reply
 from router.api.answer import Answer
 from router.api.choice import Choice, Prompt, Usage
 from router.api.messages import template_messages
+from router.api.pieces import lazy_array
 from router.api.schema import ChatRequest, CompletionRequest
 from router.api.scores import Scores
+from router.api.threads import off_loop
 from router.text.delta import CallPiece, Delta
 from router.text.detokenizer import spell_prompt
 
 R = TypeVar("R", CompletionRequest, ChatRequest)
-_BYTES_PER_SCORE = 16  # in units of text to tokenize, which takes about as long
+_BYTES_PER_ECHOED_TOKEN = 4  # in units of text to tokenize, which takes about as long
 
 
 class Shape(ABC, Generic[R]):
@@ -30,8 +33,12 @@ class Shape(ABC, Generic[R]):
         self._id, self._created, self._model = response_id, int(time.time()), answer.model.name
         self._scores = Scores(answer.model.spelling, as_token_ids=request.return_tokens_as_token_ids)
 
+    async def prepare(self) -> None:
+        """Comes before any other call, for work that grows with the prompts."""
+
     @abstractmethod
-    def whole(self, outputs: list[Delta]) -> object: ...
+    def whole(self, outputs: Iterable[Delta]) -> object:
+        """For `router.api.pieces`, which takes each output as it comes to it."""
 
     @abstractmethod
     def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> object: ...
@@ -46,13 +53,6 @@ class Shape(ABC, Generic[R]):
         chunk = msgspec.json.encode(self.chunk(choice, Delta("\0", [], None), first=False))
         before, _, after = chunk.rpartition(b'"\\u0000"')
         return before, after
-
-    def work_bytes(self, choice: Choice, delta: Delta) -> int:
-        """How much work it is to lay out a choice's prompt and `delta`, for `off_loop`."""
-        top, prompt_top = self._request.num_logprobs, self._request.num_prompt_logprobs
-        for_prompt = self._request.echo if prompt_top is None else prompt_top + 1
-        scores = len(choice.prompt.tokens) * for_prompt + len(delta.logprobs) * ((top or 0) + 1)
-        return scores * _BYTES_PER_SCORE
 
     def _usage(self, choices: list[Choice]) -> reply.TokenUsage:
         usage = Usage.of(choices)
@@ -83,9 +83,14 @@ class CompletionShape(Shape[CompletionRequest]):
         super().__init__(request, answer, response_id)
         self._echoes: dict[int, tuple[str, list[int]]] = {}  # by the prompt's index
 
-    def whole(self, outputs: list[Delta]) -> reply.Completion:
+    async def prepare(self) -> None:
+        if self._request.echo:
+            await off_loop(self._spell_prompts, self.answer.usage.prompt_tokens * _BYTES_PER_ECHOED_TOKEN)
+
+    def whole(self, outputs: Iterable[Delta]) -> reply.Completion:
         choices = self.answer.choices
-        entries = [self._entry(choice, output, first=True) for choice, output in zip(choices, outputs, strict=True)]
+        pairs = zip(choices, outputs, strict=True)
+        entries = lazy_array(self._entry(choice, output, first=True) for choice, output in pairs)
         return reply.Completion(self._id, "text_completion", self._created, self._model, entries, self._usage(choices))
 
     def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> reply.Completion:
@@ -101,48 +106,37 @@ class CompletionShape(Shape[CompletionRequest]):
         entry = reply.CompletionChoice(choice.index, delta.text, None, delta.finish_reason, self._stop(choice, delta))
         if request.return_token_ids:
             entry.token_ids = delta.token_ids
+        echo, echo_offsets = self._echo(choice.prompt)
         if choice.has_logprobs:
-            entry.logprobs = self._logprobs(choice.prompt, delta, with_prompt=first and request.echo)
+            shown = choice.prompt if first and request.echo else None
+            count = request.num_logprobs or 0
+            entry.logprobs = self._scores.for_completion(shown, delta, len(echo), echo_offsets, count)
         if first:
             self._describe_prompt(entry, choice.prompt)
-            entry.text = self._echo(choice.prompt)[0] + entry.text
+            entry.text = echo + entry.text
         return entry
 
-    def _logprobs(self, prompt: Prompt, delta: Delta, *, with_prompt: bool) -> reply.CompletionLogprobs:
-        echo, echo_offsets = self._echo(prompt)
-        tokens, offsets = delta.token_ids, [len(echo) + offset for offset in delta.offsets]
-        scores: list[Logprobs | None] = [*delta.logprobs]
-        if with_prompt:
-            tokens, scores, offsets = prompt.tokens + tokens, [None, *prompt.logprobs, *scores], echo_offsets + offsets
-        return self._scores.for_completion(tokens, scores, offsets, self._request.num_logprobs or 0)
-
     def _echo(self, prompt: Prompt) -> tuple[str, list[int]]:
-        if not self._request.echo:
-            return "", []
-        if prompt.index not in self._echoes:
-            given = self._request.prompt
-            text = given if isinstance(given, str) else given[prompt.index]
+        return self._echoes.get(prompt.index, ("", []))
+
+    def _spell_prompts(self) -> None:
+        given = self._request.prompt
+        for index, prompt in {choice.prompt.index: choice.prompt for choice in self.answer.choices}.items():
+            text = given if isinstance(given, str) else given[index]
             known = text if isinstance(text, str) else None
-            self._echoes[prompt.index] = spell_prompt(self.answer.model, prompt.tokens, known)
-        return self._echoes[prompt.index]
+            self._echoes[index] = spell_prompt(self.answer.model, prompt.tokens, known)
 
 
 class ChatShape(Shape[ChatRequest]):
-    def whole(self, outputs: list[Delta]) -> reply.ChatCompletion:
-        choices, entries = self.answer.choices, []
-        for choice, output in zip(choices, outputs, strict=True):
-            text = self._echo() + output.text
-            message = reply.ChatMessage("assistant", text or (None if output.calls or output.reasoning else ""), None)
-            self._show_reasoning(message, output)
-            message.tool_calls = [_call(call, UNSET) for call in output.calls] or UNSET
-            entries.append(self._entry(choice, output))
-            entries[-1].message = message
+    def whole(self, outputs: Iterable[Delta]) -> reply.ChatCompletion:
+        choices = self.answer.choices
+        entries = lazy_array(self._whole_entry(choice, output) for choice, output in zip(choices, outputs, strict=True))
         response = self._response("chat.completion", entries, self._usage(choices))
         self._describe_prompt(response, choices[0].prompt)
         return response
 
     def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> reply.ChatCompletion:
-        entry, text = self._entry(choice, delta), self._echo() + delta.text if first else delta.text
+        entry, text = self._entry(choice, delta), self._echo + delta.text if first else delta.text
         # The role waits for the first token, because benchmarks take the first chunk's time for that token's.
         entry.delta = message = reply.ChatMessage("assistant" if first else UNSET, text)
         if not self.answer.is_plain:
@@ -176,10 +170,20 @@ class ChatShape(Shape[ChatRequest]):
             token_ids=token_ids,
         )
 
+    def _whole_entry(self, choice: Choice, output: Delta) -> reply.ChatChoice:
+        text = self._echo + output.text
+        message = reply.ChatMessage("assistant", text or (None if output.calls or output.reasoning else ""), None)
+        self._show_reasoning(message, output)
+        message.tool_calls = [_call(call, UNSET) for call in output.calls] or UNSET
+        entry = self._entry(choice, output)
+        entry.message = message
+        return entry
+
     def _show_reasoning(self, message: reply.ChatMessage, delta: Delta) -> None:
         if delta.reasoning and self._request.include_reasoning:
             message.reasoning_content = message.reasoning = delta.reasoning
 
+    @cached_property
     def _echo(self) -> str:
         last = self._request.messages[-1]
         text: str = template_messages([last])[0]["content"] if self._request.echo and last.role == "assistant" else ""

@@ -6,6 +6,8 @@ from collections.abc import Awaitable
 import msgspec
 from starlette.types import Send
 
+from router.api.pieces import blocks_of
+
 # A quiet stream gets a comment after one to two of these; proxies commonly close a line after 30 or 60 s.
 KEEP_ALIVE_S = 5.0
 
@@ -21,6 +23,7 @@ class EventStream:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._quiet = True
+        self._is_within_event = False
 
     async def open(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
@@ -29,6 +32,14 @@ class EventStream:
         """Waits while the client's buffer is full."""
         self._quiet = False
         return self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
+
+    async def write_in_pieces(self, event: object) -> None:
+        """For an event that may be large. The caller must write no other until it returns."""
+        self._quiet = False
+        self._is_within_event = True
+        async for block in blocks_of(event, before=b"data: ", after=b"\n\n"):
+            await self._send({"type": "http.response.body", "body": block, "more_body": True})
+        self._is_within_event = False
 
     def write_between(self, frame: tuple[bytes, bytes], text: str) -> Awaitable[None]:
         self._quiet = False
@@ -44,7 +55,7 @@ class EventStream:
         """Runs until cancelled. It looks at a flag now and then, so an event costs no timer."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_S)
-            if self._quiet:
+            if self._quiet and not self._is_within_event:
                 await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
             self._quiet = True
 

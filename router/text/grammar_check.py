@@ -4,7 +4,6 @@ A thread would not do: a long chain of references overflows llguidance's stack, 
 else bounds the time and memory that it takes.
 """
 
-import asyncio
 import hashlib
 import os
 import re
@@ -23,6 +22,7 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from pdcluster.sampling import MAX_GRAMMAR_BYTES
+from router.fair_threads import FairThreads, current_tenant
 
 MAX_COMPILE_S = 10
 _MAX_MEMORY_BYTES = 2 << 30
@@ -32,7 +32,7 @@ _CACHED_BYTES = 16 << 20
 # llguidance's own test takes Lark that begins with `?start:` for GBNF.
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
-_THREADS = ThreadPoolExecutor(2, thread_name_prefix="grammar")  # each with a child of its own
+_THREADS = FairThreads("grammar", threads=3, per_tenant=2)  # each with a child of its own
 _local = threading.local()
 
 
@@ -67,9 +67,10 @@ async def checked_grammar(parts: list[dict[str, Any]]) -> str:
     """Returns the grammar as a node takes it, or raises `GrammarError`."""
     job = msgspec.json.encode(parts)
     _check_size(job)
-    key = hashlib.sha256(job).digest()
+    # A hit shows in the time taken, and would tell one key what another has sent.
+    key = current_tenant.get().to_bytes(8) + hashlib.sha256(job).digest()
     if (grammar := _passed.get(key)) is None:
-        grammar = await asyncio.get_running_loop().run_in_executor(_THREADS, _ask_child, job)
+        grammar = await _THREADS.run(lambda: _ask_child(job))
         _passed.add(key, grammar)
     return grammar
 

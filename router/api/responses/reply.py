@@ -4,12 +4,11 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 
-import msgspec
 from starlette.types import Send
 
 from router.api.answer import Answer
 from router.api.connection import task_group
-from router.api.reply import abandon_stream, send_json
+from router.api.reply import abandon_stream, read_whole, send_json
 from router.api.responses.output import Output
 from router.api.responses.schema import (
     InputDetails,
@@ -21,6 +20,7 @@ from router.api.responses.schema import (
     TextOptions,
 )
 from router.api.sse import EventStream
+from router.api.turns import Turns
 from router.text.delta import Delta
 from router.text.json_schema import Json
 
@@ -48,10 +48,10 @@ class Reply:
         )
 
     async def send_whole(self, send: Send) -> None:
-        delta = await self._choice.read_all()
+        delta = (await read_whole(self._choice, self._answer.memory, Turns())).whole()
         list(self._output.add(delta))
         await self._finish(delta)
-        await send_json(send, msgspec.json.encode(self._response))
+        await send_json(send, self._response)
 
     async def send_stream(self, send: Send) -> None:
         stream, numbers, response = EventStream(send), itertools.count(), self._response
@@ -67,7 +67,8 @@ class Reply:
                 for name in ("created", "in_progress"):
                     await write(name, {"response": response})
                 while not self._choice.finished:
-                    for event in self._output.add(delta := await self._choice.read()):
+                    delta = self._choice.take(*await self._choice.wait())
+                    for event in self._output.add(delta):
                         await write(*event)
                 await self._finish(delta)
                 keep_alive.cancel()

@@ -9,10 +9,10 @@ from starlette.types import Send
 
 from router.accounts.accounts import Accounts
 from router.api.answer import Answerer
-from router.api.body import read_request
+from router.api.body import check_structure, count_parsed_bytes, read_request
+from router.api.caller import caller_of
 from router.api.connection import ConnectedResponse
 from router.api.errors import ApiError, unsupported
-from router.api.key_guard import key_digest
 from router.api.limits import MAX_BODY_BYTES
 from router.api.openapi import describe
 from router.api.responses.as_chat import chat_request, input_items, name_own_field
@@ -34,19 +34,19 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
     routes = APIRouter()
 
     async def load(http: Request, response_id: str) -> Stored | None:
-        value = await accounts.load(key_digest(http), response_id) if _ID.fullmatch(response_id) else None
+        value = await accounts.load(caller_of(http).digest, response_id) if _ID.fullmatch(response_id) else None
         try:
             stored = msgspec.json.decode(value or b"", type=Stored)
         except msgspec.DecodeError:
             return None
         return stored if stored.version == _FORMAT_VERSION else None
 
-    async def load_earlier(http: Request, response_id: str | None) -> msgspec.Raw:
+    async def load_earlier(http: Request, response_id: str | None) -> bytes:
         if not response_id:
-            return msgspec.Raw(b"[]")
+            return b"[]"
         if (stored := await load(http, response_id)) is None:
             raise _not_found(response_id, "previous_response_id", "previous_response_not_found")
-        return stored.items
+        return bytes(stored.items)
 
     @routes.post("/responses", openapi_extra=describe(ResponseRequest, ResponseObject, ResponseEvent))
     async def create_response(http: Request) -> Response:
@@ -57,7 +57,8 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
         if (size_bytes := body_bytes + len(history)) > MAX_BODY_BYTES:
             message = f"the conversation is over the limit of {MAX_BODY_BYTES} bytes"
             raise ApiError(413, message, param="previous_response_id", code="request_too_large")
-        earlier = msgspec.json.decode(history, type=list[Item])
+        caller_of(http).memory.take(len(history) + count_parsed_bytes(history))
+        earlier = await off_loop(lambda: _read_conversation(history), len(history))
         chat = await off_loop(lambda: chat_request(request, earlier), size_bytes)
 
         async def keep(response: ResponseObject) -> None:
@@ -66,7 +67,7 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
                 stored = Stored(
                     _FORMAT_VERSION, *(msgspec.Raw(msgspec.json.encode(each)) for each in (response, items))
                 )
-                await accounts.save(key_digest(http), response_id, msgspec.json.encode(stored))
+                await accounts.save(caller_of(http).digest, response_id, msgspec.json.encode(stored))
 
         async def respond(send: Send) -> None:
             try:
@@ -86,16 +87,22 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
             raise unsupported("stream", "a stored response cannot be streamed again")
         if (stored := await load(http, response_id)) is None:
             raise _not_found(response_id)
+        caller_of(http).memory.take(len(stored.response))
         return Response(bytes(stored.response), media_type="application/json")
 
     @routes.delete("/responses/{response_id}", openapi_extra=describe(reply=DeletedResponse))
     async def delete_response(http: Request, response_id: str) -> Response:
         """Deletes a stored response. Those that went on from it keep their own copy of the conversation."""
-        if not _ID.fullmatch(response_id) or not await accounts.delete(key_digest(http), response_id):
+        if not _ID.fullmatch(response_id) or not await accounts.delete(caller_of(http).digest, response_id):
             raise _not_found(response_id)
         return Response(msgspec.json.encode(DeletedResponse(response_id)), media_type="application/json")
 
     return routes
+
+
+def _read_conversation(history: bytes) -> list[Item]:
+    check_structure(history, "previous_response_id")  # Turn by turn it could outgrow what one body may have.
+    return msgspec.json.decode(history, type=list[Item])
 
 
 def _not_found(response_id: str, param: str | None = None, code: str = "response_not_found") -> ApiError:

@@ -37,7 +37,8 @@ def test_keys_and_limits_are_read_as_written(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "must have 'version: 1'"),
+        ("sk-secret", "must have 'version: 1'"),
+        (HEAD + "- {key: sk-secret, cache_group: [a]}", "cache_group must be text"),
         ("keys: [{key: sk-secret}]", "must have 'version: 1'"),
         ("version: 2\nkeys: []", "not of version 1"),
         (HEAD + "  sk-secret: {}", "must be a list"),
@@ -95,3 +96,30 @@ async def test_a_changed_file_takes_effect_and_a_broken_one_does_not(tmp_path, m
         while set(known.by_digest) != {digest_of(b"given")}:
             await asyncio.sleep(0.01)
     following.cancel()
+
+
+@pytest.mark.parametrize(
+    ("content", "left"),
+    [
+        ("", []),
+        ("# - key: sk-secret\n", []),
+        (HEAD, []),
+        ("version: 1\n", []),
+        ("keys:\n", []),
+        (None, []),
+        (HEAD + "- key:\n- key: '0123'\n- key: sk-new", [b"0123"]),
+        (HEAD + "- {key: '0123', tokens_per_minute: many}", [b"0123"]),
+    ],
+)
+async def test_a_key_is_revoked_however_it_leaves_the_file(tmp_path, monkeypatch, content, left):
+    monkeypatch.setattr(keys, "_REREAD_S", 0.01)
+    monkeypatch.setattr(keys, "_SETTLE_S", 0.01)
+    (path := tmp_path / "keys.yaml").write_text(FILE)
+    known = keys.Keys(None, str(path))
+    following = asyncio.create_task(known.follow_file())
+    path.unlink() if content is None else path.write_text(content)
+    async with asyncio.timeout(10):
+        while digest_of(b"sk-secret") in known.by_digest:
+            await asyncio.sleep(0.01)
+    following.cancel()
+    assert known.required and set(known.by_digest) == set(map(digest_of, left))

@@ -46,3 +46,12 @@ async def test_the_store_forgets_the_oldest_when_full_and_all_after_a_day():
     assert [number for number in range(100) if await store.load(str(number))] == list(range(90, 100))
     clock.now += KEPT_S
     assert await store.load("99") is None
+
+
+async def test_a_key_that_fills_the_store_loses_only_its_own_responses():
+    store = Store(None)
+    await store.save("other:first", b"text")
+    for number in range(12):
+        await store.save(f"flood:{number}", bytes(8_000_000))
+    assert await store.load("other:first") == b"text"
+    assert [number for number in range(12) if await store.load(f"flood:{number}")] == list(range(4, 12))

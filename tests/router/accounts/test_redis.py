@@ -76,7 +76,7 @@ async def test_a_burst_over_two_routers_gets_exactly_the_limit(routers):
 
 
 async def test_tokens_spent_at_one_router_are_missing_at_the_other(routers, redis):
-    routers[0].charge(KEY, 150)
+    routers[0].charge(KEY, 150, lambda debt_s: None)
     await eventually(lambda: asyncio.to_thread(redis.client.keys))
     verdict = await routers[1].admit(KEY, True)
     assert not verdict.admitted and 20 < verdict.standings["tokens"].wait_s < 31
@@ -124,6 +124,27 @@ async def test_a_deletion_holds_at_every_router_and_through_an_outage(routers, r
 
     await eventually(is_gone)
     assert await a.load(KEY, "kept") == b"text"
+
+
+async def test_a_key_that_fills_redis_loses_only_its_own_responses(routers, redis):
+    redis.client.config_set("maxmemory", 64 * 2**20)
+    redis.client.config_set("maxmemory-policy", "allkeys-lru")
+    a, b = routers
+    await a.save("other key", "first", b"text")
+    for number in range(80):
+        await a.save(KEY, str(number), bytes(2**20))
+    assert await b.load("other key", "first") == b"text"
+    assert [number for number in range(80) if await b.load(KEY, str(number))] == list(range(49, 80))
+    for number in range(74, 80):  # What is deleted leaves room.
+        assert await b.delete(KEY, str(number))
+    await a.save(KEY, "last", bytes(5 * 2**20))
+    assert await b.load(KEY, "49") and await b.load(KEY, "last")
+
+
+async def test_a_response_of_the_first_release_has_no_share_and_is_read_and_deleted(routers, redis):
+    redis.client.set(f"pdserve:default:v1:responses:{KEY}:old", b"text", ex=3600)
+    assert await routers[0].load(KEY, "old") == b"text"
+    assert await routers[0].delete(KEY, "old") and await routers[1].load(KEY, "old") is None
 
 
 async def assert_shared(routers, name):

@@ -43,6 +43,8 @@ class ScriptedGeneration:
         for token in step:
             tokens.append(token)
             self.tokens_read += 1
+            if request.origin.budget:
+                request.origin.budget.spend_one()
             if request.sampling.logprobs is not None:
                 self._logprobs.append(scripted_logprobs(token, request.sampling.logprobs))
             if token in self.request.stop_token_ids:

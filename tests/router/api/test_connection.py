@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from router.accounts.accounts import HeldAccounts
 from router.api import sse
 from router.api.app import create_app
 from router.generation import GenerationError, OverloadedError, RulesError, UnavailableError
@@ -132,7 +133,10 @@ async def test_nothing_is_read_while_a_write_is_blocked(cluster, get_model):
 
 @pytest.mark.parametrize("ending", [[EOS], GenerationError("lost"), "disconnect"])
 @pytest.mark.parametrize("stream", [False, True])
-async def test_tokens_are_charged_however_a_request_ends(cluster, get_model, stream, ending):
+async def test_tokens_are_charged_however_a_request_ends(cluster, get_model, stream, ending, tmp_path):
+    (keys := tmp_path / "keys.yaml").write_text("version: 1\nkeys: [{key: sk-a, tokens_per_minute: 1000}]")
+    accounts = HeldAccounts(keys_file=str(keys))
+    accounts.charge = lambda digest, tokens, on_debt: charges.append(tokens)
     cluster.scripts = [[b"abc"] if ending == "disconnect" else [b"abc", ending]]
     incoming, charges = asyncio.Queue(), []
     incoming.put_nowait({"type": "http.request", "body": json.dumps({"prompt": "a", "stream": stream}).encode()})
@@ -140,9 +144,9 @@ async def test_tokens_are_charged_however_a_request_ends(cluster, get_model, str
     async def send(message):
         pass
 
-    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
-    app = create_app(cluster, get_model)
-    call = asyncio.create_task(app({**scope, "state": {"charge": charges.append}}, incoming.get, send))
+    headers = [(b"authorization", b"Bearer sk-a")]
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": headers, "query_string": b""}
+    call = asyncio.create_task(create_app(cluster, get_model, accounts=accounts)(scope, incoming.get, send))
     await soon(cluster.started)
     if ending == "disconnect":
         while not cluster.generations[0].tokens_read:

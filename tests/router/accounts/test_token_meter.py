@@ -1,0 +1,64 @@
+"""A key's tokens are charged as real streams make them, on a fake clock."""
+
+import asyncio
+
+import pytest
+
+from router.accounts import meter as meter_module
+from router.accounts.keys import Key
+from router.accounts.limits import Limits
+from router.accounts.meter import TokenMeter
+from router.generation import Origin
+from tests.router.accounts.test_limits import Clock
+from tests.router.rig import PROMPT, request, running_rig, token_at
+
+KEY = Key("", {"tokens": 100})
+
+
+@pytest.fixture(autouse=True)
+def hurry(monkeypatch):
+    monkeypatch.setattr(meter_module, "_BATCH_S", 0)
+    monkeypatch.setattr(meter_module, "_REFILL_S", 0)
+
+
+def meter_on(limits, clock):
+    return TokenMeter(100, lambda tokens, on_debt: on_debt(limits.charge("a", KEY, tokens)), clock)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_streams_stop_at_a_minutes_overdraft_and_go_on_whole_as_the_bucket_refills(processes):
+    limits = Limits(None, clock := Clock())
+    meters = [meter_on(limits, clock) for _ in range(processes)]
+    async with running_rig() as rig:
+        await rig.add()
+        streams = rig.dispatcher.start([request(60, origin=Origin(budget=meters[n % processes])) for n in range(10)])
+
+        def made():
+            return sum(60 - stream.tokens_left for stream in streams)
+
+        await rig.step(60)
+        assert 200 <= made() <= 200 + 2 * len(streams) and not any(stream.attempt for stream in streams)
+        assert not (await limits.admit("a", KEY)).admitted
+
+        clock.now += 60
+        await rig.step(60)
+        assert 300 <= made() <= 300 + 2 * len(streams)
+
+        while rig.dispatcher.streams:
+            clock.now += 60
+            await rig.step(20)
+        whole = [token_at(len(PROMPT) + place) for place in range(60)]
+        assert await asyncio.gather(*(stream.read() for stream in streams)) == [(whole, "length")] * 10
+
+
+async def test_a_stream_whose_client_leaves_while_it_is_held_back_is_forgotten():
+    meter = meter_on(Limits(None, clock := Clock()), clock)
+    meter.spend(200)
+    async with running_rig() as rig:
+        node = await rig.add()
+        (stream,) = rig.dispatcher.start([request(origin=Origin(budget=meter))])
+        await rig.step(3)
+        stream.close()
+        clock.now += 600
+        await rig.step()
+        assert stream.tokens_left == 99 and not node.connection.lengths and not meter._held

@@ -1,0 +1,168 @@
+"""What a client can make a router hold, with a key or without, through the router's own listener."""
+
+import asyncio
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+from fastapi import Body
+
+from pdcluster.settings import RouterSettings
+from router import http_protocol
+from router.accounts.accounts import HeldAccounts
+from router.api.app import create_app
+from router.listener import HttpListener
+from tests.router.api.scripted import ScriptedCluster, soon
+from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
+
+HEALTH = b"GET /health HTTP/1.1\r\nhost: x\r\n"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+async def server(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(http_protocol, "_SWEEP_S", 0.01)
+    (keys := tmp_path / "keys.yaml").write_text("version: 1\nkeys: [{key: sk-a}, {key: sk-b}]")
+    cluster = ScriptedCluster([[b"a", [EOS]]])
+
+    async def get_model(name):
+        return model
+
+    app = create_app(cluster, get_model, accounts=HeldAccounts(keys_file=str(keys)), request_memory_mib=4)
+
+    @app.post("/admin/role")
+    async def role(node: str = Body(embed=True)):
+        return node
+
+    listener, stop, writers = HttpListener(RouterSettings(port=0)), asyncio.Event(), []
+    serving = asyncio.create_task(listener.serve(app, stop, 0, lambda: None))
+
+    async def send(data):
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(listener.url.rpartition(":")[2]))
+        writers.append(writer)
+        writer.write(data)
+        return SimpleNamespace(reader=reader, writer=writer)
+
+    yield SimpleNamespace(send=send, cluster=cluster)
+    for writer in writers:
+        writer.close()
+    stop.set()
+    await serving
+
+
+def post(body, key="sk-a", missing_bytes=0, path="/v1/completions"):
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nauthorization: Bearer {key}\r\ncontent-type: application/json\r\n"
+    head += f"content-length: {len(data) + missing_bytes}\r\n\r\n"
+    return head.encode() + data
+
+
+async def answer(connection):
+    """Its status and its body."""
+    async with asyncio.timeout(20):
+        head = (await connection.reader.readuntil(b"\r\n\r\n")).decode()
+        length = int(head.partition("content-length: ")[2].split()[0])
+        return int(head.split()[1]), json.loads(await connection.reader.readexactly(length))
+
+
+async def closes(connection):
+    async with asyncio.timeout(20):
+        with contextlib.suppress(ConnectionResetError):
+            return await connection.reader.read() == b""
+        return True
+
+
+@pytest.mark.parametrize(
+    ("head", "cause"),
+    [
+        (HEALTH + b"cookie: " + b"a" * 40_000, "over the limit of 32768 bytes"),
+        (b"GET /" + b"a" * 40_000, "over the limit of 32768 bytes"),
+        (HEALTH + b"a: b\r\n" * 300, "more than 256 headers"),
+        (b"POST /admin/role HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\na: " + b"a" * 70_000, "over the limit"),
+    ],
+    ids=["a header", "the path", "many headers", "a trailer"],
+)
+async def test_a_head_past_its_limits_is_refused_before_it_ends(server, head, cause):
+    connection = await server.send(head)
+    status, body = await answer(connection)
+    assert status == 431 and cause in body["error"]["message"] and await closes(connection)
+
+
+async def test_the_limit_is_for_each_request_of_a_connection(server):
+    connection = await server.send(b"")
+    for _ in range(3):
+        connection.writer.write(HEALTH + b"cookie: " + b"a" * 30_000 + b"\r\n\r\n")
+        assert (await answer(connection))[0] == 200
+
+
+async def test_a_route_that_reads_its_body_before_any_token_takes_only_a_small_one(server):
+    assert await answer(await server.send(post({"node": "a"}, path="/admin/role"))) == (200, "a")
+    assert (await answer(await server.send(post({"node": "a" * 70_000}, path="/admin/role"))))[0] == 413
+
+
+@pytest.mark.parametrize("sent", [b"", HEALTH, b"\r\n", post({"prompt": "a"}, missing_bytes=1)])
+async def test_a_request_that_stops_half_way_is_closed(server, monkeypatch, sent):
+    monkeypatch.setattr(http_protocol, "MAX_SILENCE_S", 0.05)
+    connection = await server.send(sent)
+    if sent:
+        assert (await answer(connection))[0] == 408
+    assert await closes(connection)
+
+
+async def test_a_request_that_trickles_is_closed(server, monkeypatch):
+    monkeypatch.setattr(http_protocol, "MAX_SILENCE_S", 0.2)
+    connection = await server.send(HEALTH + b"a: ")
+    answering = asyncio.create_task(answer(connection))
+    while not answering.done():
+        connection.writer.write(b"a")
+        await asyncio.sleep(0.01)
+    assert answering.result()[0] == 408
+
+
+async def test_a_long_wait_for_the_answer_is_no_timeout(server, monkeypatch):
+    server.cluster.scripts = [[]]
+    connection = await server.send(post({"prompt": "a"}))
+    await soon(server.cluster.started)
+    monkeypatch.setattr(http_protocol, "MAX_SILENCE_S", 0.01)
+    connection.writer.write(b"\r\n")
+    assert (await answer(await server.send(HEALTH)))[0] == 408
+    server.cluster.generations[0].steps.put_nowait([EOS])
+    assert (await answer(connection))[0] == 200
+
+
+async def test_pipelined_requests_do_not_queue(server):
+    connection = await server.send(post({"prompt": "a"}) * 500)
+    assert (await answer(connection))[0] == 200 and await closes(connection)
+    assert len(server.cluster.generations) == 1
+
+
+async def test_strangers_push_out_the_oldest_stranger_and_never_a_request_with_a_key(server, monkeypatch):
+    monkeypatch.setattr(http_protocol, "MAX_UNADMITTED_BYTES", 100_000)
+    server.cluster.scripts = [[]]
+    admitted = await server.send(post({"prompt": "a"}))
+    await soon(server.cluster.started)
+    strangers = [await server.send(HEALTH + b"a: " + b"a" * 30_000) for _ in range(8)]
+    assert await closes(strangers[0])
+    assert (await answer(await server.send(HEALTH + b"\r\n")))[0] == 200
+    server.cluster.generations[0].steps.put_nowait([EOS])
+    assert (await answer(admitted))[0] == 200
+
+
+async def test_bodies_in_flight_fill_only_their_own_keys_share_and_give_it_back(server):
+    half_sent = post({"prompt": "a", "padding": "a" * 2**20}, missing_bytes=1)
+    connections = [await server.send(half_sent) for _ in range(5)]
+    answers = [asyncio.create_task(answer(connection)) for connection in connections]
+    status, body = await next(asyncio.as_completed(answers))
+    assert status == 429 and "--request-memory-mib" in body["error"]["message"]
+    assert (await answer(await server.send(post({"prompt": "a"}, key="sk-b"))))[0] == 200
+    for waiting, connection in zip(answers, connections, strict=True):
+        waiting.cancel()
+        connection.writer.close()
+    async with asyncio.timeout(20):
+        while (await answer(await server.send(post({"prompt": "a", "padding": "a" * 2**20}))))[0] != 200:
+            await asyncio.sleep(0.01)
