@@ -40,7 +40,7 @@ def with_model_files(config: NodeConfig, nodes: int = 1, commit: str | None = No
         check_paddle_settings(settings, on_cpu=True)
     quantization = choose_quantization(files, settings)
     _require_memory(model, bool(quantization.scheme or quantization.format), settings, nodes)
-    if files.revision and settings.load_format != "dummy" and backend != "sim":
+    if files.revision and settings.load_format != "dummy":
         predictor = needs_predictor_folder(files, model, settings)
         if missing := not files.has_weights():
             check_before_download(files, model)

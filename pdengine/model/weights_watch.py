@@ -18,7 +18,7 @@ class WeightsWatch:
 
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         self._parts: list[ModelFiles] = []
-        if settings.load_format != "dummy" and settings.backend != "sim":
+        if settings.load_format != "dummy":
             self._parts = [files, *(ModelFiles(folder, "") for folder in _predictor_folders(files, settings))]
         self._stamps = self._read_stamps()
 
