@@ -45,16 +45,15 @@ def count_values(value: list[Any] | dict[str, Any], param: str, *, counted: int 
 
 def mark_answer_tags(turns: list[Turn], controls: ControlTokens) -> None:
     """In an assistant's content, the tags of reasoning and calls are the tokens that the model wrote."""
-    tags = ANSWER_TAGS & controls.marks.keys()
+    answers = [turn for turn in turns if turn["role"] == "assistant"]
+    tags = [tag for tag in ANSWER_TAGS if tag in controls.marks] if answers else []
     num_tags = 0
-    for turn in turns:
-        if turn["role"] != "assistant":
-            continue
+    for turn in answers:
         for tag in tags:
             if tag[0] in turn["content"] and (count := turn["content"].count(tag)):
                 num_tags += count
                 if num_tags > MAX_ANSWER_TAGS:
-                    raise invalid("messages", f"the assistant's have more than {MAX_ANSWER_TAGS} tags in all")
+                    raise invalid("messages", f"the assistant's turns have more than {MAX_ANSWER_TAGS} tags in all")
                 turn["content"] = turn["content"].replace(tag, controls.marks[tag])
 
 

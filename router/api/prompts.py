@@ -17,7 +17,7 @@ from router.text.model import ServedModel
 from router.text.parser import Markup
 from router.text.template import ChatTemplate, RenderError
 from router.text.template_traits import Turn
-from router.text.tool_prompt import ToolPrompt
+from router.text.tool_prompt import ToolPrompt, has_calls
 
 _HUGE_CHARS, _PIECE_CHARS = 2**20, 2**16
 MAX_VARIABLES_BYTES = 2**20
@@ -112,11 +112,13 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
     if request.chat_template_kwargs:
         _check_variables(request.chat_template_kwargs)
         variables |= request.chat_template_kwargs
-    count_values([tool.function.parameters for tool in request.tools], "tools")
-    tools = list(msgspec.to_builtins(request.tools))
+    tools: list[Turn] = []
+    if request.tools:
+        count_values([tool.function.parameters for tool in request.tools], "tools")
+        tools = list(msgspec.to_builtins(request.tools))
     needs_tools_as_text = bool(tools) and not template.takes_tools
     drops_calls = template.traits.drops_calls_with_tools if tools else template.traits.drops_calls_without_tools
-    if needs_tools_as_text or drops_calls:
+    if needs_tools_as_text or (drops_calls and has_calls(turns)):
         tool_prompt = ToolPrompt(model.tool_format or hermes.TOOLS, model.controls)
         turns = tool_prompt.with_calls_as_text(turns)
         if needs_tools_as_text and request.tool_choice != "none":

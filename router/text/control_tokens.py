@@ -11,6 +11,7 @@ import string
 from collections.abc import Collection
 
 from tokenizers import AddedToken, Encoding, Tokenizer
+from tokenizers.models import Model
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]|◁.+▷")
 _HTML_TAG = re.compile(r"</?[a-z][a-z0-9]*>")
@@ -35,12 +36,11 @@ class ControlTokens:
         self._any_mark = re.compile(f"{self._prefix}[a-z]{{{_SECRET_LETTERS}}}{re.escape(_MARK_END)}")
 
         self._tokenizer = self._copy_with_marks(tokenizer)
-        self._real_ids: dict[int, int] = {
-            self._tokenizer.token_to_id(self.marks.get(token.content, token.content)): token_id
-            for token_id, token in added.items()
-        }
+        # From an id that the copy gives to those that the model gets. The copy numbers added tokens in its own way.
+        self._replacements = _spelled_by_character(tokenizer, controls)
+        for token_id, token in added.items():
+            self._replacements[self._tokenizer.token_to_id(self.marks.get(token.content, token.content))] = [token_id]
         self._mark_ids = frozenset(map(self._tokenizer.token_to_id, self._spellings))
-        self._by_character = _spelled_by_character(tokenizer, controls)
         self._before, self._after = _added_around(tokenizer)
         self._may_miss_marks = any(
             token.single_word or (token.normalized and tokenizer.normalizer is not None)
@@ -51,7 +51,7 @@ class ControlTokens:
 
     def mark(self, trusted: str) -> str:
         """Makes the control tokens that this text spells real. It must not come from a client."""
-        return self._any_spelling.sub(lambda found: self.marks[found[0]], trusted)
+        return self.marks.get(trusted) or self._any_spelling.sub(lambda found: self.marks[found[0]], trusted)
 
     def find_unmarked(self, text: str) -> str | None:
         """The first control token that the text spells."""
@@ -69,11 +69,14 @@ class ControlTokens:
             mended = self._without_unmatched_marks(text)
             if mended != text:
                 return self.encode(mended, add_special_tokens=add_special_tokens)
-        if self._by_character and not self._by_character.keys().isdisjoint(ids):
-            ids = [piece for token in ids for piece in self._by_character.get(token, (token,))]
-        real_ids = self._real_ids
-        ids = [real_ids[token] if token in real_ids else token for token in ids]  # noqa: SIM401 (`get` is slower)
-        return [*self._before, *ids, *self._after] if add_special_tokens else ids
+        replacements = self._replacements
+        real_ids = self._before.copy() if add_special_tokens else []
+        for token in ids:
+            if token in replacements:
+                real_ids += replacements[token]
+            else:
+                real_ids.append(token)
+        return real_ids + self._after if add_special_tokens else real_ids
 
     def _new_mark(self) -> str:
         return f"{self._prefix}{_random_letters(_SECRET_LETTERS)}{_MARK_END}"
@@ -126,12 +129,19 @@ def _spelled_by_character(tokenizer: Tokenizer, controls: dict[int, AddedToken])
     model = tokenizer.model
     pieces = {token_id: token.content for token_id, token in controls.items() if model.id_to_token(token_id)}
     # What the model gives for a character that it lacks stands for text.
-    for unknown in model.tokenize("\U0010ffff"):
-        pieces.pop(unknown.id, None)
+    for unknown in _character_ids(model, "\U0010ffff"):
+        pieces.pop(unknown, None)
     return {
-        token_id: [piece.id for char in spelling for piece in model.tokenize(char)]
+        token_id: [piece for char in spelling for piece in _character_ids(model, char)]
         for token_id, spelling in pieces.items()
     }
+
+
+def _character_ids(model: Model, char: str) -> list[int]:
+    try:
+        return [piece.id for piece in model.tokenize(char)]
+    except Exception:  # The model has neither the character nor a token for unknown ones. It raises nothing narrower.
+        return []
 
 
 def _added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

@@ -42,17 +42,17 @@ class ChatTemplate:
         self.source = source
         self._controls = controls
         self._defaults = {**special_tokens, "tools": None, "documents": None}
-        self._has_developer_role = re.search("""["']developer["']""", source) is not None
         self._reads_thoughts = re.search(r"""[."']thoughts\b""", source) is not None
         self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
+        self._renamed_roles = {"function": "tool"} if self.traits.drops_function_role else {}
+        if not re.search("""["']developer["']""", source):
+            self._renamed_roles["developer"] = "system"
 
     def render(
         self, messages: list[Turn], *, add_generation_prompt: bool, variables: dict[str, Any] | None = None
     ) -> str:
-        if not self._has_developer_role:
-            messages = _with_role_renamed(messages, "developer", "system")
-        if self.traits.drops_function_role:
-            messages = _with_role_renamed(messages, "function", "tool")
+        renamed = self._renamed_roles
+        messages = [{**turn, "role": renamed[turn["role"]]} if turn["role"] in renamed else turn for turn in messages]
         if self.traits.drops_system or self.traits.drops_some_system:
             messages = _with_system_turns_joined(messages, as_user=self.traits.drops_system)
         return self._render(messages, {"add_generation_prompt": add_generation_prompt, **(variables or {})})
@@ -73,10 +73,6 @@ class ChatTemplate:
             return self._render(messages, {"add_generation_prompt": add_generation_prompt, "tools": tools})
         except RenderError:
             return None
-
-
-def _with_role_renamed(turns: list[Turn], old: str, new: str) -> list[Turn]:
-    return [{**turn, "role": new} if turn["role"] == old else turn for turn in turns]
 
 
 def _with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]:

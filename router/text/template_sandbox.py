@@ -14,6 +14,7 @@ from jinja2.visitor import NodeTransformer
 MAX_TEXT_CHARS = 2**24  # twice the largest body
 MAX_CPU_S = 2.0
 _MAX_WRITTEN_CHARS = 2 * MAX_TEXT_CHARS  # A macro's text counts again where its caller writes it.
+_CHECK_INTERVAL_S = 0.01
 _MAX_INDENT = 64
 _MAX_POWER_BITS = 4096
 _TOO_LONG = f"it would write more than {MAX_TEXT_CHARS} characters"
@@ -25,8 +26,9 @@ class _Budget:
 
     def __init__(self) -> None:
         self.chars = _MAX_WRITTEN_CHARS
-        self.cpu_deadline = time.thread_time() + MAX_CPU_S
-        self.next_check = time.monotonic() + MAX_CPU_S  # The thread's own clock is too slow to read at every step.
+        # Reading the thread's own clock is a system call, so only a rendering that has run for a while does it.
+        self.next_check = time.monotonic() + _CHECK_INTERVAL_S
+        self.cpu_deadline: float | None = None
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
@@ -75,7 +77,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 def render_limited(template: Template, variables: dict[str, Any]) -> str:
     _budget.set(_Budget())
-    return template.render(variables)
+    # Unlike `render`, this does not copy the globals, which Jinja keeps in a slow ChainMap, for each conversation.
+    context = template.new_context({**template.environment.globals, **variables}, shared=True)
+    return Sandbox.concat(template.root_render_func(context))
 
 
 def check_indent(indent: int | str | None) -> None:
@@ -125,10 +129,11 @@ def _written(_: Context, value: object) -> str:
 def _in_time(_: Context, value: object) -> object:
     budget = _budget.get()
     if time.monotonic() > budget.next_check:
-        left_s = budget.cpu_deadline - time.thread_time()
-        if left_s <= 0:
+        if budget.cpu_deadline is None:
+            budget.cpu_deadline = time.thread_time() + MAX_CPU_S
+        elif time.thread_time() > budget.cpu_deadline:
             raise TemplateError(f"it took more than {MAX_CPU_S:g} s of processor time")
-        budget.next_check = time.monotonic() + left_s
+        budget.next_check = time.monotonic() + _CHECK_INTERVAL_S
     return value
 
 

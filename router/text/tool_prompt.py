@@ -10,6 +10,14 @@ from router.text.template_traits import Turn
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 
+def has_calls(turns: list[Turn]) -> bool:
+    return any("tool_calls" in turn or _is_result(turn) for turn in turns)
+
+
+def _is_result(turn: Turn) -> bool:
+    return turn["role"] in ("tool", "function")
+
+
 class ToolPrompt:
     """Writes on the template's behalf, so its own tags are control tokens where the tokenizer has them."""
 
@@ -22,7 +30,7 @@ class ToolPrompt:
     def with_calls_as_text(self, turns: list[Turn]) -> list[Turn]:
         """Puts earlier calls in their turns' content, and their results in user turns."""
         plain: list[Turn] = []
-        for are_results, group in groupby(turns, key=lambda turn: turn["role"] in ("tool", "function")):
+        for are_results, group in groupby(turns, key=_is_result):
             if are_results:  # Many templates refuse two user turns in a row.
                 results = [f"{self._result_opening}\n{turn['content']}\n{self._result_closing}" for turn in group]
                 plain.append({"role": "user", "content": "\n".join(results)})
