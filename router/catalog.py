@@ -83,6 +83,7 @@ class Catalog:
         self._serving: dict[str, list[NodeView]] = {}  # by name, the ready nodes that take its new requests
         self._last_served_by: dict[str, Member] = {}  # by name; it outlasts the node, to compare its successor with
         self._on_standby: set[str] = set()  # the ids of the ready nodes that have been announced as set aside
+        self._names_heard_out: set[str] = set()  # those whose first nodes have all answered or failed to
         notify = fleet.on_change
 
         def on_change() -> None:
@@ -171,8 +172,11 @@ class Catalog:
         """Chooses the version that answers to `name`. Returns the ready nodes of other versions, each with why."""
         ready = [view for view in views if view.state is NodeState.READY]
         voters = ready
-        if name not in self._last_served_by:  # A new router must not begin with whichever node answered first.
-            voters = ready + [view for view in views if _is_joining(view)]
+        if name not in self._names_heard_out:  # A new router must not go by whichever nodes answer first.
+            joining = [view for view in views if _is_joining(view)]
+            voters = ready + joining
+            if ready and not joining:
+                self._names_heard_out.add(name)
         if self._given:
             voters = [view for view in voters if self._given.is_source_of(view.member)] or voters
         if not (elected := elect(voters, self._version)):

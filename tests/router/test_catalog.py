@@ -168,14 +168,19 @@ async def test_a_rollout_under_one_name_moves_new_requests_over_once(folder, tmp
 
 
 @pytest.mark.parametrize("given", [False, True])
-async def test_a_new_router_does_not_begin_with_the_odd_node_that_answers_first(folder, given):
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (1, 2, 0)])
+async def test_a_new_router_never_uses_the_odd_node_whichever_answers_first(folder, given, order, monkeypatch):
     async with routing(given and folder) as router:
-        router.register(folder, "altered")
-        usual = {router.register(folder), router.register(folder)}
-        for node_id in router.rig.nodes:  # Their roles are there before their records, so all are seen at once.
+        nodes = [router.register(folder, weights) for weights in ("altered", "w", "w")]
+        for node_id in nodes:  # Their roles are there before their records, so all are seen at once.
             await router.rig.give(node_id, "mixed")
-        await router.publish()
-        assert await router.answering() == usual
+        with monkeypatch.context() as patch:
+            patch.setattr(Node, "become", lambda *_: None)  # They connect, and say nothing yet.
+            await router.publish()
+        for index in order:
+            router.rig.nodes[nodes[index]].become("ready")
+            await router.publish()
+        assert await router.answering() == set(nodes[1:])
         assert not router.events("is now answered by")
 
 
