@@ -56,8 +56,10 @@ _FORMS = {
     "int4-g128": Form("int4", group=128, reordered=True),
     "nvfp4": Form("fp4", group=16),
     "fp8": Form("fp8", activations="fp8"),
+    "fp8-g32": Form("fp8", group=32, activations="fp8"),
     "fp8-g128": Form("fp8", group=128, activations="fp8"),
     "w8a8": Form("int8", activations="int8"),
+    "w8a8-g32": Form("int8", group=32, activations="int8"),
     "w8a8-g128": Form("int8", group=128, activations="int8"),
 }
 
