@@ -39,7 +39,9 @@ class ControlTokens:
         # From an id that the copy gives to those that the model gets. The copy numbers added tokens in its own way.
         self._replacements = _spelled_by_character(tokenizer, controls)
         for token_id, token in added.items():
-            self._replacements[self._tokenizer.token_to_id(self.marks.get(token.content, token.content))] = [token_id]
+            copy_id = self._tokenizer.token_to_id(self.marks.get(token.content, token.content))
+            assert copy_id is not None
+            self._replacements[copy_id] = [token_id]
         self._mark_ids = frozenset(map(self._tokenizer.token_to_id, self._spellings))
         self._before, self._after = _added_around(tokenizer)
         self._may_miss_marks = any(
@@ -107,9 +109,8 @@ class ControlTokens:
         encoding: Encoding = self._tokenizer.encode_batch([text])[0]
         matched = set()
         for index, token in enumerate(encoding.ids):
-            if token in self._mark_ids:
-                start, _ = encoding.token_to_chars(index)
-                matched.add(text.find(self._prefix, start))
+            if token in self._mark_ids and (span := encoding.token_to_chars(index)):
+                matched.add(text.find(self._prefix, span[0]))
         return self._any_mark.sub(lambda found: found[0] if found.start() in matched else self.unmark(found[0]), text)
 
 

@@ -47,7 +47,7 @@ class _RoleTokens(NodeTransformer):
     visit_Concat = visit_Output
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
-        terms = [self.visit(term) for term in _terms(node)]
+        terms: list[nodes.Expr] = [self.visit(term) for term in _terms(node)]
         self._join_role_tokens(terms)
         return reduce(lambda left, right: nodes.Add(left, right, lineno=node.lineno), terms)
 

@@ -41,7 +41,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(_written=_written, _kept=_kept, _in_time=_in_time)
         self.filters.update(indent=_indent, join=_join, replace=_replace, center=_center)
         _Checks().visit(tree)
-        return self.from_string(tree.set_lineno(1).set_environment(self))
+        tree.set_lineno(1).set_environment(self)  # The nodes that were put in have neither.
+        return self.from_string(tree)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja gets to a key only through an AttributeError, which is most of the time that a template takes.
@@ -69,7 +70,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]  # Jinja's is `"".join`.
+    def concat(pieces: Iterable[str]) -> str:
         pieces = list(pieces)
         _check_length(sum(map(len, pieces)))
         return "".join(pieces)
