@@ -63,9 +63,10 @@ class Routing:
         """The nodes that a burst of new requests for the name m goes to."""
         asked = request()
         asked = replace(asked, origin=replace(asked.origin, model_key=self.catalog.choose("m").key))
-        streams = [self.rig.dispatcher.start([asked])[0] for _ in range(12)]
-        nodes = {stream.attempt.link.view.member.id for stream in streams}
-        for stream in streams:
+        nodes = set()
+        for _ in range(100):  # Idle nodes are chosen at random, and this many requests miss none of four.
+            (stream,) = self.rig.dispatcher.start([asked])
+            nodes.add(stream.attempt.link.view.member.id)
             stream.fail(UnavailableError("the test has seen enough"))
         await settle()
         return nodes
