@@ -23,11 +23,12 @@ _MILESTONES = (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
 def describe_cluster(
     views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Counter[str]
 ) -> dict[str, Any]:
-    fingerprints = Counter(view.member.fingerprint for view in views)
     streams, pools = count_streams(dispatcher) + in_workers, scaler.pools()
-    nodes = [
-        _describe_node(view, pool, fingerprints.most_common(1)[0][0], streams) for pool in pools for view in pool.views
-    ]
+    # Pools hold only proved nodes. The others are listed, but have no say in which fingerprint is the usual one.
+    fingerprints = Counter(view.member.fingerprint for pool in pools for view in pool.views)
+    usual = max(fingerprints, key=fingerprints.__getitem__, default=None)
+    pinned = {node_id for pool in pools if pool.wanted for node_id in pool.wanted.pinned}
+    nodes = [_describe_node(view, scaler.pool_of(view.member), pinned, usual, streams) for view in views]
     standby = on_standby(views)
     for node in nodes:
         node["standby"] = standby.get(node["id"], "")
@@ -55,18 +56,20 @@ def _describe_pool(pool: PoolScaler) -> dict[str, Any]:
     }
 
 
-def _describe_node(view: NodeView, pool: PoolScaler, usual: Fingerprint, streams: Counter[str]) -> dict[str, Any]:
+def _describe_node(
+    view: NodeView, pool_name: str, pinned: set[str], usual: Fingerprint | None, streams: Counter[str]
+) -> dict[str, Any]:
     return {
         **{name: getattr(view.member, name) for name in _FROM_MEMBER},
         "model_id": model_id(view.member),
         "tensor_parallel_size": view.member.tensor_parallel_size,
-        "pool": pool.name,
-        "pinned": pool.wanted is not None and view.member.id in pool.wanted.pinned,
+        "pool": pool_name,
+        "pinned": view.member.id in pinned,
         "role": view.assignment.role,
         "reported_role": view.report.role,
         "state": view.state,
         "detail": view.detail,
-        "differences": view.member.fingerprint.differences(usual),
+        "differences": view.member.fingerprint.differences(usual) if usual else [],
         **{name: getattr(view.report, name) for name in _FROM_REPORT},
         "kv_blocks": view.member.kv_blocks,
         "kv_pool_bytes": view.member.kv_blocks * view.member.kv_block_bytes,

@@ -51,7 +51,7 @@ class PoolScaler:
 
     @property
     def views(self) -> list[NodeView]:
-        return [view for view in self._fleet.views if self._pool_of(view.member) == self.name]
+        return [view for view in self._fleet.proved if self._pool_of(view.member) == self.name]
 
     @property
     def counts(self) -> Counts | None:

@@ -56,8 +56,8 @@ class Scaler:
         return self.leader == self._me
 
     def pools(self) -> list[PoolScaler]:
-        """Those that have a provisioner or nodes. Where all are started by hand, also those that only want nodes."""
-        names = {*self._provisioners, *(self.pool_of(view.member) for view in self._fleet.views)}
+        """Those with a provisioner or proved nodes. Where all are started by hand, also those that only want nodes."""
+        names = {*self._provisioners, *(self.pool_of(view.member) for view in self._fleet.proved)}
         if not self._provisioners:
             names |= {name for name, pool in self._pools.items() if pool.counts and any(pool.counts.values())}
         pools = [self._pool(name) for name in sorted(names) or [pool_name(1)]]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from collections import Counter
 from types import SimpleNamespace
 
 import grpc
@@ -15,14 +16,17 @@ from decode_node.lenders import Lenders
 from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdcluster.registry.etcd import EtcdStore
 from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Assignment
-from pdcluster.settings import Role
+from pdcluster.registry.records import Assignment, Leader
+from pdcluster.settings import Role, RouterSettings
 from pdcluster.wire import channels, conversation, node_pb2_grpc
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.conversation import PeerLostError, converse
 from pdnode.duties import Duties
 from router import link
+from router.dispatcher import Dispatcher
 from router.fleet import Fleet
+from router.scaling.scaler import Scaler
+from router.status import describe_cluster
 from router.view import CONNECTING
 from tests.support.members import CREDENTIALS, TOKEN, record, serving
 
@@ -294,6 +298,20 @@ async def test_a_node_of_another_protocol_is_not_called_and_causes_no_event(clus
         view = await cluster.tried(replace(old.member, fingerprint=replace(old.member.fingerprint, protocol=2)))
     assert "it speaks protocol 2" in view.unreachable and cluster.fleet.is_settled
     assert not old.openings and not caplog.records
+
+
+async def test_unproved_members_are_listed_but_make_no_pool_and_no_majority(cluster):
+    fleet = cluster.fleet
+    scaler = Scaler(fleet, cluster.membership, [], Leader("router", "1"), RouterSettings())
+    async with serving(Node()) as node, serving(Stranger()) as stranger:
+        view = await cluster.tried(node.member)
+        other = replace(stranger.member, fingerprint=replace(stranger.member.fingerprint, weights="other"))
+        await cluster.tried(replace(other, id="same-size"))
+        await cluster.tried(replace(other, id="larger", tensor_parallel_size=8))
+        assert [(pool.name, pool.views) for pool in scaler.pools()] == [("tp1", [view])]
+        status = describe_cluster(fleet.views, Dispatcher(fleet, RouterSettings()), scaler, Counter())
+    listed = {each["id"]: (each["state"], bool(each["differences"])) for each in status["nodes"]}
+    assert listed == {"node": ("ready", False), "same-size": ("unreachable", True), "larger": ("unreachable", True)}
 
 
 async def test_only_proved_peers_count_in_a_path_check(cluster):
