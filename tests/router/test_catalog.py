@@ -66,6 +66,8 @@ class Routing:
         nodes = set()
         for _ in range(100):  # Idle nodes are chosen at random, and this many requests miss none of four.
             (stream,) = self.rig.dispatcher.start([asked])
+            while stream.attempt is None:  # The dispatcher may leave it to a later turn of the loop.
+                await asyncio.sleep(0)
             nodes.add(stream.attempt.link.view.member.id)
             stream.fail(UnavailableError("the test has seen enough"))
         await settle()
