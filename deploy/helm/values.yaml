@@ -127,7 +127,7 @@ extraVolumeMounts: []
 
 router:
   replicas: 2
-  # Processes in each router. Each can use a core, and takes about 150 MB and a tokenizer's memory.
+  # Processes in each router. Each can use a core, and up to 1 GiB of memory.
   workers: 1
   # How long a request waits when no node is ready. It must outlast a model load for the rollout of a single pod
   # to fail no request.
@@ -137,6 +137,9 @@ router:
   # Serve HTTPS with the tls.crt and tls.key of this Secret.
   tls:
     existingSecret: ""
+  # An Ingress, a LoadBalancer or a NodePort is refused without an API key. Set this where a gateway in front checks
+  # clients, or where anyone may use the model.
+  exposeWithoutKey: false
   service:
     type: ClusterIP
     port: 8000
@@ -144,10 +147,10 @@ router:
   # Further flags of `pdctl router`, such as --max-waiting=256.
   extraArgs: []
   extraEnv: []
+  # The default request of memory is 1Gi for each worker.
   resources:
     requests:
       cpu: 500m
-      memory: 512Mi
   podAnnotations: {}
   podLabels: {}
   nodeSelector: {}
@@ -203,6 +206,10 @@ etcd:
   tolerations: []
   affinity: {}
   priorityClassName: ""
+  # etcd answers only those who show this certificate. Default: one that is generated once, and kept through upgrades.
+  tls:
+    # Holds ca.crt, tls.crt and tls.key. docs/kubernetes.md lists the names that the certificate needs.
+    existingSecret: ""
   # With endpoints here, the chart runs no etcd of its own.
   external:
     endpoints: []
@@ -215,24 +222,26 @@ etcd:
       existingSecret: ""
       clientCertificate: false
 
-# Through Redis, routers share the keys' limits and stored responses. They serve without it.
+# Through Redis, routers share the keys' limits and stored responses. They serve on while it is down.
 redis:
-  enabled: false
+  # Only a single router can do without. Several get a Redis even if this is false.
+  enabled: true
   image: redis:7.4-alpine
-  # Beyond this, the least recently used entries go. Keep it to about 3/4 of the pod's memory.
-  maxMemory: 192mb
+  # Beyond this, the least recently used entries go. Routers store up to 256 MiB of responses, and Redis needs room
+  # above that. With a memory limit in `resources`, at most 3/4 of the limit applies.
+  maxMemory: 480mb
   # It goes into a URL, so one of your own must need no escaping there.
   password:
     existingSecret: ""
     key: password
-  # In place of `enabled`: a Secret with the redis:// or rediss:// URL of your own.
+  # A Secret with the redis:// or rediss:// URL of your own Redis. With one, the chart runs none.
   externalUrl:
     existingSecret: ""
     key: url
+  # The default request of memory is 4/3 of maxMemory.
   resources:
     requests:
       cpu: 100m
-      memory: 256Mi
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -243,7 +252,6 @@ disruptionBudgets:
   enabled: true
 
 networkPolicy:
-  # The chart's etcd has no password, so this policy is all that guards it.
   enabled: true
   # The peers that may reach routers. Default: any. A list must include the API server's addresses, through
   # which pdctl comes, and Prometheus.

@@ -10,15 +10,16 @@ from subprocess import PIPE, STDOUT
 
 from pdctl.admin import Admin
 from tests.kube.kubelet.api import Mirror
+from tests.kube.rendering import CHART
 from tests.support.client import post
-from tests.support.cluster import ROOT
 from tests.support.kubernetes import CommandError
 from tests.support.processes import start_child
 
-CHART = ROOT / "deploy" / "helm"
 NAME = "trial"
 NAMESPACE = "serving"
 MODELS_CLAIM = "models"
+# The last release whose etcd had no TLS.
+PLAIN_ETCD_RELEASE = "1651ee6"
 PATIENCE_S = 300
 _VALUES = {
     "model": "/models/first",
@@ -33,7 +34,7 @@ class Release:
     def __init__(self, plane, api, folder):
         self._plane, self._api = plane, api
         (folder / "values.json").write_text(json.dumps(_VALUES))
-        self._chart = [NAME, CHART, "-f", CHART / "examples" / "cpu.yaml", "-f", folder / "values.json"]
+        self._files = ["-f", CHART / "examples" / "cpu.yaml", "-f", folder / "values.json"]
         self._values = {}
         self._admin = Admin(namespace=NAMESPACE, release=NAME)
         self._nodes = f"{NAME}-pdserve-nodes"
@@ -50,12 +51,12 @@ class Release:
     def kubectl(self, *arguments, input=None):
         return self._plane.kubectl("-n", NAMESPACE, *arguments, input=input)
 
-    def helm(self, verb, values=None):
+    def helm(self, verb, values=None, chart=CHART):
         """`values` are added to those of earlier calls."""
         self._values |= values or {}
         _note(f"helm {verb} {self._values}")
         flags = [f"--set={key}={value}" for key, value in self._values.items()]
-        return self._plane.helm(verb, *self._chart, "-n", NAMESPACE, *flags)
+        return self._plane.helm(verb, NAME, chart, *self._files, "-n", NAMESPACE, *flags)
 
     def roll_back(self):
         _note("helm rollback")
@@ -103,6 +104,25 @@ class Release:
             assert response.status == 200, response.read()
             (choice,) = json.load(response)["choices"]
         return choice["token_ids"], choice["message"]["content"]
+
+    def respond(self, router, **fields):
+        """The answer of one router pod to a request for /v1/responses."""
+        body = {"input": "t20 t30", "max_output_tokens": 16} | fields
+        with contextlib.closing(post(f"http://{router['status']['podIP']}:8000", body, "/v1/responses")) as connection:
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            return json.load(response)
+
+    def has_rolled_out(self):
+        """Whether every pod is of its workload's present template, and ready."""
+        for plural in ("deployments", "statefulsets"):
+            for workload in self._api.get(f"/apis/apps/v1/namespaces/{NAMESPACE}/{plural}")["items"]:
+                status = workload["status"]
+                counts = {status.get(field) for field in ("replicas", "updatedReplicas", "readyReplicas")}
+                is_current = status.get("observedGeneration") == workload["metadata"]["generation"]
+                if not is_current or counts != {workload["spec"]["replicas"]}:
+                    return False
+        return not any("deletionTimestamp" in pod["metadata"] for pod in self._pods.all())
 
     def wait_for(self, condition, what):
         _note(f"waiting for {what}")

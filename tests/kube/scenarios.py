@@ -1,16 +1,19 @@
 """The chart and pdctl against real Kubernetes controllers. `test_end_to_end.py` runs each of these in namespaces."""
 
 import json
+import subprocess
 from collections import Counter
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from tests.kube.kubelet import node as kubelet
-from tests.kube.release import MODELS_CLAIM, Release, finish, read_until
+from tests.kube.release import MODELS_CLAIM, PLAIN_ETCD_RELEASE, Release, finish, read_until
 from tests.kube.traffic import Model, Traffic
 from tests.reference.checkpoints import VOCAB, write_tiny
 from tests.support.certificates import make_certificates
+from tests.support.cluster import ROOT
 from tests.support.kubernetes import ControlPlane
 from tests.support.network import HUB, make_hub
 
@@ -50,10 +53,18 @@ def release(tmp_path, models, monkeypatch):
         ], "a pod that was told to stop did not end cleanly"
 
 
+@pytest.fixture
+def plain_etcd_chart(tmp_path):
+    archive = subprocess.check_output(["git", "archive", PLAIN_ETCD_RELEASE, "deploy/helm"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "--no-same-owner", "-C", tmp_path], input=archive, check=True)
+    return tmp_path / "deploy" / "helm"
+
+
 def test_scaling(release, models):
     release.helm("install")
     release.settle(2, prefill=1, decode=1)
     assert_serves(release, models["first"])
+    assert_routers_share_responses(release)
 
     with Traffic(release.url, [models["first"]]) as traffic:
         release.kubectl("cordon", kubelet.NAME)
@@ -155,6 +166,45 @@ def test_two_pools(release, models):
         assert release.removed == ["trial-pdserve-nodes-1"] and len(release.added) == 3
         assert "pool nodes: prefill=1 decode=1 becomes prefill=0 decode=1: autoscale" in release.pdctl("events")
         assert "more than the 12" in release.pdctl("autoscale", "on", "--max=13", "--pool=nodes", fails=True)
+
+
+def test_upgrade_of_one_etcd_member(release, models, plain_etcd_chart):
+    upgrade_to_a_guarded_etcd(release, models, plain_etcd_chart, values={})
+
+
+def test_upgrade_of_three_etcd_members(release, models, plain_etcd_chart):
+    values = {"etcd.replicas": 3, "etcd.persistence.enabled": "true"}
+    upgrade_to_a_guarded_etcd(release, models, plain_etcd_chart, values)
+
+
+def upgrade_to_a_guarded_etcd(release, models, old_chart, values):
+    release.helm("install", values, chart=old_chart)
+    release.settle(2, prefill=1, decode=1)
+    # Only the registry knows of these counts. Without its records, the chart's first counts would apply again.
+    release.scale("prefill=0", "decode=0", "mixed=2")
+    with Traffic(release.url, [models["first"]]):
+        release.helm("upgrade")
+        release.wait_for(release.has_rolled_out, "the rollout")
+        release.settle(2, mixed=2)
+    release.scale("prefill=0")  # This returns once the cluster is at the counts that a router takes to be wanted.
+    assert release.roles() == {"mixed": 2}
+    assert_routers_share_responses(release)
+
+    # A rollback to the upgrade's revision holds the first node pod again, and must release it again.
+    release.helm("upgrade")
+    release.roll_back()
+    partition = "-ojsonpath={.spec.updateStrategy.rollingUpdate.partition}"
+    assert release.kubectl("get", "statefulset/trial-pdserve-nodes", partition) in ("", "0")
+
+
+def assert_routers_share_responses(release):
+    release.wait_for(lambda: release.ready_pods("redis"), "Redis")
+    first, second = release.ready_pods("router").values()
+    stored = release.respond(first)["id"]
+    # A router finds a Redis that has just started with its next probe.
+    url = f"http://{second['status']['podIP']}:8000/v1/responses/{stored}"
+    release.wait_for(lambda: httpx2.get(url, trust_env=False).is_success, "the other router to have the response")
+    assert release.respond(second, previous_response_id=stored)["previous_response_id"] == stored
 
 
 def assert_serves(release, model):

@@ -1,27 +1,20 @@
 """The chart, as Helm renders it and as a real API server takes it. No pod runs here."""
 
 import base64
-import functools
 import json
 import re
-import subprocess
 import tomllib
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import typer
 import yaml
+from cryptography import x509
 
 from pdctl.commands import make_app
-from tests.support.etcd import BIN
+from tests.kube.rendering import CHART, EXAMPLES, helm_offline, node_pod, refusal, render, router_pod
+from tests.support.cluster import ROOT
 from tests.support.kubernetes import CommandError, ControlPlane
-from tests.support.ports import free_port
-from tests.support.processes import start_child
 
-ROOT = Path(__file__).parents[2]
-CHART = ROOT / "deploy/helm"
-EXAMPLES = {path.stem: (f"--values={path}",) for path in sorted((CHART / "examples").glob("*.yaml"))}
 # The options that no example uses.
 OPTIONS = (
     "--set=revision=main,servedModelName=chat,image.pullSecrets={pull},redis.enabled=true,secrets.apiKey.enabled=true",
@@ -56,25 +49,6 @@ def plane(tmp_path_factory):
         yield plane
 
 
-def helm_offline(*arguments):
-    return subprocess.run([BIN / "helm", *arguments], env={"KUBECONFIG": "/dev/null"}, capture_output=True, text=True)
-
-
-@functools.cache
-def render(*arguments, release="llm"):
-    done = helm_offline("template", release, CHART, *arguments)
-    assert done.returncode == 0, done.stderr
-    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(done.stdout) if item}
-
-
-def router_pod(objects):
-    return objects["Deployment", "llm-pdserve-router"]["spec"]["template"]
-
-
-def node_pod(objects):
-    return objects["StatefulSet", "llm-pdserve-nodes"]["spec"]["template"]
-
-
 def pods_of(objects):
     """A Pod for each workload, as its controller would make it."""
     for (kind, name), item in objects.items():
@@ -88,7 +62,11 @@ def pods_of(objects):
 
 def read_secrets(plane, namespace):
     found = json.loads(plane.kubectl("get", "secrets", "-n", namespace, "--field-selector=type=Opaque", "-ojson"))
-    return {item["metadata"]["name"]: base64.b64decode(item["data"]["token"]) for item in found["items"]}
+    return {
+        (item["metadata"]["name"], key): base64.b64decode(text)
+        for item in found["items"]
+        for key, text in item["data"].items()
+    }
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -124,7 +102,7 @@ def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
         with pytest.raises(CommandError, match=r'violates PodSecurity "restricted.*"IPC_LOCK"'):
             create(pods_of(objects))
         objects = render(*VARIANTS[variant], "--set=rdma.ipcLock=false")
-    assert create(pods_of(objects)).count("created") == {"external": 2, "options": 4, "two-pools": 4}.get(variant, 3)
+    assert create(pods_of(objects)).count("created") == {"external": 2, "two-pools": 5}.get(variant, 4)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +114,8 @@ def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
         ("nodes.resources.request.cpu=1", "request"),
         ("prefill.replicas=-1", "/prefill/replicas"),
         ("decode.replicas=two", "/decode/replicas"),
+        ("redis=null", "missing property 'redis'"),
+        ("redis.maxMemory=null", "missing property 'maxMemory'"),
         ("nodesPerPod=0", "/nodesPerPod"),
         ("etcd.replicas=2", "/etcd/replicas"),
         ("transferProtocols={nvlink}", "/transferProtocols"),
@@ -153,7 +133,8 @@ def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
         ("extraPools.wide.model=other", "model"),
         ("extraPools.router.mixed.replicas=1", "extraPools.router: a pool's name"),
         ("extraPools.very-wide.mixed.replicas=1", "extraPools.very-wide: a pool's name"),
-        ("redis.enabled=true,redis.externalUrl.existingSecret=a", "not both"),
+        ("router.resources.limits.memory=1GB", "the memory limit 1GB is not a quantity"),
+        ("etcd.external.endpoints={a:1},etcd.tls.existingSecret=a", "give etcd.external.tls"),
         ("etcd.replicas=3", "etcd.persistence.enabled"),
         ("etcd.external.user=me", "no endpoints"),
         ("etcd.external.endpoints={a:1},etcd.external.user=me", "go together"),
@@ -163,9 +144,7 @@ def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
     ],
 )
 def test_bad_values_are_refused_by_name(values, complaint):
-    done = helm_offline("template", CHART, f"--set={values}")
-    assert done.returncode != 0
-    assert complaint in done.stderr
+    assert complaint in refusal(f"--set={values}")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -256,34 +235,6 @@ def test_the_service_leads_pdctl_to_the_token_that_routers_have(variant, secret,
     assert variable in router_pod(objects)["spec"]["containers"][0]["env"]
 
 
-@pytest.mark.parametrize(("variant", "name"), [("cpu", "llm-pdserve-etcd"), ("rdma", "llm-pdserve-etcd3")])
-def test_the_etcd_commands_form_one_cluster_at_the_endpoints_that_nodes_are_given(tmp_path, variant, name):
-    objects = render(*EXAMPLES[variant])
-    spec = objects["StatefulSet", name]["spec"]
-    pods = [f"{name}-{i}" for i in range(spec["replicas"])]
-    ports = {(pod, port): free_port() for pod in pods for port in ("2379", "2380")}
-    hosts = {f"{pod}.{spec['serviceName']}.default.svc": pod for pod in pods}
-    if "clusterIP" not in objects["Service", name]["spec"]:
-        hosts = {f"{name}.default.svc": pods[0]}
-
-    def on_loopback(text, pod=""):
-        owners = {**hosts, "0.0.0.0": pod, "127.0.0.1": pod}
-        text = text.replace("$(POD_NAME)", pod).replace("/var/lib/etcd", str(tmp_path / pod))
-        return re.sub(r"([\w.-]+):(23\d\d)", lambda found: f"127.0.0.1:{ports[owners[found[1]], found[2]]}", text)
-
-    (endpoints,) = (each for each in node_pod(objects)["spec"]["containers"][0]["command"] if "--etcd=" in each)
-    with ExitStack() as stack:
-        for pod in pods:
-            program, *flags = spec["template"]["spec"]["containers"][0]["command"]
-            child = start_child([BIN / program, *(on_loopback(flag, pod) for flag in flags)], env={})
-            stack.callback(child.wait)
-            stack.callback(child.kill)
-        where = on_loopback(endpoints).replace("--etcd", "--endpoints")
-        ask = [BIN / "etcdctl", where, "--dial-timeout=30s", "--command-timeout=30s"]
-        assert subprocess.check_output([*ask, "put", "key", "value"], env={}, text=True) == "OK\n"
-        assert len(subprocess.check_output([*ask, "member", "list"], env={}).splitlines()) == len(pods)
-
-
 def test_the_ingress_leaves_out_the_admin_api_and_metrics():
     (rule,) = render(*OPTIONS)["Ingress", "llm-pdserve-router"]["spec"]["rules"]
     assert {path["path"]: path["pathType"] for path in rule["http"]["paths"]} == {"/v1": "Prefix", "/health": "Exact"}
@@ -315,7 +266,7 @@ def test_secrets_and_a_scale_survive_upgrades_rollbacks_and_applying_again(plane
     nodes = ("-n", "kept", "statefulset/llm-pdserve-nodes")
     plane.helm("install", *release, "--create-namespace")
     secrets = read_secrets(plane, "kept")
-    assert len(set(secrets.values())) == 4
+    assert len(set(secrets.values())) == 7
     plane.kubectl("scale", *nodes, "--replicas=5")
 
     changes = {
@@ -334,8 +285,40 @@ def test_a_rendering_that_can_see_the_cluster_brings_new_secrets(plane):
     plane.kubectl("create", "namespace", "applied")
     plane.kubectl("apply", "-f-", input=plane.helm("template", "llm", CHART, "-n", "applied", "--dry-run=server"))
     secrets = read_secrets(plane, "applied")
-    assert set(secrets) == {"llm-pdserve-admin-token", "llm-pdserve-cluster-token"}
-    assert all(len(secret) == 40 for secret in secrets.values())
+    tokens = {(f"llm-pdserve-{name}", "token") for name in ("admin-token", "cluster-token", "redis-password")}
+    assert set(secrets) == tokens | {("llm-pdserve-etcd-tls", key) for key in ("ca.crt", "tls.crt", "tls.key")}
+    assert all(len(secrets[token]) == 40 for token in tokens)
+
+
+def test_secrets_can_be_created_alone_for_a_tool_that_renders_without_the_cluster(plane):
+    def create():
+        only = ("--dry-run=server", "--take-ownership", "-s", "templates/secrets.yaml")
+        plane.kubectl("apply", "-f-", input=plane.helm("template", "llm", CHART, "-n", "alone", *only))
+        return read_secrets(plane, "alone")
+
+    plane.kubectl("create", "namespace", "alone")
+    first = create()
+    needed = set(re.findall(r"llm-pdserve-[\w-]+-(?:token|password|tls)", json.dumps(list(pods_of(render())))))
+    assert {name for name, _ in first} == needed
+    assert create() == first
+
+
+def test_the_generated_certificate_names_every_etcd_host_that_members_may_be_given(plane):
+    rendered = plane.helm("template", "llm", CHART, "--dry-run=server", "-s", "templates/secrets.yaml")
+    (data,) = (item["data"] for item in yaml.safe_load_all(rendered) if "tls.crt" in item["data"])
+    certificate = x509.load_pem_x509_certificate(base64.b64decode(data["tls.crt"]))
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    commands = [node_pod(render(*EXAMPLES[example]))["spec"]["containers"][0]["command"] for example in ("cpu", "rdma")]
+    assert set(names.get_values_for_type(x509.DNSName)) == set(re.findall(r"https://([\w.-]+):2379", str(commands)))
+
+
+@pytest.mark.parametrize("value", ["secrets.apiKey", "secrets.clusterToken", "redis.password"])
+def test_a_blank_secret_of_the_users_own_is_refused(plane, value):
+    name = value.lower()
+    plane.kubectl("create", "secret", "generic", name, "--from-literal=empty=", "--from-literal=space= \n")
+    for key in ("empty", "space"):
+        with pytest.raises(CommandError, match=f"{value}: the key {key} of the Secret {name} is blank"):
+            plane.helm("install", "blank", CHART, f"--set={value}.existingSecret={name},{value}.key={key}")
 
 
 def test_routers_may_do_what_they_need_and_no_more(plane):

@@ -119,23 +119,3 @@ key: {{ empty $secret.existingSecret | ternary "token" $secret.key | quote }}
 {{- define "pdserve.routerScheme" -}}
 {{ empty .Values.router.tls.existingSecret | ternary "http" "https" }}
 {{- end }}
-
-{{/*
-etcd takes its members from flags only at its first start, so one member that became three would split in two.
-Under another name, the other size starts afresh on volumes of its own.
-*/}}
-{{- define "pdserve.etcdSuffix" -}}
-{{ eq (int .Values.etcd.replicas) 1 | ternary "etcd" "etcd3" }}
-{{- end }}
-
-{{- define "pdserve.etcdEndpoints" -}}
-{{- $name := include "pdserve.name" (list . (include "pdserve.etcdSuffix" .)) -}}
-{{- $service := printf "%s.%s.svc" $name .Release.Namespace -}}
-{{- if .Values.etcd.external.endpoints -}}
-{{ join "," .Values.etcd.external.endpoints }}
-{{- else if eq (int .Values.etcd.replicas) 1 -}}
-{{ $service }}:2379
-{{- else -}}
-{{ range $i := until 3 }}{{ if $i }},{{ end }}{{ $name }}-{{ $i }}.{{ $service }}:2379{{ end }}
-{{- end -}}
-{{- end }}

@@ -9,10 +9,10 @@
 {{- if .user }}
 - {{ printf "--etcd-user=%s" .user | quote }}
 {{- end }}
-{{- if .tls.existingSecret }}
+{{- if include "pdserve.etcdTlsSecret" $ }}
 - --etcd-ca-file=/etc/pdserve/etcd/ca.crt
 {{- end }}
-{{- if .tls.clientCertificate }}
+{{- if or .tls.clientCertificate (not .endpoints) }}
 - --etcd-cert-file=/etc/pdserve/etcd/tls.crt
 - --etcd-key-file=/etc/pdserve/etcd/tls.key
 {{- end }}
@@ -48,7 +48,7 @@
   mountPath: /home/pdserve
 - name: tmp
   mountPath: /tmp
-{{- if .Values.etcd.external.tls.existingSecret }}
+{{- if include "pdserve.etcdTlsSecret" . }}
 - name: etcd-tls
   mountPath: /etc/pdserve/etcd
   readOnly: true
@@ -69,7 +69,7 @@
   emptyDir: {}
 - name: tmp
   emptyDir: {}
-{{- with .Values.etcd.external.tls.existingSecret }}
+{{- with include "pdserve.etcdTlsSecret" . }}
 - name: etcd-tls
   secret:
     secretName: {{ quote . }}
@@ -94,9 +94,13 @@
   {{- end }}
 {{- end }}
 
+{{/* Raise this when the routers of one release cannot use the nodes of the next. An upgrade then restarts both. */}}
+{{- define "pdserve.protocol" }}2{{ end }}
+
 {{/* Arguments: the component and its values. */}}
 {{- define "pdserve.podLabels" -}}
-{{ merge (include "pdserve.selector" . | fromYaml) (index . 2).podLabels | toYaml }}
+{{- $protocol := dict "pdserve.io/protocol" (include "pdserve.protocol" .) -}}
+{{ merge (include "pdserve.selector" . | fromYaml) $protocol (index . 2).podLabels | toYaml }}
 {{- end }}
 
 {{/* The time to drain, and then to leave etcd and exit, before Kubernetes kills the process. */}}

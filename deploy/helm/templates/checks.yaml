@@ -36,9 +36,6 @@
 {{- if ne (empty .slo.ttftMs) (empty .slo.itlMs) }}
 {{- fail "slo.ttftMs and slo.itlMs go together" }}
 {{- end }}
-{{- if and .redis.enabled .redis.externalUrl.existingSecret }}
-{{- fail "give redis.enabled or redis.externalUrl.existingSecret, not both" }}
-{{- end }}
 {{- if and .modelCache.existingClaim .modelCache.persistence.enabled }}
 {{- fail "give modelCache.existingClaim or modelCache.persistence.enabled, not both" }}
 {{- end }}
@@ -48,6 +45,9 @@
 {{- with .etcd }}
 {{- if and (not .external.endpoints) (gt (int .replicas) 1) (not .persistence.enabled) }}
 {{- fail "three etcd members need etcd.persistence.enabled: a member that lost its data could not rejoin" }}
+{{- end }}
+{{- if and .external.endpoints (.tls).existingSecret }}
+{{- fail "etcd.tls is for the chart's own etcd; with etcd.external.endpoints, give etcd.external.tls" }}
 {{- end }}
 {{- with .external }}
 {{- if and (not .endpoints) (or .user .tls.existingSecret) }}

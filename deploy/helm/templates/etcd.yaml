@@ -53,41 +53,64 @@ spec:
             - --data-dir=/var/lib/etcd/data
             - --logger=zap
             - --auto-compaction-retention=1h
-            - --listen-client-urls=http://0.0.0.0:2379
+            # Both ports ask for a certificate from the first connection on. A password would be part of the data, and
+            # so be missing each time that etcd starts empty.
+            {{- range $port := list "" "peer-" }}
+            - --{{ $port }}client-cert-auth
+            - --{{ $port }}trusted-ca-file=/etc/pdserve/etcd/ca.crt
+            - --{{ $port }}cert-file=/etc/pdserve/etcd/tls.crt
+            - --{{ $port }}key-file=/etc/pdserve/etcd/tls.key
+            {{- end }}
+            - --listen-client-urls=https://0.0.0.0:2379
             {{- if $alone }}
-            - --advertise-client-urls=http://{{ $service }}:2379
-            - --listen-peer-urls=http://127.0.0.1:2380
-            - --initial-advertise-peer-urls=http://127.0.0.1:2380
-            - --initial-cluster=$(POD_NAME)=http://127.0.0.1:2380
+            - --advertise-client-urls=https://{{ $service }}:2379
+            - --listen-peer-urls=https://127.0.0.1:2380
+            - --initial-advertise-peer-urls=https://127.0.0.1:2380
+            - --initial-cluster=$(POD_NAME)=https://127.0.0.1:2380
             {{- else }}
-            - --advertise-client-urls=http://$(POD_NAME).{{ $service }}:2379
-            - --listen-peer-urls=http://0.0.0.0:2380
-            - --initial-advertise-peer-urls=http://$(POD_NAME).{{ $service }}:2380
-            - --initial-cluster={{ range $i := until 3 }}{{ if $i }},{{ end }}{{ $name }}-{{ $i }}=http://{{ $name }}-{{ $i }}.{{ $service }}:2380{{ end }}
+            - --advertise-client-urls=https://$(POD_NAME).{{ $service }}:2379
+            - --listen-peer-urls=https://0.0.0.0:2380
+            - --initial-advertise-peer-urls=https://$(POD_NAME).{{ $service }}:2380
+            - --initial-cluster={{ range $i := until 3 }}{{ if $i }},{{ end }}{{ $name }}-{{ $i }}=https://{{ $name }}-{{ $i }}.{{ $service }}:2380{{ end }}
             {{- end }}
           env:
             - name: POD_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            # For etcdctl, in the probe and under `kubectl exec`.
+            - name: ETCDCTL_ENDPOINTS
+              value: https://127.0.0.1:2379
+            - name: ETCDCTL_CACERT
+              value: /etc/pdserve/etcd/ca.crt
+            - name: ETCDCTL_CERT
+              value: /etc/pdserve/etcd/tls.crt
+            - name: ETCDCTL_KEY
+              value: /etc/pdserve/etcd/tls.key
           ports:
             - name: client
               containerPort: 2379
-          {{- /* No liveness probe: /health fails without a quorum, which a restart would only delay. */}}
+          {{- /* No liveness probe: this check fails without a quorum, which a restart would only delay. */}}
           readinessProbe:
-            httpGet:
-              path: /health
-              port: client
-            periodSeconds: 2
+            # The kubelet has no certificate for an HTTP probe.
+            exec:
+              command: [etcdctl, endpoint, health]
+            periodSeconds: 3
             timeoutSeconds: 5
           resources: {{- toYaml $etcd.resources | nindent 12 }}
           securityContext: {{- include "pdserve.lockedDown" . | nindent 12 }}
           volumeMounts:
             - name: data
               mountPath: /var/lib/etcd
-      {{- if not $etcd.persistence.enabled }}
+            - name: tls
+              mountPath: /etc/pdserve/etcd
+              readOnly: true
       volumes:
+        - name: tls
+          secret:
+            secretName: {{ include "pdserve.etcdTlsSecret" . | quote }}
+        {{- if not $etcd.persistence.enabled }}
         - name: data
           emptyDir: {}
-      {{- end }}
+        {{- end }}
 {{- end }}

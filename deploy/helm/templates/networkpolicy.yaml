@@ -59,7 +59,7 @@ spec:
         - podSelector:
             matchLabels: {{- $etcd | nindent 14 }}
 {{- end }}
-{{- if .Values.redis.enabled }}
+{{- if include "pdserve.runsRedis" . }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

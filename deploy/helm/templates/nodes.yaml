@@ -47,6 +47,11 @@ spec:
   podManagementPolicy: Parallel
   updateStrategy:
     type: RollingUpdate
+    {{- if include "pdserve.hasEarlierRouters" . }}
+    # The first pod serves the earlier routers until they are gone. The hook in upgrade/nodes.yaml then releases it.
+    rollingUpdate:
+      partition: 1
+    {{- end }}
   selector:
     matchLabels:
       {{- include "pdserve.selector" (list . "node") | nindent 6 }}

@@ -1,4 +1,5 @@
-{{- if .Values.redis.enabled }}
+{{- if include "pdserve.runsRedis" . }}
+{{- $maxMemory := include "pdserve.redisMebibytes" . }}
 {{- $selector := include "pdserve.selector" (list . "redis") -}}
 apiVersion: v1
 kind: Service
@@ -29,8 +30,23 @@ spec:
       containers:
         - name: redis
           image: {{ quote .Values.redis.image }}
-          # Redis reads no variables, but it replaces its command line as it starts.
-          command: [redis-server, --save, "", --requirepass, $(REDIS_PASSWORD), --maxmemory, {{ .Values.redis.maxMemory }}, --maxmemory-policy, allkeys-lru]
+          # Redis reads no variables, and the host's users can read a command line, so the password goes to its input.
+          # A blank one would turn authentication off. The other characters would change the URL that routers get.
+          command:
+            - sh
+            - -c
+            - |
+              case "$REDIS_PASSWORD" in
+                "" | *[[:space:]\"\\/?#%]*)
+                  printf '%s\n' 'error: redis.password is blank, or holds white space or one of " \ / ? # %' >&2
+                  exit 1
+                  ;;
+              esac
+              exec redis-server - "$@" <<END
+              requirepass "$REDIS_PASSWORD"
+              END
+            - start-redis
+          args: [--save, "", --maxmemory, {{ $maxMemory }}mb, --maxmemory-policy, allkeys-lru]
           env: {{- include "pdserve.secretEnv" (list . "redis-password" .Values.redis.password "REDIS_PASSWORD") | nindent 12 }}
           ports:
             - name: redis
@@ -39,6 +55,6 @@ spec:
             tcpSocket:
               port: redis
             periodSeconds: 5
-          resources: {{- toYaml .Values.redis.resources | nindent 12 }}
+          resources: {{- include "pdserve.withMemoryRequest" (list .Values.redis.resources (div (mul $maxMemory 4) 3)) | nindent 12 }}
           securityContext: {{- include "pdserve.lockedDown" . | nindent 12 }}
 {{- end }}

@@ -43,7 +43,7 @@ spec:
       terminationGracePeriodSeconds: {{ add (include "pdserve.graceSeconds" .) $router.preStopSeconds }}
       containers:
         - name: router
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.routerTag | default .Values.image.cpuTag) | quote }}
+          image: {{ include "pdserve.routerImage" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command:
             - pdctl
@@ -79,7 +79,7 @@ spec:
             {{- if or .Values.secrets.apiKey.enabled .Values.secrets.apiKey.existingSecret }}
             {{- include "pdserve.secretEnv" (list . "api-key" .Values.secrets.apiKey "PDCTL_API_KEY") | nindent 12 }}
             {{- end }}
-            {{- if .Values.redis.enabled }}
+            {{- if include "pdserve.runsRedis" . }}
             {{- include "pdserve.secretEnv" (list . "redis-password" .Values.redis.password "REDIS_PASSWORD") | nindent 12 }}
             - name: PDCTL_REDIS
               value: redis://:$(REDIS_PASSWORD)@{{ include "pdserve.name" (list . "redis") }}.{{ .Release.Namespace }}.svc:6379/0
@@ -114,7 +114,7 @@ spec:
               sleep:
                 seconds: {{ $router.preStopSeconds }}
           {{- end }}
-          resources: {{- toYaml $router.resources | nindent 12 }}
+          resources: {{- include "pdserve.withMemoryRequest" (list $router.resources (mul $router.workers 1024)) | nindent 12 }}
           securityContext: {{- include "pdserve.lockedDown" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:

@@ -1,8 +1,16 @@
-{{- $wanted := dict "admin-token" .Values.secrets.adminToken "cluster-token" .Values.secrets.clusterToken }}
-{{- if .Values.secrets.apiKey.enabled }}{{ $_ := set $wanted "api-key" .Values.secrets.apiKey }}{{ end }}
-{{- if .Values.redis.enabled }}{{ $_ := set $wanted "redis-password" .Values.redis.password }}{{ end }}
-{{- range $suffix, $secret := $wanted }}
-{{- if not $secret.existingSecret }}
+{{- $generated := list }}
+{{- if not .Values.secrets.adminToken.existingSecret }}{{ $generated = append $generated "admin-token" }}{{ end }}
+{{- if not .Values.secrets.clusterToken.existingSecret }}{{ $generated = append $generated "cluster-token" }}{{ end }}
+{{- if and .Values.secrets.apiKey.enabled (not .Values.secrets.apiKey.existingSecret) }}
+{{- $generated = append $generated "api-key" }}
+{{- end }}
+{{- if and (include "pdserve.runsRedis" .) (not .Values.redis.password.existingSecret) }}
+{{- $generated = append $generated "redis-password" }}
+{{- end }}
+{{- if not (or .Values.etcd.external.endpoints (.Values.etcd.tls).existingSecret) }}
+{{- $generated = append $generated "etcd-tls" }}
+{{- end }}
+{{- range $suffix := $generated }}
 {{- $name := include "pdserve.name" (list $ $suffix) }}
 {{- $current := lookup "v1" "Secret" $.Release.Namespace $name }}
 ---
@@ -16,11 +24,15 @@ kind: Secret
 metadata: {{- include "pdserve.metadata" (list $ $suffix "secret") | nindent 2 }}
 type: Opaque
 data:
+  {{- if ne $suffix "etcd-tls" }}
   token: {{ dig "data" "token" "" $current | default (randAlphaNum 40 | b64enc) | quote }}
+  {{- else if $current.data }}
+  {{- toYaml $current.data | nindent 2 }}
+  {{- else }}
+  {{- include "pdserve.newEtcdCertificate" $ | nindent 2 }}
+  {{- end }}
 {{- else }}
 # Secret {{ $name }} is left out, because Helm cannot see whether it exists.
-# Render with --dry-run=server, or create it once:
-#   kubectl create secret generic {{ $name }} -n {{ $.Release.Namespace }} --from-literal=token=$(openssl rand -hex 20)
-{{- end }}
+# Render with --dry-run=server --take-ownership, or create the Secrets once, as docs/kubernetes.md shows.
 {{- end }}
 {{- end }}

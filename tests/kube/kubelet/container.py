@@ -15,7 +15,7 @@ def timestamp():
 
 
 class Container:
-    """`launch()` starts its process. Nothing happens between calls of `step`."""
+    """`launch()` starts its process, and `launch(command)` a probe's. Nothing happens between calls of `step`."""
 
     def __init__(self, spec, address, grace_s, launch):
         self._spec, self._address, self._grace_s, self._launch = spec, address, grace_s, launch
@@ -70,7 +70,7 @@ class Container:
             self._last_state = self._state
         self._state = {"running": {"startedAt": timestamp()}}
         self._startup, self._readiness, self._liveness = (
-            Probe(self._spec.get(f"{kind}Probe"), self._spec, self._address)
+            Probe(self._spec.get(f"{kind}Probe"), self._spec, self._address, self._launch)
             for kind in ("startup", "readiness", "liveness")
         )
 

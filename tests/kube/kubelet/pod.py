@@ -39,19 +39,26 @@ class PodRunner:
             for container in self._containers:
                 if grace_s is not None:
                     container.stop(grace_s)
-                container.step(may_start=grace_s is None)
+                container.step(may_start=grace_s is None and not self._has_ended(container))
+            last_phase = "Failed" if any(container.exit_code for container in self._containers) else "Succeeded"
             if grace_s is not None and not any(container.is_running for container in self._containers):
                 self._sandbox.host.cut()
-                self._report("Failed" if any(container.exit_code for container in self._containers) else "Succeeded")
+                self._report(last_phase)
                 self._api.remove(self._path, self._pod["metadata"]["uid"])
                 return
-            self._report("Running")
+            self._report(last_phase if all(map(self._has_ended, self._containers)) else "Running")
+
+    def _has_ended(self, container):
+        """Only the container of a Job's Pod is not started again."""
+        return self._pod["spec"]["restartPolicy"] == "Never" and container.exit_code is not None
 
     def _container(self, spec):
         grace_s = self._pod["spec"]["terminationGracePeriodSeconds"]
         return Container(spec, self._sandbox.host.address, grace_s, functools.partial(self._launch, spec))
 
-    def _launch(self, spec):
+    def _launch(self, spec, probe_command=None):
+        if probe_command:
+            spec = spec | {"name": f"{spec['name']}-probe", "command": probe_command, "args": []}
         return self._sandbox.run(spec, environment(self._api, self._pod, spec), self._volumes)
 
     def _report(self, phase):

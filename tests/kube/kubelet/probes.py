@@ -3,16 +3,20 @@
 import http.client
 import socket
 import ssl
+import subprocess
 import time
 from contextlib import closing
 
 # A probe that has not passed is tried this often, which saves the test a period for every Pod that starts.
 _EAGER_PERIOD_S = 0.3
+# A probe's command needs a container built for it here, which on busy cores can outlast the probe's own time limit.
+_EXEC_TIMEOUT_S = 60
 
 
 class Probe:
-    def __init__(self, spec, container, address):
+    def __init__(self, spec, container, address, launch):
         self._spec, self._address = spec, address
+        self._launch = launch
         self._ports = {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
         self._due = None
         self._next_try = 0.0
@@ -42,6 +46,8 @@ class Probe:
         self._next_try = self._due if self.has_passed and not self.has_failed else now + _EAGER_PERIOD_S
 
     def _succeeds(self):
+        if "exec" in self._spec:
+            return _exits_cleanly(self._launch(self._spec["exec"]["command"]))
         action, timeout_s = self._spec.get("tcpSocket") or self._spec["httpGet"], self._spec["timeoutSeconds"]
         port = self._ports[action["port"]] if isinstance(action["port"], str) else action["port"]
         try:
@@ -54,6 +60,15 @@ class Probe:
                 return 200 <= connection.getresponse().status < 400
         except (OSError, http.client.HTTPException):
             return False
+
+
+def _exits_cleanly(process):
+    try:
+        return process.wait(_EXEC_TIMEOUT_S) == 0
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        return False
 
 
 def _connection(scheme, address, port, timeout_s):

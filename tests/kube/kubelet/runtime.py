@@ -17,8 +17,12 @@ from tests.support.network import HUB, Host, ip
 from tests.support.processes import start_child
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl"]
-_IMAGE = [path for path in (*_SYSTEM, sys.base_prefix, sys.prefix, str(ROOT)) if Path(path).exists()]
-_PATH = os.pathsep.join([str(Path(sys.executable).parent), str(BIN), os.defpath])
+# A worktree may take its tools and packages from another checkout.
+_TOOLS = BIN.resolve().parent
+_PACKAGES = Path(psutil.__file__).parents[1]
+_PROGRAMS = [sys.base_prefix, sys.prefix, str(ROOT), str(_TOOLS), str(_PACKAGES)]
+_IMAGE = [path for path in (*_SYSTEM, *_PROGRAMS) if Path(path).exists()]
+_PATH = os.pathsep.join([str(Path(sys.executable).parent), str(_TOOLS / "bin"), os.defpath])
 _NAMESPACES = ["unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
 
 

@@ -1,0 +1,8 @@
+{{- /* Where etcd has no policy yet, this one would shut routers and nodes out. */}}
+{{- $policy := include "pdserve.name" (list . "etcd") }}
+{{- if and (include "pdserve.plainEtcd" .) (lookup "networking.k8s.io/v1" "NetworkPolicy" .Release.Namespace $policy) }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "pdserve.hookMetadata" (list . "upgrade-hooks" "pre-upgrade" -1) | nindent 2 }}
+spec: {{- include "pdserve.upgradePolicy" . | nindent 2 }}
+{{- end }}
