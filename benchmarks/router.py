@@ -1,6 +1,7 @@
 """The router's own costs, in front of a node with the `sim` backend: no model runs.
 
     python -m benchmarks.router [chunks] [latency] [memory] [workers] [--minutes 10]
+    python -m benchmarks.router against --checkout FOLDER
 
 It exits with 1 if a target is missed. Rates are per CPU second of the server's process, and rivals take turns, so that
 other load on the machine matters little.
@@ -111,14 +112,14 @@ def pin(process: psutil.Process, cores: list[int]) -> None:
 
 
 @contextlib.contextmanager
-def simulated(folder: Path, step_s: float, *flags: str):
+def simulated(folder: Path, step_s: float, *flags: str, **options):
     """`pdctl serve`, with a node whose every step takes `step_s`."""
     flat = dict.fromkeys(("key_s", "pair_s", "sequence_s"), 0.0)
     curve = {"curve_tokens": [1, 2], "curve_s": [step_s, step_s], "kv_tokens": 1_500_000, "max_step_tokens": 2**17}
     (folder / "profile.json").write_bytes(format_profile(msgspec.structs.replace(read_profile(), **flat, **curve)))
     flags += ("--backend=sim", f"--sim-profile={folder / 'profile.json'}", "--max-num-seqs=4096", "--max-waiting=4096")
     flags += (f"--chat-template={TEMPLATE}", f"--cluster-token={TOKEN}")
-    with up(folder, write_shape("qwen3-8b", folder), *flags, command="serve") as router:
+    with up(folder, write_shape("qwen3-8b", folder), *flags, command="serve", **options) as router:
         router.port, router.first = urlsplit(router.url).port, psutil.Process(router.process.popen.pid)
         yield router
 
@@ -150,7 +151,7 @@ def bare(chunk: bytes, step_s: float):
             process.kill()
 
 
-async def chunks(folder: Path, _: float) -> bool:
+async def chunks(folder: Path, _: argparse.Namespace) -> bool:
     """The target is held against a bare handler with the node's steps, which like the router sends a packet for each
     chunk. With no steps it outruns the client, and the kernel then puts several chunks in a packet."""
     with simulated(folder, STEP_S) as router:
@@ -173,34 +174,69 @@ async def chunks(folder: Path, _: float) -> bool:
     return ours / theirs >= 0.5
 
 
-async def latency(folder: Path, _: float) -> bool:
+async def first_token_ms(own, routers: list, requests: int) -> list[float]:
+    """The median time of a token straight from the node of `own`, and then of a one-token chat at each router."""
+    node = own.node("mixed")
+    channel = Credentials(ClusterSettings(), TOKEN).connect(node["id"], node["address"])
+    call = channel.call("Generate")
+
+    async def direct(attempt: int) -> None:
+        start = pb.Start(attempt=attempt, tokens=random_prompt(128), prompt_len=128, max_len=129)
+        await call.write(pb.Orders(starts=[start]))
+        while not (await call.read()).tokens:
+            pass
+
+    times_ms = {direct: []}
+    for router in routers:
+        client = await connect(router.port)
+        times_ms[lambda _, client=client: client.chat(111, 1)] = []  # The template adds 17 tokens.
+    for attempt in range(1, requests + 1):
+        for send, found in times_ms.items():
+            await asyncio.sleep(0.01)
+            began = time.perf_counter()
+            await send(attempt)
+            found.append((time.perf_counter() - began) * 1000)
+    await channel.close()
+    return list(map(statistics.median, times_ms.values()))
+
+
+async def latency(folder: Path, _: argparse.Namespace) -> bool:
     """A one-token chat over HTTP, against the same tokens sent straight to the node over gRPC."""
     with simulated(folder, 0.001) as router:
-        node, client = router.node("mixed"), await connect(router.port)
-        channel = Credentials(ClusterSettings(), TOKEN).connect(node["id"], node["address"])
-        call = channel.call("Generate")
-
-        async def direct(attempt: int) -> None:
-            start = pb.Start(attempt=attempt, tokens=random_prompt(128), prompt_len=128, max_len=129)
-            await call.write(pb.Orders(starts=[start]))
-            while not (await call.read()).tokens:
-                pass
-
-        times_ms = {direct: [], (lambda _: client.chat(111, 1)): []}  # The template adds 17 tokens.
-        for attempt in range(1, 301):
-            for send, found in times_ms.items():
-                await asyncio.sleep(0.01)
-                began = time.perf_counter()
-                await send(attempt)
-                found.append((time.perf_counter() - began) * 1000)
-        await channel.close()
-    alone, routed = map(statistics.median, times_ms.values())
+        alone, routed = await first_token_ms(router, [router], requests=300)
     print(f"latency: {routed:.2f} ms, against {alone:.2f} ms straight to the node: {routed - alone:.2f} more; target 3")
     return routed - alone <= 3
 
 
-async def memory(folder: Path, minutes: float) -> bool:
+async def against(folder: Path, options: argparse.Namespace) -> bool:
+    """This checkout's router and another's, in turns. The node's part of the latency is taken to be ours in both."""
+    other = {"PYTHONPATH": str(options.checkout.resolve()), "PYTHONSAFEPATH": "1"}
+    with simulated(folder, STEP_S) as ours, simulated(folder, STEP_S, env=other) as theirs:
+        rates = {ours: [], theirs: []}
+        *rest, own = cores = sorted(os.sched_getaffinity(0))
+        for process in (psutil.Process(), *ours.first.children(recursive=True), *theirs.first.children(recursive=True)):
+            pin(process, rest)
+        for _ in range(3 * ROUNDS):
+            for router, found in rates.items():
+                pin(router.first, [own])
+                count, (spent_s,), _ = await stream_round(router.port, [router.first])
+                found.append(count / spent_s)
+                await asyncio.to_thread(router.settled)
+        pin(psutil.Process(), cores)
+    our_rate, their_rate = map(statistics.median, rates.values())
+    print(f"chunks: {our_rate:,.0f} a CPU second, against {their_rate:,.0f}: {our_rate / their_rate:.3f}; target 0.95")
+
+    with simulated(folder, 0.001) as ours, simulated(folder, 0.001, env=other) as theirs:
+        alone_ms, *routed_ms = await first_token_ms(ours, [ours, theirs], requests=1500)
+    our_ms, their_ms = (each - alone_ms for each in routed_ms)
+    print(f"latency: {our_ms:.2f} ms added, against {their_ms:.2f}: {our_ms / their_ms:.3f}; target 1.05")
+    return our_rate >= 0.95 * their_rate and our_ms <= 1.05 * their_ms
+
+
+async def memory(folder: Path, options: argparse.Namespace) -> bool:
     """Each stream that ends is replaced at once. A tenth are cut off by their client."""
+
+    minutes = options.minutes
 
     async def hold() -> None:
         nonlocal ended
@@ -236,7 +272,7 @@ async def memory(folder: Path, minutes: float) -> bool:
     return max(sizes_mb) <= 500 and growth <= 0.02 and statistics.median(counts) >= 0.95 * HELD_STREAMS
 
 
-async def workers(folder: Path, _: float) -> bool:
+async def workers(folder: Path, _: argparse.Namespace) -> bool:
     """Tokenizing short prompts, which needs no node and so leaves the cores to the router; and streams' spread."""
     rates = []
     for count in (1, 2):
@@ -262,15 +298,20 @@ async def workers(folder: Path, _: float) -> bool:
 
 def main() -> None:
     parts = {part.__name__: part for part in (chunks, latency, memory, workers)}
+    usual = list(parts)
+    parts["against"] = against
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Default: {' '.join(parts)}")
+    parser.add_argument("parts", nargs="*", help=f"Default: {' '.join(usual)}")
     parser.add_argument("--minutes", type=float, default=10, help="How long `memory` holds its streams.")
+    parser.add_argument("--checkout", type=Path, help="Another commit's files, for `against`.")
     options = parser.parse_args()
+    if "against" in options.parts and not options.checkout:
+        parser.error("against needs --checkout")
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as folder:
-        missed = [name for name in options.parts or parts if not uvloop.run(parts[name](Path(folder), options.minutes))]
+        missed = [name for name in options.parts or usual if not uvloop.run(parts[name](Path(folder), options))]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 
 
