@@ -1,5 +1,6 @@
 """How a sequence picks its tokens. With these and its tokens, any node continues it to the same text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
@@ -64,5 +65,5 @@ class Logprobs:
 
     logprob: float  # of the token that is there
     rank: int  # 1 + the number of likelier tokens
-    top_tokens: list[int]  # the likeliest first
-    top_logprobs: list[float]
+    top_tokens: Sequence[int]  # the likeliest first
+    top_logprobs: Sequence[float]

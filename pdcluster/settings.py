@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pdcluster.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_REQUEST_MEMORY_MIB = 512
 
 T = TypeVar("T")
 
@@ -199,6 +200,9 @@ class RouterSettings(Settings):
         16, "How many uncached tokens make a prompt worth a prefill node; 0 sends every prompt there.", least=0
     )
     max_waiting: int = setting(1024, "Requests that may wait for a first token, per node; then comes 429.", least=1)
+    request_memory_mib: int = setting(
+        DEFAULT_REQUEST_MEMORY_MIB, "Memory for the requests in flight, in each worker; then comes 429.", least=1
+    )
     node_wait_s: float = setting(30.0, "How long a request waits when there is no node; then comes 503.", least=0)
     slo_ttft_ms: float | None = setting(None, "The target for the first token. It turns the planner on.", least=1)
     slo_itl_ms: float | None = setting(None, "The target for the gap between tokens.", least=1)

@@ -20,7 +20,13 @@ class Front:
         self.dispatcher = Dispatcher(fleet, config.routing, nodes_expected)
         self.catalog = Catalog(fleet, config.model.served_model_name)
         origins = parse_origins(config.routing.allowed_origins)
-        self.app = create_app(self.dispatcher, self._get_model, accounts=accounts, origins=origins)
+        self.app = create_app(
+            self.dispatcher,
+            self._get_model,
+            accounts=accounts,
+            origins=origins,
+            request_memory_mib=config.routing.request_memory_mib,
+        )
         self._config, self._fleet = config, fleet
 
     async def load_model(self) -> ServedModel | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fastapi import FastAPI
 
+from pdcluster.settings import DEFAULT_REQUEST_MEMORY_MIB
 from router.accounts.accounts import Accounts, HeldAccounts
 from router.api.answer import Answerer
 from router.api.completions import completion_routes
@@ -25,7 +26,7 @@ def create_app(
     *,
     accounts: Accounts | None = None,
     origins: Sequence[str] = (),
-    request_memory_mib: int = 512,
+    request_memory_mib: int = DEFAULT_REQUEST_MEMORY_MIB,
 ) -> FastAPI:
     """`await model(name)` may wait a bounded time for the model to be known, and raise `UnavailableError`."""
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` stands in for its own pages.

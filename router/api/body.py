@@ -25,6 +25,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 # So much JSON takes about a millisecond to parse.
 _SLICE_BYTES = 2**16
+_MAX_EXPLAINED_BYTES = 2**20  # Python's parser holds the interpreter's lock for the whole text.
 
 
 async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
@@ -134,6 +135,8 @@ def _decode_in_slices(text: bytes) -> object:
 
 def _field_outside_json(body: bytearray, schema: type[msgspec.Struct]) -> str | None:
     """The strict parser reports only a byte offset. Python's own takes such values, so it can tell whose they are."""
+    if len(body) > _MAX_EXPLAINED_BYTES:
+        return None
     try:
         fields = json.loads(body.decode(errors="surrogateescape"))
     except ValueError:

@@ -7,7 +7,7 @@ from router.api.errors import ApiError
 # What the parts of a request take, from above. A Python integer in a list has 40 bytes.
 BYTES_PER_VALUE = 40
 BYTES_PER_CHOICE = 16_000
-BYTES_PER_UNREAD_SCORE = 100
+BYTES_PER_UNREAD_SCORE = 80
 BYTES_PER_KEPT_SCORE = 16
 
 # A key may hold this many times what it leaves free. One alone gets three quarters, and the next three quarters of

@@ -24,7 +24,7 @@ _DEFAULT_COMPLETION_TOKENS = 16
 _MIN_TOP_P = 1e-9
 # A token that waits for its client with its scores takes hundreds of times the memory of one without.
 _MAX_UNREAD_SCORED_PER_CHOICE = 128
-_MAX_UNREAD_SCORED_PER_REQUEST = 2**15
+_MAX_UNREAD_SCORED_PER_REQUEST = 2**14
 
 
 def check_request(request: TextRequest, prompts: list[list[int]], model: ServedModel) -> None:
@@ -71,7 +71,9 @@ def count_held_bytes(request: TextRequest, prompt_tokens: int, num_choices: int)
     if (top := request.num_prompt_logprobs) is not None:
         size_bytes += prompt_tokens * (top + 1) * BYTES_PER_KEPT_SCORE
     if (top := request.num_logprobs) is not None:
-        size_bytes += num_choices * _max_unread_tokens(request, num_choices) * (top + 3) * BYTES_PER_UNREAD_SCORE
+        # As many again may have been read, and wait for their turn to be sent.
+        unsent_tokens = 2 * num_choices * _max_unread_tokens(request, num_choices)
+        size_bytes += unsent_tokens * (top + 4) * BYTES_PER_UNREAD_SCORE
     return size_bytes
 
 

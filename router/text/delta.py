@@ -29,18 +29,6 @@ class Delta:
     logprobs: Sequence[Logprobs] = ()
     offsets: Sequence[int] = ()  # how many characters the sequence had written before it
 
-    @staticmethod
-    def join(deltas: Sequence["Delta"]) -> "Delta":
-        return Delta(
-            "".join(delta.text for delta in deltas),
-            [token for delta in deltas for token in delta.token_ids],
-            deltas[-1].finish_reason,
-            "".join(delta.reasoning for delta in deltas),
-            join_calls(piece for delta in deltas for piece in delta.calls),
-            tuple(entry for delta in deltas for entry in delta.logprobs),
-            tuple(offset for delta in deltas for offset in delta.offsets),
-        )
-
 
 def join_calls(pieces: Iterable[CallPiece]) -> tuple[CallPiece, ...]:
     calls = [list(call) for _, call in groupby(pieces, key=lambda piece: piece.index)]

@@ -11,6 +11,7 @@ from router.text.delta import Delta
 from router.text.formats import ernie, hermes, llama3, think
 from router.text.parser import AnswerParser, Markup
 from tests.router.text.families import MARKERS
+from tests.router.text.joining import joined
 
 PROPERTY = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 NAMES = frozenset("fg")
@@ -37,7 +38,7 @@ def pieces_of(markup, text, cuts):
 
 
 def parse(markup, text, cuts=()):
-    whole = Delta.join(pieces_of(markup, text, cuts))
+    whole = joined(pieces_of(markup, text, cuts))
     assert [call.index for call in whole.calls] == list(range(len(whole.calls)))
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from router.text.delta import Delta
 from router.text.detokenizer import Detokenizer
 from router.text.output import OutputText
+from tests.router.text.joining import joined
 from tests.router.text.tiny_tokenizers import (
     BOS,
     EOS,
@@ -71,7 +72,7 @@ def test_any_byte_level_tokens_give_the_text_of_one_decode(byte_level, tokens, p
 @given(text=st.text(st.sampled_from("a é中🌍\n") | st.characters(codec="utf-8"), min_size=1, max_size=40))
 def test_valid_text_comes_back_unchanged(byte_level, sentencepiece, text):
     for model in (byte_level, sentencepiece):
-        assert Delta.join(stream(model, text.encode(), prompt=b"x")).text == text
+        assert joined(stream(model, text.encode(), prompt=b"x")).text == text
 
 
 @PROPERTY
@@ -84,7 +85,7 @@ def test_valid_text_comes_back_unchanged(byte_level, sentencepiece, text):
 def test_pieces_join_to_the_unstreamed_result(byte_level, sentencepiece, tokens, cuts, stops, reason):
     for model in (byte_level, sentencepiece):
         pieces = stream(model, tokens, cuts=cuts, stops=stops, reason=reason)
-        assert Delta.join(pieces) == whole(model, tokens, stops=stops, reason=reason)
+        assert joined(pieces) == whole(model, tokens, stops=stops, reason=reason)
 
 
 @PROPERTY
@@ -99,7 +100,7 @@ def test_output_ends_before_the_first_stop_to_be_completed(byte_level, text, sto
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = Delta(text[: end - max(lengths)], list(text[:end].encode()), "stop")
             break
-    assert Delta.join(stream(byte_level, text.encode(), cuts=cuts, stops=stops)) == expected
+    assert joined(stream(byte_level, text.encode(), cuts=cuts, stops=stops)) == expected
 
 
 def test_text_is_held_only_while_it_may_begin_a_stop(byte_level):
@@ -108,7 +109,7 @@ def test_text_is_held_only_while_it_may_begin_a_stop(byte_level):
 
 def test_a_long_run_of_tokens_that_all_end_inside_a_character_stays_whole(byte_level):
     pieces = stream(byte_level, [0xE4, 0xB8, *[STRADDLE] * 100, 0xAD])
-    assert Delta.join(pieces).text == "中" * 101
+    assert joined(pieces).text == "中" * 101
 
 
 @pytest.mark.parametrize("family", ["byte_level", "sentencepiece"])

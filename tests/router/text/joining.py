@@ -1,0 +1,14 @@
+"""Joins a stream's deltas as an answer that is sent whole does."""
+
+from dataclasses import replace
+
+from router.api.memory import Lease, RequestMemory
+from router.api.transcript import Transcript
+
+
+def joined(deltas):
+    transcript = Transcript(Lease(RequestMemory(2**30), tenant=0))
+    for delta in deltas:
+        transcript.add(delta)
+    whole = transcript.whole()
+    return replace(whole, calls=tuple(whole.calls), logprobs=tuple(whole.logprobs), offsets=tuple(whole.offsets))
