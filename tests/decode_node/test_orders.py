@@ -62,7 +62,7 @@ def test_what_is_out_of_range_is_named(name, fields):
 
 
 def test_a_long_prompts_logprobs_go_in_small_messages_and_before_its_first_token():
-    unsent, logprobs = Unsent(), Logprobs(-0.5, 2, list(range(150_000, 150_020)), [-0.25] * 20)
+    unsent, logprobs = Unsent(), Logprobs(-0.5, 2, tuple(range(150_000, 150_020)), (-0.25,) * 20)
     for position in range(1, 5001):
         unsent.add_logprobs(1, position, logprobs)
     unsent.add_token(1, 5000, 7)
