@@ -6,6 +6,7 @@ import socket
 
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
+from pdcluster.running_commit import running_commit
 from pdcluster.wire.channels import Credentials
 from pdctl.local_pool import LocalNodes
 from pdnode.config import NodeConfig
@@ -26,7 +27,8 @@ async def run_pod(template: NodeConfig, count: int) -> None:
         credentials = Credentials(cluster, await membership.first_contact(cluster.cluster_token))
         # It watches its nodes as a router would, for their health, metrics and roles.
         fleet = Fleet(membership, credentials, lambda member: member.host == socket.gethostname())
-        config = await asyncio.to_thread(with_model_files, template, count)
+        commit = await running_commit(template.model, membership, credentials)
+        config = await asyncio.to_thread(with_model_files, template, count, commit)
         nodes = LocalNodes([template.role] * count, config, fleet)
         await first_of(fleet.run(), nodes.run())
 

@@ -7,11 +7,13 @@ import secrets
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from pdcluster import tracing
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdcluster.registry.membership import Membership
+from pdcluster.running_commit import running_commit
 from pdcluster.settings import ClusterSettings, Role, RouterSettings
 from pdcluster.wire.channels import Credentials
 from pdctl.local_pool import LocalNodes
@@ -52,8 +54,13 @@ async def run_cluster(
             membership = Membership.connect(cluster)
             cleanup.push_async_callback(membership.close)
             token = await membership.first_contact(cluster.cluster_token)
-            fleet = Fleet(membership, Credentials(cluster, token))
-            config = await asyncio.to_thread(with_model_files, replace(template, cluster=cluster), len(roles))
+            credentials = Credentials(cluster, token)
+            fleet = Fleet(membership, credentials)
+            commit = await running_commit(template.model, membership, credentials)
+            check = partial(ServedModel.load, name="", settings=template.model)
+            config = await asyncio.to_thread(
+                with_model_files, replace(template, cluster=cluster), len(roles), commit, check
+            )
             nodes = LocalNodes(roles, config, fleet, max_nodes, role_sizes)
             cleanup.push_async_callback(nodes.stop, 0)  # The router has finished its streams by then.
             joined = replace(cluster, cluster_token=token)

@@ -1,10 +1,11 @@
 """Gets the files of a node's model. What could not be served is refused before the long download."""
 
 import importlib.metadata
+from collections.abc import Callable
 from dataclasses import replace
 
 from pdcluster.errors import UserError
-from pdcluster.hub import find_model
+from pdcluster.hub import ModelFiles, find_model
 from pdcluster.machine import available_memory_bytes
 from pdcluster.settings import DEFAULT_MODEL, EngineSettings
 from pdengine.backends.capacity import wanted_model_len
@@ -22,8 +23,13 @@ _FLOAT_BYTES, _LEAST_QUANTIZED_BYTES = 4, 0.5  # for one weight on a CPU
 _DEVICE_BUILDS = ("paddlepaddle-", "paddle-custom-")
 
 
-def with_model_files(config: NodeConfig, nodes: int = 1, commit: str | None = None) -> NodeConfig:
-    """Downloads what is missing. `nodes` are about to load it on this machine. `commit` overrides --revision."""
+def with_model_files(
+    config: NodeConfig, nodes: int = 1, commit: str | None = None, check: Callable[[ModelFiles], object] | None = None
+) -> NodeConfig:
+    """Downloads what is missing. `nodes` are about to load it on this machine.
+
+    `commit` overrides --revision. `check` may refuse the small files before any weights are downloaded.
+    """
     if config.files:
         return config
     settings = config.engine
@@ -44,6 +50,8 @@ def with_model_files(config: NodeConfig, nodes: int = 1, commit: str | None = No
         predictor = needs_predictor_folder(files, model, settings)
         if missing := not files.has_weights():
             check_before_download(files, model)
+            if check:
+                check(files)
         files = find_model(name, files.revision, weights=True, predictor=predictor, progress=missing)
     return replace(config, files=files)
 

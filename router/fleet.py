@@ -22,7 +22,6 @@ class Fleet:
         self.links: dict[str, Link] = {}
         self.events, self.metrics = Events(), Metrics()
         self.on_change: Callable[[], None] = lambda: None
-        self.judge: Callable[[NodeView], None] = lambda view: None  # says whether and for what a node can be used
         self._membership, self._credentials, self._concerns = membership, credentials, concerns
         self._members: dict[str, Member] | None = None
         self._assignments: dict[str, Assignment] = {}
@@ -81,7 +80,6 @@ class Fleet:
                 # A node's record never changes, so one of the two is false. `_keep` will link to the present one.
                 link.registered = False
             self._take_assignment(link.view, self._assignments.get(node_id, link.view.assignment))
-            self.judge(link.view)
         self._announce()
 
     async def _follow_members(self) -> None:

@@ -17,6 +17,7 @@ from pdcluster.local_token import LocalRouter, offer
 from pdcluster.process import configure_logging, first_of, on_stop_signal
 from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Leader
+from pdcluster.running_commit import running_commit
 from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
 from pdcluster.wire.channels import Credentials
 from router.accounts.accounts import HeldAccounts
@@ -119,15 +120,17 @@ async def run_router(
         nonlocal router
         token = await membership.first_contact(cluster.cluster_token)
         config = RouterConfig(model, settings, replace(cluster, cluster_token=token))
+        credentials = Credentials(cluster, token)
         provisioners = []
         if statefulset:
             from router.scaling.kubernetes import KubernetesProvisioner
 
             provisioners = [KubernetesProvisioner(name.strip()) for name in statefulset.split(",")]
         if model.model:
-            files = await asyncio.to_thread(find_model, model.model, model.revision, weights=False)
+            commit = await running_commit(model, membership, credentials)
+            files = await asyncio.to_thread(find_model, model.model, commit or model.revision, weights=False)
             config = replace(config, files=files)
-        starting = Router(listener, config, membership, Fleet(membership, Credentials(cluster, token)), provisioners)
+        starting = Router(listener, config, membership, Fleet(membership, credentials), provisioners)
         await starting.front.load_model()
         router = starting
 

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.reference.checkpoints import write_tiny
-from tests.support.cluster import NO_STEPS
+from tests.support.client import wait_until
+from tests.support.cluster import NO_STEPS, TINY_FLAGS, pdctl
 from tests.support.hub import NAME, running_hub
 
 
@@ -19,7 +20,7 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-def test_a_node_joins_on_the_commit_of_the_running_nodes(cluster, hub, tmp_path):
+def test_members_join_on_the_commit_of_the_running_nodes(cluster, hub, tmp_path):
     flags = [f"--model={NAME}", NO_STEPS]
     old = hub.push(write_tiny(tmp_path / "repo"))
     first = cluster.node("mixed", *flags)
@@ -39,3 +40,14 @@ def test_a_node_joins_on_the_commit_of_the_running_nodes(cluster, hub, tmp_path)
     nodes = router.nodes()
     assert [nodes[node.id]["revision"] for node in (first, joining, rolled_out)] == [old, old, new]
     assert [node["id"] for node in nodes.values() if node["standby"]] == [rolled_out.id]
+
+    cluster.node("mixed", *flags, "--count=2").expect(f"at commit {old}")
+    given = cluster.router(f"--model={NAME}")
+    wait_until(lambda: [node["revision"] for node in given.nodes().values() if node["state"] == "ready"] == [old] * 4)
+
+
+def test_up_refuses_a_broken_chat_template_before_it_fetches_weights(hub, tmp_path):
+    (write_tiny(tmp_path / "repo") / "chat_template.jinja").write_text("{% if %}")
+    hub.push(tmp_path / "repo")
+    assert "the chat template does not compile" in pdctl("serve", NAME, "--port=0", *TINY_FLAGS).stderr
+    assert hub.downloaded_weights() == []
