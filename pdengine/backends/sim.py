@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kvtransfer import Pool
 from pdcluster.errors import UserError
 from pdcluster.profile import read_profile
-from pdcluster.sampling import Logprobs
+from pdcluster.sampling import MIN_LOGPROB, Logprobs
 from pdcluster.settings import EngineSettings
 from pdengine.backends.base import Backend
 from pdengine.backends.capacity import fit_capacity, host_pool
@@ -53,18 +53,26 @@ class SimBackend(Backend):
         outcome = Outcome([])
         for item in self._step:
             if item.scoring:
-                outcome.prompt_logprobs[item.sequence] = [_certain(t, item.scoring.top) for t in item.scoring.tokens]
+                outcome.prompt_logprobs[item.sequence] = [
+                    self._certain(t, item.scoring.top) for t in item.scoring.tokens
+                ]
             for position in item.sampled:
                 number, index = len(outcome.tokens), position - 1 - item.start
                 previous = self._samples[item.feed] if item.feed >= 0 and not index else item.tokens[index]
                 outcome.tokens.append(token := self._draw(previous, position, edits.get(number)))
                 if item.sampling and item.sampling.logprobs is not None:
-                    outcome.logprobs[number] = _certain(token, item.sampling.logprobs)
+                    outcome.logprobs[number] = self._certain(token, item.sampling.logprobs)
         self._samples = outcome.tokens
         return self._device.submit(_yield_at, self._busy_until, outcome)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         raise NotImplementedError("the sim backend has no model")
+
+    def _certain(self, token: int, top: int) -> Logprobs:
+        """As many tokens as were asked for, so that a router has the work that a real model would give it."""
+        vocab_size = len(self._vocabulary)
+        likeliest = [(token + place) % vocab_size for place in range(min(top, vocab_size))]
+        return Logprobs(0.0, 1, likeliest, [0.0, *[MIN_LOGPROB] * top][: len(likeliest)])
 
     def _draw(self, previous: int, position: int, edit: Edit | None) -> int:
         """A token follows from the one before it, so a resumed stream has the same text."""
@@ -78,10 +86,6 @@ class SimBackend(Backend):
         logits = gumbel_noise(noise_key(previous, position), self._vocabulary)
         logits[token] = logits.max() + 1
         return int(apply_edit(logits, edit).argmax())
-
-
-def _certain(token: int, top: int) -> Logprobs:
-    return Logprobs(0.0, 1, [token][:top], [0.0][:top])
 
 
 def _yield_at(moment: float, outcome: Outcome) -> Outcome:

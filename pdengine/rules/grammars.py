@@ -37,6 +37,7 @@ class Question:
     tokens: list[int]
     span: range
     drafts: list[int] = field(default_factory=list)  # to follow the span
+    tenant: int = 0
     answer: Future[Match] = field(default_factory=Future)
 
     def settle(self, match: Match) -> None:
@@ -74,7 +75,8 @@ class _Process:
             number, span = question.sequence, question.span
             sent, self._num_sent[number] = self._num_sent.get(number), len(span)
             tokens = question.tokens[span.start + (sent or 0) : span.stop]
-            advances.append(Advance(number, question.source if sent is None else "", tokens, question.drafts))
+            source = question.source if sent is None else ""
+            advances.append(Advance(number, source, tokens, question.drafts, question.tenant))
             self.unanswered[number] = question, now
         for number in ended:
             self._num_sent.pop(number, None)

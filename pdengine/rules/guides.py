@@ -102,7 +102,8 @@ class Guides:
             if source and (not last or (last.answer.done() and not guided.has_its_match)):
                 span = guided.guide.grammar_span(tokens)
                 drafts = guided.drafts if span.stop == len(tokens) else []  # Reasoning is not the grammar's concern.
-                guided.question = Question(guided.sequence.order.id, source, tokens, span, drafts)
+                order = guided.sequence.order
+                guided.question = Question(order.id, source, tokens, span, drafts, order.tenant)
                 questions.append(guided.question)
         self._grammars.ask(questions)
         return questions

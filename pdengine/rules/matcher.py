@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -31,7 +31,9 @@ from pdengine.rules.matching import AHEAD_S, Advance, Match, Opening, Orders
 _END = "<|pdserve:end-of-grammar|>"
 _MAX_ERROR_CHARS = 500
 _COMPILED_GRAMMARS = 16
+_COMPILER_THREADS = 2
 _MASK_THREADS = 4
+_RECENT_TENANTS = 16  # The threads of others end once their work is done.
 _HELP_AFTER_S = 0.002
 # Of processor time. Masks take under 10 ms, but an ambiguous grammar can stay within llguidance's limits while it
 # grows slower with each token, and a few of those would keep every thread.
@@ -54,6 +56,11 @@ def _literal_tokenizer(source: str) -> Tokenizer:
     for part in parts(content.get("pre_tokenizer"), "pretokenizers"):
         part |= {"add_prefix_space": False, "prepend_scheme": "never"}
     return Tokenizer.from_str(json.dumps(content))
+
+
+def _explain(error: str) -> str:
+    """The client gets this, and a panic's backtrace would show it the node's paths."""
+    return error.partition("\n<backtrace>")[0].removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARS]
 
 
 class Matchers:
@@ -89,7 +96,7 @@ class Matchers:
     def _next(self, matcher: LLMatcher, sequence: int) -> Match:
         allowed = bytearray(matcher.compute_bitmask())
         if matcher.is_error():
-            return Match(sequence, error=matcher.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_CHARS])
+            return Match(sequence, error=_explain(matcher.get_error()))
         if (token := self._spelling_token(matcher)) is not None:
             allowed = bytearray((1 << token).to_bytes(len(allowed), "little"))
         byte, bit = self._end // 8, 1 << self._end % 8
@@ -119,6 +126,14 @@ class _Slot:
 _Jobs = deque[tuple[_Slot, Advance]]
 
 
+class _Threads:
+    """One tenant's, so that its heavy grammars hold up no other's. No mask waits behind a compilation either."""
+
+    def __init__(self) -> None:
+        self.compilers = ThreadPoolExecutor(_COMPILER_THREADS)
+        self.maskers = ThreadPoolExecutor(_MASK_THREADS)
+
+
 class Server:
     def __init__(self, line: Connection, files: ModelFiles, vocab_size: int) -> None:
         self._line, self._sending = line, threading.Lock()
@@ -129,28 +144,29 @@ class Server:
             self._matchers = Matchers(files, vocab_size)
         except Exception as error:  # The libraries raise nothing narrower.
             self._problem = f"this model's tokenizer cannot be used with grammars: {str(error)[:_MAX_ERROR_CHARS]}"
-        # Apart, so that no mask waits behind a compilation.
-        self._compilers, self._maskers = ThreadPoolExecutor(2), ThreadPoolExecutor(_MASK_THREADS)
+        self._threads_of = lru_cache(_RECENT_TENANTS)(lambda tenant: _Threads())
 
     def run(self) -> None:
         decoder = msgspec.msgpack.Decoder(Orders)
         while True:
-            orders, masks = decoder.decode(self._line.recv_bytes()), _Jobs()
+            orders = decoder.decode(self._line.recv_bytes())
+            masks: defaultdict[int, _Jobs] = defaultdict(deque)  # by tenant
             for advance in orders.advances:
                 job = self._slots.setdefault(advance.sequence, _Slot()), advance
                 if advance.source:
-                    self._compilers.submit(self._work, deque([job]))
+                    self._threads_of(advance.tenant).compilers.submit(self._work, deque([job]))
                 else:
-                    masks.append(job)
+                    masks[advance.tenant].append(job)
             for sequence in orders.ended:
                 self._slots.pop(sequence, _Slot()).ended = True
-            self._share_out(masks)
+            for tenant, jobs in sorted(masks.items(), key=lambda entry: len(entry[1])):
+                self._share_out(jobs, self._threads_of(tenant).maskers)
 
-    def _share_out(self, jobs: _Jobs) -> None:
+    def _share_out(self, jobs: _Jobs, maskers: ThreadPoolExecutor) -> None:
         """Most masks cost less than a switch of threads, so more threads join in only while the work lasts."""
         for _ in range(_MASK_THREADS):
             if jobs:
-                wait([self._maskers.submit(self._work, jobs)], _HELP_AFTER_S)
+                wait([maskers.submit(self._work, jobs)], _HELP_AFTER_S)
                 self._send()
 
     def _work(self, jobs: _Jobs) -> None:

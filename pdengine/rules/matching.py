@@ -19,6 +19,7 @@ class Advance(msgspec.Struct, array_like=True):
     source: str  # empty after the first time
     tokens: list[int]  # since the last time
     drafts: list[int] = []  # what may follow them
+    tenant: int = 0
 
 
 class Orders(msgspec.Struct, array_like=True):

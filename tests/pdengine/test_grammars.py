@@ -3,8 +3,11 @@
 import contextlib
 import json
 import signal
+import threading
+from multiprocessing.connection import Pipe
 from unittest.mock import Mock
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -14,8 +17,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from pdcluster.hub import ModelFiles
 from pdengine.rules import grammars as module
 from pdengine.rules.grammars import Grammars, Question
-from pdengine.rules.matcher import Matchers
-from pdengine.rules.matching import Advance
+from pdengine.rules.matcher import Matchers, Server
+from pdengine.rules.matching import Advance, Match, Orders
 from tests.reference.checkpoints import VOCAB
 from tests.support.client import wait_until
 from tests.support.rules import THINK, write_byte_model
@@ -167,3 +170,43 @@ def test_forced_text_that_spells_a_special_token_is_written_as_text(tmp_path, ru
 
 def test_a_tokenizer_whose_tokens_have_no_bytes_is_named(open_grammars, tiny_model):
     assert "tokenizer cannot be used with grammars" in ask(open_grammars(tiny_model), 1, ALPHABET).result(100).error
+
+
+@pytest.mark.parametrize("stuck_in", ["start", "advance"])
+def test_one_tenants_slow_grammars_hold_up_no_other_tenants(tmp_path, stuck_in):
+    ours, theirs = Pipe()
+    server = Server(theirs, ModelFiles(write_byte_model(tmp_path), ""), VOCAB)
+    released = threading.Event()
+    slow = LLMatcher.grammar_from_regex("a+")
+    start, advance = server._matchers.start, server._matchers.advance
+    if stuck_in == "start":
+        server._matchers.start = lambda source: (source == slow and released.wait(), start(source))[1]
+    else:
+        server._matchers.advance = lambda matcher, job: (
+            job.tenant and job.tokens and released.wait(),
+            advance(matcher, job),
+        )[1]
+
+    def serve():
+        with contextlib.suppress(EOFError):
+            server.run()
+
+    def exchange(advances, expected):
+        ours.send_bytes(msgspec.msgpack.encode(Orders(advances, [])))
+        answered = []
+        while len(answered) < expected:
+            assert ours.poll(30)
+            answered += msgspec.msgpack.decode(ours.recv_bytes(), type=list[Match])
+        return [match.sequence for match in answered]
+
+    threading.Thread(target=serve, daemon=True).start()
+    try:
+        exchange([Advance(number, slow, [], tenant=1) for number in range(8)], 0 if stuck_in == "start" else 8)
+        if stuck_in == "advance":
+            exchange([Advance(number, "", [ord("a")], tenant=1) for number in range(8)], 0)
+        assert exchange([Advance(99, ALPHABET, [])], 1) == [99]
+        assert exchange([Advance(99, "", [ord("a")])], 1) == [99]
+    finally:
+        released.set()
+    assert len(exchange([], 8)) == 8
+    ours.close()
