@@ -56,7 +56,7 @@ class Release:
         self._values |= values or {}
         _note(f"helm {verb} {self._values}")
         flags = [f"--set={key}={value}" for key, value in self._values.items()]
-        return self._plane.helm(verb, NAME, chart, *self._files, "-n", NAMESPACE, *flags)
+        return self._plane.helm(verb, NAME, chart, *self._files, "-n", NAMESPACE, "--timeout=9m", *flags)
 
     def roll_back(self):
         _note("helm rollback")
