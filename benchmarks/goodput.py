@@ -1,9 +1,9 @@
-"""Simulated goodput of every kind of layout on 12 nodes with 50 GB/s links. docs/planner.md gives the method.
+"""Simulated goodput of the planner and of fixed layouts, with 50 GB/s links. docs/planner.md gives the method.
 
-    python -m benchmarks.goodput --traces FOLDER [--rows 8b-30-conv ...] [--trials FILE]
+    python -m benchmarks.goodput --traces FOLDER [--nodes 3 6 12] [--rows 8b-30-conv ...] [--trials FILE] [--all]
 
 The folder holds the Azure code and conversation traces and the Mooncake conversation trace, under their published
-names. All rows take about an hour on one core. `--trials` keeps finished runs, so that a sweep can go on later.
+names. It takes about an hour on one core. `--trials` keeps finished runs, so that a sweep can go on later.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from pdbench.goodput import RESOLUTION, Slo, highest
@@ -22,7 +23,6 @@ from pdcluster.profile import Profile, read_profile
 from pdcluster.settings import Role
 from pdcluster.steptime import Work, chunk_pairs
 
-NODES = 12
 WARM_UP_S, PHASE_S = 15.0, 120.0
 FILES = {
     "code": "AzureLLMInferenceTrace_code.csv",
@@ -38,7 +38,7 @@ class Row:
     model: str
     gap_ms: int
     load: str
-    guess: float
+    guess: float  # of the goodput on 12 nodes
 
     @property
     def name(self) -> str:
@@ -71,7 +71,8 @@ def request_s(profile: Profile, arrivals: list[Arrival]) -> tuple[float, float]:
 
 
 class Sweep:
-    def __init__(self, row: Row, folder: Path, trials: Path | None) -> None:
+    def __init__(self, row: Row, nodes: int, folder: Path, trials: Path | None) -> None:
+        self._nodes = nodes
         self.row, self._folder, self._trials = row, folder, trials
         self._profile = read_profile(PROFILES[row.model])
         self._slo = Slo(5.0 if row.load == "mooncake" else 1.0, row.gap_ms / 1000)
@@ -92,8 +93,9 @@ class Sweep:
 
     def scenario(self, layout: str) -> Scenario:
         kind, _, number = layout.partition(" ")
-        split = {Role.PREFILL: int(number or NODES // 2), Role.DECODE: NODES - int(number or NODES // 2)}
-        mixed = Scenario(self._profile, {Role.MIXED: NODES}, self._slo)
+        prefill = int(number or self._nodes // 2)
+        split = {Role.PREFILL: prefill, Role.DECODE: self._nodes - prefill}
+        mixed = Scenario(self._profile, {Role.MIXED: self._nodes}, self._slo)
         strict = replace(mixed, counts=split, remote_prefill_min_tokens=0)
         return {
             "mixed": mixed,
@@ -105,7 +107,7 @@ class Sweep:
         }[kind]
 
     def trial(self, layout: str, rate: float) -> dict[str, float]:
-        key = f"{self.row.name} {layout} {rate:.2f}"
+        key = f"{self.row.name} {self._nodes} {layout} {rate:.2f}"
         if key not in self._known:
             if self._is_ruled_out(self.scenario(layout), rate):
                 return {"attains": False}
@@ -130,23 +132,26 @@ class Sweep:
         for layout in layouts:
             passes: Callable[[float], bool] = lambda rate, layout=layout: bool(self.trial(layout, rate)["attains"])  # noqa: E731
             if not best_rate:
-                best_rate, best_layout = highest(passes, guess, spread=1.04, floor=guess / 8), layout
+                best_rate, best_layout = highest(passes, guess, spread=RESOLUTION, floor=guess / 8), layout
             elif passes(above := best_rate * RESOLUTION):
                 best_rate, best_layout = highest(passes, above, spread=RESOLUTION, floor=above), layout
         return best_rate, best_layout
 
     def columns(self) -> dict[str, tuple[float, str]]:
-        found = {"planner": self.best(["planner"], self.row.guess)}
-        guess = found["planner"][0] or self.row.guess
-        found["all mixed, sized chunks"] = self.best(["mixed"], guess * 0.96)
+        guess = self.row.guess * self._nodes / 12
+        found = {"planner": self.best(["planner"], guess)}
+        prompt_s, answer_s = request_s(self._profile, trace(self._folder, self._phases[len(self._phases) // 2]))
+        likely = self._nodes * (prompt_s / (prompt_s + answer_s)) ** 2
+        order = sorted(range(1, self._nodes), key=lambda prefill: abs(prefill - likely))
+        found["all mixed"] = self.best(["mixed"], found["planner"][0] or guess)
+        found["split with overflow"] = self.best([f"overflow {n}" for n in order], found["planner"][0] or guess)
+        return found
+
+    def further_columns(self, guess: float) -> dict[str, tuple[float, str]]:
         budgets = [n for n in FIXED_BUDGETS if self._profile.step_s(Work(n, 0, 0, 1)) < self._slo.itl_s]
         budgets.sort(key=lambda n: abs(self._profile.step_s(Work(n, 0, 0, 1)) / self._slo.itl_s - 0.6))
-        found["all mixed, fixed budget"] = self.best([f"budget {n}" for n in budgets], guess * 0.88)
-        prompt_s, answer_s = request_s(self._profile, trace(self._folder, self._phases[len(self._phases) // 2]))
-        likely = NODES * prompt_s / (prompt_s + answer_s)
-        order = sorted(range(1, NODES), key=lambda prefill: abs(prefill - min(likely**2 / NODES, NODES - 2)))
-        found["split with overflow"] = self.best([f"overflow {prefill}" for prefill in order], guess)
-        order = sorted(range(1, NODES), key=lambda prefill: -self._ceiling(self.scenario(f"strict {prefill}")))
+        found = {"all mixed, fixed budget": self.best([f"budget {n}" for n in budgets], guess * 0.88)}
+        order = sorted(range(1, self._nodes), key=lambda prefill: -self._ceiling(self.scenario(f"strict {prefill}")))
         first = min(guess, 0.8 * self._ceiling(self.scenario(f"strict {order[0]}")))
         found["strict split"] = self.best([f"strict {prefill}" for prefill in order], first)
         if len(self._phases) > 1:
@@ -163,7 +168,7 @@ class Sweep:
         for name, share in zip(self._phases, self.phase_rates(1), strict=True):
             arrivals = trace(self._folder, name)
             keys = sum(a.output_len * (a.input_len + a.output_len / 2) for a in arrivals) / len(arrivals)
-            ceiling = min(ceiling, (NODES - prefill) * room / (share * keys * self._profile.key_s))
+            ceiling = min(ceiling, (self._nodes - prefill) * room / (share * keys * self._profile.key_s))
             if scenario.remote_prefill_min_tokens == 0:
                 ceiling = min(ceiling, prefill / (share * request_s(self._profile, arrivals)[0]))
         return 1.1 * ceiling
@@ -175,11 +180,16 @@ def main() -> None:
     rows = {row.name: row for row in ROWS}
     parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--trials", type=Path)
+    parser.add_argument("--nodes", nargs="+", type=int, default=[3, 6, 12])
+    parser.add_argument("--all", action="store_true", help="also try fixed step budgets, and splits without overflow")
     options = parser.parse_args()
-    for name in options.rows:
-        sweep = Sweep(rows[name], options.traces, options.trials)
-        print(f"{name}, simulated; requests a second, and the attainment of the longest tenth of prompts")
-        for column, (rate, layout) in sweep.columns().items():
+    for nodes, name in product(options.nodes, options.rows):
+        sweep = Sweep(rows[name], nodes, options.traces, options.trials)
+        print(f"{name} on {nodes} nodes, simulated; requests a second, and the longest tenth of prompts' attainment")
+        found = sweep.columns()
+        if options.all:
+            found |= sweep.further_columns(guess=found["planner"][0])
+        for column, (rate, layout) in found.items():
             longest = f"{sweep.trial(layout, rate)['longest']:.0%}" if rate else ""
             print(f"  {column:26}{rate:8.1f}{longest:>6}  {layout}", flush=True)
 

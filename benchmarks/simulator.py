@@ -9,6 +9,7 @@ The nodes have the Qwen3-8B shape with random weights, so the profile must be of
 
 import argparse
 import math
+import os
 import statistics
 import tempfile
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from pdbench.client import drive
 from pdbench.goodput import Slo
 from pdbench.load import Load, synthetic
 from pdbench.sim import Scenario, simulate
+from pdbench.sim.host import Host
 from pdbench.summary import summarize
 from pdbench.target import Target
 from pdbench.traces import Arrival, read_trace
@@ -81,7 +83,8 @@ def main() -> None:
         flags += ["--slo-ttft-ms=1000", f"--slo-itl-ms={options.gap_ms}"]
         flags += [f"--min-{role}={count}" for role, count in counts.items()]  # so that the planner moves nothing
     # The sim backend's blocks are nearly empty, and its steps have no noise.
-    exact = {"link_bytes_per_s": math.inf, "noise": 0.0} if options.backend == "sim" else {}
+    host = Host(shared_cores=len(os.sched_getaffinity(0)))
+    exact = {"link_bytes_per_s": math.inf, "noise": 0.0, "host": host} if options.backend == "sim" else {}
     slo = Slo(1, options.gap_ms / 1000) if options.gap_ms else Slo()
     scenario = Scenario(slowed(read_profile(options.profile), options.slowdown), counts, slo, **exact)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 
 from decode_node.lenders import Lenders
@@ -40,6 +41,7 @@ class Borrower:
         gap_target_s: float = 0.0,
         tenant: int = 0,
         priority: int = 0,
+        deadline_s: float | None = None,
         holder: pb.Peer | None = None,
         on_first_chunk: Callable[[], None] = lambda: None,
     ) -> pb.Notice:
@@ -56,6 +58,7 @@ class Borrower:
             salt=salt,
             tenant=tenant,
             priority=priority,
+            due_in_s=None if deadline_s is None else deadline_s - time.monotonic(),
         )
         outcome = pb.Notice(kind=pb.Notice.BORROWED)
         try:

@@ -1,5 +1,7 @@
 """Turns a router's `Start` into the engine's `Submit`, and checks it. Routers check too, but a node trusts nobody."""
 
+import math
+import time
 from functools import lru_cache
 
 from pdcluster import sampling as s
@@ -30,6 +32,9 @@ def read_order(start: pb.Start) -> m.Submit:
         salt=start.salt,
         tenant=start.tenant,
         priority=start.priority,
+        deadline_s=time.monotonic() + start.due_in_s if start.HasField("due_in_s") else None,
+        loan_s=start.loan_s,
+        overrun_s=start.overrun_s,
     )
 
 
@@ -45,6 +50,9 @@ def problem_with(order: m.Submit, vocab_size: int) -> str | None:
         "prompt_logprobs": (order.prompt_logprobs or 0) <= s.MAX_TOP_LOGPROBS,
         "stop_token_ids": max(order.stop_token_ids, default=0) < vocab_size,
         "gap_target_s": 0 <= order.gap_target_s <= m.MAX_GAP_TARGET_S,
+        "due_in_s": math.isfinite(order.deadline_s or 0),
+        "loan_s": order.loan_s >= 0,
+        "overrun_s": order.overrun_s >= 0,
     }
     if order.rules:
         in_range |= _rules_in_range(order.rules, vocab_size)

@@ -28,6 +28,7 @@ _NOTICE_DELAY_S = 0.004
 class _Attempt:
     start: pb.Start
     tokens: list[int]
+    deadline_s: float | None
     span: Span
     began: float = field(default_factory=time.monotonic)
     sequence: int = 0
@@ -74,7 +75,8 @@ class Session:
         if problem:
             self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
             return
-        attempt = self._attempts[start.attempt] = _Attempt(start, order.tokens, Span("generate", start.traceparent))
+        attempt = _Attempt(start, order.tokens, order.deadline_s, Span("generate", start.traceparent))
+        self._attempts[start.attempt] = attempt
         attempt.cleanup.callback(attempt.span.end)
         listener = partial(self._on_event, start.attempt)
         order.id = attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(listener))
@@ -94,7 +96,7 @@ class Session:
             case m.Sampled():
                 if event.logprobs:
                     self._unsent.add_logprobs(number, event.position, event.logprobs)
-                self._unsent.add_token(number, event.position, event.token)
+                self._unsent.add_token(number, event.position, event.token, event.planned_s)
                 if event.last:
                     self._close(number)
                 self._flush()
@@ -112,9 +114,11 @@ class Session:
                 queued_s = time.monotonic() - self._attempts[number].began
                 self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING, duration_s=queued_s), urgent=False)
             case m.Evicted():
-                start = self._attempts[number].start
+                attempt = self._attempts[number]
+                if attempt.deadline_s is not None:
+                    attempt.start.due_in_s = attempt.deadline_s - time.monotonic()
                 self._close(number)
-                self._start(start)
+                self._start(attempt.start)
             case m.WantsLoan():
                 attempt = self._attempts[number]
                 attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt, event)).cancel)
@@ -136,6 +140,7 @@ class Session:
             gap_target_s=start.gap_target_s,
             tenant=start.tenant,
             priority=start.priority,
+            deadline_s=attempt.deadline_s,
             holder=start.holder if compute and start.HasField("holder") else None,
             on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING), urgent=False),
         )

@@ -16,14 +16,18 @@ class Unsent:
     def __init__(self) -> None:
         self._full: deque[pb.Progress] = deque()
         self._open, self._open_size = pb.Progress(), 0
+        self._has_tokens = False  # whether the open message has any
         self._tokens = self._logprobs = 0
 
     @property
     def overflows(self) -> bool:
         return self._tokens > MAX_UNSENT_TOKENS or self._logprobs > _MAX_UNSENT_LOGPROBS
 
-    def add_token(self, attempt: int, position: int, token: int) -> None:
+    def add_token(self, attempt: int, position: int, token: int, planned_s: float = 0.0) -> None:
         progress = self._open
+        if not self._has_tokens:
+            self._has_tokens = True
+            progress.planned_s = planned_s
         progress.attempts.append(attempt)
         progress.positions.append(position)
         progress.tokens.append(token)
@@ -44,6 +48,7 @@ class Unsent:
         if self._open.tokens or self._open.notices or self._open_size:
             self._full.append(self._open)
             self._open, self._open_size = pb.Progress(), 0
+            self._has_tokens = False
 
     def take(self) -> pb.Progress | None:
         if not self._full:

@@ -2,6 +2,8 @@
 
 Goodput is the highest rate at which 90% of requests meet the SLO. A request meets it if its first token is in time and
 the 99th percentile of its own gaps between tokens is within the target. Percentiles here are by nearest rank.
+
+The server must also keep up. Past capacity it can still serve 90% in time, by letting the rest queue without end.
 """
 
 import math
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 
 ATTAINMENT = 0.9
 RESOLUTION = 1.02
+OVERDUE_TARGETS = 10  # A first token that takes this many times its target shows a queue that does not clear.
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,11 @@ def allowed_long_gaps(num_gaps: int) -> int:
 def allowed_misses(num_requests: int) -> int:
     """How many requests may miss the SLO in a run that attains it. With one more, the run can be stopped."""
     return num_requests // round(1 / (1 - ATTAINMENT))
+
+
+def allowed_overdue(num_requests: int) -> int:
+    """How many first tokens may take over `OVERDUE_TARGETS` times their target in a run that keeps up."""
+    return num_requests // 100
 
 
 def longest_tenth(input_lens: Sequence[int]) -> int:

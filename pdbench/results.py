@@ -55,6 +55,7 @@ class Trial:
     attained: bool
     on_time: bool  # whether the generator kept up
     report: Report
+    fell_behind: bool = False  # enough requests were in time, but too many of the others waited very long
 
     @property
     def passed(self) -> bool:
@@ -73,6 +74,8 @@ class Trial:
     def verdict(self) -> str:
         if not self.on_time:
             return "generator too slow"
+        if self.fell_behind:
+            return "fell behind"
         return "met" if self.attained else "missed, stopped early" if self.stopped_early else "missed"
 
 

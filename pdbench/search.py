@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import uvloop
 
-from pdbench.attainment import meets
-from pdbench.goodput import RESOLUTION, Slo, allowed_misses, highest
+from pdbench.attainment import meets, ttft_s
+from pdbench.goodput import OVERDUE_TARGETS, RESOLUTION, Slo, allowed_misses, allowed_overdue, highest
 from pdbench.load import Load
 from pdbench.outcome import Outcome
 from pdbench.report import describe_trial
@@ -79,14 +79,18 @@ def find_goodput(trials: Trials, guess: float | None) -> Search:
 def _try(trials: Trials, rate: float, arrivals: list[Arrival], seed: int) -> Trial:
     num_counted = sum(trials.counts(arrival.at_s) for arrival in arrivals)
     counted: list[Outcome] = []
-    misses = 0
+    misses = overdue = 0
+
+    def has_failed() -> bool:
+        return misses > allowed_misses(num_counted) or overdue > allowed_overdue(num_counted)
 
     def is_decided(outcome: Outcome) -> bool:
-        nonlocal misses
+        nonlocal misses, overdue
         if trials.counts(outcome.due_s):
             counted.append(outcome)
             misses += not meets(outcome, trials.slo)
-        return misses > allowed_misses(num_counted) or len(counted) == num_counted
+            overdue += outcome.error is None and ttft_s(outcome) > OVERDUE_TARGETS * trials.slo.ttft_s
+        return has_failed() or len(counted) == num_counted
 
     last_counted = sum(arrival.at_s < trials.warmup_s for arrival in arrivals) + num_counted
     send(trials.target, Load(arrivals, trials.vocab_size, seed), is_decided, expected=last_counted)
@@ -94,7 +98,8 @@ def _try(trials: Trials, rate: float, arrivals: list[Arrival], seed: int) -> Tri
     return Trial(
         request_rate=rate,
         offered_per_s=num_counted / trials.duration_s,
-        attained=misses <= allowed_misses(num_counted),
+        attained=not has_failed(),
         on_time=report.summary.sent_late <= allowed_misses(num_counted),
         report=report,
+        fell_behind=has_failed() and misses <= allowed_misses(num_counted),
     )

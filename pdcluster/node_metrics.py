@@ -21,6 +21,7 @@ _GAUGES: list[tuple[str, str, Reading]] = [
         lambda m, r: r.kv_blocks_in_use / m.kv_blocks,
     ),
     ("pdserve:backlog_tokens", "Prompt tokens that the node has yet to compute.", lambda _, r: r.backlog_tokens),
+    ("pdserve:late_backlog_tokens", "Those of prompts that miss the TTFT target.", lambda _, r: r.late_tokens),
 ]
 _COUNTERS: list[tuple[str, str, Reading]] = [
     ("vllm:num_preemptions", "Sequences that gave up their blocks.", lambda _, r: r.preemptions),

@@ -3,8 +3,14 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# The share of the gap target that steps are sized to. They vary, and one long gap is enough to fail a short answer.
+# The largest share of the ITL target that steps are sized to. They vary, and one long gap fails a short answer.
 GAP_AIM = 0.85
+# The smallest share. On a host that stalls for longer than the rest, shorter steps would only starve the prompts.
+MIN_GAP_AIM = 0.5
+# Routers measure overruns where tokens reach them. The way on to the client adds to those.
+_OVERRUN_FACTOR = 1.2
+# A step must be allowed this many times its fixed cost, or it has no room for a batch.
+MIN_STEP_TO_FLOOR = 1.25
 _LEARNING_RATE = 0.05
 _MAX_SURPRISE = 1.0  # so that one step which spanned a pause of the process does not spoil the model
 # Each step takes the terms this far back to their first values. A load of one kind cannot tell them apart, and over
@@ -25,6 +31,11 @@ def chunk_pairs(start: int, tokens: float) -> float:
     return tokens * (start + tokens / 2)
 
 
+def step_budget_s(gap_target_s: float, overrun_s: float) -> float:
+    """How long a step may be planned to take, if its tokens may come `overrun_s` later than planned."""
+    return max(MIN_GAP_AIM * gap_target_s, min(GAP_AIM * gap_target_s, gap_target_s - _OVERRUN_FACTOR * overrun_s))
+
+
 @dataclass(slots=True)
 class StepTime:
     """A step reads its KV, and then is bound either by reading the weights or by its arithmetic."""
@@ -38,6 +49,11 @@ class StepTime:
 
     def __post_init__(self) -> None:
         self._first = self.floor_s, self.overhead_s, self.token_s, self.pair_s, self.key_s
+
+    @property
+    def first_floor_s(self) -> float:
+        """The time of a lone decode. `floor_s` rises above it as it learns from batches."""
+        return self._first[0]
 
     def free_s(self) -> float:
         """The arithmetic that hides behind the reading of the weights, and so costs nothing.

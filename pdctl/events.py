@@ -20,7 +20,7 @@ def events(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new events.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each event.")] = False,
 ) -> None:
-    """Show recent deaths, fallbacks, role changes, scaling and the planner's decisions."""
+    """Show recent deaths, fallbacks, role changes, scaling, the planner's decisions and why the SLO is missed."""
     recent, newest = admin.call("events")["events"], 0.0
     printed: dict[str, float] = {}
     while True:

@@ -49,7 +49,8 @@ class Engine:
         tokens, sequences = (1024, 32) if backend.depth > 1 else (64, 4)  # A CPU is spared the larger steps.
         tokens = min(tokens, capacity.max_step_tokens, capacity.max_model_len)
         sequences = min(sequences, capacity.max_step_tokens, self._scheduler.max_items)
-        self._scheduler.step_time = first_model(self._time, tokens, sequences, self._attention_share)
+        longest = min(capacity.max_model_len, capacity.num_blocks * size) if backend.depth > 1 else 0
+        self._scheduler.step_time = first_model(self._time, tokens, sequences, self._attention_share, longest)
         self._expect_progress()
 
     def run(self) -> NoReturn:
@@ -61,6 +62,7 @@ class Engine:
                 self._send_events()
                 self._sample(self._unsampled)
             self._guides.drop_ended()
+            scheduler.now = time.monotonic()
             scheduler.admit()
             has_room = len(scheduler.in_flight) < self._backend.depth and not self._unsampled
             step = scheduler.schedule() if has_room else None
@@ -121,7 +123,12 @@ class Engine:
         for item in self._scheduler.in_flight[0] if outcome.prompt_logprobs else ():
             if scored := outcome.prompt_logprobs.get(item.sequence):
                 self._lifecycle.events.append(m.Scored(item.sequence, item.start + 1, scored))
+        planned_s = self._scheduler.step_time.predict_s(self._scheduler.work[0])
+        earlier_events = len(self._lifecycle.events)
         self._scheduler.finish(outcome, now - self._step_began)
+        for event in self._lifecycle.events[earlier_events:]:
+            if isinstance(event, m.Sampled):
+                event.planned_s = planned_s
         self._step_began = now
         self._expect_progress()
 

@@ -64,6 +64,9 @@ class Submit(About):
     salt: bytes = b""
     tenant: int = 0
     priority: int = 0  # among its tenant's sequences, the lowest goes first
+    deadline_s: float | None = None  # when its first token or its KV is due, by the host's monotonic clock
+    loan_s: float = 0.0  # how long the router expects it to wait for a lender
+    overrun_s: float = 0.0  # how much later than planned this node's tokens have been reaching the router
 
 
 class Cancel(About):
@@ -121,6 +124,7 @@ class Sampled(About):
     token: int
     last: bool
     logprobs: Logprobs | None = None
+    planned_s: float = 0.0  # the time that its step was predicted to take
 
 
 class Scored(About):
@@ -229,6 +233,11 @@ class Load(Message):
     decode_tokens: int = 0
     decode_keys: int = 0
     max_num_seqs: int = 0
+    step_pair_s: float = 0.0
+    backlog_pairs: float = 0.0
+    late_tokens: int = 0
+    unasked_tokens: int = 0
+    held_back: int = 0
     drafts: int = 0
     draft_tokens: int = 0
     accepted_drafts: list[int] = []

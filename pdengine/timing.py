@@ -15,6 +15,9 @@ from pdengine.drafting.base import Speculation
 from pdengine.step import Item, Shape, Step
 
 ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
+# Attention is timed with a chunk that starts this many chunks into its prompt. Earlier, it is too cheap to time.
+_MIN_DEPTH = 3
+_MAX_DEPTH = 15
 
 
 def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
@@ -53,12 +56,24 @@ def time_step(backend: Backend, step: Step, repeats: int) -> float:
     return statistics.median(later - earlier for earlier, later in pairwise(finishes))
 
 
-def first_model(time_s: Callable[[Shape], float], tokens: int, sequences: int, attention_share: float) -> StepTime:
-    """From a lone decode, a chunk of `tokens`, one of half as many, and a batch of decodes after such chunks."""
+def first_model(
+    time_s: Callable[[Shape], float], tokens: int, sequences: int, attention_share: float, longest: int = 0
+) -> StepTime:
+    """From a lone decode, a chunk of `tokens`, one of half as many, and a batch of decodes after such chunks.
+
+    Attention is timed too if sequences of `longest` tokens leave room for it. Otherwise its cost is worked out from
+    `attention_share`. A wrong cost makes the first chunks of every prompt overrun, or the last ones.
+    """
     floor_s, whole_s, half_s = time_s([(0, 1)]), time_s([(0, tokens)]), time_s([(0, max(1, tokens // 2))])
     pair_share = attention_share * ATTENTION_HANDICAP
     # The bounds keep every term above zero when the timings are noisy. The engine refines them as it serves.
     overhead_s = min(max(2 * half_s - whole_s, floor_s / 8), floor_s)
-    token_s = max(whole_s - overhead_s, floor_s / 4) / (tokens + chunk_pairs(0, tokens) * pair_share)
+    arithmetic_s = max(whole_s - overhead_s, floor_s / 4)
     keys_s = time_s([(tokens - 1, 1)] * sequences) - time_s([(0, 1)] * sequences)
-    return StepTime(floor_s, overhead_s, token_s, token_s * pair_share, max(keys_s, floor_s / 100) / tokens / sequences)
+    key_s = max(keys_s, floor_s / 100) / tokens / sequences
+    if (depth := min(_MAX_DEPTH, longest // tokens - 2)) >= _MIN_DEPTH:
+        start = depth * tokens
+        pair_s = (time_s([(start, tokens)]) - whole_s - start * key_s) / (start * tokens)
+        pair_share = min(max(pair_s * tokens / arithmetic_s, pair_share / 20), pair_share * 4)
+    token_s = arithmetic_s / (tokens + chunk_pairs(0, tokens) * pair_share)
+    return StepTime(floor_s, overhead_s, token_s, token_s * pair_share, key_s)

@@ -5,6 +5,8 @@ import logging
 import random
 import time
 
+import psutil
+
 from decode_node.borrower import Borrower, LoanError
 from decode_node.lenders import Lenders
 from pdcluster.errors import UserError
@@ -37,6 +39,7 @@ class Duties:
         self.member, self._membership, self._engine = member, membership, engine
         self._assignment = Assignment(role)
         self._credentials = credentials
+        self._startup_s = max(0.0, time.time() - psutil.Process().create_time())
         self._lenders = Lenders(credentials)
         self._stopping = self._has_path = False
         self._isolation = ""  # why no allowed path reaches a peer
@@ -140,6 +143,6 @@ class Duties:
         elif self._isolation:
             state, detail = NodeState.ISOLATED, self._isolation
         load = {name: getattr(self._engine.load, name) for name in m.Load.__struct_fields__}
-        report = pb.Report(state=state, detail=detail, role=self._assignment.role, **load)
+        report = pb.Report(state=state, detail=detail, role=self._assignment.role, startup_s=self._startup_s, **load)
         report.MergeFrom(self._lenders.report())
         return report

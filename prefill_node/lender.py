@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import secrets
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -45,6 +47,8 @@ class Lender:
             return pb.LenderMessage(refusal="a loan must start at the edge of one of its blocks")
         if not 0 <= request.gap_target_s <= m.MAX_GAP_TARGET_S:
             return pb.LenderMessage(refusal="gap_target_s is out of range")
+        if not math.isfinite(request.due_in_s):
+            return pb.LenderMessage(refusal="due_in_s is out of range")
         problem = self._engine.problem_with(tokens, len(tokens))
         return pb.LenderMessage(refusal=problem) if problem else None
 
@@ -61,6 +65,8 @@ class Lender:
             order.salt = request.salt
             order.tenant = request.tenant
             order.priority = request.priority
+            if request.compute and request.HasField("due_in_s"):
+                order.deadline_s = time.monotonic() + request.due_in_s
             engine.send(order)
             talk.outbox.put_nowait(pb.LenderMessage(grant=pb.Grant(card=engine.ready.card, key=key)))
             try:

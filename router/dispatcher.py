@@ -33,7 +33,12 @@ class Dispatcher:
         self.milestones: Counter[Milestone] = Counter()
         self._fleet, self._settings = fleet, settings
         self._nodes_expected = nodes_expected
-        self._placer = Placer(settings.remote_prefill_min_tokens, random.Random(), (settings.slo_itl_ms or 0) / 1000)
+        self._placer = Placer(
+            settings.remote_prefill_min_tokens,
+            random.Random(),
+            gap_target_s=(settings.slo_itl_ms or 0) / 1000,
+            ttft_target_s=(settings.slo_ttft_ms or 0) / 1000,
+        )
         self._roster = Roster(fleet.views)
         self._fit = set(self._roster.decoders)  # the nodes on which a stream may stay
         self._under_review: set[Stream] = set()

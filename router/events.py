@@ -25,6 +25,7 @@ class Kind(StrEnum):
     ROLE = "role"
     SCALE = "scale"
     PLAN = "plan"
+    SLO = "slo"  # it has been missed for long, or is no longer
 
 
 class Events:

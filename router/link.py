@@ -114,6 +114,8 @@ class Link:
     async def _receive(self, call: Any) -> None:
         listeners = self._listeners
         async for progress in call:
+            if (planned_s := progress.planned_s) and progress.attempts:
+                self.view.overruns.note_arrival(time.monotonic(), progress.attempts[0], planned_s)
             for logprobs in progress.logprobs:
                 if listener := listeners.get(logprobs.attempt):
                     listener.on_logprobs(logprobs.position, read_logprobs(logprobs))

@@ -68,3 +68,8 @@ class _FleetMetrics(Collector):
             for state in NodeState:
                 nodes.add_metric([role, state], tally[role, state])
         yield nodes
+        meaning = "How much later than planned a node's tokens reach this router."
+        overruns = GaugeMetricFamily("pdserve:step_overrun_seconds", meaning, labels=["node"])
+        for view in self._views():
+            overruns.add_metric([view.member.id], view.overruns.usual_worst_s)
+        yield overruns

@@ -4,11 +4,12 @@ Costs are in seconds: the predicted wait, plus the work that is left after cache
 the time, so it can be run against any cluster, real or made up.
 """
 
-import math
 import random
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
 
 from pdcluster.hashing import chain_hashes
 from pdcluster.registry.records import Fingerprint, NodeState
@@ -18,11 +19,17 @@ from router.view import NodeView
 
 FINISH_IN_PLACE_TOKENS = 8  # this few take no longer to decode than a migration takes
 _FETCH_SHARE = 0.1  # moving a token's KV, against computing it; between what NVLink and TCP achieve
-# With no target for the gap, prefill on a decode node delays its streams, so it takes over only from a queue this
-# much longer. With a target its chunks do no harm, and a prompt goes where it is done first.
+_NODES_SHARE = 0.97  # of the TTFT target; the rest is for the way from the client and back
+_PLANNED_SHARE = 0.8  # of the time left for a first token; the rest is for errors in the predicted wait
+# Chunks on a decode node bring its streams close to the ITL target, where any delay makes them miss it. So a prompt
+# waits for a prefill node as long as that takes no more than this share of its time. Only then does it go
+# where it is done first.
+_SLACK_SHARE = 0.6
+# With no ITL target, prefill on a decode node stalls its streams, so it takes over only from a queue this much longer.
 _OVERFLOW_FACTOR = 2.0
 _OVERFLOW_SLACK_S = 0.25
 _FULL_POOL_S = 5.0  # stands for the wait until sequences end and free their blocks
+_HELD_BACK_STEPS = 8  # stands for the wait behind each answer that a node has no room to begin
 _CHOICES = 12  # Of more nodes in a role, a placement weighs this many at random, and one with the longest prefix.
 
 
@@ -35,6 +42,7 @@ class Job:
     suspect: bool = False  # kept off lenders, which it might crash too
     salt: bytes = b""  # enters the hashes of its blocks
     local: bool = False  # its prompt's logits are wanted, so no cache or lender can spare its decoder any of it
+    waited_s: float = 0.0  # since the request arrived
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,28 @@ class Placement:
     holder: NodeView | None = None
     borrow_min_tokens: int = 0
     gap_target_s: float = 0.0
+    due_in_s: float | None = None  # the time left for its first token
+    loan_s: float = 0.0  # how long it should allow for a loan, if it has such a deadline
+
+
+class _Source(NamedTuple):
+    """A node that could compute what is missing of a prompt."""
+
+    time_s: float  # until the KV is complete
+    node: NodeView
+    holder: NodeView | None  # lends it a prefix
+    computed: int  # tokens
+    prefill_s: float  # the time that those take
+
+
+class _Option(NamedTuple):
+    cost_s: float
+    decoder: NodeView
+    source: _Source
+    late: bool
+
+
+_COST = attrgetter("cost_s")
 
 
 @dataclass(slots=True)
@@ -55,8 +85,13 @@ class _Shortlist:
 
 
 class Placer:
-    def __init__(self, remote_prefill_min_tokens: int, rng: random.Random, gap_target_s: float = 0.0) -> None:
+    """A target of 0 is none."""
+
+    def __init__(
+        self, remote_prefill_min_tokens: int, rng: random.Random, gap_target_s: float = 0.0, ttft_target_s: float = 0.0
+    ) -> None:
         self.gap_target_s = gap_target_s
+        self._ttft_target_s = ttft_target_s
         self._min_tokens = remote_prefill_min_tokens
         self._rng = rng
 
@@ -71,11 +106,20 @@ class Placer:
         if not any(shortlist.decoders for shortlist in shortlists):
             shortlists = [_Shortlist(each.prefillers, [], each.hits, each.richest) for each in shortlists]
         options = [self._best(job, shortlist) for shortlist in shortlists if shortlist.decoders]
-        _, placement, tokens = min(options, key=lambda option: option[0])
-        if placement.prefiller:
-            placement.prefiller.note_work(now, 0, tokens)
-        placement.decoder.note_work(now, 1, 0 if placement.prefiller else tokens)
-        return placement
+        _, decoder, source, late = min(options, key=lambda option: (option.late, option.cost_s))
+        decoder.note_work(now, 1, 0)
+        source.node.note_work(now, 0, source.prefill_s, late=late)
+        prefiller = None if source.node is decoder else source.node
+        due_in_s = self._due_in_s(job)
+        return Placement(
+            decoder,
+            prefiller,
+            source.holder,
+            borrow_min_tokens=self._min_tokens if prefiller else 0,
+            gap_target_s=self.gap_target_s,
+            due_in_s=due_in_s,
+            loan_s=0.0 if due_in_s is None else source.time_s / _PLANNED_SHARE,
+        )
 
     def place_move(self, job: Job, source: NodeView, roster: Roster, now: float) -> Placement | None:
         """Where to migrate a sequence, or None if no node suits it better than `source`."""
@@ -124,47 +168,70 @@ class Placer:
         shortlist.richest = max(shortlist.hits, key=shortlist.hits.__getitem__)
         return shortlist
 
-    def _best(self, job: Job, shortlist: _Shortlist) -> tuple[float, Placement, int]:
-        """The least cost, its placement, and the tokens that it leaves to compute."""
-        needed, hits, richest = len(job.tokens) - 1, shortlist.hits, shortlist.richest
+    def _best(self, job: Job, shortlist: _Shortlist) -> _Option:
+        """The cheapest of the options that give a first token in time; or, with none, the cheapest for a late one."""
+        due_in_s = self._due_in_s(job)
+        options = self._options(job, shortlist, late=False)
+        if due_in_s is not None:
+            options = [option for option in options if option.source.time_s <= _PLANNED_SHARE * due_in_s] or options
+        best = min(options, key=_COST)
+        if due_in_s is not None and best.source.time_s > due_in_s:
+            return min(self._options(job, shortlist, late=True), key=_COST)
+        return best
 
-        def plan(node: NodeView) -> tuple[float, NodeView | None, int]:
-            """What it costs `node` to come by all of the KV, whom it fetches from, and what it computes."""
-            if richest is None:
-                return node.wait_s + needed * node.prompt_token_s, None, needed
-            fetched = hits[richest] - hits[node]
-            if job.suspect or fetched < max(1, self._min_tokens):
-                fetched = 0
-            computed = needed - hits[node] - fetched
-            cost_s = node.wait_s + computed * node.prompt_token_s + fetched * _FETCH_SHARE * node.report.step_token_s
-            return cost_s, richest if fetched else None, computed
-
+    def _options(self, job: Job, shortlist: _Shortlist, *, late: bool) -> list[_Option]:
+        """One for each node that could decode."""
         prefillers = [] if job.suspect or job.local else shortlist.prefillers
-        prefiller = min(prefillers, key=lambda node: plan(node)[0], default=None)
-        remote = plan(prefiller) if prefiller else (math.inf, None, 0)
-        best_s, best = math.inf, (shortlist.decoders[0], False, remote)
+        remotes = [self._source(job, shortlist, node, late=late) for node in prefillers]
+        remote = min(remotes, key=lambda source: source.time_s, default=None)
+        options = []
         for node in shortlist.decoders:
-            local = plan(node)
-            lent = prefiller is not None and self._is_worth_a_prefiller(node, prefiller, remote[0], local[0], local[2])
-            cost_s = _crowding_s(job, node) + (remote if lent else local)[0]
-            if lent:
-                cost_s += (needed - hits.get(node, 0)) * _FETCH_SHARE * node.report.step_token_s
-            if cost_s < best_s:
-                best_s, best = cost_s, (node, lent, remote if lent else local)
-        decoder, lent, (_, holder, computed) = best
-        lender, min_tokens = (prefiller, self._min_tokens) if lent else (None, 0)
-        return best_s, Placement(decoder, lender, holder, min_tokens, self.gap_target_s), computed
+            source = self._source(job, shortlist, node, late=late)
+            if remote:
+                fetched = len(job.tokens) - 1 - shortlist.hits.get(node, 0)
+                fetch_s = fetched * _FETCH_SHARE * node.report.step_token_s
+                lent = remote
+                if late:
+                    # Late prompts queue on the nodes that will decode them, where their lenders cannot see them.
+                    unasked = node.report.unasked_tokens * len(shortlist.decoders) / len(prefillers)
+                    lent = remote._replace(time_s=remote.time_s + unasked * remote.node.prompt_token_s)
+                if self._is_worth_a_prefiller(job, lent, source):
+                    source = lent._replace(time_s=lent.time_s + fetch_s)
+            options.append(_Option(_crowding_s(job, node) + source.time_s, node, source, late))
+        return options
 
-    def _is_worth_a_prefiller(
-        self, decoder: NodeView, prefiller: NodeView, remote_s: float, local_s: float, uncached: int
-    ) -> bool:
+    def _source(self, job: Job, shortlist: _Shortlist, node: NodeView, *, late: bool) -> _Source:
+        """How `node` would come by all of the prompt's KV."""
+        richest = shortlist.richest
+        cached = shortlist.hits.get(node, 0)
+        fetched = shortlist.hits[richest] - cached if richest else 0
+        if job.suspect or fetched < max(1, self._min_tokens):
+            fetched = 0
+        computed = len(job.tokens) - 1 - cached - fetched
+        prefill_s = node.prefill_s(cached + fetched, computed)
+        time_s = node.wait_s + prefill_s
+        if fetched:
+            time_s += fetched * _FETCH_SHARE * node.report.step_token_s
+        if late:
+            time_s += node.late_wait_s
+        return _Source(time_s, node, richest if fetched else None, computed, prefill_s)
+
+    def _is_worth_a_prefiller(self, job: Job, remote: _Source, local: _Source) -> bool:
         if self._min_tokens == 0:
             return True
-        if decoder.assignment.role is not Role.DECODE or uncached < self._min_tokens:
+        if local.node.assignment.role is not Role.DECODE or local.computed < self._min_tokens:
             return False
+        if remote.time_s <= _SLACK_SHARE * (self._due_in_s(job) or 0):
+            return True
         if self.gap_target_s:
-            return remote_s <= local_s + self.gap_target_s
-        return prefiller.wait_s <= _OVERFLOW_FACTOR * local_s + _OVERFLOW_SLACK_S
+            return remote.time_s <= local.time_s + self.gap_target_s
+        return remote.node.wait_s <= _OVERFLOW_FACTOR * local.time_s + _OVERFLOW_SLACK_S
+
+    def _due_in_s(self, job: Job) -> float | None:
+        """The time left for a first token, if there is a target and the stream has had none."""
+        if not self._ttft_target_s or job.model is not None:
+            return None
+        return _NODES_SHARE * self._ttft_target_s - job.waited_s
 
 
 def _usable(job: Job, nodes: list[NodeView]) -> list[NodeView]:
@@ -181,4 +248,5 @@ def _blocks_held(cached: set[int], prefix: list[int], guess: int) -> int:
 
 def _crowding_s(job: Job, node: NodeView) -> float:
     """Counts a step for each sequence that is there, which spreads them evenly unless a cache hit is worth more."""
-    return node.sequences * node.step_floor_s + (_FULL_POOL_S if len(job.tokens) > node.free_tokens else 0)
+    is_full = len(job.tokens) > node.free_tokens
+    return (node.sequences + _HELD_BACK_STEPS * node.held_back) * node.step_floor_s + (_FULL_POOL_S if is_full else 0)

@@ -26,6 +26,10 @@ class Record:
         self._tokens = 0
         self._nodes: list[str] = []
 
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._began
+
     def placed(self, node_id: str) -> None:
         self._nodes.append(node_id)
         self._placed = time.monotonic()

@@ -117,9 +117,15 @@ class Stream:
     @property
     def job(self) -> Job:
         """For use at once: it shares the tokens, since a stream with nowhere to go is asked ten times a second."""
-        tokens, model_key = self._tokens, self._request.origin.model_key
         return Job(
-            tokens, self._max_len, self._model, model_key, self._is_suspect, salt=self._salt, local=self._scores_prompt
+            self._tokens,
+            self._max_len,
+            model=self._model,
+            model_key=self._request.origin.model_key,
+            suspect=self._is_suspect,
+            salt=self._salt,
+            local=self._scores_prompt,
+            waited_s=self._record.age_s,
         )
 
     @property
@@ -317,6 +323,9 @@ class Stream:
             borrow_min_tokens=placement.borrow_min_tokens,
             traceparent=self._record.span.traceparent,
             gap_target_s=placement.gap_target_s,
+            due_in_s=placement.due_in_s,
+            loan_s=placement.loan_s,
+            overrun_s=placement.decoder.overruns.usual_worst_s,
             held=held,
             suspect=self._is_suspect,
         )

@@ -1,24 +1,28 @@
 """Runs a simulation: feeds the requests in, and plays the leading router's part."""
 
-from collections import Counter
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from pdbench.goodput import allowed_misses
+from pdbench.goodput import OVERDUE_TARGETS, allowed_misses, allowed_overdue
 from pdbench.sim.blocks import Blocks
 from pdbench.sim.clock import Clock
+from pdbench.sim.host import REQUEST_S
 from pdbench.sim.node import SimNode
 from pdbench.sim.scenario import Result, Scenario, Served
-from pdbench.sim.traffic import REQUEST_S, Traffic
+from pdbench.sim.traffic import Traffic
 from pdbench.traces import Arrival
 from pdcluster.garbage import no_collection
 from pdcluster.registry.records import Assignment
 from pdcluster.settings import Role
 from router.roster import Roster
-from router.scaling.planner import Planner, Slo
+from router.scaling.misses import Slo, SloWatch
+from router.scaling.planner import NO_OTHERS, Planner
 from router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
 
 _PLAN_INTERVAL_S = 1.0
 _REVIEW_INTERVAL_S = 0.1
+_HOST_INTERVAL_S = 0.5
 
 
 def simulate(
@@ -40,10 +44,13 @@ class _Cluster:
         self._scenario, self._arrivals, self._groups, self._stop_early = scenario, arrivals, groups, stop_early
         sizes = Counter(group for group in groups if group is not None)
         self._misses_left = {group: allowed_misses(size) for group, size in sizes.items()}
+        self._overdue_left = allowed_overdue(sizes.total())
+        self._maybe_overdue: deque[Served] = deque()
         self._result = Result([[] for _ in range(max(sizes, default=0) + 1)])
         self._clock = Clock()
         self._traffic = Traffic(scenario, self._clock, self._result, self._on_end)
         self._blocks = Blocks.suiting(arrivals)
+        self._arrived = 0
         self._unfinished = len(arrivals)
         self._wanted = {role: scenario.counts.get(role, 0) for role in Role}
         self._serving: list[SimNode] = []
@@ -60,11 +67,15 @@ class _Cluster:
         self._reconcile()
         if scenario.planner and self._arrivals:
             slo, strict = Slo(scenario.slo.ttft_s, scenario.slo.itl_s), scenario.remote_prefill_min_tokens == 0
-            self._clock.at(0, self._plan, Planner(slo, dict.fromkeys(Role, 0), strict=strict))
+            self._clock.at(0, self._plan, Planner(slo, dict.fromkeys(Role, 0), strict=strict), SloWatch(slo))
         if self._arrivals:
             self._clock.at(self._arrivals[0].at_s + REQUEST_S, self._arrive, 0)
+        if math.isfinite(scenario.host.shared_cores):
+            self._clock.at(0, self._load_host, (0, 0, 0))
         self._clock.run()
         assert result.stopped or not self._unfinished, "the simulated cluster is stuck"
+        if not result.stopped:
+            self._count_overdue(math.inf)
         self._count_node_seconds()
         for node in self._traffic.nodes.values():
             result.preemptions += node.scheduler.preemptions
@@ -74,26 +85,57 @@ class _Cluster:
     def _arrive(self, index: int) -> None:
         arrival, group = self._arrivals[index], self._groups[index]
         if index + 1 < len(self._arrivals):
-            self._clock.at(self._arrivals[index + 1].at_s + REQUEST_S, self._arrive, index + 1)
+            due = self._arrivals[index + 1].at_s + REQUEST_S * self._traffic.host_slowdown
+            self._clock.at(max(due, self._clock.now), self._arrive, index + 1)
+        self._arrived += 1
         served = Served(arrival.at_s, arrival.input_len, arrival.output_len)
         if group is not None:
             self._result.groups[group].append(served)
-        self._traffic.arrive(arrival, served, group)
+        if self._traffic.arrive(arrival, served, group) and group is not None:
+            self._maybe_overdue.append(served)
+        self._count_overdue(self._clock.now)
+
+    def _count_overdue(self, now: float) -> None:
+        limit_s = OVERDUE_TARGETS * self._scenario.slo.ttft_s
+        while self._maybe_overdue and self._maybe_overdue[0].at_s + limit_s < now:
+            self._overdue_left -= self._maybe_overdue.popleft().ttft_s > limit_s
+        if self._overdue_left < 0:
+            self._result.keeps_up = False
+            if math.isfinite(now):
+                self._give_up()
+
+    def _give_up(self) -> None:
+        if self._stop_early:
+            self._result.stopped = True
+            self._clock.at(self._clock.now, self._clock.stop)
 
     def _on_end(self, group: int | None, met: bool) -> None:
         self._unfinished -= 1
         if group is not None and not met:
             self._misses_left[group] -= 1
-            if self._stop_early and self._misses_left[group] < 0:
-                self._result.stopped = True
-                self._clock.at(self._clock.now, self._clock.stop)
+            if self._misses_left[group] < 0:
+                self._give_up()
 
-    def _plan(self, planner: Planner) -> None:
+    def _load_host(self, before: tuple[int, int, int]) -> None:
+        """Slows messages by the work that the shared cores have had since the last call."""
+        nodes = self._traffic.nodes.values()
+        steps = sum(len(node.step_ends) for node in nodes)
+        totals = steps, sum(node.view.report.decode_tokens for node in nodes), self._arrived
+        rates = [(total - earlier) / _HOST_INTERVAL_S for total, earlier in zip(totals, before, strict=True)]
+        self._traffic.host_slowdown = self._scenario.host.slowdown(*rates)
+        for node in nodes:
+            node.host_slowdown = self._traffic.host_slowdown
+        if self._unfinished:
+            self._clock.at(self._clock.now + _HOST_INTERVAL_S, self._load_host, totals)
+
+    def _plan(self, planner: Planner, watch: SloWatch) -> None:
         now = self._clock.now
         if now > self._arrivals[-1].at_s:
             return
-        self._clock.at(now + _PLAN_INTERVAL_S, self._plan, planner)
-        if decision := planner.decide([node.view for node in self._serving], self._wanted, now, self._scenario.total):
+        self._clock.at(now + _PLAN_INTERVAL_S, self._plan, planner, watch)
+        views, slo = [node.view for node in self._serving], self._scenario.slo
+        watch.look(views, self._traffic.latencies.misses(now, slo.ttft_s, slo.itl_s), now)
+        if decision := planner.decide(views, self._wanted, now, self._scenario.total, NO_OTHERS, watch.miss):
             self._result.decisions.append((now, decision))
             self._wanted = decision.counts
             self._reconcile()

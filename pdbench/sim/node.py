@@ -7,18 +7,21 @@ from collections.abc import Callable
 
 from pdbench.sim.blocks import Blocks
 from pdbench.sim.clock import Clock
+from pdbench.sim.host import TURNAROUND_S
 from pdbench.sim.scenario import Scenario
 from pdcluster.registry.records import Assignment, Fingerprint, Member, NodeState
 from pdcluster.settings import Role
+from pdcluster.steptime import StepTime, Work
 from pdcluster.wire import node_pb2 as pb
 from pdengine import messages as m
 from pdengine.policy.coasting import FILLER_TOKEN, CoastingScheduler
-from pdengine.step import work_of_shape
+from pdengine.step import Shape, work_of_shape
 from pdengine.timing import ATTENTION_HANDICAP, first_model
 from router.view import NodeView
 
 _REPORT_INTERVAL_S = 0.03
 _NOISE_PERIOD = 4099
+_DELAY_PERIOD = 4093
 _LEAST_CRUISE, _LONGEST_CRUISE = 4, 48
 _LOAD_FIELDS = m.Load.__struct_fields__
 
@@ -41,10 +44,8 @@ class SimNode:
         self.lifecycle = blocks.lifecycle(num_blocks, profile.max_num_seqs)
         self.scheduler = CoastingScheduler(self.lifecycle, max_tokens, profile.max_num_seqs)
         self.scheduler.role = role
-        attention_share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1]) / ATTENTION_HANDICAP
-        self.scheduler.step_time = first_model(
-            lambda shape: profile.step_s(work_of_shape(shape)), min(1024, max_tokens), 32, attention_share
-        )
+        self.scheduler.step_time = _calibrated(scenario, max_tokens)
+        self._turnaround_s = TURNAROUND_S if profile.steps_in_flight == 1 else 0.0
         fingerprint = Fingerprint("sim", "", "", blocks.size)
         max_len = min(profile.max_model_len, num_blocks * blocks.size)
         block_bytes = blocks.size * profile.kv_token_bytes
@@ -55,9 +56,12 @@ class SimNode:
 
         rng = random.Random(f"{scenario.seed} {name}")
         self._noise = [max(0.1, rng.gauss(1, scenario.noise)) for _ in range(_NOISE_PERIOD)]
+        self._delays_s = [scenario.host.delay_s * rng.expovariate(1) for _ in range(_DELAY_PERIOD)]
+        self.host_slowdown = 1.0
         self.step_ends = array("d")  # of every step launched
+        self.deliveries = array("d")  # when each one's tokens reach their clients
         self.settled = 0  # how many of them
-        self._long_steps: list[int] = []  # those that end more than the allowed gap after the one before
+        self._long_steps: list[int] = []  # those delivered more than the allowed gap after the one before
         self._cruise: list[float] = []  # the ends of unchanged steps that the scheduler has yet to hear of
         self._alarm = 0  # only the latest rings
         self._alarm_set = self._report_due = False
@@ -65,7 +69,7 @@ class SimNode:
         self._report()
 
     def long_gaps(self, after: int, until: int) -> int:
-        """Between the ends of two steps."""
+        """Between the deliveries of two steps."""
         return bisect_right(self._long_steps, until) - bisect_right(self._long_steps, after)
 
     def catch_up(self) -> None:
@@ -74,15 +78,18 @@ class SimNode:
             settled = bisect_left([*self.step_ends[self.settled :], *cruise], self._clock.now)
             self._end_cruise(settled)
             self.scheduler.schedule()
-            self._note_step(cruise[settled])
+            self._note_step(cruise[settled], self._plan_s())
             self._alarm, self._alarm_set = self._alarm + 1, False
 
     def run(self, *, changed: bool = True) -> None:
         scheduler, clock, ends = self.scheduler, self._clock, self.step_ends
+        scheduler.now = clock.now
         scheduler.admit()
         while len(scheduler.in_flight) < self._profile.steps_in_flight and scheduler.schedule() is not None:
-            start = ends[-1] if ends and ends[-1] > clock.now else clock.now
-            self._note_step(start + self._profile.step_s(scheduler.work[-1]) * self._noise[len(ends) % _NOISE_PERIOD])
+            follows = bool(ends) and ends[-1] >= clock.now
+            start = ends[-1] if follows else clock.now
+            end = start + self._step_s(scheduler.work[-1]) * self._noise[len(ends) % _NOISE_PERIOD]
+            self._note_step(end, self._plan_s() if follows and scheduler.decodes else None)
         if scheduler.in_flight and not self._alarm_set:
             self._alarm_set = True
             clock.at(ends[self.settled], self._finish_step, self._alarm)
@@ -105,7 +112,7 @@ class SimNode:
         step = scheduler.in_flight[0]
         self.settled, self._alarm_set = index + 1, False
         if step:
-            duration_s = self._profile.step_s(scheduler.work[0]) * self._noise[index % _NOISE_PERIOD]
+            duration_s = self._step_s(scheduler.work[0]) * self._noise[index % _NOISE_PERIOD]
             scheduler.settle([FILLER_TOKEN] * len(step), duration_s)
             self.run()
             return
@@ -118,7 +125,7 @@ class SimNode:
 
     def _start_cruise(self, steps: int) -> None:
         work, ends, noise = self.scheduler.next_work(), self.step_ends, self._noise
-        step_s, growth_s, end = self._profile.step_s(work), work.sequences * self._profile.key_s, ends[-1]
+        step_s, growth_s, end = self._step_s(work), work.sequences * self._profile.key_s, ends[-1]
         for number in range(len(ends), len(ends) + steps):
             end += step_s * noise[number % _NOISE_PERIOD]
             step_s += growth_s
@@ -136,22 +143,42 @@ class SimNode:
 
     def _end_cruise(self, steps: int) -> None:
         if steps:
+            work, model = self.scheduler.next_work(), self.scheduler.step_time
+            planned_s = model.predict_s(work)
+            growth_s = work.sequences * model.key_s
             self.scheduler.advance(steps)
-        for end in self._cruise[:steps]:
-            self._note_step(end)
+            for index, end in enumerate(self._cruise[:steps]):
+                self._note_step(end, planned_s + index * growth_s)
         self.settled += steps
         self._cruise = []
 
-    def _note_step(self, end: float) -> None:
-        ends = self.step_ends
-        if ends and end - ends[-1] > self._gap_s:
-            self._long_steps.append(len(ends))
-        ends.append(end)
+    def _step_s(self, work: Work) -> float:
+        return self._profile.step_s(work) + self._turnaround_s
+
+    def _plan_s(self) -> float:
+        """What the scheduler expects of its latest step."""
+        return self.scheduler.step_time.predict_s(self.scheduler.work[-1])
+
+    def _note_step(self, end: float, planned_s: float | None) -> None:
+        """`planned_s` is None if no stream has a token in both this step and the one before."""
+        number = len(self.step_ends)
+        delivery = end + self._delays_s[number % _DELAY_PERIOD] * self.host_slowdown
+        if number:
+            gap_s = delivery - self.deliveries[-1]
+            if gap_s < 0:
+                delivery, gap_s = self.deliveries[-1], 0.0
+            elif gap_s > self._gap_s:
+                self._long_steps.append(number)
+            if planned_s is not None:
+                self.view.overruns.add(gap_s - planned_s)
+        self.step_ends.append(end)
+        self.deliveries.append(delivery)
 
     def _report(self) -> None:
         load = self.scheduler.load()
         fields = {name: getattr(load, name) for name in _LOAD_FIELDS}
         report = pb.Report(state=NodeState.READY, role=self.scheduler.role, number=self._reports, **fields)
+        report.startup_s = self._profile.startup_s
         if self.bytes_received:
             totals = report.transfers["sim"]
             totals.size_bytes, totals.duration_s = self.bytes_received, self.bytes_received / self._link_bytes_per_s
@@ -160,3 +187,16 @@ class SimNode:
             report.evicted.extend(changes.evicted)
         self.view.take_report(report, self._clock.now)
         self._report_due, self._reported_at, self._reports = False, self._clock.now, self._reports + 1
+
+
+def _calibrated(scenario: Scenario, max_tokens: int) -> StepTime:
+    """The step-time model that an engine would start with."""
+    profile = scenario.profile
+
+    def time_s(shape: Shape) -> float:
+        return profile.step_s(work_of_shape(shape))
+
+    share = scenario.assumed_attention_share
+    if share is None:
+        share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1]) / ATTENTION_HANDICAP
+    return first_model(time_s, tokens=min(1024, max_tokens), sequences=32, attention_share=share)

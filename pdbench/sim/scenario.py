@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from pdbench.goodput import ATTAINMENT, Slo, longest_tenth
+from pdbench.sim.host import Host
 from pdcluster.counts import Counts
 from pdcluster.profile import Profile
 from router.scaling.planner import Decision
@@ -19,6 +20,9 @@ class Scenario:
     link_bytes_per_s: float = 50e9  # each node's, each way
     remote_prefill_min_tokens: int = 16
     size_chunks: bool = True  # whether nodes are told the target for the gap
+    feedback: bool = True  # whether they are also told of overruns, and placement and nodes of the TTFT target
+    assumed_attention_share: float | None = None  # Nodes start from this cost of attention, if not from the true one.
+    host: Host = field(default_factory=Host)
     max_step_tokens: int | None = None  # Default: the profile's.
     noise: float = 0.05  # the standard deviation of a step's time, as a share of it
     seed: int = 0
@@ -49,6 +53,7 @@ class Served:
 class Result:
     groups: list[list[Served]]  # the requests that count, in the groups that must each attain the SLO
     stopped: bool = False  # early, once it could no longer attain; the rest of this is then incomplete
+    keeps_up: bool = True  # False if too many requests waited for many times the TTFT target
     roles: list[tuple[float, Counts]] = field(default_factory=list)  # of the serving nodes, at each change
     decisions: list[tuple[float, Decision]] = field(default_factory=list)
     switches_s: list[float] = field(default_factory=list)  # an entry for each node's change of role
@@ -69,7 +74,7 @@ class Result:
 
     @property
     def attains(self) -> bool:
-        return not self.stopped and self.attainment >= ATTAINMENT
+        return not self.stopped and self.keeps_up and self.attainment >= ATTAINMENT
 
     @property
     def longest_tenth_attainment(self) -> float:

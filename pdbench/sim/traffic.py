@@ -4,22 +4,20 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from math import isfinite
+from math import inf, isfinite
 
+from pdbench.goodput import allowed_long_gaps
 from pdbench.sim.clock import Clock
+from pdbench.sim.host import CONFIRMATION_S, LOAN_REQUEST_S, REQUEST_S
 from pdbench.sim.node import SimNode
 from pdbench.sim.scenario import Result, Scenario, Served
 from pdbench.traces import TOKENS_PER_HASH, Arrival
 from pdengine import messages as m
 from pdengine.policy.coasting import FILLER_TOKEN
+from router.live.latency import Latencies
 from router.placement import FINISH_IN_PLACE_TOKENS, Job, Placement, Placer
 from router.roster import Roster
 from router.view import NodeView
-
-# What messages between processes take, as measured around idle nodes on one host.
-REQUEST_S = 0.003  # from a client to an engine, and a token's way back
-_LOAN_REQUEST_S = 0.003
-_CONFIRMATION_S = 0.005
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +27,7 @@ class _Stream:
     prompt: list[int]
     length: int  # as far as the client has it
     step: int = 0  # the node's step that gave the last of those tokens
-    token_s: float = 0.0  # and its end
+    token_s: float = 0.0  # and when they arrived
     attempt: int = 0
     successor: int = 0
 
@@ -40,6 +38,7 @@ class _Attempt:
     node: SimNode
     placement: Placement
     tokens: list[int]
+    deadline_s: float | None
 
 
 @dataclass(slots=True)
@@ -55,22 +54,28 @@ class Traffic:
     ) -> None:
         self.nodes: dict[NodeView, SimNode] = {}
         self.roster = Roster([])
+        self.latencies = Latencies()
+        self.host_slowdown = 1.0
         self._scenario, self._clock, self._result, self._on_end = scenario, clock, result, on_end
         self._gap_s = scenario.slo.itl_s
         gap_target_s = self._gap_s if scenario.size_chunks and isfinite(self._gap_s) else 0.0
-        self._placer = Placer(scenario.remote_prefill_min_tokens, random.Random(scenario.seed), gap_target_s)
+        ttft_target_s = scenario.slo.ttft_s if scenario.feedback and isfinite(scenario.slo.ttft_s) else 0.0
+        rng = random.Random(scenario.seed)
+        self._placer = Placer(scenario.remote_prefill_min_tokens, rng, gap_target_s, ttft_target_s)
         self._numbers = count(1)
         self._token_ids: dict[int, int] = {}
         self._attempts: dict[int, _Attempt] = {}
         self._loans: dict[int, _Loan] = {}
 
-    def arrive(self, arrival: Arrival, served: Served, group: int | None) -> None:
+    def arrive(self, arrival: Arrival, served: Served, group: int | None) -> bool:
+        """Returns whether any node takes the request."""
         stream = _Stream(served, group, self._prompt(arrival), arrival.input_len)
         job = Job(stream.prompt, arrival.input_len + arrival.output_len)
         if placement := self._placer.place(job, self.roster, self._clock.now):
             stream.attempt = self._start(stream, stream.prompt, placement, held=False)
         else:
             self._on_end(group, False)
+        return placement is not None
 
     def migrate_from(self, nodes: set[SimNode]) -> None:
         for number, attempt in list(self._attempts.items()):
@@ -89,13 +94,16 @@ class Traffic:
         if isinstance(event, m.Sampled):
             self._take_token(node, event)
         elif isinstance(event, m.WantsLoan):
-            self._clock.at(self._clock.now + _LOAN_REQUEST_S, self._lend, node, event)
+            self._after(LOAN_REQUEST_S, self._lend, node, event)
         elif isinstance(event, m.Lendable):
             self._transfer(event)
         elif isinstance(event, m.Refused):
-            self._clock.at(self._clock.now + _LOAN_REQUEST_S, self._end_loan, event.id, 0)
+            self._after(LOAN_REQUEST_S, self._end_loan, event.id, 0)
         elif isinstance(event, m.Held):
-            self._clock.at(self._clock.now + REQUEST_S, self._hand_over, event.id)
+            self._after(REQUEST_S, self._hand_over, event.id)
+
+    def _after(self, message_s: float, action: Callable[..., None], *arguments: object) -> None:
+        self._clock.at(self._clock.now + message_s * self.host_slowdown, action, *arguments)
 
     def _prompt(self, arrival: Arrival) -> list[int]:
         """Equal hash ids give equal tokens, and no other tokens are shared."""
@@ -107,10 +115,14 @@ class Traffic:
 
     def _start(self, stream: _Stream, tokens: list[int], placement: Placement, *, held: bool) -> int:
         number, node, served = next(self._numbers), self.nodes[placement.decoder], stream.served
-        self._attempts[number] = _Attempt(stream, node, placement, tokens)
+        deadline_s = None if placement.due_in_s is None else self._clock.now + placement.due_in_s
+        self._attempts[number] = _Attempt(stream, node, placement, tokens, deadline_s)
         order = m.Submit(number, m.Purpose.GENERATE, tokens, served.input_len, served.input_len + served.output_len)
         order.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
         order.held, order.gap_target_s = held, placement.gap_target_s
+        order.deadline_s = deadline_s
+        order.loan_s = placement.loan_s
+        order.overrun_s = node.view.overruns.usual_worst_s if self._scenario.feedback else 0.0
         node.catch_up()
         node.lifecycle.submit(order)
         node.run()
@@ -133,6 +145,7 @@ class Traffic:
         order = m.Submit(number, purpose, tokens, len(tokens), lend_from=wanted.start)
         order.borrow_min_tokens = 0 if computes and placement.holder else None
         order.gap_target_s = placement.gap_target_s
+        order.deadline_s = attempt.deadline_s if computes else None
         self._result.prompt_tokens_lent += computes * (wanted.end - wanted.start)
         lender.catch_up()
         lender.lifecycle.submit(order)
@@ -148,7 +161,7 @@ class Traffic:
         borrower.receiving_until = max(now, borrower.receiving_until) + duration_s
         if chunk.last:
             read_at = max(lender.sending_until, borrower.receiving_until)
-            self._clock.at(read_at + _CONFIRMATION_S, self._end_loan, chunk.id, chunk.end)
+            self._clock.at(read_at + CONFIRMATION_S * self.host_slowdown, self._end_loan, chunk.id, chunk.end)
 
     def _end_loan(self, number: int, confirmed: int) -> None:
         loan = self._loans.pop(number)
@@ -197,13 +210,15 @@ class Traffic:
         if (steps := length - stream.length) > 0:
             stream.served.long_gaps += node.long_gaps(stream.step, stream.step + steps)
             stream.length, stream.step = length, stream.step + steps
-            stream.token_s = node.step_ends[stream.step]
+            stream.token_s = node.deliveries[stream.step]
 
     def _take_token(self, node: SimNode, token: m.Sampled) -> None:
-        stream, now = self._attempts[token.id].stream, self._clock.now
+        stream = self._attempts[token.id].stream
         served = stream.served
+        now = node.deliveries[node.settled - 1]
         if token.position == served.input_len:
             served.first_s = now
+            self.latencies.first_token(now, served.ttft_s)
         else:
             self._count_coasted(stream, node, token.position)
             served.long_gaps += now - stream.token_s > self._gap_s
@@ -211,7 +226,10 @@ class Traffic:
         if token.last:
             del self._attempts[token.id]
             if stream.successor:
-                self._clock.at(now, self._cancel, self._attempts.pop(stream.successor).node, stream.successor)
+                self._after(0, self._cancel, self._attempts.pop(stream.successor).node, stream.successor)
             served.last_s = now
             served.met = self._scenario.slo.is_met(served.ttft_s, served.output_len - 1, served.long_gaps)
+            # The lengths of gaps are not kept, so one that is over the target or under it stands for them.
+            has_kept_pace = served.long_gaps <= allowed_long_gaps(served.output_len - 1)
+            self.latencies.ended(now, served.ttft_s, [0.0 if has_kept_pace else inf], failed=False)
             self._on_end(stream.group, served.met)

@@ -28,7 +28,7 @@ class Orders(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt", "tenant", "priority")
+    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt", "tenant", "priority", "due_in_s", "loan_s", "overrun_s")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,9 @@ class Start(_message.Message):
     SALT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
+    LOAN_S_FIELD_NUMBER: _ClassVar[int]
+    OVERRUN_S_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_len: int
@@ -75,7 +78,10 @@ class Start(_message.Message):
     salt: bytes
     tenant: int
     priority: int
-    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
+    due_in_s: float
+    loan_s: float
+    overrun_s: float
+    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., loan_s: _Optional[float] = ..., overrun_s: _Optional[float] = ...) -> None: ...
 
 class Rules(_message.Message):
     __slots__ = ("biased_tokens", "biases", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "bad_words", "grammar", "reasoning")
@@ -124,18 +130,20 @@ class Release(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("attempts", "positions", "tokens", "notices", "logprobs")
+    __slots__ = ("attempts", "positions", "tokens", "notices", "logprobs", "planned_s")
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_S_FIELD_NUMBER: _ClassVar[int]
     attempts: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    planned_s: float
+    def __init__(self, attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., planned_s: _Optional[float] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("attempt", "position", "logprob", "rank", "top_tokens", "top_logprobs")
@@ -200,7 +208,7 @@ class WatchRequest(_message.Message):
     def __init__(self, proof: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "transfers", "loan_failures", "last_loan_failure", "preemptions", "cache_queried_tokens", "cache_hit_tokens", "step_key_s", "step_overhead_s", "prompt_token_s", "prefill_s", "decode_tokens", "decode_keys", "max_num_seqs", "drafts", "draft_tokens", "accepted_drafts", "number", "cached", "evicted")
+    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "transfers", "loan_failures", "last_loan_failure", "preemptions", "cache_queried_tokens", "cache_hit_tokens", "step_key_s", "step_overhead_s", "prompt_token_s", "prefill_s", "decode_tokens", "decode_keys", "max_num_seqs", "drafts", "draft_tokens", "accepted_drafts", "step_pair_s", "late_tokens", "backlog_pairs", "unasked_tokens", "held_back", "startup_s", "number", "cached", "evicted")
     class PathsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +251,12 @@ class Report(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    STEP_PAIR_S_FIELD_NUMBER: _ClassVar[int]
+    LATE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_PAIRS_FIELD_NUMBER: _ClassVar[int]
+    UNASKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HELD_BACK_FIELD_NUMBER: _ClassVar[int]
+    STARTUP_S_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
@@ -274,10 +288,16 @@ class Report(_message.Message):
     drafts: int
     draft_tokens: int
     accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
+    step_pair_s: float
+    late_tokens: int
+    backlog_pairs: float
+    unasked_tokens: int
+    held_back: int
+    startup_s: float
     number: int
     cached: _containers.RepeatedScalarFieldContainer[int]
     evicted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., transfers: _Optional[_Mapping[str, TransferTotals]] = ..., loan_failures: _Optional[int] = ..., last_loan_failure: _Optional[str] = ..., preemptions: _Optional[int] = ..., cache_queried_tokens: _Optional[int] = ..., cache_hit_tokens: _Optional[int] = ..., step_key_s: _Optional[float] = ..., step_overhead_s: _Optional[float] = ..., prompt_token_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., decode_tokens: _Optional[int] = ..., decode_keys: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., transfers: _Optional[_Mapping[str, TransferTotals]] = ..., loan_failures: _Optional[int] = ..., last_loan_failure: _Optional[str] = ..., preemptions: _Optional[int] = ..., cache_queried_tokens: _Optional[int] = ..., cache_hit_tokens: _Optional[int] = ..., step_key_s: _Optional[float] = ..., step_overhead_s: _Optional[float] = ..., prompt_token_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., decode_tokens: _Optional[int] = ..., decode_keys: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., step_pair_s: _Optional[float] = ..., late_tokens: _Optional[int] = ..., backlog_pairs: _Optional[float] = ..., unasked_tokens: _Optional[int] = ..., held_back: _Optional[int] = ..., startup_s: _Optional[float] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
     __slots__ = ("loans", "size_bytes", "duration_s")
@@ -300,7 +320,7 @@ class BorrowerMessage(_message.Message):
     def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class LoanRequest(_message.Message):
-    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent", "gap_target_s", "salt", "tenant", "priority")
+    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent", "gap_target_s", "salt", "tenant", "priority", "due_in_s")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -311,6 +331,7 @@ class LoanRequest(_message.Message):
     SALT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     start: int
@@ -321,7 +342,8 @@ class LoanRequest(_message.Message):
     salt: bytes
     tenant: int
     priority: int
-    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
+    due_in_s: float
+    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
     __slots__ = ("grant", "chunk", "confirmation", "refusal")

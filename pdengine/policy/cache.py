@@ -39,6 +39,11 @@ class Cache:
     def num_in_use(self) -> int:
         return self.pool.num_blocks - self.pool.num_available - self._num_saving
 
+    def count_cached(self, hashes: list[bytes]) -> int:
+        """How many leading blocks either tier has."""
+        missing = (index for index, key in enumerate(hashes) if key not in self.pool and key not in self._host)
+        return next(missing, len(hashes)) if self.enabled else 0
+
     def reserve(self, hashes: list[bytes], count: int | None, headroom: int = 0) -> Reservation | None:
         """Holds `count` blocks, all or none, starting with those that `hashes` finds.
 

@@ -41,7 +41,7 @@ class CoastingScheduler(Scheduler):
 
     def unchanged_steps(self) -> int:
         """How many of the next steps have nothing but the coasting sequences, unless a command comes."""
-        if not self._since or any(self.in_flight) or self.lifecycle.admission.waiting or self._ready():
+        if not self._since or any(self.in_flight) or self.lifecycle.admission.has_waiting or self._ready():
             return 0
         return self._due[0][0] - self._steps
 

@@ -8,7 +8,7 @@ import math
 from collections import deque
 
 from pdcluster.sampling import Logprobs
-from pdcluster.steptime import GAP_AIM, Work
+from pdcluster.steptime import Work, step_budget_s
 from pdengine import messages as m
 from pdengine.drafting.base import Speculation
 from pdengine.policy.draft_time import DraftTime, Extra, Offer, allot, with_drafts
@@ -148,7 +148,7 @@ class DraftingScheduler(Scheduler):
         """Of the newest step's decodes with so much more. Chunks come first, and leave what they do of the gap."""
         model, work, gap_target_s = self.step_time, self.work[-1], self.lifecycle.gap_target_s
         whole_s = model.predict_s(with_drafts(work, extra)) + self._draft_time.surcharge_s(model, step_s, extra)
-        if gap_target_s and any(extra) and whole_s > gap_target_s * GAP_AIM:
+        if gap_target_s and any(extra) and whole_s > step_budget_s(gap_target_s, self.lifecycle.overrun_s):
             return math.inf
         return step_s + whole_s - model.predict_s(work)
 

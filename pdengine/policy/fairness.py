@@ -11,6 +11,8 @@ from pdengine.policy.lifecycle import Lifecycle
 from pdengine.policy.sequence import Sequence, State
 from pdengine.policy.tenants import Shares
 
+_UNDERSERVED = 0.5  # of an even share
+
 
 class Fairness:
     def __init__(self, lifecycle: Lifecycle) -> None:
@@ -56,6 +58,14 @@ class Fairness:
         last_turn[ordered[0].order.tenant] = next(self._turns)
         self._last_turn = last_turn
         return ordered
+
+    def underserved(self) -> set[int]:
+        """The tenants that hold far less than an even share of what is admitted."""
+        if not self._admission.is_contended:
+            return set()
+        shares = self._admission.shares().by_tenant
+        total = sum(shares.values())
+        return {tenant for tenant, share in shares.items() if share * len(shares) < _UNDERSERVED * total}
 
     def _victims_for(self, claimants: list[Sequence]) -> list[Sequence]:
         """Makes room for as many of one tenant's waiting sequences as leave it no larger a share than a victim's."""

@@ -23,11 +23,14 @@ class Lifecycle:
         self.queried_tokens = self.hit_tokens = 0
         self.gap_target_s = 0.0  # the tightest of its sequences', or 0 for none; an idle node keeps the last
         self._gap_targets: Counter[float] = Counter()
+        self.overrun_s = 0.0  # as the router of the latest request has measured it
         self._restoring: dict[Swap, Sequence] = {}
 
     def submit(self, order: m.Submit) -> None:
         self.sequences[order.id] = sequence = Sequence.of(order, self.lookahead)
         self._count_gap_target(order, 1)
+        if not sequence.is_loan:
+            self.overrun_s = order.overrun_s
         # A client in mid-answer goes before those that have not begun.
         self.admission.enqueue(sequence, first=not sequence.is_loan and len(order.tokens) > order.prompt_len)
 

@@ -13,8 +13,9 @@ from pdcluster.steptime import StepTime, Work, chunk_pairs
 from pdengine import messages as m
 from pdengine.policy.fairness import Fairness
 from pdengine.policy.lifecycle import Lifecycle
-from pdengine.policy.pace import MIN_CHUNK_TOKENS, chunk_time_s, prompt_token_s
+from pdengine.policy.pace import MIN_CHUNK_TOKENS, chunk_time_s, is_full, prompt_token_s
 from pdengine.policy.sequence import Sequence, State
+from pdengine.policy.triage import MAX_OVERTAKEN, count_overtaking, mark_overdue, on_time_first
 from pdengine.step import Item, Outcome, Step
 
 # With no target for the gap between tokens, a decode node keeps it short by giving prefill this share of a step.
@@ -25,6 +26,7 @@ class Scheduler:
     def __init__(self, lifecycle: Lifecycle, max_tokens: int, max_items: int) -> None:
         self.lifecycle = lifecycle
         self.role = Role.MIXED
+        self.now = 0.0  # by the clock that deadlines go by; the caller sets it before `admit`
         self.in_flight: deque[Step] = deque()
         self.work: deque[Work] = deque()  # of the steps in flight
         self.step_time = StepTime()
@@ -39,11 +41,22 @@ class Scheduler:
         self._room_ahead = min(2 * max_tokens // self._block_size, self._cache.pool.num_blocks // 8)
         self._suspect_ran_last = False
         self._decoding = 0, 0  # the latest step's decodes, and their keys
+        self._held_back = 0  # answers that the latest step had no room to begin
+        self._has_late_chunks = False
         self._decode_tokens = self._decode_keys = 0
         self._prefill_s = 0.0
 
+    @property
+    def decodes(self) -> int:
+        """How many the latest step has."""
+        return self._decoding[0]
+
     def admit(self) -> None:
         loans_first = self.role is not Role.DECODE
+        admission = self.lifecycle.admission
+        if admission.has_waiting:
+            slowdown = self._prompt_token_s() / self.step_time.token_s
+            admission.triage.look_ahead(self._earliest_s(), self.step_time, slowdown)
         self.lifecycle.admit(loans_first=loans_first)
         if preempted := self._fairness.make_way():
             self.preemptions += preempted
@@ -103,12 +116,22 @@ class Scheduler:
         admitted, waiting = self.lifecycle.admission.admitted, self.lifecycle.admission.waiting
         to_compute = [s for s in self._listed() if s.state is State.RUNNING]
         to_compute += [s for s in waiting if s.is_loan or not s.may_borrow]
-        model, decoding = self.step_time, self._decoding if self.in_flight else (0, 0)
+        model = self.step_time
+        backlog_tokens = late_tokens = 0
+        backlog_pairs = 0.0
+        for sequence in to_compute:
+            if (tokens := sequence.reusable - sequence.computed) > 0:
+                backlog_tokens += tokens
+                if sequence.late:
+                    late_tokens += tokens
+                else:
+                    backlog_pairs += chunk_pairs(sequence.computed, tokens)
+        blocked = [s for queue in self.lifecycle.admission.blocked for s in queue if not s.is_loan]
         return m.Load(
             running=len(admitted),
             waiting=len(waiting),
             kv_blocks_in_use=self._cache.num_in_use,
-            backlog_tokens=sum(max(0, s.reusable - s.computed) for s in to_compute),
+            backlog_tokens=backlog_tokens,
             prompt_tokens_computed=self.prompt_tokens_computed,
             preemptions=self.preemptions,
             cache_queried_tokens=self.lifecycle.queried_tokens,
@@ -117,12 +140,28 @@ class Scheduler:
             step_token_s=model.token_s,
             step_key_s=model.key_s,
             step_overhead_s=model.overhead_s,
-            prompt_token_s=prompt_token_s(model, self.lifecycle.gap_target_s, *decoding),
+            prompt_token_s=self._prompt_token_s(),
             prefill_s=self._prefill_s,
             decode_tokens=self._decode_tokens,
             decode_keys=self._decode_keys,
             max_num_seqs=self.max_items,
+            step_pair_s=model.pair_s,
+            backlog_pairs=backlog_pairs,
+            late_tokens=late_tokens,
+            unasked_tokens=sum(s.reusable for s in waiting if s.may_borrow and not s.is_loan),
+            held_back=len(blocked) + (self._held_back if self.in_flight else 0),
         )
+
+    def _earliest_s(self) -> float:
+        """When a step that is scheduled now could end."""
+        return self.now + sum(map(self.step_time.predict_s, self.work)) + self.step_time.floor_s
+
+    def _prompt_token_s(self) -> float:
+        """The pace of the prompts that are on time."""
+        lifecycle = self.lifecycle
+        decodes, keys = self._decoding if self.in_flight else (0, 0)
+        token_s = prompt_token_s(self.step_time, lifecycle.gap_target_s, lifecycle.overrun_s, decodes, keys)
+        return token_s * (1 + 1 / MAX_OVERTAKEN) if self._has_late_chunks else token_s
 
     def _ready(self) -> list[Sequence]:
         """The sequences that may go in the next step."""
@@ -151,10 +190,7 @@ class Scheduler:
         return True
 
     def _fill(self, ready: list[Sequence]) -> Step:
-        decoding: list[Sequence] = []
-        prefilling: list[Sequence] = []
-        for sequence in ready:
-            (decoding if sequence.known - sequence.scheduled == 1 else prefilling).append(sequence)
+        decoding, prefilling = self._decodes_and_prefills(ready)
         if prefilling:  # Loans come on top of the limit on sequences, so a full batch must leave them a place.
             del decoding[self.max_items - 1 :]
         del decoding[min(self.max_items, self._max_tokens) :]
@@ -186,15 +222,50 @@ class Scheduler:
             step.append(item)
         return step
 
+    def _decodes_and_prefills(self, ready: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """While the answers under way use up the ITL target, it leaves out the sequences that would begin another."""
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in ready:
+            (decoding if sequence.known - sequence.scheduled == 1 else prefilling).append(sequence)
+        self._held_back = 0
+        self._has_late_chunks = False
+        beginning = [sequence for sequence in decoding if sequence.is_unanswered]
+        if not beginning and not prefilling:
+            return decoding, prefilling
+        mark_overdue(beginning + prefilling, self._earliest_s())
+        self._has_late_chunks = any(sequence.late for sequence in prefilling)
+        if not (gap_target_s := self.lifecycle.gap_target_s):
+            return decoding, prefilling
+
+        decoding = [sequence for sequence in decoding if not sequence.is_unanswered]
+        decodes, keys = self._unlisted()
+        decodes += len(decoding)
+        keys += sum([sequence.scheduled + 1 for sequence in decoding])
+        exempt = self._fairness.underserved()
+        begun = []
+        for sequence in sorted(on_time_first(beginning), key=lambda sequence: sequence.order.priority):
+            if sequence.order.tenant in exempt or not is_full(self.step_time, gap_target_s, decodes, keys):
+                begun.append(sequence)
+                decodes += 1
+                keys += sequence.scheduled + 1
+        count_overtaking(beginning, begun)
+        if is_full(self.step_time, gap_target_s, decodes, keys):
+            prefilling = [s for s in prefilling if not s.is_unanswered or s.order.tenant in exempt]
+        decoding += begun
+        self._held_back = len(ready) - len(decoding) - len(prefilling)
+        return decoding, prefilling
+
     def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
         """In their fair order, for as long as the step has tokens, places and time to spare."""
         model, gap_target_s = self.step_time, self.lifecycle.gap_target_s
         tokens, keys, pairs, count = decodes
-        spare_s, budget = chunk_time_s(model, gap_target_s, count, keys), self._max_tokens - tokens
+        spare_s = chunk_time_s(model, gap_target_s, self.lifecycle.overrun_s, count, keys)
+        budget = self._max_tokens - tokens
         if count and self.role is Role.DECODE and not gap_target_s:
             budget = min(budget, max(1, int(self._max_tokens * _DECODE_ROLE_PREFILL_SHARE)))
         least = MIN_CHUNK_TOKENS
-        for sequence in self._fairness.in_chunk_order(prefilling)[: self.max_items - count]:
+        for sequence in self._fairness.in_chunk_order(on_time_first(prefilling))[: self.max_items - count]:
             start = sequence.scheduled
             size = min(sequence.known - start, budget)
             if gap_target_s:
@@ -208,6 +279,7 @@ class Scheduler:
             pairs += chunk_pairs(start, size) if size > 1 else 0
             if size < sequence.known - start:
                 break
+        count_overtaking(prefilling, sizes)
         return Work(tokens, keys, pairs, count)
 
     def _note_decodes(self, decodes: int, keys: int) -> None:

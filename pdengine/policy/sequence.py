@@ -55,6 +55,8 @@ class Sequence:
     unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and are in no step yet
     queue_order: tuple[int, ...] = ()  # its place in its tenant's queue; the last element counts arrivals
     yielding: bool = False  # it gets no more steps, and is preempted for another tenant once those in flight end
+    late: bool = False  # its first token will miss its deadline, so it lets others go first
+    overtaken: int = 0  # how often it has done so since its last turn
     paused: bool = False
     drops_sample: bool = False  # that of its oldest step in flight
     checkable: int = 0  # how many of its drafts in flight may count: those after which its rules are applied
@@ -75,6 +77,16 @@ class Sequence:
     @property
     def is_loan(self) -> bool:
         return self.order.purpose is not Purpose.GENERATE
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether its answer's first token is in no step yet."""
+        return self.samples and len(self.tokens) == self.order.prompt_len and not self.samples_in_flight
+
+    @property
+    def awaits_prompt(self) -> bool:
+        """Whether a deadline still concerns it."""
+        return self.is_unanswered or not self.samples
 
     @property
     def reusable(self) -> int:

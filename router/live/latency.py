@@ -4,10 +4,12 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
 WINDOW_S = 10.0
+MISSES_WINDOW_S = 20.0
 _KEPT = 4096
 
 _First = tuple[float, float]  # when, and the TTFT
@@ -21,6 +23,13 @@ class Window(msgspec.Struct, gc=False):
     gap_ms: tuple[float, float] | None  # over requests, of each one's own 99th percentile
     ended: int
     attainment: float | None
+
+
+class Misses(NamedTuple):
+    first_tokens: int
+    late_first_tokens: int
+    answers: int
+    slow_answers: int  # that missed the ITL target
 
 
 class Latencies:
@@ -46,6 +55,12 @@ class Latencies:
     async def take_over(self, firsts: list[_First], ends: list[_End]) -> None:
         self._firsts.extend(firsts)
         self._ends.extend(ends)
+
+    def misses(self, now: float, ttft_target_s: float, itl_target_s: float) -> Misses:
+        since = now - MISSES_WINDOW_S
+        late = [ttft_s > ttft_target_s for when, ttft_s in self._firsts if when >= since]
+        slow = [gap_s > itl_target_s for when, _, gap_s in self._ends if when >= since and gap_s is not None]
+        return Misses(first_tokens=len(late), late_first_tokens=sum(late), answers=len(slow), slow_answers=sum(slow))
 
     def window(self, now: float, slo_ttft_ms: float | None, slo_itl_ms: float | None) -> Window:
         ttfts_s = [ttft_s for when, ttft_s in self._firsts if when >= now - WINDOW_S]

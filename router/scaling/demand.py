@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pdcluster.steptime import GAP_AIM
+from pdcluster.settings import Role
+from pdcluster.steptime import GAP_AIM, MIN_STEP_TO_FLOOR
 from router.view import NodeView
 
 _LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
@@ -27,6 +28,8 @@ class Demand:
     waiting: int  # sequences and loans that have no blocks
     kv_share: float
     move_share: float  # the time to move a token's KV between nodes, against that to compute it; 0 if unknown
+    chunk_nodes: float  # the part of `prefill_nodes` that falls on nodes that decode
+    held_back_share: float  # of the time, for which a node that decodes had answers that it could not begin
 
 
 class _FadingSums:
@@ -55,11 +58,15 @@ class Meter:
     def __init__(self, ttft_s: float, gap_s: float, memory_s: float) -> None:
         self._ttft_s, self._gap_s = ttft_s, gap_s
         self._work, self._moves = _FadingSums(4, memory_s), _FadingSums(2, _MOVES_MEMORY_S)
+        self._decoding = _FadingSums(2, memory_s)
+        self._held_back_s = 0.0
+        self._read_at: float | None = None
 
     def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
         reports = [node.report for node in nodes]
         work = self._work.add({node.member.id: _work(node) for node in nodes}, now)
         tokens_moved, moving_s = self._moves.add({node.member.id: _moves(node) for node in nodes}, now)
+        chunks_s, held_back_s = self._read_decoders(nodes, now)
         if not self._work.span_s or not any(r.step_floor_s for r in reports):
             return None
         prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._work.span_s for total in work)
@@ -67,7 +74,8 @@ class Meter:
         floor_s, key_s = fmean(r.step_floor_s for r in reports), fmean(r.step_key_s for r in reports)
         overhead_s, token_s = fmean(r.step_overhead_s for r in reports), fmean(r.step_token_s for r in reports)
         pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
-        step_s = max(self._gap_s * GAP_AIM, 1.25 * floor_s)  # A target that no step can meet still needs an answer.
+        # A target that no step can meet still needs an answer.
+        step_s = max(self._gap_s * GAP_AIM, MIN_STEP_TO_FLOOR * floor_s)
         reserved_s = min(self._ttft_s, _LONGEST_RESERVATION_S)
         # A sequence makes a token in each step, so rates times the step are what the nodes hold at any moment.
         bounds = {
@@ -81,27 +89,39 @@ class Meter:
         }
         bound = max(bounds, key=bounds.__getitem__)
         return Demand(
-            prefill_nodes,
-            bounds[bound],
-            bound,
-            1 - min(overhead_s, floor_s) / step_s,
-            prompt_tokens,
-            output_tokens,
-            sum(r.backlog_tokens * r.step_token_s for r in reports),
-            sum(r.waiting for r in reports),
-            sum(r.kv_blocks_in_use for r in reports) / sum(node.member.kv_blocks for node in nodes),
-            moving_s / tokens_moved / token_s if tokens_moved >= _LEAST_TOKENS_MOVED else 0.0,
+            prefill_nodes=prefill_nodes,
+            decode_nodes=bounds[bound],
+            decode_bound=bound,
+            chunk_room=1 - min(overhead_s, floor_s) / step_s,
+            prompt_tokens_per_s=prompt_tokens,
+            output_tokens_per_s=output_tokens,
+            backlog_s=sum(r.backlog_tokens * r.step_token_s for r in reports),
+            waiting=sum(r.waiting for r in reports),
+            kv_share=sum(r.kv_blocks_in_use for r in reports) / sum(node.member.kv_blocks for node in nodes),
+            move_share=moving_s / tokens_moved / token_s if tokens_moved >= _LEAST_TOKENS_MOVED else 0.0,
+            chunk_nodes=chunks_s / self._decoding.span_s,
+            held_back_share=held_back_s / self._decoding.span_s,
         )
 
     def start_from(self, other: "Meter") -> None:
         self._work.sums, self._work.span_s = other._work.sums, other._work.span_s
 
+    def _read_decoders(self, nodes: Sequence[NodeView], now: float) -> list[float]:
+        """The time that the decoding nodes have lately spent on chunks, and the mean time with answers held back."""
+        decoders = [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
+        if decoders and self._read_at is not None:
+            self._held_back_s += (now - self._read_at) * fmean(node.held_back > 0 for node in decoders)
+        self._read_at = now
+        counters: dict[str, Sequence[float]] = {node.member.id: (node.report.prefill_s, 0) for node in decoders}
+        return self._decoding.add(counters | {"": (0, self._held_back_s)}, now)
+
 
 def _work(node: NodeView) -> tuple[float, ...]:
     """With the backlog, the first two follow what arrives, and not just what the node gets through."""
     r = node.report
-    prefill_s = r.prefill_s + r.backlog_tokens * r.step_token_s
-    return prefill_s, r.prompt_tokens_computed + r.backlog_tokens, r.decode_tokens, r.decode_keys
+    backlog_tokens = r.backlog_tokens + r.unasked_tokens
+    prefill_s = r.prefill_s + backlog_tokens * r.step_token_s
+    return prefill_s, r.prompt_tokens_computed + backlog_tokens, r.decode_tokens, r.decode_keys
 
 
 def _moves(node: NodeView) -> tuple[float, float]:

@@ -8,21 +8,32 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from statistics import median
 
 from pdcluster.counts import Counts, format_counts
 from pdcluster.settings import Role
+from router.scaling.bursts import Bursts
 from router.scaling.demand import Demand, Meter
+from router.scaling.misses import Cause, Miss, Slo
 from router.view import NodeView
 
 _CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0
+_INSTANT_MEMORY_S = 0.1
 _SHRINK_WAIT_S = 120.0
+# A miss that the model of the load does not explain adds a node, once it has lasted this much longer than a start.
+_MISS_WAIT_S = 25.0
+_MAX_START_S = 600.0
 # A backlog counts as the rate that would clear it in this time. New nodes come too late for a short one.
 _DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
 # few of those: answers count for more.
 _ANSWER_WEIGHT = 1.5
+# Measured misses move that weight: by this factor a second, and within these bounds. It then fades back.
+_WEIGHT_STEP = 1.03
+_MIN_WEIGHT, _MAX_WEIGHT = 0.5, 4.0
+_WEIGHT_MEMORY_S = 300.0
 _DECODE_MARGIN = 1.3
 _DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
 _LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role
@@ -30,12 +41,6 @@ _AMPLE_ROOM = 0.98  # With this much of a step free for chunks, a mixed node pre
 _LINK_AIM = 0.8
 _IDLE_SHARE = 0.03
 _BUSY_AIM = 0.75
-
-
-@dataclass(frozen=True)
-class Slo:
-    ttft_s: float
-    gap_s: float
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,12 @@ class Planner:
         self._slo, self._strict = slo, strict
         self._drain_s = min(slo.ttft_s / 2, _DRAIN_S) if strict else _DRAIN_S  # No decode node helps with it then.
         self._calm, self._urgent = (Meter(slo.ttft_s, slo.gap_s, each) for each in (_CALM_MEMORY_S, _URGENT_MEMORY_S))
+        self._instant = Meter(slo.ttft_s, slo.gap_s, _INSTANT_MEMORY_S)
+        self._bursts = Bursts()
+        self._answer_weight = _ANSWER_WEIGHT
+        self._resized_at = -math.inf  # when it last saw nodes that were yet to start
+        self._asked_at: float | None = None  # since when it has seen those
+        self._last_start_s = 0.0
         self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
         self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes in all pools: when, how many
 
@@ -74,16 +85,21 @@ class Planner:
         now: float,
         total: range | None = None,
         others: Others = NO_OTHERS,
+        miss: Miss | None = None,
     ) -> Decision | None:
         """Call it about once a second, with the ready nodes."""
         everyone, their_size = [*nodes, *others.nodes], others.counts.total()
         calm, urgent = self._calm.read(everyone, now), self._urgent.read(everyone, now)
-        if calm is None or urgent is None or not nodes:
+        instant = self._instant.read(everyone, now)
+        if calm is None or urgent is None or instant is None or not nodes:
             return None
+        self._learn(miss)
         trouble = self._trouble(urgent, everyone)
         demand, size = urgent if trouble else calm, sum(counts.values())
+        why_size = ""
         if total:
-            size = self._size(demand, size, len(everyone) < size + their_size, their_size, total, now)
+            need, why_size = self._need(demand, instant, everyone, size + their_size, miss, now)
+            size = self._size(need, size, their_size, total, now)
         their_prefill = others.counts[Role.PREFILL]
         prefill, why = self._split(demand, size + their_size, counts[Role.PREFILL] + their_prefill)
         wanted = self._fill(size, prefill - their_prefill, lenders_elsewhere=their_prefill > 0)
@@ -101,10 +117,11 @@ class Planner:
         self._leaning = None
         if trouble:
             self._calm.start_from(self._urgent)  # What it remembers is of another load, and would undo this.
-        causes = [trouble, _describe(demand, self._drain_s), why]
+        measured = miss.symptom if miss and miss.cause is not Cause.OTHER else ""
+        causes = [measured, trouble, _describe(demand, self._drain_s), why_size, why]
         if size != sum(counts.values()):
             whole = f"{size + their_size} in all pools" if their_size else size
-            causes.insert(2, f"a total of {whole} would be {_busy_nodes(demand) / (size + their_size):.0%} busy")
+            causes.insert(3, f"a total of {whole} would be {_busy_nodes(demand) / (size + their_size):.0%} busy")
         if self._is_short(counts):
             causes.append("a role is below its minimum")
         elif wanted[Role.PREFILL] + their_prefill != prefill:
@@ -112,6 +129,17 @@ class Planner:
         reason = f"{format_counts(counts)} becomes {format_counts(wanted)}: {'; '.join(filter(None, causes))}"
         figures = {name: round(value, 4) for name, value in asdict(demand).items() if not isinstance(value, str)}
         return Decision(wanted, reason, figures)
+
+    def _learn(self, miss: Miss | None) -> None:
+        """Corrects the model of the load by which phase is found to be short."""
+        weight = self._answer_weight
+        if miss is None or miss.cause is Cause.OTHER:
+            weight += (_ANSWER_WEIGHT - weight) / _WEIGHT_MEMORY_S
+        elif miss.cause is Cause.DECODE_FULL:
+            weight *= _WEIGHT_STEP
+        elif miss.cause is Cause.CHUNKS:
+            weight /= _WEIGHT_STEP
+        self._answer_weight = min(max(weight, _MIN_WEIGHT), _MAX_WEIGHT)
 
     def _trouble(self, demand: Demand, nodes: list[NodeView]) -> str:
         decoders = [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
@@ -145,15 +173,46 @@ class Planner:
             return 0, f"moving a prompt's KV takes {demand.move_share:.1f} times as long as computing it"
         if demand.chunk_room > _AMPLE_ROOM:
             return 0, f"a gap of {self._slo.gap_s * 1000:g} ms leaves room for prefill in every step"
-        ideal = size * prompts / (prompts + _ANSWER_WEIGHT * answers)
+        ideal = size * prompts / (prompts + self._answer_weight * answers)
         ideal = max(0.0, min(ideal, most, size - _DECODE_MARGIN * answers))
         dead_band = max(_DEAD_BAND_NODES, _DEAD_BAND_SHARE * size)
         why = f"prompts are {prompts / (prompts + answers):.0%} of the work, which suits {ideal:.1f} prefill nodes"
         return round(ideal) if abs(ideal - present) > dead_band else present, why
 
-    def _size(self, demand: Demand, size: int, starting: bool, others: int, total: range, now: float) -> int:
-        # While nodes start, the backlog grows for want of them, and is no reason for yet more.
-        need = (_busy_nodes(demand) + (not starting) * demand.backlog_s / _DRAIN_BY_GROWTH_S) / _BUSY_AIM
+    def _need(
+        self, demand: Demand, instant: Demand, nodes: list[NodeView], size: int, miss: Miss | None, now: float
+    ) -> tuple[float, str]:
+        """How many nodes all pools should have, of which there are `size`; and why, if not for the present load."""
+        is_starting = len(nodes) < size
+        startup_s = self._startup_s(nodes, is_starting, now)
+        self._bursts.add(now, _busy_nodes(instant), startup_s)
+        # A load that has not yet lasted as long as a start may well be over before a new node could help.
+        busy_nodes = min(_busy_nodes(demand), self._bursts.mean_since(now - startup_s))
+        if not is_starting:  # While nodes start, the backlog grows for want of them, and is no reason for yet more.
+            busy_nodes += demand.backlog_s / max(_DRAIN_BY_GROWTH_S, startup_s)
+        needs = {
+            "": busy_nodes / _BUSY_AIM,
+            f"recent bursts need {self._bursts.nodes:.1f} nodes, and one takes {startup_s:,.0f} s to start": (
+                self._bursts.nodes
+            ),
+        }
+        has_lasted = miss is not None and now - max(miss.since, self._resized_at) > _MISS_WAIT_S + startup_s
+        if miss and has_lasted and miss.cause is not Cause.OTHER:
+            needs[miss.reason] = size + 1
+        why = max(needs, key=needs.__getitem__)
+        return needs[why], why
+
+    def _startup_s(self, nodes: list[NodeView], is_starting: bool, now: float) -> float:
+        """Nodes report their own start. The wait for a machine and an image shows only when one is asked for."""
+        if is_starting:
+            self._resized_at = now
+            self._asked_at = now if self._asked_at is None else self._asked_at
+        elif self._asked_at is not None:
+            self._last_start_s = min(now - self._asked_at, _MAX_START_S)
+            self._asked_at = None
+        return max(self._last_start_s, median(node.report.startup_s for node in nodes))
+
+    def _size(self, need: float, size: int, others: int, total: range, now: float) -> int:
         if not self._needs:
             self._needs.append((now, size + others))  # Nothing is known of the time before.
         while self._needs and self._needs[-1][1] <= need:

@@ -19,6 +19,7 @@ from pdcluster.wording import counted
 from router.events import Kind
 from router.fleet import Fleet
 from router.scaling.goal import Goal, pool_size
+from router.scaling.misses import Miss
 from router.scaling.planner import Others
 from router.scaling.provisioner import Pool, Provisioner
 from router.scaling.roles import share_out
@@ -67,6 +68,23 @@ class PoolScaler:
         if now - self._complete_at < _LONGEST_START_S:
             return self._aim
         return Counter(view.assignment.role for view in self.ready)
+
+    def outlook(self) -> str:
+        """What the planner can do about a missed SLO in this pool, as a sentence without its full stop."""
+        wanted = self.wanted
+        if wanted and wanted.frozen:
+            return "The planner can do nothing until `pdctl scale --unpin`"
+        if self.provisioner is None:
+            return "The planner cannot add nodes, since these were started by hand"
+        if wanted is None or wanted.autoscale is None:
+            return "The planner cannot add nodes without `pdctl autoscale on`"
+        if self.trouble:
+            return f"Scaling is held up: {self.trouble}"
+        if sum(wanted.counts.values()) > len(self.ready):
+            return "Further nodes are starting"
+        if sum(wanted.counts.values()) >= wanted.autoscale.most:
+            return f"Autoscale is at its --max of {wanted.autoscale.most}"
+        return "Autoscale adds a node if this goes on"
 
     def take(self, wanted: Wanted) -> None:
         """Notes what the registry's watch brings, so that every router tells of the same changes."""
@@ -121,7 +139,7 @@ class PoolScaler:
         pool = await self.inspect()
         return Goal.of(self.wanted, self.views, pool, self.provisioner) if self.wanted else None
 
-    async def reconcile(self, peers: Sequence["PoolScaler"]) -> bool:
+    async def reconcile(self, peers: Sequence["PoolScaler"], miss: Miss | None = None) -> bool:
         """Returns whether it is waiting for nodes to drain."""
         pool = await self.inspect()
         wanted = await self._membership.update_wanted(self.name, lambda stored: self._standing(stored, pool))
@@ -130,7 +148,7 @@ class PoolScaler:
             return False
         goal = Goal.of(wanted or self._implied(), self.views, pool, self.provisioner)
         draining = wanted is not None and await self._pursue(goal)
-        await self._plan(goal, wanted, peers)
+        await self._plan(goal, wanted, peers, miss)
         return draining
 
     async def _pursue(self, goal: Goal) -> bool:
@@ -156,7 +174,7 @@ class PoolScaler:
         if new != seen:
             await self._fleet.assign(view, lambda stored: new if stored == seen else stored)
 
-    async def _plan(self, goal: Goal, basis: Wanted | None, peers: Sequence["PoolScaler"]) -> None:
+    async def _plan(self, goal: Goal, basis: Wanted | None, peers: Sequence["PoolScaler"], miss: Miss | None) -> None:
         if self.steering is None:
             return
         now = time.monotonic()
@@ -165,7 +183,7 @@ class PoolScaler:
             self._complete_at = now
         theirs = sum((peer.expected(now) for peer in peers), Counter[Role]())
         others = Others([view for peer in peers for view in peer.ready], theirs)
-        told, decision = self.steering.caution, self.steering.decide(goal, others, now)
+        told, decision = self.steering.caution, self.steering.decide(goal, others, now, miss)
         if self.steering.caution not in ("", told):
             self.warn(self.steering.caution)
         if decision is None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -17,8 +18,9 @@ from pdcluster.registry.membership import Membership
 from pdcluster.registry.records import Leader, Member, Wanted
 from pdcluster.registry.store import RegistryError
 from pdcluster.settings import Role, RouterSettings
+from router.events import Kind
 from router.fleet import Fleet
-from router.scaling.planner import Slo
+from router.scaling.misses import Miss, Slo, SloWatch
 from router.scaling.pool_scaler import PoolScaler
 from router.scaling.provisioner import Provisioner, ProvisionError, pool_name
 from router.scaling.steering import Steering
@@ -50,6 +52,7 @@ class Scaler:
             raise UserError("the last words of the StatefulSets' names, which name their pools, must differ")
         self._pools: dict[str, PoolScaler] = {}
         self._due = asyncio.Event()
+        self._miss: Miss | None = None
 
     @property
     def leads(self) -> bool:
@@ -75,7 +78,10 @@ class Scaler:
         return {role: sum(counts[role] for counts in known) for role in Role if known}
 
     async def run(self) -> None:
-        await first_of(self._membership.campaign(self._me, self._on_leader), self._follow_wanted(), self._lead())
+        duties = [self._membership.campaign(self._me, self._on_leader), self._follow_wanted(), self._lead()]
+        if self.slo:
+            duties.append(self._watch_slo(self.slo))
+        await first_of(*duties)
 
     async def scale(self, named: Counts, name: str | None, pin: bool) -> dict[str, Wanted]:
         """Stores the counts, or raises `UserError` and changes nothing. A role that is not named keeps its count,
@@ -175,6 +181,25 @@ class Scaler:
                 self._pool(name).take(wanted)
             self._due.set()
 
+    async def _watch_slo(self, slo: Slo) -> None:
+        """Every router tells of the misses of its own requests. The planner goes by the leader's."""
+        watch = SloWatch(slo)
+        while True:
+            await asyncio.sleep(_PASS_INTERVAL_S)
+            try:
+                self._look_for_misses(watch, slo)
+            except Exception:  # As in a pass, a fault of ours must not end the router.
+                log.exception("the SLO could not be checked")
+
+    def _look_for_misses(self, watch: SloWatch, slo: Slo) -> None:
+        now = time.monotonic()
+        pools = self.pools()
+        ready = [view for pool in pools for view in pool.ready]
+        watch.look(ready, self._fleet.metrics.latencies.misses(now, slo.ttft_s, slo.gap_s), now)
+        self._miss = watch.miss
+        if news := watch.news(now, scaling=". ".join(pool.label + pool.outlook() for pool in pools)):
+            self._fleet.events.add(Kind.SLO, news, warn=watch.miss is not None)
+
     async def _lead(self) -> None:
         while True:
             self._due.clear()
@@ -186,7 +211,8 @@ class Scaler:
     async def _pass(self, pool: PoolScaler) -> bool:
         """Returns whether it is waiting for nodes to drain."""
         try:
-            draining = self.leads and await pool.reconcile([peer for peer in self.pools() if peer is not pool])
+            peers = [peer for peer in self.pools() if peer is not pool]
+            draining = self.leads and await pool.reconcile(peers, self._miss)
         except Exception as error:  # Even a fault of ours in scaling must not end the router, and its streams with it.
             foreseen = isinstance(error, RegistryError | ProvisionError | UserError)
             trouble = str(error) if foreseen else f"internal error ({error!r}); the leader's log has the cause"

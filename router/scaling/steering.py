@@ -7,7 +7,8 @@ from pdcluster.counts import Counts, format_counts
 from pdcluster.registry.records import NodeState
 from pdcluster.settings import Role, RouterSettings
 from router.scaling.goal import Goal
-from router.scaling.planner import Decision, Others, Planner, Slo
+from router.scaling.misses import Miss, Slo
+from router.scaling.planner import Decision, Others, Planner
 from router.scaling.provisioner import Provisioner
 from router.scaling.roles import most_expendable_first, share_out
 from router.scaling.wishes import allowed_sizes
@@ -33,7 +34,7 @@ class Steering:
         """For a while the planner makes do with the nodes that there are, rather than ask again and again."""
         self._no_room_at = now
 
-    def decide(self, goal: Goal, others: Others, now: float) -> Decision | None:
+    def decide(self, goal: Goal, others: Others, now: float, miss: Miss | None = None) -> Decision | None:
         if goal.wanted.frozen or now - self._asked_at < _INTERVAL_S:
             return None
         self._asked_at = now
@@ -58,7 +59,7 @@ class Steering:
             return None
         self.caution = _caution(self._minimums, sum(working.values()) + elsewhere.total())
         totals = sizes and range(sizes.start - drained.total(), sizes.stop - drained.total(), sizes.step)
-        decision = self._planner.decide(nodes, working, now, totals or None, others)
+        decision = self._planner.decide(nodes, working, now, totals or None, others, miss)
         if decision is None or decision.counts == working or any(decision.counts[r] < pinned[r] for r in Role):
             return None
         reason = decision.reason + (f"; these counts leave out {drained.total()} drained" if drained else "")

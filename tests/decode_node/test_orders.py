@@ -37,6 +37,9 @@ def test_an_order_arrives_as_it_was_sent(count):
         ("prompt_logprobs", {"prompt_logprobs": 21}),
         ("gap_target_s", {"gap_target_s": math.nan}),
         ("gap_target_s", {"gap_target_s": 1e308}),
+        ("due_in_s", {"due_in_s": math.nan}),
+        ("loan_s", {"loan_s": -1}),
+        ("overrun_s", {"overrun_s": math.nan}),
         ("logprobs", {"sampling": Sampling(logprobs=21)}),
         ("temperature", {"sampling": Sampling(1e39)}),
         ("top_p", {"sampling": Sampling(top_p=math.nan)}),
@@ -59,6 +62,15 @@ def test_an_order_arrives_as_it_was_sent(count):
 )
 def test_what_is_out_of_range_is_named(name, fields):
     assert problem_with(order_for(**fields), VOCAB).startswith(name)
+
+
+def test_each_message_has_the_planned_time_of_its_first_token_s_step():
+    unsent = Unsent()
+    unsent.add_token(1, 5, 7, planned_s=0.25)
+    unsent.add_token(1, 6, 7, planned_s=0.5)
+    assert unsent.take().planned_s == 0.25
+    unsent.add_token(1, 7, 7, planned_s=0.125)
+    assert unsent.take().planned_s == 0.125
 
 
 def test_a_long_prompts_logprobs_go_in_small_messages_and_before_its_first_token():

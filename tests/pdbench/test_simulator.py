@@ -12,7 +12,7 @@ from pdbench.goodput import Slo
 from pdbench.load import poisson_arrivals
 from pdbench.sim import Scenario, cluster, simulate
 from pdbench.sim import node as sim_node
-from pdbench.sim.traffic import REQUEST_S
+from pdbench.sim.host import REQUEST_S, Host
 from pdbench.traces import Arrival
 from pdcluster.profile import read_profile
 from pdcluster.settings import Role
@@ -43,7 +43,7 @@ def counts_at(result, moment_s):
 
 
 def test_a_lone_request_takes_the_sum_of_its_steps():
-    (served,) = simulate(Scenario(PROFILE, {M: 1}, noise=0), [Arrival(0, 1000, 300)]).requests
+    (served,) = simulate(Scenario(PROFILE, {M: 1}, noise=0, host=Host(delay_s=0)), [Arrival(0, 1000, 300)]).requests
     assert served.ttft_s == pytest.approx(REQUEST_S + step_s((0, 1000)))
     assert served.last_s - served.first_s == pytest.approx(sum(step_s((1000 + n, 1)) for n in range(299)))
 
@@ -143,9 +143,9 @@ def test_all_mixed_is_chosen_over_a_slow_link_or_under_a_loose_target(change, ca
 
 
 def test_the_total_grows_with_start_up_counted_and_shrinks_after_the_load_does():
-    arrivals = load((100, 16, 3000, 20), (260, 1, 1000, 200))
+    arrivals = load((100, 16, 3000, 20), (340, 1, 1000, 200))
     result = simulate(Scenario(PROFILE, {M: 2}, SLO, planner=True, total=range(1, 13)), arrivals)
-    sizes = [sum(counts_at(result, at_s).values()) for at_s in (20, 99, 359)]
+    sizes = [sum(counts_at(result, at_s).values()) for at_s in (20, 99, 439)]
     assert sizes[0] == 2 and 4 <= sizes[1] <= 10 and sizes[2] == 1
     assert all(each.last_s < math.inf for each in result.requests)
     met = [each.met for each in result.requests if 80 < each.at_s < 100]

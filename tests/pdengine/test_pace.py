@@ -64,6 +64,24 @@ def test_chunks_shrink_when_the_device_turns_out_slower_than_at_start():
     assert times_s[0] > 0.05 > max(times_s[40:])
 
 
+@pytest.mark.parametrize(("overrun_s", "longest_s"), [(0.002, 0.068), (0.025, 0.05), (5.0, 0.04)])
+def test_steps_leave_room_for_the_overrun_that_the_router_has_measured(overrun_s, longest_s):
+    scheduler = make()
+    submit(scheduler, 0, 10, 100, 0.08)
+    submit(scheduler, 1, 20_000, 1, 0.08)
+    scheduler.lifecycle.overrun_s = overrun_s
+    assert max(step_times(scheduler)) == pytest.approx(longest_s, rel=0.03)
+
+
+def test_the_cost_of_attention_is_timed_where_a_long_sequence_leaves_room():
+    def model(longest):
+        return first_model(lambda shape: PROFILE.step_s(work_of_shape(shape)), 1024, 32, 2e-4, longest)
+
+    for chunk in map(work_of_shape, ([(0, 400)], [(6000, 400)])):
+        assert model(8192).predict_s(chunk) == pytest.approx(PROFILE.step_s(chunk), rel=0.02)
+    assert model(2048).predict_s(chunk) > 2 * PROFILE.step_s(chunk)
+
+
 def test_prompts_advance_under_a_target_that_decodes_alone_exceed():
     scheduler = make()
     submit(scheduler, 0, 10, 500, 0.001)

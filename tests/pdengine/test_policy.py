@@ -29,6 +29,8 @@ def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch,
             depth=rng.randint(1, 2),
             speculation=speculation,
         )
+        if seed % 3 == 0:
+            world.set_slo(rng)
         prefixes = [rng.choices(range(1, 9), k=16) for _ in range(5)]
         for _ in range(600):
             side, action = rng.randint(0, 1), rng.random()

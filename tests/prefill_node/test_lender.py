@@ -48,6 +48,7 @@ async def test_a_sound_request_is_granted(engine):
         ({"start": 12}, "edge of one of its blocks"),
         ({"tokens": range(13)}, "do not fit"),
         ({"tokens": [100] * 9}, "outside the vocabulary"),
+        ({"due_in_s": math.nan}, "due_in_s is out of range"),
         *(({"gap_target_s": bad}, "gap_target_s is out of range") for bad in (-1, math.nan, math.inf, 1e308)),
     ],
 )

@@ -38,6 +38,7 @@ class Connection:
         self.progress, self.reports = asyncio.Queue(), asyncio.Queue()
         self.lengths, self.max_lens, self.held = {}, {}, set()  # by attempt
         self.numbers = itertools.count()
+        self.last_start = None
 
     def call(self, method, *request):
         return self
@@ -52,6 +53,7 @@ class Connection:
 
     async def write(self, orders):
         for start in orders.starts:
+            self.last_start = start
             self.lengths[start.attempt], self.max_lens[start.attempt] = len(start.tokens), start.max_len
             if start.held:
                 self.held.add(start.attempt)

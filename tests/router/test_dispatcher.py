@@ -34,6 +34,22 @@ async def test_the_status_and_the_metrics_count_the_same_resumes_and_migrations(
         assert (rig.metric("pdserve:migrations_total"), rig.metric("pdserve:resumes_total")) == (1, 1)
 
 
+async def test_a_node_is_told_a_request_s_deadline_and_how_late_its_own_tokens_have_come():
+    async with running_rig(slo_ttft_ms=3_600_000, slo_itl_ms=30) as rig:
+        connection = (await rig.add()).connection
+        rig.dispatcher.start([request()])
+        await settle()
+        assert 3000 < connection.last_start.due_in_s < 3600 and connection.last_start.overrun_s == 0
+        for _ in range(101):  # They are for a stream that has gone, and come a minute after their steps were to end.
+            connection.progress.put_nowait(pb.Progress(attempts=[10**9], positions=[0], tokens=[0], planned_s=-60))
+        await settle()
+        rig.dispatcher.start([request()])
+        await settle()
+        assert connection.last_start.overrun_s >= 60
+        rig.fleet.metrics.watch(lambda: rig.fleet.views)
+        assert rig.metric("pdserve:step_overrun_seconds", node="node-0") == connection.last_start.overrun_s
+
+
 async def test_no_stream_is_looked_at_while_all_are_on_nodes_that_suit_them():
     class Watched(set):
         looks = 0

@@ -17,7 +17,7 @@ from pdcluster.registry.records import Assignment, Bounds, Fingerprint, Leader, 
 from pdcluster.settings import Role, RouterSettings
 from pdcluster.wire import node_pb2 as pb
 from router import fleet
-from router.scaling import pool_scaler, scaler, steering
+from router.scaling import misses, pool_scaler, scaler, steering
 from router.scaling.planner import Decision
 from router.scaling.provisioner import Pool
 
@@ -87,7 +87,8 @@ class Rig:
         rig = self
 
         class Scripted:
-            def decide(self, nodes, counts, now, total, others):
+            def decide(self, nodes, counts, now, total, others, miss):
+                rig.miss = miss
                 rig.questions.append(
                     {"nodes": nodes, "counts": counts, "total": total, "others": others, "minimums": self.minimums}
                 )
@@ -259,6 +260,21 @@ async def test_a_deployments_bounds_and_counts_each_apply_when_they_change(rig):
     pods.pool = replace(pods.pool, first_counts="prefill=1 decode=2")
     asked = await rig.question()
     assert asked["total"] == range(2, 7) and asked["counts"] == counts("prefill=1 decode=2")
+
+
+async def test_measured_misses_reach_the_planner_and_are_told_with_what_stands_in_its_way(rig, monkeypatch):
+    monkeypatch.setattr(misses, "_LONG_S", 0)
+    rig.add(M)
+    router = await rig.router(Pods(Pool(1, "")))
+    busy = {"backlog_tokens": 10**6, "step_floor_s": 0.007, "step_token_s": 25e-6}
+    router.fleet.views[0].take_report(pb.Report(state="ready", **busy), 0)
+    for ttft_s in (0.1, 2, 2, 2):
+        router.fleet.metrics.latencies.first_token(time.monotonic() + 60, ttft_s)
+    (event,) = await until(lambda: told(router, "slo"))
+    assert event.message.startswith("75% of first tokens missed the TTFT target of 1,000 ms")
+    assert event.message.endswith("More nodes would help. The planner cannot add nodes without `pdctl autoscale on`.")
+    await rig.question()
+    assert rig.miss.cause is misses.Cause.PREFILL_FULL
 
 
 async def test_autoscale_is_refused_without_an_slo_or_a_way_to_start_nodes(rig):

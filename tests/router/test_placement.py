@@ -1,6 +1,8 @@
 import random
 from collections import Counter
 
+import pytest
+
 from pdcluster.hashing import extend_hashes, short_hash
 from pdcluster.registry.records import Assignment, Fingerprint, Member
 from pdcluster.settings import Role
@@ -131,3 +133,31 @@ def test_a_salt_hides_other_requests_prefixes_and_a_scored_prompt_stays_local():
     nodes = node("prefill"), node("decode"), node("decode", cached=4000, running=30)
     assert place(*nodes).holder and not place(*nodes, job=Job(PROMPT, 5000, salt=b"s")).holder
     assert place(*nodes, job=Job(PROMPT, 5000, local=True)) == Placement(nodes[1])
+
+
+def place_with_slo(*nodes, job=JOB):
+    return Placer(16, random.Random(0), gap_target_s=0.03, ttft_target_s=1).place(job, Roster(nodes), 0)
+
+
+def test_a_prompt_spends_its_slack_in_a_prefill_node_s_queue_before_it_touches_a_decode_node():
+    assert place_with_slo(node("prefill", backlog_tokens=16_000), node("decode")).prefiller
+    assert not place_with_slo(node("prefill", backlog_tokens=30_000), node("decode")).prefiller
+    waited = Job(PROMPT, 5000, waited_s=0.5)
+    assert not place_with_slo(node("prefill", backlog_tokens=16_000), node("decode"), job=waited).prefiller
+
+
+def test_a_node_that_is_in_time_is_preferred_to_an_emptier_one_that_is_not():
+    crowded = node("mixed", running=200)
+    assert place_with_slo(node("mixed", backlog_tokens=40_000), crowded).decoder is crowded
+
+
+def test_late_prompts_do_not_count_against_one_in_time_but_spread_themselves_evenly():
+    clogged = node("mixed", backlog_tokens=900_000, late_tokens=900_000)
+    assert place_with_slo(clogged, node("mixed", backlog_tokens=9000)).decoder is clogged
+    overdue = Job(PROMPT, 5000, waited_s=3)
+    assert place_with_slo(clogged, other := node("mixed", backlog_tokens=9000), job=overdue).decoder is other
+
+
+def test_only_a_stream_without_tokens_has_a_deadline():
+    assert place_with_slo(node("mixed"), job=Job(PROMPT, 5000, waited_s=0.25)).due_in_s == pytest.approx(0.72)
+    assert place_with_slo(node("mixed"), job=Job(PROMPT, 5000, USUAL, waited_s=9)).due_in_s is None

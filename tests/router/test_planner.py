@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pdcluster.registry.records import Assignment, Fingerprint, Member
 from pdcluster.settings import Role
 from pdcluster.wire import node_pb2 as pb
-from router.scaling.planner import Others, Planner, Slo
+from router.scaling.misses import Cause, Miss, Slo
+from router.scaling.planner import Others, Planner
 from router.view import NodeView
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
@@ -20,9 +21,10 @@ def counts(prefill=0, decode=0, mixed=0):
     return {P: prefill, D: decode, M: mixed}
 
 
-def view(name, role, prompt_tokens, output_tokens, backlog_tokens=0):
+def view(name, role, prompt_tokens, output_tokens, backlog_tokens=0, startup_s=0):
     member = Member(name, "", "", None, 1, "sim", [], "", "", "", "", Fingerprint("w", "c", "f", 16), 9999, 24_000, 1)
     report = pb.Report(state="ready", step_floor_s=0.007, step_overhead_s=0.001, step_key_s=5e-8, max_num_seqs=256)
+    report.startup_s = startup_s
     report.step_token_s = report.prompt_token_s = 25e-6
     report.prompt_tokens_computed, report.prefill_s = prompt_tokens, prompt_tokens * 25e-6
     report.decode_tokens, report.decode_keys, report.backlog_tokens = (
@@ -33,16 +35,17 @@ def view(name, role, prompt_tokens, output_tokens, backlog_tokens=0):
     return NodeView(member, Assignment(role), report, unreachable="")
 
 
-def follow(start, loads, *, minimums=None, total=None, others=(), backlog_tokens=0, strict=False):
+def follow(start, loads, *, minimums=None, total=None, others=(), backlog_tokens=0, strict=False, cause=None):
     """A load for each second. Returns each decision's second and counts."""
     planner, present = Planner(Slo(1, 0.03), minimums or counts(), strict=strict), start
     decisions, totals = [], (0, 0)
+    miss = cause and Miss(cause, since=0, symptom="", reason="it misses", remedy="")
     for now, load in enumerate(loads):
         totals = totals[0] + load[0], totals[1] + load[1]
         roles = [role for role, count in present.items() for _ in range(count)]
         nodes = [view(f"n{index}", role, *totals, backlog_tokens) for index, role in enumerate(roles)]
         theirs = [view(f"o{index}", role, *totals) for index, role in enumerate(others)]
-        if decision := planner.decide(nodes, present, float(now), total, Others(theirs, Counter(others))):
+        if decision := planner.decide(nodes, present, float(now), total, Others(theirs, Counter(others)), miss):
             assert decision.counts != present and all(map(math.isfinite, decision.figures.values()))
             present = decision.counts
             decisions.append((now, present))
@@ -124,6 +127,24 @@ def test_the_total_moves_in_whole_pods_and_shrinks_only_after_two_quiet_minutes(
     decisions = follow(counts(mixed=4), [(39_000, 500)] * 13 + [IDLE] * 300, total=range(4, 17, 4))
     sizes = [(now, sum(each.values())) for now, each in decisions]
     assert sizes[0][1] == 8 and sizes[-1][1] == 4 and min(now for now, size in sizes if size == 4) > 130
+
+
+def test_measured_misses_move_a_node_to_the_phase_that_is_short_though_the_load_s_model_would_not():
+    def prefill_after(cause):
+        decisions = follow(counts(2, 4), [(12_000, 3500)] * 90, cause=cause)
+        return decisions[-1][1][P] if decisions else 2
+
+    assert prefill_after(Cause.DECODE_FULL) < prefill_after(None) == prefill_after(Cause.OTHER) == 2
+    assert prefill_after(Cause.CHUNKS) > 2
+
+
+def test_a_lasting_miss_adds_a_node_unless_no_node_would_help():
+    def first_growth(cause):
+        decisions = follow(counts(mixed=1), [(5000, 500)] * 60, total=range(1, 5), cause=cause)
+        return next(((now, sum(each.values())) for now, each in decisions), None)
+
+    assert first_growth(Cause.CHUNKS) == (36, 2)
+    assert first_growth(None) is first_growth(Cause.OTHER) is None
 
 
 few = st.builds(counts, st.integers(0, 3), st.integers(0, 3), st.integers(0, 3))

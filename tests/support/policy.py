@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from pdcluster.steptime import StepTime
 from pdengine import messages as m
 from pdengine.drafting.base import Drafter, Guess, Speculation
 from pdengine.policy.cache import Cache
@@ -165,6 +166,13 @@ class TwoNodes:
         self.reads = deque()
         self.to_score = {}
         self.orders, self.evictions = {}, 0
+        self.targets = dict  # gives the SLO's fields for each order
+
+    def set_slo(self, rng):
+        """Some orders are late from the start, some turn late in a queue, and two long answers fill a step."""
+        for node in self.nodes:
+            node.scheduler.step_time = StepTime(key_s=2e-4)
+        self.targets = lambda: {"gap_target_s": 0.017, "deadline_s": rng.choice([None, -1, -1, 0.04, 0.08, 9])}
 
     def submit(self, side, tokens, max_tokens, how, prompt_logprobs, tenant=0, priority=0):
         number = len(self.home) + 1
@@ -184,6 +192,7 @@ class TwoNodes:
             prompt_logprobs=prompt_logprobs,
             tenant=tenant,
             priority=priority,
+            **self.targets(),
         )
         self.orders[number] = self.nodes[side].lifecycle.sequences[number].order
 
@@ -262,8 +271,8 @@ class TwoNodes:
                 purpose = m.Purpose.SHARE if number in self.share else m.Purpose.PREFILL
                 self.next_block[number] = event.start // B
                 tokens = self.tokens[number][: event.end + here.lookahead]
-                tenant = self.orders[number].tenant
-                there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start, tenant=tenant))
+                fields = {"tenant": self.orders[number].tenant, **(self.targets() if number not in self.share else {})}
+                there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start, **fields))
             case m.Lendable():
                 target = there.begin_read(m.Read(number, b"", b"", event.blocks, self.next_block[number], 0))
                 self.next_block[number] += len(event.blocks)
