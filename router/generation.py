@@ -1,6 +1,6 @@
 """The seam between the HTTP API, which deals in text, and the cluster, which deals in token ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -65,7 +65,7 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
-    prompt: list[int]  # not empty, and every id is in the vocabulary
+    prompt: Sequence[int]  # not empty, and every id is in the vocabulary
     max_tokens: int  # fits the context together with the prompt; 0 only computes the prompt
     sampling: Sampling
     stop_token_ids: tuple[int, ...] = ()

@@ -4,53 +4,44 @@ uvicorn has none on the size of headers, on the time that a request takes to arr
 """
 
 import asyncio
+import ssl
 import time
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from router.api.connection import ON_ADMITTED
+from router.api.connection import ON_ADMITTED, count_head_bytes
 from router.api.errors import ApiError
 from router.api.key_guard import MODEL_PATHS
 from router.api.limits import MAX_BODY_BYTES
+from router.tls_handshake import BYTES_PER_TLS_CONNECTION, TlsHandshake
+from router.unadmitted import Unadmitted
 
 MAX_HEAD_BYTES = 2**15  # the request line and the headers
 MAX_HEADERS = 256
 MAX_OTHER_BODY_BYTES = 2**16  # on any route but the model's, which read their bodies before they check a token
 MAX_SILENCE_S = 20.0  # within a request, and before a connection's first
 MIN_BYTES_PER_S = 2**14  # of a request, once it has taken `MAX_SILENCE_S`
-MAX_UNADMITTED_BYTES = 2**26  # for all connections that have no admitted request
 
 _BYTES_PER_CONNECTION = 4096
-_BYTES_PER_HEADER = 128
 _SWEEP_S = 1.0
 
 
 class Connections:
     """What one server's connections share."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
         self.open: set[BoundedProtocol] = set()
-        self._unadmitted: dict[BoundedProtocol, int] = {}  # the bytes that each holds, the longest silent first
-        self._unadmitted_bytes = 0
+        self.unadmitted = Unadmitted()
+        self._tls = tls
 
-    def protocol(self) -> type["BoundedProtocol"]:
-        return type("Protocol", (BoundedProtocol,), {"shared": self})
-
-    def count(self, connection: "BoundedProtocol", size_bytes: int) -> None:
-        """Makes room by dropping others, since refusing the newest would let a stranger lock out every client."""
-        self.forget(connection)
-        self._unadmitted[connection] = size_bytes
-        self._unadmitted_bytes += size_bytes
-        while self._unadmitted_bytes > MAX_UNADMITTED_BYTES:
-            oldest = next(iter(self._unadmitted))
-            self.forget(oldest)
-            oldest.transport.abort()
-
-    def forget(self, connection: "BoundedProtocol") -> None:
-        self._unadmitted_bytes -= self._unadmitted.pop(connection, 0)
+    def new_protocol(self, **options: Any) -> asyncio.Protocol:
+        """Takes the place of uvicorn's protocol class."""
+        new_http = partial(BoundedProtocol, self, **options)
+        return TlsHandshake(self._tls, MAX_SILENCE_S, self.unadmitted, new_http) if self._tls else new_http()
 
     async def close_overdue(self) -> None:
         """One sweep for all, so that a request costs no timer."""
@@ -62,10 +53,9 @@ class Connections:
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    shared: Connections
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, shared: Connections, **options: Any) -> None:
+        super().__init__(**options)
+        self._shared = shared
         self.deadline_at = float("inf")  # for the request that is arriving
         self._request_began: float | None = None
         self._request_bytes = 0
@@ -73,6 +63,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._body_bytes_left = 0
         self._is_in_head = True
         self._is_admitted = False
+        self._has_shown_key = False
+        self._is_for_model = False
         self._is_deaf = False  # what the client still sends is dropped
 
     @property
@@ -82,12 +74,12 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.deadline_at = time.monotonic() + MAX_SILENCE_S
-        self.shared.open.add(self)
+        self._shared.open.add(self)
         self._count_held_bytes()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.shared.open.discard(self)
-        self.shared.forget(self)
+        self._shared.open.discard(self)
+        self._shared.unadmitted.forget(self.transport)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -129,8 +121,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         self._is_in_head = False
         # The model's routes have their own limit. Past it, some more is read so that the client can hear the 413.
-        is_for_model = self.scope["path"].startswith(MODEL_PATHS)
-        self._body_bytes_left = 8 * MAX_BODY_BYTES if is_for_model else MAX_OTHER_BODY_BYTES
+        self._is_for_model = self.scope["path"].startswith(MODEL_PATHS)
+        self._body_bytes_left = 8 * MAX_BODY_BYTES if self._is_for_model else MAX_OTHER_BODY_BYTES
 
     def on_body(self, body: bytes) -> None:
         if self._is_deaf:
@@ -154,6 +146,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        self.cycle.body = type(self.cycle.body)()  # An answer that came early has left it unread.
         self._is_admitted = False
         self._count_held_bytes()
 
@@ -190,13 +183,17 @@ class BoundedProtocol(HttpToolsProtocol):
     def _admit(self) -> None:
         """From here on the request's memory is counted against its key."""
         self._is_admitted = True
-        self.shared.forget(self)
+        self._has_shown_key = True
+        self._shared.unadmitted.forget(self.transport)
 
     def _count_held_bytes(self) -> None:
-        if self._is_admitted or self not in self.shared.open:
+        if self._is_admitted or self not in self._shared.open:
             return
-        size_bytes = _BYTES_PER_CONNECTION + self._head_bytes + self.transport.get_write_buffer_size()
-        size_bytes += sum(len(name) + len(value) + _BYTES_PER_HEADER for name, value in self.headers or ())
-        if self.cycle:
-            size_bytes += len(self.cycle.body) + len(self.url)
-        self.shared.count(self, size_bytes)
+        size_bytes = BYTES_PER_TLS_CONNECTION if self.scheme == "https" else _BYTES_PER_CONNECTION
+        size_bytes += self._head_bytes + self.transport.get_write_buffer_size()
+        if self.scope:
+            size_bytes += count_head_bytes(self.scope)
+        # A body for the model is admitted or dropped within moments, and a burst of those must not push others out.
+        if self.cycle and not self._is_for_model:
+            size_bytes += len(self.cycle.body)
+        self._shared.unadmitted.count(self.transport, size_bytes, has_shown_key=self._has_shown_key)

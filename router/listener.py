@@ -6,6 +6,7 @@ import math
 import socket
 import ssl
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -33,10 +34,11 @@ class HttpListener:
     """Binds at once, so that a port in use is reported before anything is downloaded or started."""
 
     def __init__(self, settings: RouterSettings, inherited: socket.socket | None = None) -> None:
-        self._settings = settings
+        self._tls: ssl.SSLContext | None = None
         if settings.ssl_certfile:
+            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             try:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+                self._tls.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
             except OSError as error:
                 raise UserError(f"cannot use {settings.ssl_certfile} with {settings.ssl_keyfile}: {error}") from error
         self._socket = inherited or _bind(settings)
@@ -60,10 +62,10 @@ class HttpListener:
         async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
             await app({**scope, DIRECT_SEND: send}, receive, send)
 
-        connections = Connections()
+        connections = Connections(self._tls)
         config = uvicorn.Config(
             with_direct_send,
-            http=connections.protocol(),
+            http=cast(type[asyncio.Protocol], connections.new_protocol),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -72,8 +74,6 @@ class HttpListener:
             timeout_keep_alive=_KEEP_ALIVE_S,
             # The last resort, since uvicorn cancels the handlers and logs a traceback for each.
             timeout_graceful_shutdown=math.ceil(drain_timeout_s + _LAST_WORDS_S + _HANDLERS_END_S),
-            ssl_certfile=self._settings.ssl_certfile,
-            ssl_keyfile=self._settings.ssl_keyfile,
         )
         server = _Server(config)
 

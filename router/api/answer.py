@@ -1,7 +1,8 @@
 """The way of a parsed request to its running choices. Every route that generates text goes through here."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from array import array
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from router.api.caller import caller_of
 from router.api.choice import Choice, Prompt, Usage
 from router.api.memory import Lease
 from router.api.models import ModelSource, model_named
-from router.api.prompts import Prompts, prompts_for
+from router.api.prompts import prompts_for
 from router.api.rate_errors import check_affordable
 from router.api.rules import rules_for
 from router.api.schema import TextRequest
@@ -39,6 +40,7 @@ class Answer:
     choices: list[Choice]
     is_plain: bool  # it has neither reasoning nor calls
     memory: Lease
+    takes_chunks: bool  # whether the client's version of HTTP has bodies with no stated length
 
     @property
     def usage(self) -> Usage:
@@ -47,7 +49,8 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
-    prompts: Prompts
+    prompts: list[Sequence[int]]
+    is_plain: bool
     rules: Rules
     grammar: AskedGrammar | None
     outputs: list[OutputText]  # one for each choice
@@ -68,7 +71,7 @@ class Answerer:
         known_len = self.cluster.known_max_model_len(model.key)
         work_bytes = body_bytes + _BYTES_PER_CHOICE * request.n
         prepared = await off_loop(lambda: _prepare(request, model, known_len), work_bytes)
-        prompts = prepared.prompts.tokens
+        prompts = prepared.prompts
         num_choices = len(prepared.outputs)
         prompt_tokens = sum(map(len, prompts))
         caller.memory.take(count_held_bytes(request, prompt_tokens, num_choices))
@@ -97,7 +100,13 @@ class Answerer:
                 caller.meter.spend(prompt_tokens)
                 caller.meter.send_charges()
             choices = _choices(request, prompts, generations, prepared.outputs)
-            yield Answer(model, choices, is_plain=prepared.prompts.markup is None, memory=caller.memory)
+            yield Answer(
+                model,
+                choices,
+                is_plain=prepared.is_plain,
+                memory=caller.memory,
+                takes_chunks=http.scope.get("http_version") != "1.0",
+            )
         finally:
             for generation in reversed(generations):  # The end of a first choice would start those that wait for it.
                 generation.close()
@@ -123,11 +132,13 @@ def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None
         for tokens in prompts.tokens
         for _ in range(request.n)
     ]
-    return _Prepared(prompts, rules, grammar, outputs)
+    # They are held until the answer ends, and a list takes ten times the memory.
+    packed: list[Sequence[int]] = [array("I", tokens) for tokens in prompts.tokens]
+    return _Prepared(packed, prompts.markup is None, rules, grammar, outputs)
 
 
 def _choices(
-    request: TextRequest, prompts: list[list[int]], generations: list[Generation], outputs: list[OutputText]
+    request: TextRequest, prompts: list[Sequence[int]], generations: list[Generation], outputs: list[OutputText]
 ) -> list[Choice]:
     choices: list[Choice] = []
     has_logprobs = request.num_logprobs is not None

@@ -38,7 +38,7 @@ class Prompt:
     """What the choices of one prompt share."""
 
     index: int
-    tokens: list[int]
+    tokens: Sequence[int]
     first: Generation  # the one that computes the prompt
     scored: asyncio.Event | None  # None unless its logprobs were asked for
 

@@ -1,8 +1,9 @@
 """Ties the work for a request to its connection: when the client leaves, the work is cancelled."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -11,6 +12,14 @@ from starlette.types import Message, Receive, Scope, Send
 DIRECT_SEND = "pdserve.send"  # the server's own `send`, in the scope
 ON_ADMITTED = "pdserve.admitted"  # likewise: tells the server that the request has a right to its resources
 SEND_BYTES = 2**16
+
+_BYTES_PER_HEADER = 128
+
+
+def count_head_bytes(scope: Mapping[str, Any]) -> int:
+    """What the parsed request line and headers take. The path is held as it came, and again as text."""
+    headers = sum(len(name) + len(value) + _BYTES_PER_HEADER for name, value in scope["headers"])
+    return headers + 3 * len(scope.get("raw_path", b"")) + 2 * len(scope.get("query_string", b""))
 
 
 async def send_in_slices(send: Send, message: Message) -> None:

@@ -11,8 +11,9 @@ from router.accounts.limits import Verdict
 from router.accounts.meter import TokenMeter
 from router.api.auth import bearer_of, unknown_key
 from router.api.caller import Caller
-from router.api.connection import ON_ADMITTED, SEND_BYTES, send_in_slices
-from router.api.memory import Lease, RequestMemory
+from router.api.connection import ON_ADMITTED, SEND_BYTES, count_head_bytes, send_in_slices
+from router.api.errors import ApiError
+from router.api.memory import BYTES_PER_REQUEST, Lease, RequestMemory
 from router.api.rate_errors import over_limit
 from router.fair_threads import current_tenant
 
@@ -28,7 +29,7 @@ class KeyGuard:
         self._app = app
         self._accounts = accounts
         self._memory = memory
-        self._meters: dict[str, TokenMeter] = {}  # by digest
+        self._meters: dict[tuple[object, ...], TokenMeter] = {}  # by digest and limits, as the buckets are
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not scope.get("path", "").startswith(MODEL_PATHS):
@@ -54,6 +55,10 @@ class KeyGuard:
 
         tenant = tenant_of(digest)
         caller = Caller(digest, tenant, verdict.cache_scope, self._meter(digest, verdict), Lease(self._memory, tenant))
+        try:
+            caller.memory.take(BYTES_PER_REQUEST + count_head_bytes(scope))
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
         scope.setdefault("state", {})["caller"] = caller
         current_tenant.set(tenant)
         if on_admitted := scope.get(ON_ADMITTED):
@@ -66,9 +71,10 @@ class KeyGuard:
     def _meter(self, digest: str, verdict: Verdict) -> TokenMeter | None:
         if (standing := verdict.standings.get("tokens")) is None:
             return None
-        meter = self._meters.get(digest)
-        if meter is None or meter.per_minute != standing.limit:
-            meter = self._meters[digest] = TokenMeter(standing.limit, partial(self._accounts.charge, digest))
+        name = (digest, *(each.limit for each in verdict.standings.values()))
+        if name not in self._meters:
+            self._meters[name] = TokenMeter(standing.limit, partial(self._accounts.charge, digest))
+        meter = self._meters[name]
         meter.learn_debt(standing.reset_s)
         return meter
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from starlette.types import Send
 
+from router.api.answer import Answer
 from router.api.choice import Choice
 from router.api.connection import task_group
 from router.api.errors import ApiError, as_api_error
@@ -27,7 +28,7 @@ async def send_whole(send: Send, shape: Shape[Any]) -> None:
     turns = Turns()
     async with task_group() as group:
         reads = [group.create_task(read_whole(choice, shape.answer.memory, turns)) for choice in shape.answer.choices]
-    await send_json(send, shape.whole(read.result().whole() for read in reads))
+    await send_json(send, shape.whole(read.result().whole() for read in reads), shape.answer)
 
 
 async def read_whole(choice: Choice, memory: Lease, turns: Turns) -> Transcript:
@@ -39,12 +40,13 @@ async def read_whole(choice: Choice, memory: Lease, turns: Turns) -> Transcript:
     return transcript
 
 
-async def send_json(send: Send, value: object) -> None:
+async def send_json(send: Send, value: object, answer: Answer) -> None:
     blocks = blocks_of(value)
-    body = b""
+    body = bytearray()
     async for block in blocks:
+        answer.memory.take(len(block), is_running=True)
         body += block
-        if len(body) > _MAX_SIZED_BYTES:
+        if len(body) > _MAX_SIZED_BYTES and answer.takes_chunks:
             break
     else:
         headers = [_JSON, (b"content-length", b"%d" % len(body))]

@@ -1,6 +1,7 @@
 """Turns a request's fields and its prompts into the sequences that the cluster is asked for."""
 
 import random
+from collections.abc import Sequence
 
 from pdcluster.sampling import MIN_TEMPERATURE, Rules, Sampling
 from router.api.errors import invalid, too_long
@@ -65,7 +66,7 @@ def check_answers(request: TextRequest, sequences: list[GenerationRequest]) -> N
 
 def count_held_bytes(request: TextRequest, prompt_tokens: int, num_choices: int) -> int:
     """What the request's prompts and sequences hold while it runs, even if its client reads nothing."""
-    size_bytes = prompt_tokens * (BYTES_PER_VALUE + 4 * request.n) + num_choices * BYTES_PER_CHOICE
+    size_bytes = 4 * prompt_tokens * (1 + request.n) + num_choices * BYTES_PER_CHOICE
     if request.echo:
         size_bytes += prompt_tokens * BYTES_PER_VALUE
     if (top := request.num_prompt_logprobs) is not None:
@@ -79,7 +80,7 @@ def count_held_bytes(request: TextRequest, prompt_tokens: int, num_choices: int)
 
 def sequences_for(
     request: TextRequest,
-    prompts: list[list[int]],
+    prompts: list[Sequence[int]],
     model: ServedModel,
     rules: Rules,
     max_model_len: int,

@@ -73,7 +73,7 @@ class Shape(ABC, Generic[R]):
 
     def _describe_prompt(self, holder: reply.CompletionChoice | reply.ChatCompletion, prompt: Prompt) -> None:
         if self._request.return_token_ids:
-            holder.prompt_token_ids = prompt.tokens
+            holder.prompt_token_ids = list(prompt.tokens)
         if self._request.prompt_logprobs is not None:
             holder.prompt_logprobs = self._scores.for_prompt(prompt, self._request.prompt_logprobs)
 

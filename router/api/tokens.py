@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
 from router.api.body import read_request
+from router.api.caller import caller_of
 from router.api.errors import invalid
 from router.api.models import ModelSource, model_named
 from router.api.openapi import describe
@@ -54,9 +55,10 @@ class Detokenized(Struct):
 def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     routes = APIRouter()
 
-    async def respond(name: str, body_bytes: int, work: Callable[[ServedModel], Struct]) -> Response:
+    async def respond(http: Request, name: str, body_bytes: int, work: Callable[[ServedModel], Struct]) -> Response:
         model = await model_named(name, get_model)
         content = await off_loop(lambda: msgspec.json.encode(work(model)), body_bytes)
+        caller_of(http).memory.take(len(content))
         return Response(content, media_type="application/json")
 
     @routes.post("/tokenize", openapi_extra=describe(TokenizeRequest, Tokenized))
@@ -69,7 +71,7 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
             stored = _stored_forms(tokens, model) if request.return_token_strs else None
             return Tokenized(len(tokens), cluster.known_max_model_len(model.key), tokens, stored)
 
-        return await respond(request.model, body_bytes, work)
+        return await respond(http, request.model, body_bytes, work)
 
     @routes.post("/detokenize", openapi_extra=describe(DetokenizeRequest, Detokenized))
     async def detokenize(http: Request) -> Response:
@@ -82,7 +84,7 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
             texts = model.tokenizer.decode_batch([request.tokens], skip_special_tokens=request.skip_special_tokens)
             return Detokenized(texts[0])
 
-        return await respond(request.model, body_bytes, work)
+        return await respond(http, request.model, body_bytes, work)
 
     return routes
 

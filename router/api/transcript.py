@@ -36,7 +36,7 @@ class Transcript:
         self._token_ids.extend(delta.token_ids)
         self._offsets.extend(delta.offsets)
         self._finish_reason = delta.finish_reason
-        self._memory.take(size_bytes)
+        self._memory.take(size_bytes, is_running=True)
 
     def whole(self) -> Delta:
         return Delta(

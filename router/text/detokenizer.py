@@ -1,5 +1,7 @@
 """Turns a sequence's tokens into text one at a time, at a bounded cost for each, and never splits a character."""
 
+from collections.abc import Sequence
+
 from tokenizers.decoders import DecodeStream
 
 from router.text.model import ServedModel
@@ -83,7 +85,7 @@ class Detokenizer:
         return text
 
 
-def spell_prompt(model: ServedModel, tokens: list[int], text: str | None) -> tuple[str, list[int]]:
+def spell_prompt(model: ServedModel, tokens: Sequence[int], text: str | None) -> tuple[str, list[int]]:
     """Returns a prompt's text, which is decoded unless the client gave it, and where each token begins in it."""
     detokenizer = Detokenizer(model, [], model.unused_token_ids)
     pieces = [detokenizer.step(token) for token in tokens]

@@ -1,12 +1,13 @@
 """Finds stop strings in text that arrives in pieces, and holds back what may turn out to begin one."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
 class StopStrings:
     def __init__(self, stops: Sequence[str], *, include: bool) -> None:
         self._include = include
-        self._stops = [stop for stop in stops if stop]
+        self._stops = sorted(stop for stop in stops if stop)
         self._first_chars = {stop[0] for stop in self._stops}
         self._held = ""
         self.found = ""
@@ -21,11 +22,16 @@ class StopStrings:
             self.found, self._held = text[start:end], ""
             return text[: end if self._include else start]
         for start, char in enumerate(text):
-            if char in self._first_chars and any(stop.startswith(text[start:]) for stop in self._stops):
+            if char in self._first_chars and self._begins_a_stop(text[start:]):
                 self._held = text[start:]
                 return text[:start]
         self._held = ""
         return text
+
+    def _begins_a_stop(self, text: str) -> bool:
+        """In sorted order, the stops that begin with a text come right after it."""
+        place = bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)
 
     def flush(self) -> str:
         held, self._held = self._held, ""

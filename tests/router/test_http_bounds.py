@@ -3,18 +3,24 @@
 import asyncio
 import contextlib
 import json
+import ssl
 from types import SimpleNamespace
 
 import pytest
+import uvloop
 from fastapi import Body
 
 from pdcluster.settings import RouterSettings
-from router import http_protocol
+from router import http_protocol, unadmitted
 from router.accounts.accounts import HeldAccounts
+from router.api import reply
 from router.api.app import create_app
+from router.api.errors import ApiError
+from router.api.memory import Lease, RequestMemory
 from router.listener import HttpListener
 from tests.router.api.scripted import ScriptedCluster, soon
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
+from tests.support.certificates import make_certificates
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: x\r\n"
 
@@ -142,7 +148,7 @@ async def test_pipelined_requests_do_not_queue(server):
 
 
 async def test_strangers_push_out_the_oldest_stranger_and_never_a_request_with_a_key(server, monkeypatch):
-    monkeypatch.setattr(http_protocol, "MAX_UNADMITTED_BYTES", 100_000)
+    monkeypatch.setattr(unadmitted, "MAX_UNADMITTED_BYTES", 100_000)
     server.cluster.scripts = [[]]
     admitted = await server.send(post({"prompt": "a"}))
     await soon(server.cluster.started)
@@ -166,3 +172,76 @@ async def test_bodies_in_flight_fill_only_their_own_keys_share_and_give_it_back(
     async with asyncio.timeout(20):
         while (await answer(await server.send(post({"prompt": "a", "padding": "a" * 2**20}))))[0] != 200:
             await asyncio.sleep(0.01)
+
+
+async def test_a_burst_of_uploads_and_strangers_drops_no_connection_that_has_shown_a_key(server, monkeypatch):
+    monkeypatch.setattr(unadmitted, "MAX_UNADMITTED_BYTES", 100_000)
+    idle = await server.send(post({"prompt": "a"}, key="sk-b"))
+    assert (await answer(idle))[0] == 200
+    uploads = [await server.send(b"") for _ in range(8)]
+    for upload in uploads:
+        upload.writer.write(post({"prompt": "a", "padding": "a" * 60_000}))
+    assert [(await answer(upload))[0] for upload in uploads] == [200] * 8
+    strangers = [await server.send(HEALTH + b"a: " + b"a" * 30_000) for _ in range(8)]
+    assert await closes(strangers[0])
+    idle.writer.write(post({"prompt": "a"}, key="sk-b"))
+    assert (await answer(idle))[0] == 200
+
+
+async def test_requests_that_send_no_body_count_against_their_keys_memory_too(server):
+    head = post({}, missing_bytes=9).replace(b"\r\n", b"\r\ncookie: " + b"a" * 30_000 + b"\r\n", 1)
+    answers = [asyncio.create_task(answer(await server.send(head))) for _ in range(80)]
+    assert (await next(asyncio.as_completed(answers)))[0] == 429
+    for waiting in answers:
+        waiting.cancel()
+
+
+async def test_an_answer_counts_against_its_keys_memory(server):
+    status, body = await answer(
+        await server.send(post({"prompt": "a" * 500_000, "return_token_strs": True}, path="/tokenize"))
+    )
+    assert (status, body["error"]["code"]) == (429, "overloaded")
+
+
+def test_other_keys_arrivals_do_not_end_a_running_answer():
+    memory = RequestMemory(1000)
+    running = Lease(memory, tenant=1)
+    running.take(400)
+    Lease(memory, tenant=2).take(450)
+    with pytest.raises(ApiError):
+        Lease(memory, tenant=1).take(100)
+    running.take(100, is_running=True)
+    with pytest.raises(ApiError):
+        running.take(100, is_running=True)
+
+
+async def test_a_long_answer_to_http_1_0_has_its_length(server, monkeypatch):
+    monkeypatch.setattr(reply, "_MAX_SIZED_BYTES", 10)
+    status, body = await answer(await server.send(post({"prompt": "a"}).replace(b"HTTP/1.1", b"HTTP/1.0")))
+    assert (status, body["choices"][0]["text"]) == (200, "a")
+
+
+def test_tls_serves_and_handshakes_that_never_come_are_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(unadmitted, "MAX_UNADMITTED_BYTES", 200_000)
+    files = make_certificates(tmp_path)
+    trusting = ssl.create_default_context(cafile=files.ca_file)
+
+    async def run():
+        listener = HttpListener(
+            RouterSettings(port=0, ssl_certfile=str(files.cert_file), ssl_keyfile=str(files.key_file))
+        )
+        address, stop = ("127.0.0.1", int(listener.url.rpartition(":")[2])), asyncio.Event()
+        serving = asyncio.create_task(listener.serve(create_app(ScriptedCluster([]), None), stop, 0, lambda: None))
+        silent = [await asyncio.open_connection(*address) for _ in range(8)]
+        assert await closes(SimpleNamespace(reader=silent[0][0]))
+        for _ in range(20):
+            reader, writer = await asyncio.open_connection(*address, ssl=trusting)
+            writer.write(HEALTH + b"\r\n")
+            assert await answer(SimpleNamespace(reader=reader)) == (200, {"status": "ok"})
+            writer.close()
+        for _, writer in silent:
+            writer.close()
+        stop.set()
+        await serving
+
+    uvloop.run(run())  # The router's own loop, whose TLS is not asyncio's.

@@ -51,7 +51,7 @@ class Reply:
         delta = (await read_whole(self._choice, self._answer.memory, Turns())).whole()
         list(self._output.add(delta))
         await self._finish(delta)
-        await send_json(send, self._response)
+        await send_json(send, self._response, self._answer)
 
     async def send_stream(self, send: Send) -> None:
         stream, numbers, response = EventStream(send), itertools.count(), self._response

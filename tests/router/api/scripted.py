@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import uvicorn
 
@@ -21,7 +22,7 @@ class ScriptedGeneration:
     """Each read returns the script's next step: some tokens, or an exception. Past the end, it waits for more."""
 
     def __init__(self, request, script, cached_tokens):
-        self.request = request
+        self.request = replace(request, prompt=list(request.prompt))
         self.steps = asyncio.Queue()
         for step in script:
             self.steps.put_nowait(step)
