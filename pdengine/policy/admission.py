@@ -9,7 +9,7 @@ from operator import attrgetter
 from pdengine.messages import Purpose
 from pdengine.policy.cache import Cache, Reservation
 from pdengine.policy.sequence import Sequence, State
-from pdengine.policy.tenants import Shares, WaitingQueue
+from pdengine.policy.tenants import ReusedBlocks, Shares, WaitingQueue
 from pdengine.policy.triage import MAX_OVERTAKEN, Triage
 
 # Blocks in these states are freed only by the progress of another node.
@@ -33,6 +33,7 @@ class Admission:
         self._num_waiting = 0
         self.triage = Triage(max_num_seqs, cache.pool.num_blocks)
         self.admitted: dict[Sequence, None] = {}  # oldest first
+        self.reused = ReusedBlocks()
         self.blocked: list[list[Sequence]] = []  # the tenants' queues at which the last `admit` stopped
 
     @property
@@ -56,7 +57,7 @@ class Admission:
         return self._cache.pool.num_blocks - self._cache.num_in_use
 
     def shares(self) -> Shares:
-        return Shares(self.admitted, self._max_num_seqs, self._cache.pool.num_blocks)
+        return Shares(self.admitted, self.reused, self._max_num_seqs, self._cache.pool.num_blocks)
 
     def blocks_needed(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self._block_size)
@@ -78,6 +79,7 @@ class Admission:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.admitted:
             del self.admitted[sequence]
+            self.reused.remove(sequence)
             self._num_generating -= not sequence.is_loan
         else:
             self._queues[sequence.order.purpose].remove(sequence)
@@ -101,12 +103,14 @@ class Admission:
     def _admit_from(self, queue: WaitingQueue) -> Iterator[tuple[Sequence, Reservation | None]]:
         shares = self.shares() if len(queue.by_tenant) > 1 else None
         passed_over: set[int] = set()
+        first_blocked: Sequence | None = None
         while waiting := _next_tenant(queue, shares, passed_over):
             if self._turns_late(waiting[0]):
                 self._put_back_as_late(waiting[0])
                 continue
             oldest_late = _oldest_late(waiting)
-            if (sequence := self._next_of(waiting[0], oldest_late)) is None:
+            sequence = self._next_of(waiting[0], oldest_late)
+            if sequence is None or (first_blocked and not self._may_pass(sequence, first_blocked)):
                 passed_over.add(waiting[0].order.tenant)
                 continue
             has_slot = sequence.is_loan or self.free_slots > 0
@@ -118,15 +122,23 @@ class Admission:
                 if oldest_late:
                     oldest_late.overtaken += 1
                 self.triage.note_admitted(sequence)
-                if shares:
-                    shares.by_tenant[sequence.order.tenant] += shares.cost(sequence, len(reservation.blocks))
+                self.reused.add(sequence, reservation.blocks[: reservation.num_cached])
                 yield sequence, reservation
+                if shares and sequence in self.admitted:
+                    shares.by_tenant[sequence.order.tenant] += shares.cost_of_admitted(sequence)
             elif sequence.is_loan and self._would_wait_on_peers(sequence):
                 yield sequence, None
             else:
                 # Nobody is preempted for further late sequences, which might then not be admitted.
                 self.blocked.append([sequence] if sequence.late else waiting[: _count_on_time(waiting)])
-                return
+                passed_over.add(sequence.order.tenant)
+                first_blocked = first_blocked or sequence
+
+    def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
+        """Whether `blocked` will still fit once the sequences that came before it have ended, and so cannot starve."""
+        later = [other for other in self.admitted if other.queue_order[-1] > blocked.queue_order[-1]]
+        blocks = sum(len(other.blocks) for other in later) + self.blocks_needed(sequence) + self.blocks_needed(blocked)
+        return blocks + self.headroom(blocked) <= self._cache.pool.num_blocks
 
     def _turns_late(self, sequence: Sequence) -> bool:
         if sequence.order.deadline_s is None or sequence.queue_order[1] != _NEW or not sequence.awaits_prompt:

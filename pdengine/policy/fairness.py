@@ -32,7 +32,13 @@ class Fairness:
         victims, self._yielding = self._yielding, []
         preempted = 0
         for victim in victims:
-            if victim.state is State.BORROWING:
+            victim.yielding = False
+            if victim.is_loan and _is_announced(victim):
+                # Its borrower may be reading, so the blocks cannot be lent again under the same loan.
+                self._lifecycle.events.append(m.Refused(victim.order.id, "another key needs its blocks"))
+                self._lifecycle.end(victim)
+                preempted += 1
+            elif victim.state is State.BORROWING:
                 # Reads and a confirmation may still come for these blocks, so the sequence cannot keep its id.
                 self._lifecycle.events.append(m.Evicted(victim.order.id))
                 self._lifecycle.end(victim)
@@ -90,7 +96,7 @@ class Fairness:
                     return victims
                 taken.append(victim)
                 free_slots += not victim.is_loan
-                free_blocks += len(victim.blocks)
+                free_blocks += admission.reused.count_unshared(victim)
             victims += taken
         return victims
 
@@ -107,7 +113,7 @@ def _take_victim(candidates: dict[int, list[Sequence]], shares: Shares, min_shar
     """Its tenant keeps at least `min_share`, or the two tenants would preempt each other in turn."""
     for tenant in sorted(candidates, key=shares.by_tenant.__getitem__, reverse=True):
         if sequences := candidates[tenant]:
-            share_left = shares.by_tenant[tenant] - shares.cost(sequences[-1], len(sequences[-1].blocks))
+            share_left = shares.by_tenant[tenant] - shares.cost_of_admitted(sequences[-1])
             if share_left >= min_share:
                 shares.by_tenant[tenant] = share_left
                 return sequences.pop()
@@ -115,8 +121,10 @@ def _take_victim(candidates: dict[int, list[Sequence]], shares: Shares, min_shar
 
 
 def _can_yield(sequence: Sequence) -> bool:
-    if sequence.is_loan:
-        # A borrower may be reading any block that was announced.
-        is_unread = sequence.announced == sequence.order.lend_from and not sequence.busy
-        return sequence.state is State.RUNNING and is_unread
-    return sequence.samples and sequence.state in (State.RUNNING, State.BORROWING)
+    if sequence.is_loan:  # It gives way only while it has computed nothing.
+        return sequence.state is State.RUNNING and sequence.scheduled <= sequence.cached
+    return sequence.state in (State.RUNNING, State.BORROWING)
+
+
+def _is_announced(loan: Sequence) -> bool:
+    return loan.announced > loan.order.lend_from

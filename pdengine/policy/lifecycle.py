@@ -122,7 +122,6 @@ class Lifecycle:
         self.cache.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = sequence.scheduled = 0
-        sequence.yielding = False
         self.admission.enqueue(sequence, first=True)
 
     def end(self, sequence: Sequence) -> None:

@@ -136,3 +136,50 @@ def test_the_itl_target_is_the_tightest_of_the_live_sequences():
         node.lifecycle.cancel(number)
         targets_s.append(node.lifecycle.gap_target_s)
     assert targets_s == [0.02, 0.05, 0.0]
+
+
+def test_a_prefix_that_a_tenants_sequences_share_counts_once():
+    node = Node(blocks=400, max_seqs=100, budget=400, depth=1)
+    node.generate(0, [1] * 81, 1, tenant=OTHER)
+    node.run()
+    for number in range(1, 21):
+        node.generate(number, [1] * 80 + [number], 8, tenant=OTHER)
+    advance(node, 1)
+    for number in range(100, 140):
+        node.generate(number, [number] * 80, 4, tenant=FLOOD)
+    assert all(sum(item.sequence <= 20 for item in step) == 20 for step in advance(node, 7))
+
+
+def test_a_small_prompt_passes_another_tenants_large_one_which_still_gets_its_turn():
+    node = Node(blocks=200, max_seqs=100, budget=1000, depth=1)
+    node.generate(1, [1] * 240, 20, tenant=1)
+    advance(node, 1)
+    node.generate(2, [2] * 600, 1, tenant=2)
+    for number in range(3, 60):  # Together they would leave the large one no room.
+        node.generate(number, [number] * 30, 30, tenant=3)
+        advance(node, 1)
+        assert sampled(node, 3)
+    assert sampled(node, 2)
+
+
+def test_a_loan_that_has_only_announced_a_cached_prefix_is_refused_for_another_tenant():
+    node = Node(blocks=40, budget=8, depth=1)
+    node.generate(0, [1] * 9, 1, tenant=FLOOD)
+    node.run()
+    for number in range(1, 7):
+        lend(node, number, [1] * 8 + [1 + number] * 36, tenant=FLOOD)
+    advance(node, 1)
+    lend(node, 9, [9] * 16, tenant=OTHER)
+    advance(node, 3)
+    assert node.lifecycle.sequences[9].state is State.LENT
+    assert m.Refused(4, "another key needs its blocks") in node.lifecycle.events
+
+
+def test_sequences_that_only_score_their_prompts_give_way_too():
+    node = Node(max_seqs=4, blocks=400, budget=8)
+    for number in range(6):
+        node.generate(number, [1 + number] * 200, 0, tenant=FLOOD, held=True, prompt_logprobs=0)
+    advance(node, 1)
+    node.generate(9, [9], 1, tenant=OTHER)
+    advance(node, 4)
+    assert sampled(node, 9)
