@@ -32,6 +32,7 @@ from pdcluster.profile import format_profile, read_profile
 from pdcluster.settings import ClusterSettings
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import Credentials
+from pdcluster.wire.tokens import pack_tokens
 from tests.support.cluster import up
 from tests.support.memory import own_memory_mb
 from tests.support.processes import start_child
@@ -181,7 +182,7 @@ async def first_token_ms(own, routers: list, requests: int) -> list[float]:
     call = channel.call("Generate")
 
     async def direct(attempt: int) -> None:
-        start = pb.Start(attempt=attempt, tokens=random_prompt(128), prompt_len=128, max_len=129)
+        start = pb.Start(attempt=attempt, tokens=pack_tokens(random_prompt(128)), prompt_len=128, max_len=129)
         await call.write(pb.Orders(starts=[start]))
         while not (await call.read()).tokens:
             pass

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pdcluster import sampling as s
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import read_rules, read_sampling
+from pdcluster.wire.tokens import unpack_tokens
 from pdengine import messages as m
 
 _MAX_TEMPERATURE = 1e30  # FP32 must hold it and its inverse
@@ -18,7 +19,7 @@ def read_order(start: pb.Start) -> m.Submit:
     return m.Submit(
         0,
         m.Purpose.GENERATE,
-        list(start.tokens),
+        unpack_tokens(start.tokens),
         start.prompt_len,
         start.max_len,
         read_sampling(start),

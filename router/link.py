@@ -15,6 +15,7 @@ from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.channels import SILENCE_S, Credentials, NodeChannel, describe
 from pdcluster.wire.sampling import read_logprobs
+from pdcluster.wire.tokens import TOKEN_BYTES
 from pdcluster.wording import counted
 from router.events import Events, Kind
 from router.metrics import Metrics
@@ -62,7 +63,7 @@ class Link:
     def start(self, start: pb.Start, listener: Listener) -> int:
         start.attempt = next(_attempt_numbers)
         self._listeners[start.attempt] = listener
-        self._orders(len(start.tokens) + start.rules.ByteSize() // 4).starts.append(start)
+        self._orders((len(start.tokens) + start.rules.ByteSize()) // TOKEN_BYTES).starts.append(start)
         return start.attempt
 
     def release(self, attempt: int, tokens: list[int]) -> None:

@@ -30,6 +30,7 @@ _OVERFLOW_FACTOR = 2.0
 _OVERFLOW_SLACK_S = 0.25
 _FULL_POOL_S = 5.0  # stands for the wait until sequences end and free their blocks
 _HELD_BACK_STEPS = 8  # stands for the wait behind each answer that a node has no room to begin
+_MAX_HASHED_TOKENS = 2**17  # They take 20 ms of the event loop. A node still finds all of a longer prefix.
 _CHOICES = 12  # Of more nodes in a role, a placement weighs this many at random, and one with the longest prefix.
 
 
@@ -155,7 +156,8 @@ class Placer:
         if job.local or len(shortlist.decoders) + len(shortlist.prefillers) < 2:  # One node leaves no choice.
             return shortlist
         size = group.fingerprint.block_size
-        prefix, richest = group.longest_prefix(chain_hashes(job.tokens[:-1], size, job.salt), self._rng)
+        hashed = job.tokens[: min(len(job.tokens) - 1, _MAX_HASHED_TOKENS)]
+        prefix, richest = group.longest_prefix(chain_hashes(hashed, size, job.salt), self._rng)
         if richest is None:
             return shortlist
         peers = shortlist.prefillers if richest.assignment.role is Role.PREFILL else shortlist.decoders

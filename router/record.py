@@ -24,6 +24,7 @@ class Record:
         self._transfer_s = 0.0
         self._gaps_s = array("f")
         self._tokens = 0
+        self._is_paused = False
         self._nodes: list[str] = []
 
     @property
@@ -42,13 +43,20 @@ class Record:
         elif notice.kind == pb.Notice.BORROWED:
             self._transfer_s = notice.duration_s
 
+    def paused(self) -> None:
+        """The wait for a slow reader or a key's refill is not the cluster's latency, and must not move the planner."""
+        self._is_paused = True
+
     def token(self) -> None:
         now = time.monotonic()
-        if self._first:
+        if self._is_paused:
+            self._is_paused = False
+            self._counts.without_gap += 1
+        elif self._first:
             self._counts.add_after(gap_s := now - self._last)
             self._gaps_s.append(gap_s)
         else:
-            self._counts.first += 1
+            self._counts.without_gap += 1
             self._first = now
             self._metrics.first_token.labels(self._model).observe(now - self._began)
             self._metrics.latencies.first_token(now, now - self._began)

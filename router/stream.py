@@ -14,6 +14,7 @@ from pdcluster.registry.records import SUSPECT_TOKENS, Fingerprint
 from pdcluster.sampling import Logprobs
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import write_sampling
+from pdcluster.wire.tokens import TOKEN_BYTES, pack_tokens
 from router import backoff
 from router.generation import (
     ClusterError,
@@ -60,7 +61,7 @@ class Attempt:
     def __init__(self, stream: "Stream", link: Link, placement: Placement, start: pb.Start) -> None:
         self.link, self.placement = link, placement
         self.phase = Phase.MIGRATING if start.held and stream.tokens_left else Phase.QUEUED
-        self.known_tokens = len(start.tokens)
+        self.known_tokens = len(start.tokens) // TOKEN_BYTES
         self._stream = stream
         self.number = link.start(start, self)
 
@@ -283,6 +284,7 @@ class Stream:
 
     def _pause(self) -> None:
         self._stop()
+        self._record.paused()
         self._owner.note(self, Milestone.PAUSED)
 
     def _go_on(self) -> None:
@@ -310,7 +312,7 @@ class Stream:
     def _order(self, placement: Placement, *, held: bool) -> pb.Start:
         request = self._request
         start = pb.Start(
-            tokens=self._tokens,
+            tokens=pack_tokens(self._tokens),
             prompt_len=len(request.prompt),
             max_len=self._max_len,
             stop_token_ids=request.stop_token_ids,

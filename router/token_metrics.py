@@ -16,10 +16,12 @@ _BOUNDS = [*map(floatToGoString, GAP_SECONDS), "+Inf"]
 
 
 class TokenCounts:
-    __slots__ = ("first", "gaps", "gaps_s")
+    __slots__ = ("gaps", "gaps_s", "without_gap")
 
     def __init__(self) -> None:
-        self.first, self.gaps, self.gaps_s = 0, [0] * len(_BOUNDS), 0.0
+        self.without_gap = 0  # first tokens, and those after a pause
+        self.gaps = [0] * len(_BOUNDS)
+        self.gaps_s = 0.0
 
     def add_after(self, gap_s: float) -> None:
         self.gaps[bisect_left(GAP_SECONDS, gap_s)] += 1
@@ -35,5 +37,5 @@ class TokenMetrics(Collector):
         tokens = CounterMetricFamily("vllm:generation_tokens", "Tokens generated.", labels=["model_name"])
         for model, counts in self.by_model.items():
             gaps.add_metric([model], list(zip(_BOUNDS, accumulate(counts.gaps), strict=True)), counts.gaps_s)
-            tokens.add_metric([model], counts.first + sum(counts.gaps))
+            tokens.add_metric([model], counts.without_gap + sum(counts.gaps))
         yield from (gaps, tokens)

@@ -9,12 +9,13 @@ from decode_node.unsent import Unsent
 from pdcluster.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampling
 from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import read_logprobs, write_sampling
+from pdcluster.wire.tokens import pack_tokens
 
 VOCAB = 5000
 
 
 def order_for(sampling=None, rules=NO_RULES, **fields):
-    start = pb.Start(**{"tokens": [1, 2], "prompt_len": 2, "max_len": 9, "stop_token_ids": [3]} | fields)
+    start = pb.Start(**{"tokens": pack_tokens([1, 2]), "prompt_len": 2, "max_len": 9, "stop_token_ids": [3]} | fields)
     write_sampling(start, sampling or Sampling(), rules)
     return read_order(pb.Start.FromString(start.SerializeToString()))
 

@@ -9,6 +9,7 @@ from pdcluster.registry.records import Assignment, Fingerprint, Member
 from pdcluster.sampling import Sampling
 from pdcluster.settings import Role, RouterSettings
 from pdcluster.wire import node_pb2 as pb
+from pdcluster.wire.tokens import TOKEN_BYTES
 from router import dispatcher, link
 from router.fleet import Fleet
 from router.generation import GenerationRequest
@@ -54,7 +55,7 @@ class Connection:
     async def write(self, orders):
         for start in orders.starts:
             self.last_start = start
-            self.lengths[start.attempt], self.max_lens[start.attempt] = len(start.tokens), start.max_len
+            self.lengths[start.attempt], self.max_lens[start.attempt] = len(start.tokens) // TOKEN_BYTES, start.max_len
             if start.held:
                 self.held.add(start.attempt)
         for release in orders.releases:

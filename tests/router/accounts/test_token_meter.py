@@ -9,6 +9,7 @@ from router.accounts.keys import Key
 from router.accounts.limits import Limits
 from router.accounts.meter import TokenMeter
 from router.generation import Origin
+from router.milestones import Milestone
 from tests.router.accounts.test_limits import Clock
 from tests.router.rig import PROMPT, request, running_rig, token_at
 
@@ -49,6 +50,9 @@ async def test_streams_stop_at_a_minutes_overdraft_and_go_on_whole_as_the_bucket
             await rig.step(20)
         whole = [token_at(len(PROMPT) + place) for place in range(60)]
         assert await asyncio.gather(*(stream.read() for stream in streams)) == [(whole, "length")] * 10
+        pauses = rig.dispatcher.milestones[Milestone.PAUSED]
+        assert rig.metric("vllm:generation_tokens_total", model_name="") == 600
+        assert rig.metric("vllm:inter_token_latency_seconds_count", model_name="") == 590 - pauses
 
 
 async def test_a_stream_whose_client_leaves_while_it_is_held_back_is_forgotten():
