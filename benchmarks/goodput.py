@@ -137,20 +137,25 @@ class Sweep:
                 best_rate, best_layout = highest(passes, above, spread=RESOLUTION, floor=above), layout
         return best_rate, best_layout
 
-    def columns(self) -> dict[str, tuple[float, str]]:
-        guess = self.row.guess * self._nodes / 12
-        found = {"planner": self.best(["planner"], guess)}
+    def splits(self) -> list[str]:
+        """The likeliest first."""
         prompt_s, answer_s = request_s(self._profile, trace(self._folder, self._phases[len(self._phases) // 2]))
         likely = self._nodes * (prompt_s / (prompt_s + answer_s)) ** 2
-        order = sorted(range(1, self._nodes), key=lambda prefill: abs(prefill - likely))
-        found["all mixed"] = self.best(["mixed"], found["planner"][0] or guess)
-        found["split with overflow"] = self.best([f"overflow {n}" for n in order], found["planner"][0] or guess)
-        return found
+        return [f"overflow {n}" for n in sorted(range(1, self._nodes), key=lambda prefill: abs(prefill - likely))]
+
+    def columns(self) -> dict[str, tuple[float, str]]:
+        """The planner, and the best fixed layout if the planner has less than 0.97 of its goodput."""
+        planner = self.best(["planner"], self.row.guess * self._nodes / 12)
+        clearly_more = planner[0] * RESOLUTION**2
+        better = [layout for layout in [*self.splits(), "mixed"] if self.trial(layout, clearly_more)["attains"]]
+        fixed = self.best(better, clearly_more) if better else (0.0, "none attains at 1.04 times the planner's rate")
+        return {"planner": planner, "better fixed layout": fixed}
 
     def further_columns(self, guess: float) -> dict[str, tuple[float, str]]:
+        found = {"all mixed": self.best(["mixed"], guess), "split with overflow": self.best(self.splits(), guess)}
         budgets = [n for n in FIXED_BUDGETS if self._profile.step_s(Work(n, 0, 0, 1)) < self._slo.itl_s]
         budgets.sort(key=lambda n: abs(self._profile.step_s(Work(n, 0, 0, 1)) / self._slo.itl_s - 0.6))
-        found = {"all mixed, fixed budget": self.best([f"budget {n}" for n in budgets], guess * 0.88)}
+        found["all mixed, fixed budget"] = self.best([f"budget {n}" for n in budgets], guess * 0.88)
         order = sorted(range(1, self._nodes), key=lambda prefill: -self._ceiling(self.scenario(f"strict {prefill}")))
         first = min(guess, 0.8 * self._ceiling(self.scenario(f"strict {order[0]}")))
         found["strict split"] = self.best([f"strict {prefill}" for prefill in order], first)
@@ -181,7 +186,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=rows, default=list(rows))
     parser.add_argument("--trials", type=Path)
     parser.add_argument("--nodes", nargs="+", type=int, default=[3, 6, 12])
-    parser.add_argument("--all", action="store_true", help="also try fixed step budgets, and splits without overflow")
+    parser.add_argument("--all", action="store_true", help="also find the goodput of each kind of fixed layout")
     options = parser.parse_args()
     for nodes, name in product(options.nodes, options.rows):
         sweep = Sweep(rows[name], nodes, options.traces, options.trials)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 GAP_AIM = 0.85
 # The smallest share. On a host that stalls for longer than the rest, shorter steps would only starve the prompts.
 MIN_GAP_AIM = 0.5
+# The smallest share that decodes alone may fill. Holding an answer back costs its first token for certain.
+_MIN_DECODE_AIM = 0.75
 # Routers measure overruns where tokens reach them. The way on to the client adds to those.
 _OVERRUN_FACTOR = 1.2
 # A step must be allowed this many times its fixed cost, or it has no room for a batch.
@@ -34,6 +36,11 @@ def chunk_pairs(start: int, tokens: float) -> float:
 def step_budget_s(gap_target_s: float, overrun_s: float) -> float:
     """How long a step may be planned to take, if its tokens may come `overrun_s` later than planned."""
     return max(MIN_GAP_AIM * gap_target_s, min(GAP_AIM * gap_target_s, gap_target_s - _OVERRUN_FACTOR * overrun_s))
+
+
+def decode_budget_s(gap_target_s: float, overrun_s: float) -> float:
+    """How long a step's decodes may take before the node begins no further answer."""
+    return max(_MIN_DECODE_AIM * gap_target_s, step_budget_s(gap_target_s, overrun_s))
 
 
 @dataclass(slots=True)

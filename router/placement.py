@@ -25,6 +25,9 @@ _PLANNED_SHARE = 0.8  # of the time left for a first token; the rest is for erro
 # waits for a prefill node as long as that takes no more than this share of its time. Only then does it go
 # where it is done first.
 _SLACK_SHARE = 0.6
+# A prompt holds its blocks on the decode node while it waits. So that wait is bounded, and needs a pool this empty.
+MAX_SLACK_WAIT_S = 1.0
+_MIN_FREE_SHARE = 0.25
 # With no ITL target, prefill on a decode node stalls its streams, so it takes over only from a queue this much longer.
 _OVERFLOW_FACTOR = 2.0
 _OVERFLOW_SLACK_S = 0.25
@@ -223,7 +226,8 @@ class Placer:
             return True
         if local.node.assignment.role is not Role.DECODE or local.computed < self._min_tokens:
             return False
-        if remote.time_s <= _SLACK_SHARE * (self._due_in_s(job) or 0):
+        has_slack = remote.time_s <= _SLACK_SHARE * (self._due_in_s(job) or 0)
+        if has_slack and remote.node.wait_s <= MAX_SLACK_WAIT_S and local.node.free_share >= _MIN_FREE_SHARE:
             return True
         if self.gap_target_s:
             return remote.time_s <= local.time_s + self.gap_target_s

@@ -64,6 +64,11 @@ class NodeView:
     def detail(self) -> str:
         return self.incompatible or self.unreachable or self.report.detail
 
+    @property
+    def free_share(self) -> float:
+        """Of its KV pool."""
+        return self.free_tokens / (self.member.kv_blocks * self.member.fingerprint.block_size)
+
     def prefill_s(self, start: int, tokens: int) -> float:
         """How long the node would take for this part of a prompt, at its present pace."""
         return (tokens + chunk_pairs(start, tokens) * self._pair_share) * self.prompt_token_s

@@ -2,7 +2,7 @@
 
 import math
 
-from pdcluster.steptime import GAP_AIM, MIN_STEP_TO_FLOOR, StepTime, Work, step_budget_s
+from pdcluster.steptime import MIN_STEP_TO_FLOOR, StepTime, Work, decode_budget_s, step_budget_s
 
 # With nobody waiting for a next token, a step may be this many gaps long. A longer one would gain little, and
 # would hold back its first prompt until its last is done.
@@ -24,12 +24,12 @@ def prompt_token_s(model: StepTime, gap_target_s: float, overrun_s: float, decod
     return model.token_s * (1 + (model.overhead_s + decodes * model.token_s + keys * model.key_s) / time_s)
 
 
-def is_full(model: StepTime, gap_target_s: float, decodes: int, keys: int) -> bool:
+def is_full(model: StepTime, gap_target_s: float, overrun_s: float, decodes: int, keys: int) -> bool:
     """Whether these decodes use up a step, so that one more answer would make all of them late.
 
     A target that leaves no room for a batch cannot be held, and is no reason to serve one request at a time.
     """
-    limit_s = gap_target_s * GAP_AIM
+    limit_s = decode_budget_s(gap_target_s, overrun_s)
     if not decodes or limit_s < MIN_STEP_TO_FLOOR * model.first_floor_s:
         return False
     return model.predict_s(Work(decodes, keys, 0.0, decodes)) > limit_s

@@ -242,15 +242,17 @@ class Scheduler:
         decodes, keys = self._unlisted()
         decodes += len(decoding)
         keys += sum([sequence.scheduled + 1 for sequence in decoding])
+        model = self.step_time
+        overrun_s = self.lifecycle.overrun_s
         exempt = self._fairness.underserved()
         begun = []
         for sequence in sorted(on_time_first(beginning), key=lambda sequence: sequence.order.priority):
-            if sequence.order.tenant in exempt or not is_full(self.step_time, gap_target_s, decodes, keys):
+            if sequence.order.tenant in exempt or not is_full(model, gap_target_s, overrun_s, decodes, keys):
                 begun.append(sequence)
                 decodes += 1
                 keys += sequence.scheduled + 1
         count_overtaking(beginning, begun)
-        if is_full(self.step_time, gap_target_s, decodes, keys):
+        if is_full(model, gap_target_s, overrun_s, decodes, keys):
             prefilling = [s for s in prefilling if not s.is_unanswered or s.order.tenant in exempt]
         decoding += begun
         self._held_back = len(ready) - len(decoding) - len(prefilling)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pdcluster.settings import Role
-from pdcluster.steptime import GAP_AIM, MIN_STEP_TO_FLOOR
+from pdcluster.steptime import MIN_STEP_TO_FLOOR, decode_budget_s
+from router.placement import MAX_SLACK_WAIT_S
 from router.view import NodeView
 
 _LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
 # Mixed nodes make few loans, so a path that was slow is forgotten in time, and tried again.
 _MOVES_MEMORY_S = 3600.0
 _KV_AIM = 0.9  # of a pool; the rest is headroom for growth
-_LONGEST_RESERVATION_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,10 @@ class Meter:
         floor_s, key_s = fmean(r.step_floor_s for r in reports), fmean(r.step_key_s for r in reports)
         overhead_s, token_s = fmean(r.step_overhead_s for r in reports), fmean(r.step_token_s for r in reports)
         pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
+        overrun_s = fmean(node.overruns.usual_worst_s for node in decoding_nodes(nodes))
         # A target that no step can meet still needs an answer.
-        step_s = max(self._gap_s * GAP_AIM, MIN_STEP_TO_FLOOR * floor_s)
-        reserved_s = min(self._ttft_s, _LONGEST_RESERVATION_S)
+        step_s = max(decode_budget_s(self._gap_s, overrun_s), MIN_STEP_TO_FLOOR * floor_s)
+        reserved_s = min(self._ttft_s, MAX_SLACK_WAIT_S)
         # A sequence makes a token in each step, so rates times the step are what the nodes hold at any moment.
         bounds = {
             "the gap": max(
@@ -108,12 +109,17 @@ class Meter:
 
     def _read_decoders(self, nodes: Sequence[NodeView], now: float) -> list[float]:
         """The time that the decoding nodes have lately spent on chunks, and the mean time with answers held back."""
-        decoders = [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
+        decoders = decoding_nodes(nodes)
         if decoders and self._read_at is not None:
             self._held_back_s += (now - self._read_at) * fmean(node.held_back > 0 for node in decoders)
         self._read_at = now
         counters: dict[str, Sequence[float]] = {node.member.id: (node.report.prefill_s, 0) for node in decoders}
         return self._decoding.add(counters | {"": (0, self._held_back_s)}, now)
+
+
+def decoding_nodes(nodes: Sequence[NodeView]) -> Sequence[NodeView]:
+    """With no other node, prefill nodes decode."""
+    return [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
 
 
 def _work(node: NodeView) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ from pdcluster.settings import Role
 from pdcluster.steptime import GAP_AIM, MIN_STEP_TO_FLOOR
 from pdcluster.wording import counted
 from router.live.latency import MISSES_WINDOW_S, Misses
-from router.scaling.demand import Demand, Meter
+from router.scaling.demand import Demand, Meter, decoding_nodes
 from router.view import NodeView
 
 # A target counts as missed when more than this share of requests miss it, and no fewer than this many.
@@ -113,7 +113,7 @@ class SloWatch:
         return Cause.OTHER, reason, "A higher --slo-ttft-ms, or faster nodes,"
 
     def _why_slow(self, demand: Demand, nodes: Sequence[NodeView]) -> tuple[Cause, str, str]:
-        gap_s, decoders = self._slo.gap_s, _decoders(nodes)
+        gap_s, decoders = self._slo.gap_s, decoding_nodes(nodes)
         is_full = demand.held_back_share > _OFTEN or demand.decode_nodes > _FULL * len(decoders)
         floor_s = min(node.step_floor_s for node in decoders)
         if MIN_STEP_TO_FLOOR * floor_s > GAP_AIM * gap_s:
@@ -133,13 +133,9 @@ class SloWatch:
 def _decode_is_full(demand: Demand, nodes: Sequence[NodeView]) -> tuple[Cause, str, str]:
     reason = (
         f"decoding is at the limit that {demand.decode_bound} sets, with {demand.output_tokens_per_s:,.0f} tokens a "
-        f"second on {counted(len(_decoders(nodes)), 'node')}"
+        f"second on {counted(len(decoding_nodes(nodes)), 'node')}"
     )
     return Cause.DECODE_FULL, reason, "More nodes that decode"
-
-
-def _decoders(nodes: Sequence[NodeView]) -> Sequence[NodeView]:
-    return [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
 
 
 def _share(missed: int, total: int) -> float:

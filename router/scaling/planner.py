@@ -13,7 +13,7 @@ from statistics import median
 from pdcluster.counts import Counts, format_counts
 from pdcluster.settings import Role
 from router.scaling.bursts import Bursts
-from router.scaling.demand import Demand, Meter
+from router.scaling.demand import Demand, Meter, decoding_nodes
 from router.scaling.misses import Cause, Miss, Slo
 from router.view import NodeView
 
@@ -34,7 +34,12 @@ _ANSWER_WEIGHT = 1.5
 _WEIGHT_STEP = 1.03
 _MIN_WEIGHT, _MAX_WEIGHT = 0.5, 4.0
 _WEIGHT_MEMORY_S = 300.0
-_DECODE_MARGIN = 1.3
+# One prefill node too few costs a percent or two of goodput, and one too many can cost a fifth. So a move leaves the
+# answers the first multiple of their need, and a prefill node is taken back as soon as they have less than the second.
+_DECODE_MARGIN = 1.5
+_MIN_DECODE_MARGIN = 1.3
+_REST_S = 20.0  # After it has taken a prefill node back, it adds none for this long.
+_HELD_BACK_SHARE = 0.3  # of the time; nodes that hold answers back for longer are full
 _DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
 _LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role
 _AMPLE_ROOM = 0.98  # With this much of a step free for chunks, a mixed node prefills as well as a prefill node.
@@ -75,6 +80,7 @@ class Planner:
         self._resized_at = -math.inf  # when it last saw nodes that were yet to start
         self._asked_at: float | None = None  # since when it has seen those
         self._last_start_s = 0.0
+        self._took_back_at = -math.inf
         self._leaning: tuple[tuple[int, int], float] | None = None  # which way it would move, and since when
         self._needs: deque[tuple[float, float]] = deque()  # recent needs for nodes in all pools: when, how many
 
@@ -101,7 +107,10 @@ class Planner:
             need, why_size = self._need(demand, instant, everyone, size + their_size, miss, now)
             size = self._size(need, size, their_size, total, now)
         their_prefill = others.counts[Role.PREFILL]
-        prefill, why = self._split(demand, size + their_size, counts[Role.PREFILL] + their_prefill)
+        recent_answers = max(calm.decode_nodes, urgent.decode_nodes)
+        prefill, why = self._split(demand, recent_answers, size + their_size, counts[Role.PREFILL] + their_prefill)
+        if not self._strict and now - self._took_back_at < _REST_S:
+            prefill = min(prefill, counts[Role.PREFILL] + their_prefill)
         wanted = self._fill(size, prefill - their_prefill, lenders_elsewhere=their_prefill > 0)
         if wanted == counts or (not why and size == sum(counts.values()) and not self._is_short(counts)):
             self._leaning = None
@@ -115,6 +124,8 @@ class Planner:
         if now - self._leaning[1] < wait_s and not self._is_short(counts):
             return None
         self._leaning = None
+        if wanted[Role.PREFILL] < counts[Role.PREFILL]:
+            self._took_back_at = now
         if trouble:
             self._calm.start_from(self._urgent)  # What it remembers is of another load, and would undo this.
         measured = miss.symptom if miss and miss.cause is not Cause.OTHER else ""
@@ -142,18 +153,18 @@ class Planner:
         self._answer_weight = min(max(weight, _MIN_WEIGHT), _MAX_WEIGHT)
 
     def _trouble(self, demand: Demand, nodes: list[NodeView]) -> str:
-        decoders = [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
+        decoders = decoding_nodes(nodes)
         takers = [node for node in nodes if node.assignment.role is Role.PREFILL] if self._strict else nodes
         wait_s = min(node.wait_s for node in takers or nodes)
         if wait_s > _QUEUE_SHARE * self._slo.ttft_s:
             return f"a new prompt would wait {wait_s * 1000:,.0f} ms of the {self._slo.ttft_s * 1000:,.0f} allowed"
-        if demand.decode_nodes > len(decoders):
+        if demand.decode_nodes > len(decoders) or demand.held_back_share > _HELD_BACK_SHARE:
             return f"decoding is at the limit that {demand.decode_bound} sets"
         if demand.waiting > len(decoders):
             return f"{demand.waiting} requests wait for a place or for KV blocks"
         return ""
 
-    def _split(self, demand: Demand, size: int, present: int) -> tuple[int, str]:
+    def _split(self, demand: Demand, recent_answers: float, size: int, present: int) -> tuple[int, str]:
         """How many of all nodes should prefill, and why. With no reason, it has no opinion."""
         prompts, answers = _prompt_nodes(demand, self._drain_s), demand.decode_nodes
         present = min(present, size - 1)
@@ -173,10 +184,16 @@ class Planner:
             return 0, f"moving a prompt's KV takes {demand.move_share:.1f} times as long as computing it"
         if demand.chunk_room > _AMPLE_ROOM:
             return 0, f"a gap of {self._slo.gap_s * 1000:g} ms leaves room for prefill in every step"
-        ideal = size * prompts / (prompts + self._answer_weight * answers)
-        ideal = max(0.0, min(ideal, most, size - _DECODE_MARGIN * answers))
+        suiting = size * prompts / (prompts + self._answer_weight * answers)
         dead_band = max(_DEAD_BAND_NODES, _DEAD_BAND_SHARE * size)
+        # Full nodes show only what they get through, which is less than what is asked of them.
+        is_full = demand.held_back_share > _HELD_BACK_SHARE
+        ideal = max(0, min(suiting, most, math.floor(size - _DECODE_MARGIN * recent_answers)))
         why = f"prompts are {prompts / (prompts + answers):.0%} of the work, which suits {ideal:.1f} prefill nodes"
+        if present and (is_full or size - present < _MIN_DECODE_MARGIN * answers):
+            return min(round(ideal), present - 1), why
+        if ideal < present <= min(most, suiting + dead_band):
+            return present, why
         return round(ideal) if abs(ideal - present) > dead_band else present, why
 
     def _need(

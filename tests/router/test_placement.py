@@ -146,6 +146,12 @@ def test_a_prompt_spends_its_slack_in_a_prefill_node_s_queue_before_it_touches_a
     assert not place_with_slo(node("prefill", backlog_tokens=16_000), node("decode"), job=waited).prefiller
 
 
+def test_it_does_not_spend_slack_while_its_blocks_would_clog_the_decode_node():
+    assert not place_with_slo(node("prefill", backlog_tokens=16_000), node("decode", kv_blocks_in_use=8000)).prefiller
+    nodes = Roster([node("prefill", backlog_tokens=80_000), node("decode")])
+    assert not Placer(16, random.Random(0), gap_target_s=0.03, ttft_target_s=60).place(JOB, nodes, 0).prefiller
+
+
 def test_a_node_that_is_in_time_is_preferred_to_an_emptier_one_that_is_not():
     crowded = node("mixed", running=200)
     assert place_with_slo(node("mixed", backlog_tokens=40_000), crowded).decoder is crowded

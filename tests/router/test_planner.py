@@ -131,11 +131,17 @@ def test_the_total_moves_in_whole_pods_and_shrinks_only_after_two_quiet_minutes(
 
 def test_measured_misses_move_a_node_to_the_phase_that_is_short_though_the_load_s_model_would_not():
     def prefill_after(cause):
-        decisions = follow(counts(2, 4), [(12_000, 3500)] * 90, cause=cause)
-        return decisions[-1][1][P] if decisions else 2
+        decisions = follow(counts(3, 3), [(8000, 2000)] * 90, cause=cause)
+        return decisions[-1][1][P] if decisions else 3
 
-    assert prefill_after(Cause.DECODE_FULL) < prefill_after(None) == prefill_after(Cause.OTHER) == 2
-    assert prefill_after(Cause.CHUNKS) > 2
+    assert prefill_after(Cause.DECODE_FULL) < prefill_after(None) == prefill_after(Cause.OTHER) == 3
+    assert prefill_after(Cause.CHUNKS) > 3
+
+
+def test_a_small_cluster_keeps_half_again_as_many_decode_nodes_as_the_answers_need():
+    """The prompts are half of the work, and the answers need 3.2 of six nodes."""
+    assert [each for _, each in follow(counts(mixed=6), [(22_000, 5300)] * 90)] == [counts(1, 5)]
+    assert [each for _, each in follow(counts(2, 4), [(22_000, 5300)] * 90)] == [counts(1, 5)]
 
 
 def test_a_lasting_miss_adds_a_node_unless_no_node_would_help():
