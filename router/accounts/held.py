@@ -1,7 +1,7 @@
 """The stored responses in one router's memory. When it is full, the key that has the most loses its oldest."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 ENTRY_BYTES = 400  # the name, and the bookkeeping
@@ -32,6 +32,9 @@ class HeldResponses:
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
 
     def get(self, name: str) -> Entry | None:
         return self._entries.get(name)

@@ -4,6 +4,7 @@ A response never changes. Deleting it stores an empty value, which wins over eve
 digest, a colon and its id.
 """
 
+import secrets
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ class Store:
         self._unsent: set[str] = set()
         self._held = HeldResponses(size_bytes, on_drop=self._unsent.discard)
         self._last_deletion: bytes = b"0"
+        self._epoch: bytes | None = None
 
     async def save(self, name: str, value: bytes) -> None:
         self._held.expire(self._clock())
@@ -65,6 +67,8 @@ class Store:
         for _, deletions in streams:
             for self._last_deletion, fields in deletions:
                 self._held.drop(fields[b"name"].decode())
+        if self._held and await self._has_lost_its_data():
+            self._unsent.update(self._held)
         names = []
         size_bytes = 0
         for name in self._unsent:
@@ -74,6 +78,19 @@ class Store:
                 break
         if names:
             await self._send(names)
+
+    async def _has_lost_its_data(self) -> bool:
+        """`epoch` is a random value that the first router to find none sets, so it changes when Redis starts empty."""
+        assert self._redis is not None
+        name = f"{self._redis.prefix}epoch"
+        commands = self._redis.client.pipeline(transaction=False)
+        commands.set(name, secrets.token_hex(8), nx=True)
+        commands.expire(name, KEPT_S)
+        commands.get(name)
+        *_, epoch = await commands.execute()
+        has_changed = bool(epoch != self._epoch)
+        self._epoch = epoch
+        return has_changed
 
     async def _get(self, name: str, last_byte: int) -> bytes | None:
         assert self._redis is not None

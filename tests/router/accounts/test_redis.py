@@ -147,6 +147,15 @@ async def test_a_response_of_the_first_release_has_no_share_and_is_read_and_dele
     assert await routers[0].delete(KEY, "old") and await routers[1].load(KEY, "old") is None
 
 
+async def test_a_redis_that_restarts_empty_gets_the_routers_responses_again(routers, redis):
+    a, b = routers
+    await a.save(KEY, "r", b"text")
+    await a._store.catch_up()
+    redis.kill()
+    await asyncio.to_thread(redis.start)
+    await eventually(lambda: b.load(KEY, "r"))
+
+
 async def assert_shared(routers, name):
     await connected(routers)
     await routers[0].save(KEY, name, b"\xfftext")
