@@ -12,9 +12,11 @@ import asyncio
 import contextlib
 import json
 import mmap
+import multiprocessing
 import re
 import resource
 import socket
+import statistics
 import sys
 import tempfile
 import time
@@ -144,24 +146,32 @@ async def keep_asking(http: aiohttp.ClientSession, route: str, make_body) -> Non
             response.raise_for_status()
 
 
+def flood_until_killed(url: str, name: str) -> None:
+    count, route, make_body = floods()[name]
+
+    async def run() -> None:
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(total=None)) as http:
+            await asyncio.gather(*(keep_asking(http, route, make_body) for _ in range(count)))
+
+    uvloop.run(run())
+
+
 async def measure_floods(router, layout: str, only: str) -> bool:
     is_met = True
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(
-        router.url, connector=connector, timeout=aiohttp.ClientTimeout(total=None)
-    ) as http:
+    async with aiohttp.ClientSession(router.url) as http:
         alone_s = {tokens: min([await first_token_s(http, tokens) for _ in range(3)]) for tokens in (4, 2000)}
-        for name, (count, route, make_body) in floods().items():
-            if only not in name:
-                continue
-            async with asyncio.TaskGroup() as group:
-                flooding = [group.create_task(keep_asking(http, route, make_body)) for _ in range(count)]
-                await asyncio.sleep(5)
+        for name in [name for name in floods() if only in name]:
+            # In a process of its own, or its streams would delay this client's reading of its first token.
+            flooding = multiprocessing.get_context("spawn").Process(target=flood_until_killed, args=(router.url, name))
+            flooding.start()
+            try:
+                await asyncio.sleep(8)
                 added_s = [await first_token_s(http, tokens) - alone_s[tokens] for _ in range(8) for tokens in alone_s]
-                for task in flooding:
-                    task.cancel()
-            is_met &= max(added_s) <= MAX_ADDED_S
-            middle_s = sorted(added_s)[len(added_s) // 2]
+                is_met &= flooding.is_alive() and max(added_s) <= MAX_ADDED_S
+            finally:
+                flooding.kill()
+            middle_s = statistics.median(added_s)
             print(f"{layout}, {name}: adds {middle_s:.2f} s at the median, {max(added_s):.2f} s at most", flush=True)
             await asyncio.to_thread(router.settled)
     return is_met

@@ -183,7 +183,7 @@ async def first_token_ms(own, routers: list, requests: int) -> list[float]:
 
     async def direct(attempt: int) -> None:
         start = pb.Start(attempt=attempt, tokens=pack_tokens(random_prompt(128)), prompt_len=128, max_len=129)
-        await call.write(pb.Orders(starts=[start]))
+        await call.write(pb.Orders(starts=[start], receipt=True))
         while not (await call.read()).tokens:
             pass
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from decode_node.borrower import Borrower
 from decode_node.orders import problem_with, read_order
+from decode_node.receipts import Receipts
 from decode_node.unsent import Unsent
 from pdcluster.process import first_of
 from pdcluster.tracing import Span
@@ -41,6 +42,7 @@ class Session:
         self._borrower = borrower
         self._attempts: dict[int, _Attempt] = {}
         self._unsent = Unsent()
+        self._receipts = Receipts()
         self._has_unsent = asyncio.Event()
         self._overflowed = asyncio.Event()
 
@@ -58,12 +60,16 @@ class Session:
                 self._release(release)
             for attempt in orders.cancels:
                 self._close(attempt)
+            if orders.receipt:
+                self._receipts.receive()
 
     async def _write(self, context: Context) -> None:
         while True:
             await self._has_unsent.wait()
             self._has_unsent.clear()
+            await self._receipts.wait_if_overdue()
             while progress := self._unsent.take():
+                self._receipts.ask_if_due(progress)
                 await context.write(progress)
 
     def _start(self, start: pb.Start) -> None:

@@ -7,6 +7,7 @@ from pdcluster.wire import node_pb2 as pb
 from pdcluster.wire.sampling import write_logprobs
 
 _LOGPROBS_PER_MESSAGE = 4096
+_TOKENS_PER_MESSAGE = 8192
 # A router this far behind loses the call, and resumes its sequences when it can take tokens again.
 MAX_UNSENT_TOKENS = 200_000
 _MAX_UNSENT_LOGPROBS = 4_000_000
@@ -24,6 +25,8 @@ class Unsent:
         return self._tokens > MAX_UNSENT_TOKENS or self._logprobs > _MAX_UNSENT_LOGPROBS
 
     def add_token(self, attempt: int, position: int, token: int, planned_s: float = 0.0) -> None:
+        if len(self._open.tokens) >= _TOKENS_PER_MESSAGE:
+            self.end_message()
         progress = self._open
         if not self._has_tokens:
             self._has_tokens = True

@@ -126,6 +126,8 @@ class Link:
             for attempt, position, token in zip(progress.attempts, progress.positions, progress.tokens, strict=True):
                 if listener := listeners.get(attempt):
                     listener.on_token(position, token)
+            if progress.wants_receipt:
+                self._orders(0).receipt = True
         raise ConnectionError("it ended the call")
 
     async def _watch(self, channel: NodeChannel) -> None:

@@ -16,16 +16,18 @@ class Peer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("starts", "releases", "cancels", "proof")
+    __slots__ = ("starts", "releases", "cancels", "receipt", "proof")
     STARTS_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
     cancels: _containers.RepeatedScalarFieldContainer[int]
+    receipt: bool
     proof: bytes
-    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., receipt: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt", "tenant", "priority", "due_in_s", "loan_s", "overrun_s")
@@ -130,20 +132,22 @@ class Release(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("attempts", "positions", "tokens", "notices", "logprobs", "planned_s")
+    __slots__ = ("attempts", "positions", "tokens", "notices", "logprobs", "planned_s", "wants_receipt")
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PLANNED_S_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
     attempts: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     planned_s: float
-    def __init__(self, attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., planned_s: _Optional[float] = ...) -> None: ...
+    wants_receipt: bool
+    def __init__(self, attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., planned_s: _Optional[float] = ..., wants_receipt: bool = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("attempt", "position", "logprob", "rank", "top_tokens", "top_logprobs")

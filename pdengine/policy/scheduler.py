@@ -267,11 +267,14 @@ class Scheduler:
         if count and self.role is Role.DECODE and not gap_target_s:
             budget = min(budget, max(1, int(self._max_tokens * _DECODE_ROLE_PREFILL_SHARE)))
         least = MIN_CHUNK_TOKENS
-        for sequence in self._fairness.in_chunk_order(on_time_first(prefilling))[: self.max_items - count]:
+        in_order = self._fairness.in_chunk_order(on_time_first(prefilling))
+        for sequence in in_order[: self.max_items - count]:
             start = sequence.scheduled
             size = min(sequence.known - start, budget)
             if gap_target_s:
                 size = min(size, max(least, model.chunk_within(start, spare_s)))
+            elif size < sequence.known - start and sequence.order.tenant != in_order[0].order.tenant:
+                break  # A part of another tenant's long prompt would only delay the first tokens of this step.
             if size <= 0:
                 break
             sizes[sequence], least, time_s = size, 0, model.chunk_s(start, size)

@@ -183,3 +183,11 @@ def test_sequences_that_only_score_their_prompts_give_way_too():
     node.generate(9, [9], 1, tenant=OTHER)
     advance(node, 4)
     assert sampled(node, 9)
+
+
+def test_a_short_prompts_step_is_not_filled_up_with_another_tenants_long_one():
+    node = Node(blocks=400, budget=8, depth=1)
+    lend(node, 1, [1] * 40, tenant=FLOOD)
+    advance(node, 1)
+    lend(node, 9, [9] * 2, tenant=OTHER)
+    assert [[item.sequence for item in step] for step in advance(node, 2)] == [[9], [1]]

@@ -1,0 +1,46 @@
+"""A node gathers its tokens for a router that has fallen behind."""
+
+import asyncio
+from unittest.mock import Mock
+
+from decode_node import receipts
+from decode_node.session import Session
+from pdcluster.wire import node_pb2 as pb
+from pdengine import messages as m
+from tests.router.rig import request, running_rig, settle
+
+
+async def test_steps_that_the_router_has_not_caught_up_with_go_in_one_message(monkeypatch):
+    monkeypatch.setattr(receipts, "_MAX_LAG_S", -1)
+    orders, written = asyncio.Queue(), []
+
+    async def read_orders():
+        while True:
+            yield await orders.get()
+
+    async def write(progress):
+        written.append(progress)
+
+    session = Session(Mock(), Mock())
+    serving = asyncio.create_task(session.serve(read_orders(), Mock(write=write)))
+    for position in range(100):
+        session._on_event(1, m.Sampled(0, position, token=7, last=False))
+        await settle()
+    assert [progress.wants_receipt for progress in written] == [False] * 7 + [True]
+    orders.put_nowait(pb.Orders(receipt=True))
+    await settle()
+    serving.cancel()
+    assert len(written) == 9
+    assert [position for progress in written for position in progress.positions] == list(range(100))
+
+
+async def test_a_router_gives_the_receipt_that_is_asked_for():
+    async with running_rig() as rig:
+        node = await rig.add()
+        rig.dispatcher.start([request()])
+        await settle()
+        written = []
+        node.connection.write = lambda orders: asyncio.sleep(0, written.append(orders))
+        node.connection.progress.put_nowait(pb.Progress(wants_receipt=True))
+        await settle()
+        assert written == [pb.Orders(receipt=True)]
