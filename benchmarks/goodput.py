@@ -132,7 +132,7 @@ class Sweep:
         for layout in layouts:
             passes: Callable[[float], bool] = lambda rate, layout=layout: bool(self.trial(layout, rate)["attains"])  # noqa: E731
             if not best_rate:
-                best_rate, best_layout = highest(passes, guess, spread=RESOLUTION, floor=guess / 8), layout
+                best_rate, best_layout = highest(passes, guess, spread=1.04, floor=guess / 8), layout
             elif passes(above := best_rate * RESOLUTION):
                 best_rate, best_layout = highest(passes, above, spread=RESOLUTION, floor=above), layout
         return best_rate, best_layout
@@ -146,7 +146,9 @@ class Sweep:
     def columns(self) -> dict[str, tuple[float, str]]:
         """The planner, and the best fixed layout if the planner has less than 0.97 of its goodput."""
         planner = self.best(["planner"], self.row.guess * self._nodes / 12)
-        clearly_more = planner[0] * RESOLUTION**2
+        # Near the limit, chance decides single trials. The planner gets the trial that the fixed layouts get.
+        while self.trial("planner", clearly_more := planner[0] * RESOLUTION**2)["attains"]:
+            planner = self.best(["planner"], clearly_more)
         better = [layout for layout in [*self.splits(), "mixed"] if self.trial(layout, clearly_more)["attains"]]
         fixed = self.best(better, clearly_more) if better else (0.0, "none attains at 1.04 times the planner's rate")
         return {"planner": planner, "better fixed layout": fixed}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 ATTAINMENT = 0.9
 RESOLUTION = 1.02
-OVERDUE_TARGETS = 10  # A first token that takes this many times its target shows a queue that does not clear.
+_MAX_MEAN_TTFT = 1.5  # times its target. The mean wait measures the queue, so a longer one does not clear.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +41,9 @@ def allowed_misses(num_requests: int) -> int:
     return num_requests // round(1 / (1 - ATTAINMENT))
 
 
-def allowed_overdue(num_requests: int) -> int:
-    """How many first tokens may take over `OVERDUE_TARGETS` times their target in a run that keeps up."""
-    return num_requests // 100
+def allowed_wait_s(num_requests: int, slo: Slo) -> float:
+    """How long the waits for first tokens may be in all, in a run that keeps up."""
+    return _MAX_MEAN_TTFT * slo.ttft_s * max(1, num_requests)
 
 
 def longest_tenth(input_lens: Sequence[int]) -> int:

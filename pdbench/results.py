@@ -55,7 +55,7 @@ class Trial:
     attained: bool
     on_time: bool  # whether the generator kept up
     report: Report
-    fell_behind: bool = False  # enough requests were in time, but too many of the others waited very long
+    fell_behind: bool = False  # enough requests were in time, but the others waited too long
 
     @property
     def passed(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import uvloop
 
 from pdbench.attainment import meets, ttft_s
-from pdbench.goodput import OVERDUE_TARGETS, RESOLUTION, Slo, allowed_misses, allowed_overdue, highest
+from pdbench.goodput import RESOLUTION, Slo, allowed_misses, allowed_wait_s, highest
 from pdbench.load import Load
 from pdbench.outcome import Outcome
 from pdbench.report import describe_trial
@@ -79,17 +79,18 @@ def find_goodput(trials: Trials, guess: float | None) -> Search:
 def _try(trials: Trials, rate: float, arrivals: list[Arrival], seed: int) -> Trial:
     num_counted = sum(trials.counts(arrival.at_s) for arrival in arrivals)
     counted: list[Outcome] = []
-    misses = overdue = 0
+    misses = 0
+    waited_s = 0.0
 
     def has_failed() -> bool:
-        return misses > allowed_misses(num_counted) or overdue > allowed_overdue(num_counted)
+        return misses > allowed_misses(num_counted) or waited_s > allowed_wait_s(num_counted, trials.slo)
 
     def is_decided(outcome: Outcome) -> bool:
-        nonlocal misses, overdue
+        nonlocal misses, waited_s
         if trials.counts(outcome.due_s):
             counted.append(outcome)
             misses += not meets(outcome, trials.slo)
-            overdue += outcome.error is None and ttft_s(outcome) > OVERDUE_TARGETS * trials.slo.ttft_s
+            waited_s += ttft_s(outcome) if outcome.error is None else 0
         return has_failed() or len(counted) == num_counted
 
     last_counted = sum(arrival.at_s < trials.warmup_s for arrival in arrivals) + num_counted

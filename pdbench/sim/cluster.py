@@ -1,10 +1,10 @@
 """Runs a simulation: feeds the requests in, and plays the leading router's part."""
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 
-from pdbench.goodput import OVERDUE_TARGETS, allowed_misses, allowed_overdue
+from pdbench.goodput import allowed_misses, allowed_wait_s
 from pdbench.sim.blocks import Blocks
 from pdbench.sim.clock import Clock
 from pdbench.sim.host import REQUEST_S
@@ -23,6 +23,7 @@ from router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_fir
 _PLAN_INTERVAL_S = 1.0
 _REVIEW_INTERVAL_S = 0.1
 _HOST_INTERVAL_S = 0.5
+_WAITS_INTERVAL_S = 1.0
 
 
 def simulate(
@@ -44,8 +45,10 @@ class _Cluster:
         self._scenario, self._arrivals, self._groups, self._stop_early = scenario, arrivals, groups, stop_early
         sizes = Counter(group for group in groups if group is not None)
         self._misses_left = {group: allowed_misses(size) for group, size in sizes.items()}
-        self._overdue_left = allowed_overdue(sizes.total())
-        self._maybe_overdue: deque[Served] = deque()
+        self._allowed_wait_s = allowed_wait_s(sizes.total(), scenario.slo)
+        self._waited_s = 0.0
+        self._unanswered: list[Served] = []
+        self._counted_waits_at = 0.0
         self._result = Result([[] for _ in range(max(sizes, default=0) + 1)])
         self._clock = Clock()
         self._traffic = Traffic(scenario, self._clock, self._result, self._on_end)
@@ -75,7 +78,7 @@ class _Cluster:
         self._clock.run()
         assert result.stopped or not self._unfinished, "the simulated cluster is stuck"
         if not result.stopped:
-            self._count_overdue(math.inf)
+            self._count_waits()
         self._count_node_seconds()
         for node in self._traffic.nodes.values():
             result.preemptions += node.scheduler.preemptions
@@ -92,17 +95,19 @@ class _Cluster:
         if group is not None:
             self._result.groups[group].append(served)
         if self._traffic.arrive(arrival, served, group) and group is not None:
-            self._maybe_overdue.append(served)
-        self._count_overdue(self._clock.now)
-
-    def _count_overdue(self, now: float) -> None:
-        limit_s = OVERDUE_TARGETS * self._scenario.slo.ttft_s
-        while self._maybe_overdue and self._maybe_overdue[0].at_s + limit_s < now:
-            self._overdue_left -= self._maybe_overdue.popleft().ttft_s > limit_s
-        if self._overdue_left < 0:
-            self._result.keeps_up = False
-            if math.isfinite(now):
+            self._unanswered.append(served)
+        if self._clock.now - self._counted_waits_at >= _WAITS_INTERVAL_S:
+            self._count_waits()
+            if not self._result.keeps_up:
                 self._give_up()
+
+    def _count_waits(self) -> None:
+        """Counts those that still wait as far as they have come, so that a growing queue ends a run early."""
+        now = self._counted_waits_at = self._clock.now
+        self._waited_s += sum(served.ttft_s for served in self._unanswered if served.first_s < math.inf)
+        self._unanswered = [served for served in self._unanswered if served.first_s == math.inf]
+        if self._waited_s + sum(now - served.at_s for served in self._unanswered) > self._allowed_wait_s:
+            self._result.keeps_up = False
 
     def _give_up(self) -> None:
         if self._stop_early:

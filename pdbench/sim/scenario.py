@@ -53,7 +53,7 @@ class Served:
 class Result:
     groups: list[list[Served]]  # the requests that count, in the groups that must each attain the SLO
     stopped: bool = False  # early, once it could no longer attain; the rest of this is then incomplete
-    keeps_up: bool = True  # False if too many requests waited for many times the TTFT target
+    keeps_up: bool = True  # False if the mean wait for a first token was far over its target
     roles: list[tuple[float, Counts]] = field(default_factory=list)  # of the serving nodes, at each change
     decisions: list[tuple[float, Decision]] = field(default_factory=list)
     switches_s: list[float] = field(default_factory=list)  # an entry for each node's change of role
