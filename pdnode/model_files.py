@@ -10,6 +10,7 @@ from pdcluster.machine import available_memory_bytes
 from pdcluster.settings import DEFAULT_MODEL, EngineSettings
 from pdengine.backends.capacity import wanted_model_len
 from pdengine.backends.choice import check_cuda_settings, check_paddle_settings, choose_backend
+from pdengine.backends.cuda.driver import check_driver
 from pdengine.model.config import ModelConfig, read_config
 from pdengine.model.predictor_choice import choose_predictor, needs_predictor_folder
 from pdengine.protocols import allowed_protocols
@@ -42,6 +43,7 @@ def with_model_files(
     wanted_model_len(model, settings)
     if backend == "cuda":
         check_cuda_settings(settings, model.head_dim)
+        check_driver()
     elif _runs_on_cpu(settings):
         check_paddle_settings(settings, on_cpu=True)
     quantization = choose_quantization(files, settings)
