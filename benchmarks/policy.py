@@ -1,17 +1,19 @@
-"""What the policies cost on one core, and how still the planner stays.
+"""What the policies cost on one core, how still the planner stays, and how autoscale compares with fixed nodes.
 
 python -m benchmarks.policy --trace AzureLLMInferenceTrace_conv.csv [--steady-rate R]
+python -m benchmarks.policy --trace AzureLLMInferenceTrace_code.csv --autoscale
 """
 
 import argparse
 import random
 import statistics
 import time
+from dataclasses import replace
 from itertools import product
 
 from pdbench.goodput import Slo
 from pdbench.sim import Scenario, simulate
-from pdbench.traces import read_trace
+from pdbench.traces import Arrival, read_trace
 from pdbench.workload import Traced
 from pdcluster.hashing import chain_hashes, short_hash
 from pdcluster.profile import read_profile
@@ -43,7 +45,7 @@ def time_placement() -> None:
         nodes.append(NodeView(member, Assignment(Role.PREFILL if number % 3 == 0 else Role.DECODE)))
         nodes[-1].take_report(report, 0)
         nodes[-1].report.ClearField("cached")
-    roster, placer = Roster(nodes), Placer(16, rng, 0.03)
+    roster, placer = Roster(nodes), Placer(16, rng, gap_target_s=0.03, ttft_target_s=1)
     for name, length in product(("a new prompt", "after the system prompt", "a later turn"), (1024, 4096)):
         times_s = []
         for _ in range(300):
@@ -58,12 +60,24 @@ def time_placement() -> None:
         print(f"placement among {NODES:,} nodes, {length:,} tokens, {name}: {median_ms:.2f} ms, p99 {p99_ms:.2f}")
 
 
+def compare_autoscale(trace: list[Arrival], slo: Slo) -> None:
+    fixed = Scenario(read_profile("assumed-70b"), {Role.MIXED: 4}, slo)
+    scaled = replace(fixed, counts={Role.MIXED: 1}, planner=True, total=range(1, 9))
+    for name, scenario in (("4 fixed nodes", fixed), ("autoscale from 1 to 8", scaled)):
+        result = simulate(scenario, trace)
+        print(f"{name}: {result.attainment:.1%} within the SLO, for {result.node_seconds:,.0f} node-seconds")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", required=True)
     parser.add_argument("--steady-rate", type=float, help="count the planner's switches at this many requests a second")
+    parser.add_argument("--autoscale", action="store_true", help="compare it with fixed nodes, for the assumed 70B")
     options = parser.parse_args()
     trace, profile, slo = read_trace(options.trace), read_profile(), Slo(1, 0.03)
+    if options.autoscale:
+        compare_autoscale(trace, slo)
+        return
     if options.steady_rate:
         arrivals = Traced(trace).arrivals(options.steady_rate, SETTLING_S + WATCHED_S)
         result = simulate(Scenario(profile, {Role.MIXED: 12}, slo, planner=True), arrivals)

@@ -13,12 +13,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import uvloop
-
 from pdbench.attainment import judge
-from pdbench.client import drive
 from pdbench.goodput import Slo
 from pdbench.load import Load
+from pdbench.outcome import Outcome
+from pdbench.run import send
 from pdbench.target import Target
 from pdbench.traces import Arrival
 from pdbench.workload import Poisson
@@ -75,7 +74,9 @@ def run(case: Case, layout: str | None) -> float:
     with tempfile.TemporaryDirectory() as folder, up(folder, *flags, *(layout or "--mixed=1").split()) as cluster:
         command = "scale --pin" if layout else "autoscale on --min=1 --max=4"
         pdctl(*command.split(), f"--url={cluster.url}").check_returncode()
-        outcomes = uvloop.run(drive(Target(cluster.url), Load(case.arrivals(), VOCAB, seed=0)))
+        load = Load(case.arrivals(), VOCAB, seed=0)
+        outcomes: list[Outcome] = []
+        send(Target(cluster.url), load, outcomes.append, expected=len(load))
         roles = Counter(node["role"] for node in cluster.nodes().values())
         events = [event["message"] for event in cluster.admin.call("events")["events"] if event["kind"] == "slo"]
     counted = [outcome for outcome in outcomes if outcome.due_s >= WARM_UP_S]

@@ -57,11 +57,6 @@ class StepTime:
     def __post_init__(self) -> None:
         self._first = self.floor_s, self.overhead_s, self.token_s, self.pair_s, self.key_s
 
-    @property
-    def first_floor_s(self) -> float:
-        """The time of a lone decode. `floor_s` rises above it as it learns from batches."""
-        return self._first[0]
-
     def free_s(self) -> float:
         """The arithmetic that hides behind the reading of the weights, and so costs nothing.
 

@@ -30,6 +30,7 @@ def is_full(model: StepTime, gap_target_s: float, overrun_s: float, decodes: int
     A target that leaves no room for a batch cannot be held, and is no reason to serve one request at a time.
     """
     limit_s = decode_budget_s(gap_target_s, overrun_s)
-    if not decodes or limit_s < MIN_STEP_TO_FLOOR * model.first_floor_s:
+    if not decodes or model.predict_s(Work(decodes, keys, 0.0, decodes)) <= limit_s:
         return False
-    return model.predict_s(Work(decodes, keys, 0.0, decodes)) > limit_s
+    alone_s = model.predict_s(Work(1, keys // decodes, 0.0, 1))
+    return MIN_STEP_TO_FLOOR * alone_s <= limit_s

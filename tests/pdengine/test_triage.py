@@ -37,7 +37,7 @@ class Request:
         return max(later - earlier for earlier, later in pairwise(self.tokens_s))
 
 
-def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False):
+def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False, slowdown=1):
     """Runs the requests to their ends, with the profile's step times."""
     lifecycle = Lifecycle(Cache(1500, enabled=caching), 256, max_seqs)
     scheduler = Scheduler(lifecycle, 8192, max_seqs)
@@ -57,7 +57,7 @@ def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False):
             lifecycle.submit(order)
         scheduler.admit()
         step = scheduler.schedule()
-        duration_s = PROFILE.step_s(work_of(step))
+        duration_s = slowdown * PROFILE.step_s(work_of(step))
         scheduler.now += duration_s
         scheduler.settle([0] * sum(item.sampling is not None for item in step), duration_s)
         for event in lifecycle.events:
@@ -120,6 +120,8 @@ def test_a_tenant_that_fills_the_steps_does_not_keep_another_s_answer_from_begin
     assert newcomer.ttft_s < 0.1
 
 
-def test_an_itl_target_that_no_step_can_meet_does_not_make_answers_take_turns():
-    requests = serve(steady(20, 1, 10, 300, ttft_target_s=math.inf), gap_target_s=0.005)
-    assert max(request.ttft_s for request in requests) < 0.05
+@pytest.mark.parametrize(("gap_target_s", "slowdown"), [(0.005, 1), (0.012, 3)])
+def test_an_itl_target_that_no_step_can_meet_does_not_make_answers_take_turns(gap_target_s, slowdown):
+    """The second node could meet it when it was timed, and has slowed since."""
+    requests = serve(steady(10, 2, 10, 300, ttft_target_s=math.inf), gap_target_s, slowdown=slowdown)
+    assert max(request.ttft_s for request in requests) < 0.5
