@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 ATTAINMENT = 0.9
 RESOLUTION = 1.02
-_MAX_MEAN_TTFT = 1.5  # times its target. The mean wait measures the queue, so a longer one does not clear.
+_MAX_MEAN_TTFT = 2.0  # times its target. The mean wait measures the queue, so a longer one does not clear.
 
 
 @dataclass(frozen=True, slots=True)

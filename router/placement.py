@@ -226,7 +226,10 @@ class Placer:
             return True
         if local.node.assignment.role is not Role.DECODE or local.computed < self._min_tokens:
             return False
-        has_slack = remote.time_s <= _SLACK_SHARE * (self._due_in_s(job) or 0)
+        due_in_s = self._due_in_s(job) or 0
+        if remote.node.late_wait_s > local.node.late_wait_s and local.time_s <= _SLACK_SHARE * due_in_s:
+            return False  # It would overtake the late prompts there, while the decode node has time to spare.
+        has_slack = remote.time_s <= _SLACK_SHARE * due_in_s
         if has_slack and remote.node.wait_s <= MAX_SLACK_WAIT_S and local.node.free_share >= _MIN_FREE_SHARE:
             return True
         if self.gap_target_s:

@@ -152,6 +152,10 @@ def test_it_does_not_spend_slack_while_its_blocks_would_clog_the_decode_node():
     assert not Placer(16, random.Random(0), gap_target_s=0.03, ttft_target_s=60).place(JOB, nodes, 0).prefiller
 
 
+def test_it_leaves_a_prefill_node_to_its_late_prompts_while_a_decode_node_has_time():
+    assert not place_with_slo(node("prefill", backlog_tokens=90_000, late_tokens=90_000), node("decode")).prefiller
+
+
 def test_a_node_that_is_in_time_is_preferred_to_an_emptier_one_that_is_not():
     crowded = node("mixed", running=200)
     assert place_with_slo(node("mixed", backlog_tokens=40_000), crowded).decoder is crowded
