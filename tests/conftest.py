@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -7,6 +8,16 @@ from tests.support.oracle import Oracle
 
 _MOST_WORKERS = 4  # The files that take longest bound the gain, and each worker runs clusters of several GB.
 _LONGEST_FILE = "tests/kube/test_end_to_end.py"
+
+
+def pytest_configure(config):
+    logging.getLogger("asyncio").addFilter(_is_of_the_running_test)
+
+
+def _is_of_the_running_test(record):
+    """gRPC has one queue for a process, so the next test's loop gets the last events of a loop that has closed."""
+    error = record.exc_info and record.exc_info[1]
+    return not ("PollerCompletionQueue" in record.getMessage() and str(error) == "Event loop is closed")
 
 
 def pytest_xdist_auto_num_workers(config):
