@@ -128,9 +128,14 @@ def test_a_steady_load_settles():
 def test_with_no_overflow_the_planner_attains_where_no_fixed_split_does():
     arrivals = load((40, 17, 3000, 10), (40, 85, 300, 350), (60, 17, 3000, 10))
     fixed = Scenario(PROFILE, {P: 5, D: 1}, SLO, remote_prefill_min_tokens=0)
-    assert simulate(replace(fixed, planner=True), arrivals, stop_early=True).attains
+
+    def attains(scenario):
+        """For long prompts and for long answers, each by themselves."""
+        return simulate(scenario, arrivals, group_of=lambda each: int(each.output_len > 10), stop_early=True).attains
+
+    assert attains(replace(fixed, planner=True))
     for prefill in range(1, 6):
-        assert not simulate(replace(fixed, counts={P: prefill, D: 6 - prefill}), arrivals, stop_early=True).attains
+        assert not attains(replace(fixed, counts={P: prefill, D: 6 - prefill}))
 
 
 @pytest.mark.parametrize(
