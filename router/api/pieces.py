@@ -1,6 +1,7 @@
 """Encodes a large JSON value a piece at a time, so that it neither holds the event loop nor lies in memory whole."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeVar, cast
 
@@ -10,6 +11,7 @@ T = TypeVar("T")
 
 _BATCH_ITEMS = 128
 _BLOCK_BYTES = 2**16
+_BLOCK_S = 0.005  # A column of short numbers takes far longer than this to fill a block.
 _GAP = b"\0"  # JSON never has this byte, so it can mark where a lazy array goes.
 
 
@@ -37,12 +39,14 @@ async def blocks_of(value: object, before: bytes = b"", after: bytes = b"") -> A
     """The value's JSON between `before` and `after`. A small one comes as one block, with no turn of the loop."""
     pieces = [before]
     size_bytes = 0
+    began = time.perf_counter()
     for piece in _pieces_of(value):
-        if size_bytes >= _BLOCK_BYTES:
+        if size_bytes >= _BLOCK_BYTES or (size_bytes and time.perf_counter() - began > _BLOCK_S):
             yield b"".join(pieces)
             await asyncio.sleep(0)
             pieces = []
             size_bytes = 0
+            began = time.perf_counter()
         pieces.append(piece)
         size_bytes += len(piece)
     yield b"".join([*pieces, after])
