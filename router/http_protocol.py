@@ -85,8 +85,10 @@ class BoundedProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._is_deaf:
             return
-        if not (self._is_in_head and self._is_answering):  # Some clients send a stray line break after a request.
-            self._extend_deadline(len(data))
+        # A stray line break, which some clients send after a request, begins no new one.
+        if self._request_began is None and not self._is_answering:
+            self._request_began = time.monotonic()
+            self._request_bytes = 0
         # The parser gathers a header without a word to us, so it is given only as much as the head may still have.
         start = 0
         while start < len(data) and not self._is_deaf and not self.transport.is_closing():
@@ -96,7 +98,9 @@ class BoundedProtocol(HttpToolsProtocol):
             super().data_received(piece)
             if self._head_bytes >= MAX_HEAD_BYTES:
                 self.refuse(431, f"the request's line and headers are over the limit of {MAX_HEAD_BYTES} bytes")
-        self._count_held_bytes()
+        if self._request_began is not None and not self._is_deaf:  # Most requests come whole, and skip this.
+            self._extend_deadline(len(data))
+            self._count_held_bytes()
 
     def on_message_begin(self) -> None:
         if self._is_answering:
@@ -172,13 +176,10 @@ class BoundedProtocol(HttpToolsProtocol):
         self.deadline_at = float("inf")
 
     def _extend_deadline(self, size_bytes: int) -> None:
-        now = time.monotonic()
-        if self._request_began is None:
-            self._request_began = now
-            self._request_bytes = 0
+        assert self._request_began is not None
         self._request_bytes += size_bytes
         earned_until = self._request_began + min(self._request_bytes, MAX_BODY_BYTES) / MIN_BYTES_PER_S
-        self.deadline_at = min(now, earned_until) + MAX_SILENCE_S
+        self.deadline_at = min(time.monotonic(), earned_until) + MAX_SILENCE_S
 
     def _admit(self) -> None:
         """From here on the request's memory is counted against its key."""

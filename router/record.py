@@ -86,7 +86,7 @@ class Record:
         if outcome in ("stop", "length"):
             if not self._tokens:  # It asked only for the prompt's scores.
                 self._count_prompt()
-            metrics.whole.labels(self._model).observe(now - self._began)
+            metrics.whole.labels(self._model).observe((self._last or now) - self._began)
             for name, duration_s in phases.items():
                 metrics.phases[name].labels(self._model).observe(duration_s)
             if self._tokens > 1:

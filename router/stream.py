@@ -34,6 +34,7 @@ from router.view import NodeView
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_RESUMES = 16  # in a row, with no token between them
+_RECORD_DELAY_S = 0.01
 _MAX_READ_TOKENS = 128  # Turning them into text holds the event loop.
 
 
@@ -112,6 +113,7 @@ class Stream:
         self._suspect_until = 0  # the length at which a suspect is cleared
         self._waits_for_reader = False
         self._ending: FinishReason | ClusterError | None = None
+        self._record_timer: asyncio.TimerHandle | None = None
         self._reader: asyncio.Future[None] | None = None  # An `Event` would cost three times as much a token.
         self._new_future = asyncio.get_running_loop().create_future
 
@@ -147,11 +149,13 @@ class Stream:
         while self._num_read == len(self._tokens) and self._ending is None:
             self._reader = self._new_future()
             await self._reader
-        tokens = self._tokens[self._num_read : self._num_read + _MAX_READ_TOKENS].tolist()
-        self._num_read += len(tokens)
-        self._is_behind = self._num_read < len(self._tokens)
+        start = self._num_read
+        self._num_read = end = len(self._tokens)
+        self._is_behind = end - start > _MAX_READ_TOKENS
         if self._is_behind:
-            return tokens, None
+            self._num_read = start + _MAX_READ_TOKENS
+            return self._tokens[start : self._num_read].tolist(), None
+        tokens = self._tokens[start:].tolist()
         if isinstance(self._ending, ClusterError):
             if not tokens:
                 raise self._ending
@@ -168,6 +172,8 @@ class Stream:
     def close(self, *, completed: bool = False) -> None:
         if self._ending is None:
             self._end(GenerationError("the request was cancelled"), outcome="stop" if completed else "abort")
+        elif not completed:
+            self._record_success()
 
     def fail(self, error: ClusterError) -> None:
         if self._ending is None:
@@ -302,12 +308,22 @@ class Stream:
 
     def _end(self, ending: FinishReason | ClusterError, outcome: str | None = None) -> None:
         self._ending = ending
-        self._owner.soon(self, partial(self._record.end, outcome or ending))
+        if isinstance(ending, ClusterError):
+            self._owner.soon(self, partial(self._record.end, outcome or ending))
+        else:
+            # The last token goes out first. Its log line and metrics follow when the response closes the stream.
+            self._record_timer = asyncio.get_running_loop().call_later(_RECORD_DELAY_S, self._record_success)
         if self._budget:
             self._budget.stop_waiting(self._go_on)
         self._stop()
         self._wake_reader()
         self._owner.note(self, Milestone.ENDED)
+
+    def _record_success(self) -> None:
+        if self._record_timer and self._ending:
+            self._record_timer.cancel()
+            self._record_timer = None
+            self._owner.soon(self, partial(self._record.end, self._ending))
 
     def _order(self, placement: Placement, *, held: bool) -> pb.Start:
         request = self._request

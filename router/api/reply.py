@@ -68,8 +68,9 @@ async def send_stream(send: Send, shape: Shape[Any]) -> None:
     try:
         async with task_group() as group:
             keep_alive = group.create_task(events.keep_alive())
-            if len(choices) == 1 and not choices[0].has_logprobs:
-                await _relay_alone(choices[0], shape, events)
+            if len(choices) == 1 and not choices[0].has_logprobs and not choices[0].prompt.scored:
+                # In this task, each chunk would resume every layer of the application above it.
+                await group.create_task(_relay_alone(choices[0], shape, events))
             else:
                 turns = Turns()
                 for relay in [group.create_task(_relay_in_turns(each, shape, events, turns)) for each in choices]:
@@ -94,9 +95,9 @@ def abandon_stream(choices: list[Choice], error: Exception) -> ApiError:
 
 
 async def _relay_alone(choice: Choice, shape: Shape[Any], events: EventStream) -> None:
-    """The usual stream, for which every microsecond of a chunk counts."""
-    delta = choice.take(*await choice.wait())
-    await events.write_in_pieces(shape.chunk(choice, delta, first=True))
+    """The usual stream, with no scores, for which every microsecond of a chunk counts."""
+    delta = choice.take(*await choice.generation.read())
+    await events.write(shape.chunk(choice, delta, first=True))
     frame = None if choice.finished else shape.text_frame(choice)
     while not choice.finished:
         # Nothing is read while the write waits, so a slow client's tokens stay in the cluster's bounded buffer.
