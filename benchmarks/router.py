@@ -13,10 +13,12 @@ import contextlib
 import json
 import os
 import random
+import re
 import resource
 import socket
 import statistics
 import string
+import subprocess
 import sys
 import tempfile
 import time
@@ -175,44 +177,38 @@ async def chunks(folder: Path, _: argparse.Namespace) -> bool:
     return ours / theirs >= 0.5
 
 
-async def first_token_ms(own, routers: list, requests: int) -> list[float]:
-    """The median time of a token straight from the node of `own`, and then of a one-token chat at each router."""
-    node = own.node("mixed")
-    channel = Credentials(ClusterSettings(), TOKEN).connect(node["id"], node["address"])
-    call = channel.call("Generate")
-
-    async def direct(attempt: int) -> None:
-        start = pb.Start(attempt=attempt, tokens=pack_tokens(random_prompt(128)), prompt_len=128, max_len=129)
-        await call.write(pb.Orders(starts=[start], receipt=True))
-        while not (await call.read()).tokens:
-            pass
-
-    times_ms = {direct: []}
-    for router in routers:
-        client = await connect(router.port)
-        times_ms[lambda _, client=client: client.chat(111, 1)] = []  # The template adds 17 tokens.
-    for attempt in range(1, requests + 1):
-        for send, found in times_ms.items():
-            await asyncio.sleep(0.01)
-            began = time.perf_counter()
-            await send(attempt)
-            found.append((time.perf_counter() - began) * 1000)
-    await channel.close()
-    return list(map(statistics.median, times_ms.values()))
-
-
 async def latency(folder: Path, _: argparse.Namespace) -> bool:
     """A one-token chat over HTTP, against the same tokens sent straight to the node over gRPC."""
     with simulated(folder, 0.001) as router:
-        alone, routed = await first_token_ms(router, [router], requests=300)
+        node, client = router.node("mixed"), await connect(router.port)
+        channel = Credentials(ClusterSettings(), TOKEN).connect(node["id"], node["address"])
+        call = channel.call("Generate")
+
+        async def direct(attempt: int) -> None:
+            start = pb.Start(attempt=attempt, tokens=pack_tokens(random_prompt(128)), prompt_len=128, max_len=129)
+            await call.write(pb.Orders(starts=[start], receipt=True))
+            while not (await call.read()).tokens:
+                pass
+
+        times_ms = {direct: [], (lambda _: client.chat(111, 1)): []}  # The template adds 17 tokens.
+        for attempt in range(1, 301):
+            for send, found in times_ms.items():
+                await asyncio.sleep(0.01)
+                began = time.perf_counter()
+                await send(attempt)
+                found.append((time.perf_counter() - began) * 1000)
+        await channel.close()
+    alone, routed = map(statistics.median, times_ms.values())
     print(f"latency: {routed:.2f} ms, against {alone:.2f} ms straight to the node: {routed - alone:.2f} more; target 3")
     return routed - alone <= 3
 
 
 async def against(folder: Path, options: argparse.Namespace) -> bool:
-    """This checkout's router and another's, in turns. The node's part of the latency is taken to be ours in both."""
+    """This checkout's router and another's, in turns."""
     other = {"PYTHONPATH": str(options.checkout.resolve()), "PYTHONSAFEPATH": "1"}
-    with simulated(folder, STEP_S) as ours, simulated(folder, STEP_S, env=other) as theirs:
+    # Slow enough that neither router falls behind, since one that does sends several tokens in a chunk.
+    step_s = 2 * STEP_S
+    with simulated(folder, step_s) as ours, simulated(folder, step_s, env=other) as theirs:
         rates = {ours: [], theirs: []}
         *rest, own = cores = sorted(os.sched_getaffinity(0))
         for process in (psutil.Process(), *ours.first.children(recursive=True), *theirs.first.children(recursive=True)):
@@ -227,9 +223,15 @@ async def against(folder: Path, options: argparse.Namespace) -> bool:
     our_rate, their_rate = map(statistics.median, rates.values())
     print(f"chunks: {our_rate:,.0f} a CPU second, against {their_rate:,.0f}: {our_rate / their_rate:.3f}; target 0.95")
 
-    with simulated(folder, 0.001) as ours, simulated(folder, 0.001, env=other) as theirs:
-        alone_ms, *routed_ms = await first_token_ms(ours, [ours, theirs], requests=1500)
-    our_ms, their_ms = (each - alone_ms for each in routed_ms)
+    # Only a checkout's own code can call its node directly, so each runs its own `latency`.
+    added_ms = {Path(__file__).parents[1]: [], options.checkout.resolve(): []}
+    for _ in range(ROUNDS):
+        for checkout, found in added_ms.items():
+            command = [sys.executable, "-m", "benchmarks.router", "latency"]
+            env = os.environ | {"PYTHONPATH": str(checkout)}
+            run = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True, check=False)
+            found.append(float(re.search(r"([\d.]+) more", run.stdout)[1]))
+    our_ms, their_ms = map(statistics.median, added_ms.values())
     print(f"latency: {our_ms:.2f} ms added, against {their_ms:.2f}: {our_ms / their_ms:.3f}; target 1.05")
     return our_rate >= 0.95 * their_rate and our_ms <= 1.05 * their_ms
 
