@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 MIN_LOGPROB = -9999.0  # stands for anything lower, since JSON has no infinity
 
@@ -59,8 +61,8 @@ class Rules:
 NO_RULES = Rules()
 
 
-@dataclass(frozen=True, slots=True)
-class Logprobs:
+# A router may hold tens of thousands, and a collection that visited them all would pause every stream.
+class Logprobs(msgspec.Struct, frozen=True, gc=False):
     """Of one position, by the model's own logits: before rules and temperature. All are finite."""
 
     logprob: float  # of the token that is there

@@ -69,5 +69,5 @@ def write_logprobs(progress: pb.Progress, attempt: int, position: int, logprobs:
 
 
 def read_logprobs(sent: pb.Logprobs) -> Logprobs:
-    # The garbage collector stops visiting a tuple of numbers, and a router may hold tens of thousands.
+    # The garbage collector stops visiting a tuple of numbers, unlike a list.
     return Logprobs(sent.logprob, sent.rank, tuple(sent.top_tokens[:]), tuple(sent.top_logprobs[:]))

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Generic, Literal, TypeVar
 
@@ -81,7 +81,7 @@ class Shape(ABC, Generic[R]):
 class CompletionShape(Shape[CompletionRequest]):
     def __init__(self, request: CompletionRequest, answer: Answer, response_id: str) -> None:
         super().__init__(request, answer, response_id)
-        self._echoes: dict[int, tuple[str, list[int]]] = {}  # by the prompt's index
+        self._echoes: dict[int, tuple[str, Sequence[int]]] = {}  # by the prompt's index
 
     async def prepare(self) -> None:
         if self._request.echo:
@@ -116,7 +116,7 @@ class CompletionShape(Shape[CompletionRequest]):
             entry.text = echo + entry.text
         return entry
 
-    def _echo(self, prompt: Prompt) -> tuple[str, list[int]]:
+    def _echo(self, prompt: Prompt) -> tuple[str, Sequence[int]]:
         return self._echoes.get(prompt.index, ("", []))
 
     def _spell_prompts(self) -> None:

@@ -1,5 +1,6 @@
 """Turns a sequence's tokens into text one at a time, at a bounded cost for each, and never splits a character."""
 
+from array import array
 from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
@@ -11,6 +12,7 @@ _REPLACEMENT = "\ufffd"
 _MAX_HELD_TOKENS = 16
 # An unfinished character has at most three bytes, and a token at least one.
 _UNFINISHED_TOKENS = 3
+_JOINED_PIECES = 4096
 
 
 class Detokenizer:
@@ -85,12 +87,16 @@ class Detokenizer:
         return text
 
 
-def spell_prompt(model: ServedModel, tokens: Sequence[int], text: str | None) -> tuple[str, list[int]]:
+def spell_prompt(model: ServedModel, tokens: Sequence[int], text: str | None) -> tuple[str, Sequence[int]]:
     """Returns a prompt's text, which is decoded unless the client gave it, and where each token begins in it."""
     detokenizer = Detokenizer(model, [], model.unused_token_ids)
     pieces = [detokenizer.step(token) for token in tokens]
-    text = "".join(pieces) + detokenizer.flush() if text is None else text
-    offsets, at = [], 0
+    if text is None:
+        # One join of a million pieces would keep the event loop from the interpreter's lock.
+        parts = ["".join(pieces[start : start + _JOINED_PIECES]) for start in range(0, len(pieces), _JOINED_PIECES)]
+        text = "".join(parts) + detokenizer.flush()
+    offsets = array("I")
+    at = 0
     for token, piece in zip(tokens, pieces, strict=True):
         offsets.append(at)
         # The tokenizer may have added a BOS and a space that the client's text lacks, or normalized the text.
