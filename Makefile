@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PACKAGES := pdctl pdbench router pdnode prefill_node decode_node pdengine kvtransfer pdcluster
+PACKAGES := pdserve router prefill_node decode_node kvtransfer
 
 .PHONY: run test lint check-kernels stubs reference quantized-reference dev
 

@@ -13,13 +13,13 @@ import tempfile
 import time
 
 from benchmarks.shapes import SHAPES, write_shape
-from pdcluster.hub import ModelFiles
-from pdcluster.settings import EngineSettings
-from pdengine.backends.base import Backend, load_backend
-from pdengine.model.config import read_config
-from pdengine.model.predictor_choice import choose_predictor
-from pdengine.step import MAX_DRAFTS, Step
-from pdengine.timing import make_step, time_step
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.base import Backend, load_backend
+from pdserve.engine.models.config import read_config
+from pdserve.engine.models.predictor_choice import choose_predictor
+from pdserve.engine.step import MAX_DRAFTS, Step
+from pdserve.engine.timing import make_step, time_step
 
 LOADS = "1x384,1x4096,1x16384,8x1024,32x1024"
 

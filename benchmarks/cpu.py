@@ -12,8 +12,8 @@ import subprocess
 import tempfile
 import time
 
-from pdcluster.hub import find_model
-from pdcluster.settings import DEFAULT_MODEL
+from pdserve.common.hub.download import find_model
+from pdserve.common.settings import DEFAULT_MODEL
 from tests.support.cluster import Endpoint, up
 
 REPEATS = 5

@@ -15,13 +15,13 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from pdbench.goodput import RESOLUTION, Slo, highest
-from pdbench.sim import Scenario, simulate
-from pdbench.traces import Arrival
-from pdbench.workload import Traced, read_up_to
-from pdcluster.profile import Profile, read_profile
-from pdcluster.settings import Role
-from pdcluster.steptime import Work, chunk_pairs
+from pdserve.bench.goodput import RESOLUTION, Slo, highest
+from pdserve.bench.load.traces import Arrival
+from pdserve.bench.load.workload import Traced, read_up_to
+from pdserve.bench.sim import Scenario, simulate
+from pdserve.common.profile import Profile, read_profile
+from pdserve.common.settings import Role
+from pdserve.common.steptime import Work, chunk_pairs
 
 WARM_UP_S, PHASE_S = 15.0, 120.0
 FILES = {

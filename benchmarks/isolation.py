@@ -31,7 +31,7 @@ import uvloop
 from benchmarks.hostile_requests import CHAT, COMPLETIONS, CONTEXT, Case, chat, letters, past_limits, within_limits
 from benchmarks.router import TEMPLATE
 from benchmarks.shapes import random_prompt, write_shape
-from pdcluster.profile import format_profile, read_profile
+from pdserve.common.profile import format_profile, read_profile
 from tests.support.cluster import up
 
 MEMORY_CAP_BYTES = 2**30

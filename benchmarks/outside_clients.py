@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pdcluster.hub import find_model
-from pdcluster.settings import DEFAULT_MODEL
+from pdserve.common.hub.download import find_model
+from pdserve.common.settings import DEFAULT_MODEL
 from tests.support.cluster import up
 
 TOLERANCE = 1e-3  # of a continuation's log-likelihood

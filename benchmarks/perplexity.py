@@ -18,13 +18,13 @@ from pydoc_data.topics import topics
 import numpy as np
 from tokenizers import Tokenizer
 
-from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles, find_model
-from pdcluster.settings import EngineSettings
-from pdengine.backends.base import load_backend
-from pdengine.model.config import read_config
-from pdengine.quant.schemes import SCHEMES
-from pdengine.step import Item, Scoring
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles, find_model
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.base import load_backend
+from pdserve.engine.models.config import read_config
+from pdserve.engine.quantization.schemes import SCHEMES
+from pdserve.engine.step import Item, Scoring
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CASES = ["none", *SCHEMES, "none+kv", "fp8+kv"]

@@ -11,18 +11,18 @@ import time
 from dataclasses import replace
 from itertools import product
 
-from pdbench.goodput import Slo
-from pdbench.sim import Scenario, simulate
-from pdbench.traces import Arrival, read_trace
-from pdbench.workload import Traced
-from pdcluster.hashing import chain_hashes, short_hash
-from pdcluster.profile import read_profile
-from pdcluster.registry.records import Assignment, Fingerprint, Member
-from pdcluster.settings import Role
-from pdcluster.wire import node_pb2 as pb
-from router.placement import Job, Placer
-from router.roster import Roster
-from router.view import NodeView
+from pdserve.bench.goodput import Slo
+from pdserve.bench.load.traces import Arrival, read_trace
+from pdserve.bench.load.workload import Traced
+from pdserve.bench.sim import Scenario, simulate
+from pdserve.common.hashing import chain_hashes, short_hash
+from pdserve.common.profile import read_profile
+from pdserve.common.registry.records import Assignment, Fingerprint, Member
+from pdserve.common.settings import Role
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.placement import Job, Placer
+from pdserve.router.nodes.view import NodeView
 
 NODES, BLOCKS, BLOCK_SIZE = 1000, 24_000, 16
 SETTLING_S, WATCHED_S = 60, 600

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from benchmarks.loads import Figures, measure, worded
 from benchmarks.shapes import write_shape
 from benchmarks.standard_loads import over_http, serve
-from pdbench.target import Target
+from pdserve.bench.load.target import Target
 from tests.support.cluster import PDCTL
 from tests.support.processes import start_child
 

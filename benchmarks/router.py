@@ -30,11 +30,11 @@ import psutil
 import uvloop
 
 from benchmarks.shapes import random_prompt, write_shape
-from pdcluster.profile import format_profile, read_profile
-from pdcluster.settings import ClusterSettings
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.channels import Credentials
-from pdcluster.wire.tokens import pack_tokens
+from pdserve.common.profile import format_profile, read_profile
+from pdserve.common.settings import ClusterSettings
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.channels import Credentials
+from pdserve.common.wire.tokens import pack_tokens
 from tests.support.cluster import up
 from tests.support.memory import own_memory_mb
 from tests.support.processes import start_child

@@ -14,11 +14,11 @@ from typing import Any
 from llguidance import LLMatcher
 
 from benchmarks.shapes import SHAPES, random_prompt, write_shape
-from pdcluster.hub import ModelFiles
-from pdcluster.sampling import Rules, Sampling
-from pdcluster.settings import EngineSettings
-from pdengine import messages as m
-from pdengine.client import EngineClient
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.sampling import Rules, Sampling
+from pdserve.common.settings import EngineSettings
+from pdserve.engine import messages as m
+from pdserve.engine.client import EngineClient
 
 BATCH, PROMPT_TOKENS, ANSWER_TOKENS, SCORED_TOKENS = 64, 512, 100, 4096
 STOP = frozenset([0])

@@ -19,17 +19,17 @@ import uvloop
 from msgspec.structs import replace
 
 from benchmarks.shapes import VOCAB, write_shape
-from pdbench.client import drive
-from pdbench.goodput import Slo
-from pdbench.load import Load, synthetic
-from pdbench.sim import Scenario, simulate
-from pdbench.sim.host import Host
-from pdbench.summary import summarize
-from pdbench.target import Target
-from pdbench.traces import Arrival, read_trace
-from pdbench.workload import Traced
-from pdcluster.profile import DEFAULT_PROFILE, Profile, format_profile, read_profile
-from pdcluster.settings import Role
+from pdserve.bench.goodput import Slo
+from pdserve.bench.load.client import drive
+from pdserve.bench.load.requests import Load, synthetic
+from pdserve.bench.load.summary import summarize
+from pdserve.bench.load.target import Target
+from pdserve.bench.load.traces import Arrival, read_trace
+from pdserve.bench.load.workload import Traced
+from pdserve.bench.sim import Scenario, simulate
+from pdserve.bench.sim.host import Host
+from pdserve.common.profile import DEFAULT_PROFILE, Profile, format_profile, read_profile
+from pdserve.common.settings import Role
 from tests.support.cluster import up
 
 FIGURES = ("output tok/s", "median TTFT, ms", "median TPOT, ms")

@@ -13,14 +13,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pdbench.attainment import judge
-from pdbench.goodput import Slo
-from pdbench.load import Load
-from pdbench.outcome import Outcome
-from pdbench.run import send
-from pdbench.target import Target
-from pdbench.traces import Arrival
-from pdbench.workload import Poisson
+from pdserve.bench.goodput import Slo
+from pdserve.bench.load.attainment import judge
+from pdserve.bench.load.outcome import Outcome
+from pdserve.bench.load.requests import Load
+from pdserve.bench.load.run import send
+from pdserve.bench.load.target import Target
+from pdserve.bench.load.traces import Arrival
+from pdserve.bench.load.workload import Poisson
 from tests.support.cluster import pdctl, up
 
 WARM_UP_S = 15.0

@@ -12,9 +12,9 @@ from xml.etree.ElementTree import tostring
 from benchmarks.loads import LOADS, Figures, measure, worded
 from benchmarks.peer import measure_peer
 from benchmarks.standard_loads import SampledTarget, over_http, print_short_prompt, serve
-from pdbench.markup import tag
-from pdbench.plots import bars
-from pdbench.target import Target
+from pdserve.bench.load.target import Target
+from pdserve.bench.report.markup import tag
+from pdserve.bench.report.plots import bars
 
 SHAPES = ("qwen3-8b", "qwen3-0.6b")
 # For the 8B on an H100: bytes over 3,018 GB/s, or operations over 720 TFLOP/s.

@@ -19,10 +19,10 @@ import uvloop
 
 from benchmarks.loads import LOADS, Run, measure
 from benchmarks.shapes import SHAPES, write_shape
-from pdbench.client import drive
-from pdbench.load import Request, synthetic
-from pdbench.summary import Summary, summarize
-from pdbench.target import Target
+from pdserve.bench.load.client import drive
+from pdserve.bench.load.requests import Request, synthetic
+from pdserve.bench.load.summary import Summary, summarize
+from pdserve.bench.load.target import Target
 from tests.support.cluster import Endpoint, up
 
 

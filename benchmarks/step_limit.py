@@ -12,14 +12,14 @@ import tempfile
 from unittest.mock import patch
 
 from benchmarks.shapes import SHAPES, random_prompt, write_shape
-from pdcluster.hub import ModelFiles
-from pdcluster.sampling import Sampling
-from pdcluster.settings import EngineSettings
-from pdengine.backends.base import load_backend
-from pdengine.backends.cuda import routing
-from pdengine.model.config import ModelConfig, read_config
-from pdengine.model.decoder import Tensor
-from pdengine.step import Item
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.sampling import Sampling
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.base import load_backend
+from pdserve.engine.backends.cuda import routing
+from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.step import Item
 
 SEQUENCES, PROMPT_TOKENS, STEPS = 64, 1024, 256
 VALUE_BYTES = 2

@@ -4,7 +4,7 @@
     python -m benchmarks.tilings wint4 --tokens 1 --vary rows=4,8,16 warps=2,4,8
     python -m benchmarks.tilings fp8 --tokens 64 --vary rows=64,128 fill=0,2,4
 
-`--vary` takes the fields of the tilings in pdengine/backends/cuda/quantized/tilings.py, and tries every combination.
+`--vary` takes the fields in pdserve/engine/backends/cuda/quantized/tilings.py, and tries every combination.
 """
 
 import argparse
@@ -21,13 +21,13 @@ import torch
 import triton
 
 from benchmarks.shapes import SHAPES
-from pdengine.backends.cuda import experts, routing
-from pdengine.backends.cuda.linear import apply_linear, norm_linear
-from pdengine.backends.cuda.ops import TorchTensors
-from pdengine.backends.cuda.quantized import tilings
-from pdengine.model.config import ModelConfig, read_config
-from pdengine.model.decoder import Tensor
-from pdengine.quant.schemes import SCHEMES
+from pdserve.engine.backends.cuda import experts, routing
+from pdserve.engine.backends.cuda.linear import apply_linear, norm_linear
+from pdserve.engine.backends.cuda.ops import TorchTensors
+from pdserve.engine.backends.cuda.quantized import tilings
+from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.quantization.schemes import SCHEMES
 
 _TENSORS = TorchTensors(torch.bfloat16)
 _COLD_WEIGHTS = 400e6  # Copies of a matrix take turns until they hold so many, or the cache would be measured.

@@ -5,14 +5,14 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 
-from decode_node.lenders import Lenders
-from pdcluster.hashing import hash_tokens
-from pdcluster.tracing import Span
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.channels import describe
-from pdcluster.wire.conversation import Conversation, PeerLostError, converse
-from pdengine import messages as m
-from pdengine.client import EngineClient
+from pdserve.common.hashing import hash_tokens
+from pdserve.common.runtime.tracing import Span
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.channels import describe
+from pdserve.common.wire.conversation import Conversation, PeerLostError, converse
+from pdserve.decode_node.lenders import Lenders
+from pdserve.engine import messages as m
+from pdserve.engine.client import EngineClient
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.channels import Credentials, NodeChannel
-from pdcluster.wire.conversation import PeerLostError
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.channels import Credentials, NodeChannel
+from pdserve.common.wire.conversation import PeerLostError
 
 # Without a ban, each request would wait out the silence again. The first loan after it is the probe.
 _BAN_S = 3.0

@@ -4,11 +4,11 @@ import math
 import time
 from functools import lru_cache
 
-from pdcluster import sampling as s
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.sampling import read_rules, read_sampling
-from pdcluster.wire.tokens import unpack_tokens
-from pdengine import messages as m
+from pdserve.common import sampling as s
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.sampling import read_rules, read_sampling
+from pdserve.common.wire.tokens import unpack_tokens
+from pdserve.engine import messages as m
 
 _MAX_TEMPERATURE = 1e30  # FP32 must hold it and its inverse
 

@@ -7,7 +7,7 @@ the node instead go in one message, which the router takes in a fraction of the 
 import asyncio
 import time
 
-from pdcluster.wire import node_pb2 as pb
+from pdserve.common.wire import node_pb2 as pb
 
 _MESSAGES_PER_RECEIPT = 8
 _MAX_LAG_S = 0.1

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
-from decode_node.borrower import Borrower
-from decode_node.orders import problem_with, read_order
-from decode_node.receipts import Receipts
-from decode_node.unsent import Unsent
-from pdcluster.process import first_of
-from pdcluster.tracing import Span
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.channels import Context
-from pdengine import messages as m
-from pdengine.client import EngineClient
+from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tracing import Span
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.channels import Context
+from pdserve.decode_node.borrower import Borrower
+from pdserve.decode_node.orders import problem_with, read_order
+from pdserve.decode_node.receipts import Receipts
+from pdserve.decode_node.unsent import Unsent
+from pdserve.engine import messages as m
+from pdserve.engine.client import EngineClient
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from pdcluster.sampling import Logprobs
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.sampling import write_logprobs
+from pdserve.common.sampling import Logprobs
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.sampling import write_logprobs
 
 _LOGPROBS_PER_MESSAGE = 4096
 _TOKENS_PER_MESSAGE = 8192

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from pdcluster.tracing import Span
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.channels import Context
-from pdcluster.wire.conversation import Conversation, PeerLostError, converse
-from pdengine import messages as m
-from pdengine.client import EngineClient
+from pdserve.common.runtime.tracing import Span
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.channels import Context
+from pdserve.common.wire.conversation import Conversation, PeerLostError, converse
+from pdserve.engine import messages as m
+from pdserve.engine.client import EngineClient
 
 log = logging.getLogger(__name__)
 

@@ -9,23 +9,23 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Body, Depends
 
-from pdcluster.counts import parse_counts
-from pdcluster.errors import UserError
-from pdcluster.names import is_called
-from pdcluster.registry.records import Assignment, NodeState, Wanted
-from pdcluster.registry.store import RegistryError
-from pdcluster.sampling import Sampling
-from pdcluster.settings import Role
-from router.api.auth import require_admin
-from router.api.errors import ApiError
-from router.dispatcher import Dispatcher
-from router.fleet import Fleet
-from router.generation import GenerationRequest, Origin
-from router.placement import Placement
-from router.scaling.provisioner import ProvisionError
-from router.scaling.scaler import Scaler
-from router.status import describe_cluster
-from router.view import NodeView
+from pdserve.common.counts import parse_counts
+from pdserve.common.errors import UserError
+from pdserve.common.names import is_called
+from pdserve.common.registry.records import Assignment, NodeState, Wanted
+from pdserve.common.registry.store import RegistryError
+from pdserve.common.sampling import Sampling
+from pdserve.common.settings import Role
+from pdserve.router.api.auth import require_admin
+from pdserve.router.api.errors import ApiError
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.nodes.placement import Placement
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.observability.status import describe_cluster
+from pdserve.router.scaling.provisioner import ProvisionError
+from pdserve.router.scaling.scaler import Scaler
+from pdserve.router.streams.dispatcher import Dispatcher
+from pdserve.router.streams.generation import GenerationRequest, Origin
 
 Text = Annotated[str, Body(embed=True)]
 PoolName = Annotated[str | None, Body()]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from pdcluster.hub import ModelFiles
-from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
-from router.text.template import given_template_source
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
+from pdserve.router.text.template import given_template_source
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,16 @@
 import asyncio
 import gc
 
-from pdcluster.process import first_of
-from pdcluster.settings import DEFAULT_MODEL
-from router.accounts.accounts import Accounts
-from router.api.app import create_app
-from router.api.cors import parse_origins
-from router.catalog import Catalog, GivenModel
-from router.config import RouterConfig
-from router.dispatcher import Dispatcher
-from router.fleet import Fleet
-from router.text.model import ServedModel
+from pdserve.common.runtime.process import first_of
+from pdserve.common.settings import DEFAULT_MODEL
+from pdserve.router.accounts.accounts import Accounts
+from pdserve.router.api.app import create_app
+from pdserve.router.api.cors import parse_origins
+from pdserve.router.config import RouterConfig
+from pdserve.router.nodes.catalog import Catalog, GivenModel
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.streams.dispatcher import Dispatcher
+from pdserve.router.text.model import ServedModel
 
 
 class Front:

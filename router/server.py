@@ -11,30 +11,30 @@ from dataclasses import replace
 from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from pdcluster import tracing
-from pdcluster.hub import find_model
-from pdcluster.local_token import LocalRouter, offer
-from pdcluster.process import configure_logging, first_of, on_stop_signal
-from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Leader
-from pdcluster.running_commit import running_commit
-from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
-from pdcluster.wire.channels import Credentials
-from router.accounts.accounts import HeldAccounts
-from router.admin import admin_routes
-from router.api.cors import parse_origins
-from router.config import RouterConfig
-from router.exposure import describe_exposure
-from router.fleet import Fleet
-from router.front import Front
-from router.listener import HttpListener
-from router.live.routes import LivePage
-from router.scaling.gauges import ScalingGauges
-from router.scaling.provisioner import Provisioner
-from router.scaling.scaler import Scaler
-from router.text.model import check_settings
-from router.workers.crew import Crew
-from router.workers.sums import Summed
+from pdserve.common.hub.download import find_model
+from pdserve.common.hub.running_commit import running_commit
+from pdserve.common.registry.membership import Membership
+from pdserve.common.registry.records import Leader
+from pdserve.common.runtime import tracing
+from pdserve.common.runtime.local_token import LocalRouter, offer
+from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal
+from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
+from pdserve.common.wire.channels import Credentials
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.admin import admin_routes
+from pdserve.router.api.cors import parse_origins
+from pdserve.router.config import RouterConfig
+from pdserve.router.front import Front
+from pdserve.router.http.exposure import describe_exposure
+from pdserve.router.http.listener import HttpListener
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.observability.live.routes import LivePage
+from pdserve.router.scaling.gauges import ScalingGauges
+from pdserve.router.scaling.provisioner import Provisioner
+from pdserve.router.scaling.scaler import Scaler
+from pdserve.router.text.model import check_settings
+from pdserve.router.workers.crew import Crew
+from pdserve.router.workers.sums import Summed
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ async def run_router(
         credentials = Credentials(cluster, token)
         provisioners = []
         if statefulset:
-            from router.scaling.kubernetes import KubernetesProvisioner
+            from pdserve.router.scaling.kubernetes import KubernetesProvisioner
 
             provisioners = [KubernetesProvisioner(name.strip()) for name in statefulset.split(",")]
         if model.model:

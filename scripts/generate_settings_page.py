@@ -3,14 +3,14 @@
 from dataclasses import fields
 from pathlib import Path
 
-from pdcluster import settings
+from pdserve.common import settings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 
 INTRODUCTION = """\
 # Settings
 
-<!-- Generated from pdcluster/settings.py by `make stubs`. -->
+<!-- Generated from pdserve/common/settings.py by `make stubs`. -->
 
 Each flag can also be given as a variable: `--max-model-len` is `PDCTL_MAX_MODEL_LEN`. A flag wins, and a blank
 variable counts as unset. A blank key, token, login, `--redis` or TLS file is an error, whether it is a flag, a variable

@@ -1,4 +1,4 @@
-"""Generates pdcluster/wire/ from proto/. With --check, fails if the committed stubs are out of date instead."""
+"""Generates pdserve/common/wire/ from proto/. With --check, fails if the committed stubs are out of date instead."""
 
 import sys
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 from grpc_tools import protoc
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGE = "pdcluster/wire"
+PACKAGE = "pdserve/common/wire"
 
 
 def generate() -> dict[Path, str]:

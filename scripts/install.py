@@ -29,7 +29,7 @@ def wants_cuda_extra() -> bool:
     if not has_nvidia_gpu():
         return False
     sys.path.insert(0, str(ROOT))  # Nothing is installed yet, and this module needs only the standard library.
-    from pdengine.backends.cuda.driver import FIRST_DRIVERS, driver_cuda_version
+    from pdserve.engine.backends.cuda.driver import FIRST_DRIVERS, driver_cuda_version
 
     try:
         major, minor = driver_cuda_version()

@@ -1,10 +1,13 @@
+import os
 import subprocess
 import sys
+import zipfile
 
 import pytest
+from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
-from pdengine.backends.cuda import driver
+from pdserve.engine.backends.cuda import driver
 from scripts import install
 from scripts.install import ROOT, requirements
 
@@ -72,4 +75,19 @@ def test_the_cuda_extra_is_installed_only_where_the_driver_can_run_it(monkeypatc
 
 
 def test_the_driver_can_be_asked_before_anything_is_installed():
-    subprocess.run([sys.executable, "-S", "-c", "import pdengine.backends.cuda.driver"], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-S", "-c", "import pdserve.engine.backends.cuda.driver"], cwd=ROOT, check=True)
+
+
+def test_a_wheel_has_two_import_names_and_the_code_behind_the_links(tmp_path):
+    wheel = zipfile.ZipFile(next(WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])))
+    top_level = {name.partition("/")[0] for name in wheel.namelist()}
+    assert {name for name in top_level if not name.endswith(".dist-info")} == {"pdserve", "kvtransfer"}
+    for linked in ("router/server.py", "prefill_node/lender.py", "decode_node/borrower.py"):
+        assert wheel.read(f"pdserve/{linked}") == (ROOT / linked).read_bytes()
+
+
+def test_a_users_own_modules_do_not_replace_ours(tmp_path):
+    for name in ("router", "prefill_node", "decode_node", "pdctl"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
+    code = "import pdserve.cli.local.up, pdserve.router.server, pdserve.node.node"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, check=True)

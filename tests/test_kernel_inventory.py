@@ -41,5 +41,8 @@ def test_kernels_are_told_from_helpers_even_of_the_same_name(tmp_path):
 
 def test_kernels_are_found_in_every_package():
     kernels = find_kernels(ROOT)
-    assert {"kvtransfer.cuda.gather._gather", "pdengine.backends.cuda.quantized.product._packed_experts"} <= kernels
-    assert "pdengine.backends.cuda.overlap.await_inputs" not in kernels
+    assert {
+        "kvtransfer.cuda.gather._gather",
+        "pdserve.engine.backends.cuda.quantized.product._packed_experts",
+    } <= kernels
+    assert "pdserve.engine.backends.cuda.overlap.await_inputs" not in kernels

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from pdcluster.process import first_of
-from router.accounts.keys import Keys, cache_scope_of
-from router.accounts.limits import Limits, Verdict
-from router.accounts.store import Store
+from pdserve.common.runtime.process import first_of
+from pdserve.router.accounts.keys import Keys, cache_scope_of
+from pdserve.router.accounts.limits import Limits, Verdict
+from pdserve.router.accounts.store import Store
 
 
 class Accounts(Protocol):
@@ -39,7 +39,7 @@ class HeldAccounts:
         self.needs_key = self._keys.required
         self._redis = None
         if redis_url:
-            from router.accounts.redis import SharedRedis  # Its library is a tenth of a router's start-up.
+            from pdserve.router.accounts.redis import SharedRedis  # Its library is a tenth of a router's start-up.
 
             self._redis = SharedRedis(redis_url, cluster_name)
         self._limits, self._store = Limits(self._redis), Store(self._redis)

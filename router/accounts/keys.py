@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pdcluster.errors import UserError
-from pdcluster.yaml_file import read_yaml
+from pdserve.common.errors import UserError
+from pdserve.common.yaml_file import read_yaml
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from router.accounts.keys import KINDS, Key, cache_scope_of
+from pdserve.router.accounts.keys import KINDS, Key, cache_scope_of
 
 if TYPE_CHECKING:
-    from router.accounts.redis import SharedRedis
+    from pdserve.router.accounts.redis import SharedRedis
 
 MINUTE_S = 60.0
 _SLACK_S = 1e-5  # for rounding, so that a limit of 7 admits 7

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
-from router.accounts.limits import MINUTE_S
+from pdserve.router.accounts.limits import MINUTE_S
 
 Charge = Callable[[int, Callable[[float], None]], None]  # takes the tokens, and whom to tell the debt after them
 

@@ -14,7 +14,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from pdcluster.errors import UserError
+from pdserve.common.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from router.accounts import redis_shares
-from router.accounts.held import ENTRY_BYTES, HeldResponses
+from pdserve.router.accounts import redis_shares
+from pdserve.router.accounts.held import ENTRY_BYTES, HeldResponses
 
 if TYPE_CHECKING:
-    from router.accounts.redis import SharedRedis
+    from pdserve.router.accounts.redis import SharedRedis
 
 KEPT_S = 24 * 3600
 MEMORY_BYTES = 64 * 2**20

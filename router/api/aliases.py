@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator
 from typing import Any
 
-from router.api.errors import invalid, unsupported
+from pdserve.router.api.errors import invalid, unsupported
 
 _ENABLE_THINKING = "chat_template_kwargs.enable_thinking"
 # From their name to ours. A dot leads into an object. An alias applies on the routes that have our field.

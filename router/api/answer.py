@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 
 from fastapi import Request
 
-from pdcluster.sampling import Rules
-from router.api.caller import caller_of
-from router.api.choice import Choice, Prompt, Usage
-from router.api.memory import Lease
-from router.api.models import ModelSource, model_named
-from router.api.prompts import prompts_for
-from router.api.rate_errors import check_affordable
-from router.api.rules import rules_for
-from router.api.schema import TextRequest
-from router.api.sequences import (
+from pdserve.common.sampling import Rules
+from pdserve.router.api.caller import caller_of
+from pdserve.router.api.choice import Choice, Prompt, Usage
+from pdserve.router.api.memory import Lease
+from pdserve.router.api.models import ModelSource, model_named
+from pdserve.router.api.prompts import prompts_for
+from pdserve.router.api.rate_errors import check_affordable
+from pdserve.router.api.rules import rules_for
+from pdserve.router.api.schema import TextRequest
+from pdserve.router.api.sequences import (
     check_answers,
     check_request,
     check_rules,
@@ -25,11 +25,11 @@ from router.api.sequences import (
     sequences_for,
     token_limit,
 )
-from router.api.structured import AskedGrammar, asked_grammar
-from router.api.threads import off_loop
-from router.generation import Cluster, Generation, Origin
-from router.text.model import ServedModel
-from router.text.output import OutputText
+from pdserve.router.api.structured import AskedGrammar, asked_grammar
+from pdserve.router.api.threads import off_loop
+from pdserve.router.streams.generation import Cluster, Generation, Origin
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.output import OutputText
 
 _BYTES_PER_CHOICE = 32  # in units of text to tokenize, which takes about as long as setting a choice up
 

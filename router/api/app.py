@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 from fastapi import FastAPI
 
-from pdcluster.settings import DEFAULT_REQUEST_MEMORY_MIB
-from router.accounts.accounts import Accounts, HeldAccounts
-from router.api.answer import Answerer
-from router.api.completions import completion_routes
-from router.api.cors import Cors
-from router.api.errors import install_error_handlers
-from router.api.key_guard import KeyGuard
-from router.api.memory import RequestMemory
-from router.api.models import ModelSource, model_routes
-from router.api.openapi import docs_routes
-from router.api.probes import probe_routes
-from router.api.responses.routes import response_routes
-from router.api.tokens import token_routes
-from router.generation import Cluster
+from pdserve.common.settings import DEFAULT_REQUEST_MEMORY_MIB
+from pdserve.router.accounts.accounts import Accounts, HeldAccounts
+from pdserve.router.api.answer import Answerer
+from pdserve.router.api.completions import completion_routes
+from pdserve.router.api.cors import Cors
+from pdserve.router.api.errors import install_error_handlers
+from pdserve.router.api.key_guard import KeyGuard
+from pdserve.router.api.memory import RequestMemory
+from pdserve.router.api.models import ModelSource, model_routes
+from pdserve.router.api.openapi import docs_routes
+from pdserve.router.api.probes import probe_routes
+from pdserve.router.api.responses.routes import response_routes
+from pdserve.router.api.tokens import token_routes
+from pdserve.router.streams.generation import Cluster
 
 
 def create_app(

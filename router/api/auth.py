@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from fastapi import Request
 from starlette.datastructures import Headers
 
-from pdcluster.errors import UserError
-from router.api.errors import ApiError
+from pdserve.common.errors import UserError
+from pdserve.router.api.errors import ApiError
 
 Guard = Callable[[Request], Awaitable[None]]  # for `Depends`
 

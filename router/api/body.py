@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import Request
 
-from router.api.aliases import ALIAS_FIELDS, resolve_aliases
-from router.api.caller import caller_of
-from router.api.errors import ApiError, invalid
-from router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
-from router.api.memory import BYTES_PER_VALUE
-from router.api.threads import off_loop
-from router.api.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
+from pdserve.router.api.aliases import ALIAS_FIELDS, resolve_aliases
+from pdserve.router.api.caller import caller_of
+from pdserve.router.api.errors import ApiError, invalid
+from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
+from pdserve.router.api.memory import BYTES_PER_VALUE
+from pdserve.router.api.threads import off_loop
+from pdserve.router.api.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
 

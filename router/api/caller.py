@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from fastapi import Request
 
-from router.accounts.meter import TokenMeter
-from router.api.memory import Lease
+from pdserve.router.accounts.meter import TokenMeter
+from pdserve.router.api.memory import Lease
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from router.generation import FinishReason, Generation
-from router.score_table import ScoreTable
-from router.text.delta import Delta
-from router.text.output import OutputText
+from pdserve.router.streams.generation import FinishReason, Generation
+from pdserve.router.streams.score_table import ScoreTable
+from pdserve.router.text.delta import Delta
+from pdserve.router.text.output import OutputText
 
 
 @dataclass(frozen=True, slots=True)

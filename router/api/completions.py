@@ -6,14 +6,14 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
-from router.api.answer import Answer, Answerer
-from router.api.body import read_request
-from router.api.connection import ConnectedResponse
-from router.api.openapi import describe
-from router.api.reply import send_stream, send_whole
-from router.api.reply_schema import ChatCompletion, Completion
-from router.api.schema import ChatRequest, CompletionRequest
-from router.api.shapes import ChatShape, CompletionShape, R, Shape
+from pdserve.router.api.answer import Answer, Answerer
+from pdserve.router.api.body import read_request
+from pdserve.router.api.connection import ConnectedResponse
+from pdserve.router.api.openapi import describe
+from pdserve.router.api.reply import send_stream, send_whole
+from pdserve.router.api.reply_schema import ChatCompletion, Completion
+from pdserve.router.api.schema import ChatRequest, CompletionRequest
+from pdserve.router.api.shapes import ChatShape, CompletionShape, R, Shape
 
 
 def completion_routes(answerer: Answerer) -> APIRouter:

@@ -9,7 +9,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from router.generation import ClusterError, GenerationError, OverloadedError, RulesError, UnavailableError
+from pdserve.router.streams.generation import (
+    ClusterError,
+    GenerationError,
+    OverloadedError,
+    RulesError,
+    UnavailableError,
+)
 
 # A message may quote the request, which can run to megabytes.
 _MAX_MESSAGE_CHARS = 2000

@@ -5,17 +5,17 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from router.accounts.accounts import Accounts
-from router.accounts.keys import digest_of, tenant_of
-from router.accounts.limits import Verdict
-from router.accounts.meter import TokenMeter
-from router.api.auth import bearer_of, unknown_key
-from router.api.caller import Caller
-from router.api.connection import ON_ADMITTED, SEND_BYTES, count_head_bytes, send_in_slices
-from router.api.errors import ApiError
-from router.api.memory import BYTES_PER_REQUEST, Lease, RequestMemory
-from router.api.rate_errors import over_limit
-from router.fair_threads import current_tenant
+from pdserve.router.accounts.accounts import Accounts
+from pdserve.router.accounts.keys import digest_of, tenant_of
+from pdserve.router.accounts.limits import Verdict
+from pdserve.router.accounts.meter import TokenMeter
+from pdserve.router.api.auth import bearer_of, unknown_key
+from pdserve.router.api.caller import Caller
+from pdserve.router.api.connection import ON_ADMITTED, SEND_BYTES, count_head_bytes, send_in_slices
+from pdserve.router.api.errors import ApiError
+from pdserve.router.api.fair_threads import current_tenant
+from pdserve.router.api.memory import BYTES_PER_REQUEST, Lease, RequestMemory
+from pdserve.router.api.rate_errors import over_limit
 
 MODEL_PATHS = ("/v1/", "/tokenize", "/detokenize")
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from router.api.errors import ApiError
+from pdserve.router.api.errors import ApiError
 
 # What the parts of a request take, from above. A Python integer in a list has 40 bytes.
 BYTES_PER_VALUE = 40

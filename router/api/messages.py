@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from router.api.body import check_structure
-from router.api.errors import ApiError, invalid
-from router.api.schema import ContentPart, Message, ToolCall
-from router.text.control_tokens import ControlTokens
-from router.text.formats import ANSWER_TAGS
-from router.text.template_traits import Turn
+from pdserve.router.api.body import check_structure
+from pdserve.router.api.errors import ApiError, invalid
+from pdserve.router.api.schema import ContentPart, Message, ToolCall
+from pdserve.router.text.control_tokens import ControlTokens
+from pdserve.router.text.formats import ANSWER_TAGS
+from pdserve.router.text.template_traits import Turn
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text")
 # A template turns a whole value into text, or splits a text at a tag, in one call that holds the GIL.

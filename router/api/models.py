@@ -6,10 +6,10 @@ from typing import Literal, TypedDict
 
 from fastapi import APIRouter
 
-from router.api.errors import ApiError
-from router.api.openapi import describe
-from router.generation import Cluster
-from router.text.model import ServedModel
+from pdserve.router.api.errors import ApiError
+from pdserve.router.api.openapi import describe
+from pdserve.router.streams.generation import Cluster
+from pdserve.router.text.model import ServedModel
 
 ModelSource = Callable[[str], Awaitable[ServedModel]]  # by the name asked for
 

@@ -7,10 +7,10 @@ import msgspec
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
-from router.api.docs_page import render_page
-from router.api.errors import ErrorReply
-from router.fair_threads import FairThreads
-from router.text.json_schema import Json
+from pdserve.router.api.docs_page import render_page
+from pdserve.router.api.errors import ErrorReply
+from pdserve.router.api.fair_threads import FairThreads
+from pdserve.router.text.json_schema import Json
 
 _MARK = "x-described"
 _REFERENCE = "#/components/schemas/{name}"

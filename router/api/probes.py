@@ -5,9 +5,9 @@ from typing import Literal, TypedDict
 
 from fastapi import APIRouter
 
-from router.api.errors import ApiError
-from router.api.openapi import describe
-from router.generation import Cluster
+from pdserve.router.api.errors import ApiError
+from pdserve.router.api.openapi import describe
+from pdserve.router.streams.generation import Cluster
 
 
 class Health(TypedDict):

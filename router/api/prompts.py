@@ -7,17 +7,17 @@ from typing import Any, cast
 
 import msgspec
 
-from router.api.errors import invalid, too_long
-from router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TOKENIZED
-from router.api.messages import count_values, mark_answer_tags, template_messages
-from router.api.schema import ChatRequest, CompletionRequest, TextRequest
-from router.api.tools import tool_markup
-from router.text.formats import hermes
-from router.text.model import ServedModel
-from router.text.parser import Markup
-from router.text.template import ChatTemplate, RenderError
-from router.text.template_traits import Turn
-from router.text.tool_prompt import ToolPrompt, has_calls
+from pdserve.router.api.errors import invalid, too_long
+from pdserve.router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TOKENIZED
+from pdserve.router.api.messages import count_values, mark_answer_tags, template_messages
+from pdserve.router.api.schema import ChatRequest, CompletionRequest, TextRequest
+from pdserve.router.api.tools import tool_markup
+from pdserve.router.text.formats import hermes
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.parser import Markup
+from pdserve.router.text.template import ChatTemplate, RenderError
+from pdserve.router.text.template_traits import Turn
+from pdserve.router.text.tool_prompt import ToolPrompt, has_calls
 
 _HUGE_CHARS, _PIECE_CHARS = 2**20, 2**16
 MAX_VARIABLES_BYTES = 2**20

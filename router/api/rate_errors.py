@@ -2,9 +2,9 @@
 
 import math
 
-from router.accounts.limits import MINUTE_S
-from router.accounts.meter import MAX_DEBT_S, TokenMeter
-from router.api.errors import ApiError
+from pdserve.router.accounts.limits import MINUTE_S
+from pdserve.router.accounts.meter import MAX_DEBT_S, TokenMeter
+from pdserve.router.api.errors import ApiError
 
 # A key's streams are slowed to its limit. Clients commonly give a request ten minutes.
 _MAX_ASKED_MINUTES = 10

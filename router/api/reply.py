@@ -5,17 +5,17 @@ from typing import Any
 
 from starlette.types import Send
 
-from router.api.answer import Answer
-from router.api.choice import Choice
-from router.api.connection import task_group
-from router.api.errors import ApiError, as_api_error
-from router.api.memory import Lease
-from router.api.pieces import blocks_of
-from router.api.shapes import Shape
-from router.api.sse import EventStream
-from router.api.transcript import Transcript
-from router.api.turns import Turns
-from router.generation import ClusterError
+from pdserve.router.api.answer import Answer
+from pdserve.router.api.choice import Choice
+from pdserve.router.api.connection import task_group
+from pdserve.router.api.errors import ApiError, as_api_error
+from pdserve.router.api.memory import Lease
+from pdserve.router.api.pieces import blocks_of
+from pdserve.router.api.shapes import Shape
+from pdserve.router.api.sse import EventStream
+from pdserve.router.api.transcript import Transcript
+from pdserve.router.api.turns import Turns
+from pdserve.router.streams.generation import ClusterError
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from router.text.delta import Ending
+from pdserve.router.text.delta import Ending
 
 StopReason = str | int | UnsetType | None  # with `finish_reason`: the request's own stop string or token that ended it
 

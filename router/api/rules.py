@@ -1,11 +1,11 @@
 """Turns a request's penalties, biases, banned words and reasoning limit into the `Rules` that nodes apply."""
 
-from pdcluster.sampling import MAX_BAD_WORD_TOKENS, NO_RULES, Reasoning, Rules
-from router.api.errors import invalid, unsupported
-from router.api.prompts import check_in_vocabulary
-from router.api.schema import ChatRequest, TextRequest
-from router.text.model import ServedModel
-from router.text.parser import Markup
+from pdserve.common.sampling import MAX_BAD_WORD_TOKENS, NO_RULES, Reasoning, Rules
+from pdserve.router.api.errors import invalid, unsupported
+from pdserve.router.api.prompts import check_in_vocabulary
+from pdserve.router.api.schema import ChatRequest, TextRequest
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.parser import Markup
 
 
 def rules_for(request: TextRequest, model: ServedModel, markup: Markup | None, *, has_grammar: bool) -> Rules:

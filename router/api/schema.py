@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from pdcluster import sampling
-from router.api import limits
-from router.text.defaults import RepetitionPenalty, Share, Temperature, TopK
-from router.text.json_schema import Json
+from pdserve.common import sampling
+from pdserve.router.api import limits
+from pdserve.router.text.defaults import RepetitionPenalty, Share, Temperature, TopK
+from pdserve.router.text.json_schema import Json
 
 TokenId = Annotated[int, Meta(ge=0)]
 TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]

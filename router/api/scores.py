@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pdcluster.sampling import Logprobs
-from router.api.choice import Prompt
-from router.api.pieces import batched_array
-from router.api.reply_schema import (
+from pdserve.common.sampling import Logprobs
+from pdserve.router.api.choice import Prompt
+from pdserve.router.api.pieces import batched_array
+from pdserve.router.api.reply_schema import (
     ChatLogprobs,
     ChosenToken,
     CompletionLogprobs,
@@ -18,8 +18,8 @@ from router.api.reply_schema import (
     PromptLogprobs,
     RankedToken,
 )
-from router.text.delta import Delta
-from router.text.spelling import Spelling
+from pdserve.router.text.delta import Delta
+from pdserve.router.text.spelling import Spelling
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 import random
 from collections.abc import Sequence
 
-from pdcluster.sampling import MIN_TEMPERATURE, Rules, Sampling
-from router.api.errors import invalid, too_long
-from router.api.limits import (
+from pdserve.common.sampling import MIN_TEMPERATURE, Rules, Sampling
+from pdserve.router.api.errors import invalid, too_long
+from pdserve.router.api.limits import (
     GRAMMAR_PIECE_CHARS,
     MAX_ANSWER_TOKENS,
     MAX_CHOICE_RULES,
@@ -14,11 +14,11 @@ from router.api.limits import (
     MAX_PROMPT_SCORES,
     MAX_UNSTREAMED_SCORES,
 )
-from router.api.memory import BYTES_PER_CHOICE, BYTES_PER_KEPT_SCORE, BYTES_PER_UNREAD_SCORE, BYTES_PER_VALUE
-from router.api.prompts import check_in_vocabulary
-from router.api.schema import ChatRequest, TextRequest
-from router.generation import MAX_UNREAD_TOKENS, GenerationRequest, Origin
-from router.text.model import ServedModel
+from pdserve.router.api.memory import BYTES_PER_CHOICE, BYTES_PER_KEPT_SCORE, BYTES_PER_UNREAD_SCORE, BYTES_PER_VALUE
+from pdserve.router.api.prompts import check_in_vocabulary
+from pdserve.router.api.schema import ChatRequest, TextRequest
+from pdserve.router.streams.generation import MAX_UNREAD_TOKENS, GenerationRequest, Origin
+from pdserve.router.text.model import ServedModel
 
 _DEFAULT_COMPLETION_TOKENS = 16
 # Below this only the best token has a chance, and the value may round to 0 on a node.

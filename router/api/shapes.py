@@ -9,16 +9,16 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from router.api import reply_schema as reply
-from router.api.answer import Answer
-from router.api.choice import Choice, Prompt, Usage
-from router.api.messages import template_messages
-from router.api.pieces import lazy_array
-from router.api.schema import ChatRequest, CompletionRequest
-from router.api.scores import Scores
-from router.api.threads import off_loop
-from router.text.delta import CallPiece, Delta
-from router.text.detokenizer import spell_prompt
+from pdserve.router.api import reply_schema as reply
+from pdserve.router.api.answer import Answer
+from pdserve.router.api.choice import Choice, Prompt, Usage
+from pdserve.router.api.messages import template_messages
+from pdserve.router.api.pieces import lazy_array
+from pdserve.router.api.schema import ChatRequest, CompletionRequest
+from pdserve.router.api.scores import Scores
+from pdserve.router.api.threads import off_loop
+from pdserve.router.text.delta import CallPiece, Delta
+from pdserve.router.text.detokenizer import spell_prompt
 
 R = TypeVar("R", CompletionRequest, ChatRequest)
 _BYTES_PER_ECHOED_TOKEN = 4  # in units of text to tokenize, which takes about as long

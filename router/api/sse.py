@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 import msgspec
 from starlette.types import Send
 
-from router.api.pieces import blocks_of
+from pdserve.router.api.pieces import blocks_of
 
 # A quiet stream gets a comment after one to two of these; proxies commonly close a line after 30 or 60 s.
 KEEP_ALIVE_S = 5.0

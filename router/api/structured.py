@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import msgspec
 
-from router.api.body import check_structure
-from router.api.errors import invalid
-from router.api.prompts import check_in_vocabulary
-from router.api.schema import ChatRequest, TextRequest
-from router.api.tools import enforced_calls
-from router.text.grammar import answer_grammar, choice_part, json_part, largest_token_id, lark_part, regex_part
-from router.text.grammar_check import GrammarError, checked_grammar
-from router.text.json_schema import Json
-from router.text.model import ServedModel
-from router.text.parser import Markup
+from pdserve.router.api.body import check_structure
+from pdserve.router.api.errors import invalid
+from pdserve.router.api.prompts import check_in_vocabulary
+from pdserve.router.api.schema import ChatRequest, TextRequest
+from pdserve.router.api.tools import enforced_calls
+from pdserve.router.text.grammar import answer_grammar, choice_part, json_part, largest_token_id, lark_part, regex_part
+from pdserve.router.text.grammar_check import GrammarError, checked_grammar
+from pdserve.router.text.json_schema import Json
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.parser import Markup
 
 _ANY_OBJECT = {"type": "object"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from router.fair_threads import FairThreads
+from pdserve.router.api.fair_threads import FairThreads
 
 T = TypeVar("T")
 

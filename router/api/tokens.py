@@ -6,17 +6,17 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from router.api.body import read_request
-from router.api.caller import caller_of
-from router.api.errors import invalid
-from router.api.models import ModelSource, model_named
-from router.api.openapi import describe
-from router.api.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
-from router.api.schema import ChatRequest, Messages, TokenId, ToolChoice, Tools
-from router.api.threads import off_loop
-from router.generation import Cluster
-from router.text.json_schema import Json
-from router.text.model import ServedModel
+from pdserve.router.api.body import read_request
+from pdserve.router.api.caller import caller_of
+from pdserve.router.api.errors import invalid
+from pdserve.router.api.models import ModelSource, model_named
+from pdserve.router.api.openapi import describe
+from pdserve.router.api.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
+from pdserve.router.api.schema import ChatRequest, Messages, TokenId, ToolChoice, Tools
+from pdserve.router.api.threads import off_loop
+from pdserve.router.streams.generation import Cluster
+from pdserve.router.text.json_schema import Json
+from pdserve.router.text.model import ServedModel
 
 
 class TokenizeRequest(Struct):

@@ -1,12 +1,12 @@
 """What a request's `tools` and `tool_choice` ask of its answer."""
 
-from router.api.errors import invalid, unsupported
-from router.api.schema import ChatRequest, Function, Tool
-from router.text.formats import hermes
-from router.text.grammar import Calls, json_part
-from router.text.json_schema import Json, arguments_schema
-from router.text.model import ServedModel
-from router.text.parser import Markup
+from pdserve.router.api.errors import invalid, unsupported
+from pdserve.router.api.schema import ChatRequest, Function, Tool
+from pdserve.router.text.formats import hermes
+from pdserve.router.text.grammar import Calls, json_part
+from pdserve.router.text.json_schema import Json, arguments_schema
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.parser import Markup
 
 
 def tool_markup(request: ChatRequest, model: ServedModel) -> Markup:

@@ -3,9 +3,9 @@
 from array import array
 from dataclasses import replace
 
-from router.api.memory import BYTES_PER_KEPT_SCORE, Lease
-from router.score_table import ScoreTable
-from router.text.delta import CallPiece, Delta, Ending
+from pdserve.router.api.memory import BYTES_PER_KEPT_SCORE, Lease
+from pdserve.router.streams.score_table import ScoreTable
+from pdserve.router.text.delta import CallPiece, Delta, Ending
 
 _BYTES_PER_TOKEN = 16  # here and in its stream
 _BYTES_PER_CALL = 400

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import Any
 
-from router.api.errors import unsupported
+from pdserve.router.api.errors import unsupported
 
 # For each field, the values that ask for nothing. Null and an empty string, list or object never ask for anything.
 NeutralValues = Mapping[str, tuple[object, ...]]

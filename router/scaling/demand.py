@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pdcluster.settings import Role
-from pdcluster.steptime import MIN_STEP_TO_FLOOR, decode_budget_s
-from router.placement import MAX_SLACK_WAIT_S
-from router.view import NodeView
+from pdserve.common.settings import Role
+from pdserve.common.steptime import MIN_STEP_TO_FLOOR, decode_budget_s
+from pdserve.router.nodes.placement import MAX_SLACK_WAIT_S
+from pdserve.router.nodes.view import NodeView
 
 _LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
 # Mixed nodes make few loans, so a path that was slow is forgotten in time, and tried again.

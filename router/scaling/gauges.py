@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.scaling.scaler import Scaler
+from pdserve.router.scaling.scaler import Scaler
 
 
 class ScalingGauges(Collector):

@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from pdcluster.counts import Counts, format_counts
-from pdcluster.registry.records import NodeState, Wanted
-from pdcluster.settings import Role
-from pdcluster.wording import counted
-from router.scaling.provisioner import Pool, Provisioner
-from router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
-from router.view import NodeView
+from pdserve.common.counts import Counts, format_counts
+from pdserve.common.registry.records import NodeState, Wanted
+from pdserve.common.settings import Role
+from pdserve.common.wording import counted
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.provisioner import Pool, Provisioner
+from pdserve.router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
 
 
 def pool_size(counts: Counts, pool: Pool) -> int:

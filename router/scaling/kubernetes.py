@@ -15,11 +15,11 @@ from lightkube.resources.apps_v1 import StatefulSet
 from lightkube.resources.core_v1 import Event, Pod, ResourceQuota
 from lightkube.types import PatchType
 
-from pdcluster.errors import UserError
-from pdcluster.registry.records import Bounds, Member
-from router.scaling.pods import Manifest, is_being_set_up, is_ready, why_absent, why_unready
-from router.scaling.provisioner import Pool, ProvisionError
-from router.scaling.quotas import quota_objection
+from pdserve.common.errors import UserError
+from pdserve.common.registry.records import Bounds, Member
+from pdserve.router.scaling.pods import Manifest, is_being_set_up, is_ready, why_absent, why_unready
+from pdserve.router.scaling.provisioner import Pool, ProvisionError
+from pdserve.router.scaling.quotas import quota_objection
 
 _TIMEOUT_S = 5.0
 _FIRST_COUNTS = "pdserve.io/first-counts"

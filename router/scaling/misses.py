@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from statistics import fmean
 
-from pdcluster.settings import Role
-from pdcluster.steptime import GAP_AIM, MIN_STEP_TO_FLOOR
-from pdcluster.wording import counted
-from router.live.latency import MISSES_WINDOW_S, Misses
-from router.scaling.demand import Demand, Meter, decoding_nodes
-from router.view import NodeView
+from pdserve.common.settings import Role
+from pdserve.common.steptime import GAP_AIM, MIN_STEP_TO_FLOOR
+from pdserve.common.wording import counted
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.observability.live.latency import MISSES_WINDOW_S, Misses
+from pdserve.router.scaling.demand import Demand, Meter, decoding_nodes
 
 # A target counts as missed when more than this share of requests miss it, and no fewer than this many.
 _MISSED_SHARE = 0.05

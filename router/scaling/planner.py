@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
 
-from pdcluster.counts import Counts, format_counts
-from pdcluster.settings import Role
-from router.scaling.bursts import Bursts
-from router.scaling.demand import Demand, Meter, decoding_nodes
-from router.scaling.misses import Cause, Miss, Slo
-from router.view import NodeView
+from pdserve.common.counts import Counts, format_counts
+from pdserve.common.settings import Role
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.bursts import Bursts
+from pdserve.router.scaling.demand import Demand, Meter, decoding_nodes
+from pdserve.router.scaling.misses import Cause, Miss, Slo
 
 _CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
 _CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0

@@ -10,22 +10,22 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from pdcluster.counts import Counts, format_counts
-from pdcluster.errors import UserError
-from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Assignment, Event, Member, NodeState, Wanted
-from pdcluster.settings import Role
-from pdcluster.wording import counted
-from router.events import Kind
-from router.fleet import Fleet
-from router.scaling.goal import Goal, pool_size
-from router.scaling.misses import Miss
-from router.scaling.planner import Others
-from router.scaling.provisioner import Pool, Provisioner
-from router.scaling.roles import share_out
-from router.scaling.steering import Steering
-from router.scaling.wishes import as_declared, with_role
-from router.view import NodeView
+from pdserve.common.counts import Counts, format_counts
+from pdserve.common.errors import UserError
+from pdserve.common.registry.membership import Membership
+from pdserve.common.registry.records import Assignment, Event, Member, NodeState, Wanted
+from pdserve.common.settings import Role
+from pdserve.common.wording import counted
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.observability.events import Kind
+from pdserve.router.scaling.goal import Goal, pool_size
+from pdserve.router.scaling.misses import Miss
+from pdserve.router.scaling.planner import Others
+from pdserve.router.scaling.provisioner import Pool, Provisioner
+from pdserve.router.scaling.roles import share_out
+from pdserve.router.scaling.steering import Steering
+from pdserve.router.scaling.wishes import as_declared, with_role
 
 Wish = Callable[[Wanted], Wanted]
 

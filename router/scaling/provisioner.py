@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from pdcluster.counts import Counts
-from pdcluster.registry.records import Bounds, Member
+from pdserve.common.counts import Counts
+from pdserve.common.registry.records import Bounds, Member
 
 
 class ProvisionError(Exception):

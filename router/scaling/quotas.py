@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from lightkube.utils.quantity import parse_quantity
 
-from router.scaling.pods import Manifest
+from pdserve.router.scaling.pods import Manifest
 
 
 def quota_objection(quota: Manifest, pod_spec: Manifest, more: int) -> str | None:

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from pdcluster.counts import Counts
-from pdcluster.settings import Role
-from router.view import NodeView
+from pdserve.common.counts import Counts
+from pdserve.common.settings import Role
+from pdserve.router.nodes.view import NodeView
 
 SPARE_ROLE = Role.MIXED  # It helps with whichever phase is short, and leaves the wanted ratio as it is.
 

@@ -11,21 +11,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pdcluster.counts import Counts, format_counts
-from pdcluster.errors import UserError
-from pdcluster.process import first_of
-from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Leader, Member, Wanted
-from pdcluster.registry.store import RegistryError
-from pdcluster.settings import Role, RouterSettings
-from router.events import Kind
-from router.fleet import Fleet
-from router.scaling.misses import Miss, Slo, SloWatch
-from router.scaling.pool_scaler import PoolScaler
-from router.scaling.provisioner import Provisioner, ProvisionError, pool_name
-from router.scaling.steering import Steering
-from router.scaling.wishes import with_autoscale, with_counts
-from router.view import NodeView
+from pdserve.common.counts import Counts, format_counts
+from pdserve.common.errors import UserError
+from pdserve.common.registry.membership import Membership
+from pdserve.common.registry.records import Leader, Member, Wanted
+from pdserve.common.registry.store import RegistryError
+from pdserve.common.runtime.process import first_of
+from pdserve.common.settings import Role, RouterSettings
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.observability.events import Kind
+from pdserve.router.scaling.misses import Miss, Slo, SloWatch
+from pdserve.router.scaling.pool_scaler import PoolScaler
+from pdserve.router.scaling.provisioner import Provisioner, ProvisionError, pool_name
+from pdserve.router.scaling.steering import Steering
+from pdserve.router.scaling.wishes import with_autoscale, with_counts
 
 log = logging.getLogger(__name__)
 

@@ -3,15 +3,15 @@
 import math
 from collections import Counter
 
-from pdcluster.counts import Counts, format_counts
-from pdcluster.registry.records import NodeState
-from pdcluster.settings import Role, RouterSettings
-from router.scaling.goal import Goal
-from router.scaling.misses import Miss, Slo
-from router.scaling.planner import Decision, Others, Planner
-from router.scaling.provisioner import Provisioner
-from router.scaling.roles import most_expendable_first, share_out
-from router.scaling.wishes import allowed_sizes
+from pdserve.common.counts import Counts, format_counts
+from pdserve.common.registry.records import NodeState
+from pdserve.common.settings import Role, RouterSettings
+from pdserve.router.scaling.goal import Goal
+from pdserve.router.scaling.misses import Miss, Slo
+from pdserve.router.scaling.planner import Decision, Others, Planner
+from pdserve.router.scaling.provisioner import Provisioner
+from pdserve.router.scaling.roles import most_expendable_first, share_out
+from pdserve.router.scaling.wishes import allowed_sizes
 
 _INTERVAL_S = 0.9  # A pass comes every second, and more often while nodes drain.
 _NO_ROOM_S = 60.0

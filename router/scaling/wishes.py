@@ -4,13 +4,13 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from pdcluster.counts import Counts, format_counts, parse_counts
-from pdcluster.errors import UserError
-from pdcluster.registry.records import Bounds, Wanted
-from pdcluster.settings import Role
-from router.scaling.goal import pool_size
-from router.scaling.provisioner import Pool
-from router.view import NodeView
+from pdserve.common.counts import Counts, format_counts, parse_counts
+from pdserve.common.errors import UserError
+from pdserve.common.registry.records import Bounds, Wanted
+from pdserve.common.settings import Role
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.goal import pool_size
+from pdserve.router.scaling.provisioner import Pool
 
 
 def as_declared(wanted: Wanted | None, pool: Pool | None) -> Wanted | None:

@@ -5,9 +5,9 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles
-from pdcluster.sampling import MAX_REPETITION_PENALTY, MIN_REPETITION_PENALTY
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.sampling import MAX_REPETITION_PENALTY, MIN_REPETITION_PENALTY
 
 # A request's own values have the same ranges.
 Temperature = Annotated[float, Meta(ge=0, le=100)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-from pdcluster.sampling import Logprobs
+from pdserve.common.sampling import Logprobs
 
 Ending = Literal["stop", "length", "tool_calls"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from router.text.model import ServedModel
+from pdserve.router.text.model import ServedModel
 
 _REPLACEMENT = "\ufffd"
 # `DecodeStream` decodes all held tokens again at each step, so a long run of invalid bytes takes quadratic time.

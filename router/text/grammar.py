@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
-from pdcluster.sampling import MAX_GRAMMAR_BYTES
-from router.text.formats.base import ToolFormat
-from router.text.json_schema import Json, without_idle_keywords
-from router.text.parser import Markup
+from pdserve.common.sampling import MAX_GRAMMAR_BYTES
+from pdserve.router.text.formats.base import ToolFormat
+from pdserve.router.text.json_schema import Json, without_idle_keywords
+from pdserve.router.text.parser import Markup
 
 # Free whitespace lets a model that is stuck write it until the token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

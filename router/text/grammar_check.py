@@ -21,8 +21,8 @@ import msgspec
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from pdcluster.sampling import MAX_GRAMMAR_BYTES
-from router.fair_threads import FairThreads, current_tenant
+from pdserve.common.sampling import MAX_GRAMMAR_BYTES
+from pdserve.router.api.fair_threads import FairThreads, current_tenant
 
 MAX_COMPILE_S = 10
 _MAX_MEMORY_BYTES = 2 << 30

@@ -6,15 +6,15 @@ from typing import Any, Self
 from tokenizers import Tokenizer
 from tokenizers.decoders import ByteLevel
 
-from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles
-from pdcluster.settings import DEFAULT_MODEL, ModelSettings
-from router.text.control_tokens import ControlTokens
-from router.text.defaults import SamplingDefaults, read_defaults
-from router.text.formats import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
-from router.text.formats.base import ReasoningFormat, ToolFormat
-from router.text.spelling import Spelling
-from router.text.template import ChatTemplate, find_template_source, given_template_source
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.settings import DEFAULT_MODEL, ModelSettings
+from pdserve.router.text.control_tokens import ControlTokens
+from pdserve.router.text.defaults import SamplingDefaults, read_defaults
+from pdserve.router.text.formats import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
+from pdserve.router.text.formats.base import ReasoningFormat, ToolFormat
+from pdserve.router.text.spelling import Spelling
+from pdserve.router.text.template import ChatTemplate, find_template_source, given_template_source
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from pdcluster.sampling import Logprobs
-from router.generation import FinishReason
-from router.text.delta import Delta
-from router.text.detokenizer import Detokenizer
-from router.text.model import ServedModel
-from router.text.parser import AnswerParser, Markup
-from router.text.stops import StopStrings
+from pdserve.common.sampling import Logprobs
+from pdserve.router.streams.generation import FinishReason
+from pdserve.router.text.delta import Delta
+from pdserve.router.text.detokenizer import Detokenizer
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.parser import AnswerParser, Markup
+from pdserve.router.text.stops import StopStrings
 
 
 class OutputText:

@@ -3,9 +3,9 @@
 import uuid
 from dataclasses import dataclass
 
-from router.text.delta import CallPiece, Delta, join_calls
-from router.text.formats.base import ReasoningFormat, ToolFormat
-from router.text.reader import Reader, Waiting
+from pdserve.router.text.delta import CallPiece, Delta, join_calls
+from pdserve.router.text.formats.base import ReasoningFormat, ToolFormat
+from pdserve.router.text.reader import Reader, Waiting
 
 
 @dataclass(frozen=True, slots=True)

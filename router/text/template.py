@@ -10,12 +10,12 @@ from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles
-from router.text.control_tokens import ControlTokens
-from router.text.template_marks import mark_template
-from router.text.template_sandbox import Sandbox, check_indent, render_limited
-from router.text.template_traits import Turn, find_traits
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.router.text.control_tokens import ControlTokens
+from pdserve.router.text.template_marks import mark_template
+from pdserve.router.text.template_sandbox import Sandbox, check_indent, render_limited
+from pdserve.router.text.template_traits import Turn, find_traits
 
 _JINJA = re.compile(r"{[{%]")
 

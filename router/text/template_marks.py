@@ -6,7 +6,7 @@ from functools import reduce
 from jinja2 import Environment, nodes
 from jinja2.visitor import NodeTransformer
 
-from router.text.control_tokens import ControlTokens
+from pdserve.router.text.control_tokens import ControlTokens
 
 _ROLE = re.compile("system|developer|user|assistant|tool|function|observation|ipython|model", re.IGNORECASE)
 _ROLE_FILTER = "_role_token"

@@ -3,9 +3,9 @@
 import json
 from itertools import groupby
 
-from router.text.control_tokens import ControlTokens
-from router.text.formats.base import ToolFormat
-from router.text.template_traits import Turn
+from pdserve.router.text.control_tokens import ControlTokens
+from pdserve.router.text.formats.base import ToolFormat
+from pdserve.router.text.template_traits import Turn
 
 _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 

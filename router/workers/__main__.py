@@ -6,26 +6,28 @@ import socket
 
 from starlette.types import Receive, Scope, Send
 
-from pdcluster import tracing
-from pdcluster.process import configure_logging, first_of, on_stop_signal, read_parent_config, run_to_exit
-from pdcluster.registry.membership import Membership
-from pdcluster.wire.channels import Credentials
-from router.api.key_guard import MODEL_PATHS
-from router.fleet import Fleet
-from router.front import Front
-from router.listener import HttpListener
-from router.status import count_streams
-from router.workers.accounts import AskedAccounts
-from router.workers.crew import WorkerConfig
-from router.workers.pipe import Pipe
-from router.workers.relay import Relay
-from router.workers.sums import count_metrics
+from pdserve.common.registry.membership import Membership
+from pdserve.common.runtime import tracing
+from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal, read_parent_config, run_to_exit
+from pdserve.common.wire.channels import Credentials
+from pdserve.router.api.key_guard import MODEL_PATHS
+from pdserve.router.front import Front
+from pdserve.router.http.listener import HttpListener
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.observability.status import count_streams
+from pdserve.router.workers.accounts import AskedAccounts
+from pdserve.router.workers.crew import WorkerConfig
+from pdserve.router.workers.pipe import Pipe
+from pdserve.router.workers.relay import Relay
+from pdserve.router.workers.sums import count_metrics
 
 
 async def run_worker(config: WorkerConfig) -> None:
     settings, cluster = config.router.routing, config.router.cluster
     configure_logging(cluster.log_level, f"router worker {config.number}")
-    logging.getLogger("router.events").setLevel(logging.ERROR)  # The first process tells of the same ones.
+    logging.getLogger("pdserve.router.observability.events").setLevel(
+        logging.ERROR
+    )  # The first process tells of the same ones.
     listener = HttpListener(settings, socket.socket(fileno=config.listener_fd))
     tracing.configure(cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
     pipe = await Pipe.open(socket.socket(fileno=config.pipe_fd))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from router.accounts.accounts import Accounts
-from router.accounts.limits import Verdict
-from router.workers.pipe import Handlers, Pipe
+from pdserve.router.accounts.accounts import Accounts
+from pdserve.router.accounts.limits import Verdict
+from pdserve.router.workers.pipe import Handlers, Pipe
 
 
 class AskedAccounts:

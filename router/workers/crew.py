@@ -10,16 +10,16 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp
 
-from pdcluster.errors import UserError
-from pdcluster.process import first_of, spawn
-from router.accounts.accounts import Accounts
-from router.config import RouterConfig
-from router.listener import HttpListener
-from router.live.latency import Latencies
-from router.milestones import Milestone
-from router.workers.accounts import answer_accounts
-from router.workers.pipe import Pipe
-from router.workers.relay import answer_relayed
+from pdserve.common.errors import UserError
+from pdserve.common.runtime.process import first_of, spawn
+from pdserve.router.accounts.accounts import Accounts
+from pdserve.router.config import RouterConfig
+from pdserve.router.http.listener import HttpListener
+from pdserve.router.observability.live.latency import Latencies
+from pdserve.router.streams.milestones import Milestone
+from pdserve.router.workers.accounts import answer_accounts
+from pdserve.router.workers.pipe import Pipe
+from pdserve.router.workers.relay import answer_relayed
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Crew:
         with theirs:
             config = WorkerConfig(self._config, number, self._listener.fileno(), theirs.fileno())
             fds = (config.listener_fd, config.pipe_fd)
-            process = await spawn("router.workers", config, pass_fds=fds)
+            process = await spawn("pdserve.router.workers", config, pass_fds=fds)
         pipe = await Pipe.open(ours)
 
         async def serving() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from router.workers.pipe import Handlers, Pipe
+from pdserve.router.workers.pipe import Handlers, Pipe
 
 _SCOPE = ("type", "asgi", "http_version", "method", "scheme", "root_path", "path", "raw_path", "query_string")
 

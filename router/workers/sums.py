@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.registry import Collector
 
-from router.metrics import Metrics
+from pdserve.router.observability.metrics import Metrics
 
 
 def count_metrics(metrics: Metrics) -> dict[str, float]:

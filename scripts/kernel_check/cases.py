@@ -10,18 +10,18 @@ from functools import partial
 import numpy as np
 import torch
 
-from pdengine.backends.cuda import decode_attention, experts, kernels, routing
-from pdengine.backends.cuda.edits import apply_edits
-from pdengine.backends.cuda.gathering import gather
-from pdengine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
-from pdengine.backends.cuda.logprobs import score
-from pdengine.backends.cuda.quantized.experts import make_quantized_experts
-from pdengine.backends.cuda.quantized.linear import make_quantized_linear
-from pdengine.backends.cuda.sampler import sample
-from pdengine.backends.outcome import ADJUSTMENT, Edit
-from pdengine.model.decoder import Linear, Tensor
-from pdengine.model.mixture import Mixture
-from pdengine.quant.matrix import Activations, Kind, Quantized
+from pdserve.engine.backends.cuda import decode_attention, experts, kernels, routing
+from pdserve.engine.backends.cuda.edits import apply_edits
+from pdserve.engine.backends.cuda.gathering import gather
+from pdserve.engine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
+from pdserve.engine.backends.cuda.logprobs import score
+from pdserve.engine.backends.cuda.quantized.experts import make_quantized_experts
+from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
+from pdserve.engine.backends.cuda.sampler import sample
+from pdserve.engine.backends.outcome import ADJUSTMENT, Edit
+from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.models.decoder import Linear, Tensor
+from pdserve.engine.quantization.matrix import Activations, Kind, Quantized
 
 # The sizes of a step lie so close together that none of the tilings falls between two.
 _TOKENS = (*range(1, 16), *range(16, 512, 16), *range(512, 8193, 256))

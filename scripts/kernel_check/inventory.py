@@ -13,7 +13,7 @@ def find_kernels(root: Path) -> set[str]:
     project = tomllib.loads((root / "pyproject.toml").read_text())
     without_result: set[str] = set()
     called: set[str] = set()
-    for package in project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]:
+    for package in project["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]:
         for path in (root / package).rglob("*.py"):
             source = path.read_text()
             if "triton" not in source:

@@ -18,10 +18,10 @@ from collections import Counter
 import psutil
 from llguidance import LLMatcher
 
-from pdcluster.hub import ModelFiles
-from pdcluster.sampling import Rules
-from pdengine.rules.matcher import Matchers
-from router.stream import Phase
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.sampling import Rules
+from pdserve.engine.logits.matcher import Matchers
+from pdserve.router.streams.stream import Phase
 from tests.cluster.fleet import PATTERN, TOGETHER, draw_turn, make_parser, run
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, CUDA

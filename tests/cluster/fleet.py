@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import urlopen
 
-from pdcluster.errors import UserError
-from pdcluster.sampling import Sampling
+from pdserve.common.errors import UserError
+from pdserve.common.sampling import Sampling
 from tests.reference.checkpoints import TINY, write_tiny
 from tests.support import network
 from tests.support.client import wait_until

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
+from pdserve.common.registry.embedded import EMBEDDED_USER, embedded_registry
 from tests.support.client import post
 from tests.support.cluster import Cluster
 

@@ -10,7 +10,7 @@ from urllib.request import urlopen
 import pytest
 from llguidance import LLMatcher
 
-from pdcluster.sampling import Rules
+from pdserve.common.sampling import Rules
 from tests.support.backends import CPU
 from tests.support.client import post, wait_until
 from tests.support.cluster import Cluster, pdctl, up

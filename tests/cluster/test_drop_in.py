@@ -12,7 +12,7 @@ import openai
 import pydantic
 import pytest
 
-from pdcluster.settings import DEFAULT_MODEL
+from pdserve.common.settings import DEFAULT_MODEL
 from tests.support.certificates import make_certificates
 from tests.support.client import wait_until
 from tests.support.cluster import PDCTL, Process, pdctl

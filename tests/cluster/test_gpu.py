@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from pdcluster.sampling import Sampling
+from pdserve.common.sampling import Sampling
 from tests.reference.checkpoints import SLICE_LAYERS, SLICE_VOCAB, smollm2_slice, write_tiny
 from tests.support.backends import ON_GPUS
 from tests.support.cluster import pdctl, up

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from pdcluster.sampling import Sampling
+from pdserve.common.sampling import Sampling
 from tests.support.client import wait_for_more, wait_until
 from tests.support.sabotage.sitecustomize import CRASH_TOKENS
 

@@ -4,7 +4,7 @@ import json
 
 from sentencepiece import SentencePieceProcessor
 
-from tests.pdcluster.test_sentencepiece import train
+from tests.common.test_sentencepiece import train
 from tests.reference.checkpoints import VOCAB, write_tiny, write_tiny_paddle
 from tests.support.client import post
 from tests.support.cluster import TINY_FLAGS, up

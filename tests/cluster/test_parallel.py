@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from pdcluster.hub import find_model
-from pdcluster.sampling import Sampling
+from pdserve.common.hub.download import find_model
+from pdserve.common.sampling import Sampling
 from tests.cluster.sized import ranks_of, scored, serving, use_only
 from tests.reference.checkpoints import SMOLLM2, write_tiny
 from tests.reference.prompts import NEW_TOKENS, make_prompts

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from pdcluster.sampling import Sampling
+from pdserve.common.sampling import Sampling
 from tests.cluster.sized import ranks_of, scored, serving, use_only
 from tests.cluster.test_gpu import BF16_TOLERANCE, run_and_check
 from tests.reference.checkpoints import SLICE_VOCAB, VOCAB, smollm2_slice, write_tiny

@@ -6,7 +6,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdctl.places import Places
+from pdserve.cli.local.places import Places
 
 
 def gpus(count):

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from pdcluster.sampling import Sampling
-from pdengine.step import Item
+from pdserve.common.sampling import Sampling
+from pdserve.engine.step import Item
 from tests.cluster.test_drafting import EAGER, total
-from tests.pdengine.test_sharding import distance
+from tests.engine.test_sharding import distance
 from tests.reference.drafts import (
     ANSWER_TOKENS,
     MTP,
@@ -60,7 +60,7 @@ def test_drafts_match_transformers_after_loans_and_prefix_hits(cluster, tmp_path
 
 
 def test_a_migrated_stream_drafts_as_an_undisturbed_backend_does(cluster, tmp_path, prompt, monkeypatch):
-    from pdengine.backends.paddle import drafter
+    from pdserve.engine.backends.paddle import drafter
 
     cluster.model, log = write_predicting(tmp_path / "model", "glm4_moe"), tmp_path / "drafts"
     old = cluster.node("mixed", FLAG, sabotage="slow")

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from pdengine.quant.schemes import SCHEMES
-from tests.pdengine.test_backends import item
+from pdserve.engine.quantization.schemes import SCHEMES
+from tests.engine.test_backends import item
 from tests.reference.checkpoints import write_tiny
 from tests.support.backends import open_backend
 from tests.support.client import post

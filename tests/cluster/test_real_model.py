@@ -10,7 +10,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from pdcluster.hub import find_model
+from pdserve.common.hub.download import find_model
 from tests.reference.checkpoints import SMOLLM2
 from tests.reference.prompts import LENGTHS, NEW_TOKENS, make_prompts
 from tests.support.cluster import pdctl, up

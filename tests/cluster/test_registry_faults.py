@@ -3,7 +3,7 @@
 import json
 import time
 
-from pdcluster.registry.membership import LEASE_TTL_S
+from pdserve.common.registry.membership import LEASE_TTL_S
 from tests.support.client import wait_until
 from tests.support.cluster import Cluster, pdctl
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from llguidance import LLMatcher
 
-from pdcluster.sampling import Rules
+from pdserve.common.sampling import Rules
 from tests.support.backends import CPU, CUDA, ON_GPUS
 from tests.support.client import post, wait_for_more, wait_until
 from tests.support.cluster import TINY_FLAGS, Cluster, up
@@ -189,7 +189,7 @@ def test_a_stream_goes_on_while_its_neighbours_grammar_is_held_up(tmp_path, mode
         (process,) = [
             child
             for child in psutil.Process(endpoint.process.popen.pid).children(recursive=True)
-            if "pdengine.rules.matcher" in child.cmdline()
+            if "pdserve.engine.logits.matcher" in child.cmdline()
         ]
         process.suspend()
         assert len(endpoint.ask([7, 8], 50).result()) == 50 and not ruled.ended

@@ -10,7 +10,7 @@ import grpc
 import psutil
 import pytest
 
-from pdcluster.wire import node_pb2_grpc
+from pdserve.common.wire import node_pb2_grpc
 from tests.reference.checkpoints import write_tiny, write_tokenizer
 from tests.support.certificates import make_certificates
 from tests.support.client import wait_until

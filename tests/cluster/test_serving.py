@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from pdcluster.sampling import Sampling
+from pdserve.common.sampling import Sampling
 from tests.support.client import post, wait_until
 from tests.support.cluster import pdctl
 

@@ -8,7 +8,7 @@ import socket
 import psutil
 import pytest
 
-from pdcluster.local_token import find_routers
+from pdserve.common.runtime.local_token import find_routers
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import wait_until
 from tests.support.cluster import TINY_FLAGS, Process, pdctl, up

@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from decode_node.orders import problem_with, read_order
-from decode_node.unsent import Unsent
-from pdcluster.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampling
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.sampling import read_logprobs, write_sampling
-from pdcluster.wire.tokens import pack_tokens
+from pdserve.common.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampling
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.sampling import read_logprobs, write_sampling
+from pdserve.common.wire.tokens import pack_tokens
+from pdserve.decode_node.orders import problem_with, read_order
+from pdserve.decode_node.unsent import Unsent
 
 VOCAB = 5000
 

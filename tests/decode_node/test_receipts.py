@@ -3,10 +3,10 @@
 import asyncio
 from unittest.mock import Mock
 
-from decode_node import receipts
-from decode_node.session import Session
-from pdcluster.wire import node_pb2 as pb
-from pdengine import messages as m
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.decode_node import receipts
+from pdserve.decode_node.session import Session
+from pdserve.engine import messages as m
 from tests.router.rig import request, running_rig, settle
 
 

@@ -10,7 +10,7 @@ import typer
 import yaml
 from cryptography import x509
 
-from pdctl.commands import make_app
+from pdserve.cli.app import make_app
 from tests.kube.rendering import CHART, EXAMPLES, helm_offline, node_pod, refusal, render, router_pod
 from tests.support.cluster import ROOT
 from tests.support.kubernetes import CommandError, ControlPlane

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from pdcluster.errors import UserError
-from pdctl import kube
-from pdctl.kube import find_release
+from pdserve.cli.kube import discovery as kube
+from pdserve.cli.kube.discovery import find_release
+from pdserve.common.errors import UserError
 from tests.support.kubernetes import ControlPlane
 
 # It hands out the tokens in its file, one for each call.

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from pdcluster.errors import UserError
-from pdcluster.registry.records import Bounds
-from router.scaling import kubernetes
-from router.scaling.kubernetes import KubernetesProvisioner
-from router.scaling.provisioner import ProvisionError
+from pdserve.common.errors import UserError
+from pdserve.common.registry.records import Bounds
+from pdserve.router.scaling import kubernetes
+from pdserve.router.scaling.kubernetes import KubernetesProvisioner
+from pdserve.router.scaling.provisioner import ProvisionError
 from tests.support.kubernetes import ControlPlane
 
 FIRST_COUNTS = "prefill=1 decode=1 mixed=0"

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from pdcluster.registry.records import Fingerprint
-from pdcluster.wire import node_pb2 as pb
-from pdengine import messages as m
-from pdengine.client import EngineClient
-from prefill_node.lender import Lender
+from pdserve.common.registry.records import Fingerprint
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.engine import messages as m
+from pdserve.engine.client import EngineClient
+from pdserve.prefill_node.lender import Lender
 
 FINGERPRINT = Fingerprint("weights", "config", "float32", 4)
 

@@ -171,7 +171,7 @@ def smollm2_slice() -> Path:
     folder = Path(__file__).resolve().parents[2] / ".tools" / "smollm2-slice"
     if (folder / "config.json").exists():
         return folder
-    from pdcluster.hub import find_model
+    from pdserve.common.hub.download import find_model
 
     files = find_model(SMOLLM2, weights=True)
     config = files.read_json("config.json") | {"num_hidden_layers": SLICE_LAYERS, "vocab_size": SLICE_VOCAB}

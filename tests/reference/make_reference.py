@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from pdcluster.hub import find_model
+from pdserve.common.hub.download import find_model
 from tests.reference.checkpoints import POSITIONS, SMOLLM2, TINY, reference_prompt, smollm2_slice, write_tiny
 from tests.reference.make_drafts import record_drafts
 from tests.reference.prompts import NEW_TOKENS, make_prompts

@@ -5,14 +5,15 @@ import itertools
 from contextlib import asynccontextmanager
 from unittest.mock import patch
 
-from pdcluster.registry.records import Assignment, Fingerprint, Member
-from pdcluster.sampling import Sampling
-from pdcluster.settings import Role, RouterSettings
-from pdcluster.wire import node_pb2 as pb
-from pdcluster.wire.tokens import TOKEN_BYTES
-from router import dispatcher, link
-from router.fleet import Fleet
-from router.generation import GenerationRequest
+from pdserve.common.registry.records import Assignment, Fingerprint, Member
+from pdserve.common.sampling import Sampling
+from pdserve.common.settings import Role, RouterSettings
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.tokens import TOKEN_BYTES
+from pdserve.router.nodes import link
+from pdserve.router.nodes.fleet import Fleet
+from pdserve.router.streams import dispatcher
+from pdserve.router.streams.generation import GenerationRequest
 
 PROMPT = [1, 2, 3]
 

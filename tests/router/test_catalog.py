@@ -9,15 +9,15 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles
-from pdcluster.registry.records import Fingerprint, Member
-from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
-from router import catalog
-from router.config import RouterConfig
-from router.generation import UnavailableError
-from router.text.model import ServedModel
-from router.versions import on_standby
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.registry.records import Fingerprint, Member
+from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
+from pdserve.router.config import RouterConfig
+from pdserve.router.nodes import catalog
+from pdserve.router.nodes.versions import on_standby
+from pdserve.router.streams.generation import UnavailableError
+from pdserve.router.text.model import ServedModel
 from tests.reference.checkpoints import write_tiny
 from tests.router.rig import Node, request, running_rig, settle
 

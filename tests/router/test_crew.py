@@ -4,12 +4,12 @@ import asyncio
 import signal
 import sys
 
-from pdcluster.settings import ClusterSettings, ModelSettings, RouterSettings
-from router.accounts.accounts import HeldAccounts
-from router.config import RouterConfig
-from router.listener import HttpListener
-from router.live.latency import Latencies
-from router.workers import crew
+from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.config import RouterConfig
+from pdserve.router.http.listener import HttpListener
+from pdserve.router.observability.live.latency import Latencies
+from pdserve.router.workers import crew
 
 FREEZING_WORKER = """
 import asyncio, os, signal, socket, sys

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from pdcluster.wire import node_pb2 as pb
-from router import backoff
-from router.generation import GenerationError
-from router.milestones import Milestone
-from router.status import count_streams
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.observability.status import count_streams
+from pdserve.router.streams import backoff
+from pdserve.router.streams.generation import GenerationError
+from pdserve.router.streams.milestones import Milestone
 from tests.router.rig import PROMPT, request, running_rig, settle, token_at
 
 

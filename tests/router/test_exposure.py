@@ -1,7 +1,7 @@
 import pytest
 
-from pdcluster.settings import RouterSettings
-from router.exposure import describe_exposure
+from pdserve.common.settings import RouterSettings
+from pdserve.router.http.exposure import describe_exposure
 
 
 @pytest.mark.parametrize(

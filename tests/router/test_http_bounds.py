@@ -10,14 +10,15 @@ import pytest
 import uvloop
 from fastapi import Body
 
-from pdcluster.settings import RouterSettings
-from router import http_protocol, unadmitted
-from router.accounts.accounts import HeldAccounts
-from router.api import reply
-from router.api.app import create_app
-from router.api.errors import ApiError
-from router.api.memory import Lease, RequestMemory
-from router.listener import HttpListener
+from pdserve.common.settings import RouterSettings
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.api import reply
+from pdserve.router.api.app import create_app
+from pdserve.router.api.errors import ApiError
+from pdserve.router.api.memory import Lease, RequestMemory
+from pdserve.router.http import protocol as http_protocol
+from pdserve.router.http import unadmitted
+from pdserve.router.http.listener import HttpListener
 from tests.router.api.scripted import ScriptedCluster, soon
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
 from tests.support.certificates import make_certificates

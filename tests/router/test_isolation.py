@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from pdcluster.wire import node_pb2 as pb
-from router import backlog, backoff
-from router.generation import GenerationError, Origin, OverloadedError, UnavailableError
-from router.milestones import Milestone
-from router.record import Record
-from router.stream import MAX_FRUITLESS_RESUMES, Stream
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.streams import backlog, backoff
+from pdserve.router.streams.generation import GenerationError, Origin, OverloadedError, UnavailableError
+from pdserve.router.streams.milestones import Milestone
+from pdserve.router.streams.record import Record
+from pdserve.router.streams.stream import MAX_FRUITLESS_RESUMES, Stream
 from tests.router.rig import PROMPT, request, running_rig, settle, token_at
 
 

@@ -8,22 +8,22 @@ from dataclasses import replace
 
 import pytest
 
-from pdcluster.counts import parse_counts
-from pdcluster.errors import UserError
-from pdcluster.registry.embedded import EMBEDDED_USER, embedded_registry
-from pdcluster.registry.etcd import EtcdStore
-from pdcluster.registry.membership import Membership
-from pdcluster.registry.records import Assignment, Bounds, Fingerprint, Leader, Member
-from pdcluster.settings import Role, RouterSettings
-from pdcluster.wire import node_pb2 as pb
-from router import fleet
-from router.scaling import misses, pool_scaler, scaler, steering
-from router.scaling.planner import Decision
-from router.scaling.provisioner import Pool
+from pdserve.common.counts import parse_counts
+from pdserve.common.errors import UserError
+from pdserve.common.registry.embedded import EMBEDDED_USER, embedded_registry
+from pdserve.common.registry.etcd import EtcdStore
+from pdserve.common.registry.membership import Membership
+from pdserve.common.registry.records import Assignment, Bounds, Fingerprint, Leader, Member
+from pdserve.common.settings import Role, RouterSettings
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.nodes import fleet
+from pdserve.router.scaling import misses, pool_scaler, scaler, steering
+from pdserve.router.scaling.planner import Decision
+from pdserve.router.scaling.provisioner import Pool
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 SLO = RouterSettings(slo_ttft_ms=1000, slo_itl_ms=30)
-EVENT_WARNING = ("router.events", "WARNING")
+EVENT_WARNING = ("pdserve.router.observability.events", "WARNING")
 
 
 def counts(text):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from router.live.latency import Latencies, Misses
-from router.scaling.misses import Cause, Slo, SloWatch
+from pdserve.router.observability.live.latency import Latencies, Misses
+from pdserve.router.scaling.misses import Cause, Slo, SloWatch
 from tests.router.test_planner import D, M, P, view
 
 MET, LATE, SLOW = Misses(100, 1, 100, 2), Misses(100, 40, 100, 0), Misses(100, 0, 100, 51)

@@ -1,6 +1,6 @@
 import pytest
 
-from router.overruns import Overruns
+from pdserve.router.nodes.overruns import Overruns
 
 
 def test_the_overrun_is_a_stream_s_gap_less_its_step_s_planned_time():

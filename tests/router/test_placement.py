@@ -3,13 +3,13 @@ from collections import Counter
 
 import pytest
 
-from pdcluster.hashing import extend_hashes, short_hash
-from pdcluster.registry.records import Assignment, Fingerprint, Member
-from pdcluster.settings import Role
-from pdcluster.wire import node_pb2 as pb
-from router.placement import Job, Placement, Placer
-from router.roster import Roster
-from router.view import NodeView
+from pdserve.common.hashing import extend_hashes, short_hash
+from pdserve.common.registry.records import Assignment, Fingerprint, Member
+from pdserve.common.settings import Role
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.placement import Job, Placement, Placer
+from pdserve.router.nodes.view import NodeView
 
 PROMPT = list(range(4001))
 JOB = Job(PROMPT, 5000)

@@ -1,4 +1,4 @@
-"""The planner against made-up reports and a fake clock. tests/pdbench/test_simulator.py closes the loop."""
+"""The planner against made-up reports and a fake clock. tests/bench/test_simulator.py closes the loop."""
 
 import math
 from collections import Counter
@@ -6,12 +6,12 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdcluster.registry.records import Assignment, Fingerprint, Member
-from pdcluster.settings import Role
-from pdcluster.wire import node_pb2 as pb
-from router.scaling.misses import Cause, Miss, Slo
-from router.scaling.planner import Others, Planner
-from router.view import NodeView
+from pdserve.common.registry.records import Assignment, Fingerprint, Member
+from pdserve.common.settings import Role
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.misses import Cause, Miss, Slo
+from pdserve.router.scaling.planner import Others, Planner
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 PROMPTS, ANSWERS, IDLE = (25_000, 1000), (500, 4000), (0, 0)  # tokens a second on each node, in and out

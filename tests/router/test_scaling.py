@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdcluster.counts import parse_counts
-from pdcluster.errors import UserError
-from pdcluster.registry.records import Assignment, Fingerprint, Member, Wanted
-from pdcluster.settings import Role
-from pdcluster.wire import node_pb2 as pb
-from router.scaling.roles import choose_changes, most_expendable_first, share_out
-from router.scaling.wishes import with_role
-from router.view import NodeView
+from pdserve.common.counts import parse_counts
+from pdserve.common.errors import UserError
+from pdserve.common.registry.records import Assignment, Fingerprint, Member, Wanted
+from pdserve.common.settings import Role
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.roles import choose_changes, most_expendable_first, share_out
+from pdserve.router.scaling.wishes import with_role
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 counts = st.fixed_dictionaries({role: st.integers(0, 9) for role in Role}).filter(lambda wanted: any(wanted.values()))

@@ -5,10 +5,10 @@ import logging
 
 import aiohttp
 
-from pdcluster.settings import RouterSettings
-from router import listener as listener_module
-from router.api.app import create_app
-from router.listener import HttpListener
+from pdserve.common.settings import RouterSettings
+from pdserve.router.api.app import create_app
+from pdserve.router.http import listener as listener_module
+from pdserve.router.http.listener import HttpListener
 from tests.router.api.scripted import events_of
 from tests.router.rig import running_rig
 from tests.router.text.tiny_tokenizers import load_tiny_model
@@ -22,7 +22,7 @@ async def until(condition):
 
 
 def errors_in(caplog):
-    ours = [record for record in caplog.records if record.name.startswith(("uvicorn", "router"))]
+    ours = [record for record in caplog.records if record.name.startswith(("uvicorn", "pdserve.router"))]
     return [record.getMessage() for record in ours if record.levelno >= logging.ERROR]
 
 

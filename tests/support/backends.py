@@ -4,11 +4,11 @@ import importlib.util
 
 import pytest
 
-from pdcluster.hub import ModelFiles
-from pdcluster.settings import EngineSettings
-from pdengine.backends.base import load_backend
-from pdengine.model.config import read_config
-from pdengine.model.predictor_choice import choose_predictor
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.base import load_backend
+from pdserve.engine.models.config import read_config
+from pdserve.engine.models.predictor_choice import choose_predictor
 
 CPU = {"backend": "paddle", "device": "cpu"}
 CUDA = {"backend": "cuda"}

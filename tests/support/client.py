@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from pdcluster.sampling import Sampling
+from pdserve.common.sampling import Sampling
 
 
 def wait_until(condition, timeout_s=60, what=None, pause_s=0.005):

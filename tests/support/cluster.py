@@ -11,13 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from pdcluster.local_token import find_routers
-from pdctl.admin import Admin
+from pdserve.cli.admin import Admin
+from pdserve.common.runtime.local_token import find_routers
 from tests.support.client import Answer, wait_until
 from tests.support.processes import start_child
 
 ROOT = Path(__file__).resolve().parents[2]
-PDCTL = [sys.executable, "-m", "pdctl"]
+PDCTL = [sys.executable, "-m", "pdserve.cli"]
 # Small enough that prompts take several steps, with freed blocks full of NaN so that any use of one shows.
 TINY_FLAGS = [
     "--backend=paddle",

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pdcluster.hub import ModelFiles
-from pdcluster.sampling import Sampling
-from pdengine.backends.outcome import logprobs_of
-from pdengine.backends.sampling import scores
-from pdengine.rules.matcher import Matchers
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.sampling import Sampling
+from pdserve.engine.backends.outcome import logprobs_of
+from pdserve.engine.backends.sampling import scores
+from pdserve.engine.logits.matcher import Matchers
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, open_backend
 from tests.support.client import Answer

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from pdcluster.registry.records import Fingerprint, Member
-from pdcluster.settings import ClusterSettings
-from pdcluster.wire import node_pb2_grpc
-from pdcluster.wire.channels import Credentials
+from pdserve.common.registry.records import Fingerprint, Member
+from pdserve.common.settings import ClusterSettings
+from pdserve.common.wire import node_pb2_grpc
+from pdserve.common.wire.channels import Credentials
 
 TOKEN = "the-secret-of-the-cluster"
 CREDENTIALS = Credentials(ClusterSettings(), TOKEN)

@@ -3,9 +3,9 @@ scores within a tolerance of it. The reference is one undisturbed backend, which
 
 import numpy as np
 
-from pdcluster.sampling import MIN_TEMPERATURE, Sampling
-from pdengine.backends.sampling import scores
-from pdengine.step import Item
+from pdserve.common.sampling import MIN_TEMPERATURE, Sampling
+from pdserve.engine.backends.sampling import scores
+from pdserve.engine.step import Item
 from tests.support.backends import CPU, open_backend
 
 FP32_TOLERANCE = 1e-3

@@ -8,15 +8,15 @@ import zlib
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from pdcluster.steptime import StepTime
-from pdengine import messages as m
-from pdengine.drafting.base import Drafter, Guess, Speculation
-from pdengine.policy.cache import Cache
-from pdengine.policy.drafting import DraftingScheduler
-from pdengine.policy.lifecycle import Lifecycle
-from pdengine.policy.scheduler import Scheduler
-from pdengine.policy.sequence import State
-from pdengine.step import Outcome
+from pdserve.common.steptime import StepTime
+from pdserve.engine import messages as m
+from pdserve.engine.cache.prefix_cache import Cache
+from pdserve.engine.scheduler.drafting import DraftingScheduler
+from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.scheduler import Scheduler
+from pdserve.engine.scheduler.sequence import State
+from pdserve.engine.speculation.base import Drafter, Guess, Speculation
+from pdserve.engine.step import Outcome
 
 B = 4
 STOP = 0

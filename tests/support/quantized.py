@@ -45,7 +45,7 @@ def rewrite(path, change):
 
 def leave_inputs_unrounded(monkeypatch):
     """On Paddle. What remains is the weights' own doing, which a reference can be held to closely."""
-    from pdengine.backends.paddle.quantized import Packed
+    from pdserve.engine.backends.paddle.quantized import Packed
 
     pack = Packed.of
     monkeypatch.setattr(Packed, "of", lambda matrix: pack(replace(matrix, activations=None)))

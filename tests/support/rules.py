@@ -5,12 +5,12 @@ import json
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from pdcluster.sampling import Sampling
-from pdengine import messages as m
-from pdengine.backends.outcome import apply_edit
-from pdengine.rules.guide import Guide
-from pdengine.rules.matching import Advance
-from pdengine.step import Item
+from pdserve.common.sampling import Sampling
+from pdserve.engine import messages as m
+from pdserve.engine.backends.outcome import apply_edit
+from pdserve.engine.logits.guide import Guide
+from pdserve.engine.logits.matching import Advance
+from pdserve.engine.step import Item
 from tests.reference.checkpoints import EOS, VOCAB, write_tiny
 
 THINK, END_THINK = 3, 4

@@ -11,8 +11,8 @@ from lightkube.config.kubeconfig import SERVICE_ACCOUNT
 from lightkube.resources.core_v1 import ConfigMap
 from lightkube.types import PatchType
 
-from pdcluster.registry.etcd import EtcdStore
-from pdcluster.registry.store import RegistryError
+from pdserve.common.registry.etcd import EtcdStore
+from pdserve.common.registry.store import RegistryError
 
 FILE_NAME = "records.v1.json"
 # The other records belong to running members, which write them again.

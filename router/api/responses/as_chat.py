@@ -1,9 +1,9 @@
 """Rewrites a request for a response, and the conversation before it, as a chat request."""
 
-from router.api.errors import ApiError, invalid, unsupported
-from router.api.messages import joined_text
-from router.api.responses.schema import FunctionChoice, FunctionTool, Item, ResponseRequest
-from router.api.schema import (
+from pdserve.router.api.errors import ApiError, invalid, unsupported
+from pdserve.router.api.messages import joined_text
+from pdserve.router.api.responses.schema import FunctionChoice, FunctionTool, Item, ResponseRequest
+from pdserve.router.api.schema import (
     ChatRequest,
     ContentPart,
     Function,

@@ -3,8 +3,8 @@
 import uuid
 from collections.abc import Iterator
 
-from router.text.delta import Delta
-from router.text.json_schema import Json
+from pdserve.router.text.delta import Delta
+from pdserve.router.text.json_schema import Json
 
 Events = Iterator[tuple[str, Json]]  # the type, less "response.", and the other fields
 

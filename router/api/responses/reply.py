@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Send
 
-from router.api.answer import Answer
-from router.api.connection import task_group
-from router.api.reply import abandon_stream, read_whole, send_json
-from router.api.responses.output import Output
-from router.api.responses.schema import (
+from pdserve.router.api.answer import Answer
+from pdserve.router.api.connection import task_group
+from pdserve.router.api.reply import abandon_stream, read_whole, send_json
+from pdserve.router.api.responses.output import Output
+from pdserve.router.api.responses.schema import (
     InputDetails,
     OutputDetails,
     ResponseObject,
@@ -19,10 +19,10 @@ from router.api.responses.schema import (
     TextFormat,
     TextOptions,
 )
-from router.api.sse import EventStream
-from router.api.turns import Turns
-from router.text.delta import Delta
-from router.text.json_schema import Json
+from pdserve.router.api.sse import EventStream
+from pdserve.router.api.turns import Turns
+from pdserve.router.text.delta import Delta
+from pdserve.router.text.json_schema import Json
 
 Keep = Callable[[ResponseObject], Awaitable[None]]
 

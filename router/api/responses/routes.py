@@ -7,18 +7,18 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
-from router.accounts.accounts import Accounts
-from router.api.answer import Answerer
-from router.api.body import check_structure, count_parsed_bytes, read_request
-from router.api.caller import caller_of
-from router.api.connection import ConnectedResponse
-from router.api.errors import ApiError, unsupported
-from router.api.limits import MAX_BODY_BYTES
-from router.api.openapi import describe
-from router.api.responses.as_chat import chat_request, input_items, name_own_field
-from router.api.responses.reply import Reply
-from router.api.responses.schema import DeletedResponse, Item, ResponseEvent, ResponseObject, ResponseRequest
-from router.api.threads import off_loop
+from pdserve.router.accounts.accounts import Accounts
+from pdserve.router.api.answer import Answerer
+from pdserve.router.api.body import check_structure, count_parsed_bytes, read_request
+from pdserve.router.api.caller import caller_of
+from pdserve.router.api.connection import ConnectedResponse
+from pdserve.router.api.errors import ApiError, unsupported
+from pdserve.router.api.limits import MAX_BODY_BYTES
+from pdserve.router.api.openapi import describe
+from pdserve.router.api.responses.as_chat import chat_request, input_items, name_own_field
+from pdserve.router.api.responses.reply import Reply
+from pdserve.router.api.responses.schema import DeletedResponse, Item, ResponseEvent, ResponseObject, ResponseRequest
+from pdserve.router.api.threads import off_loop
 
 _FORMAT_VERSION = 1
 _ID = re.compile(r"resp_[0-9a-f]{32}")

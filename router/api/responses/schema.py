@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from router.api import limits
-from router.api.schema import ContentPart, GenerationFields, TokenBudget, TokenCount
-from router.text.json_schema import Json
+from pdserve.router.api import limits
+from pdserve.router.api.schema import ContentPart, GenerationFields, TokenBudget, TokenCount
+from pdserve.router.text.json_schema import Json
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from pdcluster.errors import UserError
-from router.text.formats import ernie, hermes, llama3, think
-from router.text.formats.base import Format
+from pdserve.common.errors import UserError
+from pdserve.router.text.formats import ernie, hermes, llama3, think
+from pdserve.router.text.formats.base import Format
 
 # The first that fits a template is taken.
 TOOL_FORMATS = (ernie.TOOLS, hermes.TOOLS, llama3.TOOLS)

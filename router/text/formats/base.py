@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from router.text.reader import Reader, Waiting
+from pdserve.router.text.reader import Reader, Waiting
 
 
 class CallSink(Protocol):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from router.text.formats import hermes, think
+from pdserve.router.text.formats import hermes, think
 
 _NAMES = ("ernie45", "ernie-x1", "ernie_x1", "ernie-45-vl-thinking")
 

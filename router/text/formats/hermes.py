@@ -1,8 +1,8 @@
 """Hermes and Qwen: each call is a JSON object between `<tool_call>` tags, anywhere in the answer."""
 
-from router.text.formats.base import CallSink, ToolFormat
-from router.text.formats.json_call import read_call
-from router.text.reader import SPACE, Reader, Waiting
+from pdserve.router.text.formats.base import CallSink, ToolFormat
+from pdserve.router.text.formats.json_call import read_call
+from pdserve.router.text.reader import SPACE, Reader, Waiting
 
 _OPENING, _CLOSING = "<tool_call>", "</tool_call>"
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from router.text.formats.base import CallSink
-from router.text.reader import Reader, Waiting
+from pdserve.router.text.formats.base import CallSink
+from pdserve.router.text.reader import Reader, Waiting
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")  # Models mix them up.
 

@@ -1,8 +1,8 @@
 """Llama 3: calls are bare JSON objects, at the start of the answer or after `<|python_tag|>`."""
 
-from router.text.formats.base import CallSink, ToolFormat
-from router.text.formats.json_call import read_call
-from router.text.reader import SPACE, Reader, Waiting
+from pdserve.router.text.formats.base import CallSink, ToolFormat
+from pdserve.router.text.formats.json_call import read_call
+from pdserve.router.text.reader import SPACE, Reader, Waiting
 
 _TAG = "<|python_tag|>"
 

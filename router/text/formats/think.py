@@ -1,6 +1,6 @@
 """Qwen3 and DeepSeek-R1: the answer begins with its reasoning, between `<think>` tags."""
 
-from router.text.formats.base import ReasoningFormat
+from pdserve.router.text.formats.base import ReasoningFormat
 
 REASONING = ReasoningFormat(
     names=("qwen3", "deepseek_r1", "ernie-45-vl"),

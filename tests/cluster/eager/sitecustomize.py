@@ -3,9 +3,9 @@
 import sys
 import time
 
-if "pdengine" in sys.orig_argv:
-    from pdengine.engine import Engine
-    from pdengine.policy.drafting import DraftingScheduler
+if "pdserve.engine" in sys.orig_argv:
+    from pdserve.engine.engine import Engine
+    from pdserve.engine.scheduler.drafting import DraftingScheduler
 
     DraftingScheduler._time_s = lambda self, step_s, extra: step_s
     _launch = Engine._launch

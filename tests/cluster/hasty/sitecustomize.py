@@ -3,7 +3,7 @@
 import sys
 
 if "up" in sys.orig_argv:
-    from router.scaling import bursts, planner
+    from pdserve.router.scaling import bursts, planner
 
     planner._CALM_MEMORY_S, planner._CALM_WAIT_S, planner._SHRINK_WAIT_S = 2.0, 1.0, 3.0
     bursts._MAX_MEMORY_S, bursts._REVIEW_INTERVAL_S = 3.0, 1.0

@@ -3,6 +3,6 @@
 import sys
 
 if "router" in sys.orig_argv:
-    from router.accounts import redis, store
+    from pdserve.router.accounts import redis, store
 
     redis.PATIENCE_S = store._LOAD_PATIENCE_S = 1.5

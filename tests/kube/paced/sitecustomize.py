@@ -5,8 +5,8 @@ import time
 
 STEP_S = 0.06
 
-if "pdengine" in sys.orig_argv:
-    from pdengine.backends.paddle.backend import PaddleBackend
+if "pdserve.engine" in sys.orig_argv:
+    from pdserve.engine.backends.paddle.backend import PaddleBackend
 
     _run = PaddleBackend._run
 

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from pdcluster.errors import UserError
-from router.accounts import keys
-from router.accounts.accounts import HeldAccounts
-from router.accounts.keys import Key, digest_of, read_keys
+from pdserve.common.errors import UserError
+from pdserve.router.accounts import keys
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.keys import Key, digest_of, read_keys
 
 FILE = """\
 version: 1

@@ -2,9 +2,9 @@
 
 import pytest
 
-from router.accounts.keys import Key
-from router.accounts.limits import Limits
-from router.accounts.store import KEPT_S, Store
+from pdserve.router.accounts.keys import Key
+from pdserve.router.accounts.limits import Limits
+from pdserve.router.accounts.store import KEPT_S, Store
 
 
 class Clock:

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from pdcluster.errors import UserError
-from router.accounts import redis as redis_module
-from router.accounts.accounts import HeldAccounts
-from router.accounts.keys import digest_of
+from pdserve.common.errors import UserError
+from pdserve.router.accounts import redis as redis_module
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.keys import digest_of
 from tests.support.certificates import make_certificates
 from tests.support.ports import free_port
 from tests.support.redis import PASSWORD, RedisServer
@@ -27,7 +27,7 @@ def redis(tmp_path):
 def pace(monkeypatch):
     monkeypatch.setattr(redis_module, "_BEAT_S", 0.02)
     monkeypatch.setattr(redis_module, "PATIENCE_S", 2)  # A busy machine must not pass for an outage.
-    monkeypatch.setattr("router.accounts.store._LOAD_PATIENCE_S", 2)
+    monkeypatch.setattr("pdserve.router.accounts.store._LOAD_PATIENCE_S", 2)
 
 
 @pytest.fixture

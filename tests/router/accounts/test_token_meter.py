@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from router.accounts import meter as meter_module
-from router.accounts.keys import Key
-from router.accounts.limits import Limits
-from router.accounts.meter import TokenMeter
-from router.generation import Origin
-from router.milestones import Milestone
+from pdserve.router.accounts import meter as meter_module
+from pdserve.router.accounts.keys import Key
+from pdserve.router.accounts.limits import Limits
+from pdserve.router.accounts.meter import TokenMeter
+from pdserve.router.streams.generation import Origin
+from pdserve.router.streams.milestones import Milestone
 from tests.router.accounts.test_limits import Clock
 from tests.router.rig import PROMPT, request, running_rig, token_at
 

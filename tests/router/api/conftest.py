@@ -6,7 +6,7 @@ import aiohttp
 import openai
 import pytest
 
-from router.api.app import create_app
+from pdserve.router.api.app import create_app
 from tests.router.api.scripted import ScriptedCluster, serving
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import uvicorn
 
-from pdcluster.sampling import Logprobs
+from pdserve.common.sampling import Logprobs
 
 MAX_MODEL_LEN = 512
 

@@ -7,9 +7,9 @@ import re
 import msgspec
 import pytest
 
-from router.api import limits, prompts
-from router.api.body import parse_body
-from router.api.schema import CompletionRequest
+from pdserve.router.api import limits, prompts
+from pdserve.router.api.body import parse_body
+from pdserve.router.api.schema import CompletionRequest
 from tests.router.api.scripted import MAX_MODEL_LEN
 from tests.router.text.tiny_tokenizers import VOCAB_SIZE
 

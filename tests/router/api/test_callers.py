@@ -3,8 +3,8 @@
 import aiohttp
 import pytest
 
-from router.accounts.accounts import HeldAccounts
-from router.api.app import create_app
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.api.app import create_app
 from tests.router.api.scripted import serving
 
 KEYS = """\

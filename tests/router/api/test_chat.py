@@ -3,7 +3,7 @@
 import aiohttp
 import pytest
 
-from router.api.app import create_app
+from pdserve.router.api.app import create_app
 from tests.router.api.scripted import MAX_MODEL_LEN, serving
 from tests.router.text.tiny_tokenizers import BOS, EOS, load_tiny_model
 

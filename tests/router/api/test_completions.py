@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from pdcluster.sampling import NO_RULES, Rules, Sampling
-from router.text.model import ServedModel
+from pdserve.common.sampling import NO_RULES, Rules, Sampling
+from pdserve.router.text.model import ServedModel
 from tests.router.api.scripted import MAX_MODEL_LEN, events_of, soon
 from tests.router.text.tiny_tokenizers import BOS, EOS, MARK, VOCAB_SIZE, load_tiny_model
 

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from router.accounts.accounts import HeldAccounts
-from router.api import sse
-from router.api.app import create_app
-from router.generation import GenerationError, OverloadedError, RulesError, UnavailableError
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.api import sse
+from pdserve.router.api.app import create_app
+from pdserve.router.streams.generation import GenerationError, OverloadedError, RulesError, UnavailableError
 from tests.router.api.scripted import events_of, soon
 from tests.router.text.tiny_tokenizers import EOS
 

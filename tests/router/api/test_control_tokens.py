@@ -4,11 +4,11 @@ import msgspec
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from pdcluster.errors import UserError
-from pdcluster.hub import find_model
-from router.api.prompts import prompts_for
-from router.api.schema import ChatRequest
-from router.text.model import ServedModel
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import find_model
+from pdserve.router.api.prompts import prompts_for
+from pdserve.router.api.schema import ChatRequest
+from pdserve.router.text.model import ServedModel
 from tests.router.text.tiny_tokenizers import byte_level_tokenizer, load_tiny_model, sentencepiece_tokenizer
 
 # Of the control tokens here, only <s> and </s> are flagged as special.

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from fastapi import FastAPI
 
-from pdcluster.errors import UserError
-from router.accounts.accounts import HeldAccounts
-from router.api.app import create_app
-from router.api.cors import parse_origins
+from pdserve.common.errors import UserError
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.api.app import create_app
+from pdserve.router.api.cors import parse_origins
 from tests.router.api.scripted import serving
 from tests.support.browser import chromium
 

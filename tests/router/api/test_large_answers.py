@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from router.api import pieces, reply, sequences, turns
-from router.fair_threads import FairThreads, current_tenant
-from router.generation import GenerationError
+from pdserve.router.api import pieces, reply, sequences, turns
+from pdserve.router.api.fair_threads import FairThreads, current_tenant
+from pdserve.router.streams.generation import GenerationError
 from tests.router.api.scripted import events_of
 
 CHAT = {"messages": [{"role": "user", "content": "a" * 100}], "logprobs": True, "top_logprobs": 3}

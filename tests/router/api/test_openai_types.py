@@ -7,10 +7,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from router.api.responses.schema import ResponseRequest
-from router.api.schema import ChatRequest, CompletionRequest
-from router.api.unsupported import UNSUPPORTED_FIELDS
-from router.generation import GenerationError
+from pdserve.router.api.responses.schema import ResponseRequest
+from pdserve.router.api.schema import ChatRequest, CompletionRequest
+from pdserve.router.api.unsupported import UNSUPPORTED_FIELDS
+from pdserve.router.streams.generation import GenerationError
 from tests.router.api.scripted import events_of
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -7,9 +7,9 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from router.accounts.accounts import HeldAccounts
-from router.api.app import create_app
-from router.generation import GenerationError, RulesError
+from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.api.app import create_app
+from pdserve.router.streams.generation import GenerationError, RulesError
 from tests.router.api.scripted import serving
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
 

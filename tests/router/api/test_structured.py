@@ -8,7 +8,7 @@ import re
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from pdcluster.sampling import MAX_GRAMMAR_BYTES
+from pdserve.common.sampling import MAX_GRAMMAR_BYTES
 from tests.router.api.scripted import soon
 from tests.router.text.families import family_model, tokens_of
 from tests.router.text.tiny_tokenizers import EOS, VOCAB_SIZE

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from pdcluster.sampling import NO_RULES, Reasoning
+from pdserve.common.sampling import NO_RULES, Reasoning
 from tests.router.text.families import family_model, tokens_of
 from tests.router.text.tiny_tokenizers import EOS
 

@@ -9,14 +9,14 @@ import threading
 import uvicorn
 from fastapi import FastAPI
 
-from pdcluster.registry.records import Assignment, Fingerprint, Member
-from pdcluster.settings import Role, RouterSettings
-from pdcluster.wire import node_pb2 as pb
-from router.api.errors import install_error_handlers
-from router.events import Events
-from router.live.latency import Latencies
-from router.live.routes import LivePage
-from router.view import NodeView
+from pdserve.common.registry.records import Assignment, Fingerprint, Member
+from pdserve.common.settings import Role, RouterSettings
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.api.errors import install_error_handlers
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.observability.events import Events
+from pdserve.router.observability.live.latency import Latencies
+from pdserve.router.observability.live.routes import LivePage
 from tests.support.client import wait_until
 
 TOKEN = "the admin's tökén"

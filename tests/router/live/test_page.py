@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from pdcluster.registry.records import Assignment, Event
-from pdcluster.settings import Role, RouterSettings
+from pdserve.common.registry.records import Assignment, Event
+from pdserve.common.settings import Role, RouterSettings
 from tests.router.live.rig import TOKEN, Rig
 from tests.support.browser import MARKUP, chromium, watched_page
 

@@ -1,5 +1,5 @@
-from pdcluster.registry.records import Assignment
-from pdcluster.settings import Role, RouterSettings
+from pdserve.common.registry.records import Assignment
+from pdserve.common.settings import Role, RouterSettings
 from tests.router.live.rig import Rig
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from router.api.memory import Lease, RequestMemory
-from router.api.transcript import Transcript
+from pdserve.router.api.memory import Lease, RequestMemory
+from pdserve.router.api.transcript import Transcript
 
 
 def joined(deltas):

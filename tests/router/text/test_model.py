@@ -2,11 +2,11 @@
 
 import pytest
 
-from pdcluster.errors import UserError
-from pdcluster.hub import ModelFiles, find_model
-from pdcluster.settings import ModelSettings
-from router.text.formats import ernie, hermes, llama3, think
-from router.text.model import ServedModel, check_settings
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles, find_model
+from pdserve.common.settings import ModelSettings
+from pdserve.router.text.formats import ernie, hermes, llama3, think
+from pdserve.router.text.model import ServedModel, check_settings
 from tests.router.text.families import TEMPLATES, family_model
 from tests.router.text.tiny_tokenizers import (
     BOS,

@@ -4,9 +4,9 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from pdcluster.hub import ModelFiles
-from pdcluster.settings import ModelSettings
-from router.text.model import ServedModel
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.settings import ModelSettings
+from pdserve.router.text.model import ServedModel
 
 BOS, EOS, MARK = 256, 257, 258
 VOCAB_SIZE = 300  # more rows than tokens, as in Qwen

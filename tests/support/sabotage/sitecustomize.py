@@ -13,7 +13,7 @@ SLOW_TOKEN_S = 0.004
 
 def crash():
     """The engine dies of a segmentation fault in any step that computes CRASH_TOKENS."""
-    from pdengine.backends.paddle.backend import PaddleBackend
+    from pdserve.engine.backends.paddle.backend import PaddleBackend
 
     run = PaddleBackend._run
 
@@ -27,7 +27,7 @@ def crash():
 
 def slow():
     """Each step takes time in proportion to its tokens, as with a large model."""
-    from pdengine.backends.paddle.backend import PaddleBackend
+    from pdserve.engine.backends.paddle.backend import PaddleBackend
 
     run = PaddleBackend._run
 
@@ -40,8 +40,8 @@ def slow():
 
 def revoke():
     """The lender takes each loan back as it announces the last blocks, and word of that is slower than the read."""
-    from pdengine.policy.lifecycle import Lifecycle
-    from pdengine.policy.sequence import State
+    from pdserve.engine.scheduler.lifecycle import Lifecycle
+    from pdserve.engine.scheduler.sequence import State
 
     advanced = Lifecycle.advanced
 
@@ -55,7 +55,7 @@ def revoke():
 
 def foreign():
     """The lender computes other tokens than it was asked for."""
-    from pdengine.policy.lifecycle import Lifecycle
+    from pdserve.engine.scheduler.lifecycle import Lifecycle
 
     submit = Lifecycle.submit
 
@@ -68,7 +68,7 @@ def foreign():
 
 def watched():
     """Each sample is followed by a draft, however bad those were, and their logits go to the file DRAFT_LOG."""
-    from pdengine.backends.paddle import drafter
+    from pdserve.engine.backends.paddle import drafter
 
     follow, scores, drawn = drafter.Drafter.follow, drafter.scores, []
 
@@ -90,7 +90,7 @@ def watched():
 
 def trusting():
     """The borrower uses what it has read without the lender's confirmation."""
-    from decode_node.borrower import Borrower
+    from pdserve.decode_node.borrower import Borrower
 
     async def take_on_trust(self, talk, tokens):
         return 0
@@ -98,7 +98,7 @@ def trusting():
     Borrower._confirm = take_on_trust
 
 
-_FAULTS = (crash, slow, revoke, foreign, watched) if "pdengine" in sys.orig_argv else (trusting,)
+_FAULTS = (crash, slow, revoke, foreign, watched) if "pdserve.engine" in sys.orig_argv else (trusting,)
 for _fault in _FAULTS:
     if _fault.__name__ in os.environ.get("SABOTAGE", "").split(","):
         _fault()

@@ -1,3 +1,0 @@
-from pdctl.cli import main
-
-main()

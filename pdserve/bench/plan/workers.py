@@ -1,0 +1,70 @@
+"""Runs simulations on all of the machine's cores, and shows how far they are."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from pdserve.bench.plan.study import Measure
+from pdserve.common.errors import UserError
+
+Pending = Future[Measure | None]
+
+
+class Workers:
+    def __init__(self, pool: ProcessPoolExecutor, progress: Progress) -> None:
+        self._pool, self._progress = pool, progress
+        self._bar = progress.add_task("", total=None)
+        self._started = 0
+
+    def start(self, tell: Callable[[Measure | None], str], job: Callable[..., Measure | None], *args: Any) -> Pending:
+        """`tell` gives the line of progress for the job's result."""
+
+        def on_done(pending: Pending) -> None:
+            if not pending.cancelled() and pending.exception() is None:
+                self._progress.advance(self._bar)
+                self._progress.console.out(tell(pending.result()), highlight=False)
+
+        self._started += 1
+        self._progress.update(self._bar, total=self._started)
+        pending = self._pool.submit(job, *args)
+        pending.add_done_callback(on_done)
+        return pending
+
+
+@contextlib.contextmanager
+def workers() -> Iterator[Workers]:
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), "layouts so far", TimeElapsedColumn()
+    progress = Progress(*columns, console=console, disable=not console.is_terminal, transient=True)
+    others = set(multiprocessing.active_children())
+    context = multiprocessing.get_context("spawn")  # The progress bar has a thread, so forking is not safe.
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context, _serve_parent) as pool, progress:
+        try:
+            yield Workers(pool, progress)
+        except BrokenProcessPool as error:
+            raise UserError("a simulation's process was killed; if memory ran out, lower --duration") from error
+        except BaseException:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()  # The pool would wait for every job.
+            raise
+
+
+def _serve_parent() -> None:
+    """Leaves Ctrl-C to the parent, and ends with it however it ends."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""Reports of benchmark runs, as text, JSON and HTML."""

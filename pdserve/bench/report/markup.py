@@ -1,0 +1,79 @@
+"""Builds the self-contained HTML of reports. A document is a tree until it is written, so all text stays text."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Container, Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from xml.etree.ElementTree import Element, tostring
+
+from pdserve.common.errors import UserError
+
+
+def tag(name: str, *children: Element | str, **attributes: str | float) -> Element:
+    """`class_` is class, and `text_anchor` text-anchor."""
+    element = Element(name)
+    for key, value in attributes.items():
+        element.set(key.rstrip("_").replace("_", "-"), value if isinstance(value, str) else f"{round(value, 1):g}")
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif len(element):
+            element[-1].tail = (element[-1].tail or "") + child
+        else:
+            element.text = (element.text or "") + child
+    return element
+
+
+def table(rows: Sequence[Sequence[str]], *, marked: Container[int] = ()) -> Element:
+    """The first row is the header. `marked` counts from the row after it."""
+    head = tag("thead", tag("tr", *(tag("th", cell) for cell in rows[0])))
+    body = [
+        tag("tr", *(tag("td", cell) for cell in row), class_="marked" if number in marked else "")
+        for number, row in enumerate(rows[1:])
+    ]
+    return tag("div", tag("table", head, tag("tbody", *body)), class_="card wide")
+
+
+def facts(pairs: Iterable[tuple[str, str]]) -> Element:
+    return tag("dl", *(part for name, text in pairs for part in (tag("dt", name), tag("dd", text))), class_="card")
+
+
+def settings_list(settings: dict[str, object]) -> Element:
+    return facts((name, str(value)) for name, value in settings.items() if value is not None)
+
+
+def document(title: str, *body: Element) -> str:
+    style = (files("pdserve.bench.report") / "report.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", style),
+    )
+    page = tag("html", head, tag("body", tag("h1", title), *body), lang="en")
+    return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
+
+
+def check_destination(path: Path, *inputs: Path | None) -> None:
+    """Called before a long run, so that its report is not lost to a typing error."""
+    if path.is_dir():
+        raise UserError(f"--html {path} is a folder; give a file's name")
+    if not path.parent.is_dir():
+        raise UserError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"cannot write {path}: permission denied")
+    if path.exists() and any(other and other.exists() and path.samefile(other) for other in inputs):
+        raise UserError(f"--html {path} would overwrite an input of this command")
+
+
+def save(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,202 @@
+"""A simulated node: the engine's loop around the product's scheduler, with step times from a profile."""
+
+import random
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+
+from pdserve.bench.sim.blocks import Blocks
+from pdserve.bench.sim.clock import Clock
+from pdserve.bench.sim.host import TURNAROUND_S
+from pdserve.bench.sim.scenario import Scenario
+from pdserve.common.registry.records import Assignment, Fingerprint, Member, NodeState
+from pdserve.common.settings import Role
+from pdserve.common.steptime import StepTime, Work
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.engine import messages as m
+from pdserve.engine.scheduler.coasting import FILLER_TOKEN, CoastingScheduler
+from pdserve.engine.step import Shape, work_of_shape
+from pdserve.engine.timing import ATTENTION_HANDICAP, first_model
+from pdserve.router.nodes.view import NodeView
+
+_REPORT_INTERVAL_S = 0.03
+_NOISE_PERIOD = 4099
+_DELAY_PERIOD = 4093
+_LEAST_CRUISE, _LONGEST_CRUISE = 4, 48
+_LOAD_FIELDS = m.Load.__struct_fields__
+
+
+class SimNode:
+    """Whoever gives the scheduler a command calls `catch_up` before it and `run` after it."""
+
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        scenario: Scenario,
+        clock: Clock,
+        on_event: Callable[["SimNode", m.Event], None],
+        blocks: Blocks,
+    ) -> None:
+        self._profile = profile = scenario.profile
+        self._clock, self._on_event, self._gap_s = clock, on_event, scenario.slo.itl_s
+        num_blocks, max_tokens = profile.kv_tokens // blocks.size, scenario.max_step_tokens or profile.max_step_tokens
+        self.lifecycle = blocks.lifecycle(num_blocks, profile.max_num_seqs)
+        self.scheduler = CoastingScheduler(self.lifecycle, max_tokens, profile.max_num_seqs)
+        self.scheduler.role = role
+        self.scheduler.step_time = _calibrated(scenario, max_tokens)
+        self._turnaround_s = TURNAROUND_S if profile.steps_in_flight == 1 else 0.0
+        fingerprint = Fingerprint("sim", "", "", blocks.size)
+        max_len = min(profile.max_model_len, num_blocks * blocks.size)
+        block_bytes = blocks.size * profile.kv_token_bytes
+        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, num_blocks, block_bytes)
+        self.view = NodeView(member, Assignment(role))
+        self.sending_until = self.receiving_until = 0.0
+        self.bytes_received, self._link_bytes_per_s = 0, scenario.link_bytes_per_s
+
+        rng = random.Random(f"{scenario.seed} {name}")
+        self._noise = [max(0.1, rng.gauss(1, scenario.noise)) for _ in range(_NOISE_PERIOD)]
+        self._delays_s = [scenario.host.delay_s * rng.expovariate(1) for _ in range(_DELAY_PERIOD)]
+        self.host_slowdown = 1.0
+        self.step_ends = array("d")  # of every step launched
+        self.deliveries = array("d")  # when each one's tokens reach their clients
+        self.settled = 0  # how many of them
+        self._long_steps: list[int] = []  # those delivered more than the allowed gap after the one before
+        self._cruise: list[float] = []  # the ends of unchanged steps that the scheduler has yet to hear of
+        self._alarm = 0  # only the latest rings
+        self._alarm_set = self._report_due = False
+        self._reported_at, self._reports = 0.0, 0
+        self._report()
+
+    def long_gaps(self, after: int, until: int) -> int:
+        """Between the deliveries of two steps."""
+        return bisect_right(self._long_steps, until) - bisect_right(self._long_steps, after)
+
+    def catch_up(self) -> None:
+        """Ends a cruise, in the state that single steps would have reached by now."""
+        if cruise := self._cruise:
+            settled = bisect_left([*self.step_ends[self.settled :], *cruise], self._clock.now)
+            self._end_cruise(settled)
+            self.scheduler.schedule()
+            self._note_step(cruise[settled], self._plan_s())
+            self._alarm, self._alarm_set = self._alarm + 1, False
+
+    def run(self, *, changed: bool = True) -> None:
+        scheduler, clock, ends = self.scheduler, self._clock, self.step_ends
+        scheduler.now = clock.now
+        scheduler.admit()
+        while len(scheduler.in_flight) < self._profile.steps_in_flight and scheduler.schedule() is not None:
+            follows = bool(ends) and ends[-1] >= clock.now
+            start = ends[-1] if follows else clock.now
+            end = start + self._step_s(scheduler.work[-1]) * self._noise[len(ends) % _NOISE_PERIOD]
+            self._note_step(end, self._plan_s() if follows and scheduler.decodes else None)
+        if scheduler.in_flight and not self._alarm_set:
+            self._alarm_set = True
+            clock.at(ends[self.settled], self._finish_step, self._alarm)
+        if changed and not self._report_due:
+            self._report_due = True
+            clock.at(max(clock.now, self._reported_at + _REPORT_INTERVAL_S), self._report)
+        self.lifecycle.grants.clear()
+        self._pass_on_events()
+
+    def _pass_on_events(self) -> None:
+        if events := self.lifecycle.events:
+            self.lifecycle.events = []
+            for event in events:
+                self._on_event(self, event)
+
+    def _finish_step(self, alarm: int) -> None:
+        if alarm != self._alarm:
+            return
+        scheduler, ends, index = self.scheduler, self.step_ends, self.settled
+        step = scheduler.in_flight[0]
+        self.settled, self._alarm_set = index + 1, False
+        if step:
+            duration_s = self._step_s(scheduler.work[0]) * self._noise[index % _NOISE_PERIOD]
+            scheduler.settle([FILLER_TOKEN] * len(step), duration_s)
+            self.run()
+            return
+        scheduler.settle([])
+        is_full = len(ends) - index == self._profile.steps_in_flight
+        if is_full and (steps := scheduler.unchanged_steps()) >= _LEAST_CRUISE:
+            self._start_cruise(min(steps, _LONGEST_CRUISE))
+        else:
+            self.run(changed=False)
+
+    def _start_cruise(self, steps: int) -> None:
+        work, ends, noise = self.scheduler.next_work(), self.step_ends, self._noise
+        step_s, growth_s, end = self._step_s(work), work.sequences * self._profile.key_s, ends[-1]
+        for number in range(len(ends), len(ends) + steps):
+            end += step_s * noise[number % _NOISE_PERIOD]
+            step_s += growth_s
+            self._cruise.append(end)
+        self._alarm += 1
+        self._clock.at(self._cruise[steps - 1 - len(self.scheduler.in_flight)], self._finish_cruise, self._alarm)
+
+    def _finish_cruise(self, alarm: int) -> None:
+        if alarm == self._alarm:
+            self._end_cruise(len(self._cruise))
+            if (steps := self.scheduler.unchanged_steps()) >= _LEAST_CRUISE:
+                self._start_cruise(min(steps, _LONGEST_CRUISE))
+            else:
+                self.run(changed=False)
+
+    def _end_cruise(self, steps: int) -> None:
+        if steps:
+            work, model = self.scheduler.next_work(), self.scheduler.step_time
+            planned_s = model.predict_s(work)
+            growth_s = work.sequences * model.key_s
+            self.scheduler.advance(steps)
+            for index, end in enumerate(self._cruise[:steps]):
+                self._note_step(end, planned_s + index * growth_s)
+        self.settled += steps
+        self._cruise = []
+
+    def _step_s(self, work: Work) -> float:
+        return self._profile.step_s(work) + self._turnaround_s
+
+    def _plan_s(self) -> float:
+        """What the scheduler expects of its latest step."""
+        return self.scheduler.step_time.predict_s(self.scheduler.work[-1])
+
+    def _note_step(self, end: float, planned_s: float | None) -> None:
+        """`planned_s` is None if no stream has a token in both this step and the one before."""
+        number = len(self.step_ends)
+        delivery = end + self._delays_s[number % _DELAY_PERIOD] * self.host_slowdown
+        if number:
+            gap_s = delivery - self.deliveries[-1]
+            if gap_s < 0:
+                delivery, gap_s = self.deliveries[-1], 0.0
+            elif gap_s > self._gap_s:
+                self._long_steps.append(number)
+            if planned_s is not None:
+                self.view.overruns.add(gap_s - planned_s)
+        self.step_ends.append(end)
+        self.deliveries.append(delivery)
+
+    def _report(self) -> None:
+        load = self.scheduler.load()
+        fields = {name: getattr(load, name) for name in _LOAD_FIELDS}
+        report = pb.Report(state=NodeState.READY, role=self.scheduler.role, number=self._reports, **fields)
+        report.startup_s = self._profile.startup_s
+        if self.bytes_received:
+            totals = report.transfers["sim"]
+            totals.size_bytes, totals.duration_s = self.bytes_received, self.bytes_received / self._link_bytes_per_s
+        if changes := self.lifecycle.cache.take_changes():
+            report.cached.extend(changes.cached)
+            report.evicted.extend(changes.evicted)
+        self.view.take_report(report, self._clock.now)
+        self._report_due, self._reported_at, self._reports = False, self._clock.now, self._reports + 1
+
+
+def _calibrated(scenario: Scenario, max_tokens: int) -> StepTime:
+    """The step-time model that an engine would start with."""
+    profile = scenario.profile
+
+    def time_s(shape: Shape) -> float:
+        return profile.step_s(work_of_shape(shape))
+
+    share = scenario.assumed_attention_share
+    if share is None:
+        share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1]) / ATTENTION_HANDICAP
+    return first_model(time_s, tokens=min(1024, max_tokens), sequences=32, attention_share=share)

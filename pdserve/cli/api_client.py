@@ -1,0 +1,48 @@
+"""How `pdctl chat` and `pdctl run-batch` reach an OpenAI API."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from pdserve.cli.address import router_url, trusting
+from pdserve.cli.terminal import printable
+from pdserve.common.errors import UserError
+from pdserve.common.runtime.local_token import find_routers
+
+if TYPE_CHECKING:
+    import aiohttp
+
+Url = Annotated[
+    str | None, Option(envvar="PDCTL_URL", help="The router, with or without /v1.", show_default="yours here")
+]
+ApiKey = Annotated[str | None, Option(envvar="PDCTL_API_KEY", help="Sent as a bearer token.")]
+
+_CONNECT_S = 10
+_SILENCE_S = 3600  # A whole answer comes at once, after its wait in the queue.
+
+
+class Api:
+    def __init__(self, url: str | None, key: str | None, ca_file: str | None) -> None:
+        self.url = router_url(url, [] if url else find_routers())
+        if key and not key.isprintable():
+            raise UserError("the API key has a control character in it")
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._tls = trusting(ca_file) if ca_file else None
+
+    def session(self) -> "aiohttp.ClientSession":
+        import aiohttp
+
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_SILENCE_S),
+        )
+
+    def refusal(self, status: int, body: bytes) -> UserError:
+        if status == 401:
+            return UserError(f"the router at {self.url} needs a valid key: give --api-key or set PDCTL_API_KEY")
+        try:
+            return UserError(printable(json.loads(body)["error"]["message"]))
+        except (ValueError, KeyError, TypeError):
+            return UserError(f"{self.url} answered {status}, and not as an OpenAI API would")

@@ -1,0 +1,1 @@
+"""The commands of `pdctl`. Each is listed in `pdserve/cli/app.py`."""

@@ -1,0 +1,1 @@
+"""Finds a cluster on Kubernetes from the user's kubeconfig."""

@@ -1,0 +1,1 @@
+"""Runs nodes as child processes on this machine."""

@@ -1,0 +1,1 @@
+"""Finds and downloads a model's files."""

@@ -1,0 +1,40 @@
+"""Keeps a member that starts on the hub commit that its cluster serves, even if the branch has moved since."""
+
+import asyncio
+import logging
+from collections import Counter
+
+from pdserve.common.errors import UserError
+from pdserve.common.registry.membership import Membership
+from pdserve.common.registry.store import RegistryError
+from pdserve.common.settings import DEFAULT_MODEL, ModelSettings
+from pdserve.common.wire.channels import Credentials
+
+log = logging.getLogger(__name__)
+
+_NODES_ASKED_AT_ONCE = 16
+
+
+async def running_commit(settings: ModelSettings, membership: Membership, credentials: Credentials) -> str | None:
+    """The commit of most nodes that were started with the same --model and --revision, if any is running."""
+    model = settings.model or DEFAULT_MODEL
+    try:
+        members = await membership.members()
+    except RegistryError as error:
+        raise UserError(f"cannot read which commit of {model} the running nodes have: {error}") from error
+    peers = [
+        member
+        for member in members
+        if member.revision and member.model == model and member.requested_revision == (settings.revision or "")
+    ]
+    counts = Counter(peer.revision for peer in peers)
+    peers.sort(key=lambda peer: (-counts[peer.revision], peer.started_at))
+    # A record alone must not choose the weights: a repository also holds strangers' pull requests.
+    for first in range(0, len(peers), _NODES_ASKED_AT_ONCE):
+        batch = peers[first : first + _NODES_ASKED_AT_ONCE]
+        verdicts = await asyncio.gather(*(credentials.is_genuine(peer) for peer in batch))
+        if any(verdicts):
+            commit = batch[verdicts.index(True)].revision
+            log.info("taking %s at commit %s, as the running nodes have it; --revision chooses another", model, commit)
+            return commit
+    return None

@@ -1,0 +1,1 @@
+"""What every process needs from its host: logging, signals, resource limits and tracing."""

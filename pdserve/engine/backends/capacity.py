@@ -1,0 +1,63 @@
+"""Turns the settings, and the memory that a backend has to spare, into the sizes that an engine runs with."""
+
+import logging
+from dataclasses import dataclass
+
+import psutil
+
+from kvtransfer import PROBE_BLOCKS, HostPool
+from pdserve.common.errors import UserError
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.models.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+_LEAST_BLOCKS = 2
+
+
+@dataclass(frozen=True)
+class Capacity:
+    num_blocks: int  # for sequences; the pool has kvtransfer's probe blocks after these
+    max_model_len: int
+    max_step_tokens: int
+
+    @property
+    def pool_blocks(self) -> int:
+        return self.num_blocks + PROBE_BLOCKS
+
+
+def wanted_model_len(config: ModelConfig, settings: EngineSettings) -> int:
+    if settings.max_model_len and settings.max_model_len > config.max_positions:
+        raise UserError(f"--max-model-len {settings.max_model_len} is above the model's limit, {config.max_positions}")
+    return settings.max_model_len or config.max_positions
+
+
+def fit_capacity(
+    config: ModelConfig, settings: EngineSettings, block_bytes: int, spare_bytes: float, max_step_tokens: int
+) -> Capacity:
+    num_blocks = settings.num_gpu_blocks_override or int(spare_bytes // block_bytes) - PROBE_BLOCKS
+    if num_blocks < _LEAST_BLOCKS:
+        lacking_gib = max(0.1, ((_LEAST_BLOCKS + PROBE_BLOCKS) * block_bytes - spare_bytes) / GIB)
+        raise UserError(
+            f"no memory is left for KV: the model needs {lacking_gib:.1f} GiB more than this node's share. "
+            "Raise --gpu-memory-utilization or --tensor-parallel-size, or run fewer nodes on the device"
+        )
+    pool_tokens, wanted = num_blocks * settings.block_size, wanted_model_len(config, settings)
+    if pool_tokens < wanted:
+        if settings.max_model_len:
+            raise UserError(f"--max-model-len {wanted} does not fit the KV pool, which holds {pool_tokens} tokens")
+        if config.shard.rank == 0:
+            log.warning("sequences are limited to the %d tokens that the KV pool holds, not %d", pool_tokens, wanted)
+    return Capacity(num_blocks, min(wanted, pool_tokens), max_step_tokens)
+
+
+def host_pool(capacity: Capacity, block_bytes: int) -> HostPool:
+    """Its pages are committed only as the cache fills them, so one that is too large would fail much later."""
+    size_bytes, total_bytes = capacity.pool_blocks * block_bytes, psutil.virtual_memory().total
+    if size_bytes > total_bytes:
+        raise UserError(
+            f"a KV pool of {capacity.num_blocks:,} blocks takes {size_bytes / GIB:,.1f} GiB, and this machine has "
+            f"{total_bytes / GIB:,.1f} GiB of memory; give a smaller --num-gpu-blocks-override"
+        )
+    return HostPool(capacity.pool_blocks, block_bytes)

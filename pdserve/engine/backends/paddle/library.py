@@ -1,0 +1,53 @@
+"""Imports Paddle, after the set-up that has to come first, and works around its faults."""
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pdserve.common.errors import UserError
+from pdserve.common.runtime.gc import importing
+from pdserve.common.runtime.machine import count_cores
+from pdserve.engine.backends.paddle.deferred import deferring
+
+__all__ = ["from_host", "paddle", "use_cores"]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_UNUSED = "httpx", "paddle.utils.cpp_extension", "paddle.utils.cpp_extension.extension_utils"  # to download and compile
+
+_cpu = Path("/proc/cpuinfo").read_text()
+if "AuthenticAMD" in _cpu and " avx2" in _cpu:
+    os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")  # Paddle's MKL takes a path 2.5 times slower on AMD otherwise.
+# Idle workers spin for 200 ms by default, on cores that the router and other nodes need.
+os.environ.setdefault("KMP_BLOCKTIME", "1")
+os.environ.setdefault("GLOG_minloglevel", "2")
+
+# Paddle takes each CPU result from malloc. If big ones go back to the kernel, every use pays for page faults.
+for _option, _value in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 512 << 20), (_M_ARENA_MAX, 1)):
+    ctypes.CDLL(None).mallopt(_option, _value)
+
+_threads_wanted = os.environ.pop("OMP_NUM_THREADS", "")  # Paddle prints a warning about any value but 1.
+with importing(), deferring(*_UNUSED):  # Together these save a quarter of a small model's start.
+    try:
+        import paddle
+    except ImportError as error:
+        raise UserError(f"the paddle backend needs PaddlePaddle 3.3: {error}") from error
+if _threads_wanted:
+    os.environ["OMP_NUM_THREADS"] = _threads_wanted
+
+
+def from_host(values: ArrayLike, dtype: DTypeLike | None = None) -> Any:
+    """A copy on the device, for use in a step. In Paddle 3.3, `to_tensor` and `from_dlpack` leak 100 bytes a call."""
+    array = np.asarray(values, dtype)
+    tensor = paddle.empty(array.shape, array.dtype)
+    tensor.set_value(array)
+    return tensor
+
+
+def use_cores(nodes: int) -> None:
+    """Gives the calling thread's matrix products this node's share of the cores, or OMP_NUM_THREADS."""
+    threads = int(_threads_wanted) if _threads_wanted.isdigit() else max(1, count_cores() // nodes)
+    paddle.base.core.set_num_threads(threads)

@@ -1,0 +1,1 @@
+"""The KV cache: which sequence holds which blocks, and how blocks move."""

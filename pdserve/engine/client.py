@@ -1,0 +1,169 @@
+"""The front's end of the engine process: starts it, sends it commands, and hands its events to whom they concern."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import secrets
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.settings import EngineSettings
+from pdserve.engine import messages as m
+from pdserve.engine.distributed.processes import Processes
+from pdserve.engine.models.weights_watch import WeightsWatch
+from pdserve.engine.vitals import Vitals
+
+Listener = Callable[[m.SequenceEvent], None]
+
+
+class EngineClient:
+    ready: m.Ready
+
+    def __init__(self) -> None:
+        self._socket_name = f"pdserve-{secrets.token_hex(8)}"
+        self.vitals = Vitals()
+        self._processes = Processes()
+        self.load = m.Load()
+        self.on_status: Callable[[m.Load | m.CacheChanged], None] = lambda event: None
+        self._listeners: dict[int, Listener] = {}
+        self._sequence_closed = asyncio.Event()
+        self._ids = itertools.count(1)
+        self._started: asyncio.Future[m.Ready | m.Failed] = asyncio.get_running_loop().create_future()
+        self._decoder = msgspec.msgpack.Decoder(list[m.Event])
+        self._commands: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
+        self._events = zmq.asyncio.Context.instance().socket(zmq.PULL)
+        self._commands.setsockopt(zmq.SNDHWM, 0)
+        for socket, name in ((self._commands, "commands"), (self._events, "events")):
+            # Abstract sockets leave no file behind, but have no permissions either.
+            socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+            socket.bind(f"ipc://@{self._socket_name}-{name}")
+
+    async def start(
+        self,
+        name: str,
+        log_level: str,
+        files: ModelFiles,
+        settings: EngineSettings,
+        token: str,
+        host: str = "127.0.0.1",
+        advertise_host: str = "127.0.0.1",
+        rdma_devices: Sequence[str] = (),  # by rank
+    ) -> None:
+        """Returns once the engine is ready. `close` must follow, whatever the outcome."""
+        joints = (self._socket_name, self.vitals.fd)
+        launch = m.Launch(name, log_level, files, settings, token, host, advertise_host, *joints)
+        watch = await asyncio.to_thread(WeightsWatch, files, settings)
+        await self._processes.start(launch, rdma_devices)
+        self._receiver = asyncio.create_task(self._receive())
+        self._exit = asyncio.create_task(self._processes.wait_for_end())
+        endings: list[asyncio.Future[Any]] = [self._started, self._exit, self._receiver]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if self._receiver.done():
+            self._receiver.result()
+        await asyncio.wait([self._started], timeout=0.5)  # Its last words may still be on their way.
+        await asyncio.to_thread(watch.check)  # This comes first, since a change also explains a failure or a SIGBUS.
+        if not self._started.done():
+            raise UserError(f"{self._exit.result()[1]} while starting")
+        outcome = self._started.result()
+        if isinstance(outcome, m.Failed):
+            raise UserError(outcome.reason)
+        self.ready = outcome
+
+    async def wait_for_death(self) -> str:
+        """Tells the sequences that were in a crashing step, and says how the engine ended."""
+        await asyncio.wait([self._exit, self._receiver], return_when=asyncio.FIRST_COMPLETED)
+        if self._receiver.done():
+            self._receiver.result()
+        status, how = self._exit.result()
+        if status != -signal.SIGKILL:  # That comes from outside, and is no request's doing.
+            suspects = self.vitals.in_flight()
+            for suspect in suspects:
+                self._deliver(m.Crashed(suspect, alone=len(suspects) == 1))
+        return how
+
+    async def close(self) -> None:
+        if hasattr(self, "_exit"):
+            self._receiver.cancel()
+        await self._processes.kill()
+        self._commands.close(linger=0)
+        self._events.close(linger=0)
+
+    async def wait_until_unused(self, quiet_s: float) -> None:
+        """Returns once there has been no sequence or loan for `quiet_s`."""
+        while True:
+            self._sequence_closed.clear()
+            try:
+                async with asyncio.timeout(quiet_s):
+                    await self._sequence_closed.wait()
+            except TimeoutError:
+                if not self._listeners:
+                    return
+
+    def is_on_time(self) -> bool:
+        return not self.vitals.overdue_s()
+
+    def send(self, command: m.Command) -> None:
+        with contextlib.suppress(zmq.Again):  # Only a dead engine refuses, and `wait_for_death` deals with that.
+            self._commands.send(msgspec.msgpack.encode(command), zmq.NOBLOCK)
+
+    @contextlib.contextmanager
+    def listen(self, listener: Listener) -> Iterator[int]:
+        """Yields a new id, whose events go to `listener`."""
+        new_id = next(self._ids)
+        self._listeners[new_id] = listener
+        try:
+            yield new_id
+        finally:
+            del self._listeners[new_id]
+            self._sequence_closed.set()
+
+    @contextlib.contextmanager
+    def sequence(self, listener: Listener) -> Iterator[int]:
+        """Yields an id to submit a sequence under. On leaving, the engine drops it unless it has ended by itself."""
+        ended = False
+
+        def relay(event: m.SequenceEvent) -> None:
+            nonlocal ended
+            ended = isinstance(event, m.Confirmed) or (isinstance(event, m.Sampled) and event.last)
+            listener(event)
+
+        with self.listen(relay) as sequence_id:
+            try:
+                yield sequence_id
+            finally:
+                if not ended:
+                    self.send(m.Cancel(sequence_id))
+
+    def problem_with(self, tokens: list[int], max_len: int) -> str | None:
+        """Why the engine must not be given these tokens. Routers check too, but one bad id would crash it."""
+        if not 0 < len(tokens) <= max_len <= self.ready.max_model_len:
+            return f"{len(tokens)} tokens of {max_len} do not fit this node's limit of {self.ready.max_model_len}"
+        if max(tokens) >= self.ready.vocab_size:
+            return f"the token id {max(tokens)} is outside the vocabulary"
+        return None
+
+    async def _receive(self) -> None:
+        while True:
+            for event in self._decoder.decode(await self._events.recv()):
+                if isinstance(event, m.About):
+                    self._deliver(event)
+                elif isinstance(event, m.Ready | m.Failed):
+                    if not self._started.done():  # Each rank that fails says so.
+                        self._started.set_result(event)
+                else:
+                    if isinstance(event, m.Load):
+                        self.load = event
+                    self.on_status(event)
+            await asyncio.sleep(0)  # `recv` does not yield while messages are queued.
+
+    def _deliver(self, event: m.SequenceEvent) -> None:
+        if listener := self._listeners.get(event.id):
+            listener(event)

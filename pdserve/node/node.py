@@ -1,0 +1,172 @@
+"""A node's life: start the engine, serve, and stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import secrets
+import socket
+import time
+
+import psutil
+
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.common.hub.running_commit import running_commit
+from pdserve.common.registry.membership import Membership
+from pdserve.common.registry.records import Member
+from pdserve.common.runtime import tracing
+from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal
+from pdserve.common.settings import DEFAULT_MODEL, NodeSettings
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire import node_pb2_grpc
+from pdserve.common.wire.channels import Credentials, join_address
+from pdserve.engine import messages as m
+from pdserve.engine.client import EngineClient
+from pdserve.engine.distributed.layout import gpu_indices
+from pdserve.node.config import NodeConfig
+from pdserve.node.duties import Duties
+from pdserve.node.probes import serve_probes
+from pdserve.node.service import NodeService
+
+log = logging.getLogger(__name__)
+
+
+async def run_node(config: NodeConfig) -> None:
+    node = _Node(config)
+    configure_logging(config.cluster.log_level, node.id)
+    stop = on_stop_signal()
+    tracing.configure(config.cluster.otlp_traces_endpoint, "pdserve-node", node.id)
+
+    async def live() -> None:
+        async with node.cleanup:
+            await first_of(node.start(), stop.wait())
+            if not stop.is_set():
+                await node.serve(stop)
+
+    await first_of(live(), serve_probes(config.node, node.reports, expected=1))
+
+
+class _Node:
+    def __init__(self, config: NodeConfig) -> None:
+        self.id = f"node-{secrets.token_hex(4)}"
+        self.cleanup = contextlib.AsyncExitStack()
+        self._config = config
+        self._duties: Duties | None = None
+
+    def reports(self) -> list[tuple[Member, pb.Report]]:
+        return [(self._duties.member, self._duties.describe())] if self._duties else []
+
+    async def start(self) -> None:
+        config, began = self._config, time.monotonic()
+        membership = Membership.connect(config.cluster)
+        self.cleanup.push_async_callback(membership.close)
+        credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))
+        self._server, port = credentials.listen(config.node.node_host, config.node.node_port)
+        host = _advertised_host(config.node)
+        files = config.files or await _find_files(config, membership, credentials)
+
+        engine = EngineClient()
+        network = (credentials.token, config.node.node_host, host, _rdma_devices(config))
+        self.cleanup.push_async_callback(engine.close)
+        tokenizer, _ = await asyncio.gather(
+            asyncio.to_thread(files.tokenizer_hash),
+            engine.start(self.id, config.cluster.log_level, files, config.engine, *network),
+        )
+        if config.weights and engine.ready.fingerprint.weights != config.weights:
+            raise UserError(
+                f"the weights in {files.folder} have changed since the first node loaded them; put them back, "
+                "or restart the `pdctl` command that runs this node to serve the new ones"
+            )
+
+        member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
+        duties = Duties(member, config.role, membership, credentials, engine)
+        service = NodeService(member, credentials, engine, duties.borrower, duties.reporter)
+        node_pb2_grpc.add_NodeServicer_to_server(service, self._server)  # type: ignore[no-untyped-call]
+        await self._server.start()
+        if config.engine.cache_transfer_protocol:
+            await duties.check_paths()
+        self._duties = duties
+        gc.freeze()
+        log.info("serving as %s at %s, after %.1f s", config.role, member.address, time.monotonic() - began)
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        duties = self._duties
+        assert duties is not None
+
+        async def until_done() -> None:
+            try:
+                drain = duties.drain_on(stop, self._config.cluster.drain_timeout_s)
+                await first_of(drain, duties.watch_for_death(), duties.watch_for_hang())
+            finally:
+                await self._server.stop(None)  # before leaving the registry, which may be slow to answer
+
+        paths = duties.recheck_paths(limited=bool(self._config.engine.cache_transfer_protocol))
+        await first_of(until_done(), duties.stay_registered(), duties.follow_assignment(), paths)
+
+    def _describe(self, address: str, files: ModelFiles, tokenizer: str, ready: m.Ready) -> Member:
+        model = self._config.model.model or DEFAULT_MODEL
+        return Member(
+            id=self.id,
+            address=address,
+            host=socket.gethostname(),
+            pod=os.environ.get("POD_NAME") or None,
+            pid=os.getpid(),
+            backend=ready.backend,
+            gpus=ready.gpus,
+            model=model if files.revision else str(files.folder),
+            served_model_name=self._config.model.served_model_name or model,
+            revision=files.revision,
+            tokenizer=tokenizer,
+            fingerprint=ready.fingerprint,
+            max_model_len=ready.max_model_len,
+            kv_blocks=ready.kv_blocks,
+            kv_block_bytes=ready.kv_block_bytes,
+            tensor_parallel_size=self._config.engine.tensor_parallel_size,
+            requested_revision=self._config.model.revision or "",
+            config_file=files.config_hash(),
+            prompt_files=files.prompt_files_hash(),
+            started_at=time.time(),
+        )
+
+
+async def _find_files(config: NodeConfig, membership: Membership, credentials: Credentials) -> ModelFiles:
+    commit = await running_commit(config.model, membership, credentials)
+    return await asyncio.to_thread(_fetch_files, config, commit)
+
+
+def _fetch_files(config: NodeConfig, commit: str | None) -> ModelFiles:
+    # It brings NumPy, which a node that is given its files never needs.
+    from pdserve.node.model_files import with_model_files
+
+    files = with_model_files(config, commit=commit).files
+    assert files is not None
+    return files
+
+
+def _rdma_devices(config: NodeConfig) -> list[str]:
+    """For each rank, the one that goes with its GPU. Where no GPU is named, the ranks of a host take them in turn."""
+    if not config.node.rdma_devices:
+        return []
+    names = [name if ":" in name else f"{name}:1" for name in map(str.strip, config.node.rdma_devices.split(","))]
+    size = config.engine.tensor_parallel_size
+    places = (config.engine.device and gpu_indices(config.engine)) or range(
+        config.index * size, (config.index + 1) * size
+    )
+    return [names[place % len(names)] for place in places]
+
+
+def _advertised_host(settings: NodeSettings) -> str:
+    if name := settings.advertise_interface:
+        interfaces = psutil.net_if_addrs()
+        for found in interfaces.get(name, []):
+            if found.family == socket.AF_INET:
+                return found.address
+        raise UserError(f"--advertise-interface {name} has no IPv4 address; the interfaces are {', '.join(interfaces)}")
+    if settings.advertise_host or settings.node_host not in ("0.0.0.0", "::"):
+        return settings.advertise_host or settings.node_host
+    with contextlib.suppress(OSError):
+        if not (address := socket.gethostbyname(socket.gethostname())).startswith("127."):
+            return address
+    raise UserError("this host's name does not resolve to an address that others can reach; give --advertise-host")

@@ -1,0 +1,1 @@
+"""The router's listening socket, and the limits on its connections."""

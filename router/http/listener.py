@@ -1,0 +1,99 @@
+"""The router's HTTP socket, and uvicorn on it."""
+
+import asyncio
+import contextlib
+import math
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pdserve.common.errors import UserError
+from pdserve.common.runtime.process import first_of
+from pdserve.common.settings import RouterSettings
+from pdserve.common.wire.channels import join_address
+from pdserve.router.api.connection import DIRECT_SEND
+from pdserve.router.http.protocol import Connections
+
+_BACKLOG = 4096
+_KEEP_ALIVE_S = 75  # above the idle time of most clients and proxies, so that they close first
+_LAST_WORDS_S = 1.0
+_HANDLERS_END_S = 2.0
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process's own handlers decide what stops, and in what order.
+
+
+class HttpListener:
+    """Binds at once, so that a port in use is reported before anything is downloaded or started."""
+
+    def __init__(self, settings: RouterSettings, inherited: socket.socket | None = None) -> None:
+        self._tls: ssl.SSLContext | None = None
+        if settings.ssl_certfile:
+            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            try:
+                self._tls.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+            except OSError as error:
+                raise UserError(f"cannot use {settings.ssl_certfile} with {settings.ssl_keyfile}: {error}") from error
+        self._socket = inherited or _bind(settings)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        self.url = (
+            f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, self._socket.getsockname()[1])}"
+        )
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    async def serve(
+        self, app: ASGIApp, stop: asyncio.Event, drain_timeout_s: float, give_up: Callable[[], None]
+    ) -> None:
+        """After `stop` it takes no new connection, and returns once its responses have ended.
+
+        If they take too long, `give_up` is to end them with an error. A client that does not take that is cut off.
+        """
+
+        async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
+            await app({**scope, DIRECT_SEND: send}, receive, send)
+
+        connections = Connections(self._tls)
+        config = uvicorn.Config(
+            with_direct_send,
+            http=cast(type[asyncio.Protocol], connections.new_protocol),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            # The last resort, since uvicorn cancels the handlers and logs a traceback for each.
+            timeout_graceful_shutdown=math.ceil(drain_timeout_s + _LAST_WORDS_S + _HANDLERS_END_S),
+        )
+        server = _Server(config)
+
+        async def wind_down() -> None:
+            await stop.wait()
+            server.should_exit = True
+            await asyncio.sleep(drain_timeout_s)
+            give_up()
+            await asyncio.sleep(_LAST_WORDS_S)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.Future()
+
+        await first_of(server.serve([self._socket]), wind_down(), connections.close_overdue())
+
+
+def _bind(settings: RouterSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise UserError(f"cannot listen on {join_address(settings.host, settings.port)}: {cause}") from error

@@ -1,0 +1,1 @@
+"""The router's view of the nodes, and the placement of sequences on them."""

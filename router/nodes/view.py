@@ -1,0 +1,106 @@
+"""What a router knows of one node: its record, its last report, and the work sent since."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pdserve.common.registry.records import Assignment, Member, NodeState
+from pdserve.common.steptime import chunk_pairs
+from pdserve.common.wire import node_pb2 as pb
+from pdserve.router.nodes.overruns import Overruns
+
+# Work placed this long before a report arrived is taken to be in that report.
+_REPORT_LAG_S = 0.03
+CONNECTING = "connecting"
+
+
+class _Sent(NamedTuple):
+    at: float
+    sequences: int
+    wait_s: float
+    late_wait_s: float
+
+
+@dataclass(eq=False)
+class NodeView:
+    member: Member
+    assignment: Assignment
+    report: pb.Report = field(default_factory=pb.Report)
+    unreachable: str = CONNECTING  # why, or empty
+    incompatible: str = ""
+    model_key: str = ""
+    cached: set[int] = field(default_factory=set)
+    overruns: Overruns = field(default_factory=Overruns)
+    # From the report, which is slow to read for every node in every placement.
+    prompt_token_s: float = 0.0
+    step_floor_s: float = 0.0
+    free_tokens: int = 0
+    sequences: int = 0
+    wait_s: float = 0.0  # how long a new prompt would wait behind those that the node has yet to compute
+    late_wait_s: float = 0.0  # how much longer if it were late, and so came after the other late ones
+    held_back: int = 0
+    _pair_share: float = 0.0  # the cost of attending to one earlier token, in tokens
+    # Reports count the work of every router, but only up to a moment ago.
+    _unreported: deque[_Sent] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        self._digest()
+
+    @property
+    def name(self) -> str:
+        return f"{self.member.id} ({self.member.pod})" if self.member.pod else self.member.id
+
+    @property
+    def state(self) -> NodeState:
+        if self.incompatible:
+            return NodeState.INCOMPATIBLE
+        if self.unreachable:
+            return NodeState.UNREACHABLE
+        if self.assignment.drained and self.report.state == NodeState.READY:
+            return NodeState.DRAINING if self.sequences else NodeState.DRAINED
+        return NodeState(self.report.state)
+
+    @property
+    def detail(self) -> str:
+        return self.incompatible or self.unreachable or self.report.detail
+
+    @property
+    def free_share(self) -> float:
+        """Of its KV pool."""
+        return self.free_tokens / (self.member.kv_blocks * self.member.fingerprint.block_size)
+
+    def prefill_s(self, start: int, tokens: int) -> float:
+        """How long the node would take for this part of a prompt, at its present pace."""
+        return (tokens + chunk_pairs(start, tokens) * self._pair_share) * self.prompt_token_s
+
+    def note_work(self, now: float, sequences: int, prefill_s: float, *, late: bool = False) -> None:
+        self._unreported.append(sent := _Sent(now, sequences, 0 if late else prefill_s, prefill_s if late else 0))
+        self._count(sent)
+
+    def take_report(self, report: pb.Report, now: float) -> None:
+        if report.number == 0:
+            self.cached.clear()
+        self.cached.update(report.cached)
+        self.cached.difference_update(report.evicted)
+        self.report, self.unreachable = report, ""
+        while self._unreported and self._unreported[0].at < now - _REPORT_LAG_S:
+            self._unreported.popleft()
+        self._digest()
+
+    def _digest(self) -> None:
+        report = self.report
+        self.prompt_token_s, self.step_floor_s = report.prompt_token_s, report.step_floor_s
+        self.free_tokens = (self.member.kv_blocks - report.kv_blocks_in_use) * self.member.fingerprint.block_size
+        self.sequences = report.running + report.waiting
+        self.held_back = report.held_back
+        self._pair_share = report.step_pair_s / report.step_token_s if report.step_token_s else 0.0
+        on_time_tokens = report.backlog_tokens - report.late_tokens
+        self.wait_s = (on_time_tokens + report.backlog_pairs * self._pair_share) * self.prompt_token_s
+        self.late_wait_s = report.late_tokens * self.prompt_token_s
+        for sent in self._unreported:
+            self._count(sent)
+
+    def _count(self, sent: _Sent) -> None:
+        self.sequences += sent.sequences
+        self.wait_s += sent.wait_s
+        self.late_wait_s += sent.late_wait_s

@@ -1,0 +1,1 @@
+"""Metrics, events, the cluster's status and the live page."""

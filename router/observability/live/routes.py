@@ -1,0 +1,108 @@
+"""Serves the live page, which is static and holds no data, and the figures that it asks for, which need a secret."""
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import secrets
+import time
+from collections.abc import Callable
+from importlib.resources import files
+
+import msgspec
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import HTMLResponse
+
+from pdserve.common.settings import RouterSettings
+from pdserve.router.api.auth import require_admin, require_bearer
+from pdserve.router.api.errors import ApiError
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.observability.events import Events, Kind
+from pdserve.router.observability.live.latency import WINDOW_S, Latencies
+from pdserve.router.observability.live.timeline import INTERVAL_S, KEPT_S, Timeline
+
+_EVENTS_SHOWN = 100
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "Referrer-Policy": "no-referrer"}
+
+
+class LivePage:
+    def __init__(
+        self, views: Callable[[], list[NodeView]], events: Events, latencies: Latencies, settings: RouterSettings
+    ) -> None:
+        self._views, self._events, self._latencies = views, events, latencies
+        self._slo = settings.slo_ttft_ms, settings.slo_itl_ms
+        self._timeline = Timeline()
+        self._id = secrets.token_hex(8)  # tells a page that its router has been replaced
+
+    async def run(self) -> None:
+        while True:
+            self.sample(time.time(), time.monotonic())
+            await asyncio.sleep(INTERVAL_S)
+
+    def sample(self, wall_time: float, now: float) -> None:
+        self._timeline.sample(wall_time, self._views(), self._latencies.window(now, *self._slo))
+
+    def routes(self, admin_token: str) -> APIRouter:
+        routes = APIRouter()
+        page, policy = _assemble()
+        # A link ends up in scrollback and browser history, so what it carries can only look, and not drain or scale.
+        key = hmac.new(admin_token.encode(), b"live page", "sha256").hexdigest()[:32]
+        is_admin, has_key = require_admin(admin_token), require_bearer(key)
+
+        async def may_look(request: Request) -> None:
+            try:
+                await has_key(request)
+            except ApiError:
+                await is_admin(request)
+
+        @routes.get("/ui")
+        async def show() -> Response:
+            return HTMLResponse(page, headers={**_HEADERS, "Content-Security-Policy": policy})
+
+        @routes.get("/admin/live/key", dependencies=[Depends(is_admin)])
+        async def give_key() -> dict[str, str]:
+            return {"key": key}
+
+        @routes.get("/admin/live", dependencies=[Depends(may_look)])
+        async def figures(since: float = 0.0) -> Response:
+            return Response(self.encode(since), media_type="application/json", headers=_HEADERS)
+
+        return routes
+
+    def encode(self, since: float) -> bytes:
+        events = self._events.in_order()
+        return msgspec.json.encode(
+            {
+                "id": self._id,
+                "time": self._timeline.time,
+                "interval_s": INTERVAL_S,
+                "kept_s": KEPT_S,
+                "window_s": WINDOW_S,
+                "slo": dict(zip(("ttft_ms", "itl_ms"), self._slo, strict=True)),
+                "models": sorted({view.member.served_model_name for view in self._views()}),
+                "samples": self._timeline.samples(since),
+                "nodes": self._timeline.nodes(since),
+                "decisions": [event for event in events if event.kind == Kind.PLAN][-_EVENTS_SHOWN:],
+                "events": [event for event in events if event.kind != Kind.PLAN][-_EVENTS_SHOWN:],
+            }
+        )
+
+
+def _assemble() -> tuple[str, str]:
+    """One document, so that its parts cannot come from routers of different versions, and the policy that fits it."""
+
+    def read(*names: str) -> str:
+        return "".join(
+            (files("pdserve.router.observability.live") / name).read_text(encoding="utf-8") for name in names
+        )
+
+    def allow(source: str) -> str:
+        return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+    style, script = read("page.css"), read("charts.js", "page.js")
+    page = read("page.html").replace("<style></style>", f"<style>{style}</style>")
+    page = page.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+    return page, (
+        f"default-src 'none'; style-src {allow(style)}; script-src {allow(script)}; connect-src 'self'; img-src data:; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    )

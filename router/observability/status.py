@@ -1,0 +1,94 @@
+"""Describes the cluster for `pdctl status`."""
+
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from pdserve.common.registry.records import Fingerprint, Wanted
+from pdserve.common.settings import Role
+from pdserve.router.nodes.versions import model_id, on_standby
+from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.pool_scaler import PoolScaler
+from pdserve.router.scaling.scaler import Scaler
+from pdserve.router.streams.dispatcher import Dispatcher
+from pdserve.router.streams.milestones import Milestone
+from pdserve.router.streams.stream import Phase
+
+_FROM_MEMBER = ("id", "host", "pod", "pid", "address", "backend", "gpus", "model", "revision", "max_model_len")
+_FROM_REPORT = ("running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed")
+_MILESTONES = (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
+
+
+def describe_cluster(
+    views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Counter[str]
+) -> dict[str, Any]:
+    streams, pools = count_streams(dispatcher) + in_workers, scaler.pools()
+    # Pools hold only proved nodes. The others are listed, but have no say in which fingerprint is the usual one.
+    fingerprints = Counter(view.member.fingerprint for pool in pools for view in pool.views)
+    usual = max(fingerprints, key=fingerprints.__getitem__, default=None)
+    pinned = {node_id for pool in pools if pool.wanted for node_id in pool.wanted.pinned}
+    nodes = [_describe_node(view, scaler.pool_of(view.member), pinned, usual, streams) for view in views]
+    standby = on_standby(views)
+    for node in nodes:
+        node["standby"] = standby.get(node["id"], "")
+    counts = {name: streams[name] for name in ("streams", *(milestone.value for milestone in _MILESTONES))}
+    return {
+        "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
+        "wanted": scaler.wanted_counts() or None,
+        "pools": [_describe_pool(pool) for pool in pools],
+        "slo": scaler.slo and {"ttft_s": scaler.slo.ttft_s, "gap_s": scaler.slo.gap_s},
+        "router": {"leader": scaler.leader and scaler.leader.name, **counts},
+    }
+
+
+def _describe_pool(pool: PoolScaler) -> dict[str, Any]:
+    wanted = pool.wanted or Wanted(dict.fromkeys(Role, 0))
+    members = [view.member for view in pool.views if not view.unreachable]
+    return {
+        "name": pool.name,
+        "nodes": len(members),
+        "gpus": sum(len(member.gpus) for member in members),
+        "wanted": pool.counts,
+        "pinned": wanted.frozen,
+        "autoscale": wanted.autoscale and {"min": wanted.autoscale.least, "max": wanted.autoscale.most},
+        "decision": msgspec.to_builtins(wanted.decision),
+    }
+
+
+def _describe_node(
+    view: NodeView, pool_name: str, pinned: set[str], usual: Fingerprint | None, streams: Counter[str]
+) -> dict[str, Any]:
+    return {
+        **{name: getattr(view.member, name) for name in _FROM_MEMBER},
+        "model_id": model_id(view.member),
+        "tensor_parallel_size": view.member.tensor_parallel_size,
+        "pool": pool_name,
+        "pinned": view.member.id in pinned,
+        "role": view.assignment.role,
+        "reported_role": view.report.role,
+        "state": view.state,
+        "detail": view.detail,
+        "differences": view.member.fingerprint.differences(usual) if usual else [],
+        **{name: getattr(view.report, name) for name in _FROM_REPORT},
+        "kv_blocks": view.member.kv_blocks,
+        "kv_pool_bytes": view.member.kv_blocks * view.member.kv_block_bytes,
+        "paths": dict(view.report.paths),
+        "streams": {phase.value: streams[f"{view.member.id} {phase.value}"] for phase in Phase},
+    }
+
+
+def count_streams(dispatcher: Dispatcher) -> Counter[str]:
+    """This process's streams: in all, by what has befallen them, and at each node that they depend on just now."""
+    counts = Counter({milestone.value: dispatcher.milestones[milestone] for milestone in _MILESTONES})
+    counts["streams"] = len(dispatcher.streams)
+    for stream in dispatcher.streams:
+        if attempt := stream.attempt:
+            phase, nodes = attempt.phase, [attempt.link.view]
+            if stream.successor:
+                phase = Phase.MIGRATING
+                nodes.append(stream.successor.link.view)
+            elif phase in (Phase.PREFILLING, Phase.TRANSFERRING) and attempt.placement.prefiller:
+                nodes.append(attempt.placement.prefiller)
+            counts.update(f"{node.member.id} {phase.value}" for node in nodes)
+    return counts

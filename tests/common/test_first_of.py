@@ -1,0 +1,39 @@
+"""No failure of a job is lost, not even one in its clean-up."""
+
+import asyncio
+
+import pytest
+
+from pdserve.common.runtime.process import first_of
+
+
+async def failing_clean_up():
+    try:
+        await asyncio.Future()
+    finally:
+        raise OSError("the clean-up failed")
+
+
+async def fail():
+    raise KeyError("the job failed")
+
+
+async def test_a_clean_ups_failure_is_raised():
+    with pytest.raises(OSError, match="the clean-up failed"):
+        await first_of(asyncio.sleep(0), failing_clean_up())
+
+
+async def test_it_is_logged_beside_the_failure_that_came_first(caplog):
+    with pytest.raises(KeyError):
+        await first_of(fail(), failing_clean_up())
+    assert "the clean-up failed" in caplog.text
+
+
+async def test_it_is_logged_and_does_not_swallow_a_cancellation(caplog):
+    running = asyncio.create_task(first_of(failing_clean_up()))
+    for _ in range(3):
+        await asyncio.sleep(0)
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert "the clean-up failed" in caplog.text

@@ -1,0 +1,78 @@
+"""Each backend finishes a step with the edits and logprobs that belong to each of its items."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pdserve.common.sampling import Sampling
+from pdserve.engine.backends.outcome import ADJUSTMENT, Edit, logprobs_of
+from pdserve.engine.step import Item, Scoring
+from tests.reference.checkpoints import POSITIONS, reference_prompt
+from tests.support.backends import CPU, EVERYWHERE, open_backend
+
+REFERENCE = Path(__file__).parents[1] / "reference" / "logits.npz"
+
+
+@pytest.fixture(scope="module", params=EVERYWHERE)
+def backend(request, tiny_model):
+    opened = open_backend(tiny_model, request.param)
+    opened.tolerance = 1e-3 if request.param == CPU else 0.25
+    return opened
+
+
+def prompt_item(number, tokens, sampling=None, top=None):
+    first = 20 * number
+    item = Item(number, 0, tokens, list(range(first, first + -(-len(tokens) // 16))), sampling)
+    item.scoring = None if top is None else Scoring(tokens[1:], top)
+    return item
+
+
+def run(backend, step, edits=None):
+    backend.forward(step)
+    return backend.sample(edits or {}).result()
+
+
+def test_edits_and_logprobs_go_to_the_samples_that_ask(backend):
+    step = [prompt_item(n, [9 + n], Sampling(logprobs=top)) for n, top in enumerate([None, 3, 0])]
+    logits = backend.logits(step)
+    only_77 = np.packbits(np.arange(256) == 77, bitorder="little").view(np.uint32)
+    edits = {0: Edit(np.array([(200, 100, 1, 0)], ADJUSTMENT)), 2: Edit(np.empty(0, ADJUSTMENT), only_77)}
+    outcome = run(backend, step, edits)
+    assert outcome.tokens == [200, logits[1].argmax(), 77]
+    assert list(outcome.logprobs) == [1, 2]
+    for number, top in ((1, 3), (2, 0)):
+        actual, expected = outcome.logprobs[number], logprobs_of(logits[number], outcome.tokens[number], top)
+        assert (actual.rank, actual.top_tokens) == (expected.rank, expected.top_tokens)
+        assert actual.logprob == pytest.approx(expected.logprob, abs=1e-3)
+
+
+@pytest.mark.parametrize("length", [3, 300])
+@pytest.mark.parametrize("sampling", [None, Sampling(logprobs=1)])
+def test_prompt_logprobs_are_those_of_one_token_at_a_time(backend, length, sampling):
+    long, short, plain = (np.random.default_rng(n).integers(256, size=n).tolist() for n in (length, 7, 5))
+    step = [prompt_item(0, long, sampling, 2), prompt_item(1, plain, sampling), prompt_item(2, short, None, 0)]
+    outcome = run(backend, step)
+    assert len(outcome.tokens) == len(outcome.logprobs) == (2 if sampling else 0)
+    assert {n: len(rows) for n, rows in outcome.prompt_logprobs.items()} == {0: length - 1, 2: 6}
+    for item in step:
+        scored = dict(enumerate(outcome.prompt_logprobs.get(item.sequence, []), 1))
+        tokens = item.tokens + outcome.tokens[item.sequence :][:1]
+        if item.sampling:
+            scored[item.end] = outcome.logprobs[item.sequence]
+        for position in list(scored)[::-23]:
+            blocks = item.blocks[: -(-position // 16)]
+            (row,) = backend.logits([Item(0, position - 1, [tokens[position - 1]], blocks, Sampling())])
+            expected = logprobs_of(row, tokens[position], len(scored[position].top_tokens))
+            actual = [scored[position].logprob, *scored[position].top_logprobs]
+            assert actual == pytest.approx([expected.logprob, *expected.top_logprobs], abs=backend.tolerance)
+
+
+def test_prompt_logprobs_are_the_log_softmax_of_transformers_logits(backend):
+    prompt = reference_prompt(256)
+    scored = run(backend, [prompt_item(0, prompt, top=1)]).prompt_logprobs[0]
+    for position, logits in zip(POSITIONS, np.load(REFERENCE)["llama"], strict=True):
+        if position < len(scored):
+            expected = logits - np.logaddexp.reduce(logits)
+            actual = [scored[position].logprob, *scored[position].top_logprobs]
+            assert actual == pytest.approx([expected[prompt[position + 1]], expected.max()], abs=backend.tolerance)
