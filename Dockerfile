@@ -1,4 +1,4 @@
-# Targets: router, cuda and cpu (the default). docs/images.md has the commands.
+# Targets: router, cuda and cpu (the default). docs/reference/images.md has the commands.
 
 # A base is Debian or Ubuntu, with Python 3.11 to 3.13 as its python3 package.
 ARG BASE_IMAGE=debian:trixie-slim

@@ -63,7 +63,8 @@ def main() -> None:
         for number, item in enumerate(drafted):
             item.sequence, item.drafts = number, drafts
             if config.predicts:  # Any block will do for the time.
-                item.propose, item.spare = drafts, item.blocks[-1:]
+                item.propose = drafts
+                item.blocks += item.blocks[-1:]
         plain_s = time_step(backend, plain, options.repeats)
         times_s = time_step(backend, drafted, options.repeats), time_in_turn(backend, drafted, options.repeats)
         columns = "".join(f"{time_s * 1e3:10.2f}{time_s / plain_s:6.2f}" for time_s in times_s)

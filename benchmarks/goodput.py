@@ -1,4 +1,4 @@
-"""Simulated goodput of the planner and of fixed layouts, with 50 GB/s links. docs/planner.md gives the method.
+"""Simulated goodput of the planner and of fixed layouts, with 50 GB/s links. docs/design/planner.md gives the method.
 
     python -m benchmarks.goodput --traces FOLDER [--nodes 3 6 12] [--rows 8b-30-conv ...] [--trials FILE] [--all]
 

@@ -24,7 +24,7 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import load_backend
 from pdserve.engine.models.config import read_config
 from pdserve.engine.quantization.schemes import SCHEMES
-from pdserve.engine.step import Item, Scoring
+from pdserve.engine.step import ScheduledSequence, Scoring
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CASES = ["none", *SCHEMES, "none+kv", "fp8+kv"]
@@ -53,7 +53,7 @@ def losses(files: ModelFiles, backend_name: str, case: str, windows: list[list[i
     )
     backend = load_backend(files, read_config(files.read_json("config.json")), settings)
     items = (
-        Item(0, 0, tokens[:-1], blocks[: (len(tokens) + 14) // 16], scoring=Scoring(tokens[1:], 0))
+        ScheduledSequence(0, 0, tokens[:-1], blocks[: (len(tokens) + 14) // 16], scoring=Scoring(tokens[1:], 0))
         for tokens in windows
     )
     return -np.array([[each.logprob for each in backend.launch([item]).result().prompt_logprobs[0]] for item in items])

@@ -20,7 +20,7 @@ from pdserve.common.profile import read_profile
 from pdserve.common.registry.records import Assignment, Fingerprint, Member
 from pdserve.common.settings import Role
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import Job, Placer
 from pdserve.router.nodes.view import NodeView
 
@@ -45,7 +45,7 @@ def time_placement() -> None:
         nodes.append(NodeView(member, Assignment(Role.PREFILL if number % 3 == 0 else Role.DECODE)))
         nodes[-1].take_report(report, 0)
         nodes[-1].report.ClearField("cached")
-    roster, placer = Roster(nodes), Placer(16, rng, gap_target_s=0.03, ttft_target_s=1)
+    roster, placer = NodeIndex(nodes), Placer(16, rng, gap_target_s=0.03, ttft_target_s=1)
     for name, length in product(("a new prompt", "after the system prompt", "a later turn"), (1024, 4096)):
         times_s = []
         for _ in range(300):

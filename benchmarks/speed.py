@@ -1,6 +1,6 @@
 """The standard loads on pdserve and on its peer, mini-sglang, one after the other on the same GPU.
 
-python -m benchmarks.speed --peer CHECKOUT [--plot docs/speed.svg] [flags of pdctl serve]
+python -m benchmarks.speed --peer CHECKOUT [--plot docs/design/speed.svg] [flags of pdctl serve]
 """
 
 import argparse

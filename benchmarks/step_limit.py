@@ -17,9 +17,9 @@ from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import load_backend
 from pdserve.engine.backends.cuda import routing
-from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.config import ModelSpec, read_config
 from pdserve.engine.models.decoder import Tensor
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 
 SEQUENCES, PROMPT_TOKENS, STEPS = 64, 1024, 256
 VALUE_BYTES = 2
@@ -36,11 +36,11 @@ def count_experts(shape: str, steps: int) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         backend = load_backend(ModelFiles(write_shape(shape, folder), ""), config, settings)
 
-    def item(sequence: int, start: int, tokens: list[int]) -> Item:
+    def item(sequence: int, start: int, tokens: list[int]) -> ScheduledSequence:
         blocks = range(sequence * held, sequence * held - (-(start + len(tokens)) // size))
-        return Item(sequence, start, tokens, list(blocks), Sampling())
+        return ScheduledSequence(sequence, start, tokens, list(blocks), Sampling())
 
-    def greedy(step: list[Item]) -> list[int]:
+    def greedy(step: list[ScheduledSequence]) -> list[int]:
         return list(backend.logits(step).argmax(-1).tolist())
 
     def route(x: Tensor, router: routing.Router, slots: Tensor) -> routing.Routes:
@@ -57,7 +57,7 @@ def count_experts(shape: str, steps: int) -> list[int]:
     return touched
 
 
-def step_bytes(config: ModelConfig, experts: float) -> dict[str, float]:
+def step_bytes(config: ModelSpec, experts: float) -> dict[str, float]:
     """Each matrix is read once, and so is each sequence's KV at its mean length. Activations count for nothing."""
     mixture, hidden = config.mixture, config.hidden_size
     rows = config.vocab_size + config.num_layers * 2 * (config.num_heads + config.num_kv_heads) * config.head_dim

@@ -25,7 +25,7 @@ from pdserve.engine.backends.cuda import experts, routing
 from pdserve.engine.backends.cuda.linear import apply_linear, norm_linear
 from pdserve.engine.backends.cuda.ops import TorchTensors
 from pdserve.engine.backends.cuda.quantized import tilings
-from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.config import ModelSpec, read_config
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.schemes import SCHEMES
 
@@ -56,7 +56,7 @@ def linear_calls(scheme: str | None, outputs: int, inputs: int, normed: bool, ga
     return calls
 
 
-def expert_calls(scheme: str | None, config: ModelConfig) -> Calls:
+def expert_calls(scheme: str | None, config: ModelSpec) -> Calls:
     mixture, hidden = config.mixture, config.hidden_size
     count, gate_up, down = mixture.num_experts, draw(2 * mixture.width, hidden) / 50, draw(hidden, mixture.width) / 50
     if scheme:
@@ -74,7 +74,7 @@ def expert_calls(scheme: str | None, config: ModelConfig) -> Calls:
     return calls
 
 
-def products(config: ModelConfig) -> dict[str, Callable[[str | None], Calls]]:
+def products(config: ModelSpec) -> dict[str, Callable[[str | None], Calls]]:
     hidden, width, queries = config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim
 
     def linear(outputs: int, inputs: int, *, normed: bool = False, gated: bool = False) -> Callable[[Any], Calls]:

@@ -13,8 +13,8 @@ from pdserve.common.runtime.tracing import Span
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Context
 from pdserve.decode_node.borrower import Borrower
-from pdserve.decode_node.orders import problem_with, read_order
 from pdserve.decode_node.receipts import Receipts
+from pdserve.decode_node.submit import problem_with, read_order
 from pdserve.decode_node.unsent import Unsent
 from pdserve.engine import messages as m
 from pdserve.engine.client import EngineClient

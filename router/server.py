@@ -33,8 +33,8 @@ from pdserve.router.scaling.gauges import ScalingGauges
 from pdserve.router.scaling.provisioner import Provisioner
 from pdserve.router.scaling.scaler import Scaler
 from pdserve.router.text.model import check_settings
-from pdserve.router.workers.crew import Crew
 from pdserve.router.workers.sums import Summed
+from pdserve.router.workers.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Router:
         self._accounts = _accounts(settings, config.cluster)
         self.front = Front(config, fleet, self._accounts, nodes_expected)
         app, dispatcher = self.front.app, self.front.dispatcher
-        self._crew = crew = Crew(config, listener, app, self._accounts, fleet.metrics.latencies)
+        self._crew = crew = WorkerPool(config, listener, app, self._accounts, fleet.metrics.latencies)
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
         self._scaler = scaler = Scaler(fleet, membership, provisioners, me, settings)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)

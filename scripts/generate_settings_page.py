@@ -1,11 +1,11 @@
-"""Writes docs/settings.md from the settings' declarations."""
+"""Writes docs/reference/settings.md from the settings' declarations."""
 
 from dataclasses import fields
 from pathlib import Path
 
 from pdserve.common import settings
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference" / "settings.md"
 
 INTRODUCTION = """\
 # Settings

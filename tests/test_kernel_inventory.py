@@ -32,7 +32,7 @@ def store(out): ...
 
 
 def test_kernels_are_told_from_helpers_even_of_the_same_name(tmp_path):
-    (tmp_path / "pyproject.toml").write_text('tool.hatch.build.targets.wheel.packages = ["engine"]')
+    (tmp_path / "pyproject.toml").write_text('tool.hatch.build.targets.wheel.only-include = ["engine"]')
     (tmp_path / "engine").mkdir()
     for name, source in {"helpers": HELPERS, "launched": LAUNCHED, "namesake": NAMESAKE}.items():
         (tmp_path / "engine" / f"{name}.py").write_text(source)

@@ -208,7 +208,7 @@ etcd:
   priorityClassName: ""
   # etcd answers only those who show this certificate. Default: one that is generated once, and kept through upgrades.
   tls:
-    # Holds ca.crt, tls.crt and tls.key. docs/kubernetes.md lists the names that the certificate needs.
+    # Holds ca.crt, tls.crt and tls.key. docs/reference/kubernetes.md lists the names that the certificate needs.
     existingSecret: ""
   # With endpoints here, the chart runs no etcd of its own.
   external:

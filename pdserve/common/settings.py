@@ -1,4 +1,4 @@
-"""Every setting, declared once. Flags, environment variables and docs/settings.md are made from these."""
+"""Every setting, declared once. Flags, environment variables and docs/reference/settings.md are made from these."""
 
 import math
 import re

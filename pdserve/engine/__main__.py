@@ -17,23 +17,23 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages as m
 from pdserve.engine.backends.base import Backend, load_backend
 from pdserve.engine.backends.capacity import GIB
-from pdserve.engine.cache.prefix_cache import Cache
+from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.cache.protocols import allowed_protocols
 from pdserve.engine.cache.transfers import Transfers
 from pdserve.engine.distributed.blocks import Blocks, RankBlocks
+from pdserve.engine.distributed.commands import Channel
 from pdserve.engine.distributed.follower import Follower
 from pdserve.engine.distributed.host_group import HostGroup
 from pdserve.engine.distributed.layout import shard_of
 from pdserve.engine.distributed.leader import Followers, LeadingBackend, LeadingBlocks
-from pdserve.engine.distributed.orders import Line
-from pdserve.engine.distributed.seat import Seat
+from pdserve.engine.distributed.rank_info import RankInfo
 from pdserve.engine.engine import Engine
-from pdserve.engine.logits.guides import Guides
+from pdserve.engine.logits.processors import LogitsProcessors
 from pdserve.engine.mailbox import Mailbox
-from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.config import ModelSpec, read_config
 from pdserve.engine.models.predictor_choice import choose_predictor
 from pdserve.engine.scheduler.drafting import DraftingScheduler
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.vitals import Vitals
@@ -41,7 +41,7 @@ from pdserve.engine.vitals import Vitals
 log = logging.getLogger("pdserve.engine")
 
 
-def open_blocks(launch: m.Launch, config: ModelConfig, backend: Backend) -> RankBlocks:
+def open_blocks(launch: m.Launch, config: ModelSpec, backend: Backend) -> RankBlocks:
     settings, pool, shard = launch.settings, backend.pool, config.shard
     # A simulated block is a few bytes, with no heads in it.
     heads = range(1) if backend.name == "sim" else range(config.total_kv_heads)[shard.part(config.total_kv_heads)]
@@ -69,20 +69,20 @@ def count_slots(settings: EngineSettings, node_block_bytes: int) -> int:
 
 
 def assemble(
-    launch: m.Launch, config: ModelConfig, backend: Backend, blocks: Blocks, mailbox: Mailbox
+    launch: m.Launch, config: ModelSpec, backend: Backend, blocks: Blocks, mailbox: Mailbox
 ) -> tuple[Engine, m.Ready]:
     settings, capacity, size = launch.settings, backend.capacity, config.shard.size
     block_bytes = backend.pool.block_bytes * size
-    cache = Cache(capacity.num_blocks, count_slots(settings, block_bytes), enabled=settings.enable_prefix_caching)
+    cache = PrefixCache(capacity.num_blocks, count_slots(settings, block_bytes), enabled=settings.enable_prefix_caching)
     speculation = read_speculation(settings.speculative_config)
     lookahead = int(speculation is not None and speculation.in_model)
-    lifecycle = Lifecycle(cache, settings.block_size, settings.max_num_seqs, lookahead)
+    lifecycle = SequenceLifecycle(cache, settings.block_size, settings.max_num_seqs, lookahead)
     limits = capacity.max_step_tokens, settings.max_num_seqs
     scheduler = DraftingScheduler(lifecycle, *limits, speculation) if speculation else Scheduler(lifecycle, *limits)
     transfers = Transfers(lifecycle, mailbox, blocks)
     if settings.poison_freed_blocks:
         cache.pool.on_free = blocks.poison
-    guides = Guides(lifecycle, mailbox, launch.files, config.vocab_size)
+    guides = LogitsProcessors(lifecycle, mailbox, launch.files, config.vocab_size)
     engine = Engine(backend, scheduler, transfers, guides, mailbox, Vitals(launch.vitals_fd), config.attention_share)
     engine.calibrate(speculation)
 
@@ -117,7 +117,7 @@ def assemble(
     return engine, ready
 
 
-def start(launch: m.Launch, seat: Seat) -> Callable[[], NoReturn]:
+def start(launch: m.Launch, seat: RankInfo) -> Callable[[], NoReturn]:
     """Returns this rank's loop."""
     if seat.rdma_device:
         os.environ["UCX_NET_DEVICES"] = seat.rdma_device
@@ -125,7 +125,7 @@ def start(launch: m.Launch, seat: Seat) -> Callable[[], NoReturn]:
     config = read_config(files.read_json("config.json")).sharded(shard_of(launch.settings, seat.rank))
     config = choose_predictor(config, launch.settings)
     backend = load_backend(files, config, launch.settings, HostGroup(seat))
-    own, lines = open_blocks(launch, config, backend), [Line(fd) for fd in seat.lines]
+    own, lines = open_blocks(launch, config, backend), [Channel(fd) for fd in seat.lines]
     if seat.rank:
         settle_in()
         return Follower(backend, own, lines[0], Vitals(launch.vitals_fd, seat.rank)).run
@@ -141,7 +141,7 @@ def start(launch: m.Launch, seat: Seat) -> Callable[[], NoReturn]:
     return engine.run
 
 
-def run(launch: m.Launch, seat: Seat) -> NoReturn:
+def run(launch: m.Launch, seat: RankInfo) -> NoReturn:
     try:
         loop = start(launch, seat)
     except (MemoryError, OSError) as error:
@@ -163,7 +163,7 @@ def settle_in() -> None:
 
 
 def main() -> None:
-    launch, seat = read_parent_config(tuple[m.Launch, Seat])
+    launch, seat = read_parent_config(tuple[m.Launch, RankInfo])
     configure_logging(launch.log_level, f"{launch.name} rank {seat.rank}" if seat.rank else launch.name)
     try:
         run(launch, seat)

@@ -8,11 +8,11 @@ from pdserve.common.sampling import Sampling
 from pdserve.engine import messages as m
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.cache.transfers import Transfers
-from pdserve.engine.logits.guides import Guides
+from pdserve.engine.logits.processors import LogitsProcessors
 from pdserve.engine.mailbox import Mailbox
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.speculation.base import Speculation
-from pdserve.engine.step import Item, Outcome, Shape, Step
+from pdserve.engine.step import ScheduledSequence, Shape, Step, StepOutput
 from pdserve.engine.timing import drafting_steps, first_model, make_step, time_step
 from pdserve.engine.vitals import GRACE_S, IDLE_TICK_S, Vitals
 
@@ -27,7 +27,7 @@ class Engine:
         backend: Backend,
         scheduler: Scheduler,
         transfers: Transfers,
-        guides: Guides,
+        guides: LogitsProcessors,
         mailbox: Mailbox,
         vitals: Vitals,
         attention_share: float,
@@ -42,8 +42,8 @@ class Engine:
     def calibrate(self, speculation: Speculation | None) -> None:
         """Times a few steps. It also runs, before any request, all that compiles on first use."""
         backend, capacity, size = self._backend, self._backend.capacity, self._lifecycle.block_size
-        backend.launch([Item(0, 0, [0, 0], [0, 1][: -(-2 // size)], seal=size > 2)]).result()
-        backend.launch([Item(0, 0, [0], [0], Sampling(1.0))]).result()
+        backend.launch([ScheduledSequence(0, 0, [0, 0], [0, 1][: -(-2 // size)], seal=size > 2)]).result()
+        backend.launch([ScheduledSequence(0, 0, [0], [0], Sampling(1.0))]).result()
         for step in drafting_steps(backend, size, speculation) if speculation else ():
             backend.launch(step).result()
         tokens, sequences = (1024, 32) if backend.depth > 1 else (64, 4)  # A CPU is spared the larger steps.
@@ -118,7 +118,7 @@ class Engine:
         self._unsampled = None
         self._mailbox.when_done(self._backend.sample(self._guides.edits(step)), self._settle)
 
-    def _settle(self, result: Future[Outcome]) -> None:
+    def _settle(self, result: Future[StepOutput]) -> None:
         now, outcome = time.monotonic(), result.result()
         for item in self._scheduler.in_flight[0] if outcome.prompt_logprobs else ():
             if scored := outcome.prompt_logprobs.get(item.sequence):

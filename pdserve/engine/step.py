@@ -15,13 +15,15 @@ class Scoring(msgspec.Struct, array_like=True, gc=False):
     top: int
 
 
-class Item(msgspec.Struct, array_like=True, gc=False):
+class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     """The part of one sequence that a step computes."""
 
     sequence: int
     start: int  # the position of tokens[0]
     tokens: list[int]
-    blocks: list[int]  # those of positions 0 to `end`
+    # The sequence's block table. It is the scheduler's own list and not a copy, so it may reach past `end`, and may
+    # grow while the step runs. It covers the positions below `end + propose - 1` too.
+    blocks: list[int]
     sampling: Sampling | None = None  # set if the token at `end` is wanted
     feed: int = -1  # if not -1, tokens[0] is still on the device: this sample of the step before
     seal: bool = False  # the last block is about to be lent, so its unused slots must be wiped
@@ -30,7 +32,9 @@ class Item(msgspec.Struct, array_like=True, gc=False):
     # For a model's prediction layer, whose KV at a position depends on the token after it:
     following: int = -1  # the token at `end`, unless it is sampled
     propose: int = 0  # how many drafts the outcome should bring
-    spare: list[int] = []  # the blocks after `blocks`, for the positions below `end + propose - 1`
+    # Steps that give the same id give the same block table, which only ever grows. So a backend need copy only what
+    # was added since it last saw the id. An id of 0 promises nothing.
+    table_id: int = 0
 
     @property
     def end(self) -> int:
@@ -48,7 +52,7 @@ class Item(msgspec.Struct, array_like=True, gc=False):
 
 
 # Items of a single token come first, then those with drafts, then chunks. The samples are in the items' order.
-Step = list[Item]
+Step = list[ScheduledSequence]
 Shape = list[tuple[int, int]]  # of a step: each item's start, and its number of tokens
 
 
@@ -67,7 +71,7 @@ def work_of(step: Step) -> Work:
     return work_of_shape([(item.start, len(item.tokens)) for item in step])
 
 
-class Outcome(msgspec.Struct):
+class StepOutput(msgspec.Struct):
     tokens: list[int]  # the step's samples; those after a wrong draft are arbitrary
     logprobs: dict[int, Logprobs] = {}  # by the sample's number, of those that ask for them
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence, for each `Scoring`

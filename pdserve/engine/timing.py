@@ -8,11 +8,12 @@ from concurrent.futures import Future
 from itertools import count, islice, pairwise
 from typing import Any
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.common.steptime import StepTime, chunk_pairs
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.speculation.base import Speculation
-from pdserve.engine.step import Item, Shape, Step
+from pdserve.engine.step import ScheduledSequence, Shape, Step
 
 ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
 # Attention is timed with a chunk that starts this many chunks into its prompt. Earlier, it is too cheap to time.
@@ -27,7 +28,7 @@ def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
     for row, (start, tokens) in enumerate(shape):
         held = list(islice(blocks, -(-(start + tokens) // block_size)))
         # Tokens that differ, since equal ones would all go to the same experts.
-        step.append(Item(0, start, [(row + 7 * index) % 100 for index in range(tokens)], held, Sampling()))
+        step.append(ScheduledSequence(0, start, [(row + 7 * index) % 100 for index in range(tokens)], held, Sampling()))
     return step
 
 
@@ -38,7 +39,8 @@ def drafting_steps(backend: Backend, block_size: int, speculation: Speculation) 
         (item,) = step = make_step(backend, block_size, [(0, 1 + drafts)])
         item.drafts = drafts
         if speculation.in_model:
-            item.propose, item.spare = drafts, list(range(len(item.blocks), -(-(item.end + drafts) // block_size)))
+            item.propose = drafts
+            item.blocks += range(len(item.blocks), ceil_div(item.end + drafts, block_size))
         yield step
 
 

@@ -4,12 +4,12 @@ import re
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 
 _LAYER = re.compile(r"(?:model|ernie)\.layers\.(\d{1,9})\.")
 
 
-def check_before_download(files: ModelFiles, model: ModelConfig) -> None:
+def check_before_download(files: ModelFiles, model: ModelSpec) -> None:
     files.read_tokenizer()
     # The layers for multi-token prediction may follow the decoder's.
     names = [name for name in files.weight_index() if not name.startswith(model.unused_prefixes)]

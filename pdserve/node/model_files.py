@@ -13,7 +13,7 @@ from pdserve.engine.backends.choice import check_cuda_settings, check_paddle_set
 from pdserve.engine.backends.cuda.driver import check_driver
 from pdserve.engine.cache.protocols import allowed_protocols
 from pdserve.engine.distributed.layout import shard_of
-from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.config import ModelSpec, read_config
 from pdserve.engine.models.predictor_choice import choose_predictor, needs_predictor_folder
 from pdserve.engine.quantization.choice import choose_quantization
 from pdserve.node.config import NodeConfig
@@ -58,7 +58,7 @@ def with_model_files(
     return replace(config, files=files)
 
 
-def count_weights(model: ModelConfig) -> int:
+def count_weights(model: ModelSpec) -> int:
     """Those of the matrices, which are nearly all."""
     attention = 2 * (model.total_heads + model.total_kv_heads) * model.head_dim
     widths = [model.intermediate_size] * model.num_layers
@@ -69,7 +69,7 @@ def count_weights(model: ModelConfig) -> int:
     return rows * model.hidden_size
 
 
-def _require_memory(model: ModelConfig, quantized: bool, settings: EngineSettings, nodes: int) -> None:
+def _require_memory(model: ModelSpec, quantized: bool, settings: EngineSettings, nodes: int) -> None:
     """A GPU refuses what does not fit. A host swaps, and then its kernel kills some process, which need not be ours."""
     each = count_weights(model) * (_LEAST_QUANTIZED_BYTES if quantized else _FLOAT_BYTES)
     available = available_memory_bytes()

@@ -26,7 +26,7 @@ from pdserve.engine import messages as m
 from pdserve.engine.client import EngineClient
 from pdserve.engine.distributed.layout import gpu_indices
 from pdserve.node.config import NodeConfig
-from pdserve.node.duties import Duties
+from pdserve.node.lifecycle import NodeLifecycle
 from pdserve.node.probes import serve_probes
 from pdserve.node.service import NodeService
 
@@ -53,7 +53,7 @@ class _Node:
         self.id = f"node-{secrets.token_hex(4)}"
         self.cleanup = contextlib.AsyncExitStack()
         self._config = config
-        self._duties: Duties | None = None
+        self._duties: NodeLifecycle | None = None
 
     def reports(self) -> list[tuple[Member, pb.Report]]:
         return [(self._duties.member, self._duties.describe())] if self._duties else []
@@ -81,7 +81,7 @@ class _Node:
             )
 
         member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
-        duties = Duties(member, config.role, membership, credentials, engine)
+        duties = NodeLifecycle(member, config.role, membership, credentials, engine)
         service = NodeService(member, credentials, engine, duties.borrower, duties.reporter)
         node_pb2_grpc.add_NodeServicer_to_server(service, self._server)  # type: ignore[no-untyped-call]
         await self._server.start()

@@ -1,4 +1,4 @@
-"""Bounds on one request, set above real use. docs/api.md states them, with those of `pdserve.common.sampling`."""
+"""Bounds on one request, above real use. docs/reference/api.md states them, with those of `pdserve.common.sampling`."""
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64

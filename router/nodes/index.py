@@ -44,7 +44,7 @@ class Group:
         return prefix, holder if prefix else None
 
 
-class Roster:
+class NodeIndex:
     """It must be made anew whenever a node comes, goes, or changes its state or role."""
 
     def __init__(self, nodes: Iterable[NodeView]) -> None:

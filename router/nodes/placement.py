@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pdserve.common.hashing import chain_hashes
 from pdserve.common.registry.records import Fingerprint, NodeState
 from pdserve.common.settings import Role
-from pdserve.router.nodes.index import Group, Roster
+from pdserve.router.nodes.index import Group, NodeIndex
 from pdserve.router.nodes.view import NodeView
 
 FINISH_IN_PLACE_TOKENS = 8  # this few take no longer to decode than a migration takes
@@ -99,7 +99,7 @@ class Placer:
         self._min_tokens = remote_prefill_min_tokens
         self._rng = rng
 
-    def place(self, job: Job, roster: Roster, now: float) -> Placement | None:
+    def place(self, job: Job, roster: NodeIndex, now: float) -> Placement | None:
         """With no decode node, prefill nodes decode; with no prefill node, decode nodes prefill."""
         shortlists = self._shortlists(job, roster, NodeState.READY)
         if not shortlists and job.model_key:
@@ -125,7 +125,7 @@ class Placer:
             loan_s=0.0 if due_in_s is None else source.time_s / _PLANNED_SHARE,
         )
 
-    def place_move(self, job: Job, source: NodeView, roster: Roster, now: float) -> Placement | None:
+    def place_move(self, job: Job, source: NodeView, roster: NodeIndex, now: float) -> Placement | None:
         """Where to migrate a sequence, or None if no node suits it better than `source`."""
         if not (targets := self.better_than(source, job, roster)):
             return None
@@ -135,7 +135,7 @@ class Placer:
         holder = source if target.member.fingerprint == fingerprint else None
         return Placement(target, holder=holder, gap_target_s=self.gap_target_s)
 
-    def better_than(self, source: NodeView, job: Job, roster: Roster) -> list[NodeView]:
+    def better_than(self, source: NodeView, job: Job, roster: NodeIndex) -> list[NodeView]:
         """Nodes that decode; or, if there is none and `source` is leaving, any."""
         groups = roster.groups(NodeState.READY, job.model_key, job.model)
         nodes = [node for group in groups for node in self._some(job, group.decoders) if node is not source]
@@ -150,7 +150,7 @@ class Placer:
         first = int(self._rng.random() * len(nodes))
         return _usable(job, nodes[first:] + nodes[:first])
 
-    def _shortlists(self, job: Job, roster: Roster, state: NodeState) -> list[_Shortlist]:
+    def _shortlists(self, job: Job, roster: NodeIndex, state: NodeState) -> list[_Shortlist]:
         shortlists = [self._shortlist(job, group) for group in roster.groups(state, job.model_key, job.model)]
         return [shortlist for shortlist in shortlists if shortlist.decoders or shortlist.prefillers]
 

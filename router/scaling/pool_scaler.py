@@ -19,13 +19,13 @@ from pdserve.common.wording import counted
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.observability.events import Kind
+from pdserve.router.scaling.autoscaler import Autoscaler
+from pdserve.router.scaling.desired_state import as_declared, with_role
 from pdserve.router.scaling.goal import Goal, pool_size
 from pdserve.router.scaling.misses import Miss
 from pdserve.router.scaling.planner import Others
 from pdserve.router.scaling.provisioner import Pool, Provisioner
 from pdserve.router.scaling.roles import share_out
-from pdserve.router.scaling.steering import Steering
-from pdserve.router.scaling.wishes import as_declared, with_role
 
 Wish = Callable[[Wanted], Wanted]
 
@@ -40,7 +40,7 @@ class PoolScaler:
         fleet: Fleet,
         membership: Membership,
         provisioner: Provisioner | None,
-        steering: Steering | None,
+        steering: Autoscaler | None,
     ) -> None:
         self.name, self.provisioner, self.steering = name, provisioner, steering
         self.wanted: Wanted | None = None  # the last seen; it outlives a registry that loses it

@@ -21,11 +21,11 @@ from pdserve.common.settings import Role, RouterSettings
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.observability.events import Kind
+from pdserve.router.scaling.autoscaler import Autoscaler
+from pdserve.router.scaling.desired_state import with_autoscale, with_counts
 from pdserve.router.scaling.misses import Miss, Slo, SloWatch
 from pdserve.router.scaling.pool_scaler import PoolScaler
 from pdserve.router.scaling.provisioner import Provisioner, ProvisionError, pool_name
-from pdserve.router.scaling.steering import Steering
-from pdserve.router.scaling.wishes import with_autoscale, with_counts
 
 log = logging.getLogger(__name__)
 
@@ -91,17 +91,17 @@ class Scaler:
         inspected = {pool: await pool.inspect() for pool in self.pools()}
         current = {pool: await pool.read(inspected[pool]) for pool in inspected}
         shares = _divide(named, {pool: current[pool].counts for pool in self._chosen(name)})
-        wishes = {
+        desired_state = {
             pool: partial(with_counts, named=share, frozen=pin, planned=self.slo is not None)
             for pool, share in shares.items()
         }
-        proposed = current | {pool: wish(current[pool]) for pool, wish in wishes.items()}
+        proposed = current | {pool: wish(current[pool]) for pool, wish in desired_state.items()}
         if not any(count for wanted in proposed.values() for count in wanted.counts.values()):
             raise UserError("the counts add up to 0, and a cluster needs a node")
-        for pool in wishes:
+        for pool in desired_state:
             if objection := await pool.objection(counts := proposed[pool].counts, inspected[pool]):
                 raise UserError(f"{pool.label}{format_counts(counts)} does not fit: {objection}")
-        return {pool.name: await pool.grant(wish, inspected[pool]) for pool, wish in wishes.items()}
+        return {pool.name: await pool.grant(wish, inspected[pool]) for pool, wish in desired_state.items()}
 
     async def start_autoscale(self, least: int | None, most: int | None, name: str | None) -> dict[str, Wanted]:
         if self.slo is None:
@@ -155,7 +155,7 @@ class Scaler:
     def _pool(self, name: str) -> PoolScaler:
         if name not in self._pools:
             provisioner = self._provisioners.get(name)
-            steering = Steering(self.slo, self._settings, provisioner) if self.slo else None
+            steering = Autoscaler(self.slo, self._settings, provisioner) if self.slo else None
             self._pools[name] = PoolScaler(name, self.pool_of, self._fleet, self._membership, provisioner, steering)
         return self._pools[name]
 

@@ -12,7 +12,7 @@ from functools import partial
 from pdserve.common.registry.records import NodeState
 from pdserve.common.settings import RouterSettings
 from pdserve.router.nodes.fleet import Fleet
-from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import FINISH_IN_PLACE_TOKENS, Placement, Placer
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.streams.backlog import Backlog
@@ -39,7 +39,7 @@ class Dispatcher:
             gap_target_s=(settings.slo_itl_ms or 0) / 1000,
             ttft_target_s=(settings.slo_ttft_ms or 0) / 1000,
         )
-        self._roster = Roster(fleet.views)
+        self._roster = NodeIndex(fleet.views)
         self._fit = set(self._roster.decoders)  # the nodes on which a stream may stay
         self._under_review: set[Stream] = set()
         self._backlog = Backlog()
@@ -170,7 +170,7 @@ class Dispatcher:
             self._parked[stream] = give_up(self._settings.node_wait_s, lambda: stream.fail(self._unavailable()))
 
     def _on_fleet_change(self) -> None:
-        self._roster = Roster(self._fleet.views)
+        self._roster = NodeIndex(self._fleet.views)
         self._fit = set(self._roster.decoders)
         if ready := self._roster.ready:
             # The least, so that any node can resume any stream.

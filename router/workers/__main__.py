@@ -16,10 +16,10 @@ from pdserve.router.http.listener import HttpListener
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.observability.status import count_streams
 from pdserve.router.workers.accounts import AskedAccounts
-from pdserve.router.workers.crew import WorkerConfig
 from pdserve.router.workers.pipe import Pipe
 from pdserve.router.workers.relay import Relay
 from pdserve.router.workers.sums import count_metrics
+from pdserve.router.workers.worker_pool import WorkerConfig
 
 
 async def run_worker(config: WorkerConfig) -> None:

@@ -18,8 +18,8 @@ from pdserve.engine.backends.cuda.logprobs import score
 from pdserve.engine.backends.cuda.quantized.experts import make_quantized_experts
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
 from pdserve.engine.backends.cuda.sampler import sample
-from pdserve.engine.backends.outcome import ADJUSTMENT, Edit
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.decoder import Linear, Tensor
 from pdserve.engine.quantization.matrix import Activations, Kind, Quantized
 
@@ -34,7 +34,7 @@ _MLP_WIDTH = 12_288
 # A single token's tiling follows from the length of a row. These are from Qwen3-0.6B to Llama-3-70B.
 _ROW_LENGTHS = (1024, 2048, 28_672)
 _MOE_HIDDEN = 2048
-_QWEN3_MOE = Mixture(layers=(), num_experts=128, top_k=8, width=768, least_sum=0.0)
+_QWEN3_MOE = MoEConfig(layers=(), num_experts=128, top_k=8, width=768, least_sum=0.0)
 _GROUPED_MOE = replace(_QWEN3_MOE, num_experts=256, sigmoid=True, num_groups=8, top_groups=4, scale=2.5)
 
 
@@ -119,7 +119,7 @@ def _experts(form: Form | None, dtype: torch.dtype) -> None:
         mix(x, routing.route(x, router, slots=_empty(tokens)), shared=torch.empty_like(x))
 
 
-def _router(mixture: Mixture, dtype: torch.dtype) -> routing.Router:
+def _router(mixture: MoEConfig, dtype: torch.dtype) -> routing.Router:
     weight = _empty(mixture.num_experts, _MOE_HIDDEN, dtype=torch.float32)
     bias = _empty(mixture.num_experts, dtype=torch.float32) if mixture.sigmoid else None
     return routing.make_router(weight, bias, mixture, held=range(mixture.num_experts), dtype=dtype)
@@ -153,7 +153,7 @@ def _embedding_and_sampling(dtype: torch.dtype) -> None:
     x = kernels.embed(_empty(_VOCAB, _HIDDEN, dtype=dtype), tokens=table, feeds=table, samples=table)
     kernels.add_norm(x, None, _empty(_HIDDEN, dtype=dtype), _EPS)
     logits = _empty(rows, _VOCAB, dtype=dtype)
-    _, edited = apply_edits(logits, {0: Edit(np.empty(0, ADJUSTMENT))})
+    _, edited = apply_edits(logits, {0: LogitsEdit(np.empty(0, ADJUSTMENT))})
     sample(logits, parameters=table, out=table)
     sample(edited, parameters=table, out=table)
     score(logits, tokens=table, tops=table)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pdserve.common.sampling import Sampling
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.cluster.test_drafting import EAGER, total
 from tests.engine.test_sharding import distance
 from tests.reference.drafts import (
@@ -80,7 +80,7 @@ def test_a_migrated_stream_drafts_as_an_undisturbed_backend_does(cluster, tmp_pa
     monkeypatch.setattr(drafter, "scores", lambda logits, *_: (expected.append(logits), logits)[1])
     for (position, *_), (logits, *_) in (runs[0], runs[-1]):
         blocks = list(range(-(-(position - 1) // 16)))
-        backend.launch([Item(0, 0, text[: position - 1], blocks, Sampling(), propose=1)]).result()
+        backend.launch([ScheduledSequence(0, 0, text[: position - 1], blocks, Sampling(), propose=1)]).result()
         assert distance(logits, expected[-1]) < 1e-4
 
 

@@ -194,14 +194,14 @@ def test_every_exported_metric_is_documented(prometheus, after_traffic):
         for page in pages
         for family in text_string_to_metric_families(page)
     }
-    rows = [line for line in (ROOT / "docs/monitoring.md").read_text().splitlines() if line.startswith("|")]
+    rows = [line for line in (ROOT / "docs/reference/monitoring.md").read_text().splitlines() if line.startswith("|")]
     assert exported == set(re.findall(r"`((?:vllm|pdserve):\w+)`", "\n".join(rows)))
 
 
 def test_every_alert_links_to_its_section_of_the_runbook():
-    sections = re.findall(r"^## (Pdserve\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+    sections = re.findall(r"^## (Pdserve\w+)$", (ROOT / "docs/reference/runbook.md").read_text(), re.MULTILINE)
     links = {rule["alert"]: rule["annotations"]["runbook_url"] for rule in RULES}
-    assert links == {name: f"docs/runbook.md#{name.lower()}" for name in sections}
+    assert links == {name: f"docs/reference/runbook.md#{name.lower()}" for name in sections}
 
 
 def test_alerts_go_pending_in_the_clusters_that_meet_their_conditions(router, prometheus, prompt, after_traffic):

@@ -21,7 +21,7 @@ from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.conversation import PeerLostError, converse
 from pdserve.decode_node.borrower import LoanError
 from pdserve.decode_node.lenders import Lenders
-from pdserve.node.duties import Duties
+from pdserve.node.lifecycle import NodeLifecycle
 from pdserve.router.nodes import link
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import CONNECTING
@@ -318,7 +318,7 @@ async def test_only_proved_peers_count_in_a_path_check(cluster):
     engine = SimpleNamespace(
         ready=SimpleNamespace(fingerprint=record("me", "").fingerprint, lookahead=0), send=lambda _: None
     )
-    duties = Duties(record("me", ""), Role.MIXED, cluster.membership, CREDENTIALS, engine)
+    duties = NodeLifecycle(record("me", ""), Role.MIXED, cluster.membership, CREDENTIALS, engine)
     checked = []
 
     async def find_no_path(peer):

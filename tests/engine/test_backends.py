@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pdserve.common.sampling import Sampling
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import POSITIONS, TINY, reference_prompt, smollm2_slice, write_tiny
 from tests.support.backends import CUDA, EVERYWHERE, fill_with_nan, open_backend
 
@@ -15,7 +15,9 @@ REFERENCE = np.load(Path(__file__).parents[1] / "reference" / "logits.npz")
 
 
 def item(tokens, start, end, blocks, block_size=16, **fields):
-    return Item(0, start, tokens[start:end], blocks[: -(-end // block_size)], **{"sampling": Sampling(), **fields})
+    return ScheduledSequence(
+        0, start, tokens[start:end], blocks[: -(-end // block_size)], **{"sampling": Sampling(), **fields}
+    )
 
 
 def assert_close(logits, name, backend, rows=slice(None)):
@@ -144,11 +146,11 @@ def test_gathered_contexts_give_the_logits_of_paged_ones_and_a_bad_one_spoils_on
 
 @pytest.mark.gpu
 def test_a_backend_loads_while_the_graphs_of_the_last_await_collection(tiny_model, monkeypatch):
-    from pdserve.engine.backends.cuda.graphs import Recording
+    from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 
     open_backend(tiny_model, CUDA)
-    enabled, begin = [], Recording._begin
-    monkeypatch.setattr(Recording, "_begin", lambda self: (enabled.append(gc.isenabled()), begin(self)))
+    enabled, begin = [], PiecewiseGraph._begin
+    monkeypatch.setattr(PiecewiseGraph, "_begin", lambda self: (enabled.append(gc.isenabled()), begin(self)))
     open_backend(tiny_model, CUDA)
     assert enabled and not any(enabled) and gc.isenabled()
 
@@ -159,7 +161,7 @@ def test_a_step_launched_before_the_last_has_ended_is_fed_its_token(tmp_path, ea
     backend = open_backend(write_tiny(tmp_path), CUDA, enforce_eager=eager)
     prompts, blocks = [reference_prompt(256)[n : n + 20] for n in range(3)], [[0, 1], [2, 3], [4, 5]]
     first = [item(prompt, 0, 20, held) for prompt, held in zip(prompts, blocks, strict=True)]
-    fed = [Item(0, 20, [0], blocks[row], Sampling(), feed=row) for row in (2, 0, 1)]
+    fed = [ScheduledSequence(0, 20, [0], blocks[row], Sampling(), feed=row) for row in (2, 0, 1)]
     samples, overlapped = (future.result().tokens for future in [backend.launch(first), backend.launch(fed)])
-    told = [Item(0, 20, [samples[row]], blocks[row], Sampling()) for row in (2, 0, 1)]
+    told = [ScheduledSequence(0, 20, [samples[row]], blocks[row], Sampling()) for row in (2, 0, 1)]
     assert overlapped == backend.launch(told).result().tokens

@@ -11,7 +11,7 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine import __main__ as engine_process
 from pdserve.engine import messages as m
 from pdserve.engine.backends.capacity import GIB, fit_capacity
-from pdserve.engine.distributed.seat import Seat
+from pdserve.engine.distributed.rank_info import RankInfo
 from pdserve.engine.models.config import read_config
 from tests.reference.checkpoints import TINY
 from tests.support.backends import CPU, open_backend
@@ -41,4 +41,4 @@ def test_an_engine_that_runs_out_of_memory_as_it_starts_says_so(tiny_model, monk
     monkeypatch.setattr(engine_process, "load_backend", Mock(side_effect=error))
     launch = m.Launch("node", "info", ModelFiles(tiny_model, ""), EngineSettings(), "token", "", "", "socket", -1)
     with pytest.raises(raised, match=words):
-        engine_process.run(launch, Seat())
+        engine_process.run(launch, RankInfo())

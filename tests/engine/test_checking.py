@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from pdserve.common.sampling import Sampling
-from pdserve.engine.backends.outcome import ADJUSTMENT, Edit, apply_edit, logprobs_of
 from pdserve.engine.backends.sampling import scores
-from pdserve.engine.step import Item
+from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, apply_edit, logprobs_of
+from pdserve.engine.step import ScheduledSequence
 from tests.engine.test_backends import assert_close, item
 from tests.reference.checkpoints import VOCAB, reference_prompt, write_tiny
 from tests.support.backends import CUDA, EVERYWHERE, fill_with_nan, open_backend
@@ -16,7 +16,7 @@ PROMPT = reference_prompt(VOCAB)
 
 
 def forcing(token):
-    return Edit(np.array([(token, 1000, 1, 0)], ADJUSTMENT))
+    return LogitsEdit(np.array([(token, 1000, 1, 0)], ADJUSTMENT))
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
@@ -39,12 +39,12 @@ def test_each_draft_s_position_has_its_own_noise_edit_and_logprobs(tiny_model, w
     backend = open_backend(tiny_model, where, speculative_config=NGRAM)
     sampling, tokens = Sampling(1.5, seed=7, logprobs=2), PROMPT[:30]
     backend.logits([item(tokens, 0, 29, [1, 2], sampling=None)])
-    penalty = Edit(np.array([(token, 0, 1, 30) for token in range(0, VOCAB, 2)], ADJUSTMENT))
+    penalty = LogitsEdit(np.array([(token, 0, 1, 30) for token in range(0, VOCAB, 2)], ADJUSTMENT))
     edits = {2: penalty, 4: forcing(8)}
     chunks = [item(PROMPT, 0, chunk_tokens, list(range(8, 16)))] if chunk_tokens else []
     for number in range(1, 6):  # Each pass makes one more draft right.
         drafted = item([*tokens, 0, 0, 0, 0], 29, 34, [1, 2, 3], sampling=sampling, drafts=4)
-        step = [Item(1, 0, [5], [0], Sampling()), drafted, *chunks]
+        step = [ScheduledSequence(1, 0, [5], [0], Sampling()), drafted, *chunks]
         logits = backend.logits(step)[number]
         backend.forward(step)
         outcome = backend.sample(edits).result()
@@ -62,17 +62,19 @@ def test_each_draft_s_position_has_its_own_noise_edit_and_logprobs(tiny_model, w
 def test_only_the_token_before_the_drafts_is_fed(tiny_model, eager):
     backend = open_backend(tiny_model, CUDA, enforce_eager=eager, speculative_config=NGRAM)
     (sample,) = backend.launch([item(PROMPT, 0, 20, [0, 1])]).result().tokens
-    fed = backend.logits([Item(0, 20, [0, 11, 12], [0, 1], Sampling(), feed=0, drafts=2)])
-    assert np.array_equal(fed, backend.logits([Item(0, 20, [sample, 11, 12], [0, 1], Sampling(), drafts=2)]))
+    fed = backend.logits([ScheduledSequence(0, 20, [0, 11, 12], [0, 1], Sampling(), feed=0, drafts=2)])
+    assert np.array_equal(
+        fed, backend.logits([ScheduledSequence(0, 20, [sample, 11, 12], [0, 1], Sampling(), drafts=2)])
+    )
 
 
 @pytest.mark.gpu
 def test_drafts_replay_one_graph_however_long_the_context(tiny_model, monkeypatch):
-    from pdserve.engine.backends.cuda.graphs import Recording
+    from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 
     backend = open_backend(tiny_model, CUDA, max_num_seqs=1, num_gpu_blocks_override=256, speculative_config=NGRAM)
-    replayed, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self: (replayed.append(len(self._calls)), replay(self))[1])
+    replayed, replay = [], PiecewiseGraph.replay
+    monkeypatch.setattr(PiecewiseGraph, "replay", lambda self: (replayed.append(len(self._calls)), replay(self))[1])
     backend.pool.write(list(range(256)), memoryview(bytes(256 * backend.pool.block_bytes)))
-    backend.launch([Item(0, 4091, [1, 2, 3, 4, 5], list(range(256)), Sampling(), drafts=4)]).result()
+    backend.launch([ScheduledSequence(0, 4091, [1, 2, 3, 4, 5], list(range(256)), Sampling(), drafts=4)]).result()
     assert replayed == [1]

@@ -9,13 +9,13 @@ import pytest
 
 from pdserve.common.sampling import Sampling
 from pdserve.engine.backends.sampling import noise_key, scores
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
 
-SOFTMAX = Mixture((), num_experts=11, top_k=3, width=72)
-BIASED = Mixture((), num_experts=64, top_k=6, width=72, least_sum=1e-12, bias=("", ()))
+SOFTMAX = MoEConfig((), num_experts=11, top_k=3, width=72)
+BIASED = MoEConfig((), num_experts=64, top_k=6, width=72, least_sum=1e-12, bias=("", ()))
 GROUPED = replace(BIASED, num_experts=15, top_k=4, sigmoid=True, num_groups=5, top_groups=2, scale=2.5)
 
 

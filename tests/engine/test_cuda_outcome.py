@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pdserve.common.sampling import MIN_LOGPROB, Sampling
-from pdserve.engine.backends.outcome import ADJUSTMENT, Edit, apply_edit, logprobs_of
 from pdserve.engine.backends.sampling import noise_key, scores
+from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, apply_edit, logprobs_of
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
@@ -32,10 +32,10 @@ def random_edit(rng, vocab, adjusted, allowed_share=None):
     for name, low in (("bias", -5), ("repetition", 0.5), ("penalty", -2)):
         adjustments[name] = rng.uniform(low, 3, adjusted)
     if allowed_share is None:
-        return Edit(adjustments)
+        return LogitsEdit(adjustments)
     bits = rng.random(-(-vocab // 32) * 32) < allowed_share
     bits[vocab - 1] = True
-    return Edit(adjustments, np.packbits(bits, bitorder="little").view(np.uint32))
+    return LogitsEdit(adjustments, np.packbits(bits, bitorder="little").view(np.uint32))
 
 
 @pytest.mark.parametrize("vocab", VOCABS)

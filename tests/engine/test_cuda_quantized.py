@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.quantization.matrix import E2M1, E4M3, INT4_MIDDLE, LARGEST, Quantized
 from pdserve.engine.quantization.schemes import SCHEMES
 from tests.engine.test_backends import REFERENCE, logits_in_chunks
@@ -209,7 +209,7 @@ def test_experts(torch, draw, form, shuffled, tokens, padding):
 
     hidden, width = (384, 128) if FORMS[form][1] == 128 else (208, 80)
     x, shared = draw(tokens, hidden), draw(tokens, hidden) / 8
-    router = make_router(draw(6, hidden).float() / 16, None, Mixture((), 6, 4, width), range(2, 5), x.dtype)
+    router = make_router(draw(6, hidden).float() / 16, None, MoEConfig((), 6, 4, width), range(2, 5), x.dtype)
     slots = torch.tensor([*range(tokens - padding), *[-1] * padding], dtype=torch.int32, device=DEVICE)
     routes, expected, gate_ups, downs = choose(draw(tokens, 12).float(), router, slots), shared.float(), [], []
     for expert in range(3):
@@ -246,7 +246,7 @@ def test_products_of_a_real_model_s_sizes(torch, draw, form):
 
     pairs = [(random_matrix(torch, form, 1536, 2048), random_matrix(torch, form, 2048, 768)) for _ in range(3)]
     held = make_quantized_experts(*([pairs[n % 3][side][0] for n in range(128)] for side in (0, 1)), torch.bfloat16)
-    router = make_router(draw(128, 2048).float(), None, Mixture((), 128, 8, 768), range(128), torch.bfloat16)
+    router = make_router(draw(128, 2048).float(), None, MoEConfig((), 128, 8, 768), range(128), torch.bfloat16)
     for tokens in (1, 64, 512, 4096):
         x, expected = draw(tokens, 2048), 0
         routes = choose(draw(tokens, 256).float(), router, torch.arange(tokens, dtype=torch.int32, device=DEVICE))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from tests.engine.test_cuda_quantized import DEVICE, random_matrix
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter has no shared memory")]
@@ -77,7 +77,7 @@ def test_experts_give_the_same_bits_with_fewer_stages(torch, form):
         def mix(x, routes, shared):
             return experts.mix(x, routes, held, shared)
 
-    mixture = Mixture((), num_experts=EXPERTS, top_k=2, width=WIDTH)
+    mixture = MoEConfig((), num_experts=EXPERTS, top_k=2, width=WIDTH)
     router = make_router(draw(torch, EXPERTS, HIDDEN).float() / 50, None, mixture, range(EXPERTS), torch.bfloat16)
     inputs = [draw(torch, tokens, HIDDEN) for tokens in (40, 200, 4096)]  # one for each tiling
     routes = [route(x, router, torch.arange(len(x), dtype=torch.int32, device="cuda")) for x in inputs]

@@ -17,9 +17,9 @@ from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.client import EngineClient
 from pdserve.engine.distributed.processes import Processes
-from pdserve.engine.models.config import ModelConfig, read_config
+from pdserve.engine.models.config import ModelSpec, read_config
 from pdserve.engine.quantization.choice import choose_quantization
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import TINY, write_tiny
 from tests.support.backends import CPU, open_backend
 from tests.support.quantized import FOLDER
@@ -94,7 +94,7 @@ def test_the_identities_of_weights_and_fingerprints_are_pinned():
 
 def test_a_new_field_changes_an_identity_only_where_it_is_set():
     @dataclass(frozen=True)
-    class Later(ModelConfig):
+    class Later(ModelSpec):
         sliding_window: int | None = None
 
     class LaterFingerprint(Fingerprint, frozen=True):
@@ -127,7 +127,7 @@ def test_a_record_of_the_first_release_opens_and_keeps_every_field():
 def test_loaded_weights_do_not_follow_their_file(tmp_path, name):
     folder = shutil.copytree(FOLDER / name, tmp_path / "model") if name else write_tiny(tmp_path)
     backend = open_backend(folder)
-    step = [Item(0, 0, [5, 6, 7], [0], Sampling())]
+    step = [ScheduledSequence(0, 0, [5, 6, 7], [0], Sampling())]
     before = backend.logits(step)
     with (folder / "model.safetensors").open("r+b") as file:
         file.write(bytes(os.fstat(file.fileno()).st_size))

@@ -81,7 +81,7 @@ def test_each_family_says_in_its_own_way_which_layers_are_sparse(name, change, l
 
 
 def test_the_manual_s_example_of_a_family_is_all_that_one_needs(monkeypatch):
-    manual, names = (Path(__file__).parents[2] / "docs/models.md").read_text(), {}
+    manual, names = (Path(__file__).parents[2] / "docs/reference/models.md").read_text(), {}
     (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     exec(textwrap.dedent(example), names)
     monkeypatch.setattr(config, "FAMILIES", (*config.FAMILIES, names["MISTRAL"]))

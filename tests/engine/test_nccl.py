@@ -8,7 +8,7 @@ import pytest
 
 from pdserve.common.runtime.memfd import make_memfd
 from pdserve.common.sampling import Sampling
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.support.backends import CUDA, open_backend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1500)]
@@ -33,5 +33,8 @@ def test_nccl_calls_are_captured_in_graphs_and_change_no_logit(tiny_model, monke
     monkeypatch.setattr(backend, "load_decoder", load_with_group)
     grouped = open_backend(tiny_model, CUDA)
     assert any(captured)
-    for item in (Item(0, 0, list(range(40)), [0, 1, 2], Sampling()), Item(0, 40, [7], [0, 1, 2], Sampling())):
+    for item in (
+        ScheduledSequence(0, 0, list(range(40)), [0, 1, 2], Sampling()),
+        ScheduledSequence(0, 40, [7], [0, 1, 2], Sampling()),
+    ):
         assert np.array_equal(grouped.logits([item]), plain.logits([item]))

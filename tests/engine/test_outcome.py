@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pdserve.common.sampling import Sampling
-from pdserve.engine.backends.outcome import ADJUSTMENT, Edit, logprobs_of
-from pdserve.engine.step import Item, Scoring
+from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, logprobs_of
+from pdserve.engine.step import ScheduledSequence, Scoring
 from tests.reference.checkpoints import POSITIONS, reference_prompt
 from tests.support.backends import CPU, EVERYWHERE, open_backend
 
@@ -23,7 +23,7 @@ def backend(request, tiny_model):
 
 def prompt_item(number, tokens, sampling=None, top=None):
     first = 20 * number
-    item = Item(number, 0, tokens, list(range(first, first + -(-len(tokens) // 16))), sampling)
+    item = ScheduledSequence(number, 0, tokens, list(range(first, first + -(-len(tokens) // 16))), sampling)
     item.scoring = None if top is None else Scoring(tokens[1:], top)
     return item
 
@@ -37,7 +37,7 @@ def test_edits_and_logprobs_go_to_the_samples_that_ask(backend):
     step = [prompt_item(n, [9 + n], Sampling(logprobs=top)) for n, top in enumerate([None, 3, 0])]
     logits = backend.logits(step)
     only_77 = np.packbits(np.arange(256) == 77, bitorder="little").view(np.uint32)
-    edits = {0: Edit(np.array([(200, 100, 1, 0)], ADJUSTMENT)), 2: Edit(np.empty(0, ADJUSTMENT), only_77)}
+    edits = {0: LogitsEdit(np.array([(200, 100, 1, 0)], ADJUSTMENT)), 2: LogitsEdit(np.empty(0, ADJUSTMENT), only_77)}
     outcome = run(backend, step, edits)
     assert outcome.tokens == [200, logits[1].argmax(), 77]
     assert list(outcome.logprobs) == [1, 2]
@@ -62,7 +62,7 @@ def test_prompt_logprobs_are_those_of_one_token_at_a_time(backend, length, sampl
             scored[item.end] = outcome.logprobs[item.sequence]
         for position in list(scored)[::-23]:
             blocks = item.blocks[: -(-position // 16)]
-            (row,) = backend.logits([Item(0, position - 1, [tokens[position - 1]], blocks, Sampling())])
+            (row,) = backend.logits([ScheduledSequence(0, position - 1, [tokens[position - 1]], blocks, Sampling())])
             expected = logprobs_of(row, tokens[position], len(scored[position].top_tokens))
             actual = [scored[position].logprob, *scored[position].top_logprobs]
             assert actual == pytest.approx([expected.logprob, *expected.top_logprobs], abs=backend.tolerance)

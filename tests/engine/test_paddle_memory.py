@@ -9,7 +9,7 @@ import pytest
 from pdserve.common.sampling import Sampling
 from pdserve.engine.backends.paddle.group import PaddleGroup
 from pdserve.engine.backends.paddle.library import from_host
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import write_tiny
 from tests.support.backends import open_backend
 
@@ -39,9 +39,10 @@ def lists_left_by(work):
 def test_a_step_leaves_nothing(tmp_path, name, settings):
     backend = open_backend(write_tiny(tmp_path, name), **settings)
     step = [
-        Item(n, start, [7], list(range(8 * n, 8 * n + 8)), Sampling(), propose=1) for n, start in enumerate([3, 99, 98])
+        ScheduledSequence(n, start, [7], list(range(8 * n, 8 * n + 8)), Sampling(), propose=1)
+        for n, start in enumerate([3, 99, 98])
     ]
-    step.append(Item(3, 0, [1, 2, 3], [30], following=4, seal=True))
+    step.append(ScheduledSequence(3, 0, [1, 2, 3], [30], following=4, seal=True))
     assert lists_left_by(lambda: backend.launch(step).result()) < ROUNDS
 
 

@@ -12,7 +12,7 @@ from pdserve.engine.backends.sampling import scores
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.predictor_choice import choose_predictor
-from pdserve.engine.step import Item, Scoring
+from pdserve.engine.step import ScheduledSequence, Scoring
 from tests.engine.test_checking import forcing
 from tests.reference.checkpoints import TINY, VOCAB, write_tiny
 from tests.reference.drafts import DRAFTS, MTP, PREDICTING, PROMPTS, RECORD, write_predicting, write_predicting_paddle
@@ -37,11 +37,11 @@ class Text:
         tokens += [(token + 1) % VOCAB for token in (self.tokens[end + right :] * wrong)[:wrong]]
         held = -(-(start + len(tokens)) // 16)
         if end < self.length:
-            return Item(self.number, start, tokens, self.blocks[:held], following=self.tokens[end])
-        spare = self.blocks[held : -(-(start + len(tokens) + propose - 1) // 16)]
+            return ScheduledSequence(self.number, start, tokens, self.blocks[:held], following=self.tokens[end])
+        held = max(held, -(-(start + len(tokens) + propose - 1) // 16))
         drafts = right + wrong
-        return Item(
-            self.number, start, tokens, self.blocks[:held], Sampling(), drafts=drafts, propose=propose, spare=spare
+        return ScheduledSequence(
+            self.number, start, tokens, self.blocks[:held], Sampling(), drafts=drafts, propose=propose
         )
 
 

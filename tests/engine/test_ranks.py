@@ -21,15 +21,15 @@ from pdserve.engine.backends.base import Backend
 from pdserve.engine.client import EngineClient
 from pdserve.engine.distributed import host_group
 from pdserve.engine.distributed.blocks import Holder, RankBlocks, node_card
+from pdserve.engine.distributed.commands import Channel, Connect
 from pdserve.engine.distributed.follower import Follower
 from pdserve.engine.distributed.futures import Joined
 from pdserve.engine.distributed.host_group import HostGroup
 from pdserve.engine.distributed.layout import gpu_indices
 from pdserve.engine.distributed.leader import Followers, LeadingBackend, LeadingBlocks
-from pdserve.engine.distributed.orders import Connect, Line
-from pdserve.engine.distributed.seat import make_seats
+from pdserve.engine.distributed.rank_info import make_seats
 from pdserve.engine.models.shard import Shard
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from pdserve.engine.vitals import Vitals
 from pdserve.node.config import NodeConfig
 from pdserve.node.node import _rdma_devices
@@ -70,7 +70,7 @@ def test_work_in_parts_fails_if_their_results_cannot_be_combined():
 
 def test_a_follower_that_cannot_answer_ends():
     with make_seats(2) as seats, ThreadPoolExecutor(1) as pool:
-        leader, own = (Line(os.dup(seat.lines[0])) for seat in seats)
+        leader, own = (Channel(os.dup(seat.lines[0])) for seat in seats)
         later = Future()
         blocks = SimpleNamespace(holder=Holder(0, 1, b""), connect=lambda card: later)
         follower = Follower(SimpleNamespace(gpus=[]), blocks, own, Vitals())
@@ -134,7 +134,7 @@ def new_node():
             node.heads.append(heads)
             node.ranks.append(RankBlocks(pool, agent, SwapSpace(pool, 4), heads, rank))
         with make_seats(size) as seats:
-            lines = [[Line(os.dup(fd)) for fd in seat.lines] for seat in seats]
+            lines = [[Channel(os.dup(fd)) for fd in seat.lines] for seat in seats]
         for rank in range(1, size):
             follower = Follower(node.backends[rank], node.ranks[rank], lines[rank][0], Vitals())
             threading.Thread(target=follower.run, daemon=True).start()
@@ -206,7 +206,7 @@ def test_swaps_and_poison_reach_every_rank_in_order(new_node):
 
 
 def test_a_step_is_finished_when_its_last_rank_is_but_fails_with_its_leader(new_node):
-    node, step = new_node(3), [Item(1, 0, [5, 6], [3], seal=True)]
+    node, step = new_node(3), [ScheduledSequence(1, 0, [5, 6], [3], seal=True)]
     first, second = node.backend.launch(step), node.backend.launch(step)
     assert eventually(lambda: all([sent for sent, _ in backend.steps] == [step] * 2 for backend in node.backends))
     node.backends[0].steps[0][1].set_result([9])

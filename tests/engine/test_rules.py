@@ -11,12 +11,12 @@ from llguidance import LLMatcher
 
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.sampling import MIN_LOGPROB, Reasoning, Rules, Sampling
-from pdserve.engine.backends.outcome import apply_edit, logprobs_of
 from pdserve.engine.backends.sampling import scores
+from pdserve.engine.backends.step_output import apply_edit, logprobs_of
 from pdserve.engine.logits import matcher
-from pdserve.engine.logits.guide import DeadEndError
 from pdserve.engine.logits.matcher import Matchers
 from pdserve.engine.logits.matching import Advance
+from pdserve.engine.logits.processor import DeadEndError
 from tests.reference import processed as p
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.rules import END_THINK, THINK, edited, guide_for, write_byte_model

@@ -14,7 +14,7 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.loader import load_decoder
 from pdserve.engine.models.shard import Shard
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.engine.test_backends import REFERENCE
 from tests.reference.checkpoints import TINY, reference_prompt, write_tiny
 
@@ -49,7 +49,7 @@ def run_ranks(folder, size, expert_parallel=False, **settings):
     from pdserve.engine.backends.paddle.pool import Rows
 
     files, parts, barrier = ModelFiles(folder, ""), [None] * size, threading.Barrier(size, timeout=60)
-    step = [Item(0, 0, reference_prompt(256), list(range(10)), Sampling())]
+    step = [ScheduledSequence(0, 0, reference_prompt(256), list(range(10)), Sampling())]
     configs = [
         read_config(files.read_json("config.json")).sharded(Shard(n, size, expert_parallel)) for n in range(size)
     ]

@@ -8,8 +8,8 @@ import pytest
 
 from pdserve.common.profile import read_profile
 from pdserve.engine import messages as m
-from pdserve.engine.cache.prefix_cache import Cache
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.cache.prefix_cache import PrefixCache
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.step import work_of, work_of_shape
 from pdserve.engine.timing import first_model
@@ -39,7 +39,7 @@ class Request:
 
 def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False, slowdown=1):
     """Runs the requests to their ends, with the profile's step times."""
-    lifecycle = Lifecycle(Cache(1500, enabled=caching), 256, max_seqs)
+    lifecycle = SequenceLifecycle(PrefixCache(1500, enabled=caching), 256, max_seqs)
     scheduler = Scheduler(lifecycle, 8192, max_seqs)
     scheduler.step_time = first_model(lambda shape: PROFILE.step_s(work_of_shape(shape)), 1024, 32, 3.6e-5)
     coming = sorted(enumerate(requests), key=lambda each: -each[1].at_s)

@@ -8,6 +8,6 @@ from tests.kvtransfer.rig import ROOT
 
 
 def test_the_example_prints_what_its_comment_says():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kvtransfer.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/kvtransfer.md").read_text(), re.DOTALL)
     printed = subprocess.check_output([sys.executable, "-c", example], cwd=ROOT, text=True, timeout=60)
     assert printed == example.rpartition("# ")[2]

@@ -17,7 +17,8 @@ from pdserve.common.registry.records import Assignment, Bounds, Fingerprint, Lea
 from pdserve.common.settings import Role, RouterSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.router.nodes import fleet
-from pdserve.router.scaling import misses, pool_scaler, scaler, steering
+from pdserve.router.scaling import autoscaler as steering
+from pdserve.router.scaling import misses, pool_scaler, scaler
 from pdserve.router.scaling.planner import Decision
 from pdserve.router.scaling.provisioner import Pool
 

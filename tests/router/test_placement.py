@@ -7,7 +7,7 @@ from pdserve.common.hashing import extend_hashes, short_hash
 from pdserve.common.registry.records import Assignment, Fingerprint, Member
 from pdserve.common.settings import Role
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import Job, Placement, Placer
 from pdserve.router.nodes.view import NodeView
 
@@ -26,7 +26,7 @@ def node(role, *, cached=0, fingerprint=USUAL, drained=False, max_model_len=8192
 
 
 def place(*nodes, job=JOB, min_tokens=16, now=0.0):
-    return Placer(min_tokens, random.Random(0)).place(job, Roster(nodes), now)
+    return Placer(min_tokens, random.Random(0)).place(job, NodeIndex(nodes), now)
 
 
 def test_a_prompt_goes_through_the_least_loaded_of_each_role():
@@ -91,8 +91,8 @@ def test_a_suspect_is_kept_off_lenders():
 def test_a_stream_moves_to_a_prefill_node_only_if_its_own_is_leaving():
     placer, prefill, source = Placer(16, random.Random(0)), node("prefill"), node("prefill")
     leaving = node("decode", drained=True)
-    assert placer.place_move(JOB, source, Roster([source, prefill]), 0) is None
-    assert placer.place_move(JOB, leaving, Roster([leaving, prefill]), 0) == Placement(prefill, holder=leaving)
+    assert placer.place_move(JOB, source, NodeIndex([source, prefill]), 0) is None
+    assert placer.place_move(JOB, leaving, NodeIndex([leaving, prefill]), 0) == Placement(prefill, holder=leaving)
 
 
 def test_a_new_call_s_snapshot_replaces_the_cache():
@@ -105,7 +105,7 @@ def test_a_new_call_s_snapshot_replaces_the_cache():
 
 def test_with_a_gap_target_a_prompt_goes_where_it_is_done_first():
     def prefiller(backlog_tokens):
-        nodes = Roster([node("prefill", backlog_tokens=backlog_tokens), node("decode", backlog_tokens=1000)])
+        nodes = NodeIndex([node("prefill", backlog_tokens=backlog_tokens), node("decode", backlog_tokens=1000)])
         placement = Placer(16, random.Random(0), 0.03).place(JOB, nodes, 0)
         assert placement.gap_target_s == 0.03
         return placement.prefiller
@@ -115,7 +115,7 @@ def test_with_a_gap_target_a_prompt_goes_where_it_is_done_first():
 
 def test_among_many_nodes_the_one_holder_and_the_one_prefill_node_are_found():
     holder, prefill = node("decode", cached=4000), node("prefill")
-    roster = Roster([*(node("decode", cached=512) for _ in range(500)), holder, prefill])
+    roster = NodeIndex([*(node("decode", cached=512) for _ in range(500)), holder, prefill])
     for seed in range(10):
         placer = Placer(16, random.Random(seed))
         placement = placer.place(JOB, roster, 0)
@@ -136,7 +136,7 @@ def test_a_salt_hides_other_requests_prefixes_and_a_scored_prompt_stays_local():
 
 
 def place_with_slo(*nodes, job=JOB):
-    return Placer(16, random.Random(0), gap_target_s=0.03, ttft_target_s=1).place(job, Roster(nodes), 0)
+    return Placer(16, random.Random(0), gap_target_s=0.03, ttft_target_s=1).place(job, NodeIndex(nodes), 0)
 
 
 def test_a_prompt_spends_its_slack_in_a_prefill_node_s_queue_before_it_touches_a_decode_node():
@@ -148,7 +148,7 @@ def test_a_prompt_spends_its_slack_in_a_prefill_node_s_queue_before_it_touches_a
 
 def test_it_does_not_spend_slack_while_its_blocks_would_clog_the_decode_node():
     assert not place_with_slo(node("prefill", backlog_tokens=16_000), node("decode", kv_blocks_in_use=8000)).prefiller
-    nodes = Roster([node("prefill", backlog_tokens=80_000), node("decode")])
+    nodes = NodeIndex([node("prefill", backlog_tokens=80_000), node("decode")])
     assert not Placer(16, random.Random(0), gap_target_s=0.03, ttft_target_s=60).place(JOB, nodes, 0).prefiller
 
 

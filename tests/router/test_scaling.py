@@ -10,8 +10,8 @@ from pdserve.common.registry.records import Assignment, Fingerprint, Member, Wan
 from pdserve.common.settings import Role
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.router.nodes.view import NodeView
+from pdserve.router.scaling.desired_state import with_role
 from pdserve.router.scaling.roles import choose_changes, most_expendable_first, share_out
-from pdserve.router.scaling.wishes import with_role
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 counts = st.fixed_dictionaries({role: st.integers(0, 9) for role in Role}).filter(lambda wanted: any(wanted.values()))

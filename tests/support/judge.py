@@ -7,8 +7,8 @@ import pytest
 
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.sampling import Sampling
-from pdserve.engine.backends.outcome import logprobs_of
 from pdserve.engine.backends.sampling import scores
+from pdserve.engine.backends.step_output import logprobs_of
 from pdserve.engine.logits.matcher import Matchers
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, open_backend

@@ -5,7 +5,7 @@ import numpy as np
 
 from pdserve.common.sampling import MIN_TEMPERATURE, Sampling
 from pdserve.engine.backends.sampling import scores
-from pdserve.engine.step import Item
+from pdserve.engine.step import ScheduledSequence
 from tests.support.backends import CPU, open_backend
 
 FP32_TOLERANCE = 1e-3
@@ -62,7 +62,7 @@ class Oracle:
         sampling, tokens = sampling or Sampling(), [*prompt, *answer]
 
         def item(start, end, sampling=None):
-            return Item(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
+            return ScheduledSequence(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
 
         self.backend.logits([item(0, len(tokens))])
         gaps = []

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from pdserve.common.steptime import StepTime
 from pdserve.engine import messages as m
-from pdserve.engine.cache.prefix_cache import Cache
+from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler.drafting import DraftingScheduler
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.scheduler.sequence import State
 from pdserve.engine.speculation.base import Drafter, Guess, Speculation
-from pdserve.engine.step import Outcome
+from pdserve.engine.step import StepOutput
 
 B = 4
 STOP = 0
@@ -60,9 +60,9 @@ class Node:
     """An engine with a fake device: steps and swaps take effect only when the test says that they finish."""
 
     def __init__(self, blocks=16, host_slots=0, budget=8, max_seqs=4, caching=True, depth=2, speculation=None):
-        self.cache = Cache(blocks, host_slots if caching else 0, enabled=caching)
+        self.cache = PrefixCache(blocks, host_slots if caching else 0, enabled=caching)
         self.lookahead = int(bool(speculation and speculation.in_model))
-        self.lifecycle = Lifecycle(self.cache, B, max_seqs, self.lookahead)
+        self.lifecycle = SequenceLifecycle(self.cache, B, max_seqs, self.lookahead)
         sizes = self.lifecycle, budget, max_seqs
         self.scheduler = DraftingScheduler(*sizes, speculation) if speculation else Scheduler(*sizes)
         self.pool, self.host = [[None] * B for _ in range(blocks)], {}
@@ -77,7 +77,7 @@ class Node:
         return step
 
     def finish_step(self, duration_s=None):
-        outcome = Outcome([])
+        outcome = StepOutput([])
         for item in self.scheduler.in_flight[0]:
             self._compute(item, outcome)
         self.samples = outcome.tokens
@@ -85,7 +85,7 @@ class Node:
 
     def _compute(self, item, outcome):
         """With a lookahead, a slot also has the token after it, as a prediction layer's KV does."""
-        assert len(item.blocks) == -(-item.end // B)
+        assert len(item.blocks) * B >= item.end
         sequence, reach = self.lifecycle.sequences[item.sequence], 1 + self.lookahead
         slots, order = [slot for block in item.blocks for slot in self.pool[block]], sequence.order
         first = self.samples[item.feed] if item.feed >= 0 else item.tokens[0]
@@ -105,7 +105,7 @@ class Node:
         if item.propose:
             outcome.drafts[item.sequence] = foresee(following[: item.sampled[item.accepted(samples)] + 1], item.propose)
         if item.seal:
-            self.pool[item.blocks[-1]][item.end % B :] = [None] * (B - item.end % B)
+            self.pool[item.blocks[item.end // B]][item.end % B :] = [None] * (B - item.end % B)
         for position, token in zip(item.sampled, samples, strict=True):
             outcome.logprobs[len(outcome.tokens)] = item.sequence, position
             outcome.tokens.append(token)
@@ -114,7 +114,7 @@ class Node:
             self.scored[item.sequence] |= set(range(item.start + 1, item.start + 1 + len(item.scoring.tokens)))
 
     def _write(self, item, position, kv):
-        self.pool[(item.blocks + item.spare)[position // B]][position % B] = kv
+        self.pool[item.blocks[position // B]][position % B] = kv
 
     def pause(self, choose):
         """As when a mask is late, or those for some drafts: of one that samples in the only step in flight."""

@@ -7,10 +7,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from pdserve.common.sampling import Sampling
 from pdserve.engine import messages as m
-from pdserve.engine.backends.outcome import apply_edit
-from pdserve.engine.logits.guide import Guide
+from pdserve.engine.backends.step_output import apply_edit
 from pdserve.engine.logits.matching import Advance
-from pdserve.engine.step import Item
+from pdserve.engine.logits.processor import LogitsProcessor
+from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import EOS, VOCAB, write_tiny
 
 THINK, END_THINK = 3, 4
@@ -35,7 +35,7 @@ def write_byte_model(folder, name="llama"):
 
 def guide_for(rules, prompt, stops=(EOS,), vocab_size=VOCAB):
     order = m.Submit(0, m.Purpose.GENERATE, prompt, len(prompt), stop_token_ids=frozenset(stops), rules=rules)
-    return Guide(order, vocab_size)
+    return LogitsProcessor(order, vocab_size)
 
 
 def edited(logits, guide, tokens, matchers=None):
@@ -52,7 +52,7 @@ def all_logits(backend, tokens, first=0):
     """What follows each token, from the one at position `first` on."""
 
     def item(start, end, sampling=None):
-        return Item(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
+        return ScheduledSequence(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
 
     backend.logits([item(0, len(tokens))])
     items = [item(position, position + 1, Sampling()) for position in range(first, len(tokens))]

@@ -12,7 +12,7 @@ groups:
           severity: critical
         annotations:
           summary: No router answers Prometheus.
-          runbook_url: docs/runbook.md#pdservenorouter
+          runbook_url: docs/reference/runbook.md#pdservenorouter
 
       - alert: PdserveNoReadyNode
         expr: max by (namespace) (pdserve:nodes{state="ready"}) == 0
@@ -21,7 +21,7 @@ groups:
           severity: critical
         annotations:
           summary: No router has a ready node.
-          runbook_url: docs/runbook.md#pdservenoreadynode
+          runbook_url: docs/reference/runbook.md#pdservenoreadynode
 
       - alert: PdserveRequestsFailing
         # `or` and not `+`, since there is no series of successes until the first one.
@@ -35,7 +35,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail."
-          runbook_url: docs/runbook.md#pdserverequestsfailing
+          runbook_url: docs/reference/runbook.md#pdserverequestsfailing
 
       - alert: PdserveNodesMissing
         expr: |
@@ -47,7 +47,7 @@ groups:
           severity: warning
         annotations:
           summary: "Ready {{ $labels.role }} nodes are {{ $value }} short of the wanted count."
-          runbook_url: docs/runbook.md#pdservenodesmissing
+          runbook_url: docs/reference/runbook.md#pdservenodesmissing
 
       - alert: PdserveNodesDying
         # Three or more. increase() extrapolates, so two losses come to a little over 2.
@@ -56,7 +56,7 @@ groups:
           severity: warning
         annotations:
           summary: 'Nodes were lost {{ $value | printf "%.0f" }} times in 30 minutes.'
-          runbook_url: docs/runbook.md#pdservenodesdying
+          runbook_url: docs/reference/runbook.md#pdservenodesdying
 
       - alert: PdserveSlowFirstToken
         expr: |
@@ -68,7 +68,7 @@ groups:
           severity: warning
         annotations:
           summary: One request in 20 waits over {{ $value | humanizeDuration }} for its first token.
-          runbook_url: docs/runbook.md#pdserveslowfirsttoken
+          runbook_url: docs/reference/runbook.md#pdserveslowfirsttoken
 
       - alert: PdserveKvPoolFull
         expr: max by (namespace, node) (avg_over_time(vllm:kv_cache_usage_perc{job=~"pdserve.*"}[5m])) > 0.95
@@ -77,7 +77,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.node }} uses {{ $value | humanizePercentage }} of its KV pool."
-          runbook_url: docs/runbook.md#pdservekvpoolfull
+          runbook_url: docs/reference/runbook.md#pdservekvpoolfull
 
       - alert: PdserveLoansFailing
         expr: max by (namespace, node) (rate(pdserve:loan_failures_total[5m])) > 0
@@ -87,4 +87,4 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.node }} keeps failing to read KV from other nodes, and computes it instead."
-          runbook_url: docs/runbook.md#pdserveloansfailing
+          runbook_url: docs/reference/runbook.md#pdserveloansfailing

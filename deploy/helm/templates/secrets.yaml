@@ -33,6 +33,6 @@ data:
   {{- end }}
 {{- else }}
 # Secret {{ $name }} is left out, because Helm cannot see whether it exists.
-# Render with --dry-run=server --take-ownership, or create the Secrets once, as docs/kubernetes.md shows.
+# Render with --dry-run=server --take-ownership, or create the Secrets once, as docs/reference/kubernetes.md shows.
 {{- end }}
 {{- end }}

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from pdserve.bench.load.traces import TOKENS_PER_HASH, Arrival
 from pdserve.engine import messages as m
-from pdserve.engine.cache.prefix_cache import Cache
+from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler import sequence as s
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 
 _LEAST_SIZE = 16
 _BLOCKS_A_SEQUENCE = 16  # at least, so that the unused end of the last is at most 3% of the KV
@@ -27,12 +27,12 @@ class Blocks:
             size *= 2
         return cls(size, caching=any(arrival.hash_ids for arrival in arrivals))
 
-    def lifecycle(self, num_blocks: int, max_num_seqs: int) -> Lifecycle:
-        kind = Lifecycle if self.caching else _HashingOnDemand
-        return kind(Cache(num_blocks, enabled=self.caching), self.size, max_num_seqs)
+    def lifecycle(self, num_blocks: int, max_num_seqs: int) -> SequenceLifecycle:
+        kind = SequenceLifecycle if self.caching else _HashingOnDemand
+        return kind(PrefixCache(num_blocks, enabled=self.caching), self.size, max_num_seqs)
 
 
-class _HashingOnDemand(Lifecycle):
+class _HashingOnDemand(SequenceLifecycle):
     """Where no two prompts share a prefix, only a migration looks for a block by its hash."""
 
     def submit(self, order: m.Submit) -> None:

@@ -15,7 +15,7 @@ from pdserve.bench.sim.traffic import Traffic
 from pdserve.common.registry.records import Assignment
 from pdserve.common.runtime.gc import no_collection
 from pdserve.common.settings import Role
-from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.scaling.misses import Slo, SloWatch
 from pdserve.router.scaling.planner import NO_OTHERS, Planner
 from pdserve.router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
@@ -159,7 +159,7 @@ class _Cluster:
         for view, role in choose_changes([node.view for node in self._serving], self._wanted, {}).items():
             view.assignment, nodes[view].scheduler.role = Assignment(role), role
             self._result.switches_s.append(now)
-        self._traffic.roster = Roster(node.view for node in self._serving)
+        self._traffic.roster = NodeIndex(node.view for node in self._serving)
         roles = Counter(node.scheduler.role for node in self._serving)
         self._result.roles.append((now, {role: roles[role] for role in Role}))
         if not self._reviewing:

@@ -14,7 +14,7 @@ from pdserve.bench.sim.node import SimNode
 from pdserve.bench.sim.scenario import Result, Scenario, Served
 from pdserve.engine import messages as m
 from pdserve.engine.scheduler.coasting import FILLER_TOKEN
-from pdserve.router.nodes.index import Roster
+from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import FINISH_IN_PLACE_TOKENS, Job, Placement, Placer
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.observability.live.latency import Latencies
@@ -53,7 +53,7 @@ class Traffic:
         self, scenario: Scenario, clock: Clock, result: Result, on_end: Callable[[int | None, bool], None]
     ) -> None:
         self.nodes: dict[NodeView, SimNode] = {}
-        self.roster = Roster([])
+        self.roster = NodeIndex([])
         self.latencies = Latencies()
         self.host_slowdown = 1.0
         self._scenario, self._clock, self._result, self._on_end = scenario, clock, result, on_end

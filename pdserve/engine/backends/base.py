@@ -11,11 +11,11 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.capacity import Capacity
 from pdserve.engine.backends.choice import choose_backend
-from pdserve.engine.backends.outcome import Edits
+from pdserve.engine.backends.step_output import LogitsEdits
 from pdserve.engine.distributed.host_group import ALONE, HostGroup
 from pdserve.engine.models.checkpoint import WeightsIdentity
-from pdserve.engine.models.config import ModelConfig
-from pdserve.engine.step import Outcome, Step
+from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.step import Step, StepOutput
 
 
 class Backend(Protocol):
@@ -30,10 +30,10 @@ class Backend(Protocol):
     def forward(self, step: Step) -> None:
         """Starts a step, which runs after those before it. `sample` must follow before the next."""
 
-    def sample(self, edits: Edits) -> Future[Outcome]:
+    def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
         """Has the latest step finish. The time since `forward` can go into making the edits."""
 
-    def launch(self, step: Step) -> Future[Outcome]:
+    def launch(self, step: Step) -> Future[StepOutput]:
         self.forward(step)
         return self.sample({})
 
@@ -41,7 +41,7 @@ class Backend(Protocol):
         """Runs a step with nothing else in flight, and returns [sample, vocabulary] instead of sampling."""
 
 
-def load_backend(files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE) -> Backend:
+def load_backend(files: ModelFiles, config: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE) -> Backend:
     if settings.backend == "sim":
         from pdserve.engine.backends.sim import SimBackend
 

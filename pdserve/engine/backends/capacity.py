@@ -8,7 +8,7 @@ import psutil
 from kvtransfer import PROBE_BLOCKS, HostPool
 from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ class Capacity:
         return self.num_blocks + PROBE_BLOCKS
 
 
-def wanted_model_len(config: ModelConfig, settings: EngineSettings) -> int:
+def wanted_model_len(config: ModelSpec, settings: EngineSettings) -> int:
     if settings.max_model_len and settings.max_model_len > config.max_positions:
         raise UserError(f"--max-model-len {settings.max_model_len} is above the model's limit, {config.max_positions}")
     return settings.max_model_len or config.max_positions
 
 
 def fit_capacity(
-    config: ModelConfig, settings: EngineSettings, block_bytes: int, spare_bytes: float, max_step_tokens: int
+    config: ModelSpec, settings: EngineSettings, block_bytes: int, spare_bytes: float, max_step_tokens: int
 ) -> Capacity:
     num_blocks = settings.num_gpu_blocks_override or int(spare_bytes // block_bytes) - PROBE_BLOCKS
     if num_blocks < _LEAST_BLOCKS:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pdserve.common.sampling import Sampling
-from pdserve.engine.step import Item, Step
+from pdserve.engine.step import ScheduledSequence, Step
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
     """An item that wants drafts. Its first one starts from the row and the sample of its last right token."""
 
-    item: Item
+    item: ScheduledSequence
     sampling: Sampling
     first_row: int  # among the step's tokens: the one that gives its first sample
     first_sample: int
@@ -23,7 +23,7 @@ class Proposal:
 
     @property
     def blocks(self) -> list[int]:
-        return self.item.blocks + self.item.spare
+        return self.item.blocks
 
 
 def proposals_of(step: Step) -> Iterator[Proposal]:

@@ -13,12 +13,12 @@ from pdserve.common.sampling import MIN_LOGPROB, Logprobs
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.capacity import fit_capacity, host_pool
-from pdserve.engine.backends.outcome import Edit, Edits, apply_edit
 from pdserve.engine.backends.sampling import gumbel_noise, noise_key
+from pdserve.engine.backends.step_output import LogitsEdit, LogitsEdits, apply_edit
 from pdserve.engine.models.checkpoint import WeightsIdentity
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.speculation.config import read_speculation
-from pdserve.engine.step import Outcome, Step, work_of
+from pdserve.engine.step import Step, StepOutput, work_of
 
 _BLOCK_BYTES = 64  # Loans really move blocks, but there is no KV to put in them.
 
@@ -28,7 +28,7 @@ class SimBackend(Backend):
     weights = WeightsIdentity("sim")
     dtype = "simulated time"
 
-    def __init__(self, config: ModelConfig, settings: EngineSettings) -> None:
+    def __init__(self, config: ModelSpec, settings: EngineSettings) -> None:
         if (speculation := read_speculation(settings.speculative_config)) and speculation.in_model:
             raise UserError(f"--speculative-config: {speculation.method} needs a model, and the sim backend runs none")
         self._profile = profile = read_profile(settings.sim_profile)
@@ -49,8 +49,8 @@ class SimBackend(Backend):
         self._step = step
         self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work_of(step))
 
-    def sample(self, edits: Edits) -> Future[Outcome]:
-        outcome = Outcome([])
+    def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
+        outcome = StepOutput([])
         for item in self._step:
             if item.scoring:
                 outcome.prompt_logprobs[item.sequence] = [
@@ -74,7 +74,7 @@ class SimBackend(Backend):
         likeliest = [(token + place) % vocab_size for place in range(min(top, vocab_size))]
         return Logprobs(0.0, 1, likeliest, [0.0, *[MIN_LOGPROB] * top][: len(likeliest)])
 
-    def _draw(self, previous: int, position: int, edit: Edit | None) -> int:
+    def _draw(self, previous: int, position: int, edit: LogitsEdit | None) -> int:
         """A token follows from the one before it, so a resumed stream has the same text."""
         # Special tokens lie at either end of a vocabulary, so these come from its second quarter.
         token = self._quarter + hash((previous, position)) % self._quarter
@@ -88,6 +88,6 @@ class SimBackend(Backend):
         return int(apply_edit(logits, edit).argmax())
 
 
-def _yield_at(moment: float, outcome: Outcome) -> Outcome:
+def _yield_at(moment: float, outcome: StepOutput) -> StepOutput:
     time.sleep(max(0.0, moment - time.monotonic()))
     return outcome

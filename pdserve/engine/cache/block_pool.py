@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 
-class BlockTable:
+class BlockPool:
     """A block is in use (it has holders), idle (cached, with none) or free."""
 
     def __init__(self, num_blocks: int, changed: set[bytes], *, keep_idle: bool = True) -> None:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from pdserve.common.hashing import HASH_BYTES, short_hash
-from pdserve.engine.cache.block_pool import BlockTable
+from pdserve.engine.cache.block_pool import BlockPool
 from pdserve.engine.messages import CacheChanged
 
 
 @dataclass(frozen=True, eq=False)
 class Swap:
-    """A copy between pool blocks and host slots. It holds both until `Cache.swapped` is told of its end."""
+    """A copy between pool blocks and host slots. It holds both until `PrefixCache.swapped` is told of its end."""
 
     to_host: bool
     blocks: list[int]
@@ -24,14 +24,14 @@ class Reservation:
     restore: Swap | None  # brings back those that follow
 
 
-class Cache:
+class PrefixCache:
     def __init__(self, num_blocks: int, num_host_slots: int = 0, *, enabled: bool = True) -> None:
         self._changed: set[bytes] = set()
         # Disabled, blocks in use can still be found by hash, which is how a migration gets them.
         self.enabled = enabled
-        self.pool = BlockTable(num_blocks, self._changed, keep_idle=enabled)
+        self.pool = BlockPool(num_blocks, self._changed, keep_idle=enabled)
         self.swaps: list[Swap] = []  # for the engine to start
-        self._host = BlockTable(num_host_slots, self._changed)
+        self._host = BlockPool(num_host_slots, self._changed)
         self._num_saving = 0
         self._variants: dict[bytes, set[bytes]] = {}  # by hash, the cached keys that go on with a later token
 

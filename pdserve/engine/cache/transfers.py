@@ -10,13 +10,13 @@ from pdserve.engine import messages as m
 from pdserve.engine.cache.prefix_cache import Swap
 from pdserve.engine.distributed.blocks import Blocks
 from pdserve.engine.mailbox import Mailbox
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 
 log = logging.getLogger(__name__)
 
 
 class Transfers:
-    def __init__(self, lifecycle: Lifecycle, mailbox: Mailbox, blocks: Blocks) -> None:
+    def __init__(self, lifecycle: SequenceLifecycle, mailbox: Mailbox, blocks: Blocks) -> None:
         self.bytes_received = 0
         self._lifecycle, self._mailbox, self._blocks = lifecycle, mailbox, blocks
         self._reads: defaultdict[int, set[Future[Transfer]]] = defaultdict(set)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from msgspec.msgpack import encode
 
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.distributed import orders as o
+from pdserve.engine.distributed import commands as o
 from pdserve.engine.distributed.blocks import RankBlocks
 from pdserve.engine.distributed.futures import error_of
 from pdserve.engine.step import Step
@@ -20,7 +20,7 @@ from pdserve.engine.vitals import GRACE_S, IDLE_TICK_S, Vitals
 class Follower:
     """Launching a step can take as long as the step, so a second thread takes the orders and serves those on blocks."""
 
-    def __init__(self, backend: Backend, blocks: RankBlocks, line: o.Line, vitals: Vitals) -> None:
+    def __init__(self, backend: Backend, blocks: RankBlocks, line: o.Channel, vitals: Vitals) -> None:
         self._backend, self._blocks, self._line, self._vitals = backend, blocks, line, vitals
         self._steps: SimpleQueue[tuple[int, Step] | BaseException] = SimpleQueue()
         self._unfinished: dict[int, Future[Any]] = {}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pdserve.engine.distributed.seat import Seat
+from pdserve.engine.distributed.rank_info import RankInfo
 
 Floats = NDArray[np.float32]
 
@@ -18,7 +18,7 @@ _SLOT_BYTES = 1 << 20  # stays in the CPU's cache; a larger array takes several 
 class HostGroup:
     """Every rank makes the same calls in the same order, one at a time."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: RankInfo) -> None:
         self.rank, self.size = seat.rank, seat.size
         self._seat, self._turn = seat, 0
         if self.size > 1:
@@ -68,4 +68,4 @@ class HostGroup:
         return slots
 
 
-ALONE = HostGroup(Seat())
+ALONE = HostGroup(RankInfo())

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from kvtransfer import Transfer, TransferError
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.outcome import Edits
-from pdserve.engine.distributed import orders as o
+from pdserve.engine.backends.step_output import LogitsEdits
+from pdserve.engine.distributed import commands as o
 from pdserve.engine.distributed.blocks import RankBlocks, add_transfers, name_paths, node_card
 from pdserve.engine.distributed.futures import Joined
-from pdserve.engine.step import Outcome, Step
+from pdserve.engine.step import Step, StepOutput
 
 
 class Followers:
-    def __init__(self, lines: list[o.Line]) -> None:
+    def __init__(self, lines: list[o.Channel]) -> None:
         """Waits until all have loaded their shards."""
         self.started: list[o.Started] = [line.receive(o.Started) for line in lines]
         self._lines = lines
@@ -49,7 +49,7 @@ class Followers:
         for line in self._lines:
             line.send(data)
 
-    def _take_answers(self, rank: int, line: o.Line) -> None:
+    def _take_answers(self, rank: int, line: o.Channel) -> None:
         try:
             while True:
                 done: o.Done = line.receive(o.Done)
@@ -74,7 +74,7 @@ class LeadingBackend(Backend):
         _, self._answers = self._followers.ask(o.Run(step))
         self._own.forward(step)
 
-    def sample(self, edits: Edits) -> Future[Outcome]:
+    def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
         # If the step fails here, the followers wait in a collective for ever.
         return Joined([self._own.sample(edits), *self._answers], itemgetter(0), fails_fast=True)
 

@@ -8,7 +8,7 @@ import msgspec
 
 from pdserve.common.runtime.process import describe_exit, spawn
 from pdserve.engine.distributed.layout import shard_of
-from pdserve.engine.distributed.seat import make_seats
+from pdserve.engine.distributed.rank_info import make_seats
 from pdserve.engine.messages import Launch
 
 _LAST_WORDS_S = 0.1

@@ -9,7 +9,7 @@ from pdserve.common.errors import UserError
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoEConfig:
     """A router scores the experts, and each token takes the weighted sum of its `top_k` best and the shared ones."""
 
     layers: tuple[int, ...]  # the others have a dense MLP

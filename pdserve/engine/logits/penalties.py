@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdserve.common.sampling import Rules
-from pdserve.engine.backends.outcome import ADJUSTMENT
+from pdserve.engine.backends.step_output import ADJUSTMENT
 
 
 class Penalties:

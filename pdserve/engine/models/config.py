@@ -5,7 +5,7 @@ from typing import Any
 
 from pdserve.common.errors import UserError
 from pdserve.common.identity import identify, set_fields
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.layers.rope import Rope, read_rope
 from pdserve.engine.models.families import FAMILIES
 from pdserve.engine.models.families.base import Family, PredictorNames
@@ -17,7 +17,7 @@ _NOT_OF_THE_TEXT = ("max_positions", "dtype", "unused_prefixes", "predictor", "p
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelSpec:
     """The fields describe the whole model. `num_heads`, `num_kv_heads` and `block_shape` are those of `shard`."""
 
     vocab_size: int
@@ -35,7 +35,7 @@ class ModelConfig:
     out_bias: bool
     mlp_bias: bool
     tied_head: bool
-    mixture: Mixture | None
+    mixture: MoEConfig | None
     max_positions: int
     dtype: str  # the 16-bit type that suits the checkpoint
     unused_prefixes: tuple[str, ...]  # of tensors that a checkpoint may have and we don't run
@@ -49,7 +49,7 @@ class ModelConfig:
         fields = set_fields(self, without=_NOT_OF_THE_TEXT)
         return identify("model config", fields | {"rope": self.rope.describe()})
 
-    def sharded(self, shard: Shard) -> "ModelConfig":
+    def sharded(self, shard: Shard) -> "ModelSpec":
         if shard.expert_parallel and not self.mixture:
             raise UserError("--enable-expert-parallel needs a mixture of experts, and this model is dense")
         if obstacle := self._undivided(shard):
@@ -109,7 +109,7 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read_config(raw: dict[str, Any]) -> ModelConfig:
+def read_config(raw: dict[str, Any]) -> ModelSpec:
     family = _find_family(raw)
     raw = {**family.defaults, **raw}
     options = Options(raw)
@@ -125,7 +125,7 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         raise UserError(f"config.json sets partial_rotary_factor, which is not supported for {raw['model_type']}")
     num_predictors = options.index("num_nextn_predict_layers", 1)
     drafts = range(num_layers, num_layers + max(1, num_predictors))
-    config = ModelConfig(
+    config = ModelSpec(
         vocab_size=options.count("vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=options.count("intermediate_size"),

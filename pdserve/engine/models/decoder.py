@@ -21,7 +21,7 @@ class Mlp:
 
 
 @dataclass(frozen=True, slots=True)
-class Sparse:
+class MoE:
     router: Router
     experts: Experts
     shared: Mlp | None
@@ -35,12 +35,12 @@ class Layer:
     k_norm: Tensor | None
     out: Linear
     mlp_norm: Tensor
-    mlp: Mlp | Sparse
+    mlp: Mlp | MoE
     kv_scales: tuple[float, float] = (1.0, 1.0)  # what keys and values are divided by, if the pool is FP8
 
 
 @dataclass(frozen=True, slots=True)
-class Predictor:
+class MTPLayer:
     """The layer for multi-token prediction, which `predictor.py` runs. Its input is the sum of the two products."""
 
     token_norm: Tensor
@@ -95,7 +95,7 @@ class Decoder:
     head: Linear
     group: Group[Tensor] | None = None  # None if this is the whole model
     split_head: bool = False  # whether `head` has only this rank's part of the vocabulary
-    predictor: Predictor | None = None
+    predictor: MTPLayer | None = None
 
     @property
     def kv_scales(self) -> list[tuple[float, float]]:

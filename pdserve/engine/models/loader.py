@@ -5,10 +5,10 @@ from typing import Protocol
 
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.checkpoint import Checkpoint, Source, Tensors, WeightsIdentity
-from pdserve.engine.models.config import ModelConfig
-from pdserve.engine.models.decoder import Decoder, Experts, Layer, Linear, Mlp, Predictor, Router, Sparse, Tensor
+from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.models.decoder import Decoder, Experts, Layer, Linear, Mlp, MoE, MTPLayer, Router, Tensor
 from pdserve.engine.models.dummy import DummyWeights
 from pdserve.engine.models.paddle_layout import in_usual_layout
 from pdserve.engine.models.predictor_choice import find_predictor
@@ -25,7 +25,7 @@ class Parts(Tensors, Codes, Protocol):
     def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
         """One layer whose output is those of the [out, in] `weights` side by side."""
 
-    def make_router(self, weight: Tensor, bias: Tensor | None, mixture: Mixture, held: range) -> Router:
+    def make_router(self, weight: Tensor, bias: Tensor | None, mixture: MoEConfig, held: range) -> Router:
         """From FP32 [expert, hidden] and [expert]. It sends tokens to the `held` experts only, counted from 0."""
 
     def make_experts(self, gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
@@ -38,7 +38,7 @@ class Parts(Tensors, Codes, Protocol):
 
 
 def load_decoder(
-    files: ModelFiles, config: ModelConfig, settings: EngineSettings, parts: Parts, group: Group[Tensor] | None = None
+    files: ModelFiles, config: ModelSpec, settings: EngineSettings, parts: Parts, group: Group[Tensor] | None = None
 ) -> tuple[Decoder, WeightsIdentity]:
     """Returns `config.shard` of the decoder and, on rank 0, what identifies the whole model's weights."""
     assert (group is None) == (config.shard.size == 1)
@@ -68,7 +68,7 @@ def load_decoder(
 class _Loader:
     """The first product of attention and of an MLP is cut by its outputs, and the second by its inputs."""
 
-    def __init__(self, source: Source, quantization: Quantization, config: ModelConfig, parts: Parts) -> None:
+    def __init__(self, source: Source, quantization: Quantization, config: ModelSpec, parts: Parts) -> None:
         self._source, self._config, self._parts = source, config, parts
         self._matrices = Matrices(source, quantization, parts)
         self._shard, self._hidden = config.shard, config.hidden_size
@@ -88,7 +88,7 @@ class _Loader:
         final_norm = read("model.norm.weight", (self._hidden,))
         return Decoder(embedding, layers, final_norm, self._linear({"lm_head": head}, []), group, split_head)
 
-    def predictor(self, decoder_norm: Tensor) -> Predictor:
+    def predictor(self, decoder_norm: Tensor) -> MTPLayer:
         """Every rank has the whole projection, as its halves for the token and for the hidden state."""
         names, hidden, number = self._config.predictor, self._hidden, self._config.num_layers
         assert names
@@ -100,7 +100,7 @@ class _Loader:
             name, columns = names.projection.format(number), slice(first, first + hidden)
             return self._linear({name: self._matrices.read_as_stored(name, (hidden, 2 * hidden), columns=columns)}, [])
 
-        return Predictor(
+        return MTPLayer(
             token_norm=norm(names.token_norm),
             from_token=half(0),
             hidden_norm=norm(names.hidden_norm),
@@ -172,7 +172,7 @@ class _Loader:
         biases = [self._source.read(f"{name}.bias", (self._hidden,))] if biased else []
         return self._linear({name: weight}, biases if self._shard.rank == 0 else [])  # The ranks' results add up.
 
-    def _sparse(self, prefix: str, mixture: Mixture) -> Sparse:
+    def _sparse(self, prefix: str, mixture: MoEConfig) -> MoE:
         source, hidden, width = self._source, self._hidden, mixture.width
         held, cut = range(mixture.num_experts), self._shard.part(width)
         if self._shard.expert_parallel:
@@ -190,7 +190,7 @@ class _Loader:
             name, shape = mixture.bias
             bias = source.read(f"{prefix}.{name}", shape, wide=True).reshape([-1])
         shared = self._mlp(f"{prefix}.shared_experts", mixture.num_shared * width) if mixture.num_shared else None
-        return Sparse(self._parts.make_router(weight, bias, mixture, held), experts, shared)
+        return MoE(self._parts.make_router(weight, bias, mixture, held), experts, shared)
 
     def _experts(self, gates: dict[str, Matrix], ups: dict[str, Matrix], downs: dict[str, Matrix]) -> Experts:
         if not any_quantized(gates | ups | downs):

@@ -9,7 +9,7 @@ from typing import Any
 
 from pdserve.common.errors import UserError
 from pdserve.engine.models.checkpoint import Checkpoint, Part, Source, Tensors
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.models.options import Options
 
@@ -19,7 +19,7 @@ _NOT_MATRICES = (".bias", "norm.weight", "norm.0.weight", "embed_tokens.weight",
 _NEEDED_KEYS = ("rope_theta", "rms_norm_eps")
 
 
-def in_usual_layout(checkpoint: Checkpoint, raw: dict[str, Any], config: ModelConfig, tensors: Tensors) -> Source:
+def in_usual_layout(checkpoint: Checkpoint, raw: dict[str, Any], config: ModelSpec, tensors: Tensors) -> Source:
     """`raw` is config.json. The layout is told from the tensors' names."""
     if not any(name.startswith(_PREFIX) for name in checkpoint.names):
         return checkpoint
@@ -34,7 +34,7 @@ def in_usual_layout(checkpoint: Checkpoint, raw: dict[str, Any], config: ModelCo
 
 
 class _PaddleLayout:
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, tensors: Tensors, *, tied: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: ModelSpec, tensors: Tensors, *, tied: bool) -> None:
         self._checkpoint, self._tensors, self._tied = checkpoint, tensors, tied
         q, kv = config.total_heads * config.head_dim, config.total_kv_heads * config.head_dim
         self._qkv_starts, self._qkv_outputs = {"q_proj": 0, "k_proj": q, "v_proj": q + kv}, q + 2 * kv

@@ -7,14 +7,14 @@ from pathlib import Path
 from pdserve.common.hub.download import PREDICTOR_FOLDER, ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.models.checkpoint import Source
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.families import FAMILIES
 from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.speculation.keys import refusal
 from pdserve.engine.speculation.mtp import Mtp
 
 
-def choose_predictor(config: ModelConfig, settings: EngineSettings) -> ModelConfig:
+def choose_predictor(config: ModelSpec, settings: EngineSettings) -> ModelSpec:
     if not isinstance(read_speculation(settings.speculative_config), Mtp):
         return config
     if config.predictor is None:
@@ -26,7 +26,7 @@ def choose_predictor(config: ModelConfig, settings: EngineSettings) -> ModelConf
     return replace(config, predicts=True)
 
 
-def needs_predictor_folder(files: ModelFiles, config: ModelConfig, settings: EngineSettings) -> bool:
+def needs_predictor_folder(files: ModelFiles, config: ModelSpec, settings: EngineSettings) -> bool:
     """Whether the layer may have to come from the checkpoint's folder for it. This needs no weights at hand."""
     speculation = read_speculation(settings.speculative_config)
     if not isinstance(speculation, Mtp):
@@ -44,7 +44,7 @@ def find_predictor(
     files: ModelFiles,
     own: Source,
     open_source: Callable[[ModelFiles], Source],
-    config: ModelConfig,
+    config: ModelSpec,
     settings: EngineSettings,
 ) -> Source:
     """The model's `own` source, or that of a folder for the layer alone, as FastDeploy has it for ERNIE."""
@@ -67,7 +67,7 @@ def find_predictor(
     return source
 
 
-def _sign_of_predictor(config: ModelConfig) -> str:
+def _sign_of_predictor(config: ModelSpec) -> str:
     """The name of a tensor that only the layer has."""
     assert config.predictor
     return f"{config.predictor.token_norm.format(config.num_layers)}.weight"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from operator import attrgetter
 
-from pdserve.engine.cache.prefix_cache import Cache, Reservation
+from pdserve.engine.cache.prefix_cache import PrefixCache, Reservation
 from pdserve.engine.messages import Purpose
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.tenants import ReusedBlocks, Shares, WaitingQueue
@@ -21,7 +21,7 @@ _RESUMED, _NEW, _LATE = range(3)
 class Admission:
     """The tenant with the smallest share of the node goes next."""
 
-    def __init__(self, cache: Cache, block_size: int, max_num_seqs: int) -> None:
+    def __init__(self, cache: PrefixCache, block_size: int, max_num_seqs: int) -> None:
         self._cache = cache
         self._block_size = block_size
         self._max_num_seqs = max_num_seqs

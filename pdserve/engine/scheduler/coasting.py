@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import count, filterfalse
 
 from pdserve.common.steptime import Work
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.scheduler.sequence import Sequence
 from pdserve.engine.step import Step
@@ -18,7 +18,7 @@ FILLER_TOKEN = 0
 
 
 class CoastingScheduler(Scheduler):
-    def __init__(self, lifecycle: Lifecycle, max_tokens: int, max_items: int) -> None:
+    def __init__(self, lifecycle: SequenceLifecycle, max_tokens: int, max_items: int) -> None:
         super().__init__(lifecycle, max_tokens, max_items)
         self._steps = 0  # scheduled so far
         self._since: dict[Sequence, int] = {}

@@ -10,24 +10,24 @@ from collections import deque
 from pdserve.common.sampling import Logprobs
 from pdserve.common.steptime import Work, step_budget_s
 from pdserve.engine import messages as m
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.speculation.base import Speculation
 from pdserve.engine.speculation.draft_time import DraftTime, Extra, Offer, allot, with_drafts
 from pdserve.engine.speculation.odds import Guesser, Odds
-from pdserve.engine.step import MAX_DRAFTS, Item, Outcome, Step
+from pdserve.engine.step import MAX_DRAFTS, ScheduledSequence, Step, StepOutput
 
 # A model's drafts cost a pass to make, so while they seem useless they are asked for only this often.
 _PROBE_STEPS = 64
 # After so many steps in a row with drafts, one has none, so that its time stays known.
 _LONGEST_RUN = 128
 
-_Rows = list[tuple[Item, Sequence]]
+_Rows = list[tuple[ScheduledSequence, Sequence]]
 
 
 class DraftingScheduler(Scheduler):
-    def __init__(self, lifecycle: Lifecycle, max_tokens: int, max_items: int, speculation: Speculation) -> None:
+    def __init__(self, lifecycle: SequenceLifecycle, max_tokens: int, max_items: int, speculation: Speculation) -> None:
         super().__init__(lifecycle, max_tokens, max_items)
         self._speculation = speculation
         self._guessers: dict[int, Guesser] = {}
@@ -52,7 +52,7 @@ class DraftingScheduler(Scheduler):
             self._run = self._run + 1 if any(self._extras[-1][0]) else 0
         return step
 
-    def finish(self, outcome: Outcome, duration_s: float | None = None) -> None:
+    def finish(self, outcome: StepOutput, duration_s: float | None = None) -> None:
         extra, step_s = self._extras.popleft()
         if not any(extra):
             super().finish(outcome, duration_s)
@@ -102,7 +102,6 @@ class DraftingScheduler(Scheduler):
         for (item, sequence), count in zip(rows, wanted, strict=True):
             if count:  # The next step checks them after one more token.
                 item.propose = max(0, self._reach(sequence, item.end + 1 + count) - item.end - 1)
-                item.spare = sequence.blocks[len(item.blocks) :]
         keys = sum([item.drafts * item.end for item, _ in rows])
         extra = Extra(sum([item.drafts for item, _ in rows]), keys, max([item.propose for item, _ in rows]))
         self._extras.append((extra, step_s))
@@ -122,7 +121,7 @@ class DraftingScheduler(Scheduler):
         return allot(offers, len(rows), self._room(), lambda *extra: self._time_s(step_s, Extra(*extra)))
 
     def _attach(self, rows: _Rows, step_s: float, passes: int) -> None:
-        offered: list[tuple[Item, Sequence, list[int]]] = []
+        offered: list[tuple[ScheduledSequence, Sequence, list[int]]] = []
         offers = []
         for item, sequence in rows:
             if len(item.tokens) == 1:
@@ -139,7 +138,6 @@ class DraftingScheduler(Scheduler):
             if count:
                 item.drafts = sequence.checkable = self._reach(sequence, item.end + count) - item.end
                 item.tokens = item.tokens + drafts[: item.drafts]
-                item.blocks = sequence.blocks[: -(-item.end // self._block_size)]
 
     def _room(self) -> int:
         return min(MAX_DRAFTS, self._max_tokens - self.work[-1].tokens)
@@ -160,12 +158,12 @@ class DraftingScheduler(Scheduler):
             sequence.blocks += pool.take(missing)
         return min(end, len(sequence.blocks) * self._block_size)
 
-    def _guesser(self, item: Item) -> Guesser:
+    def _guesser(self, item: ScheduledSequence) -> Guesser:
         if not (guesser := self._guessers.get(item.sequence)):
             guesser = self._guessers[item.sequence] = Guesser(self._speculation.drafter(), self._odds)
         return guesser
 
-    def _unroll(self, item: Item, samples: list[int], proposed: list[int] | None) -> Step:
+    def _unroll(self, item: ScheduledSequence, samples: list[int], proposed: list[int] | None) -> Step:
         """An item for each of its samples that counts."""
         sequence, right = self.lifecycle.sequences[item.sequence], item.accepted(samples)
         if sequence.drops_sample or sequence.state is State.ENDED:
@@ -180,10 +178,13 @@ class DraftingScheduler(Scheduler):
         sequence.busy += accepted
         sequence.samples_in_flight += accepted
         sequence.scheduled += accepted
-        first = Item(item.sequence, item.start, item.tokens[: end - item.start], [], item.sampling)
-        return [first, *(Item(item.sequence, end + n, [samples[n]], [], item.sampling) for n in range(accepted))]
+        first = ScheduledSequence(item.sequence, item.start, item.tokens[: end - item.start], [], item.sampling)
+        return [
+            first,
+            *(ScheduledSequence(item.sequence, end + n, [samples[n]], [], item.sampling) for n in range(accepted)),
+        ]
 
-    def _count(self, item: Item, accepted: int) -> None:
+    def _count(self, item: ScheduledSequence, accepted: int) -> None:
         self._drafts += item.drafts > 0
         self._draft_tokens += item.drafts
         for index in range(accepted):

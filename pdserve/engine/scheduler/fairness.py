@@ -7,7 +7,7 @@ from collections import defaultdict
 from itertools import count
 
 from pdserve.engine import messages as m
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.tenants import Shares
 
@@ -15,7 +15,7 @@ _UNDERSERVED = 0.5  # of an even share
 
 
 class Fairness:
-    def __init__(self, lifecycle: Lifecycle) -> None:
+    def __init__(self, lifecycle: SequenceLifecycle) -> None:
         self._lifecycle = lifecycle
         self._admission = lifecycle.admission
         self._yielding: list[Sequence] = []

@@ -4,15 +4,15 @@ from collections import Counter
 
 from pdserve.common.hashing import hash_tokens
 from pdserve.engine import messages as m
-from pdserve.engine.cache.prefix_cache import Cache, Swap
+from pdserve.engine.cache.prefix_cache import PrefixCache, Swap
 from pdserve.engine.scheduler.admission import Admission
 from pdserve.engine.scheduler.sequence import Sequence, State
 
 
-class Lifecycle:
+class SequenceLifecycle:
     """Calls about a sequence that has ended are ignored: the front learns of an end a moment later."""
 
-    def __init__(self, cache: Cache, block_size: int, max_num_seqs: int, lookahead: int = 0) -> None:
+    def __init__(self, cache: PrefixCache, block_size: int, max_num_seqs: int, lookahead: int = 0) -> None:
         self.cache = cache
         self.block_size = block_size
         self.lookahead = lookahead

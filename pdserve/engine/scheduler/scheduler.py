@@ -12,18 +12,18 @@ from pdserve.common.settings import Role
 from pdserve.common.steptime import StepTime, Work, chunk_pairs
 from pdserve.engine import messages as m
 from pdserve.engine.scheduler.fairness import Fairness
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.pace import MIN_CHUNK_TOKENS, chunk_time_s, is_full, prompt_token_s
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.triage import MAX_OVERTAKEN, count_overtaking, mark_overdue, on_time_first
-from pdserve.engine.step import Item, Outcome, Step
+from pdserve.engine.step import ScheduledSequence, Step, StepOutput
 
 # With no target for the gap between tokens, a decode node keeps it short by giving prefill this share of a step.
 _DECODE_ROLE_PREFILL_SHARE = 0.25
 
 
 class Scheduler:
-    def __init__(self, lifecycle: Lifecycle, max_tokens: int, max_items: int) -> None:
+    def __init__(self, lifecycle: SequenceLifecycle, max_tokens: int, max_items: int) -> None:
         self.lifecycle = lifecycle
         self.role = Role.MIXED
         self.now = 0.0  # by the clock that deadlines go by; the caller sets it before `admit`
@@ -77,7 +77,7 @@ class Scheduler:
         self.in_flight.append(step)
         return step
 
-    def finish(self, outcome: Outcome, duration_s: float | None = None) -> None:
+    def finish(self, outcome: StepOutput, duration_s: float | None = None) -> None:
         """Takes what a backend made of the oldest step in flight."""
         self.settle(outcome.tokens, duration_s, outcome.logprobs)
 
@@ -207,8 +207,7 @@ class Scheduler:
             start, known = sequence.scheduled, sequence.known
             end = sequence.scheduled = start + size
             sequence.busy += 1
-            blocks = sequence.blocks[: -(-end // self._block_size)]
-            item = Item(sequence.order.id, start, sequence.tokens[start:end], blocks)
+            item = ScheduledSequence(sequence.order.id, start, sequence.tokens[start:end], sequence.blocks)
             if not item.tokens:
                 item.tokens, item.feed = [0], sequence.sample_row
             if end == known and sequence.samples:

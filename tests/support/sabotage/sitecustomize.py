@@ -40,30 +40,30 @@ def slow():
 
 def revoke():
     """The lender takes each loan back as it announces the last blocks, and word of that is slower than the read."""
-    from pdserve.engine.scheduler.lifecycle import Lifecycle
+    from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
     from pdserve.engine.scheduler.sequence import State
 
-    advanced = Lifecycle.advanced
+    advanced = SequenceLifecycle.advanced
 
     def advance_and_revoke(self, sequence):
         advanced(self, sequence)
         if sequence.state is State.LENT:
             self.end(sequence)
 
-    Lifecycle.advanced = advance_and_revoke
+    SequenceLifecycle.advanced = advance_and_revoke
 
 
 def foreign():
     """The lender computes other tokens than it was asked for."""
-    from pdserve.engine.scheduler.lifecycle import Lifecycle
+    from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 
-    submit = Lifecycle.submit
+    submit = SequenceLifecycle.submit
 
     def submit_other_tokens(self, order):
         order.tokens.reverse()
         submit(self, order)
 
-    Lifecycle.submit = submit_other_tokens
+    SequenceLifecycle.submit = submit_other_tokens
 
 
 def watched():

@@ -10,8 +10,8 @@ import torch
 from pdserve.engine.backends.cuda import decode_attention
 from pdserve.engine.backends.cuda.gathering import gather
 from pdserve.engine.backends.cuda.inputs import Inputs
-from pdserve.engine.backends.cuda.kernels import processors
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.backends.cuda.kernels import num_sms
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.step import Step, count_decodes, work_of
 
@@ -31,7 +31,7 @@ class LayerKv:
 class Attention:
     """Every layer has the same `queries` and `outputs`, so that one graph can end before `run` and another go on."""
 
-    def __init__(self, config: ModelConfig, block_size: int, dtype: torch.dtype, inputs: Inputs, fp8_kv: bool) -> None:
+    def __init__(self, config: ModelSpec, block_size: int, dtype: torch.dtype, inputs: Inputs, fp8_kv: bool) -> None:
         # Importing FlashInfer queries the GPU, so it waits until the backend has checked PyTorch and the driver.
         import flashinfer
 
@@ -123,6 +123,6 @@ class Attention:
         return offsets - start, slice(start, end)
 
 
-def _split_bytes(config: ModelConfig, device: torch.device) -> int:
+def _split_bytes(config: ModelSpec, device: torch.device) -> int:
     """fa2 may split the keys over two programs for each processor, and each keeps FP32 sums for 128 rows."""
-    return config.num_heads // config.num_kv_heads * 2 * processors(device) * 128 * (config.head_dim + 1) * 4
+    return config.num_heads // config.num_kv_heads * 2 * num_sms(device) * 128 * (config.head_dim + 1) * 4

@@ -24,14 +24,14 @@ from pdserve.engine.backends.cuda.driver import check_driver
 from pdserve.engine.backends.cuda.group import TorchGroup
 from pdserve.engine.backends.cuda.ops import TorchTensors
 from pdserve.engine.backends.cuda.runner import Runner
-from pdserve.engine.backends.outcome import Edits
-from pdserve.engine.backends.rehearsal import rehearsal
+from pdserve.engine.backends.dummy_step import dummy_step
+from pdserve.engine.backends.step_output import LogitsEdits
 from pdserve.engine.distributed.host_group import ALONE, HostGroup
 from pdserve.engine.distributed.layout import gpu_indices
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.loader import load_decoder
 from pdserve.engine.speculation.config import read_speculation
-from pdserve.engine.step import MAX_DRAFTS, Outcome, Step
+from pdserve.engine.step import MAX_DRAFTS, Step, StepOutput
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class CudaBackend(Backend):
     depth = 2
 
     def __init__(
-        self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
+        self, files: ModelFiles, config: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
         check_driver()
         self._ranks, self._devices = ranks, _choose_devices(settings)
@@ -85,8 +85,10 @@ class CudaBackend(Backend):
             self._group.broadcast(self._runner.head.samples)  # Only rank 0 has drawn them.
         self._runner.forward(step)
 
-    def sample(self, edits: Edits) -> Future[Outcome]:
-        collect: Callable[[], Outcome] = (lambda: Outcome([])) if self._ranks.rank else self._runner.head.sample(edits)
+    def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
+        collect: Callable[[], StepOutput] = (
+            (lambda: StepOutput([])) if self._ranks.rank else self._runner.head.sample(edits)
+        )
         if self._predicts:
             if self._group:
                 self._group.broadcast(self._runner.head.samples)
@@ -102,7 +104,7 @@ class CudaBackend(Backend):
         torch.cuda.current_stream().synchronize()
         return np.empty((0, self._vocab_size), np.float32) if logits is None else logits.float().cpu().numpy()
 
-    def _load(self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, device: int) -> None:
+    def _load(self, files: ModelFiles, config: ModelSpec, settings: EngineSettings, device: int) -> None:
         library = _choose_library(self._devices, announce=self._ranks.rank == 0)
         self._group = TorchGroup(self._ranks, library) if library else None
         tensors = TorchTensors(getattr(torch, self.dtype))
@@ -139,7 +141,7 @@ class CudaBackend(Backend):
         torch.cuda.reset_peak_memory_stats()
         counts = sorted({min(count, items) for count in (1, 2, 17, 65, 129)})  # Each has kernels of its own.
         for prompts in (lengths, *([1] * count for count in counts)):
-            step, edits = rehearsal(prompts, settings.block_size)
+            step, edits = dummy_step(prompts, settings.block_size)
             for item in step:
                 item.propose = int(self._predicts)
             self.forward(step)
@@ -152,13 +154,13 @@ def _most_samples(settings: EngineSettings) -> int:
     return settings.max_num_seqs + (min(MAX_DRAFTS, settings.max_num_seqs * speculation.tokens) if speculation else 0)
 
 
-def _with_drafts(collect: Callable[[], Outcome], collect_drafts: Callable[[], Drafts]) -> Outcome:
+def _with_drafts(collect: Callable[[], StepOutput], collect_drafts: Callable[[], Drafts]) -> StepOutput:
     outcome = collect()
     outcome.drafts = collect_drafts()
     return outcome
 
 
-def _wait_for(finished: torch.cuda.Event, collect: Callable[[], Outcome]) -> Outcome:
+def _wait_for(finished: torch.cuda.Event, collect: Callable[[], StepOutput]) -> StepOutput:
     finished.synchronize()
     return collect()
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from pdserve.engine.backends.outcome import Edits
+from pdserve.engine.backends.step_output import LogitsEdits
 from pdserve.engine.models.decoder import Tensor
 
 # The table starts with these words for each edit: its row of logits, the offset of its mask (0 for none), and the
@@ -53,7 +53,7 @@ def upload(parts: Sequence[NDArray[np.int32]], like: Tensor) -> Tensor:
     return pinned.to(like.device, non_blocking=True)
 
 
-def apply_edits(logits: Tensor, edits: Edits) -> tuple[Tensor, Tensor]:
+def apply_edits(logits: Tensor, edits: LogitsEdits) -> tuple[Tensor, Tensor]:
     """Returns the numbers of the edited rows, and edited copies: in FP32, since BF16 would lose a small penalty."""
     headers, parts, offset = [], [], len(edits) * _HEADER_WORDS
     for row, edit in edits.items():

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from pdserve.engine.backends.cuda.kernels import processors
+from pdserve.engine.backends.cuda.kernels import num_sms
 from pdserve.engine.models.decoder import Tensor
 
 _TOKENS, _OUTPUTS, _STEP = 128, 128, 64  # of a tile
@@ -19,14 +19,14 @@ def suits(x: Tensor, weight: Tensor) -> bool:
     """Whether it beats cuBLAS and a kernel for the gate. The copy engine takes rows of whole 16 bytes."""
     if weight.shape[1] % 8 or len(weight) % 16 or not _is_hopper(x.device):
         return False
-    return _count_tiles(x, weight) >= _LEAST_ROUNDS * processors(x.device)
+    return _count_tiles(x, weight) >= _LEAST_ROUNDS * num_sms(x.device)
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """[token, in] times [gate|up * out, in] -> silu(gate) * up"""
     outputs, inputs = len(weight) // 2, weight.shape[1]
     out = x.new_empty(len(x), outputs)
-    _gated_product[(min(_count_tiles(x, weight), processors(x.device)),)](
+    _gated_product[(min(_count_tiles(x, weight), num_sms(x.device)),)](
         TensorDescriptor.from_tensor(x, [_TOKENS, _STEP]),
         TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUTS, _STEP]),
         TensorDescriptor.from_tensor(out, [_TOKENS, _OUTPUTS]),

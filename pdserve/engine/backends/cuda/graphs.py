@@ -8,7 +8,7 @@ from pdserve.common.runtime.gc import no_collection
 from pdserve.engine.models.decoder import Tensor
 
 
-class Recording:
+class PiecewiseGraph:
     """Recordings that share `memory` may be replayed in any order, and each overwrites the others' results."""
 
     def __init__(self, memory: tuple[int, int]) -> None:

@@ -10,9 +10,9 @@ import torch
 from pdserve.engine.backends.cuda.edits import apply_edits, upload
 from pdserve.engine.backends.cuda.logprobs import SKIP, read_scores, score
 from pdserve.engine.backends.cuda.sampler import PARAMETER_WORDS, sample
-from pdserve.engine.backends.outcome import Edits
+from pdserve.engine.backends.step_output import LogitsEdits
 from pdserve.engine.models.decoder import Tensor
-from pdserve.engine.step import Outcome, Step
+from pdserve.engine.step import Step, StepOutput
 
 _PROMPT_ROWS = 256  # whose logits exist at a time
 
@@ -41,7 +41,7 @@ class Head:
         self._logits = None if hidden is None else self._project(hidden)
         return self._logits
 
-    def sample(self, edits: Edits) -> Callable[[], Outcome]:
+    def sample(self, edits: LogitsEdits) -> Callable[[], StepOutput]:
         """Finishes the last `forward`. What it returns may be called once the GPU has done what is queued."""
         step, logits, prompt, self._logits = self._step, self._logits, self._prompt, None
         tokens, answer = next(self._results)[: 0 if logits is None else len(logits)], None
@@ -54,7 +54,7 @@ class Head:
                 answer = _Scores(download(score(logits, self.samples, _vector(tops, logits))), tops)
         return lambda: _outcome(step, tokens, answer, prompt)
 
-    def _draw(self, logits: Tensor, edits: Edits) -> None:
+    def _draw(self, logits: Tensor, edits: LogitsEdits) -> None:
         if len(edits) < len(logits):
             sample(logits, self._parameters, self.samples)
         if edits:
@@ -90,8 +90,8 @@ def download(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
 
 
-def _outcome(step: Step, tokens: Tensor, answer: _Scores | None, prompt: _Scores | None) -> Outcome:
-    outcome = Outcome(tokens.tolist())
+def _outcome(step: Step, tokens: Tensor, answer: _Scores | None, prompt: _Scores | None) -> StepOutput:
+    outcome = StepOutput(tokens.tolist())
     if answer:
         numbers = [number for number, top in enumerate(answer.tops) if top != SKIP]
         outcome.logprobs = dict(zip(numbers, read_scores(answer.scored, answer.tops), strict=True))

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import MIN_TEMPERATURE, Sampling
 from pdserve.engine.backends.cuda.decode_attention import PART_WORDS, cut, most_parts
 from pdserve.engine.backends.cuda.sampler import PARAMETER_FORMAT, PARAMETER_WORDS
 from pdserve.engine.backends.sampling import noise_key
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.step import Step, count_decodes, sampled_rows
 
@@ -21,7 +22,7 @@ _GREEDY = bytes(4 * PARAMETER_WORDS)
 class Inputs:
     """`host[name]` and `device[name]` are int32 vectors, each longer than any step needs."""
 
-    def __init__(self, config: ModelConfig, max_tokens: int, max_items: int, max_blocks: int, block_size: int) -> None:
+    def __init__(self, config: ModelSpec, max_tokens: int, max_items: int, max_blocks: int, block_size: int) -> None:
         self.max_rows = max_items
         self._block_size, self._vocab_size, self._kv_heads = block_size, config.vocab_size, config.num_kv_heads
         sizes = dict.fromkeys(("tokens", "feeds", "positions", "slots", "sampled"), max(max_tokens, max_items))
@@ -43,7 +44,9 @@ class Inputs:
         With `as_decodes`, each token of a chunk attends as a decode of its own. That stays causal, since a layer
         writes the KV of all rows before any attends.
         """
-        size, blocks, ends = self._block_size, [item.blocks for item in step], [item.end for item in step]
+        size = self._block_size
+        blocks = [item.blocks[: ceil_div(item.end, size)] for item in step]
+        ends = [item.end for item in step]
         used = self._put("blocks", list(chain.from_iterable(blocks)))
         self._put("block_offsets", [0, *accumulate(map(len, blocks))])
         self._put("sampled", sampled_rows(step), rows)

@@ -23,7 +23,7 @@ def shared_memory_bytes(device: torch.device) -> int | None:
 
 
 @cache
-def processors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     if device.type == "cpu":
         return 8
     return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from pdserve.engine.backends.cuda import experts, kernels, routing
 from pdserve.engine.backends.cuda.attention import Attention, LayerKv
-from pdserve.engine.backends.cuda.graphs import Recording
+from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.inputs import Inputs
 from pdserve.engine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
 from pdserve.engine.backends.cuda.quantized.experts import QuantizedExperts, make_quantized_experts
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.decoder import Experts, Layer, Linear, Tensor
 from pdserve.engine.quantization.matrix import Quantized
 
@@ -53,7 +53,7 @@ class TorchTensors:
     def make_quantized_experts(self, gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
         return make_quantized_experts(gate_ups, downs, self._dtype)
 
-    def make_router(self, weight: Tensor, bias: Tensor | None, mixture: Mixture, held: range) -> routing.Router:
+    def make_router(self, weight: Tensor, bias: Tensor | None, mixture: MoEConfig, held: range) -> routing.Router:
         return routing.make_router(weight, bias, mixture, held, self._dtype)
 
 
@@ -67,7 +67,7 @@ class CudaOps:
     eps: float
     num_tokens: int
     num_samples: int | None  # None keeps every row
-    recording: Recording | None = None  # one that attention is to be left out of
+    recording: PiecewiseGraph | None = None  # one that attention is to be left out of
 
     linear = staticmethod(apply_linear)
     linear_onto = staticmethod(linear_onto)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from pdserve.engine.backends.cuda.linear import matrix_vector
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.decoder import Tensor
 
 
@@ -16,7 +16,7 @@ from pdserve.engine.models.decoder import Tensor
 class Router:
     weight: Tensor  # [high|low * expert, hidden]
     bias: Tensor | None
-    mixture: Mixture
+    mixture: MoEConfig
     held: range
 
 
@@ -30,7 +30,7 @@ class Routes:
     pairs: Tensor | None  # [expert, token]: the first `counts` of each row, in any order
 
 
-def make_router(weight: Tensor, bias: Tensor | None, mixture: Mixture, held: range, dtype: torch.dtype) -> Router:
+def make_router(weight: Tensor, bias: Tensor | None, mixture: MoEConfig, held: range, dtype: torch.dtype) -> Router:
     """Routers are trained in FP32. As the sum of two 16-bit matrices, one keeps its precision on tensor cores."""
     high = weight.to(dtype)
     return Router(torch.cat([high, (weight - high).to(dtype)]), bias, mixture, held)
@@ -44,7 +44,7 @@ def route(x: Tensor, router: Router, slots: Tensor) -> Routes:
 
 
 def choose(logits: Tensor, router: Router, slots: Tensor) -> Routes:
-    """`Mixture.choose` on the device. `logits` is [token, high|low * expert]."""
+    """`MoEConfig.choose` on the device. `logits` is [token, high|low * expert]."""
     mixture, held, tokens = router.mixture, router.held, len(logits)
     experts, weights = slots.new_empty(tokens, mixture.top_k), logits.new_empty(tokens, mixture.top_k)
     counts = pairs = None

@@ -12,14 +12,14 @@ import torch
 
 from pdserve.engine.backends.cuda.attention import Attention, LayerKv
 from pdserve.engine.backends.cuda.drafter import Drafter, Drafts
-from pdserve.engine.backends.cuda.graphs import Recording
+from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.head import Head
 from pdserve.engine.backends.cuda.inputs import Inputs
 from pdserve.engine.backends.cuda.linear import apply_linear
 from pdserve.engine.backends.cuda.ops import CudaOps
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Decoder, Tensor
-from pdserve.engine.step import Item, Step, count_samples
+from pdserve.engine.step import ScheduledSequence, Step, count_samples
 
 _WHOLE_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
 _PIECEWISE_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
@@ -34,7 +34,7 @@ class Runner:
     def __init__(
         self,
         decoder: Decoder,
-        config: ModelConfig,
+        config: ModelSpec,
         block_size: int,
         max_len: int,
         max_tokens: int,
@@ -47,8 +47,8 @@ class Runner:
         self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
         self.head = Head(lambda rows: decoder.logits(rows, apply_linear), self._inputs.device["sampling"], max_items)
         self._attention = Attention(config, block_size, decoder.embedding.dtype, self._inputs, fp8_kv)
-        self._whole: dict[int, Recording] = {}  # by tokens, the most first
-        self._piecewise: dict[int, Recording] = {}
+        self._whole: dict[int, PiecewiseGraph] = {}  # by tokens, the most first
+        self._piecewise: dict[int, PiecewiseGraph] = {}
         self._staged = torch.cuda.Event()
         self._drafter = Drafter(decoder, self._inputs, self._ops, self.head.samples, block_size)
         self._undrafted: tuple[Step, Tensor] | None = None
@@ -65,7 +65,7 @@ class Runner:
     def warm_up_attention(self) -> None:
         """Reads the pool's first block."""
         if self._max_tokens > 1:
-            step = [Item(0, 0, [0, 0], [0] * -(-2 // self._block_size))]
+            step = [ScheduledSequence(0, 0, [0, 0], [0] * -(-2 // self._block_size))]
             self._inputs.stage(step)
             self._attention.warm_up(step, self._kv[0])
             torch.cuda.synchronize()
@@ -89,7 +89,7 @@ class Runner:
         self._staged.synchronize()
         for item in step:
             if item.seal:
-                self._pool[item.blocks[-1], :, :, :, item.end % self._block_size :].zero_()
+                self._pool[item.blocks[item.end // self._block_size], :, :, :, item.end % self._block_size :].zero_()
         num_tokens = sum(len(item.tokens) for item in step)
         num_scored = sum(len(item.scoring.tokens) for item in step if item.scoring)
         num_samples = num_scored + count_samples(step)
@@ -120,9 +120,9 @@ class Runner:
         (step, hidden), self._undrafted = self._undrafted, None
         return self._drafter.follow(step, hidden)
 
-    def _record(self, memory: tuple[int, int], size: int, *, piecewise: bool) -> Recording:
+    def _record(self, memory: tuple[int, int], size: int, *, piecewise: bool) -> PiecewiseGraph:
         """A whole graph yields every row. One in pieces yields those that are needed, followed by spare ones."""
-        recording, ops = Recording(memory), self._ops(size, size)
+        recording, ops = PiecewiseGraph(memory), self._ops(size, size)
         if piecewise and not self._decoder.predictor:
             ops = replace(ops, num_samples=min(size, self._max_items))
         self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
@@ -140,6 +140,6 @@ def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
     return sorted({min(size, most) for size in sizes}, reverse=True)
 
 
-def _fitting(recordings: dict[int, Recording], num_tokens: int) -> int:
+def _fitting(recordings: dict[int, PiecewiseGraph], num_tokens: int) -> int:
     """The smallest size that holds so many tokens, or 0."""
     return next((size for size in reversed(recordings) if size >= num_tokens), 0)

@@ -5,11 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import round_up
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.pool import Rows
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Tensor
-from pdserve.engine.step import Item, Step, count_decodes
+from pdserve.engine.step import ScheduledSequence, Step, count_decodes
 
 Indices = NDArray[np.int64]
 Tile = tuple[slice, int, Tensor]  # rows of the step, how many keys they see, and a mask for the last of those
@@ -24,7 +25,7 @@ _HIDDEN = -1e4  # added to a score, this makes its weight 0 in any float type
 class PagedAttention:
     """One step's view of the pool. Only rows that hold a sequence's own tokens are read, padding included."""
 
-    def __init__(self, step: Step, rows: Rows, config: ModelConfig, block_size: int) -> None:
+    def __init__(self, step: Step, rows: Rows, config: ModelSpec, block_size: int) -> None:
         self._rows = rows
         self._block_size = block_size
         self._kv_heads, self._dim = config.num_kv_heads, config.head_dim
@@ -65,14 +66,14 @@ class PagedAttention:
         out = parts[0] if len(parts) == 1 else paddle.concat(parts)
         return out if self._order is None else paddle.gather(out, self._order)
 
-    def _key_rows(self, item: Item, positions: Indices) -> Indices:
+    def _key_rows(self, item: ScheduledSequence, positions: Indices) -> Indices:
         """[kv_head, position]: rows of the first layer's keys. Other layers and the values lie at fixed offsets."""
         blocks = np.asarray(item.blocks, np.int64)[positions // self._block_size]
         heads = np.arange(self._kv_heads)[:, None]
         return np.asarray((blocks * self._kv_heads + heads) * self._head_rows + positions % self._block_size)
 
-    def _wipe_unused_slots(self, item: Item) -> None:
-        unused = self._key_rows(item, np.arange(item.end, len(item.blocks) * self._block_size))
+    def _wipe_unused_slots(self, item: ScheduledSequence) -> None:
+        unused = self._key_rows(item, np.arange(item.end, round_up(item.end, self._block_size)))
         self._rows.wipe((unused[..., None] + np.arange(0, self._head_rows, self._block_size)).reshape(-1))
 
     def _plan_group(self, step: Step, members: list[int]) -> tuple[Tensor | None, Tensor, Tensor | None]:
@@ -84,7 +85,7 @@ class PagedAttention:
         whole_step = members == list(range(len(step)))
         return None if whole_step else from_host(members), from_host(rows.reshape(-1)), mask
 
-    def _plan_chunk(self, item: Item, first: int) -> tuple[Tensor, list[Tile]]:
+    def _plan_chunk(self, item: ScheduledSequence, first: int) -> tuple[Tensor, list[Tile]]:
         tiles = []
         for start in range(item.start, item.end, _TILE_QUERIES):
             end = min(start + _TILE_QUERIES, item.end)

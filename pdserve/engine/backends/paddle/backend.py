@@ -16,17 +16,17 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.capacity import GIB, fit_capacity, host_pool, wanted_model_len
 from pdserve.engine.backends.choice import check_paddle_settings
-from pdserve.engine.backends.outcome import Edits, finish_step
 from pdserve.engine.backends.paddle.drafter import Drafter, EveryRowOps, take_rows
 from pdserve.engine.backends.paddle.group import PaddleGroup
 from pdserve.engine.backends.paddle.library import paddle, use_cores
 from pdserve.engine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
 from pdserve.engine.backends.paddle.pool import DevicePool, Rows, host_rows
+from pdserve.engine.backends.step_output import LogitsEdits, finish_step
 from pdserve.engine.distributed.host_group import ALONE, HostGroup
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.models.loader import load_decoder
-from pdserve.engine.step import Outcome, Step, count_samples, sampled_rows
+from pdserve.engine.step import Step, StepOutput, count_samples, sampled_rows
 
 _DEFAULT_STEP_TOKENS = 512
 _LOGIT_ROWS = 128  # whose logits exist at a time
@@ -39,7 +39,7 @@ class PaddleBackend(Backend):
     depth = 1  # Sampling ends on the host, so there is nothing for a second step to overlap.
 
     def __init__(
-        self, files: ModelFiles, config: ModelConfig, settings: EngineSettings, ranks: HostGroup = ALONE
+        self, files: ModelFiles, config: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
         self._config, self._settings, self._ranks = config, settings, ranks
         self._sharers = settings.nodes_on_device * ranks.size  # processes that divide the device
@@ -78,7 +78,7 @@ class PaddleBackend(Backend):
     def forward(self, step: Step) -> None:
         self._unsampled = step, self._worker.submit(self._run, step)
 
-    def sample(self, edits: Edits) -> Future[Outcome]:
+    def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
         return self._worker.submit(self._finish, *self._unsampled, edits)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
@@ -100,9 +100,9 @@ class PaddleBackend(Backend):
             paddle.device.synchronize()  # The step counts as finished on return.
         return ops, hidden
 
-    def _finish(self, step: Step, run: Future[tuple[PaddleOps, Tensor | None]], edits: Edits) -> Outcome:
+    def _finish(self, step: Step, run: Future[tuple[PaddleOps, Tensor | None]], edits: LogitsEdits) -> StepOutput:
         ops, hidden = run.result()
-        rows, outcome = self._project(self._sampled(step, hidden)), Outcome([])
+        rows, outcome = self._project(self._sampled(step, hidden)), StepOutput([])
         if self._config.shard.rank:  # It has its part in every projection, but only rank 0 draws.
             deque(rows, 0)
         else:
@@ -116,7 +116,7 @@ class PaddleBackend(Backend):
             return hidden
         return take_rows(hidden, rows) if (rows := sampled_rows(step)) else None
 
-    def _draft(self, step: Step, ops: PaddleOps, hidden: Tensor, outcome: Outcome) -> None:
+    def _draft(self, step: Step, ops: PaddleOps, hidden: Tensor, outcome: StepOutput) -> None:
         samples = outcome.tokens
         if self._ranks.size > 1 and (count := count_samples(step)):  # FP32 holds any token's id exactly.
             samples = self._ranks.all_reduce(np.array(samples or [0] * count, np.float32)).astype(int).tolist()

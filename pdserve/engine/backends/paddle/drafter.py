@@ -11,7 +11,7 @@ from pdserve.engine.backends.proposals import following_tokens, proposals_of
 from pdserve.engine.backends.sampling import scores
 from pdserve.engine.models.decoder import Decoder, Tensor
 from pdserve.engine.models.predictor import predict, store
-from pdserve.engine.step import Item, Step
+from pdserve.engine.step import ScheduledSequence, Step
 
 
 class EveryRowOps(PaddleOps):
@@ -32,7 +32,7 @@ class Drafter:
         self._decoder, self._make_ops, self._project, self._block_size = decoder, make_ops, project, block_size
 
     def follow(self, step: Step, ops: PaddleOps, hidden: Tensor, samples: list[int]) -> dict[int, list[int]]:
-        """`ops` and `hidden` are those of the step's forward pass. Returns `Outcome.drafts`."""
+        """`ops` and `hidden` are those of the step's forward pass. Returns `StepOutput.drafts`."""
         tokens = [token if feed < 0 else samples[feed] for token, feed in zip(*following_tokens(step), strict=True)]
         store(self._decoder, ops, hidden, take_rows(self._decoder.embedding, tokens))
         # The longest runs of drafts come first, so those that go on are always the leading rows.
@@ -48,7 +48,7 @@ class Drafter:
                 if number < each.item.propose:
                     position = each.positions[right + number]
                     blocks = each.blocks[: position // self._block_size + 1]
-                    decodes.append(Item(each.item.sequence, position, run[-1:], blocks))
+                    decodes.append(ScheduledSequence(each.item.sequence, position, run[-1:], blocks))
             ops = self._make_ops(decodes)
             hidden = predict(self._decoder, ops, hidden[: len(decodes)], ops.embed(self._decoder.embedding))
             for logits, decode, each, run in zip(self._project(hidden), decodes, proposals, runs, strict=False):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.quantized import Packed, product
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.matrix import Quantized
 
@@ -19,7 +19,7 @@ Experts = list[tuple[Tensor, Tensor]]  # [gate|up * width, hidden] and [hidden, 
 class Router:
     weight: Tensor
     bias: Tensor | None
-    mixture: Mixture
+    mixture: MoEConfig
     held: range
 
 

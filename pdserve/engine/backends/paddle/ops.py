@@ -8,7 +8,7 @@ from pdserve.engine.backends.paddle.attention import PagedAttention
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.pool import Rows
 from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, product
-from pdserve.engine.models.config import ModelConfig
+from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Layer, Linear, Tensor
 from pdserve.engine.quantization.matrix import Quantized
 from pdserve.engine.step import Step, sampled_rows
@@ -54,7 +54,7 @@ class PaddleOps:
     route = staticmethod(experts.route)
     mix = staticmethod(experts.mix)
 
-    def __init__(self, step: Step, config: ModelConfig, rope: NDArray[np.float32], rows: Rows, block_size: int) -> None:
+    def __init__(self, step: Step, config: ModelSpec, rope: NDArray[np.float32], rows: Rows, block_size: int) -> None:
         self._config = config
         self._attention = PagedAttention(step, rows, config, block_size)
         self._tokens = from_host([token for item in step for token in item.tokens], "int64")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.options import Options
 
 
@@ -33,7 +33,7 @@ class Family:
     mlp_bias: str | bool = False
     qk_norm: str | bool = False
     rope_interleaved: bool = False
-    read_mixture: Callable[[Options, int], Mixture] | None = None  # given the number of layers
+    read_mixture: Callable[[Options, int], MoEConfig] | None = None  # given the number of layers
     # How the names of multi-token prediction's tensors begin, which may go unread. {} counts on from the last layer.
     draft_prefix: str | None = None
     predictor: PredictorNames | None = None

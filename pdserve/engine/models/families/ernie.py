@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.families.base import Family, PredictorNames
 from pdserve.engine.models.options import Options
 
@@ -15,13 +15,13 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _read_mixture(options: Options, num_layers: int) -> Mixture:
+def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
     options.require({"use_bias": (False,), "moe_gate_act": ("softmax",), "moe_group_experts": (False,)})
     options.require({"moe_norm_gate_logits": (True,), "moe_use_hard_gate": (False,)})
     every, first = options.count("moe_layer_interval", 1), options.index("moe_layer_start_index", 1)
     last = options.index("moe_layer_end_index", -1, least=-1)
     num_experts, biased = options.count("moe_num_experts"), options.read("moe_use_aux_free", bool, True)
-    return Mixture(
+    return MoEConfig(
         layers=tuple(i for i in range(every - 1, num_layers, every) if first <= i and (last == -1 or i <= last)),
         num_experts=num_experts,
         top_k=options.count("moe_k"),

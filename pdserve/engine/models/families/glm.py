@@ -1,14 +1,14 @@
 """GLM-4.5, a mixture of experts."""
 
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.families.base import Family, PredictorNames
 from pdserve.engine.models.options import Options
 
 
-def _read_mixture(options: Options, num_layers: int) -> Mixture:
+def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
     options.require({"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)})
     num_experts = options.count("n_routed_experts", options.count("num_local_experts", 128))
-    return Mixture(
+    return MoEConfig(
         layers=tuple(range(options.index("first_k_dense_replace", 1), num_layers)),
         num_experts=num_experts,
         top_k=options.count("num_experts_per_tok", 8),

@@ -1,15 +1,15 @@
 """Qwen2, Qwen2.5 and Qwen3, dense or mixtures of experts."""
 
-from pdserve.engine.layers.moe import Mixture
+from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.families.base import Family
 from pdserve.engine.models.options import Options
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768, "num_key_value_heads": 32}
 
 
-def _read_mixture(options: Options, num_layers: int) -> Mixture:
+def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
     every, dense = options.count("decoder_sparse_step", 1), options.read("mlp_only_layers", list[int], [])
-    return Mixture(
+    return MoEConfig(
         layers=tuple(index for index in range(every - 1, num_layers, every) if index not in dense),
         num_experts=options.count("num_experts", options.count("num_local_experts", 128)),
         top_k=options.count("num_experts_per_tok", 8),

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from pdserve.engine.backends.cuda.experts import find_expert, most_tiles
-from pdserve.engine.backends.cuda.kernels import processors, shared_memory_bytes
+from pdserve.engine.backends.cuda.kernels import num_sms, shared_memory_bytes
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.backends.cuda.quantized import tilings
@@ -26,7 +26,7 @@ def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: 
     tokens, outputs, tiling = len(values), count // (1 + gated), tilings.for_product(matrix, len(values))
     step = _step_columns(tiling, matrix)
     tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
-    wanted = min(tiling.fill * processors(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
+    wanted = min(tiling.fill * num_sms(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
     part_steps = -(-steps // max(wanted, 1))
     parts, out = -(-steps // part_steps), values.new_empty(tokens, outputs, dtype=dtype)
     sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None

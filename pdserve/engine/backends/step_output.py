@@ -8,24 +8,24 @@ from numpy.typing import NDArray
 
 from pdserve.common.sampling import MIN_LOGPROB, Logprobs
 from pdserve.engine.backends.sampling import scores
-from pdserve.engine.step import Outcome, Step
+from pdserve.engine.step import Step, StepOutput
 
 # For one token: add `bias`, bring the sum toward or below zero by the factor `repetition`, and subtract `penalty`.
 ADJUSTMENT = np.dtype([("token", "<i4"), ("bias", "<f4"), ("repetition", "<f4"), ("penalty", "<f4")])
 
 
 @dataclass(frozen=True, slots=True)
-class Edit:
+class LogitsEdit:
     """What a sequence's rules do to its logits at one position. A backend keeps nothing of it."""
 
     adjustments: NDArray[np.void]  # of `ADJUSTMENT`, each token at most once
     allowed: NDArray[np.uint32] | None = None  # token t is bit t % 32 of word t // 32; None allows all
 
 
-Edits = dict[int, Edit]  # by the number of the sample within its step
+LogitsEdits = dict[int, LogitsEdit]  # by the number of the sample within its step
 
 
-def apply_edit(logits: NDArray[np.float32], edit: Edit) -> NDArray[np.float32]:
+def apply_edit(logits: NDArray[np.float32], edit: LogitsEdit) -> NDArray[np.float32]:
     edited, tokens, repetition = logits.copy(), edit.adjustments["token"], edit.adjustments["repetition"]
     biased = logits[tokens] + edit.adjustments["bias"]
     edited[tokens] = np.where(biased > 0, biased / repetition, biased * repetition) - edit.adjustments["penalty"]
@@ -48,9 +48,9 @@ def logprobs_of(logits: NDArray[np.float32], token: int, top: int) -> Logprobs:
     return Logprobs(float(logprobs[token]), rank, likeliest.tolist(), logprobs[likeliest].tolist())
 
 
-def finish_step(step: Step, rows: Iterator[NDArray[np.float32]], edits: Edits) -> Outcome:
+def finish_step(step: Step, rows: Iterator[NDArray[np.float32]], edits: LogitsEdits) -> StepOutput:
     """`rows` yields the logits of `sampled_rows(step)`, and need never hold them all."""
-    outcome = Outcome([])
+    outcome = StepOutput([])
     for item in step:
         if scoring := item.scoring:
             outcome.prompt_logprobs[item.sequence] = [logprobs_of(next(rows), t, scoring.top) for t in scoring.tokens]

@@ -72,7 +72,7 @@ class Done(Message):
     error: str = ""
 
 
-class Line:
+class Channel:
     """One end of the socket between the leader and a follower. Any thread may send, and one receives.
 
     The front sees a rank end, reports how, and kills the others. Until then they wait, and add no error of their own.

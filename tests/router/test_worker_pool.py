@@ -9,7 +9,7 @@ from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.config import RouterConfig
 from pdserve.router.http.listener import HttpListener
 from pdserve.router.observability.live.latency import Latencies
-from pdserve.router.workers import crew
+from pdserve.router.workers import worker_pool as crew
 
 FREEZING_WORKER = """
 import asyncio, os, signal, socket, sys
@@ -41,5 +41,5 @@ async def test_a_frozen_worker_is_killed_and_replaced(monkeypatch):
     monkeypatch.setattr(crew, "_BEAT_S", 0.001)
     monkeypatch.setattr(crew, "_FIRST_ANSWER_BEATS", 10**6)
     config = RouterConfig(ModelSettings(), settings, ClusterSettings())
-    await crew.Crew(config, HttpListener(settings), None, HeldAccounts(), Latencies()).run(stop)
+    await crew.WorkerPool(config, HttpListener(settings), None, HeldAccounts(), Latencies()).run(stop)
     assert len(started) == 2 and started[0].returncode == -signal.SIGKILL

@@ -6,12 +6,12 @@ from itertools import takewhile
 
 from pdserve.common.hub.download import ModelFiles
 from pdserve.engine import messages as m
-from pdserve.engine.backends.outcome import Edit, Edits
+from pdserve.engine.backends.step_output import LogitsEdit, LogitsEdits
 from pdserve.engine.logits.grammars import Grammars, Question
-from pdserve.engine.logits.guide import DeadEndError, Guide
 from pdserve.engine.logits.matching import AHEAD_S, Match
+from pdserve.engine.logits.processor import DeadEndError, LogitsProcessor
 from pdserve.engine.mailbox import Mailbox
-from pdserve.engine.scheduler.lifecycle import Lifecycle
+from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.step import Step
 
@@ -23,7 +23,7 @@ _PATIENCE_PER_MASK_S = 0.0002
 @dataclass(slots=True)
 class _Guided:
     sequence: Sequence
-    guide: Guide
+    guide: LogitsProcessor
     question: Question | None = None  # the latest to its grammar
     drafts: list[int] = field(default_factory=list)  # in the latest step
 
@@ -32,7 +32,7 @@ class _Guided:
         question = self.question
         return not question or (question.answer.done() and question.span == self.guide.grammar_span(question.tokens))
 
-    def edits(self) -> list[Edit | None]:
+    def edits(self) -> list[LogitsEdit | None]:
         """For its samples in the latest step, as far as they are known. Raises `DeadEndError`."""
         tokens, question = self.sequence.tokens, self.question
         match = question.answer.result() if question else None
@@ -45,8 +45,8 @@ class _Guided:
         return edits
 
 
-class Guides:
-    def __init__(self, lifecycle: Lifecycle, mailbox: Mailbox, files: ModelFiles, vocab_size: int) -> None:
+class LogitsProcessors:
+    def __init__(self, lifecycle: SequenceLifecycle, mailbox: Mailbox, files: ModelFiles, vocab_size: int) -> None:
         self._lifecycle, self._mailbox, self._vocab_size = lifecycle, mailbox, vocab_size
         self._grammars = Grammars(files, vocab_size)
         self._guided: dict[int, _Guided] = {}
@@ -55,7 +55,7 @@ class Guides:
         """Follows a submission, so that a grammar compiles while the sequence gets its KV."""
         if order.rules:
             guided = self._guided[order.id] = _Guided(
-                self._lifecycle.sequences[order.id], Guide(order, self._vocab_size)
+                self._lifecycle.sequences[order.id], LogitsProcessor(order, self._vocab_size)
             )
             self._ask([guided])
 
@@ -66,7 +66,7 @@ class Guides:
     def concern(self, step: Step) -> bool:
         return bool(self._guided) and any(item.sampling and item.sequence in self._guided for item in step)
 
-    def edits(self, step: Step) -> Edits:
+    def edits(self, step: Step) -> LogitsEdits:
         """If guides `concern` the step, every step before it must have settled."""
         if not self._guided:
             return {}
@@ -79,7 +79,7 @@ class Guides:
         if questions := self._ask(list(rows.values())):
             patience_s = sum(_PATIENCE_PER_MASK_S + (AHEAD_S if each.drafts else 0) for each in questions)
             wait([question.answer for question in questions], _PATIENCE_S + patience_s)
-        edits: Edits = {}
+        edits: LogitsEdits = {}
         for row, guided in rows.items():
             sequence, question = guided.sequence, guided.question
             if question and not guided.has_its_match:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pdserve.engine.backends.outcome import Edit
+from pdserve.engine.backends.step_output import LogitsEdit
 from pdserve.engine.logits.masks import BadWords, Mask, mask_of
 from pdserve.engine.logits.matching import Match
 from pdserve.engine.logits.penalties import Penalties
@@ -20,7 +20,7 @@ class DeadEndError(Exception):
     """No token can follow."""
 
 
-class Guide:
+class LogitsProcessor:
     def __init__(self, order: Submit, vocab_size: int) -> None:
         assert order.rules
         self.rules = rules = order.rules
@@ -37,16 +37,16 @@ class Guide:
         self._reasoning.follow(tokens)
         return range(self._reasoning.since, len(tokens)) if self._reasoning.stage is Stage.ANSWERING else range(0)
 
-    def edit(self, tokens: list[int], match: Match | None) -> Edit | None:
+    def edit(self, tokens: list[int], match: Match | None) -> LogitsEdit | None:
         """With a grammar, `match` is what it made of `grammar_span`. Raises `DeadEndError`."""
         if match and match.error:
             raise DeadEndError(f"the grammar failed: {match.error}")
         adjustments, allowed = self._penalties.after(tokens), self._allowed(tokens, match)
-        return Edit(adjustments, allowed) if len(adjustments) or allowed is not None else None
+        return LogitsEdit(adjustments, allowed) if len(adjustments) or allowed is not None else None
 
     def edits_ahead(
         self, tokens: list[int], drafts: list[int], match: Match | None, ahead: list[Match]
-    ) -> Iterator[Edit | None]:
+    ) -> Iterator[LogitsEdit | None]:
         """The edit after each draft, for as long as it is known. The guide stays at `tokens`.
 
         `ahead` is what the grammar made of the drafts. One that leads to a dead end is left for the next step to find.
@@ -63,7 +63,7 @@ class Guide:
                 edit = fork.edit(tokens, match)
             except DeadEndError:
                 return
-            yield edit and Edit(edit.adjustments.copy(), edit.allowed)
+            yield edit and LogitsEdit(edit.adjustments.copy(), edit.allowed)
 
     def _allowed(self, tokens: list[int], match: Match | None) -> Mask | None:
         if reasoning := self._reasoning:

@@ -6,18 +6,18 @@ from collections import Counter
 from pdserve.common.counts import Counts, format_counts
 from pdserve.common.registry.records import NodeState
 from pdserve.common.settings import Role, RouterSettings
+from pdserve.router.scaling.desired_state import allowed_sizes
 from pdserve.router.scaling.goal import Goal
 from pdserve.router.scaling.misses import Miss, Slo
 from pdserve.router.scaling.planner import Decision, Others, Planner
 from pdserve.router.scaling.provisioner import Provisioner
 from pdserve.router.scaling.roles import most_expendable_first, share_out
-from pdserve.router.scaling.wishes import allowed_sizes
 
 _INTERVAL_S = 0.9  # A pass comes every second, and more often while nodes drain.
 _NO_ROOM_S = 60.0
 
 
-class Steering:
+class Autoscaler:
     def __init__(self, slo: Slo, settings: RouterSettings, provisioner: Provisioner | None) -> None:
         self.caution = ""  # what is amiss with the minimums, at the last count of nodes
         self._slo, self._strict, self._provisioner = slo, settings.remote_prefill_min_tokens == 0, provisioner

@@ -8,7 +8,7 @@ from pdserve.common.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampli
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.sampling import read_logprobs, write_sampling
 from pdserve.common.wire.tokens import pack_tokens
-from pdserve.decode_node.orders import problem_with, read_order
+from pdserve.decode_node.submit import problem_with, read_order
 from pdserve.decode_node.unsent import Unsent
 
 VOCAB = 5000

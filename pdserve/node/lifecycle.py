@@ -32,7 +32,7 @@ _PEERS_TO_TRY = 3
 _QUIET_S = 1.0
 
 
-class Duties:
+class NodeLifecycle:
     def __init__(
         self, member: Member, role: Role, membership: Membership, credentials: Credentials, engine: EngineClient
     ) -> None:

@@ -39,7 +39,7 @@ class WorkerConfig:
     pipe_fd: int
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self, config: RouterConfig, listener: HttpListener, app: ASGIApp, accounts: Accounts, latencies: Latencies
     ) -> None:

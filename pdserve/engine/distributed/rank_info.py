@@ -13,7 +13,7 @@ import msgspec
 from pdserve.common.runtime.memfd import make_memfd
 
 
-class Seat(msgspec.Struct, frozen=True):
+class RankInfo(msgspec.Struct, frozen=True):
     rank: int = 0
     size: int = 1
     lines: tuple[int, ...] = ()  # sockets: the leader's to each follower, or a follower's to the leader
@@ -27,16 +27,16 @@ class Seat(msgspec.Struct, frozen=True):
 
 
 @contextlib.contextmanager
-def make_seats(size: int) -> Iterator[list[Seat]]:
+def make_seats(size: int) -> Iterator[list[RankInfo]]:
     """The descriptors close on leaving, by when the ranks must have been started."""
     if size == 1:
-        yield [Seat()]
+        yield [RankInfo()]
         return
     pairs = [[end.detach() for end in socket.socketpair()] for _ in range(1, size)]
     bells = tuple(os.eventfd(0) for _ in range(2 * size))
     memory = (make_memfd("pdserve-ranks"), make_memfd("pdserve-rendezvous"))
     lines = [tuple(near for near, _ in pairs), *((far,) for _, far in pairs)]
-    seats = [Seat(rank, size, lines[rank], bells, memory) for rank in range(size)]
+    seats = [RankInfo(rank, size, lines[rank], bells, memory) for rank in range(size)]
     try:
         yield seats
     finally:
