@@ -43,7 +43,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=100)
     options = parser.parse_args()
     loads = [(int(count), int(keys)) for count, keys in (load.split("x") for load in options.loads.split(","))]
-    drafts, size = options.drafts, EngineSettings().block_size
+    drafts = options.drafts
+    size = EngineSettings().block_size
     if max(count for count, _ in loads) * drafts > MAX_DRAFTS:
         parser.error(f"a step has at most {MAX_DRAFTS} drafts")
     settings = EngineSettings(
@@ -61,7 +62,8 @@ def main() -> None:
     for count, keys in loads:
         plain, drafted = (make_step(backend, size, [(keys - 1, tokens)] * count) for tokens in (1, 1 + drafts))
         for number, item in enumerate(drafted):
-            item.sequence, item.drafts = number, drafts
+            item.sequence = number
+            item.drafts = drafts
             if config.predicts:  # Any block will do for the time.
                 item.propose = drafts
                 item.blocks += item.blocks[-1:]

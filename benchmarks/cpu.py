@@ -17,7 +17,9 @@ from pdserve.common.settings import DEFAULT_MODEL
 from tests.support.cluster import Endpoint, up
 
 REPEATS = 5
-SHORT, LONG, OUTPUT = 32, 1024, 128
+SHORT = 32
+LONG = 1024
+OUTPUT = 128
 
 # Reads "INPUT OUTPUT" lines, and answers each with the seconds that `generate` took.
 PEER = """

@@ -28,8 +28,10 @@ def ttft_ms(cluster: Endpoint, prompt: list[int]) -> float:
 
 def compare_ttft(cluster: Endpoint) -> None:
     """The two layouts alternate on the same processes: the decode node alone, as a mixed node, is the baseline."""
-    prefiller, decoder = cluster.node("prefill")["id"], cluster.node("decode")["id"]
-    split, mixed = [], []
+    prefiller = cluster.node("prefill")["id"]
+    decoder = cluster.node("decode")["id"]
+    split = []
+    mixed = []
     for _ in range(REPEATS + 1):
         cluster.drain(prefiller)
         cluster.set_role(decoder, "mixed")
@@ -39,7 +41,8 @@ def compare_ttft(cluster: Endpoint) -> None:
         with cluster.measuring() as work:
             split.append(ttft_ms(cluster, random_prompt(4096)))
         assert work[prefiller][0] == 4095, work
-    two, one = statistics.median(split[1:]), statistics.median(mixed[1:])
+    two = statistics.median(split[1:])
+    one = statistics.median(mixed[1:])
     print(f"TTFT of 4,096 tokens: {two:.1f} ms through two nodes, {one:.1f} ms on one mixed node ({two - one:+.1f})")
     probes = [
         cluster.admin.call("probe", {"borrower": decoder, "lender": prefiller, "tokens": 4096}) for _ in range(REPEATS)
@@ -51,7 +54,9 @@ def compare_ttft(cluster: Endpoint) -> None:
 def migrate(cluster: Endpoint) -> None:
     gaps = []
     for _ in range(REPEATS):
-        before, source, target = cluster.count("migrated"), cluster.node("decode")["id"], cluster.node("prefill")["id"]
+        before = cluster.count("migrated")
+        source = cluster.node("decode")["id"]
+        target = cluster.node("prefill")["id"]
         answer = cluster.ask(random_prompt(8000), 150).started(20)
         began = time.monotonic()
         cluster.set_role(target, "decode")
@@ -64,7 +69,8 @@ def migrate(cluster: Endpoint) -> None:
 
 def decode_while_receiving(cluster: Endpoint) -> None:
     """The lender has the prompts in its cache, so it leaves the card to the borrower."""
-    lender, borrower = cluster.node("prefill")["id"], cluster.node("decode")["id"]
+    lender = cluster.node("prefill")["id"]
+    borrower = cluster.node("decode")["id"]
     prompts = [random_prompt(4097) for _ in range(20)]
     cluster.drain(borrower)
     cluster.set_role(lender, "mixed")
@@ -74,7 +80,8 @@ def decode_while_receiving(cluster: Endpoint) -> None:
     cluster.set_role(lender, "prefill")
 
     def step_ms(arrivals: list[list[int] | None]) -> float:
-        before, answers = len(streams[0].tokens), []
+        before = len(streams[0].tokens)
+        answers = []
         for prompt in arrivals:
             answers += [cluster.ask(prompt, 1)] if prompt else []
             time.sleep(0.1)  # A prefill node on a card of its own makes a prompt's KV in that time.
@@ -87,11 +94,14 @@ def decode_while_receiving(cluster: Endpoint) -> None:
         for stream in streams:
             stream.started(8)
         # The streams grow meanwhile, so the quiet time lies on both sides.
-        before, busy, after = step_ms([None] * 10), step_ms([*prompts]), step_ms([None] * 10)
+        before = step_ms([None] * 10)
+        busy = step_ms([*prompts])
+        after = step_ms([None] * 10)
         for stream in streams:
             stream.disconnect()
     assert work[lender][0] + work[borrower][0] <= 16 * (512 + len(prompts)), work
-    quiet, received = (before + after) / 2, work[borrower][1] / 1e9
+    quiet = (before + after) / 2
+    received = work[borrower][1] / 1e9
     print(f"step of 16 streams: {busy:.2f} ms receiving {received:.1f} GB, {quiet:.2f} not ({busy / quiet - 1:+.1%})")
 
 
@@ -103,7 +113,8 @@ def switch_under_load(cluster: Endpoint) -> None:
 
 
 def hit_host_tier(cluster: Endpoint) -> None:
-    prefiller, decoder = cluster.node("prefill"), cluster.node("decode")
+    prefiller = cluster.node("prefill")
+    decoder = cluster.node("decode")
     cluster.drain(prefiller["id"])
     prompts = [random_prompt(4096) for _ in range(REPEATS)]
     cold = [ttft_ms(cluster, prompt) for prompt in prompts]
@@ -113,13 +124,15 @@ def hit_host_tier(cluster: Endpoint) -> None:
     with cluster.measuring() as work:
         warm = [ttft_ms(cluster, prompt) for prompt in prompts]
     assert work[decoder["id"]][0] <= 16 * REPEATS, work
-    hit, miss = statistics.median(warm), statistics.median(cold)
+    hit = statistics.median(warm)
+    miss = statistics.median(cold)
     print(f"TTFT of 4,096 tokens: {hit:.1f} ms from the host tier, {miss:.1f} ms recomputed ({miss / hit:.1f} times)")
     cluster.set_role(prefiller["id"], "prefill")
 
 
 def kill_lender(cluster: Endpoint) -> None:
-    lender, borrower = cluster.node("prefill"), cluster.node("decode")["id"]
+    lender = cluster.node("prefill")
+    borrower = cluster.node("decode")["id"]
     answers = [cluster.ask(random_prompt(20_000), 16) for _ in range(3)]
     wait_until(lambda: cluster.nodes()[borrower]["streams"]["transferring"])
     os.kill(lender["pid"], signal.SIGKILL)

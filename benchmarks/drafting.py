@@ -47,7 +47,8 @@ TASKS = {
 def ask(node: Endpoint, prompt: str) -> tuple[float, list[int]]:
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": OUTPUT, "temperature": 0}
     body |= {"return_token_ids": True, "cache_salt": secrets.token_hex()}
-    began, connection = time.monotonic(), post(node.url, body, "/v1/chat/completions")
+    began = time.monotonic()
+    connection = post(node.url, body, "/v1/chat/completions")
     (choice,) = json.load(connection.getresponse())["choices"]
     connection.close()
     return time.monotonic() - began, choice["token_ids"]
@@ -62,7 +63,9 @@ def count_drafts(node: Endpoint) -> list[float]:
 
 
 def measure(plain: Endpoint, drafting: Endpoint, prompt: str, rounds: int) -> str:
-    before, times, texts = count_drafts(drafting), {plain: [], drafting: []}, set()
+    before = count_drafts(drafting)
+    times = {plain: [], drafting: []}
+    texts = set()
     for number in range(rounds):
         for node in (plain, drafting) if number % 2 else (drafting, plain):
             duration_s, tokens = ask(node, prompt)
@@ -82,7 +85,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--speculative-config", default='{"method": "ngram"}')
-    options, flags = parser.parse_args(), ["--backend=paddle", "--device=cpu"]
+    options = parser.parse_args()
+    flags = ["--backend=paddle", "--device=cpu"]
     with (
         tempfile.TemporaryDirectory() as folder,
         up(folder, *flags, command="serve") as plain,

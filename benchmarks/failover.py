@@ -39,7 +39,8 @@ def end_load(router: Endpoint, answers: list[Answer]) -> None:
 
 
 def show(name: str, durations_s: list[float]) -> None:
-    median, most = statistics.median(durations_s) * 1000, max(durations_s) * 1000
+    median = statistics.median(durations_s) * 1000
+    most = max(durations_s) * 1000
     print(f"{name:58}median {median:7.1f} ms, most {most:7.1f} ms, of {len(durations_s)}")
 
 
@@ -49,7 +50,8 @@ def switch_roles(router: Endpoint, node_id: str) -> None:
     for role in ["prefill", "decode"] * 10:
         answers = start_load(router)
         time.sleep(0.3)  # Until the reports catch up, they still show the load's prompts as a backlog.
-        before, began = router.nodes()[node_id], time.monotonic()
+        before = router.nodes()[node_id]
+        began = time.monotonic()
         router.set_role(node_id, role)
         probe = router.ask(random.choices(range(256), k=33), 3900)
         while probe.status is None:  # The headers go out as soon as the request is placed.
@@ -66,7 +68,8 @@ def switch_roles(router: Endpoint, node_id: str) -> None:
 
 def fail_over(router: Endpoint, victim: Process, fault: signal.Signals) -> tuple[float, float]:
     """Returns the seconds until the victim's streams are sent on, and the longest pause that a client sees."""
-    answers, before = start_load(router), router.count("resumed")
+    answers = start_load(router)
+    before = router.count("resumed")
     began = time.monotonic()
     victim.signal_all(fault)
     wait_until(lambda: router.count("resumed") > before)
@@ -88,7 +91,8 @@ def rescale(folder: Path) -> None:
 
 
 def measure(cluster: Cluster, env: dict[str, str]) -> None:
-    steady, switching = start_node(cluster, env), start_node(cluster, env)
+    steady = start_node(cluster, env)
+    switching = start_node(cluster, env)
     router = cluster.serve(steady, switching)
     switch_roles(router, switching.id)
     switching.kill()

@@ -23,7 +23,8 @@ from pdserve.common.profile import Profile, read_profile
 from pdserve.common.settings import Role
 from pdserve.common.steptime import Work, chunk_pairs
 
-WARM_UP_S, PHASE_S = 15.0, 120.0
+WARM_UP_S = 15.0
+PHASE_S = 120.0
 FILES = {
     "code": "AzureLLMInferenceTrace_code.csv",
     "conv": "AzureLLMInferenceTrace_conv.csv",
@@ -73,7 +74,9 @@ def request_s(profile: Profile, arrivals: list[Arrival]) -> tuple[float, float]:
 class Sweep:
     def __init__(self, row: Row, nodes: int, folder: Path, trials: Path | None) -> None:
         self._nodes = nodes
-        self.row, self._folder, self._trials = row, folder, trials
+        self.row = row
+        self._folder = folder
+        self._trials = trials
         self._profile = read_profile(PROFILES[row.model])
         self._slo = Slo(5.0 if row.load == "mooncake" else 1.0, row.gap_ms / 1000)
         self._phases = ["code", "conv", "code"] if row.load == "alternating" else [row.load]
@@ -87,7 +90,8 @@ class Sweep:
     def arrivals(self, rate: float) -> list[Arrival]:
         arrivals = []
         for index, (name, phase_rate) in enumerate(zip(self._phases, self.phase_rates(rate), strict=True)):
-            begin_s, end_s = (WARM_UP_S + index * PHASE_S) * (index > 0), WARM_UP_S + (index + 1) * PHASE_S
+            begin_s = (WARM_UP_S + index * PHASE_S) * (index > 0)
+            end_s = WARM_UP_S + (index + 1) * PHASE_S
             arrivals += [a for a in Traced(trace(self._folder, name)).arrivals(phase_rate, end_s) if a.at_s >= begin_s]
         return arrivals
 
@@ -128,13 +132,16 @@ class Sweep:
 
     def best(self, layouts: list[str], guess: float) -> tuple[float, str]:
         """A layout is searched only if it passes at 2% above the best so far."""
-        best_rate, best_layout = 0.0, layouts[0]
+        best_rate = 0.0
+        best_layout = layouts[0]
         for layout in layouts:
             passes: Callable[[float], bool] = lambda rate, layout=layout: bool(self.trial(layout, rate)["attains"])  # noqa: E731
             if not best_rate:
-                best_rate, best_layout = highest(passes, guess, spread=1.04, floor=guess / 8), layout
+                best_rate = highest(passes, guess, spread=1.04, floor=guess / 8)
+                best_layout = layout
             elif passes(above := best_rate * RESOLUTION):
-                best_rate, best_layout = highest(passes, above, spread=RESOLUTION, floor=above), layout
+                best_rate = highest(passes, above, spread=RESOLUTION, floor=above)
+                best_layout = layout
         return best_rate, best_layout
 
     def splits(self) -> list[str]:
@@ -170,7 +177,8 @@ class Sweep:
 
     def _ceiling(self, scenario: Scenario) -> float:
         """The rate at which one role's nodes would need 110% of their time, which no run of this length attains."""
-        ceiling, prefill = math.inf, scenario.counts.get(Role.PREFILL, 0)
+        ceiling = math.inf
+        prefill = scenario.counts.get(Role.PREFILL, 0)
         room = 1 - self._profile.curve_s[0] / self._slo.itl_s  # of a step, after the weights are read
         for name, share in zip(self._phases, self.phase_rates(1), strict=True):
             arrivals = trace(self._folder, name)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from benchmarks.shapes import random_prompt
 
 CONTEXT = 2**20 + 4096
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from pdserve.common.settings import DEFAULT_MODEL
 from tests.support.cluster import up
 
 TOLERANCE = 1e-3  # of a continuation's log-likelihood
-REQUESTS, OUTPUT_TOKENS = 8, 16
+REQUESTS = 8
+OUTPUT_TOKENS = 16
 OFFLINE = {"HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 # Written for this script. The first ending is the right one.
@@ -106,7 +107,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lm-eval", type=Path, default=".tools/lm-eval/bin/lm-eval")
     parser.add_argument("--aiperf", type=Path, default=".tools/aiperf/bin/aiperf")
-    programs, model = parser.parse_args(), find_model(DEFAULT_MODEL, weights=True).folder
+    programs = parser.parse_args()
+    model = find_model(DEFAULT_MODEL, weights=True).folder
     with (
         tempfile.TemporaryDirectory() as name,
         up(name, "--backend=paddle", "--device=cpu", "--remote-prefill-min-tokens=0", timeout_s=600) as cluster,

@@ -72,7 +72,8 @@ def main() -> None:
     files = find_model(options.model, weights=True)
     text = options.text.read_text("utf-8-sig") if options.text else "".join(topics[name] for name in sorted(topics))
     tokens = Tokenizer.from_str(files.read_tokenizer()).encode(text, add_special_tokens=False).ids
-    windows, first = cut_windows(tokens, options.windows, options.length), None
+    windows = cut_windows(tokens, options.windows, options.length)
+    first = None
     source = options.text or f"pydoc_data.topics of Python {platform.python_version()}"
     print(f"{options.model} at {files.revision[:7]}, on {options.backend}; {len(windows)} windows of {options.length}")
     print(f"tokens from {source}, SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:12]}\n")
@@ -82,7 +83,8 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             loss = process.submit(losses, files, options.backend, case, windows).result()
         first = loss if first is None else first
-        change, error = np.expm1((loss - first).mean()), (loss - first).std() / np.sqrt(loss.size)
+        change = np.expm1((loss - first).mean())
+        error = (loss - first).std() / np.sqrt(loss.size)
         print(f"| {case} | {np.exp(loss.mean()):.3f} | {change:+.1%} | {error:.1%} |", flush=True)
 
 

@@ -24,13 +24,17 @@ from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import Job, Placer
 from pdserve.router.nodes.view import NodeView
 
-NODES, BLOCKS, BLOCK_SIZE = 1000, 24_000, 16
-SETTLING_S, WATCHED_S = 60, 600
+NODES = 1000
+BLOCKS = 24_000
+BLOCK_SIZE = 16
+SETTLING_S = 60
+WATCHED_S = 600
 
 
 def time_placement() -> None:
     """Every cache is full, and holds one system prompt of 512 tokens. One also holds most of each later turn."""
-    rng, nodes = random.Random(0), []
+    rng = random.Random(0)
+    nodes = []
     system = rng.choices(range(50_000), k=512)
     fingerprint = Fingerprint("w", "c", "bfloat16", BLOCK_SIZE)
 
@@ -40,12 +44,15 @@ def time_placement() -> None:
     for number in range(NODES):
         member = Member(f"n{number}", "", "", None, 0, "cuda", [], "", "", "", "", fingerprint, 40_960, BLOCKS, 1)
         report = pb.Report(state="ready", running=rng.randrange(100), backlog_tokens=rng.randrange(4000))
-        report.step_floor_s, report.step_token_s, report.prompt_token_s = 0.007, 25e-6, 30e-6
+        report.step_floor_s = 0.007
+        report.step_token_s = 25e-6
+        report.prompt_token_s = 30e-6
         report.cached.extend([*hashes(system), *memoryview(rng.randbytes(8 * BLOCKS)).cast("Q")])
         nodes.append(NodeView(member, Assignment(Role.PREFILL if number % 3 == 0 else Role.DECODE)))
         nodes[-1].take_report(report, 0)
         nodes[-1].report.ClearField("cached")
-    roster, placer = NodeIndex(nodes), Placer(16, rng, gap_target_s=0.03, ttft_target_s=1)
+    roster = NodeIndex(nodes)
+    placer = Placer(16, rng, gap_target_s=0.03, ttft_target_s=1)
     for name, length in product(("a new prompt", "after the system prompt", "a later turn"), (1024, 4096)):
         times_s = []
         for _ in range(300):
@@ -56,7 +63,8 @@ def time_placement() -> None:
             began = time.thread_time()
             assert placer.place(Job(tokens, length + 500), roster, 0)
             times_s.append(time.thread_time() - began)
-        median_ms, p99_ms = 1000 * statistics.median(times_s), 1000 * statistics.quantiles(times_s, n=100)[-1]
+        median_ms = 1000 * statistics.median(times_s)
+        p99_ms = 1000 * statistics.quantiles(times_s, n=100)[-1]
         print(f"placement among {NODES:,} nodes, {length:,} tokens, {name}: {median_ms:.2f} ms, p99 {p99_ms:.2f}")
 
 
@@ -74,7 +82,9 @@ def main() -> None:
     parser.add_argument("--steady-rate", type=float, help="count the planner's switches at this many requests a second")
     parser.add_argument("--autoscale", action="store_true", help="compare it with fixed nodes, for the assumed 70B")
     options = parser.parse_args()
-    trace, profile, slo = read_trace(options.trace), read_profile(), Slo(1, 0.03)
+    trace = read_trace(options.trace)
+    profile = read_profile()
+    slo = Slo(1, 0.03)
     if options.autoscale:
         compare_autoscale(trace, slo)
         return
@@ -88,7 +98,8 @@ def main() -> None:
     for counts in ({Role.MIXED: 1}, {Role.PREFILL: 4, Role.DECODE: 8}):
         began = time.process_time()
         simulate(Scenario(profile, counts, slo), trace)
-        spent_s, nodes = time.process_time() - began, sum(counts.values())
+        spent_s = time.process_time() - began
+        nodes = sum(counts.values())
         print(f"{len(trace):,} requests over {trace[-1].at_s / 60:.0f} minutes, on {nodes} nodes: {spent_s:.1f} s")
     time_placement()
 

@@ -21,8 +21,11 @@ from pdserve.bench.load.target import Target
 from tests.support.cluster import PDCTL
 from tests.support.processes import start_child
 
-DENSE, SPARSE, BASELINE = "qwen3-8b", "qwen3-30b-a3b", "bf16"
-WEIGHTS, POOL = "weights, GB", "tokens per GB of pool"
+DENSE = "qwen3-8b"
+SPARSE = "qwen3-30b-a3b"
+BASELINE = "bf16"
+WEIGHTS = "weights, GB"
+POOL = "tokens per GB of pool"
 _SMALLER_IS_BETTER = ("step64", WEIGHTS)
 
 
@@ -87,7 +90,8 @@ def measure_row(shape: str, scheme: str, flags: list[str], repeats: int, timeout
 def judge(name: str, figure: float | None, baseline: float | None, target: float | Times | None) -> str:
     if figure is None:
         return "not measured"
-    smaller, words = name in _SMALLER_IS_BETTER, worded(figure)
+    smaller = name in _SMALLER_IS_BETTER
+    words = worded(figure)
     ratio = baseline and (baseline / figure if smaller else figure / baseline)
     if ratio:
         words += f", {ratio:.2f} times as good as BF16"
@@ -101,7 +105,8 @@ def judge(name: str, figure: float | None, baseline: float | None, target: float
 
 def report(results: dict[tuple[str, str], Figures]) -> None:
     for (shape, scheme), figures in results.items():
-        targets, baseline = TARGETS[shape, scheme], results.get((shape, BASELINE), {}) if scheme != BASELINE else {}
+        targets = TARGETS[shape, scheme]
+        baseline = results.get((shape, BASELINE), {}) if scheme != BASELINE else {}
         for name in {**targets, **figures}:
             verdict = judge(name, figures.get(name), baseline.get(name), targets.get(name))
             print(f"{shape:15}{scheme:16}{name:23}{verdict}")

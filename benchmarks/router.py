@@ -39,7 +39,11 @@ from tests.support.cluster import up
 from tests.support.memory import own_memory_mb
 from tests.support.processes import start_child
 
-STREAMS, HELD_STREAMS, ROUNDS, ROUND_S, STEP_S = 256, 2000, 5, 1.5, 0.008
+STREAMS = 256
+HELD_STREAMS = 2000
+ROUNDS = 5
+ROUND_S = 1.5
+STEP_S = 0.008
 TOKEN = "benchmark"
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
@@ -84,7 +88,8 @@ class Client(asyncio.Protocol):
         self.transport = transport
 
     def post(self, route: str, body: dict) -> asyncio.Future:
-        self.ended, data = asyncio.get_running_loop().create_future(), json.dumps(body).encode()
+        self.ended = asyncio.get_running_loop().create_future()
+        data = json.dumps(body).encode()
         self.transport.write(
             b"POST %b HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % (route.encode(), len(data)) + data
         )
@@ -134,7 +139,8 @@ async def stream_round(port: int, processes: list[psutil.Process]) -> tuple[int,
         client.chat(32, 4000)
     while not all(client.chunks for client in clients):
         await asyncio.sleep(0.1)
-    chunks_before, before_s = sum(client.chunks for client in clients), list(map(cpu_s, processes))
+    chunks_before = sum(client.chunks for client in clients)
+    before_s = list(map(cpu_s, processes))
     await asyncio.sleep(ROUND_S)
     spent_s = [cpu_s(process) - before for process, before in zip(processes, before_s, strict=True)]
     count = sum(client.chunks for client in clients) - chunks_before
@@ -180,7 +186,8 @@ async def chunks(folder: Path, _: argparse.Namespace) -> bool:
 async def latency(folder: Path, _: argparse.Namespace) -> bool:
     """A one-token chat over HTTP, against the same tokens sent straight to the node over gRPC."""
     with simulated(folder, 0.001) as router:
-        node, client = router.node("mixed"), await connect(router.port)
+        node = router.node("mixed")
+        client = await connect(router.port)
         channel = Credentials(ClusterSettings(), TOKEN).connect(node["id"], node["address"])
         call = channel.call("Generate")
 
@@ -245,7 +252,8 @@ async def memory(folder: Path, options: argparse.Namespace) -> bool:
         nonlocal ended
         client = await connect(router.port)
         while True:
-            tokens, is_cut = random.randint(10, 90), random.random() < 0.1
+            tokens = random.randint(10, 90)
+            is_cut = random.random() < 0.1
             try:
                 async with asyncio.timeout(tokens / 2 if is_cut else None):
                     await client.chat(500, tokens)
@@ -255,7 +263,10 @@ async def memory(folder: Path, options: argparse.Namespace) -> bool:
             ended += 1
 
     with simulated(folder, 1.0) as router:
-        ended, sizes_mb, own_mb, counts = 0, [], [], []
+        ended = 0
+        sizes_mb = []
+        own_mb = []
+        counts = []
         async with asyncio.TaskGroup() as group:
             holders = [group.create_task(hold()) for _ in range(HELD_STREAMS)]
             for _ in range(20):
@@ -282,10 +293,13 @@ async def workers(folder: Path, _: argparse.Namespace) -> bool:
         with simulated(folder, 0.03, f"--workers={count}") as router:
             others = [router.process.expect(r"worker 2 is serving, as process (\d+)")[1]] if count > 1 else []
             processes = [router.first, *(psutil.Process(int(pid)) for pid in others)]
-            began, before_s, body = time.monotonic(), sum(map(cpu_s, processes)), {"prompt": text(900)}
+            began = time.monotonic()
+            before_s = sum(map(cpu_s, processes))
+            body = {"prompt": text(900)}
 
             async def tokenize(port: int = router.port, until: float = began + 3, body: dict = body) -> int:
-                client, done = await connect(port), 0
+                client = await connect(port)
+                done = 0
                 while time.monotonic() < until:
                     await client.post("/tokenize", body)
                     done += 1

@@ -20,7 +20,10 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages as m
 from pdserve.engine.client import EngineClient
 
-BATCH, PROMPT_TOKENS, ANSWER_TOKENS, SCORED_TOKENS = 64, 512, 100, 4096
+BATCH = 64
+PROMPT_TOKENS = 512
+ANSWER_TOKENS = 100
+SCORED_TOKENS = 4096
 STOP = frozenset([0])
 _PERSON = {
     "type": "object",
@@ -54,7 +57,8 @@ BATCHES: dict[str, list[Fields]] = {
 
 async def generate(engine: EngineClient, prompt: list[int], max_tokens: int, fields: Fields) -> list[float]:
     """Returns when each token came."""
-    times, ended = list[float](), asyncio.get_running_loop().create_future()
+    times = list[float]()
+    ended = asyncio.get_running_loop().create_future()
 
     def listen(event: m.SequenceEvent) -> None:
         if isinstance(event, m.Sampled):
@@ -74,7 +78,8 @@ async def gap_ms(engine: EngineClient, prompts: list[list[int]], batch: list[Fie
     """The mean time between a sequence's tokens, while the whole batch decodes."""
     jobs = (generate(engine, prompt, ANSWER_TOKENS, fields) for prompt, fields in zip(prompts, batch, strict=True))
     answers = await asyncio.gather(*jobs)
-    begin, end = max(times[3] for times in answers), min(times[-1] for times in answers)
+    begin = max(times[3] for times in answers)
+    end = min(times[-1] for times in answers)
     return 1000 * statistics.mean(b - a for times in answers for a, b in pairwise(times) if begin <= a and b <= end)
 
 

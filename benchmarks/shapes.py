@@ -63,7 +63,8 @@ def write_shape(name: str, parent: str | None = None, **changes: Any) -> Path:
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     vocabulary = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
     tokenizer = Tokenizer(models.BPE(dict(zip(vocabulary, range(SHAPES[name]["vocab_size"]), strict=False)), []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

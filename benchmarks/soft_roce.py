@@ -11,7 +11,9 @@ import numpy as np
 from kvtransfer import PROBE_BLOCKS, Agent, HostPool, describe_environment
 from tests.kvtransfer.rig import KEY, TOKEN, LenderProcess, eventually, wrong_blocks
 
-BLOCKS, BLOCK_BYTES = 32, 64 << 10  # little enough that an emulated CPU on a busy host is not taken for a stall
+# little enough that an emulated CPU on a busy host is not taken for a stall
+BLOCKS = 32
+BLOCK_BYTES = 64 << 10
 LARGEST_PACKET_BYTES = 4096
 HOLD_S = 8
 

@@ -73,7 +73,8 @@ def main() -> None:
         parser.error(f"--peer {options.peer} has no folder python/minisgl")
     results: Results = {}
     for shape in options.shapes:
-        runs, work = results.setdefault(shape, {}), (options.loads, options.repeats)
+        runs = results.setdefault(shape, {})
+        work = (options.loads, options.repeats)
         with serve(shape, flags) as cluster:
             runs["pdserve"] = measure(over_http(Target(cluster.url), shape), *work)
             print_short_prompt(Target(cluster.url), shape)

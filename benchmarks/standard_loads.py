@@ -47,20 +47,23 @@ def over_http(target: Target, shape: str) -> Run:
 
 def print_short_prompt(target: Target, shape: str) -> None:
     """For 128 tokens on an idle node and a new connection: the first token, and a whole answer of one token."""
-    first_ms, whole_ms = [], []
+    first_ms = []
+    whole_ms = []
     for _ in range(21):
         time.sleep(0.05)
         first_ms.append(send(target, shape, 1, 128, 4).ttft_ms.p50)
         time.sleep(0.05)
         whole_ms.append(send(target, shape, 1, 128, 1).duration_s * 1000)
-    first, whole = statistics.median(first_ms), statistics.median(whole_ms)
+    first = statistics.median(first_ms)
+    whole = statistics.median(whole_ms)
     print(f"{'TTFT of 128 tokens, ms':24}{first:12.1f}   ({whole:.1f} for a whole answer of one token)")
 
 
 @contextmanager
 def serve(shape: str, flags: list[str], timeout_s: float = 1200) -> Iterator[Endpoint]:
     with tempfile.TemporaryDirectory() as folder:
-        model, began = write_shape(shape, folder), time.monotonic()
+        model = write_shape(shape, folder)
+        began = time.monotonic()
         with up(folder, model, "--load-format=dummy", *flags, command="serve", timeout_s=timeout_s) as cluster:
             node = cluster.node("mixed")
             print(f"{shape} with random weights, {node['backend']} on {', '.join(node['gpus']) or 'the CPU'}")

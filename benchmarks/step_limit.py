@@ -12,6 +12,7 @@ import tempfile
 from unittest.mock import patch
 
 from benchmarks.shapes import SHAPES, random_prompt, write_shape
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
@@ -21,14 +22,16 @@ from pdserve.engine.models.config import ModelSpec, read_config
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.step import ScheduledSequence
 
-SEQUENCES, PROMPT_TOKENS, STEPS = 64, 1024, 256
+SEQUENCES = 64
+PROMPT_TOKENS = 1024
+STEPS = 256
 VALUE_BYTES = 2
 
 
 def count_experts(shape: str, steps: int) -> list[int]:
     """For each step, the experts with at least one token, summed over the layers."""
     size = EngineSettings().block_size
-    held = -(-(PROMPT_TOKENS + steps) // size)
+    held = ceil_div(PROMPT_TOKENS + steps, size)
     settings = EngineSettings(
         backend="cuda", load_format="dummy", enforce_eager=True, num_gpu_blocks_override=SEQUENCES * held
     )
@@ -49,7 +52,8 @@ def count_experts(shape: str, steps: int) -> list[int]:
         return routes
 
     tokens = [greedy([item(n, 0, random_prompt(PROMPT_TOKENS, config.vocab_size))])[0] for n in range(SEQUENCES)]
-    touched, unpatched = list[int](), routing.route
+    touched = list[int]()
+    unpatched = routing.route
     with patch.object(routing, "route", route):
         for position in range(PROMPT_TOKENS, PROMPT_TOKENS + steps):
             touched.append(0)
@@ -59,7 +63,8 @@ def count_experts(shape: str, steps: int) -> list[int]:
 
 def step_bytes(config: ModelSpec, experts: float) -> dict[str, float]:
     """Each matrix is read once, and so is each sequence's KV at its mean length. Activations count for nothing."""
-    mixture, hidden = config.mixture, config.hidden_size
+    mixture = config.mixture
+    hidden = config.hidden_size
     rows = config.vocab_size + config.num_layers * 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     rows += 3 * config.intermediate_size * (config.num_layers - (len(mixture.layers) if mixture else 0))
     if mixture:
@@ -78,9 +83,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS, help="how many of the load's steps to count")
     parser.add_argument("--bandwidth", type=float, default=3018, help="in GB/s; the default is a copy's on an H100")
     options = parser.parse_args()
-    config, experts = read_config(SHAPES[options.shape]), 0.0
+    config = read_config(SHAPES[options.shape])
+    experts = 0.0
     if mixture := config.mixture:
-        touched, layers = count_experts(options.shape, options.steps), len(mixture.layers)
+        touched = count_experts(options.shape, options.steps)
+        layers = len(mixture.layers)
         experts = statistics.fmean(touched)
         spread = f"(of {mixture.num_experts}; steps from {min(touched) / layers:.1f} to {max(touched) / layers:.1f})"
         print(f"{'experts a layer':24}{experts / layers:8.1f}   {spread}")

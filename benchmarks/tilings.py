@@ -40,7 +40,9 @@ def draw(*shape: int) -> Tensor:
 
 
 def linear_calls(scheme: str | None, outputs: int, inputs: int, normed: bool, gated: bool) -> Calls:
-    weight, gain, copies = draw(outputs, inputs) / 50, draw(inputs), range(int(_COLD_WEIGHTS / outputs / inputs) + 1)
+    weight = draw(outputs, inputs) / 50
+    gain = draw(inputs)
+    copies = range(int(_COLD_WEIGHTS / outputs / inputs) + 1)
     if scheme:
         matrix = SCHEMES[scheme](weight.float(), _TENSORS)
         layers = [_TENSORS.make_quantized_linear(matrix, None) for _ in copies]
@@ -57,8 +59,11 @@ def linear_calls(scheme: str | None, outputs: int, inputs: int, normed: bool, ga
 
 
 def expert_calls(scheme: str | None, config: ModelSpec) -> Calls:
-    mixture, hidden = config.mixture, config.hidden_size
-    count, gate_up, down = mixture.num_experts, draw(2 * mixture.width, hidden) / 50, draw(hidden, mixture.width) / 50
+    mixture = config.mixture
+    hidden = config.hidden_size
+    count = mixture.num_experts
+    gate_up = draw(2 * mixture.width, hidden) / 50
+    down = draw(hidden, mixture.width) / 50
     if scheme:
         stacks = ([SCHEMES[scheme](weight.float(), _TENSORS)] * count for weight in (gate_up, down))
         mix = partial(_TENSORS.make_quantized_experts(*stacks).mix, shared=None)
@@ -68,14 +73,17 @@ def expert_calls(scheme: str | None, config: ModelSpec) -> Calls:
     router = _TENSORS.make_router(draw(count, hidden).float() / 50, None, mixture, range(count))
 
     def calls(tokens: int) -> list[Callable[[], Any]]:
-        slots, inputs = torch.arange(tokens, dtype=torch.int32, device="cuda"), draw(16, tokens, hidden)
+        slots = torch.arange(tokens, dtype=torch.int32, device="cuda")
+        inputs = draw(16, tokens, hidden)
         return [partial(mix, x, routing.route(x, router, slots)) for x in inputs]
 
     return calls
 
 
 def products(config: ModelSpec) -> dict[str, Callable[[str | None], Calls]]:
-    hidden, width, queries = config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim
+    hidden = config.hidden_size
+    width = config.intermediate_size
+    queries = config.num_heads * config.head_dim
 
     def linear(outputs: int, inputs: int, *, normed: bool = False, gated: bool = False) -> Callable[[Any], Calls]:
         return lambda scheme: linear_calls(scheme, outputs, inputs, normed, gated)
@@ -89,7 +97,8 @@ def products(config: ModelSpec) -> dict[str, Callable[[str | None], Calls]]:
 
 def time_us(calls: list[Callable[[], Any]]) -> float:
     calls[0]()
-    graph, times_us = torch.cuda.CUDAGraph(), []
+    graph = torch.cuda.CUDAGraph()
+    times_us = []
     with torch.cuda.graph(graph):
         for call in calls:
             call()
@@ -127,7 +136,8 @@ def main() -> None:
         parser.error(f"--vary takes {', '.join(known)} for these numbers of tokens")
     variants = [{}, *(dict(each) for each in itertools.product(*options.vary) if each)]
     for name, make in products(read_config(SHAPES[options.shape])).items():
-        plain, quantized = make(None), make(options.scheme)
+        plain = make(None)
+        quantized = make(options.scheme)
         for tokens in options.tokens:
             baseline_us = time_us(plain(tokens))
             for changes in variants:

@@ -29,7 +29,8 @@ import numpy as np
 from kvtransfer import PROBE_BLOCKS, Agent, HostPool, SwapSpace
 from kvtransfer.transports.nixl import Worker, load_bindings
 
-TOKEN, KEY = "benchmark", b"loan"
+TOKEN = "benchmark"
+KEY = b"loan"
 PROTOCOLS = {"cuda_ipc": "ipc", "shm": "ipc", "tcp": "tcp", "ucx": "ucx"}
 DEFAULTS = {  # 2,359,296 bytes are 16 tokens of an 8B model
     "cpu": {"paths": ["shm", "tcp", "ucx"], "blocks": 512, "block_bytes": 512 << 10},
@@ -130,7 +131,9 @@ def bare_shm(side: Side, offer: dict[str, Any]) -> Move:
         lent = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
 
     def move() -> None:
-        here, there, size = side.pool.region.address, lent.ctypes.data, side.pool.block_bytes
+        here = side.pool.region.address
+        there = lent.ctypes.data
+        size = side.pool.block_bytes
         for source, target in zip(side.source, side.target, strict=True):
             ctypes.memmove(here + target * size, there + source * size, size)
 
@@ -141,7 +144,9 @@ def bare_ucx(side: Side, offer: dict[str, Any]) -> Move:
     """One NIXL READ, prepared beforehand, with a core spinning on it."""
     nixl = importlib.import_module(load_bindings().__package__)
     agent = nixl.nixl_agent("bare", nixl.nixl_agent_config(enable_prog_thread=False))
-    here, there, size = side.pool.region.address, offer["address"], side.pool.block_bytes
+    here = side.pool.region.address
+    there = offer["address"]
+    size = side.pool.block_bytes
     agent.register_memory([(here, side.pool.num_blocks * size, 0, "")], "DRAM")
     lender = agent.add_remote_agent(base64.b64decode(offer["nixl"]))
     targets = agent.get_xfer_descs([(here + block * size, size, 0) for block in side.target], "DRAM")
@@ -183,7 +188,8 @@ def compare(name: str, size_bytes: int, repeats: int, ours: Move, bare: Move | N
 
 def time_path(path: str, side: Side, offer: dict[str, Any], settings: argparse.Namespace) -> None:
     with Agent(side.pool, token=TOKEN, protocols=[PROTOCOLS[path]]) as agent:
-        card, transfers = offer["card"].encode(), []
+        card = offer["card"].encode()
+        transfers = []
 
         def ours() -> None:
             transfers.append(agent.read(card, KEY, side.source, side.target).result())
@@ -204,10 +210,13 @@ def time_path(path: str, side: Side, offer: dict[str, Any], settings: argparse.N
 def time_swap(side: Side, repeats: int) -> None:
     swap = SwapSpace(side.pool, 2 * len(side.source))
     size_bytes = len(side.source) * side.pool.block_bytes
-    save, load = (
-        lambda: swap.save(side.target, side.source).result(),
-        lambda: swap.load(side.source, side.target).result(),
-    )
+
+    def save():
+        return swap.save(side.target, side.source).result()
+
+    def load():
+        return swap.load(side.source, side.target).result()
+
     compare("swap save", size_bytes, repeats, save, bare_gpu_copy(side, host="target"))
     compare("swap load", size_bytes, repeats, load, bare_gpu_copy(side, host="source"))
     swap.close()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.hashing import hash_tokens
 from pdserve.common.runtime.tracing import Span
 from pdserve.common.wire import node_pb2 as pb
@@ -69,7 +70,8 @@ class Borrower:
                 )
         except Exception as error:  # Whatever went wrong, the sequence must go on.
             self._engine.send(m.EndBorrow(wanted.id, 0))
-            outcome.detail, foreseen = describe(error), isinstance(error, PeerLostError | LoanError)
+            outcome.detail = describe(error)
+            foreseen = isinstance(error, PeerLostError | LoanError)
             log.warning(
                 "a loan from %s failed, so this node computes the KV: %s", lender.id, error, exc_info=not foreseen
             )
@@ -109,7 +111,9 @@ class Borrower:
     ) -> int:
         """Returns the position up to which KV has arrived."""
         first = next_block = wanted.start // self._block_size
-        end, reading, announced_all = 0, 0, False
+        end = 0
+        reading = 0
+        announced_all = False
         with self._engine.listen(talk.inbox.put_nowait) as reply_to:
             while reading or not announced_all:
                 message = await _next(talk)
@@ -119,8 +123,10 @@ class Borrower:
                     outcome.size_bytes += message.size_bytes
                     outcome.duration_s += message.duration_s
                     continue
-                blocks, end, announced_all = list(message.chunk.blocks), message.chunk.end, message.chunk.last
-                if end > wanted.end or next_block + len(blocks) != max(first, -(-end // self._block_size)):
+                blocks = list(message.chunk.blocks)
+                end = message.chunk.end
+                announced_all = message.chunk.last
+                if end > wanted.end or next_block + len(blocks) != max(first, ceil_div(end, self._block_size)):
                     raise LoanError("it announced blocks that do not match their token count")
                 if blocks:
                     self._engine.send(m.Read(wanted.id, grant.card, grant.key, blocks, next_block, reply_to))

@@ -71,7 +71,8 @@ class Lenders:
             entry.used_at = time.monotonic()
             # A connection across a link that was cut can take minutes to notice that it is back.
             if not entry.loans and entry.used_at < entry.banned_until:
-                broken, entry.channel = entry.channel, None
+                broken = entry.channel
+                entry.channel = None
                 await broken.close()
 
     async def _forget_idle(self) -> None:

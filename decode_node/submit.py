@@ -67,7 +67,9 @@ def _rules_in_range(rules: s.Rules, vocab_size: int) -> dict[str, bool]:
     def fit(tokens: tuple[int, ...], least: int, most: int) -> bool:
         return least <= len(tokens) <= most and max(tokens, default=0) < vocab_size
 
-    bias, words, reasoning = dict(rules.logit_bias), rules.bad_words, rules.reasoning
+    bias = dict(rules.logit_bias)
+    words = rules.bad_words
+    reasoning = rules.reasoning
     return {
         "logit_bias": fit(tuple(bias), 0, s.MAX_BIASED_TOKENS) and all(abs(v) <= s.MAX_BIAS for v in bias.values()),
         "repetition_penalty": s.MIN_REPETITION_PENALTY <= rules.repetition_penalty <= s.MAX_REPETITION_PENALTY,

@@ -16,7 +16,8 @@ _MAX_UNSENT_LOGPROBS = 4_000_000
 class Unsent:
     def __init__(self) -> None:
         self._full: deque[pb.Progress] = deque()
-        self._open, self._open_size = pb.Progress(), 0
+        self._open = pb.Progress()
+        self._open_size = 0
         self._has_tokens = False  # whether the open message has any
         self._tokens = self._logprobs = 0
 
@@ -50,7 +51,8 @@ class Unsent:
         """What is added from now on takes effect after all that was added before."""
         if self._open.tokens or self._open.notices or self._open_size:
             self._full.append(self._open)
-            self._open, self._open_size = pb.Progress(), 0
+            self._open = pb.Progress()
+            self._open_size = 0
             self._has_tokens = False
 
     def take(self) -> pb.Progress | None:

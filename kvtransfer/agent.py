@@ -56,7 +56,9 @@ class Agent:
         self._closed = False
         with ExitStack() as resources:
             self._transports, self._lacking = start_transports(Lending(pool, self._loans, host), protocols, resources)
-            agent_id, port, sockets = secrets.token_hex(16), 0, []
+            agent_id = secrets.token_hex(16)
+            port = 0
+            sockets = []
             if any(transport.local for transport in self._transports.values()):
                 sockets.append(resources.enter_context(_listen_unix(agent_id)))
             if not all(transport.local for transport in self._transports.values()):
@@ -155,7 +157,8 @@ class Agent:
         lender: Card,
         route: Route,
     ) -> Transfer:
-        source, target = list(map(operator.index, source)), list(map(operator.index, target))
+        source = list(map(operator.index, source))
+        target = list(map(operator.index, target))
         if len(source) != len(target):
             raise TransferError(f"{len(source)} source blocks do not pair with {len(target)} target blocks")
         if len(set(target)) != len(target):

@@ -35,7 +35,8 @@ def check_pairing(lender: Card, borrower: Card) -> None:
 
 
 def span_of(lender: Card, source_heads: range | None, borrower: Card, target_heads: range | None) -> Span:
-    source, target = _within(source_heads, lender.heads, "source"), _within(target_heads, borrower.heads, "target")
+    source = _within(source_heads, lender.heads, "source")
+    target = _within(target_heads, borrower.heads, "target")
     if len(source) != len(target):
         raise TransferError(f"{len(source)} source heads do not pair with {len(target)} target heads")
     head_bytes = borrower.block_bytes // borrower.heads

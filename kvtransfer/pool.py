@@ -20,8 +20,11 @@ Rows = NDArray[np.uint8]  # [rows, block_bytes]
 _rewriting = threading.Lock()
 
 # Linux's values. A Python built against an old libc, as conda's is, has neither these nor `os.memfd_create`.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
+_F_SEAL_GROW = 4
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,8 @@ class Route:
     def tend(self) -> None:
         """Moves to a better path that has proved itself again, and lets go of a lender that has left."""
         if self._retrial and self._retrial[1].done():
-            (path, opened), self._retrial = self._retrial, None
+            (path, opened) = self._retrial
+            self._retrial = None
             if error := opened.exception():
                 self._ban(path, error)
             elif self.link is None or path in self._better_paths():
@@ -127,13 +128,15 @@ class Route:
 
     def _adopt(self, path: str, link: Link) -> Link:
         self._drop_link()
-        self._path, self.link = path, link
+        self._path = path
+        self.link = link
         passed_over = self._reasons(self._better_paths())
         log.info("Reading from lender %s over %s%s", self._lender, path, f" ({passed_over})" if passed_over else "")
         return link
 
     def _drop_link(self) -> None:
-        link, self.link = self.link, None
+        link = self.link
+        self.link = None
         if link:
             link.close()
 

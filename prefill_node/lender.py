@@ -53,7 +53,8 @@ class Lender:
         return pb.LenderMessage(refusal=problem) if problem else None
 
     async def _serve(self, talk: Conversation, request: pb.LoanRequest, tokens: list[int]) -> pb.LenderMessage:
-        engine, key = self._engine, secrets.token_bytes(16)
+        engine = self._engine
+        key = secrets.token_bytes(16)
         purpose = m.Purpose.PREFILL if request.compute else m.Purpose.SHARE
         fetches = request.compute and request.HasField("holder")
         fetching: asyncio.Task[object] | None = None

@@ -27,11 +27,13 @@ class Front:
             origins=origins,
             request_memory_mib=config.routing.request_memory_mib,
         )
-        self._config, self._fleet = config, fleet
+        self._config = config
+        self._fleet = fleet
 
     async def load_model(self) -> ServedModel | None:
         """Loads the model that the router was given, if any."""
-        settings, files = self._config.model, self._config.files
+        settings = self._config.model
+        files = self._config.files
         if files is None:
             return None
         name = settings.served_model_name or settings.model or DEFAULT_MODEL

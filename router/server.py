@@ -52,10 +52,13 @@ class Router:
         nodes_expected: int = 1,
     ) -> None:
         settings = config.routing
-        self._listener, self._fleet, self._membership = listener, fleet, membership
+        self._listener = listener
+        self._fleet = fleet
+        self._membership = membership
         self._accounts = _accounts(settings, config.cluster)
         self.front = Front(config, fleet, self._accounts, nodes_expected)
-        app, dispatcher = self.front.app, self.front.dispatcher
+        app = self.front.app
+        dispatcher = self.front.dispatcher
         self._crew = crew = WorkerPool(config, listener, app, self._accounts, fleet.metrics.latencies)
         me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
         self._scaler = scaler = Scaler(fleet, membership, provisioners, me, settings)
@@ -111,7 +114,8 @@ async def run_router(
 ) -> None:
     configure_logging(cluster.log_level, "router")
     check_router_settings(model, settings, cluster)
-    listener, stop = HttpListener(settings), on_stop_signal()
+    listener = HttpListener(settings)
+    stop = on_stop_signal()
     tracing.configure(cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
     membership = Membership.connect(cluster)
     router: Router | None = None

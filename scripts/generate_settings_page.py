@@ -33,9 +33,11 @@ def render() -> str:
         for field in fields(group):
             if field.metadata["internal"]:
                 continue
-            name, default = settings.flag(field.name), "" if field.default is None else str(field.default)
+            name = settings.flag(field.name)
+            default = "" if field.default is None else str(field.default)
             if isinstance(field.default, bool):
-                name, default = f"--[no-]{name[2:]}", "on" if field.default else "off"
+                name = f"--[no-]{name[2:]}"
+                default = "on" if field.default else "off"
             choices = f"One of {', '.join(field.metadata['choices'])}. " if field.metadata["choices"] else ""
             lines.append(f"| `{name}` | {default} | {choices}{field.metadata['help']} |")
         lines.append("")

@@ -66,7 +66,8 @@ def requirements(python: Path, extras: "list[str]") -> "list[str]":
 
 
 def install(venv: Path, extras: "list[str]") -> None:
-    python, inputs = venv / "bin" / "python", (ROOT / "pyproject.toml", ROOT / "constraints.txt")
+    python = venv / "bin" / "python"
+    inputs = (ROOT / "pyproject.toml", ROOT / "constraints.txt")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + bytes(ROOT)).hexdigest()
     stamp = venv / "-".join([".pdserve", *extras])
     if stamp.exists() and stamp.read_text() == digest:
@@ -86,7 +87,9 @@ def install(venv: Path, extras: "list[str]") -> None:
 def main() -> None:
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         sys.exit(f"error: pdserve needs Python 3.11 to 3.13, not {sys.version.split()[0]}; try PYTHON=python3.12")
-    venv, mode, gpu = Path(sys.argv[1]).resolve(), sys.argv[2], wants_cuda_extra()
+    venv = Path(sys.argv[1]).resolve()
+    mode = sys.argv[2]
+    gpu = wants_cuda_extra()
     try:
         install(venv, ["cuda"] * gpu + ["dev"] * (mode == "--dev"))
     except subprocess.CalledProcessError:

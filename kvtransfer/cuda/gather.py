@@ -55,7 +55,8 @@ class Gather:
         """Returns the kernel's seconds, once it has finished."""
         count = len(source)
         programs = count * triton.cdiv(span.size_bytes // 4, _TILE_WORDS)
-        there, here = lent_address + span.source_start, self._pool.mapping.address + span.target_start
+        there = lent_address + span.source_start
+        here = self._pool.mapping.address + span.target_start
         with self._lock, self._pool.gpu.current(), torch.cuda.stream(self._torch_stream):
             self._host_pairs[:count, 0] = np.array(source, np.int64) * lent_block_bytes + there
             self._host_pairs[:count, 1] = np.array(target, np.int64) * self._pool.block_bytes + here

@@ -28,7 +28,8 @@ class CudaPool(Pool):
             undo.callback(self.mapping.close)
             self.region = Region(self.mapping.address, device)
             # One for each direction, since the GPU can copy both ways at once.
-            self._outward, self._inward = SideStream(), SideStream()
+            self._outward = SideStream()
+            self._inward = SideStream()
             undo.callback(self._outward.close)
             undo.callback(self._inward.close)
             call(driver.cuMemsetD32Async, self.mapping.address, 0, self.mapping.size_bytes // 4, self._inward.handle)
@@ -85,11 +86,14 @@ class CudaPool(Pool):
         """(Address in the pool, address on the host, size in bytes) of each run."""
         check_blocks(blocks, self.num_blocks)
         check_blocks(rows, len(host), "row")
-        here, there, size = self.mapping.address, host.ctypes.data, self.block_bytes
+        here = self.mapping.address
+        there = host.ctypes.data
+        size = self.block_bytes
         return [(here + int(block) * size, there + int(row) * size, n * size) for block, row, n in runs(blocks, rows)]
 
     def _part_pieces(self, blocks: Sequence[int], part: slice, host: memoryview) -> list[tuple[int, int, int]]:
         check_blocks(blocks, self.num_blocks)
         size = part.stop - part.start
-        here, there = self.mapping.address + part.start, as_rows(host, len(blocks), size).ctypes.data
+        here = self.mapping.address + part.start
+        there = as_rows(host, len(blocks), size).ctypes.data
         return [(here + int(block) * self.block_bytes, there + row * size, size) for row, block in enumerate(blocks)]

@@ -74,7 +74,8 @@ class _CudaIpcLink(Link):
     def __init__(self, channel: Channel, gather: "Gather", lent: "Mapping", lent_block_bytes: int) -> None:
         super().__init__(channel)
         self._gather = gather
-        self._lent, self._lent_block_bytes = lent, lent_block_bytes
+        self._lent = lent
+        self._lent_block_bytes = lent_block_bytes
 
     def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
         return self._gather.run(self._lent.address, self._lent_block_bytes, source, target, span)

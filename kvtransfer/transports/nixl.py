@@ -64,7 +64,8 @@ class Worker:
 
     def meet(self, metadata: bytes, region: Region, block_bytes: int) -> None:
         self._lender = self._agent.loadRemoteMD(metadata)
-        self._lent, self._lent_block_bytes = region, block_bytes
+        self._lent = region
+        self._lent_block_bytes = block_bytes
 
     def start_read(self, source: Sequence[int], target: Sequence[int], span: Span) -> int:
         here = self._describe(self._region, self._block_bytes, target, span.target)

@@ -18,7 +18,8 @@ from kvtransfer.transports.base import Lending, Link, Transport
 _SLICE_BYTES = 8 << 20
 _SLICE_BLOCKS = 512  # one system call takes at most 1,024 buffers
 _BORROWER_PATIENCE_S = 30.0  # a slow borrower costs the lender only a thread
-_STOOD, _REVOKED = b"\1", b"\0"
+_STOOD = b"\1"
+_REVOKED = b"\0"
 
 
 class TcpTransport(Transport):
@@ -104,7 +105,8 @@ class _BlockStream:
 
     def _slices(self, blocks: Sequence[int], part: slice) -> Iterator[tuple[Sequence[int], list[memoryview]]]:
         """Both sides cut at the same places, although their blocks may differ in size."""
-        block_bytes, part_bytes = self._pool.block_bytes, part.stop - part.start
+        block_bytes = self._pool.block_bytes
+        part_bytes = part.stop - part.start
         count = max(1, min(_SLICE_BYTES // part_bytes, _SLICE_BLOCKS))
         for first in range(0, len(blocks), count):
             some = blocks[first : first + count]

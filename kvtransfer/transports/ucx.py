@@ -36,7 +36,8 @@ class UcxTransport(Transport):
         self._settings = self._choose_settings(lending.host)
         if lending.pool.region is None:
             raise TransferError("the pool is neither a HostPool nor a CudaPool")
-        self._pool, self._region = lending.pool, lending.pool.region
+        self._pool = lending.pool
+        self._region = lending.pool.region
         self._worker = Worker(self._pool, self._region, self._settings, lends=True)
         self._offer = {
             "metadata": base64.b64encode(self._worker.metadata()).decode(),

@@ -46,7 +46,8 @@ def fit_steps(timings: list[Timing]) -> dict[str, float | list[float] | list[int
     """The fields of a profile that give a step's time, with the least relative error."""
     most = max(work.tokens for work, _ in timings)
     points = [*(tokens for tokens in _CURVE_TOKENS if tokens < most), max(2, most)]
-    work, times_s = np.array([work for work, _ in timings], float), np.array([time_s for _, time_s in timings])
+    work = np.array([work for work, _ in timings], float)
+    times_s = np.array([time_s for _, time_s in timings])
     # A column for the rise over each stretch of the curve, so that terms above zero make a curve that never falls.
     rises = np.clip((work[:, :1] - points[:-1]) / np.diff(points), 0, 1)
     columns = np.hstack([np.ones((len(work), 1)), rises, work[:, 1:]]) / times_s[:, None]
@@ -63,13 +64,17 @@ def fit_steps(timings: list[Timing]) -> dict[str, float | list[float] | list[int
 async def measure(
     model: ModelSettings, settings: EngineSettings, on_progress: Callable[[int, int], None]
 ) -> tuple[Profile, list[Timing]]:
-    name, dummy = model.model or DEFAULT_MODEL, settings.load_format == "dummy"
+    name = model.model or DEFAULT_MODEL
+    dummy = settings.load_format == "dummy"
     files = await asyncio.to_thread(find_model, name, model.revision, weights=not dummy, progress=True)
-    began, engine = time.monotonic(), EngineClient()
+    began = time.monotonic()
+    engine = EngineClient()
     try:
         await engine.start("fit", "error", files, settings, secrets.token_hex())
-        startup_s, ready = time.monotonic() - began, engine.ready
-        first, kv_tokens = await _time(engine, [(0, 1)], 3), ready.kv_blocks * settings.block_size
+        startup_s = time.monotonic() - began
+        ready = engine.ready
+        first = await _time(engine, [(0, 1)], 3)
+        kv_tokens = ready.kv_blocks * settings.block_size
         shapes = shapes_to_time(first.max_step_tokens, settings.max_num_seqs, ready.max_model_len, kv_tokens)
         timings = []
         for done, shape in enumerate(shapes):

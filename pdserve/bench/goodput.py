@@ -67,8 +67,10 @@ def highest(
     """
     bottom = _rung(floor or guess / 1000)
     top = max(bottom, _rung(ceiling or guess * 1000))
-    passed, failed = bottom - 1, top + 1
-    rung, step = min(max(_rung(guess), bottom), top), max(1, round(math.log(spread, RESOLUTION)))
+    passed = bottom - 1
+    failed = top + 1
+    rung = min(max(_rung(guess), bottom), top)
+    step = max(1, round(math.log(spread, RESOLUTION)))
     while failed - passed > 1:
         if passes(RESOLUTION**rung):
             passed = rung

@@ -51,8 +51,11 @@ class Admin:
         release: Release = None,
     ) -> None:
         self.was_named = bool(url or namespace or release)
-        self._url, self._token, self._ca_file = url, admin_token, ca_file
-        self._namespace, self._release = namespace, release
+        self._url = url
+        self._token = admin_token
+        self._ca_file = ca_file
+        self._namespace = namespace
+        self._release = release
 
     def call(self, route: str, body: dict[str, Any] | None = None, timeout_s: float = 15) -> dict[str, Any]:
         name, token, transport, _ = self._router
@@ -81,7 +84,8 @@ class Admin:
     @functools.cached_property
     def _router(self) -> _Router:
         """In turn: the one named, the user's own on this machine, and the release in the kube context."""
-        url, local = self._url, find_routers()
+        url = self._url
+        local = find_routers()
         if self._namespace or self._release or not (url or local):
             from pdserve.cli.kube.discovery import find_release
 

@@ -28,7 +28,8 @@ def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] =
     """Replaces each parameter whose type is a `Settings` class by an option for each of its fields."""
 
     def decorate(command: Command) -> Command:
-        parameters, groups = [], {}
+        parameters = []
+        groups = {}
         for name, parameter in inspect.signature(command).parameters.items():
             kind = parameter.annotation
             if isinstance(kind, type) and issubclass(kind, Settings):

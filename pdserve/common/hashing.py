@@ -31,7 +31,8 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int], block_size: int, s
 
 
 def _chain(tokens: Sequence[int], block_size: int, parent: bytes) -> Iterator[bytes]:
-    data, size = array("I", tokens).tobytes(), 4 * block_size
+    data = array("I", tokens).tobytes()
+    size = 4 * block_size
     for start in range(0, len(data) - size + 1, size):
         parent = sha256(parent + data[start : start + size]).digest()
         yield parent

@@ -56,7 +56,8 @@ class NodeMetrics(Collector):
                 for labels, member, report in those:
                     family.add_metric(labels, read(member, report))
                 yield family
-        name, meaning = "vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by their place among the drafts."
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        meaning = "The same, by their place among the drafts."
         family = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
         for labels, _, report in drafting:
             for position, count in enumerate(report.accepted_drafts):

@@ -46,7 +46,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def step_s(self, work: Work) -> float:
         tokens, keys, pairs, sequences = work
-        points, times_s = self.curve_tokens, self.curve_s
+        points = self.curve_tokens
+        times_s = self.curve_s
         right = bisect_left(points, tokens, 1, len(points) - 1)
         slope_s = (times_s[right] - times_s[right - 1]) / (points[right] - points[right - 1])
         time_s = times_s[right] + (tokens - points[right]) * slope_s

@@ -56,12 +56,15 @@ def is_blank(value: object) -> bool:
 class Settings:
     def __post_init__(self) -> None:
         for declared in fields(self):
-            value, limits = getattr(self, declared.name), declared.metadata
+            value = getattr(self, declared.name)
+            limits = declared.metadata
             if value is None:
                 continue
             if value == "" or (limits["guard"] and is_blank(value)):
                 raise UserError(f"{flag(declared.name)} must not be empty")
-            least, most, choices = limits["least"], limits["most"], limits["choices"]
+            least = limits["least"]
+            most = limits["most"]
+            choices = limits["choices"]
             if least is not None and not (least <= value <= most and math.isfinite(value)):
                 allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
                 raise UserError(f"{flag(declared.name)} must be {allowed}, not {value}")

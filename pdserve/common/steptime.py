@@ -84,8 +84,11 @@ class StepTime:
 
     def observe(self, work: Work, duration_s: float) -> None:
         """Each term takes a part of the error in proportion to its size, so none can become negative."""
-        keys_s, tokens_s, pairs_s = work.keys * self.key_s, work.tokens * self.token_s, work.pairs * self.pair_s
-        floor_s, overhead_s = self.floor_s, self.overhead_s
+        keys_s = work.keys * self.key_s
+        tokens_s = work.tokens * self.token_s
+        pairs_s = work.pairs * self.pair_s
+        floor_s = self.floor_s
+        overhead_s = self.overhead_s
         if floor_s > overhead_s + tokens_s + pairs_s:
             overhead_s = tokens_s = pairs_s = 0.0
         else:
@@ -93,7 +96,8 @@ class StepTime:
         predicted_s = floor_s + overhead_s + tokens_s + pairs_s + keys_s
         error_s = min(duration_s - predicted_s, _MAX_SURPRISE * predicted_s)
         gain = _LEARNING_RATE * error_s / (floor_s**2 + overhead_s**2 + tokens_s**2 + pairs_s**2 + keys_s**2)
-        first, kept = self._first, 1 - _TETHER
+        first = self._first
+        kept = 1 - _TETHER
         self.floor_s = self.floor_s * (kept + gain * floor_s) + _TETHER * first[0]
         self.overhead_s = self.overhead_s * (kept + gain * overhead_s) + _TETHER * first[1]
         self.token_s = self.token_s * (kept + gain * tokens_s) + _TETHER * first[2]

@@ -42,7 +42,9 @@ log = logging.getLogger("pdserve.engine")
 
 
 def open_blocks(launch: m.Launch, config: ModelSpec, backend: Backend) -> RankBlocks:
-    settings, pool, shard = launch.settings, backend.pool, config.shard
+    settings = launch.settings
+    pool = backend.pool
+    shard = config.shard
     # A simulated block is a few bytes, with no heads in it.
     heads = range(1) if backend.name == "sim" else range(config.total_kv_heads)[shard.part(config.total_kv_heads)]
     try:
@@ -71,7 +73,9 @@ def count_slots(settings: EngineSettings, node_block_bytes: int) -> int:
 def assemble(
     launch: m.Launch, config: ModelSpec, backend: Backend, blocks: Blocks, mailbox: Mailbox
 ) -> tuple[Engine, m.Ready]:
-    settings, capacity, size = launch.settings, backend.capacity, config.shard.size
+    settings = launch.settings
+    capacity = backend.capacity
+    size = config.shard.size
     block_bytes = backend.pool.block_bytes * size
     cache = PrefixCache(capacity.num_blocks, count_slots(settings, block_bytes), enabled=settings.enable_prefix_caching)
     speculation = read_speculation(settings.speculative_config)
@@ -88,10 +92,13 @@ def assemble(
 
     log.info(
         "%s on %s in %s%s%s; the KV pool holds %s tokens in %.2f GB%s",
-        *(backend.name, ", ".join(f"GPU {gpu}" for gpu in backend.gpus) or "the CPU", backend.dtype),
+        backend.name,
+        ", ".join(f"GPU {gpu}" for gpu in backend.gpus) or "the CPU",
+        backend.dtype,
         f", as {size} ranks" if size > 1 else "",
         ", with random weights" if settings.load_format == "dummy" else "",
-        *(f"{capacity.num_blocks * settings.block_size:,}", capacity.num_blocks * block_bytes / 1e9),
+        f"{capacity.num_blocks * settings.block_size:,}",
+        capacity.num_blocks * block_bytes / 1e9,
         ", as FP8" if settings.fp8_kv else "",
     )
     # The scales of FP8 KV are tensors of the checkpoint, so the weights' hash covers them.
@@ -125,7 +132,8 @@ def start(launch: m.Launch, seat: RankInfo) -> Callable[[], NoReturn]:
     config = read_config(files.read_json("config.json")).sharded(shard_of(launch.settings, seat.rank))
     config = choose_predictor(config, launch.settings)
     backend = load_backend(files, config, launch.settings, HostGroup(seat))
-    own, lines = open_blocks(launch, config, backend), [Channel(fd) for fd in seat.lines]
+    own = open_blocks(launch, config, backend)
+    lines = [Channel(fd) for fd in seat.lines]
     if seat.rank:
         settle_in()
         return Follower(backend, own, lines[0], Vitals(launch.vitals_fd, seat.rank)).run
@@ -133,7 +141,8 @@ def start(launch: m.Launch, seat: RankInfo) -> Callable[[], NoReturn]:
     blocks: Blocks = own
     if lines:
         followers = Followers(lines)
-        backend, blocks = LeadingBackend(backend, followers), LeadingBlocks(own, followers)
+        backend = LeadingBackend(backend, followers)
+        blocks = LeadingBlocks(own, followers)
     mailbox = Mailbox(launch.socket)
     engine, ready = assemble(launch, config, backend, blocks, mailbox)
     settle_in()

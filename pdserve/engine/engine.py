@@ -4,6 +4,7 @@ import time
 from concurrent.futures import Future
 from typing import NoReturn
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.engine import messages as m
 from pdserve.engine.backends.base import Backend
@@ -32,17 +33,25 @@ class Engine:
         vitals: Vitals,
         attention_share: float,
     ) -> None:
-        self._backend, self._scheduler, self._lifecycle = backend, scheduler, scheduler.lifecycle
-        self._transfers, self._mailbox, self._vitals = transfers, mailbox, vitals
-        self._guides, self._attention_share = guides, attention_share
+        self._backend = backend
+        self._scheduler = scheduler
+        self._lifecycle = scheduler.lifecycle
+        self._transfers = transfers
+        self._mailbox = mailbox
+        self._vitals = vitals
+        self._guides = guides
+        self._attention_share = attention_share
         self._unsampled: Step | None = None  # the latest step, while its edits wait for the tokens of the one before
         self._step_began = 0.0
-        self._load, self._load_sent = m.Load(), 0.0
+        self._load = m.Load()
+        self._load_sent = 0.0
 
     def calibrate(self, speculation: Speculation | None) -> None:
         """Times a few steps. It also runs, before any request, all that compiles on first use."""
-        backend, capacity, size = self._backend, self._backend.capacity, self._lifecycle.block_size
-        backend.launch([ScheduledSequence(0, 0, [0, 0], [0, 1][: -(-2 // size)], seal=size > 2)]).result()
+        backend = self._backend
+        capacity = self._backend.capacity
+        size = self._lifecycle.block_size
+        backend.launch([ScheduledSequence(0, 0, [0, 0], [0, 1][: ceil_div(2, size)], seal=size > 2)]).result()
         backend.launch([ScheduledSequence(0, 0, [0], [0], Sampling(1.0))]).result()
         for step in drafting_steps(backend, size, speculation) if speculation else ():
             backend.launch(step).result()
@@ -54,7 +63,8 @@ class Engine:
         self._expect_progress()
 
     def run(self) -> NoReturn:
-        scheduler, timeout_s = self._scheduler, 0.0
+        scheduler = self._scheduler
+        timeout_s = 0.0
         while True:
             for command in self._mailbox.wait(timeout_s):
                 self._obey(command)
@@ -119,7 +129,8 @@ class Engine:
         self._mailbox.when_done(self._backend.sample(self._guides.edits(step)), self._settle)
 
     def _settle(self, result: Future[StepOutput]) -> None:
-        now, outcome = time.monotonic(), result.result()
+        now = time.monotonic()
+        outcome = result.result()
         for item in self._scheduler.in_flight[0] if outcome.prompt_logprobs else ():
             if scored := outcome.prompt_logprobs.get(item.sequence):
                 self._lifecycle.events.append(m.Scored(item.sequence, item.start + 1, scored))
@@ -139,7 +150,8 @@ class Engine:
 
     def _send_events(self) -> bool:
         self._transfers.catch_up()
-        events, self._lifecycle.events = self._lifecycle.events, []
+        events = self._lifecycle.events
+        self._lifecycle.events = []
         if events:
             self._mailbox.send(events)
         return bool(events)
@@ -156,6 +168,7 @@ class Engine:
         load.kv_bytes_received = self._transfers.bytes_received
         changes = self._lifecycle.cache.take_changes()
         if changes or load != self._load:
-            self._load, self._load_sent = load, now
+            self._load = load
+            self._load_sent = now
             self._mailbox.send([load, changes] if changes else [load])
         return True

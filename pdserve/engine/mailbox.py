@@ -18,7 +18,8 @@ T = TypeVar("T")
 class Mailbox:
     def __init__(self, socket_name: str) -> None:
         context = zmq.Context()
-        self._commands, self._events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+        self._commands = context.socket(zmq.PULL)
+        self._events = context.socket(zmq.PUSH)
         self._events.sndhwm = 0  # The engine never waits for its front.
         self._commands.connect(f"ipc://@{socket_name}-commands")
         self._events.connect(f"ipc://@{socket_name}-events")

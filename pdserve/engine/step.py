@@ -80,7 +80,8 @@ class StepOutput(msgspec.Struct):
 
 def sampled_rows(step: Step) -> list[int]:
     """Where the tokens whose successors are scored or sampled lie among all of the step's tokens."""
-    rows, first = list[int](), 0
+    rows = list[int]()
+    first = 0
     for item in step:
         if item.scoring:
             rows += range(first, first + len(item.scoring.tokens))

@@ -26,7 +26,7 @@ def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
     blocks = (number % backend.capacity.num_blocks for number in count())
     step = []
     for row, (start, tokens) in enumerate(shape):
-        held = list(islice(blocks, -(-(start + tokens) // block_size)))
+        held = list(islice(blocks, ceil_div(start + tokens, block_size)))
         # Tokens that differ, since equal ones would all go to the same experts.
         step.append(ScheduledSequence(0, start, [(row + 7 * index) % 100 for index in range(tokens)], held, Sampling()))
     return step
@@ -66,7 +66,9 @@ def first_model(
     Attention is timed too if sequences of `longest` tokens leave room for it. Otherwise its cost is worked out from
     `attention_share`. A wrong cost makes the first chunks of every prompt overrun, or the last ones.
     """
-    floor_s, whole_s, half_s = time_s([(0, 1)]), time_s([(0, tokens)]), time_s([(0, max(1, tokens // 2))])
+    floor_s = time_s([(0, 1)])
+    whole_s = time_s([(0, tokens)])
+    half_s = time_s([(0, max(1, tokens // 2))])
     pair_share = attention_share * ATTENTION_HANDICAP
     # The bounds keep every term above zero when the timings are noisy. The engine refines them as it serves.
     overhead_s = min(max(2 * half_s - whole_s, floor_s / 8), floor_s)

@@ -20,7 +20,8 @@ class Vitals:
         if fd is None:
             fd = make_memfd("pdserve-vitals")
             os.ftruncate(fd, _SIZE_BYTES)
-        self.fd, self._rank = fd, rank
+        self.fd = fd
+        self._rank = rank
         self._memory = mmap.mmap(fd, _SIZE_BYTES)
         # Indexing these stores a word at a time, so a reader never sees half of a value.
         self._due = memoryview(self._memory)[:_DUE_BYTES].cast("d")

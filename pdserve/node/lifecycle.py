@@ -36,7 +36,9 @@ class NodeLifecycle:
     def __init__(
         self, member: Member, role: Role, membership: Membership, credentials: Credentials, engine: EngineClient
     ) -> None:
-        self.member, self._membership, self._engine = member, membership, engine
+        self.member = member
+        self._membership = membership
+        self._engine = engine
         self._assignment = Assignment(role)
         self._credentials = credentials
         self._startup_s = max(0.0, time.time() - psutil.Process().create_time())
@@ -134,14 +136,17 @@ class NodeLifecycle:
             log.warning("stopping after %g s with work left, which the routers will resume elsewhere", timeout_s)
 
     def describe(self) -> pb.Report:
-        state, detail = NodeState.READY, ""
+        state = NodeState.READY
+        detail = ""
         if overdue_s := self._engine.vitals.overdue_s():
-            state, detail = NodeState.STALLED, f"its engine is {overdue_s:.0f} s overdue"
+            state = NodeState.STALLED
+            detail = f"its engine is {overdue_s:.0f} s overdue"
             detail += "".join(f"; rank {rank} is silent" for rank in self._engine.vitals.silent_followers())
         elif self._stopping:
             state = NodeState.STOPPING
         elif self._isolation:
-            state, detail = NodeState.ISOLATED, self._isolation
+            state = NodeState.ISOLATED
+            detail = self._isolation
         load = {name: getattr(self._engine.load, name) for name in m.Load.__struct_fields__}
         report = pb.Report(state=state, detail=detail, role=self._assignment.role, startup_s=self._startup_s, **load)
         report.MergeFrom(self._lenders.report())

@@ -19,7 +19,9 @@ from pdserve.engine.quantization.choice import choose_quantization
 from pdserve.node.config import NodeConfig
 from pdserve.node.download_checks import check_before_download
 
-_FLOAT_BYTES, _LEAST_QUANTIZED_BYTES = 4, 0.5  # for one weight on a CPU
+# for one weight on a CPU
+_FLOAT_BYTES = 4
+_LEAST_QUANTIZED_BYTES = 0.5
 # The distributions that give Paddle a device: its own builds, and plug-ins for the CPU build.
 _DEVICE_BUILDS = ("paddlepaddle-", "paddle-custom-")
 

@@ -59,7 +59,8 @@ class _Node:
         return [(self._duties.member, self._duties.describe())] if self._duties else []
 
     async def start(self) -> None:
-        config, began = self._config, time.monotonic()
+        config = self._config
+        began = time.monotonic()
         membership = Membership.connect(config.cluster)
         self.cleanup.push_async_callback(membership.close)
         credentials = Credentials(config.cluster, await membership.first_contact(config.cluster.cluster_token))

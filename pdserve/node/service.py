@@ -21,7 +21,9 @@ class NodeService(node_pb2_grpc.NodeServicer):
     ) -> None:
         self._member = member
         self._credentials = credentials
-        self._engine, self._borrower, self._reporter = engine, borrower, reporter
+        self._engine = engine
+        self._borrower = borrower
+        self._reporter = reporter
         self._lender = Lender(engine, borrower.borrow)
 
     async def Generate(self, orders: AsyncIterator[pb.Orders], context: Context) -> None:

@@ -16,7 +16,8 @@ async def warm_up(model: ModelSettings, settings: EngineSettings) -> None:
     if (backend := choose_backend(settings)) != "cuda":
         print(f"The {backend} backend compiles nothing, so there is nothing to do.")
         return
-    began, engine = time.monotonic(), EngineClient()
+    began = time.monotonic()
+    engine = EngineClient()
 
     async def compile_kernels() -> None:
         files = await asyncio.to_thread(find_model, model.model or DEFAULT_MODEL, model.revision, weights=False)

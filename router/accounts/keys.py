@@ -131,7 +131,8 @@ def _parse(content: object, path: str) -> dict[str, Key]:
 def _entry(entry: object) -> tuple[str, Key]:
     if not isinstance(entry, dict) or entry.keys() - set(_FIELDS):
         raise ValueError(f"its fields must be among {', '.join(_FIELDS)}")
-    key, name = entry.get("key"), entry.get("name") or ""
+    key = entry.get("key")
+    name = entry.get("name") or ""
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key):
         raise ValueError("key must be ASCII text without spaces")
     if not isinstance(name, str):

@@ -55,7 +55,8 @@ class Verdict:
 
 class Limits:
     def __init__(self, redis: "SharedRedis | None", clock: Callable[[], float] = time.monotonic) -> None:
-        self._redis, self._clock = redis, clock
+        self._redis = redis
+        self._clock = clock
         self._full_at: dict[str, dict[str, float]] = {}  # by key and kind
         self._shared_since: dict[str, int] = {}  # the count of outages when Redis was last told a key's own debts
 
@@ -92,7 +93,8 @@ class Limits:
         return self._debts(name)["tokens"]
 
     def _debts(self, name: str) -> dict[str, float]:
-        now, full_at = self._clock(), self._full_at.get(name, {})
+        now = self._clock()
+        full_at = self._full_at.get(name, {})
         return {kind: max(0.0, full_at.get(kind, now) - now) for kind in KINDS}
 
     def _add(self, name: str, costs: dict[str, float]) -> None:

@@ -72,7 +72,8 @@ class SharedRedis:
             if await self._attempt(tried):
                 if self._warned:
                     log.info("Redis is back")
-                self.is_up, self._warned = True, False
+                self.is_up = True
+                self._warned = False
             else:
                 # After a failover they still lead to the old server. Only a new one looks the name up again.
                 with contextlib.suppress(RedisError, OSError):
@@ -93,7 +94,8 @@ class SharedRedis:
         except Exception as error:  # also an answer of a shape that we do not expect, which must not end the router
             if not self._warned:
                 log.warning("this router keeps its own limits and responses until Redis is back: %s", error)
-            self.is_up, self._warned = False, True
+            self.is_up = False
+            self._warned = True
             self.outages += 1
             return None
 

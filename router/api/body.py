@@ -125,7 +125,9 @@ def _decode_in_slices(text: bytes) -> object:
         return msgspec.json.decode(text)
     if text.find(b"[", 1) > 0:
         return [_decode_in_slices(bytes(item)) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
-    values, start, last = [], 1, len(text) - 1
+    values = []
+    start = 1
+    last = len(text) - 1
     while start < last:
         end = last if (comma := text.find(b",", start + _SLICE_BYTES)) < 0 else comma
         values += msgspec.json.decode(b"[%b]" % text[start:end])

@@ -19,7 +19,8 @@ class Version(TypedDict):
 
 
 def probe_routes(cluster: Cluster) -> APIRouter:
-    routes, own = APIRouter(), Version(version=version("pdserve"))
+    routes = APIRouter()
+    own = Version(version=version("pdserve"))
 
     async def health() -> Health:
         """200 when requests can be served, and otherwise 503 with the reason."""

@@ -19,7 +19,8 @@ from pdserve.router.text.template import ChatTemplate, RenderError
 from pdserve.router.text.template_traits import Turn
 from pdserve.router.text.tool_prompt import ToolPrompt, has_calls
 
-_HUGE_CHARS, _PIECE_CHARS = 2**20, 2**16
+_HUGE_CHARS = 2**20
+_PIECE_CHARS = 2**16
 MAX_VARIABLES_BYTES = 2**20
 _CUT_TOKENS = 64  # far more than a cut through a word adds
 

@@ -38,9 +38,11 @@ def _bad_words(request: TextRequest, model: ServedModel) -> tuple[tuple[int, ...
 
 
 def _reasoning(request: ChatRequest, model: ServedModel, markup: Markup | None, has_grammar: bool) -> Reasoning | None:
-    param, limit = "reasoning_max_tokens", request.reasoning_max_tokens
+    param = "reasoning_max_tokens"
+    limit = request.reasoning_max_tokens
     if limit is None and request.thinking_token_budget >= 0:
-        param, limit = "thinking_token_budget", request.thinking_token_budget
+        param = "thinking_token_budget"
+        limit = request.thinking_token_budget
     if limit is not None and model.reasoning_format is None:
         problem = "this model has no known format of reasoning; leave it out, or set --reasoning-parser"
         raise unsupported(param, problem)

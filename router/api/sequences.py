@@ -31,7 +31,8 @@ _MAX_UNREAD_SCORED_PER_REQUEST = 2**14
 def check_request(request: TextRequest, prompts: list[list[int]], model: ServedModel) -> None:
     """What can be refused without waiting for a node."""
     check_in_vocabulary(max(request.stop_token_ids, default=0), model, "stop_token_ids")
-    is_chat, tokens = isinstance(request, ChatRequest), sum(map(len, prompts))
+    is_chat = isinstance(request, ChatRequest)
+    tokens = sum(map(len, prompts))
     if len(prompts) * request.n > MAX_CHOICES:
         raise invalid("n", f"{request.n} choices for each of {len(prompts)} prompts are more than {MAX_CHOICES}")
     if tokens * request.n > MAX_CHOICE_TOKENS:

@@ -30,7 +30,9 @@ class Shape(ABC, Generic[R]):
         self.ends_with_usage = bool(request.stream_options.include_usage)
         self._request: R = request
         self._running_usage = self.ends_with_usage and bool(request.stream_options.continuous_usage_stats)
-        self._id, self._created, self._model = response_id, int(time.time()), answer.model.name
+        self._id = response_id
+        self._created = int(time.time())
+        self._model = answer.model.name
         self._scores = Scores(answer.model.spelling, as_token_ids=request.return_tokens_as_token_ids)
 
     async def prepare(self) -> None:
@@ -94,7 +96,8 @@ class CompletionShape(Shape[CompletionRequest]):
         return reply.Completion(self._id, "text_completion", self._created, self._model, entries, self._usage(choices))
 
     def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> reply.Completion:
-        entries, usage = [self._entry(choice, delta, first=first)], self._chunk_usage(choice)
+        entries = [self._entry(choice, delta, first=first)]
+        usage = self._chunk_usage(choice)
         return reply.Completion(self._id, "text_completion", self._created, self._model, entries, usage)
 
     def usage_chunk(self) -> reply.Completion:
@@ -136,7 +139,8 @@ class ChatShape(Shape[ChatRequest]):
         return response
 
     def chunk(self, choice: Choice, delta: Delta, *, first: bool) -> reply.ChatCompletion:
-        entry, text = self._entry(choice, delta), self._echo + delta.text if first else delta.text
+        entry = self._entry(choice, delta)
+        text = self._echo + delta.text if first else delta.text
         # The role waits for the first token, because benchmarks take the first chunk's time for that token's.
         entry.delta = message = reply.ChatMessage("assistant" if first else UNSET, text)
         if not self.answer.is_plain:

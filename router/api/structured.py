@@ -51,7 +51,8 @@ def asked_grammar(request: TextRequest, model: ServedModel, markup: Markup | Non
 
 
 def _text_parts(request: TextRequest, model: ServedModel) -> Iterator[tuple[str, Json]]:
-    nested, response_format = request.structured_outputs, request.response_format
+    nested = request.structured_outputs
+    response_format = request.response_format
     schemas: dict[str, Json | str | None] = {
         "structured_outputs.json": nested.json,
         "structured_outputs.json_object": _ANY_OBJECT if nested.json_object else None,

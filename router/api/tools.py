@@ -10,7 +10,8 @@ from pdserve.router.text.parser import Markup
 
 
 def tool_markup(request: ChatRequest, model: ServedModel) -> Markup:
-    names, choice = frozenset(tool.function.name for tool in request.tools), request.tool_choice
+    names = frozenset(tool.function.name for tool in request.tools)
+    choice = request.tool_choice
     if isinstance(choice, Tool) and choice.function.name not in names:
         raise invalid("tool_choice", f"tools has no function named {choice.function.name!r}")
     if choice == "required" and not names:
@@ -26,7 +27,8 @@ def tool_markup(request: ChatRequest, model: ServedModel) -> Markup:
 
 def enforced_calls(request: ChatRequest, model: ServedModel, *, text_is_constrained: bool) -> Calls | None:
     """The calls that a grammar must allow, or None if the model is left to itself."""
-    functions, choice = [tool.function for tool in request.tools], request.tool_choice
+    functions = [tool.function for tool in request.tools]
+    choice = request.tool_choice
     if isinstance(choice, Tool):
         named = next(function for function in functions if function.name == choice.function.name)
         return Calls([(named.name, _arguments(named))], required=True, several=False)

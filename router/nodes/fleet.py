@@ -20,9 +20,12 @@ class Fleet:
         self, membership: Membership, credentials: Credentials, concerns: Callable[[Member], bool] = lambda _: True
     ) -> None:
         self.links: dict[str, Link] = {}
-        self.events, self.metrics = Events(), Metrics()
+        self.events = Events()
+        self.metrics = Metrics()
         self.on_change: Callable[[], None] = lambda: None
-        self._membership, self._credentials, self._concerns = membership, credentials, concerns
+        self._membership = membership
+        self._credentials = credentials
+        self._concerns = concerns
         self._members: dict[str, Member] | None = None
         self._assignments: dict[str, Assignment] = {}
         self._changed = asyncio.Event()
@@ -93,7 +96,8 @@ class Fleet:
             self.reconcile()
 
     def _take_assignment(self, view: NodeView, new: Assignment) -> None:
-        old, view.assignment = view.assignment, new
+        old = view.assignment
+        view.assignment = new
         if new.role is not old.role:
             self.metrics.role_changes.inc()
             self.events.add(Kind.ROLE, f"{view.name} changes from {old.role} to {new.role}")

@@ -34,12 +34,15 @@ class Group:
         prompt costs about one look at each node, whether none or all of them have seen its start.
         """
         prefix: list[int] = []
-        holders, caches, holder = self._nodes, self._caches, rng.choice(self._nodes)
+        holders = self._nodes
+        caches = self._caches
+        holder = rng.choice(self._nodes)
         for short in map(short_hash, hashes):
             if short not in holder.cached:
                 if not (holders := list(compress(holders, map(contains, caches, repeat(short))))):
                     break
-                caches, holder = [node.cached for node in holders], rng.choice(holders)
+                caches = [node.cached for node in holders]
+                holder = rng.choice(holders)
             prefix.append(short)
         return prefix, holder if prefix else None
 
@@ -51,7 +54,8 @@ class NodeIndex:
         self.ready: list[NodeView] = []
         self._groups: dict[tuple[NodeState, str], dict[Fingerprint, Group]] = {}
         for node in nodes:
-            state, fingerprint = node.state, node.member.fingerprint
+            state = node.state
+            fingerprint = node.member.fingerprint
             groups = self._groups.setdefault((state, node.model_key), {})
             group = groups.get(fingerprint) or groups.setdefault(fingerprint, Group(fingerprint))
             group.add(node)

@@ -49,7 +49,10 @@ class Link:
     ) -> None:
         self.view = view
         self.registered = True
-        self._credentials, self._events, self._metrics, self._on_change = credentials, events, metrics, on_change
+        self._credentials = credentials
+        self._events = events
+        self._metrics = metrics
+        self._on_change = on_change
         self._fallback_told_at = 0.0
         self._listeners: dict[int, Listener] = {}
         self._outbox: deque[pb.Orders] = deque()
@@ -131,13 +134,15 @@ class Link:
         raise ConnectionError("it ended the call")
 
     async def _watch(self, channel: NodeChannel) -> None:
-        view, call = self.view, channel.call("Watch")
+        view = self.view
+        call = channel.call("Watch")
         for number in itertools.count():
             async with asyncio.timeout(SILENCE_S):
                 report = await call.read()
             if report is grpc.aio.EOF or report.number != number:  # A new call brings a new snapshot of the cache.
                 raise ConnectionError("its reports broke off")
-            before, state = view.report, "" if view.unreachable else view.report.state
+            before = view.report
+            state = "" if view.unreachable else view.report.state
             view.take_report(report, time.monotonic())
             if number:
                 self._tell_fallbacks(before, report)
@@ -149,7 +154,8 @@ class Link:
                 self._on_change()
 
     def _tell_fallbacks(self, before: pb.Report, report: pb.Report) -> None:
-        name, now = self.view.name, time.monotonic()
+        name = self.view.name
+        now = time.monotonic()
         if report.loan_failures > before.loan_failures and now - self._fallback_told_at > _FALLBACK_EVENT_INTERVAL_S:
             self._fallback_told_at = now
             self._events.add(Kind.FALLBACK, f"{name} computes KV itself after {report.last_loan_failure}")
@@ -158,7 +164,8 @@ class Link:
                 self._events.add(Kind.FALLBACK, f"{name} reads from {lender} over {path}, not {before.paths[lender]}")
 
     def _lose(self, reason: str) -> None:
-        view, lost = self.view, list(self._listeners.values())
+        view = self.view
+        lost = list(self._listeners.values())
         if view.report.state == NodeState.STOPPING and not lost and not view.unreachable:
             self._events.add(Kind.NODE, f"{view.name} has stopped")
         elif view.unreachable == CONNECTING:

@@ -82,14 +82,16 @@ class NodeView:
             self.cached.clear()
         self.cached.update(report.cached)
         self.cached.difference_update(report.evicted)
-        self.report, self.unreachable = report, ""
+        self.report = report
+        self.unreachable = ""
         while self._unreported and self._unreported[0].at < now - _REPORT_LAG_S:
             self._unreported.popleft()
         self._digest()
 
     def _digest(self) -> None:
         report = self.report
-        self.prompt_token_s, self.step_floor_s = report.prompt_token_s, report.step_floor_s
+        self.prompt_token_s = report.prompt_token_s
+        self.step_floor_s = report.step_floor_s
         self.free_tokens = (self.member.kv_blocks - report.kv_blocks_in_use) * self.member.fingerprint.block_size
         self.sequences = report.running + report.waiting
         self.held_back = report.held_back

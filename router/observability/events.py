@@ -46,13 +46,15 @@ class Events:
 
     async def share(self, membership: Membership, leads: Callable[[], bool]) -> None:
         """Starts from the events that a leader has stored, and stores the latest while this router leads."""
-        inherited, stored = False, None
+        inherited = False
+        stored = None
         while True:
             with contextlib.suppress(RegistryError):
                 if not inherited:
                     earlier = await membership.history() or History([])
                     own = [event for event in self.recent if event not in earlier.events]
-                    self.recent, inherited = deque([*earlier.events, *own], _KEPT), True
+                    self.recent = deque([*earlier.events, *own], _KEPT)
+                    inherited = True
                 if leads() and self.recent and (newest := self.recent[-1]) is not stored:
                     await membership.set_history(History(list(self.recent)[-_STORED:]))
                     stored = newest

@@ -23,7 +23,8 @@ _MILESTONES = (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
 def describe_cluster(
     views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Counter[str]
 ) -> dict[str, Any]:
-    streams, pools = count_streams(dispatcher) + in_workers, scaler.pools()
+    streams = count_streams(dispatcher) + in_workers
+    pools = scaler.pools()
     # Pools hold only proved nodes. The others are listed, but have no say in which fingerprint is the usual one.
     fingerprints = Counter(view.member.fingerprint for pool in pools for view in pool.views)
     usual = max(fingerprints, key=fingerprints.__getitem__, default=None)
@@ -84,7 +85,8 @@ def count_streams(dispatcher: Dispatcher) -> Counter[str]:
     counts["streams"] = len(dispatcher.streams)
     for stream in dispatcher.streams:
         if attempt := stream.attempt:
-            phase, nodes = attempt.phase, [attempt.link.view]
+            phase = attempt.phase
+            nodes = [attempt.link.view]
             if stream.successor:
                 phase = Phase.MIGRATING
                 nodes.append(stream.successor.link.view)

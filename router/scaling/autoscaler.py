@@ -20,7 +20,9 @@ _NO_ROOM_S = 60.0
 class Autoscaler:
     def __init__(self, slo: Slo, settings: RouterSettings, provisioner: Provisioner | None) -> None:
         self.caution = ""  # what is amiss with the minimums, at the last count of nodes
-        self._slo, self._strict, self._provisioner = slo, settings.remote_prefill_min_tokens == 0, provisioner
+        self._slo = slo
+        self._strict = settings.remote_prefill_min_tokens == 0
+        self._provisioner = provisioner
         self._minimums: Counts = {role: getattr(settings, f"min_{role}") for role in Role}
         self._planner: Planner | None = None
         self._serial = 0
@@ -38,14 +40,16 @@ class Autoscaler:
         if goal.wanted.frozen or now - self._asked_at < _INTERVAL_S:
             return None
         self._asked_at = now
-        counts, sizes = share_out(goal.wanted.counts, goal.size), self._sizes(goal, now)
+        counts = share_out(goal.wanted.counts, goal.size)
+        sizes = self._sizes(goal, now)
         if sizes and goal.size not in sizes:
             resized = _resized(counts, min(sizes, key=lambda size: abs(size - goal.size)))
             change = f"{format_counts(counts)} becomes {format_counts(resized)}"
             return Decision(resized, f"{change}: autoscale keeps to {goal.wanted.autoscale}", {})
         if self._planner is None or goal.wanted.serial != self._serial:
             # What an operator has just set gets as long to prove itself as the first split did.
-            self._planner, self._serial = Planner(self._slo, self._minimums, strict=self._strict), goal.wanted.serial
+            self._planner = Planner(self._slo, self._minimums, strict=self._strict)
+            self._serial = goal.wanted.serial
         if not (nodes := [view for view in goal.staying if view.state is NodeState.READY]):
             return None
 
@@ -67,7 +71,8 @@ class Autoscaler:
 
     def _sizes(self, goal: Goal, now: float) -> range | None:
         """The totals that autoscale allows just now. None of them removes a node that was drained or pinned by hand."""
-        wanted, provisioner = goal.wanted, self._provisioner
+        wanted = goal.wanted
+        provisioner = self._provisioner
         if not (wanted.autoscale and goal.pool and provisioner):
             return None
         sizes = allowed_sizes(wanted.autoscale, goal.pool)

@@ -36,14 +36,17 @@ class _FadingSums:
     """How far the nodes' counters have risen lately. A node counts from its second report on, so they come and go."""
 
     def __init__(self, columns: int, memory_s: float) -> None:
-        self.sums, self.span_s = [0.0] * columns, 0.0
+        self.sums = [0.0] * columns
+        self.span_s = 0.0
         self._memory_s = memory_s
         self._counters: dict[str, Sequence[float]] = {}
         self._read_at: float | None = None
 
     def add(self, counters: dict[str, Sequence[float]], now: float) -> list[float]:
-        elapsed_s, before = now - (now if self._read_at is None else self._read_at), self._counters
-        self._read_at, self._counters = now, counters
+        elapsed_s = now - (now if self._read_at is None else self._read_at)
+        before = self._counters
+        self._read_at = now
+        self._counters = counters
         fading = math.exp(-elapsed_s / self._memory_s)
         known = [(counters[name], before[name]) for name in counters if name in before]
         self.span_s = self.span_s * fading + elapsed_s
@@ -56,8 +59,10 @@ class _FadingSums:
 
 class Meter:
     def __init__(self, ttft_s: float, gap_s: float, memory_s: float) -> None:
-        self._ttft_s, self._gap_s = ttft_s, gap_s
-        self._work, self._moves = _FadingSums(4, memory_s), _FadingSums(2, _MOVES_MEMORY_S)
+        self._ttft_s = ttft_s
+        self._gap_s = gap_s
+        self._work = _FadingSums(4, memory_s)
+        self._moves = _FadingSums(2, _MOVES_MEMORY_S)
         self._decoding = _FadingSums(2, memory_s)
         self._held_back_s = 0.0
         self._read_at: float | None = None
@@ -71,8 +76,10 @@ class Meter:
             return None
         prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._work.span_s for total in work)
 
-        floor_s, key_s = fmean(r.step_floor_s for r in reports), fmean(r.step_key_s for r in reports)
-        overhead_s, token_s = fmean(r.step_overhead_s for r in reports), fmean(r.step_token_s for r in reports)
+        floor_s = fmean(r.step_floor_s for r in reports)
+        key_s = fmean(r.step_key_s for r in reports)
+        overhead_s = fmean(r.step_overhead_s for r in reports)
+        token_s = fmean(r.step_token_s for r in reports)
         pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
         overrun_s = fmean(node.overruns.usual_worst_s for node in decoding_nodes(nodes))
         # A target that no step can meet still needs an answer.
@@ -105,7 +112,8 @@ class Meter:
         )
 
     def start_from(self, other: "Meter") -> None:
-        self._work.sums, self._work.span_s = other._work.sums, other._work.span_s
+        self._work.sums = other._work.sums
+        self._work.span_s = other._work.span_s
 
     def _read_decoders(self, nodes: Sequence[NodeView], now: float) -> list[float]:
         """The time that the decoding nodes have lately spent on chunks, and the mean time with answers held back."""
@@ -132,6 +140,7 @@ def _work(node: NodeView) -> tuple[float, ...]:
 
 def _moves(node: NodeView) -> tuple[float, float]:
     """The tokens whose KV it has read, and the time that took."""
-    paths, member = node.report.transfers.values(), node.member
+    paths = node.report.transfers.values()
+    member = node.member
     tokens = sum(path.size_bytes / member.kv_block_bytes * member.fingerprint.block_size for path in paths)
     return tokens, sum(path.duration_s for path in paths)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.counts import Counts, format_counts, parse_counts
 from pdserve.common.errors import UserError
 from pdserve.common.registry.records import Bounds, Wanted
@@ -32,7 +33,8 @@ def as_declared(wanted: Wanted | None, pool: Pool | None) -> Wanted | None:
 
 def with_counts(wanted: Wanted, named: Counts, *, frozen: bool, planned: bool) -> Wanted:
     """A role that is not named keeps its count."""
-    counts, bounds = wanted.counts | named, wanted.autoscale
+    counts = wanted.counts | named
+    bounds = wanted.autoscale
     if named and planned and bounds and not frozen and not bounds.least <= sum(counts.values()) <= bounds.most:
         raise UserError(
             f"autoscale keeps to {bounds}, and would undo {format_counts(counts)}; "
@@ -44,7 +46,8 @@ def with_counts(wanted: Wanted, named: Counts, *, frozen: bool, planned: bool) -
 
 def with_role(wanted: Wanted, view: NodeView, role: Role, nodes: Collection[str]) -> Wanted:
     """Moves the counts along with an operator's change of one of `nodes`, which would otherwise be undone."""
-    counts, old = dict(wanted.counts), wanted.pinned.get(view.member.id, view.assignment.role)
+    counts = dict(wanted.counts)
+    old = wanted.pinned.get(view.member.id, view.assignment.role)
     if not counts[old] and sum(counts.values()) >= len(nodes):
         old = max(counts, key=counts.__getitem__)  # It is no spare: the leader was about to give it another role.
     counts[old] = max(0, counts[old] - 1)
@@ -68,4 +71,6 @@ def with_autoscale(wanted: Wanted, least: int | None, most: int | None, pool: Po
 
 
 def allowed_sizes(bounds: Bounds, pool: Pool) -> range:
-    return range(-(-bounds.least // pool.step) * pool.step, min(bounds.most, pool.most or bounds.most) + 1, pool.step)
+    return range(
+        ceil_div(bounds.least, pool.step) * pool.step, min(bounds.most, pool.most or bounds.most) + 1, pool.step
+    )

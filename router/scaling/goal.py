@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.counts import Counts, format_counts
 from pdserve.common.registry.records import NodeState, Wanted
 from pdserve.common.settings import Role
@@ -13,7 +14,7 @@ from pdserve.router.scaling.roles import SPARE_ROLE, choose_changes, most_expend
 
 
 def pool_size(counts: Counts, pool: Pool) -> int:
-    return -(-sum(counts.values()) // pool.step) * pool.step
+    return ceil_div(sum(counts.values()), pool.step) * pool.step
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Goal:
     @classmethod
     def of(cls, wanted: Wanted, views: list[NodeView], pool: Pool | None, provisioner: Provisioner | None) -> "Goal":
         present = [view for view in views if not view.unreachable]
-        size, going = len(present), set()
+        size = len(present)
+        going = set()
         if pool and provisioner:
             size = pool_size(wanted.counts, pool)
             order = most_expendable_first(present, wanted.counts, wanted.pinned)

@@ -112,7 +112,8 @@ class KubernetesProvisioner:
         pods = {pod["metadata"]["name"]: pod for pod in [found.to_dict() async for found in listed]}
         names = [f"{self._name}-{ordinal}" for ordinal in range(statefulset["spec"]["replicas"])]
         unready = [name for name in names if name not in pods or not is_ready(pods[name])]
-        refusals, mounts = [], []
+        refusals = []
+        mounts = []
         if any(name not in pods for name in unready):
             refusals = await self._events(
                 {"reason": "FailedCreate", "involvedObject.uid": statefulset["metadata"]["uid"]}

@@ -113,7 +113,8 @@ class SloWatch:
         return Cause.OTHER, reason, "A higher --slo-ttft-ms, or faster nodes,"
 
     def _why_slow(self, demand: Demand, nodes: Sequence[NodeView]) -> tuple[Cause, str, str]:
-        gap_s, decoders = self._slo.gap_s, decoding_nodes(nodes)
+        gap_s = self._slo.gap_s
+        decoders = decoding_nodes(nodes)
         is_full = demand.held_back_share > _OFTEN or demand.decode_nodes > _FULL * len(decoders)
         floor_s = min(node.step_floor_s for node in decoders)
         if MIN_STEP_TO_FLOOR * floor_s > GAP_AIM * gap_s:

@@ -17,22 +17,26 @@ from pdserve.router.scaling.bursts import Bursts
 from pdserve.router.scaling.demand import Demand, Meter, decoding_nodes
 from pdserve.router.scaling.misses import Cause, Miss, Slo
 
-_CALM_MEMORY_S, _URGENT_MEMORY_S = 30.0, 2.0
-_CALM_WAIT_S, _URGENT_WAIT_S = 10.0, 1.0
+_CALM_MEMORY_S = 30.0
+_URGENT_MEMORY_S = 2.0
+_CALM_WAIT_S = 10.0
+_URGENT_WAIT_S = 1.0
 _INSTANT_MEMORY_S = 0.1
 _SHRINK_WAIT_S = 120.0
 # A miss that the model of the load does not explain adds a node, once it has lasted this much longer than a start.
 _MISS_WAIT_S = 25.0
 _MAX_START_S = 600.0
 # A backlog counts as the rate that would clear it in this time. New nodes come too late for a short one.
-_DRAIN_S, _DRAIN_BY_GROWTH_S = 5.0, 60.0
+_DRAIN_S = 5.0
+_DRAIN_BY_GROWTH_S = 60.0
 _QUEUE_SHARE = 0.25  # of the target for the first token; a longer queue is urgent
 # Decode nodes take the prompts that prefill nodes can't, but no prefill node takes a stream. So it is safe to have too
 # few of those: answers count for more.
 _ANSWER_WEIGHT = 1.5
 # Measured misses move that weight: by this factor a second, and within these bounds. It then fades back.
 _WEIGHT_STEP = 1.03
-_MIN_WEIGHT, _MAX_WEIGHT = 0.5, 4.0
+_MIN_WEIGHT = 0.5
+_MAX_WEIGHT = 4.0
 _WEIGHT_MEMORY_S = 300.0
 # One prefill node too few costs a percent or two of goodput, and one too many can cost a fifth. So a move leaves the
 # answers the first multiple of their need, and a prefill node is taken back as soon as they have less than the second.
@@ -40,7 +44,8 @@ _DECODE_MARGIN = 1.5
 _MIN_DECODE_MARGIN = 1.3
 _REST_S = 20.0  # After it has taken a prefill node back, it adds none for this long.
 _HELD_BACK_SHARE = 0.3  # of the time; nodes that hold answers back for longer are full
-_DEAD_BAND_NODES, _DEAD_BAND_SHARE = 0.85, 0.06
+_DEAD_BAND_NODES = 0.85
+_DEAD_BAND_SHARE = 0.06
 _LEAST_GAIN = 0.08  # without overflow: how much a move must relieve the busier role
 _AMPLE_ROOM = 0.98  # With this much of a step free for chunks, a mixed node prefills as well as a prefill node.
 _LINK_AIM = 0.8
@@ -71,7 +76,8 @@ class Planner:
 
     def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False) -> None:
         self.minimums = minimums
-        self._slo, self._strict = slo, strict
+        self._slo = slo
+        self._strict = strict
         self._drain_s = min(slo.ttft_s / 2, _DRAIN_S) if strict else _DRAIN_S  # No decode node helps with it then.
         self._calm, self._urgent = (Meter(slo.ttft_s, slo.gap_s, each) for each in (_CALM_MEMORY_S, _URGENT_MEMORY_S))
         self._instant = Meter(slo.ttft_s, slo.gap_s, _INSTANT_MEMORY_S)
@@ -94,14 +100,17 @@ class Planner:
         miss: Miss | None = None,
     ) -> Decision | None:
         """Call it about once a second, with the ready nodes."""
-        everyone, their_size = [*nodes, *others.nodes], others.counts.total()
-        calm, urgent = self._calm.read(everyone, now), self._urgent.read(everyone, now)
+        everyone = [*nodes, *others.nodes]
+        their_size = others.counts.total()
+        calm = self._calm.read(everyone, now)
+        urgent = self._urgent.read(everyone, now)
         instant = self._instant.read(everyone, now)
         if calm is None or urgent is None or instant is None or not nodes:
             return None
         self._learn(miss)
         trouble = self._trouble(urgent, everyone)
-        demand, size = urgent if trouble else calm, sum(counts.values())
+        demand = urgent if trouble else calm
+        size = sum(counts.values())
         why_size = ""
         if total:
             need, why_size = self._need(demand, instant, everyone, size + their_size, miss, now)
@@ -166,7 +175,8 @@ class Planner:
 
     def _split(self, demand: Demand, recent_answers: float, size: int, present: int) -> tuple[int, str]:
         """How many of all nodes should prefill, and why. With no reason, it has no opinion."""
-        prompts, answers = _prompt_nodes(demand, self._drain_s), demand.decode_nodes
+        prompts = _prompt_nodes(demand, self._drain_s)
+        answers = demand.decode_nodes
         present = min(present, size - 1)
         if prompts + answers < _IDLE_SHARE * size or size == 1:
             return present, ""

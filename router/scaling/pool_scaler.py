@@ -42,13 +42,18 @@ class PoolScaler:
         provisioner: Provisioner | None,
         steering: Autoscaler | None,
     ) -> None:
-        self.name, self.provisioner, self.steering = name, provisioner, steering
+        self.name = name
+        self.provisioner = provisioner
+        self.steering = steering
         self.wanted: Wanted | None = None  # the last seen; it outlives a registry that loses it
         self.label = ""  # tells its events from another pool's
         self.trouble = ""
-        self._pool_of, self._fleet, self._membership = pool_of, fleet, membership
+        self._pool_of = pool_of
+        self._fleet = fleet
+        self._membership = membership
         self._pool: Pool | None = None  # as last inspected
-        self._aim, self._complete_at = Counter[Role](), -math.inf
+        self._aim = Counter[Role]()
+        self._complete_at = -math.inf
 
     @property
     def views(self) -> list[NodeView]:
@@ -88,7 +93,8 @@ class PoolScaler:
 
     def take(self, wanted: Wanted) -> None:
         """Notes what the registry's watch brings, so that every router tells of the same changes."""
-        before, self.wanted = self.wanted, wanted
+        before = self.wanted
+        self.wanted = wanted
         old = before or Wanted(wanted.counts)
         if wanted.decision and wanted.decision != old.decision:
             self._fleet.events.adopt(wanted.decision)
@@ -183,7 +189,8 @@ class PoolScaler:
             self._complete_at = now
         theirs = sum((peer.expected(now) for peer in peers), Counter[Role]())
         others = Others([view for peer in peers for view in peer.ready], theirs)
-        told, decision = self.steering.caution, self.steering.decide(goal, others, now, miss)
+        told = self.steering.caution
+        decision = self.steering.decide(goal, others, now, miss)
         if self.steering.caution not in ("", told):
             self.warn(self.steering.caution)
         if decision is None:

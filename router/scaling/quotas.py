@@ -26,7 +26,8 @@ def quota_objection(quota: Manifest, pod_spec: Manifest, more: int) -> str | Non
 
 def _pod_usage(pod_spec: Manifest) -> Counter[str]:
     """What one pod takes of a quota, in thousandths. A LimitRange's defaults are not known, so it may take more."""
-    running, peak = Counter[str](), Counter[str]()
+    running = Counter[str]()
+    peak = Counter[str]()
     for container in pod_spec.get("initContainers", []):
         if container.get("restartPolicy") == "Always":  # a sidecar, which stays
             running += _container_usage(container)

@@ -46,7 +46,10 @@ class Scaler:
         self.slo: Slo | None = None
         if settings.slo_ttft_ms and settings.slo_itl_ms:
             self.slo = Slo(settings.slo_ttft_ms / 1000, settings.slo_itl_ms / 1000)
-        self._fleet, self._membership, self._me, self._settings = fleet, membership, me, settings
+        self._fleet = fleet
+        self._membership = membership
+        self._me = me
+        self._settings = settings
         self._provisioners = {provisioner.name: provisioner for provisioner in provisioners}
         if len(self._provisioners) < len(provisioners):
             raise UserError("the last words of the StatefulSets' names, which name their pools, must differ")

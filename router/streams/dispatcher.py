@@ -31,7 +31,8 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, settings: RouterSettings, nodes_expected: int = 1) -> None:
         self.streams: set[Stream] = set()
         self.milestones: Counter[Milestone] = Counter()
-        self._fleet, self._settings = fleet, settings
+        self._fleet = fleet
+        self._settings = settings
         self._nodes_expected = nodes_expected
         self._placer = Placer(
             settings.remote_prefill_min_tokens,

@@ -21,6 +21,7 @@ class MilestoneMetrics(Collector):
         self._counts = counts
 
     def collect(self) -> Iterator[Metric]:
-        resumed, migrated = self._counts[Milestone.RESUMED], self._counts[Milestone.MIGRATED]
+        resumed = self._counts[Milestone.RESUMED]
+        migrated = self._counts[Milestone.MIGRATED]
         yield CounterMetricFamily("pdserve:resumes", "Streams sent on after their node was lost.", resumed)
         yield CounterMetricFamily("pdserve:migrations", "Streams moved with their KV.", migrated)

@@ -15,7 +15,8 @@ log = logging.getLogger("pdserve.router.requests")
 class Record:
     def __init__(self, request: GenerationRequest, metrics: Metrics) -> None:
         self.span = Span("llm_request", request.origin.traceparent)
-        self._request, self._metrics = request, metrics
+        self._request = request
+        self._metrics = metrics
         self._model = request.origin.model_name
         self._counts = metrics.tokens.by_model[self._model]
         self._began = self._placed = time.monotonic()
@@ -65,7 +66,8 @@ class Record:
         self._tokens += 1
 
     def end(self, ending: str | ClusterError) -> None:
-        metrics, now = self._metrics, time.monotonic()
+        metrics = self._metrics
+        now = time.monotonic()
         waited_s = (self._first or now) - self._began
         queue_s = waited_s if self._queue_s is None else self._queue_s
         phases = {

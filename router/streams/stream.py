@@ -60,7 +60,8 @@ class Attempt:
     """One node's turn at a stream. A link calls it for all of its streams, so no exception may leave it."""
 
     def __init__(self, stream: "Stream", link: Link, placement: Placement, start: pb.Start) -> None:
-        self.link, self.placement = link, placement
+        self.link = link
+        self.placement = placement
         self.phase = Phase.MIGRATING if start.held and stream.tokens_left else Phase.QUEUED
         self.known_tokens = len(start.tokens) // TOKEN_BYTES
         self._stream = stream
@@ -102,7 +103,9 @@ class Stream:
         self._length_at_resume = 0
         self._budget = request.origin.budget
         self._is_behind = False  # the last read left tokens
-        self._request, self._owner, self._record = request, owner, record
+        self._request = request
+        self._owner = owner
+        self._record = record
         self._tokens = array("I", request.prompt)  # A list would grow by 40 bytes a token.
         self._max_len = len(request.prompt) + request.max_tokens
         self._num_read = len(request.prompt)
@@ -166,7 +169,8 @@ class Stream:
         return tokens, self._ending
 
     def take_logprobs(self) -> list[Logprobs]:
-        positions, self._num_taken = range(self._num_taken, self._num_read), self._num_read
+        positions = range(self._num_taken, self._num_read)
+        self._num_taken = self._num_read
         return [self._logprobs.pop(position) for position in positions] if self._logprobs else []
 
     def close(self, *, completed: bool = False) -> None:
@@ -253,7 +257,8 @@ class Stream:
                 self.successor = None
                 self._failed_migrations = 0
                 self._stop()
-                self.attempt, attempt.phase = attempt, Phase.DECODING
+                self.attempt = attempt
+                attempt.phase = Phase.DECODING
                 attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :].tolist())
                 self._record.placed(attempt.link.view.member.id)
                 self._owner.note(self, Milestone.MIGRATED)

@@ -24,7 +24,8 @@ class Detokenizer:
 
     def __init__(self, model: ServedModel, prompt: list[int], hidden: frozenset[int]) -> None:
         self._tokenizer = model.tokenizer
-        self._hidden, self._pieces = hidden, model.pieces
+        self._hidden = hidden
+        self._pieces = model.pieces
         # SentencePiece drops the space before a text's first word, so decoding starts behind another token.
         # The prompt's own last one may be special or a part of a character, so a plain one stands in for it.
         self._stand_in = [] if model.plain_token_id is None else [model.plain_token_id]
@@ -50,7 +51,9 @@ class Detokenizer:
         if text is None:
             return self._release_settled() if len(self._held) >= _MAX_HELD_TOKENS else ""
         text = text[self._shown_chars :]
-        self._context, self._held, self._shown_chars = self._held, [], 0
+        self._context = self._held
+        self._held = []
+        self._shown_chars = 0
         return text
 
     def flush(self) -> str:
@@ -78,7 +81,8 @@ class Detokenizer:
         self._stream = DecodeStream(context + held, skip_special_tokens=False)
 
     def _held_text(self) -> str:
-        before, text = self._decode(self._context), self._decode(self._context + self._held)
+        before = self._decode(self._context)
+        text = self._decode(self._context + self._held)
         text = text[len(before) :] if text.startswith(before) else self._decode(self._held)
         return text[self._shown_chars :]
 

@@ -57,7 +57,8 @@ def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, token
     """The parts of a grammar for what follows the reasoning. `text` is what an answer without calls must match."""
     if text and not calls and not markup.reasoning:
         return [text]
-    rules, parts = [], [{"name": "text", **text}] if text else []
+    rules = []
+    parts = [{"name": "text", **text}] if text else []
     body = "@text"
     if calls:
         assert markup.tools
@@ -80,7 +81,8 @@ def _call_rules(calls: Calls, written: ToolFormat, tokenizer: Tokenizer) -> list
         " ".join(map(_literal, ["{", '"name"', ": ", _literal(name), ", ", _literal(written.arguments_key), ": "]))
         for name, _ in calls.functions
     ]
-    opening, closing = _marker(written.opening, tokenizer), _marker(written.closing, tokenizer)
+    opening = _marker(written.opening, tokenizer)
+    closing = _marker(written.closing, tokenizer)
     newline = '"\\n"' if opening else ""
     more = f' ("\\n" {opening} call)*' if calls.several and written.parallel else ""
     return [

@@ -124,7 +124,9 @@ def _serve() -> None:
             resource.setrlimit(limit, (most, most))
     os.nice(5)  # Streams come first.
     threading.stack_size(_STACK_BYTES)
-    replies, sys.stdout = sys.stdout.buffer, sys.stderr  # The converter prints.
+    # The converter prints.
+    replies = sys.stdout.buffer
+    sys.stdout = sys.stderr
     with ThreadPoolExecutor(1) as thread:
         for job in sys.stdin.buffer:
             signal.alarm(MAX_COMPILE_S)

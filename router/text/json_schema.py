@@ -19,7 +19,8 @@ _WITH_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 def arguments_schema(parameters: Json | None) -> Json:
     """An object. Unless the schema says otherwise it has only the listed arguments, or a model invents more."""
     schema: Json = {"type": "object", **(parameters or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
+    listed = schema.get("properties")
+    required = schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or any(map(schema.get, _OPEN_ENDED_KEYWORDS)):
         return schema
     closed = all(isinstance(name, str) and name in listed for name in required)

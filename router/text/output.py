@@ -26,7 +26,8 @@ class OutputText:
         hidden = model.hidden_token_ids(skip_special_tokens=skip_special_tokens, keep=markup.markers if markup else ())
         self._detokenizer = Detokenizer(model, prompt, hidden)
         self._stops = StopStrings(stops, include=include_stop) if any(stops) else None
-        self._include_stop, self._min_tokens = include_stop, min_tokens
+        self._include_stop = include_stop
+        self._min_tokens = min_tokens
         self._parser = AnswerParser(markup) if markup else None
         self._num_chars = 0
         self.num_tokens = 0
@@ -39,8 +40,10 @@ class OutputText:
 
     def add(self, tokens: list[int], finish_reason: FinishReason | None, logprobs: Sequence[Logprobs] = ()) -> Delta:
         """Takes one result of `Generation.read`. Tokens after the one that completes a stop string are dropped."""
-        stops, parser = self._stops, self._parser
-        text, offsets = "", []
+        stops = self._stops
+        parser = self._parser
+        text = ""
+        offsets = []
         # A stop token counts as generated, but its text is not shown.
         unshown = len(tokens) if finish_reason == "stop" and not self._include_stop else 0
         for count, token in enumerate(tokens, start=1):
@@ -57,11 +60,13 @@ class OutputText:
             else:
                 text += piece
             if stops and stops.found:
-                tokens, finish_reason = tokens[:count], "stop"
+                tokens = tokens[:count]
+                finish_reason = "stop"
                 break
         delta = Delta(text, tokens, finish_reason)
         if logprobs:
-            delta.logprobs, delta.offsets = tuple(logprobs[: len(tokens)]), tuple(offsets)
+            delta.logprobs = tuple(logprobs[: len(tokens)])
+            delta.offsets = tuple(offsets)
         if finish_reason is not None:
             self._finish(delta)
         if parser:

@@ -35,7 +35,8 @@ class AnswerParser:
         self._text: list[str] = []
         self._pieces: list[CallPiece] = []
         self._num_calls = 0
-        self._whole, self._rest = Reader(), Reader()
+        self._whole = Reader()
+        self._rest = Reader()
         self._first = self._read_reasoning(self._whole)
         self._second = markup.tools.read(self._rest, self) if markup.tools else self._rest.pass_rest(self.add_text)
 
@@ -47,11 +48,9 @@ class AnswerParser:
 
     def fill(self, delta: Delta) -> None:
         """Gives `delta` what has been found since the last call."""
-        delta.reasoning, delta.text, delta.calls = (
-            "".join(self._reasoning),
-            "".join(self._text),
-            join_calls(self._pieces),
-        )
+        delta.reasoning = "".join(self._reasoning)
+        delta.text = "".join(self._text)
+        delta.calls = join_calls(self._pieces)
         for found in (self._reasoning, self._text, self._pieces):
             found.clear()
         if delta.finish_reason == "stop" and self._num_calls:

@@ -26,7 +26,8 @@ class Reader:
 
     def release(self) -> str:
         """Returns what was consumed since the last release or passed text, for when it was no markup after all."""
-        taken, self._taken = self._taken, []
+        taken = self._taken
+        self._taken = []
         return "".join(taken)
 
     def peek(self) -> Waiting[str]:
@@ -68,11 +69,14 @@ class Reader:
 
     def json_value(self, emit: Emit) -> Waiting[None]:
         """Consumes one value, by its brackets and quotes alone. A tag ends a value that the model left open."""
-        depth, quoted, escaped = 0, False, False
+        depth = 0
+        quoted = False
+        escaped = False
         while (yield from self.peek()):
             for at, char in enumerate(self._text):
                 if quoted:
-                    quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+                    quoted = escaped or char != '"'
+                    escaped = not escaped and char == "\\"
                 elif char == "<" or (not depth and char in ",:}]" + SPACE):
                     return emit(self._consume(at))
                 elif char in "}]" and depth == 1:
@@ -84,10 +88,12 @@ class Reader:
         return None
 
     def _consume(self, size: int) -> str:
-        text, self._text = self._text[:size], self._text[size:]
+        text = self._text[:size]
+        self._text = self._text[size:]
         self._taken.append(text)
         return text
 
     def _pass(self, size: int, emit: Emit) -> None:
-        text, self._text = self._text[:size], self._text[size:]
+        text = self._text[:size]
+        self._text = self._text[size:]
         emit(text)

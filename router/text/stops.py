@@ -19,7 +19,8 @@ class StopStrings:
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.found, self._held = text[start:end], ""
+            self.found = text[start:end]
+            self._held = ""
             return text[: end if self._include else start]
         for start, char in enumerate(text):
             if char in self._first_chars and self._begins_a_stop(text[start:]):
@@ -34,5 +35,6 @@ class StopStrings:
         return place < len(self._stops) and self._stops[place].startswith(text)
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held

@@ -23,7 +23,8 @@ from pdserve.router.workers.worker_pool import WorkerConfig
 
 
 async def run_worker(config: WorkerConfig) -> None:
-    settings, cluster = config.router.routing, config.router.cluster
+    settings = config.router.routing
+    cluster = config.router.cluster
     configure_logging(cluster.log_level, f"router worker {config.number}")
     logging.getLogger("pdserve.router.observability.events").setLevel(
         logging.ERROR

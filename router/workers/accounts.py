@@ -12,7 +12,8 @@ from pdserve.router.workers.pipe import Handlers, Pipe
 
 class AskedAccounts:
     def __init__(self, pipe: Pipe, needs_key: bool) -> None:
-        self.needs_key, self._call = needs_key, pipe.call
+        self.needs_key = needs_key
+        self._call = pipe.call
 
     async def admit(self, digest: str, counted: bool) -> Verdict | None:
         verdict = await self._call("admit", digest, counted)

@@ -13,14 +13,16 @@ log = logging.getLogger(__name__)
 
 Handlers = Mapping[str, Callable[..., Awaitable[object]]]
 
-_RESULT, _FAILURE = "result", "failure"
+_RESULT = "result"
+_FAILURE = "failure"
 
 
 class Pipe:
     """A message is its length, and then MessagePack: a call's number, a handler's name or its outcome, and values."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
@@ -30,7 +32,8 @@ class Pipe:
 
     def call(self, name: str, *values: object) -> "asyncio.Future[Any]":
         """Sends the call at once. Its result is None if the other process has ended."""
-        number, result = next(self._numbers), asyncio.get_running_loop().create_future()
+        number = next(self._numbers)
+        result = asyncio.get_running_loop().create_future()
         if self._writer.is_closing():
             result.set_result(None)
         else:

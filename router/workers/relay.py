@@ -14,7 +14,8 @@ class Relay:
     """The worker's side: an ASGI application."""
 
     def __init__(self, pipe: Pipe) -> None:
-        self._pipe, self._numbers = pipe, itertools.count()
+        self._pipe = pipe
+        self._numbers = itertools.count()
         self._open: dict[int, tuple[Receive, Send]] = {}
         self.handlers: Handlers = {"receive": self._receive, "send": self._send}
 

@@ -24,10 +24,12 @@ def count_metrics(metrics: Metrics) -> dict[str, float]:
 
 class Summed(Collector):
     def __init__(self, own: CollectorRegistry, in_workers: Counter[str]) -> None:
-        self._own, self._in_workers = own, in_workers
+        self._own = own
+        self._in_workers = in_workers
 
     def collect(self) -> Iterator[Metric]:
-        families, left = {family.name: family for family in self._own.collect()}, dict(self._in_workers)
+        families = {family.name: family for family in self._own.collect()}
+        left = dict(self._in_workers)
         for family in families.values():
             family.samples = [
                 sample._replace(value=sample.value + left.pop(_name(family, sample.name, sample.labels), 0))

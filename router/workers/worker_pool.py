@@ -28,7 +28,8 @@ _EXIT_S = 5.0
 _RETRY_S = 5.0
 _BEAT_S = 1.0
 # The beats that a worker may take to answer. Its first answer waits for its imports and its tokenizer.
-_FIRST_ANSWER_BEATS, _ANSWER_BEATS = 300, 30
+_FIRST_ANSWER_BEATS = 300
+_ANSWER_BEATS = 30
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class WorkerPool:
         self, config: RouterConfig, listener: HttpListener, app: ASGIApp, accounts: Accounts, latencies: Latencies
     ) -> None:
         self._latencies = latencies
-        self._config, self._listener, self._app, self._accounts = config, listener, app, accounts
+        self._config = config
+        self._listener = listener
+        self._app = app
+        self._accounts = accounts
         self._counts: dict[Pipe, dict[str, Counter[str]]] = {}  # the last heard from each serving worker
         # What workers that have ended had counted stays in the sums, which must never fall.
         self._of_ended: dict[str, Counter[str]] = {"metrics": Counter(), "streams": Counter()}

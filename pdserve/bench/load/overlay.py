@@ -37,7 +37,8 @@ def overlay(trace: list[Arrival], copies: float, duration_s: float) -> list[Arri
     num_ids = 1 + max((max(arrival.hash_ids) for arrival in trace if arrival.hash_ids), default=0)
     arrivals = []
     for copy in range(math.ceil(copies)):
-        share, draw = copies - copy, random.Random(copy).random
+        share = copies - copy
+        draw = random.Random(copy).random
         for at_s, lap, (_, input_len, output_len, hash_ids) in _round(trace, _SHIFT * copy % 1 * lap_s, lap_s):
             if at_s >= duration_s:
                 break

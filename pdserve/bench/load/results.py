@@ -33,7 +33,8 @@ class Report:
         *,
         interrupted: bool = False,
     ) -> "Report":
-        summary, attained = summarize(outcomes), judge(outcomes, slo) if slo else None
+        summary = summarize(outcomes)
+        attained = judge(outcomes, slo) if slo else None
         return Report(
             target.endpoint,
             target.model,

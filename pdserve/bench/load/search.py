@@ -47,7 +47,8 @@ class Trials:
 def find_goodput(trials: Trials, guess: float | None) -> Search:
     target = uvloop.run(resolve(trials.target))
     trials = replace(trials, target=target)
-    floor, ceiling = _FEWEST_REQUESTS / trials.duration_s, min(_HIGHEST_RATE, MAX_REQUESTS / trials.span_s)
+    floor = _FEWEST_REQUESTS / trials.duration_s
+    ceiling = min(_HIGHEST_RATE, MAX_REQUESTS / trials.span_s)
     print(
         f"Finding the goodput of {printable(str(target.model))} at {target.endpoint} (seed {trials.seed}), in about"
         f" {5 if guess else 10} trials of up to {trials.warmup_s + trials.duration_s:g} s",

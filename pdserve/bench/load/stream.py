@@ -79,7 +79,8 @@ class StreamReader:
         if chunk.error:
             raise StreamError(f"error event: {error_message(data)}")
         if chunk.usage:
-            outcome.input_tokens, outcome.output_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+            outcome.input_tokens = chunk.usage.prompt_tokens
+            outcome.output_tokens = chunk.usage.completion_tokens
             outcome.has_usage = True
         if not chunk.choices or self._finished:
             return

@@ -82,7 +82,8 @@ async def resolve(target: Target) -> Target:
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_MODELS_TIMEOUT_S)) as session,
             session.get(url, headers=target.headers, allow_redirects=False) as response,
         ):
-            status, body = response.status, await response.read()
+            status = response.status
+            body = await response.read()
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = printable(str(error)) or f"no answer in {_MODELS_TIMEOUT_S} s"
         raise UserError(f"cannot reach {url}: {cause}; start the server or check --url") from error

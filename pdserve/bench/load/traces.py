@@ -98,7 +98,8 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 def _read_azure(lines: list[str]) -> list[Arrival]:
     header_number, delimiter, header = _find_header(lines)
     columns = [header.index(name) for name in _keys(_AZURE_COLUMNS)]
-    times, lengths = [], []
+    times = []
+    lengths = []
     for number, line in enumerate(lines[header_number:], header_number + 1):
         cells = _cells(number, line, delimiter)
         if not cells:

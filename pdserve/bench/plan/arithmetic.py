@@ -78,7 +78,8 @@ def _cached_tokens(requests: Sequence[Arrival]) -> list[int]:
 
 
 def _why_unservable(request: Arrival, prefill_s: float, profile: Profile, slo: Slo) -> str | None:
-    longest, floor_s = min(profile.max_model_len, profile.kv_tokens), profile.curve_s[0]
+    longest = min(profile.max_model_len, profile.kv_tokens)
+    floor_s = profile.curve_s[0]
     if request.input_len + request.output_len > longest:
         return f"are longer than the {longest:,} tokens that a node takes"
     if max(prefill_s, floor_s) > slo.ttft_s:

@@ -55,7 +55,8 @@ def _figures(measure: Measure | None) -> dict[str, object]:
     names = "attainment", "longest_tenth_attainment", "ttft_p50_ms", "ttft_p90_ms", "tpot_p50_ms", "requests"
     if measure is None:
         return dict.fromkeys((*names, "duration_s"))
-    shares, latencies_ms = (measure.attainment, measure.longest_tenth_attainment), _latencies_ms(measure)
+    shares = (measure.attainment, measure.longest_tenth_attainment)
+    latencies_ms = _latencies_ms(measure)
     values = zip(names, (*shares, *latencies_ms, measure.requests), strict=True)
     return {name: round(value, 4) for name, value in (*values, ("duration_s", measure.duration_s))}
 
@@ -65,7 +66,8 @@ def _latencies_ms(measure: Measure) -> tuple[float, float, float]:
 
 
 def premises(plan: Plan) -> list[tuple[str, str]]:
-    study, workload = plan.study, plan.study.workload
+    study = plan.study
+    workload = plan.study.workload
     source = f"from a trace of {len(workload.trace):,}" if isinstance(workload, Traced) else "at Poisson times"
     lengths = f"{study.arithmetic.input_len:,.0f} tokens in and {study.arithmetic.output_len:,.0f} out"
     return [
@@ -81,7 +83,8 @@ def answers(plan: Plan) -> list[str]:
         return [f"No number of GPUs meets this SLO: {obstacle}."]
     if plan.fewest is None:
         return [f"No layout of up to {most_nodes(plan.study):,} nodes meets this SLO under this load.", *_verdict(plan)]
-    layout, slo = plan.fewest.layout, plan.study.slo
+    layout = plan.fewest.layout
+    slo = plan.study.slo
     roles = "with roles left to the planner" if layout.kind is Kind.PLANNER else layout.name
     fewest = f"Fewest GPUs that meet the SLO: {_gpus(plan, layout):,} ({counted(layout.nodes, 'node')}, {roles})."
     if layout.kind is not Kind.MIXED:
@@ -108,7 +111,9 @@ def _helps(plan: Plan) -> bool:
 
 
 def _verdict(plan: Plan) -> list[str]:
-    mixed, best, on = plan.rows[0], best_alternative(plan), f"on {counted(plan.nodes, 'node')}"
+    mixed = plan.rows[0]
+    best = best_alternative(plan)
+    on = f"on {counted(plan.nodes, 'node')}"
     if plan.nodes == 1:
         return ["One node cannot be disaggregated; --nodes 2 or more compares layouts."]
     if best is None:

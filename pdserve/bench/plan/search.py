@@ -50,7 +50,8 @@ def make_plan(study: Study, nodes: int | None) -> Plan:
         return Plan(study, None, None, [Row(layout, ruled_out=obstacle) for layout in layouts])
     with workers() as pool:
         baseline = _start_baseline(study, pool, nodes) if nodes else None
-        likely, most = _likely_nodes(study), most_nodes(study)
+        likely = _likely_nodes(study)
+        most = most_nodes(study)
         mixed = _fewest(study, pool, lambda count: [Layout(Kind.MIXED, count)], likely, range(1, most + 1))
         if mixed:
             likely = most = mixed.layout.nodes - 1

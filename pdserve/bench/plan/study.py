@@ -15,11 +15,14 @@ from pdserve.common.errors import UserError
 from pdserve.common.profile import Profile
 
 # The simulator takes about 0.4 ms a request. A trace has bursts to sample, which Poisson times have not.
-_SIZING_REQUESTS, _GOODPUT_REQUESTS, _POISSON_REQUESTS = 30_000, 8_000, 3_000
+_SIZING_REQUESTS = 30_000
+_GOODPUT_REQUESTS = 8_000
+_POISSON_REQUESTS = 3_000
 _GOODPUT_TOKENS = 32e6  # Very long prompts cost the simulator by their length.
 _MOST_REQUESTS = 60_000  # for loads whose requests are so small that even the shortest window holds too many
 _WARMUP_S = 15.0  # for the planner to find its split
-_SHORTEST_S, _LONGEST_S = 40.0, 7200.0
+_SHORTEST_S = 40.0
+_LONGEST_S = 7200.0
 # An overload of x makes a queue of x times the window, so in a window of 20 targets, 5% too much misses.
 _TTFTS_IN_WINDOW = 20
 

@@ -21,7 +21,8 @@ Pending = Future[Measure | None]
 
 class Workers:
     def __init__(self, pool: ProcessPoolExecutor, progress: Progress) -> None:
-        self._pool, self._progress = pool, progress
+        self._pool = pool
+        self._progress = progress
         self._bar = progress.add_task("", total=None)
         self._started = 0
 

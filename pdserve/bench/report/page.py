@@ -78,7 +78,8 @@ def _run(report: Report) -> list[Element]:
 
 def _plots(done: list[Outcome], slo: Slo | None) -> list[Element]:
     targets = slo or Slo()
-    ttft, gap = Axis("ms", 1000 * targets.ttft_s), Axis("ms", 1000 * targets.itl_s)
+    ttft = Axis("ms", 1000 * targets.ttft_s)
+    gap = Axis("ms", 1000 * targets.itl_s)
     share = Axis("% of completed requests", 100 * ATTAINMENT if slo else math.inf, top=100)
     groups: dict[bool, list[Outcome]] = {True: [], False: []}
     for outcome in done:
@@ -93,7 +94,8 @@ def _plots(done: list[Outcome], slo: Slo | None) -> list[Element]:
     def sent_s(outcome: Outcome) -> float:
         return outcome.sent_s or 0.0
 
-    when, length = Axis("sent at, s"), Axis("prompt tokens", whole=True)
+    when = Axis("sent at, s")
+    length = Axis("prompt tokens", whole=True)
     return [
         plot("Time to first token, cumulative", ttft, share, [_cumulative(map(ttft_s, done))]),
         plot("Each request's p99 gap, cumulative", gap, share, [_cumulative(map(p99_gap_s, done))]),

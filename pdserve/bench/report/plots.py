@@ -8,7 +8,12 @@ from xml.etree.ElementTree import Element
 
 from pdserve.bench.report.markup import tag
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 270, 54, 505, 22, 228
+_WIDTH = 520
+_HEIGHT = 270
+_LEFT = 54
+_RIGHT = 505
+_TOP = 22
+_BOTTOM = 228
 _MOST_POINTS = 1500
 
 
@@ -80,11 +85,14 @@ def plot(title: str, x_axis: Axis, y_axis: Axis, series: Sequence[Series]) -> El
 
 def bars(title: str, rows: Sequence[tuple[str, str, float, str]]) -> Element:
     """Each row is a name, a colour, a length and the words after the bar."""
-    left, room, pitch = 150, 280, 21
+    left = 150
+    room = 280
+    pitch = 21
     longest = max((length for _, _, length, _ in rows), default=0) or 1
     parts = []
     for number, (name, colour, length, words) in enumerate(rows):
-        y, width = pitch * number, room * length / longest
+        y = pitch * number
+        width = room * length / longest
         parts += [
             tag("text", name, x=left - 8, y=y + 14, text_anchor="end"),
             tag("rect", x=left, y=y + 3, width=width, height=pitch - 6, rx=2, class_=colour),

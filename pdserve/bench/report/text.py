@@ -77,7 +77,8 @@ def describe_trial(trial: Trial) -> str:
 def trial_rows(search: Search) -> list[list[str]]:
     rows = [["Result", "Requests/s", "Ended", "Failed", "Within SLO", "TTFT met", "Gap met", "Longest tenth"]]
     for trial in search.by_rate:
-        shares, report = trial.shares, trial.report
+        shares = trial.shares
+        report = trial.report
         met = shares.attainment, shares.ttft_attainment, shares.itl_attainment, shares.longest_tenth_attainment
         counts = f"{len(report.outcomes):,}", f"{report.summary.failed:,}"
         rows.append([trial.verdict, figure(trial.offered_per_s), *counts, *map(percent, met)])

@@ -42,7 +42,8 @@ class _HashingOnDemand(SequenceLifecycle):
             return
         for source in self.admission.admitted:
             if source.state is s.State.RUNNING and source.tokens[0] == order.tokens[0]:
-                source.hashes, source.published = [], 0
+                source.hashes = []
+                source.published = 0
                 super().advanced(source)
 
     def advanced(self, sequence: s.Sequence) -> None:

@@ -42,7 +42,10 @@ class _Cluster:
     def __init__(
         self, scenario: Scenario, arrivals: Sequence[Arrival], groups: list[int | None], stop_early: bool
     ) -> None:
-        self._scenario, self._arrivals, self._groups, self._stop_early = scenario, arrivals, groups, stop_early
+        self._scenario = scenario
+        self._arrivals = arrivals
+        self._groups = groups
+        self._stop_early = stop_early
         sizes = Counter(group for group in groups if group is not None)
         self._misses_left = {group: allowed_misses(size) for group, size in sizes.items()}
         self._allowed_wait_s = allowed_wait_s(sizes.total(), scenario.slo)
@@ -63,13 +66,15 @@ class _Cluster:
         self._counted_until = 0.0
 
     def run(self) -> Result:
-        scenario, result = self._scenario, self._result
+        scenario = self._scenario
+        result = self._result
         for role, count in self._wanted.items():
             for _ in range(count):
                 self._add_node(role)
         self._reconcile()
         if scenario.planner and self._arrivals:
-            slo, strict = Slo(scenario.slo.ttft_s, scenario.slo.itl_s), scenario.remote_prefill_min_tokens == 0
+            slo = Slo(scenario.slo.ttft_s, scenario.slo.itl_s)
+            strict = scenario.remote_prefill_min_tokens == 0
             self._clock.at(0, self._plan, Planner(slo, dict.fromkeys(Role, 0), strict=strict), SloWatch(slo))
         if self._arrivals:
             self._clock.at(self._arrivals[0].at_s + REQUEST_S, self._arrive, 0)
@@ -86,7 +91,8 @@ class _Cluster:
         return result
 
     def _arrive(self, index: int) -> None:
-        arrival, group = self._arrivals[index], self._groups[index]
+        arrival = self._arrivals[index]
+        group = self._groups[index]
         if index + 1 < len(self._arrivals):
             due = self._arrivals[index + 1].at_s + REQUEST_S * self._traffic.host_slowdown
             self._clock.at(max(due, self._clock.now), self._arrive, index + 1)
@@ -138,7 +144,8 @@ class _Cluster:
         if now > self._arrivals[-1].at_s:
             return
         self._clock.at(now + _PLAN_INTERVAL_S, self._plan, planner, watch)
-        views, slo = [node.view for node in self._serving], self._scenario.slo
+        views = [node.view for node in self._serving]
+        slo = self._scenario.slo
         watch.look(views, self._traffic.latencies.misses(now, slo.ttft_s, slo.itl_s), now)
         if decision := planner.decide(views, self._wanted, now, self._scenario.total, NO_OTHERS, watch.miss):
             self._result.decisions.append((now, decision))
@@ -147,7 +154,9 @@ class _Cluster:
 
     def _reconcile(self) -> None:
         self._count_node_seconds()
-        now, total, nodes = self._clock.now, sum(self._wanted.values()), self._traffic.nodes
+        now = self._clock.now
+        total = sum(self._wanted.values())
+        nodes = self._traffic.nodes
         for _ in range(total - len(self._serving) - self._starting):
             self._starting += 1
             self._clock.at(now + self._scenario.profile.startup_s, self._on_started)
@@ -157,7 +166,8 @@ class _Cluster:
             self._serving.remove(nodes[view])
             self._leaving.append(nodes[view])
         for view, role in choose_changes([node.view for node in self._serving], self._wanted, {}).items():
-            view.assignment, nodes[view].scheduler.role = Assignment(role), role
+            view.assignment = Assignment(role)
+            nodes[view].scheduler.role = role
             self._result.switches_s.append(now)
         self._traffic.roster = NodeIndex(node.view for node in self._serving)
         roles = Counter(node.scheduler.role for node in self._serving)

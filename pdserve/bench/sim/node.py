@@ -22,7 +22,8 @@ from pdserve.router.nodes.view import NodeView
 _REPORT_INTERVAL_S = 0.03
 _NOISE_PERIOD = 4099
 _DELAY_PERIOD = 4093
-_LEAST_CRUISE, _LONGEST_CRUISE = 4, 48
+_LEAST_CRUISE = 4
+_LONGEST_CRUISE = 48
 _LOAD_FIELDS = m.Load.__struct_fields__
 
 
@@ -39,8 +40,11 @@ class SimNode:
         blocks: Blocks,
     ) -> None:
         self._profile = profile = scenario.profile
-        self._clock, self._on_event, self._gap_s = clock, on_event, scenario.slo.itl_s
-        num_blocks, max_tokens = profile.kv_tokens // blocks.size, scenario.max_step_tokens or profile.max_step_tokens
+        self._clock = clock
+        self._on_event = on_event
+        self._gap_s = scenario.slo.itl_s
+        num_blocks = profile.kv_tokens // blocks.size
+        max_tokens = scenario.max_step_tokens or profile.max_step_tokens
         self.lifecycle = blocks.lifecycle(num_blocks, profile.max_num_seqs)
         self.scheduler = CoastingScheduler(self.lifecycle, max_tokens, profile.max_num_seqs)
         self.scheduler.role = role
@@ -52,7 +56,8 @@ class SimNode:
         member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, num_blocks, block_bytes)
         self.view = NodeView(member, Assignment(role))
         self.sending_until = self.receiving_until = 0.0
-        self.bytes_received, self._link_bytes_per_s = 0, scenario.link_bytes_per_s
+        self.bytes_received = 0
+        self._link_bytes_per_s = scenario.link_bytes_per_s
 
         rng = random.Random(f"{scenario.seed} {name}")
         self._noise = [max(0.1, rng.gauss(1, scenario.noise)) for _ in range(_NOISE_PERIOD)]
@@ -65,7 +70,8 @@ class SimNode:
         self._cruise: list[float] = []  # the ends of unchanged steps that the scheduler has yet to hear of
         self._alarm = 0  # only the latest rings
         self._alarm_set = self._report_due = False
-        self._reported_at, self._reports = 0.0, 0
+        self._reported_at = 0.0
+        self._reports = 0
         self._report()
 
     def long_gaps(self, after: int, until: int) -> int:
@@ -79,10 +85,13 @@ class SimNode:
             self._end_cruise(settled)
             self.scheduler.schedule()
             self._note_step(cruise[settled], self._plan_s())
-            self._alarm, self._alarm_set = self._alarm + 1, False
+            self._alarm = self._alarm + 1
+            self._alarm_set = False
 
     def run(self, *, changed: bool = True) -> None:
-        scheduler, clock, ends = self.scheduler, self._clock, self.step_ends
+        scheduler = self.scheduler
+        clock = self._clock
+        ends = self.step_ends
         scheduler.now = clock.now
         scheduler.admit()
         while len(scheduler.in_flight) < self._profile.steps_in_flight and scheduler.schedule() is not None:
@@ -108,9 +117,12 @@ class SimNode:
     def _finish_step(self, alarm: int) -> None:
         if alarm != self._alarm:
             return
-        scheduler, ends, index = self.scheduler, self.step_ends, self.settled
+        scheduler = self.scheduler
+        ends = self.step_ends
+        index = self.settled
         step = scheduler.in_flight[0]
-        self.settled, self._alarm_set = index + 1, False
+        self.settled = index + 1
+        self._alarm_set = False
         if step:
             duration_s = self._step_s(scheduler.work[0]) * self._noise[index % _NOISE_PERIOD]
             scheduler.settle([FILLER_TOKEN] * len(step), duration_s)
@@ -124,8 +136,12 @@ class SimNode:
             self.run(changed=False)
 
     def _start_cruise(self, steps: int) -> None:
-        work, ends, noise = self.scheduler.next_work(), self.step_ends, self._noise
-        step_s, growth_s, end = self._step_s(work), work.sequences * self._profile.key_s, ends[-1]
+        work = self.scheduler.next_work()
+        ends = self.step_ends
+        noise = self._noise
+        step_s = self._step_s(work)
+        growth_s = work.sequences * self._profile.key_s
+        end = ends[-1]
         for number in range(len(ends), len(ends) + steps):
             end += step_s * noise[number % _NOISE_PERIOD]
             step_s += growth_s
@@ -143,7 +159,8 @@ class SimNode:
 
     def _end_cruise(self, steps: int) -> None:
         if steps:
-            work, model = self.scheduler.next_work(), self.scheduler.step_time
+            work = self.scheduler.next_work()
+            model = self.scheduler.step_time
             planned_s = model.predict_s(work)
             growth_s = work.sequences * model.key_s
             self.scheduler.advance(steps)
@@ -166,7 +183,8 @@ class SimNode:
         if number:
             gap_s = delivery - self.deliveries[-1]
             if gap_s < 0:
-                delivery, gap_s = self.deliveries[-1], 0.0
+                delivery = self.deliveries[-1]
+                gap_s = 0.0
             elif gap_s > self._gap_s:
                 self._long_steps.append(number)
             if planned_s is not None:
@@ -181,7 +199,8 @@ class SimNode:
         report.startup_s = self._profile.startup_s
         if self.bytes_received:
             totals = report.transfers["sim"]
-            totals.size_bytes, totals.duration_s = self.bytes_received, self.bytes_received / self._link_bytes_per_s
+            totals.size_bytes = self.bytes_received
+            totals.duration_s = self.bytes_received / self._link_bytes_per_s
         if changes := self.lifecycle.cache.take_changes():
             report.cached.extend(changes.cached)
             report.evicted.extend(changes.evicted)

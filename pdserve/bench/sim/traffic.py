@@ -56,7 +56,10 @@ class Traffic:
         self.roster = NodeIndex([])
         self.latencies = Latencies()
         self.host_slowdown = 1.0
-        self._scenario, self._clock, self._result, self._on_end = scenario, clock, result, on_end
+        self._scenario = scenario
+        self._clock = clock
+        self._result = result
+        self._on_end = on_end
         self._gap_s = scenario.slo.itl_s
         gap_target_s = self._gap_s if scenario.size_chunks and isfinite(self._gap_s) else 0.0
         ttft_target_s = scenario.slo.ttft_s if scenario.feedback and isfinite(scenario.slo.ttft_s) else 0.0
@@ -79,7 +82,8 @@ class Traffic:
 
     def migrate_from(self, nodes: set[SimNode]) -> None:
         for number, attempt in list(self._attempts.items()):
-            stream, served = attempt.stream, attempt.stream.served
+            stream = attempt.stream
+            served = attempt.stream.served
             if attempt.node in nodes and not stream.successor and stream.length > served.input_len:
                 self._count_coasted(stream, attempt.node, self._length_now(number))
                 max_len = served.input_len + served.output_len
@@ -114,12 +118,15 @@ class Traffic:
         return prompt + [next(self._numbers)] * (arrival.input_len - len(prompt))
 
     def _start(self, stream: _Stream, tokens: list[int], placement: Placement, *, held: bool) -> int:
-        number, node, served = next(self._numbers), self.nodes[placement.decoder], stream.served
+        number = next(self._numbers)
+        node = self.nodes[placement.decoder]
+        served = stream.served
         deadline_s = None if placement.due_in_s is None else self._clock.now + placement.due_in_s
         self._attempts[number] = _Attempt(stream, node, placement, tokens, deadline_s)
         order = m.Submit(number, m.Purpose.GENERATE, tokens, served.input_len, served.input_len + served.output_len)
         order.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
-        order.held, order.gap_target_s = held, placement.gap_target_s
+        order.held = held
+        order.gap_target_s = placement.gap_target_s
         order.deadline_s = deadline_s
         order.loan_s = placement.loan_s
         order.overrun_s = node.view.overruns.usual_worst_s if self._scenario.feedback else 0.0
@@ -130,18 +137,21 @@ class Traffic:
 
     def _lend(self, borrower: SimNode, wanted: m.WantsLoan) -> None:
         if asked := self._loans.get(wanted.id):  # A prefiller fetches a prefix for the loan that it computes.
-            attempt, computes = self._attempts.get(asked.borrower_id), False
+            attempt = self._attempts.get(asked.borrower_id)
+            computes = False
         else:
             attempt = self._attempts.get(wanted.id)
             computes = bool(attempt and attempt.placement.prefiller)
         if attempt is None:
             return
-        placement, number = attempt.placement, next(self._numbers)
+        placement = attempt.placement
+        number = next(self._numbers)
         view = placement.prefiller if computes else placement.holder
         assert view is not None
         lender = self.nodes[view]
         self._loans[number] = _Loan(lender, borrower, wanted.id)
-        purpose, tokens = m.Purpose.PREFILL if computes else m.Purpose.SHARE, attempt.tokens[: wanted.end]
+        purpose = m.Purpose.PREFILL if computes else m.Purpose.SHARE
+        tokens = attempt.tokens[: wanted.end]
         order = m.Submit(number, purpose, tokens, len(tokens), lend_from=wanted.start)
         order.borrow_min_tokens = 0 if computes and placement.holder else None
         order.gap_target_s = placement.gap_target_s
@@ -153,7 +163,9 @@ class Traffic:
 
     def _transfer(self, chunk: m.Lendable) -> None:
         loan = self._loans[chunk.id]
-        lender, borrower, now = loan.lender, loan.borrower, self._clock.now
+        lender = loan.lender
+        borrower = loan.borrower
+        now = self._clock.now
         size_bytes = len(chunk.blocks) * lender.view.member.kv_block_bytes
         duration_s = size_bytes / self._scenario.link_bytes_per_s
         borrower.bytes_received += size_bytes
@@ -177,7 +189,8 @@ class Traffic:
         source = self._attempts[stream.attempt].node
         self._count_coasted(stream, source, self._length_now(stream.attempt))
         self._end_attempt(stream.attempt)
-        stream.attempt, stream.successor = number, 0
+        stream.attempt = number
+        stream.successor = 0
         self._result.migrations += 1
         successor.node.catch_up()
         successor.node.lifecycle.release(number, [FILLER_TOKEN] * (stream.length - len(successor.tokens)))
@@ -185,7 +198,8 @@ class Traffic:
 
     def _length_now(self, number: int) -> int:
         """Counts the tokens of coasted steps that have finished."""
-        stream, node = self._attempts[number].stream, self._attempts[number].node
+        stream = self._attempts[number].stream
+        node = self._attempts[number].node
         node.catch_up()
         node.run(changed=False)
         # A token that is on its way comes as an event, and may be the first after a preemption.
@@ -222,7 +236,9 @@ class Traffic:
         else:
             self._count_coasted(stream, node, token.position)
             served.long_gaps += now - stream.token_s > self._gap_s
-        stream.length, stream.step, stream.token_s = token.position + 1, node.settled - 1, now
+        stream.length = token.position + 1
+        stream.step = node.settled - 1
+        stream.token_s = now
         if token.last:
             del self._attempts[token.id]
             if stream.successor:

@@ -12,8 +12,11 @@ from typer import Option
 from pdserve.cli.checks import path_text, refuse, require_finite, require_positive
 from pdserve.common.errors import UserError
 
-_NUM_PROMPTS, _INPUT_LEN, _OUTPUT_LEN = 32, 256, 64
-_WARMUP_S, _TRIAL_S = 20.0, 120.0
+_NUM_PROMPTS = 32
+_INPUT_LEN = 256
+_OUTPUT_LEN = 64
+_WARMUP_S = 20.0
+_TRIAL_S = 120.0
 
 
 class Endpoint(StrEnum):
@@ -145,7 +148,8 @@ def bench(
     target = Target(url, model, api_key, chat, text_prompts, timeout)
     result: Report | Search
     if find_goodput and slo:
-        warmup, duration = _WARMUP_S if warmup is None else warmup, duration or _TRIAL_S
+        warmup = _WARMUP_S if warmup is None else warmup
+        duration = duration or _TRIAL_S
         settings |= {"warmup_s": warmup, "duration_s": duration, **targets}
         trials = search.Trials(target, workload, slo, warmup, duration, vocab_size, seed)
         result = search.find_goodput(trials, request_rate)

@@ -44,7 +44,8 @@ def doctor(
         }
         result = admin.call("probe", probe, _PROBE_TIMEOUT_S)
         if "error" in result:
-            failed, outcome = True, f"FAILED: {result['error']}"
+            failed = True
+            outcome = f"FAILED: {result['error']}"
         else:
             size = result["size_bytes"]
             outcome = f"{result['path']}, {size / result['duration_s'] / 1e9:,.2f} GB/s over {size / 1e6:,.1f} MB"

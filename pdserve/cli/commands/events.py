@@ -21,7 +21,8 @@ def events(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each event.")] = False,
 ) -> None:
     """Show recent deaths, fallbacks, role changes, scaling, the planner's decisions and why the SLO is missed."""
-    recent, newest = admin.call("events")["events"], 0.0
+    recent = admin.call("events")["events"]
+    newest = 0.0
     printed: dict[str, float] = {}
     while True:
         for event in recent:

@@ -10,7 +10,8 @@ from typer import Option
 from pdserve.cli.checks import path_text, refuse, require_finite, require_positive
 from pdserve.common.errors import UserError
 
-_LEAST_RATE, _MOST_RATE = 0.001, 1e7
+_LEAST_RATE = 0.001
+_MOST_RATE = 1e7
 
 
 def plan(
@@ -72,12 +73,16 @@ def plan(
     if trace is not None:
         refuse("cannot be used with --trace, which gives the lengths", input_len=input_len, output_len=output_len)
         requests = read_up_to(trace, max_input_len)
-        workload, own_rate = Traced(requests), rate_per_s(requests)
-        rate, settings = request_rate or own_rate, {"trace": path_text(trace), "max_input_len": max_input_len}
+        workload = Traced(requests)
+        own_rate = rate_per_s(requests)
+        rate = request_rate or own_rate
+        settings = {"trace": path_text(trace), "max_input_len": max_input_len}
     elif request_rate and input_len and output_len:
         refuse("needs --trace", max_input_len=max_input_len)
-        requests, workload = [Arrival(0, input_len, output_len)], Poisson(input_len, output_len, seed=0)
-        rate, settings = request_rate, {"input_len": input_len, "output_len": output_len}
+        requests = [Arrival(0, input_len, output_len)]
+        workload = Poisson(input_len, output_len, seed=0)
+        rate = request_rate
+        settings = {"input_len": input_len, "output_len": output_len}
     else:
         raise UserError("describe the load with --trace FILE, or with --request-rate, --input-len and --output-len")
     if not _LEAST_RATE <= rate <= _MOST_RATE:
@@ -85,7 +90,8 @@ def plan(
     settings |= {"request_rate": rate, "nodes": nodes, **numbers, "profile": path_text(Path(profile))}
     settings |= {"remote_prefill_min_tokens": remote_prefill_min_tokens, "duration_s": duration}
 
-    node, slo = read_profile(profile), Slo.from_ms(slo_ttft_ms, slo_itl_ms)
+    node = read_profile(profile)
+    slo = Slo.from_ms(slo_ttft_ms, slo_itl_ms)
     arithmetic = work_out(requests, node, slo)
     study = Study(workload, rate, node, slo, arithmetic, link_gb_per_s * 1e9, remote_prefill_min_tokens, duration)
     if not arithmetic.obstacle:

@@ -42,7 +42,8 @@ def scale(
     said: set[str] = set()
 
     def waiting_for() -> list[str]:
-        progress, reasons = admin.call("scale"), []
+        progress = admin.call("scale")
+        reasons = []
         for name, record in stored.items():
             if name not in progress and not any(record["counts"].values()):
                 continue  # A pool with no nodes, and none wanted, is no more.

@@ -89,7 +89,8 @@ def _wanted(pool: dict[str, Any], planned: bool) -> str:
 
 
 def _row(node: dict[str, Any]) -> list[object]:
-    paths, size = ", ".join(sorted(set(node["paths"].values()))), node["tensor_parallel_size"]
+    paths = ", ".join(sorted(set(node["paths"].values())))
+    size = node["tensor_parallel_size"]
     device = "simulated" if node["backend"] == "sim" else "CPU"
     return [
         node["id"],

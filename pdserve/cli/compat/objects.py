@@ -51,7 +51,8 @@ class EngineCommand(TyperCommand):
     """Gives the other commands that start engines the dotted form, which spares a chart's values the quoting."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        rest, others = args[::-1], []
+        rest = args[::-1]
+        others = []
         config: Any = None
         while rest:
             if not (found := _ASSIGNMENT.fullmatch(word := rest.pop())):

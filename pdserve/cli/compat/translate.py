@@ -90,7 +90,9 @@ def _foreign_key() -> Flags:
 
 
 def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
-    rest, name, has_model = arguments[::-1], "", False
+    rest = arguments[::-1]
+    name = ""
+    has_model = False
     while rest:
         word = rest.pop()
         if not word.startswith("-"):
@@ -98,7 +100,8 @@ def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Itera
                 raise UserError(f"there is a word too many after --{name}, which takes one value at most")
             if name in _LISTS:
                 yield _LIST_BEFORE_MODEL, name
-            name, has_model = "model", True
+            name = "model"
+            has_model = True
             yield name, word
             continue
         spelled, equals, value = re.sub(r"^-O=?(?=\d)", "--optimization-level=", word).partition("=")
@@ -122,7 +125,8 @@ def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Itera
 def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
     from pdserve.common.yaml_file import read_yaml
 
-    content, seen = read_yaml(path), set()
+    content = read_yaml(path)
+    seen = set()
     if not isinstance(content, dict):
         raise UserError(f"{path} must have a line for each flag, such as 'max-model-len: 8192'")
     for key, value in content.items():
@@ -174,7 +178,8 @@ def _with_kv_type(flags: Flags) -> Flags:
     if not isinstance(value, dict) and not str(value).lstrip().startswith("{"):
         return flags
     config = {name: each for name, each in as_object("quantization", flags.pop("quantization")).items() if each}
-    kv_type, scheme = config.pop("kv_cache_quant_type", None), config.pop("quantization", "mix_quant")
+    kv_type = config.pop("kv_cache_quant_type", None)
+    scheme = config.pop("quantization", "mix_quant")
     dense = config.pop("dense_quant_type", None if scheme == "mix_quant" else scheme)
     if config.pop("moe_quant_type", dense) != dense or scheme not in ("mix_quant", dense):
         raise UserError("--quantization takes one scheme for all layers, so its *_quant_type members must agree")

@@ -82,8 +82,10 @@ class Release:
     _annotations: dict[str, str]
 
     def read_token(self) -> str:
-        secret, key = self._annotation("admin-secret"), self._annotation("admin-secret-key")
-        goal, fix = f"read the admin token of {self.name}", "give --admin-token or set PDCTL_ADMIN_TOKEN"
+        secret = self._annotation("admin-secret")
+        key = self._annotation("admin-secret-key")
+        goal = f"read the admin token of {self.name}"
+        fix = "give --admin-token or set PDCTL_ADMIN_TOKEN"
         path = f"{_namespace_path(self._namespace)}/secrets/{quote(secret, safe='')}"
         data = self._server.get(goal, path, fix).get("data") or {}
         if key not in data:

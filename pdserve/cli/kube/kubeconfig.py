@@ -126,10 +126,12 @@ def kubeconfig_files() -> list[Path]:
 
 def current_context(files: list[Path]) -> KubeContext:
     """The first file to define a name wins."""
-    name, entries = "", dict[tuple[str, str], Any]()
+    name = ""
+    entries = dict[tuple[str, str], Any]()
     for file in files:
         current, own = _read(file)
-        name, entries = name or current, own | entries
+        name = name or current
+        entries = own | entries
     fix = "choose one with `kubectl config use-context`, or give --url"
     if not name:
         raise UserError(f"the kubeconfig has no current context; {fix}")

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.wording import counted
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,8 @@ class Places:
         devices = list(dict.fromkeys(devices))
         ranks = sum(sizes) + ((max_nodes or len(sizes)) - len(sizes)) * max(sizes)
         self._slots = Counter(devices[rank % len(devices)] for rank in range(max(ranks, len(devices))) if devices)
-        self._max_nodes, self._cpu_share = max_nodes, max_nodes or len(sizes)
+        self._max_nodes = max_nodes
+        self._cpu_share = max_nodes or len(sizes)
         self._taken: list[Place] = []
         for device, count in self._slots.items():
             if count > 1:
@@ -51,7 +53,7 @@ class Places:
         while self._slots and len(devices) < size:
             devices.append(min(self._slots - used, key=lambda device: (devices.count(device), used[device])))
             used[devices[-1]] += 1
-        shares = (-(-self._slots[device] // ranks) for device, ranks in Counter(devices).items())
+        shares = (ceil_div(self._slots[device], ranks) for device, ranks in Counter(devices).items())
         share = max(shares, default=self._cpu_share)
         index = min(set(range(len(self._taken) + 1)) - {place.index for place in self._taken})
         self._taken.append(Place(index, size, tuple(devices), share))

@@ -18,7 +18,8 @@ from pdserve.router.nodes.fleet import Fleet
 async def run_pod(template: NodeConfig, count: int) -> None:
     configure_logging(template.cluster.log_level, "pod")
     logging.getLogger("pdserve.router").setLevel(logging.ERROR)  # The nodes log their own changes.
-    stop, cluster = on_stop_signal(), template.cluster
+    stop = on_stop_signal()
+    cluster = template.cluster
     nodes: LocalNodes | None = None
 
     async def run() -> None:

@@ -67,8 +67,12 @@ class LocalPool:
         first_weights: FirstWeights,
         failed: asyncio.Future[None],
     ) -> None:
-        self.name, self._size = pool_name(size), size
-        self._template, self._fleet, self._places, self._failed = template, fleet, places, failed
+        self.name = pool_name(size)
+        self._size = size
+        self._template = template
+        self._fleet = fleet
+        self._places = places
+        self._failed = failed
         self._first_weights = first_weights
         self._running: dict[Child, asyncio.Task[None]] = {}
         self._stopping: dict[Child, asyncio.Task[None]] = {}
@@ -108,7 +112,8 @@ class LocalPool:
         if objection := self._places.objection(self._size, size):
             return objection
         each = max((child.memory_bytes() for child in self._running), default=0)
-        needed, available = (size - len(self._running)) * each, available_memory_bytes()
+        needed = (size - len(self._running)) * each
+        available = available_memory_bytes()
         if needed > available:
             return f"the new nodes need about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free"
         return None
@@ -131,7 +136,8 @@ class LocalPool:
     def start(self, role: Role, *, must_start: bool) -> None:
         if (place := self._places.take(self._size)) is None:
             raise ProvisionError("nodes of another pool hold the places that this one needs")
-        engine, node = self._template.engine, self._template.node
+        engine = self._template.engine
+        node = self._template.node
         device = ",".join(place.devices) or engine.device
         config = replace(
             self._template,

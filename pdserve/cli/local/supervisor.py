@@ -46,7 +46,9 @@ class Child:
             self.last_ending = await self._run_once()
             if self.view:
                 self.config = replace(self.config, role=self.view.assignment.role)
-                self.view, self.failed_starts, must_start = None, 0, False
+                self.view = None
+                self.failed_starts = 0
+                must_start = False
             elif must_start:
                 raise UserError(f"a node did not start: {self.last_ending}")
             else:

@@ -39,7 +39,9 @@ async def run_cluster(
     role_sizes: Mapping[Role, int | None] = {},
 ) -> None:
     configure_logging(template.cluster.log_level, "router")
-    listener, stop, started = HttpListener(settings), on_stop_signal(), asyncio.Event()
+    listener = HttpListener(settings)
+    stop = on_stop_signal()
+    started = asyncio.Event()
     tracing.configure(template.cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
 
     async def abort_start() -> None:
@@ -98,7 +100,8 @@ def _curl_line(url: str, model: ServedModel, settings: RouterSettings) -> str:
     body: dict[str, object] = {"messages": [{"role": "user", "content": _QUESTION}]}
     route = "chat/completions"
     if model.chat_template is None:
-        body, route = {"prompt": _QUESTION}, "completions"
+        body = {"prompt": _QUESTION}
+        route = "completions"
     data = shlex.quote(json.dumps({**body, "max_tokens": 80, "temperature": 0}))
     key = ' -H "Authorization: Bearer $PDCTL_API_KEY"' if settings.api_key or settings.api_keys_file else ""
     return f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json'{key} -d {data}"

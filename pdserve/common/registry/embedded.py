@@ -84,7 +84,8 @@ class _Keyspace:
         return rpc.TxnResponse(succeeded=holds, responses=responses)
 
     def grant(self, request: Any) -> Any:
-        lease, ttl_s = secrets.randbits(62) + 1, max(request.TTL, 1)
+        lease = secrets.randbits(62) + 1
+        ttl_s = max(request.TTL, 1)
         self._start_countdown(lease, ttl_s)
         return rpc.LeaseGrantResponse(ID=lease, TTL=ttl_s)
 

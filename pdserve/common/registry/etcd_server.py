@@ -107,7 +107,8 @@ class Server:
     async def follow(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
         """Yields what is under `prefix`, now and after each change, until it raises `ServerError`."""
         listing = await self.call(rpc.RangeRequest(**key_range(prefix)))
-        view, revision = values_of(listing), listing.header.revision
+        view = values_of(listing)
+        revision = listing.header.revision
         create = rpc.WatchCreateRequest(**key_range(prefix), start_revision=revision + 1)
         method: grpc.aio.UnaryStreamMultiCallable[Any, Any] = self._channel.unary_stream(
             "/etcdserverpb.Watch/Watch", rpc.WatchRequest.SerializeToString, rpc.WatchResponse.FromString

@@ -59,7 +59,8 @@ class Membership:
     async def first_contact(self, token: str | None) -> str:
         """Waits briefly for the registry. Returns `token`, or else the one that members share through it."""
         deadline = asyncio.get_running_loop().time() + _FIRST_CONTACT_S
-        key, failing = self._prefix + "token", False
+        key = self._prefix + "token"
+        failing = False
         while True:
             try:
                 if token:
@@ -136,14 +137,17 @@ class Membership:
 
     async def _hold_lease(self, use: Callable[[int, bool], Awaitable[None]], on_failure: Callable[[], None]) -> None:
         """Calls `use` after each refresh. A lease replaces one that is gone, and is new until `use` has succeeded."""
-        lease, is_new, failing = 0, True, False
+        lease = 0
+        is_new = True
+        failing = False
         try:
             while True:
                 try:
                     if not (lease and await self._store.refresh(lease)):
                         if self._shared_token:
                             await self._store.create(self._prefix + "token", self._shared_token)
-                        lease, is_new = await self._store.grant(LEASE_TTL_S), True
+                        lease = await self._store.grant(LEASE_TTL_S)
+                        is_new = True
                     await use(lease, is_new)
                     is_new = False
                     if failing:

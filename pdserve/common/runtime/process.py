@@ -144,7 +144,10 @@ async def spawn(
     A `UserError` that ends the child's `run_to_exit` is written to `error_fd`, for the parent to report.
     """
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", module),  # -P: the working directory must not shadow our packages
+        sys.executable,
+        "-P",
+        "-m",
+        module,  # -P: the working directory must not shadow our packages
         stdin=asyncio.subprocess.PIPE,
         pass_fds=pass_fds if error_fd is None else (*pass_fds, error_fd),
         env={**os.environ, _PARENT_VARIABLE: str(os.getpid()), _ERROR_FD_VARIABLE: str(error_fd or "")},

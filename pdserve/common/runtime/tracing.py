@@ -34,7 +34,8 @@ class Span:
             from opentelemetry.trace import set_span_in_context
             from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-            propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
+            propagator = TraceContextTextMapPropagator()
+            carrier = dict[str, str]()
             self._span = _provider.get_tracer("pdserve").start_span(name, propagator.extract({"traceparent": parent}))
             propagator.inject(carrier, set_span_in_context(self._span))
             self.traceparent = carrier.get("traceparent", "")

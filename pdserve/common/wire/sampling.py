@@ -10,8 +10,11 @@ _RECENT_RULES = 8
 
 
 def write_sampling(start: pb.Start, sampling: Sampling, rules: Rules) -> None:
-    start.temperature, start.top_k, start.top_p = sampling.temperature, sampling.top_k, sampling.top_p
-    start.seed, start.min_p = sampling.seed, sampling.min_p
+    start.temperature = sampling.temperature
+    start.top_k = sampling.top_k
+    start.top_p = sampling.top_p
+    start.seed = sampling.seed
+    start.min_p = sampling.min_p
     if sampling.logprobs is not None:
         start.logprobs = sampling.logprobs
     if rules is not NO_RULES and rules != NO_RULES:

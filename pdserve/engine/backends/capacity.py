@@ -43,7 +43,8 @@ def fit_capacity(
             f"no memory is left for KV: the model needs {lacking_gib:.1f} GiB more than this node's share. "
             "Raise --gpu-memory-utilization or --tensor-parallel-size, or run fewer nodes on the device"
         )
-    pool_tokens, wanted = num_blocks * settings.block_size, wanted_model_len(config, settings)
+    pool_tokens = num_blocks * settings.block_size
+    wanted = wanted_model_len(config, settings)
     if pool_tokens < wanted:
         if settings.max_model_len:
             raise UserError(f"--max-model-len {wanted} does not fit the KV pool, which holds {pool_tokens} tokens")
@@ -54,7 +55,8 @@ def fit_capacity(
 
 def host_pool(capacity: Capacity, block_bytes: int) -> HostPool:
     """Its pages are committed only as the cache fills them, so one that is too large would fail much later."""
-    size_bytes, total_bytes = capacity.pool_blocks * block_bytes, psutil.virtual_memory().total
+    size_bytes = capacity.pool_blocks * block_bytes
+    total_bytes = psutil.virtual_memory().total
     if size_bytes > total_bytes:
         raise UserError(
             f"a KV pool of {capacity.num_blocks:,} blocks takes {size_bytes / GIB:,.1f} GiB, and this machine has "

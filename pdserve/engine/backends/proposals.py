@@ -40,7 +40,9 @@ def following_tokens(step: Step) -> tuple[list[int], list[int]]:
 
     A right draft equals its sample. What is written after a wrong one is written again before it is read.
     """
-    tokens, feeds, samples = list[int](), list[int](), 0
+    tokens = list[int]()
+    feeds = list[int]()
+    samples = 0
     for item in step:
         count = len(item.sampled)
         tokens += [*item.tokens[1:], max(0, item.following)]

@@ -57,7 +57,8 @@ class SimBackend(Backend):
                     self._certain(t, item.scoring.top) for t in item.scoring.tokens
                 ]
             for position in item.sampled:
-                number, index = len(outcome.tokens), position - 1 - item.start
+                number = len(outcome.tokens)
+                index = position - 1 - item.start
                 previous = self._samples[item.feed] if item.feed >= 0 and not index else item.tokens[index]
                 outcome.tokens.append(token := self._draw(previous, position, edits.get(number)))
                 if item.sampling and item.sampling.logprobs is not None:

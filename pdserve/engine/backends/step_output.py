@@ -26,7 +26,9 @@ LogitsEdits = dict[int, LogitsEdit]  # by the number of the sample within its st
 
 
 def apply_edit(logits: NDArray[np.float32], edit: LogitsEdit) -> NDArray[np.float32]:
-    edited, tokens, repetition = logits.copy(), edit.adjustments["token"], edit.adjustments["repetition"]
+    edited = logits.copy()
+    tokens = edit.adjustments["token"]
+    repetition = edit.adjustments["repetition"]
     biased = logits[tokens] + edit.adjustments["bias"]
     edited[tokens] = np.where(biased > 0, biased / repetition, biased * repetition) - edit.adjustments["penalty"]
     if edit.allowed is not None:
@@ -56,7 +58,9 @@ def finish_step(step: Step, rows: Iterator[NDArray[np.float32]], edits: LogitsEd
             outcome.prompt_logprobs[item.sequence] = [logprobs_of(next(rows), t, scoring.top) for t in scoring.tokens]
         counts = True
         for position in item.sampled:
-            logits, number, sampling = next(rows), len(outcome.tokens), item.sampling
+            logits = next(rows)
+            number = len(outcome.tokens)
+            sampling = item.sampling
             if not (counts and sampling):
                 outcome.tokens.append(0)
                 continue

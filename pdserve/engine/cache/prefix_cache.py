@@ -102,7 +102,8 @@ class PrefixCache:
 
     def take_changes(self) -> CacheChanged | None:
         """What has entered or left the cache, in either tier, since the last call."""
-        changes, varied = CacheChanged([], []), set[bytes]()
+        changes = CacheChanged([], [])
+        varied = set[bytes]()
         for key in self._changed if self.enabled else ():
             present = key in self.pool or key in self._host
             if len(key) > HASH_BYTES:

@@ -9,7 +9,8 @@ def allowed_protocols(settings: EngineSettings) -> list[str] | None:
     """None leaves the choice to kvtransfer."""
     if not (given := settings.cache_transfer_protocol):
         return None
-    names, known = [name.strip() for name in given.split(",")], known_protocols()
+    names = [name.strip() for name in given.split(",")]
+    known = known_protocols()
     if unknown := [name for name in names if name not in known]:
         raise UserError(f"--cache-transfer-protocol takes some of {', '.join(known)}, not {unknown[0]!r}")
     return names

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 class Transfers:
     def __init__(self, lifecycle: SequenceLifecycle, mailbox: Mailbox, blocks: Blocks) -> None:
         self.bytes_received = 0
-        self._lifecycle, self._mailbox, self._blocks = lifecycle, mailbox, blocks
+        self._lifecycle = lifecycle
+        self._mailbox = mailbox
+        self._blocks = blocks
         self._reads: defaultdict[int, set[Future[Transfer]]] = defaultdict(set)
 
     def read(self, read: m.Read) -> None:

@@ -57,7 +57,8 @@ def find_pieces(card: bytes, heads: range, rank: int) -> list[Piece]:
         holders = msgspec.msgpack.decode(card, type=list[Holder])
     except msgspec.DecodeError as error:
         raise TransferError(f"the lender's card is malformed ({error})") from None
-    pieces, head = [], heads.start
+    pieces = []
+    head = heads.start
     while head < heads.stop:
         replicas = [holder for holder in holders if holder.start <= head < holder.stop]
         if not replicas:
@@ -76,7 +77,8 @@ def name_paths(paths: Iterable[str]) -> str:
 
 
 def add_transfers(transfers: list[Transfer], duration: Callable[[Iterable[float]], float]) -> Transfer:
-    paths, size_bytes = name_paths(each.path for each in transfers), sum(each.size_bytes for each in transfers)
+    paths = name_paths(each.path for each in transfers)
+    size_bytes = sum(each.size_bytes for each in transfers)
     return Transfer(paths, size_bytes, duration(each.duration_s for each in transfers))
 
 
@@ -84,8 +86,11 @@ class RankBlocks:
     """With one rank, these are the node's `Blocks`."""
 
     def __init__(self, pool: Pool, agent: Agent, swap_space: SwapSpace | None, heads: range, rank: int) -> None:
-        self._pool, self._agent, self._swap_space = pool, agent, swap_space
-        self._heads, self._rank = heads, rank
+        self._pool = pool
+        self._agent = agent
+        self._swap_space = swap_space
+        self._heads = heads
+        self._rank = rank
         self.holder = Holder(heads.start, heads.stop, agent.card)
         self.card = node_card([self.holder])
 

@@ -79,7 +79,8 @@ class Channel:
     """
 
     def __init__(self, fd: int) -> None:
-        self._connection, self._sending = Connection(fd), threading.Lock()
+        self._connection = Connection(fd)
+        self._sending = threading.Lock()
 
     def send(self, data: bytes) -> None:
         with self._sending, contextlib.suppress(ConnectionError):

@@ -21,7 +21,10 @@ class Follower:
     """Launching a step can take as long as the step, so a second thread takes the orders and serves those on blocks."""
 
     def __init__(self, backend: Backend, blocks: RankBlocks, line: o.Channel, vitals: Vitals) -> None:
-        self._backend, self._blocks, self._line, self._vitals = backend, blocks, line, vitals
+        self._backend = backend
+        self._blocks = blocks
+        self._line = line
+        self._vitals = vitals
         self._steps: SimpleQueue[tuple[int, Step] | BaseException] = SimpleQueue()
         self._unfinished: dict[int, Future[Any]] = {}
 

@@ -22,9 +22,12 @@ class Joined(Future[T], Generic[T]):
         fails_fast: bool = False,
     ) -> None:
         super().__init__()
-        self._parts, self._combine, self._on_cancel = parts, combine, on_cancel
+        self._parts = parts
+        self._combine = combine
+        self._on_cancel = on_cancel
         self._fails_fast = fails_fast
-        self._unfinished, self._counting = len(parts), threading.Lock()
+        self._unfinished = len(parts)
+        self._counting = threading.Lock()
         self.set_running_or_notify_cancel()
         for part in parts:
             part.add_done_callback(self._part_done)
@@ -41,7 +44,9 @@ class Joined(Future[T], Generic[T]):
             self._unfinished -= 1
             if not self._parts or (self._unfinished and not (self._fails_fast and error_of(part))):
                 return
-            parts, self._parts = self._parts, ()  # They refer back to this, and a cycle would wait for the collector.
+            # They refer back to this, and a cycle would wait for the collector.
+            parts = self._parts
+            self._parts = ()
         if error := next(filter(None, (error_of(each) for each in parts if each.done())), None):
             self.set_exception(error)
             return

@@ -19,8 +19,10 @@ class HostGroup:
     """Every rank makes the same calls in the same order, one at a time."""
 
     def __init__(self, seat: RankInfo) -> None:
-        self.rank, self.size = seat.rank, seat.size
-        self._seat, self._turn = seat, 0
+        self.rank = seat.rank
+        self.size = seat.size
+        self._seat = seat
+        self._turn = 0
         if self.size > 1:
             os.ftruncate(seat.memory[0], 2 * self.size * _SLOT_BYTES)
             self._slots = np.frombuffer(mmap.mmap(seat.memory[0], 0), np.uint8).reshape(2, self.size, _SLOT_BYTES)
@@ -48,7 +50,8 @@ class HostGroup:
         return number if self.size == 1 else int(self._exchange(np.array([number], np.int64)).min())
 
     def _in_turns(self, x: Floats) -> Iterator[tuple[slice, Floats]]:
-        values, count = x.reshape(-1), _SLOT_BYTES // x.itemsize
+        values = x.reshape(-1)
+        count = _SLOT_BYTES // x.itemsize
         for start in range(0, len(values), count):
             span = slice(start, start + count)
             yield span, self._exchange(values[span])
@@ -57,7 +60,8 @@ class HostGroup:
         """-> [rank, value], good until the next call."""
         # Slots and bells alternate. No rank can be two turns ahead of another, so one wait in each turn is enough.
         self._turn = turn = 1 - self._turn
-        slots, bells = self._slots[turn, :, : values.nbytes].view(values.dtype), self._seat.bells[turn::2]
+        slots = self._slots[turn, :, : values.nbytes].view(values.dtype)
+        bells = self._seat.bells[turn::2]
         slots[self.rank] = values
         for rank, bell in enumerate(bells):
             if rank != self.rank:

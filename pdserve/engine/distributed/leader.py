@@ -34,7 +34,8 @@ class Followers:
 
     def ask(self, question: o.Question) -> tuple[int, list[Future[Any]]]:
         """Returns the order's number, and each follower's answer."""
-        number, answers = next(self._numbers), [Future[Any]() for _ in self._lines]
+        number = next(self._numbers)
+        answers = [Future[Any]() for _ in self._lines]
         for rank, answer in enumerate(answers, 1):
             answer.set_running_or_notify_cancel()  # Only the follower knows whether it has begun.
             self._unanswered[rank, number] = answer
@@ -65,9 +66,14 @@ class Followers:
 
 class LeadingBackend(Backend):
     def __init__(self, own: Backend, followers: Followers) -> None:
-        self._own, self._followers = own, followers
-        self.name, self.dtype, self.weights = own.name, own.dtype, own.weights
-        self.capacity, self.pool, self.depth = own.capacity, own.pool, own.depth
+        self._own = own
+        self._followers = followers
+        self.name = own.name
+        self.dtype = own.dtype
+        self.weights = own.weights
+        self.capacity = own.capacity
+        self.pool = own.pool
+        self.depth = own.depth
         self.gpus = own.gpus + [gpu for started in followers.started for gpu in started.gpus]
 
     def forward(self, step: Step) -> None:
@@ -88,7 +94,8 @@ class LeadingBackend(Backend):
 
 class LeadingBlocks:
     def __init__(self, own: RankBlocks, followers: Followers) -> None:
-        self._own, self._followers = own, followers
+        self._own = own
+        self._followers = followers
         self.card = node_card([own.holder, *(started.holder for started in followers.started)])
 
     def read(self, card: bytes, key: bytes, source: list[int], target: list[int]) -> Future[Transfer]:

@@ -31,7 +31,8 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
 
     def order(self, head_dim: int, *, interleaved: bool) -> list[int]:
         """A head's dimensions, in the order that makes a pair of each in the first half and that in the second."""
-        turning, still = range(self.rotated(head_dim)), range(self.rotated(head_dim), head_dim)
+        turning = range(self.rotated(head_dim))
+        still = range(self.rotated(head_dim), head_dim)
         half = len(turning) // 2
         low, high = (turning[::2], turning[1::2]) if interleaved else (turning[:half], turning[half:])
         return [*low, *still[::2], *high, *still[1::2]]
@@ -89,8 +90,10 @@ class YarnRope(Rope, frozen=True):
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * half - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * half - 1)
         stretched = np.clip((np.arange(half) - first) / ((last - first) or 1e-3), 0, 1)
         return np.asarray(frequencies * (1 - stretched + stretched / self.factor))
 

@@ -70,10 +70,13 @@ class _Process:
         self._popen.kill()
 
     def send(self, questions: list[Question], ended: list[int]) -> None:
-        advances, now = [], time.monotonic()
+        advances = []
+        now = time.monotonic()
         for question in questions:
-            number, span = question.sequence, question.span
-            sent, self._num_sent[number] = self._num_sent.get(number), len(span)
+            number = question.sequence
+            span = question.span
+            sent = self._num_sent.get(number)
+            self._num_sent[number] = len(span)
             tokens = question.tokens[span.start + (sent or 0) : span.stop]
             source = question.source if sent is None else ""
             advances.append(Advance(number, source, tokens, question.drafts, question.tenant))
@@ -88,7 +91,9 @@ class _Process:
             self._line.send_bytes(msgspec.msgpack.encode(Orders(advances, ended)))
 
     def _take_answers(self) -> None:
-        decoder, line, poller = msgspec.msgpack.Decoder(list[Match]), self._line, select.poll()
+        decoder = msgspec.msgpack.Decoder(list[Match])
+        line = self._line
+        poller = select.poll()
         poller.register(line, select.POLLIN)
         try:
             while all(time.monotonic() - since < _MAX_ANSWER_S for _, since in list(self.unanswered.values())[:1]):

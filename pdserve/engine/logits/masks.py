@@ -6,11 +6,14 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import ceil_div
+
 Mask = NDArray[np.uint32]
 
 
 def mask_of(tokens: Collection[int], vocab_size: int) -> Mask:
-    mask, ids = np.zeros(-(-vocab_size // 32), np.uint32), np.fromiter(tokens, np.uint32, len(tokens))
+    mask = np.zeros(ceil_div(vocab_size, 32), np.uint32)
+    ids = np.fromiter(tokens, np.uint32, len(tokens))
     np.bitwise_or.at(mask, ids // 32, np.uint32(1) << ids % 32)
     return mask
 

@@ -24,6 +24,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.hub.download import ModelFiles
 from pdserve.engine.logits.matching import AHEAD_S, Advance, Match, Opening, Orders
 
@@ -69,7 +70,7 @@ class Matchers:
         tokenizer.add_special_tokens([_END])
         self._end: int = tokenizer.get_vocab()[_END]
         self._vocabulary = LLTokenizer(tokenizer.to_str(), max(vocab_size, self._end + 1), self._end)
-        self._mask_bytes = -(-vocab_size // 32) * 4
+        self._mask_bytes = ceil_div(vocab_size, 32) * 4
         self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
 
     def start(self, source: str) -> LLMatcher:
@@ -85,7 +86,8 @@ class Matchers:
 
     def _look_ahead(self, matcher: LLMatcher, match: Match, drafts: list[int]) -> Iterator[Match]:
         """On a copy, since not every grammar can be rolled back, and none from an error."""
-        deadline, copy = time.thread_time() + AHEAD_S, None
+        deadline = time.thread_time() + AHEAD_S
+        copy = None
         for token in drafts:
             if match.error or not match.allowed[token // 8] >> token % 8 & 1 or time.thread_time() > deadline:
                 return
@@ -99,7 +101,8 @@ class Matchers:
             return Match(sequence, error=_explain(matcher.get_error()))
         if (token := self._spelling_token(matcher)) is not None:
             allowed = bytearray((1 << token).to_bytes(len(allowed), "little"))
-        byte, bit = self._end // 8, 1 << self._end % 8
+        byte = self._end // 8
+        bit = 1 << self._end % 8
         may_end = bool(allowed[byte] & bit)
         allowed[byte] &= ~bit
         return Match(sequence, bytes(allowed[: self._mask_bytes]), may_end)
@@ -136,7 +139,8 @@ class _Threads:
 
 class Server:
     def __init__(self, line: Connection, files: ModelFiles, vocab_size: int) -> None:
-        self._line, self._sending = line, threading.Lock()
+        self._line = line
+        self._sending = threading.Lock()
         self._unsent = deque[Match]()
         self._slots: dict[int, _Slot] = {}
         self._matchers: Matchers | None = None

@@ -12,7 +12,8 @@ from pdserve.engine.backends.step_output import ADJUSTMENT
 
 class Penalties:
     def __init__(self, rules: Rules, prompt: list[int]) -> None:
-        self._rules, self._bias = rules, dict(rules.logit_bias)
+        self._rules = rules
+        self._bias = dict(rules.logit_bias)
         self._follows_tokens = bool(rules.repetition_penalty != 1 or rules.presence_penalty or rules.frequency_penalty)
         self._counts: Counter[int] = Counter()  # in the answer
         self._length = len(prompt)
@@ -28,14 +29,17 @@ class Penalties:
         """One that can be given other tokens from here on, and leaves this one's result as it is."""
         other = copy.copy(self)
         if self._follows_tokens:
-            other._counts, other._rows, other._table = self._counts.copy(), self._rows.copy(), self._table.copy()
+            other._counts = self._counts.copy()
+            other._rows = self._rows.copy()
+            other._table = self._table.copy()
         return other
 
     def after(self, tokens: list[int]) -> NDArray[np.void]:
         """`tokens` only grow from call to call, and each call overwrites the result of the one before."""
         rules = self._rules
         if self._follows_tokens:
-            new, self._length = tokens[self._length :], len(tokens)
+            new = tokens[self._length :]
+            self._length = len(tokens)
             for token in new:
                 self._counts[token] += 1
             for token in set(new):

@@ -24,7 +24,8 @@ class LogitsProcessor:
     def __init__(self, order: Submit, vocab_size: int) -> None:
         assert order.rules
         self.rules = rules = order.rules
-        self._prompt_len, self._vocab_size = order.prompt_len, vocab_size
+        self._prompt_len = order.prompt_len
+        self._vocab_size = vocab_size
         self._penalties = Penalties(rules, order.tokens[: order.prompt_len])
         self._bad_words = _shared_bad_words(rules.bad_words, vocab_size)
         self._stops = mask_of(order.stop_token_ids, vocab_size)
@@ -41,7 +42,8 @@ class LogitsProcessor:
         """With a grammar, `match` is what it made of `grammar_span`. Raises `DeadEndError`."""
         if match and match.error:
             raise DeadEndError(f"the grammar failed: {match.error}")
-        adjustments, allowed = self._penalties.after(tokens), self._allowed(tokens, match)
+        adjustments = self._penalties.after(tokens)
+        allowed = self._allowed(tokens, match)
         return LogitsEdit(adjustments, allowed) if len(adjustments) or allowed is not None else None
 
     def edits_ahead(
@@ -51,8 +53,11 @@ class LogitsProcessor:
 
         `ahead` is what the grammar made of the drafts. One that leads to a dead end is left for the next step to find.
         """
-        fork, span, tokens = copy.copy(self), self.grammar_span(tokens), tokens.copy()
-        fork._penalties, fork._reasoning = self._penalties.fork(), copy.copy(self._reasoning)
+        fork = copy.copy(self)
+        span = self.grammar_span(tokens)
+        tokens = tokens.copy()
+        fork._penalties = self._penalties.fork()
+        fork._reasoning = copy.copy(self._reasoning)
         for index, draft in enumerate(drafts):
             tokens.append(draft)
             if index < len(ahead):

@@ -34,7 +34,8 @@ class _Guided:
 
     def edits(self) -> list[LogitsEdit | None]:
         """For its samples in the latest step, as far as they are known. Raises `DeadEndError`."""
-        tokens, question = self.sequence.tokens, self.question
+        tokens = self.sequence.tokens
+        question = self.question
         match = question.answer.result() if question else None
         edits = [self.guide.edit(tokens, match)]
         if self.drafts:
@@ -47,7 +48,9 @@ class _Guided:
 
 class LogitsProcessors:
     def __init__(self, lifecycle: SequenceLifecycle, mailbox: Mailbox, files: ModelFiles, vocab_size: int) -> None:
-        self._lifecycle, self._mailbox, self._vocab_size = lifecycle, mailbox, vocab_size
+        self._lifecycle = lifecycle
+        self._mailbox = mailbox
+        self._vocab_size = vocab_size
         self._grammars = Grammars(files, vocab_size)
         self._guided: dict[int, _Guided] = {}
 
@@ -70,18 +73,21 @@ class LogitsProcessors:
         """If guides `concern` the step, every step before it must have settled."""
         if not self._guided:
             return {}
-        rows, row = dict[int, _Guided](), 0
+        rows = dict[int, _Guided]()
+        row = 0
         for item in step:
             if item.sampling:
                 if (guided := self._guided.get(item.sequence)) and guided.sequence.state is not State.ENDED:
-                    rows[row], guided.drafts = guided, item.tokens[len(item.tokens) - item.drafts :]
+                    rows[row] = guided
+                    guided.drafts = item.tokens[len(item.tokens) - item.drafts :]
                 row += 1 + item.drafts
         if questions := self._ask(list(rows.values())):
             patience_s = sum(_PATIENCE_PER_MASK_S + (AHEAD_S if each.drafts else 0) for each in questions)
             wait([question.answer for question in questions], _PATIENCE_S + patience_s)
         edits: LogitsEdits = {}
         for row, guided in rows.items():
-            sequence, question = guided.sequence, guided.question
+            sequence = guided.sequence
+            question = guided.question
             if question and not guided.has_its_match:
                 self._pause(sequence, question.answer)
                 continue
@@ -98,7 +104,9 @@ class LogitsProcessors:
         """Brings each grammar up to its sequence's tokens, unless it is still at work on earlier ones."""
         questions = []
         for guided in all_guided:
-            source, tokens, last = guided.guide.rules.grammar, guided.sequence.tokens, guided.question
+            source = guided.guide.rules.grammar
+            tokens = guided.sequence.tokens
+            last = guided.question
             if source and (not last or (last.answer.done() and not guided.has_its_match)):
                 span = guided.guide.grammar_span(tokens)
                 drafts = guided.drafts if span.stop == len(tokens) else []  # Reasoning is not the grammar's concern.

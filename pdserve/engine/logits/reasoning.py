@@ -15,7 +15,9 @@ class ReasoningTracker:
     def __init__(self, reasoning: Reasoning, prompt_len: int) -> None:
         self.stage = Stage.OPENING
         self.since = prompt_len  # the position at which the stage began
-        self._start, self._end, self._max_tokens = list(reasoning.start), list(reasoning.end), reasoning.max_tokens
+        self._start = list(reasoning.start)
+        self._end = list(reasoning.end)
+        self._max_tokens = reasoning.max_tokens
         self._searched = 0  # the end begins at no position before this one
 
     def follow(self, tokens: list[int]) -> None:
@@ -30,7 +32,8 @@ class ReasoningTracker:
             size = len(self._end)
             for position in range(max(self.since, self._searched), len(tokens) - size + 1):
                 if tokens[position : position + size] == self._end:
-                    self.stage, self.since = Stage.ANSWERING, position + size
+                    self.stage = Stage.ANSWERING
+                    self.since = position + size
                     return
                 self._searched = position + 1
 

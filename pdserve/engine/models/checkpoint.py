@@ -102,7 +102,8 @@ class Checkpoint:
         self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False, bits: bool = False
     ) -> Tensor:
         """With `bits`, a tensor of uint16 is taken to be BF16."""
-        entry, part = self._take(name, (*_FLOAT_TYPES, "U16") if bits else _FLOAT_TYPES, shape), part or (slice(None),)
+        entry = self._take(name, (*_FLOAT_TYPES, "U16") if bits else _FLOAT_TYPES, shape)
+        part = part or (slice(None),)
         if entry.dtype == "U16":
             return self._tensors.adopt(self._tensors.bfloat16(np.array(_map(entry)[part])), wide=wide)
         return self._tensors.adopt(entry.file.get_slice(name)[part], wide=wide)

@@ -75,7 +75,8 @@ class ModelSpec:
     @property
     def attention_share(self) -> float:
         """The arithmetic of attending to one earlier token, as a share of one token's matrix products."""
-        q, kv = self.total_heads * self.head_dim, self.total_kv_heads * self.head_dim
+        q = self.total_heads * self.head_dim
+        kv = self.total_kv_heads * self.head_dim
         mlp = 3.0 * self.intermediate_size
         if mixture := self.mixture:  # Only the router and the experts that a token takes count.
             sparse = mixture.num_experts + 3 * mixture.width * (mixture.top_k + mixture.num_shared)
@@ -84,7 +85,8 @@ class ModelSpec:
 
     def _undivided(self, shard: Shard) -> str | None:
         """Names what cannot be cut into `shard.size` equal parts, if there is such a thing."""
-        counts, mixture = {"{} attention heads": self.total_heads}, self.mixture
+        counts = {"{} attention heads": self.total_heads}
+        mixture = self.mixture
         if shard.size % self.total_kv_heads:  # Otherwise each is replicated.
             counts["{} KV heads"] = self.total_kv_heads
         if not mixture or len(mixture.layers) < self.num_layers:
@@ -117,8 +119,10 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
     if other_layers := set(options.read("layer_types", list[str], [])) - {"full_attention"}:
         raise UserError(f"config.json has layer_types {sorted(other_layers)}, which are not supported")
 
-    hidden_size, num_heads = options.count("hidden_size"), options.count("num_attention_heads")
-    num_layers, max_positions = options.count("num_hidden_layers"), options.count("max_position_embeddings")
+    hidden_size = options.count("hidden_size")
+    num_heads = options.count("num_attention_heads")
+    num_layers = options.count("num_hidden_layers")
+    max_positions = options.count("max_position_embeddings")
     rope = read_rope(raw, max_positions)
     # Elsewhere transformers disregards the key or fails on it, so what its author meant is unknown.
     if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in family.defaults:

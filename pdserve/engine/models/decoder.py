@@ -104,7 +104,8 @@ class Decoder:
 
     def forward(self, ops: Ops, *, sample: bool) -> Tensor | None:
         """Fills in the step's KV. If `sample`, returns what `logits` takes: [sample, hidden]."""
-        x, residual = ops.embed(self.embedding), None
+        x = ops.embed(self.embedding)
+        residual = None
         for index, layer in enumerate(self.layers):
             last = index == len(self.layers) - 1
             qkv, residual = ops.norm_linear(x, residual, layer.attention_norm, layer.qkv)
@@ -113,7 +114,8 @@ class Decoder:
                 return None
             x = ops.attend(q, index)
             if last:  # All KV is written, so only the rows that are sampled matter from here on.
-                x, residual = ops.sampled_rows(x), ops.sampled_rows(residual)
+                x = ops.sampled_rows(x)
+                residual = ops.sampled_rows(residual)
             x, residual = self.after_attention(ops, x, residual, layer)
         return ops.add_norm(x, residual, self.final_norm)[0]
 

@@ -69,13 +69,17 @@ class _Loader:
     """The first product of attention and of an MLP is cut by its outputs, and the second by its inputs."""
 
     def __init__(self, source: Source, quantization: Quantization, config: ModelSpec, parts: Parts) -> None:
-        self._source, self._config, self._parts = source, config, parts
+        self._source = source
+        self._config = config
+        self._parts = parts
         self._matrices = Matrices(source, quantization, parts)
-        self._shard, self._hidden = config.shard, config.hidden_size
+        self._shard = config.shard
+        self._hidden = config.hidden_size
         self._head_order = config.rope.order(config.head_dim, interleaved=config.rope_interleaved)
 
     def decoder(self, group: Group[Tensor] | None) -> Decoder:
-        config, read = self._config, self._source.read
+        config = self._config
+        read = self._source.read
         shape = (config.vocab_size, self._hidden)
         embedding = read("model.embed_tokens.weight", shape)
         split_head = group is not None and config.vocab_size % self._shard.size == 0
@@ -90,14 +94,17 @@ class _Loader:
 
     def predictor(self, decoder_norm: Tensor) -> MTPLayer:
         """Every rank has the whole projection, as its halves for the token and for the hidden state."""
-        names, hidden, number = self._config.predictor, self._hidden, self._config.num_layers
+        names = self._config.predictor
+        hidden = self._hidden
+        number = self._config.num_layers
         assert names
 
         def norm(name: str) -> Tensor:
             return self._source.read(f"{name.format(number)}.weight", (hidden,))
 
         def half(first: int) -> Linear:
-            name, columns = names.projection.format(number), slice(first, first + hidden)
+            name = names.projection.format(number)
+            columns = slice(first, first + hidden)
             return self._linear({name: self._matrices.read_as_stored(name, (hidden, 2 * hidden), columns=columns)}, [])
 
         return MTPLayer(
@@ -112,7 +119,8 @@ class _Loader:
     def _layer(self, prefix: str, index: int | None) -> Layer:
         """Without an `index` among the decoder's layers, it has experts."""
         config = self._config
-        attention, mixture = f"{prefix}.self_attn", config.mixture
+        attention = f"{prefix}.self_attn"
+        mixture = config.mixture
         q_norm, k_norm = (
             self._pair_up(self._source.read(f"{attention}.{name}.weight", (config.head_dim,)))
             if config.qk_norm
@@ -139,9 +147,12 @@ class _Loader:
         def ordered(kind: str, tensor: Matrix) -> Matrix:
             return tensor if kind == "v_proj" else self._pair_up(tensor)
 
-        weights, biases = dict[str, Matrix](), list[Tensor]()
+        weights = dict[str, Matrix]()
+        biases = list[Tensor]()
         for kind, count in heads.items():
-            name, outputs, rows = f"{prefix}.{kind}", count * config.head_dim, self._shard.part(count, config.head_dim)
+            name = f"{prefix}.{kind}"
+            outputs = count * config.head_dim
+            rows = self._shard.part(count, config.head_dim)
             weights[name] = ordered(kind, self._matrices.read(name, (outputs, self._hidden), rows))
             if config.qkv_bias:
                 biases.append(ordered(kind, self._source.read(f"{name}.bias", (outputs,), (rows,))))
@@ -155,13 +166,15 @@ class _Loader:
 
     def _pair_up(self, tensor: Matrix) -> Matrix:
         """Reorders each head's rows for the one RoPE that backends have. No product of q and k changes."""
-        order, dim = self._head_order, self._config.head_dim
+        order = self._head_order
+        dim = self._config.head_dim
         if order == sorted(order):
             return tensor
         return tensor[[head + row for head in range(0, tensor.shape[0], dim) for row in order]]
 
     def _mlp(self, prefix: str, width: int) -> Mlp:
-        rows, biased = self._shard.part(width), self._config.mlp_bias
+        rows = self._shard.part(width)
+        biased = self._config.mlp_bias
         names = (f"{prefix}.gate_proj", f"{prefix}.up_proj")
         weights = {name: self._matrices.read(name, (width, self._hidden), rows) for name in names}
         biases = [self._source.read(f"{name}.bias", (width,), (rows,)) for name in names if biased]
@@ -173,10 +186,14 @@ class _Loader:
         return self._linear({name: weight}, biases if self._shard.rank == 0 else [])  # The ranks' results add up.
 
     def _sparse(self, prefix: str, mixture: MoEConfig) -> MoE:
-        source, hidden, width = self._source, self._hidden, mixture.width
-        held, cut = range(mixture.num_experts), self._shard.part(width)
+        source = self._source
+        hidden = self._hidden
+        width = mixture.width
+        held = range(mixture.num_experts)
+        cut = self._shard.part(width)
         if self._shard.expert_parallel:
-            held, cut = held[self._shard.part(mixture.num_experts)], slice(None)
+            held = held[self._shard.part(mixture.num_experts)]
+            cut = slice(None)
 
         def read(name: str, shape: tuple[int, int], rows: slice, columns: slice) -> dict[str, Matrix]:
             names = [f"{prefix}.experts.{expert}.{name}" for expert in range(mixture.num_experts)]
@@ -185,7 +202,8 @@ class _Loader:
 
         gates, ups = (read(name, (width, hidden), cut, slice(None)) for name in ("gate_proj", "up_proj"))
         experts = self._experts(gates, ups, read("down_proj", (hidden, width), slice(None), cut))
-        weight, bias = self._matrices.read_wide(f"{prefix}.gate", (mixture.num_experts, hidden)), None
+        weight = self._matrices.read_wide(f"{prefix}.gate", (mixture.num_experts, hidden))
+        bias = None
         if mixture.bias:
             name, shape = mixture.bias
             bias = source.read(f"{prefix}.{name}", shape, wide=True).reshape([-1])

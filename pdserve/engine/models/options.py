@@ -15,7 +15,9 @@ class Options:
     """A key that is missing or null takes the default, and is an error without one."""
 
     def __init__(self, raw: dict[str, Any], file: str = "config.json", path: str = "") -> None:
-        self._raw, self._file, self._path = raw, file, path
+        self._raw = raw
+        self._file = file
+        self._path = path
 
     def within(self, name: str) -> "Options":
         """The keys of the object so named, which are none if it is missing."""

@@ -13,7 +13,8 @@ from pdserve.engine.models.config import ModelSpec
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.models.options import Options
 
-_PREFIX, _HEAD = "ernie.", "lm_head.weight"
+_PREFIX = "ernie."
+_HEAD = "lm_head.weight"
 _NOT_MATRICES = (".bias", "norm.weight", "norm.0.weight", "embed_tokens.weight", "e_score_correction_bias")
 # ERNIE's own code and transformers have different defaults for these, and no tensor's shape would show a wrong one.
 _NEEDED_KEYS = ("rope_theta", "rms_norm_eps")
@@ -35,9 +36,13 @@ def in_usual_layout(checkpoint: Checkpoint, raw: dict[str, Any], config: ModelSp
 
 class _PaddleLayout:
     def __init__(self, checkpoint: Checkpoint, config: ModelSpec, tensors: Tensors, *, tied: bool) -> None:
-        self._checkpoint, self._tensors, self._tied = checkpoint, tensors, tied
-        q, kv = config.total_heads * config.head_dim, config.total_kv_heads * config.head_dim
-        self._qkv_starts, self._qkv_outputs = {"q_proj": 0, "k_proj": q, "v_proj": q + kv}, q + 2 * kv
+        self._checkpoint = checkpoint
+        self._tensors = tensors
+        self._tied = tied
+        q = config.total_heads * config.head_dim
+        kv = config.total_kv_heads * config.head_dim
+        self._qkv_starts = {"q_proj": 0, "k_proj": q, "v_proj": q + kv}
+        self._qkv_outputs = q + 2 * kv
         if tied:  # FastDeploy does not read a tied head either. Writers disagree on which way round it is stored.
             checkpoint.skip([_HEAD])
 

@@ -14,7 +14,8 @@ def store(decoder: Decoder, ops: Ops, hidden: Tensor, following: Tensor) -> tupl
     Both are [token, hidden], and may be overwritten.
     """
     assert decoder.predictor
-    predictor, layer = decoder.predictor, decoder.predictor.layer
+    predictor = decoder.predictor
+    layer = decoder.predictor.layer
     of_token, _ = ops.norm_linear(following, None, predictor.token_norm, predictor.from_token)
     of_hidden, _ = ops.norm_linear(hidden, None, predictor.hidden_norm, predictor.from_hidden)
     qkv, residual = ops.norm_linear(of_token, of_hidden, layer.attention_norm, layer.qkv)

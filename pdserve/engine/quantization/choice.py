@@ -37,7 +37,8 @@ class Quantization:
 
 def choose_quantization(files: ModelFiles, settings: EngineSettings) -> Quantization:
     asked = (settings.quantization or "none").lower()
-    wanted, stored = None if asked == "none" else ALIASES.get(asked, asked), _read_format(files)
+    wanted = None if asked == "none" else ALIASES.get(asked, asked)
+    stored = _read_format(files)
     if stored and stored.scheme:
         if wanted and wanted not in (*stored.methods, *stored.names):
             raise UserError(

@@ -21,7 +21,9 @@ class Matrices:
     """A name here is the layer's, without `.weight`. Only one matrix at a time exists in floats."""
 
     def __init__(self, source: Source, quantization: Quantization, tensors: Codes) -> None:
-        self._source, self._format, self._tensors = source, quantization.format, tensors
+        self._source = source
+        self._format = quantization.format
+        self._tensors = tensors
         self._scheme = SCHEMES[quantization.scheme] if quantization.scheme else None
         if self._format and not isinstance(source, Checkpoint):
             raise UserError(

@@ -26,7 +26,8 @@ def _small_floats(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-E2M1, E4M3 = _small_floats(2, 1), _small_floats(4, 3)
+E2M1 = _small_floats(2, 1)
+E4M3 = _small_floats(4, 3)
 E4M3[[0x7F, 0xFF]] = np.nan
 
 
@@ -79,7 +80,8 @@ class Quantized:
     def form(self) -> str:
         """Matrices of one form can be joined, given the same order."""
         groups = f" in groups of {self.group}" * (self.scales.shape[1] > 1)
-        zeros, activations = " with zero points" * (self.zeros is not None), self.activations
+        zeros = " with zero points" * (self.zeros is not None)
+        activations = self.activations
         return f"{self.kind}{groups}{zeros}" + f" for {activations} inputs" * bool(activations)
 
     def __getitem__(self, rows: slice | list[int]) -> "Quantized":

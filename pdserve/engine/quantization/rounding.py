@@ -32,7 +32,8 @@ def divisor(scales: Tensor, tensors: Codes) -> Tensor:
 
 def round_symmetric(matrix: Tensor, kind: Activations, group: int, tensors: Codes) -> tuple[Tensor, Tensor]:
     """FP32 -> codes and scales, such that the largest value of each group takes the largest code."""
-    groups, largest = in_groups(matrix, group), LARGEST[kind]
+    groups = in_groups(matrix, group)
+    largest = LARGEST[kind]
     scales = over(groups.abs().amax(-1), largest, tensors)
     scaled = (groups / divisor(scales, tensors)).clip(-largest, largest).reshape(matrix.shape)
     return tensors.cast(scaled.round() if kind == "int8" else scaled, kind), scales

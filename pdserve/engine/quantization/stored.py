@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.errors import UserError
 from pdserve.engine.models.checkpoint import Checkpoint
 from pdserve.engine.quantization.matrix import FP4_GROUP, INT4_MIDDLE, Quantized
@@ -47,7 +48,9 @@ class Stored:
 
     def block_scales(self, kind: str, rows: int, columns: int) -> NDArray[np.float32]:
         """-> [out, group], from one for each block of `rows` by `columns`. The last blocks may be short."""
-        return self.scales(kind, -(-self.outputs // rows), -(-self.inputs // columns))[np.arange(self.outputs) // rows]
+        return self.scales(kind, ceil_div(self.outputs, rows), ceil_div(self.inputs, columns))[
+            np.arange(self.outputs) // rows
+        ]
 
     def row_scales(self, kind: str) -> NDArray[np.float32]:
         """-> [out, 1], from one for the tensor or one for each row."""
@@ -69,23 +72,28 @@ class Stored:
 
     def nvfp4(self, kind: str, factor: float) -> Quantized:
         codes = unpack(self.codes(kind, "U8", self.outputs, self.inputs // 2), 4, self.inputs)
-        scales = self.codes("weight_scale", "F8_E4M3", self.outputs, -(-self.inputs // FP4_GROUP))
+        scales = self.codes("weight_scale", "F8_E4M3", self.outputs, ceil_div(self.inputs, FP4_GROUP))
         factors = np.full(self.outputs, factor, np.float32)
         return self.cut(Quantized("fp4", codes, scales, factors=factors), self.runs(FP4_GROUP))
 
     def cut(self, matrix: Quantized, groups: NDArray[np.intp]) -> Quantized:
         """This rank's columns, in equal runs. Input i of `matrix` has the scale and the zero point `groups[i]`."""
-        codes, groups, order = matrix.codes[:, self.columns], groups[self.columns], None
+        codes = matrix.codes[:, self.columns]
+        groups = groups[self.columns]
+        order = None
         counts = np.bincount(groups)
         size = math.gcd(*counts.tolist())
         if (np.diff(groups) < 0).any():  # GPTQ's groups may be of inputs that are alike, wherever those are.
             order = np.argsort(groups, kind="stable").astype(np.int32)
-            codes, groups = np.take(codes, order, 1), groups[order]
+            codes = np.take(codes, order, 1)
+            groups = groups[order]
             if size < _PADDED_GROUP and len(order) < self.inputs:  # A rank has an uneven share of each.
-                size, ends = _PADDED_GROUP, np.repeat(np.cumsum(counts), -counts % _PADDED_GROUP)
+                size = _PADDED_GROUP
+                ends = np.repeat(np.cumsum(counts), -counts % _PADDED_GROUP)
                 usual = INT4_MIDDLE * (matrix.kind == "int4")
                 nothing = usual if matrix.zeros is None else matrix.zeros[:, groups[ends - 1]]
-                codes, order = np.insert(codes, ends, nothing, 1), np.insert(order, ends, 0)
+                codes = np.insert(codes, ends, nothing, 1)
+                order = np.insert(order, ends, 0)
                 groups = np.insert(groups, ends, groups[ends - 1])
         zeros = None if matrix.zeros is None else matrix.zeros[:, groups[::size]]
         return replace(matrix, codes=codes, scales=matrix.scales[:, groups[::size]], zeros=zeros, order=order)

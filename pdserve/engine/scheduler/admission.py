@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from operator import attrgetter
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.cache.prefix_cache import PrefixCache, Reservation
 from pdserve.engine.messages import Purpose
 from pdserve.engine.scheduler.sequence import Sequence, State
@@ -60,7 +61,7 @@ class Admission:
         return Shares(self.admitted, self.reused, self._max_num_seqs, self._cache.pool.num_blocks)
 
     def blocks_needed(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._block_size)
+        return ceil_div(len(sequence.tokens), self._block_size)
 
     def headroom(self, sequence: Sequence) -> int:
         """A spare block for each sequence that grows, so that admitting one does not preempt another."""

@@ -7,6 +7,7 @@ single steps that it stood for, so stops, the cache and all else see only tokens
 import math
 from collections import deque
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Logprobs
 from pdserve.common.steptime import Work, step_budget_s
 from pdserve.engine import messages as m
@@ -31,7 +32,8 @@ class DraftingScheduler(Scheduler):
         super().__init__(lifecycle, max_tokens, max_items)
         self._speculation = speculation
         self._guessers: dict[int, Guesser] = {}
-        self._odds, self._draft_time = Odds(), DraftTime()
+        self._odds = Odds()
+        self._draft_time = DraftTime()
         self._extras: deque[tuple[Extra, float]] = deque()  # of the steps in flight, with their decodes' time
         self._steps_to_probe = self._run = 0
         self._drafts = self._draft_tokens = 0
@@ -59,7 +61,9 @@ class DraftingScheduler(Scheduler):
             return
         duration_s = duration_s and self._learn(extra, step_s, duration_s)
         singles: Step = []
-        tokens, logprobs, first = list[int](), dict[int, Logprobs](), 0
+        tokens = list[int]()
+        logprobs = dict[int, Logprobs]()
+        first = 0
         for item in self.in_flight[0]:
             samples = outcome.tokens[first : first + len(item.sampled)]
             parts = self._unroll(item, samples, outcome.drafts.get(item.sequence)) if samples else [item]
@@ -74,12 +78,15 @@ class DraftingScheduler(Scheduler):
 
     def load(self) -> m.Load:
         load = super().load()
-        load.drafts, load.draft_tokens, load.accepted_drafts = self._drafts, self._draft_tokens, list(self._accepted)
+        load.drafts = self._drafts
+        load.draft_tokens = self._draft_tokens
+        load.accepted_drafts = list(self._accepted)
         return load
 
     def _learn(self, extra: Extra, step_s: float, duration_s: float) -> float | None:
         """Returns what the step-time model is to be told. If both learned from a step, drafts could seem free."""
-        work, surcharge_s = self.work[0], self._draft_time.surcharge_s(self.step_time, step_s, extra)
+        work = self.work[0]
+        surcharge_s = self._draft_time.surcharge_s(self.step_time, step_s, extra)
         if work.tokens > work.sequences + extra.drafts:  # It has chunks.
             return max(duration_s - surcharge_s, duration_s / 4)
         error_s = duration_s - surcharge_s - self.step_time.predict_s(work)
@@ -87,7 +94,8 @@ class DraftingScheduler(Scheduler):
         return None
 
     def _add_drafts(self, step: Step) -> None:
-        sequences, speculation = self.lifecycle.sequences, self._speculation
+        sequences = self.lifecycle.sequences
+        speculation = self._speculation
         for item in step if speculation.in_model else ():
             if not item.sampling:
                 item.following = sequences[item.sequence].tokens[item.end]
@@ -111,7 +119,8 @@ class DraftingScheduler(Scheduler):
 
     def _plan_proposals(self, rows: _Rows, step_s: float) -> list[int]:
         """How many drafts to ask the model for: those that a step like this one would check."""
-        depths, self._steps_to_probe = range(self._speculation.tokens), self._steps_to_probe - 1
+        depths = range(self._speculation.tokens)
+        self._steps_to_probe = self._steps_to_probe - 1
         probes = self._steps_to_probe < 0
         if probes:
             self._steps_to_probe = _PROBE_STEPS
@@ -144,7 +153,9 @@ class DraftingScheduler(Scheduler):
 
     def _time_s(self, step_s: float, extra: Extra) -> float:
         """Of the newest step's decodes with so much more. Chunks come first, and leave what they do of the gap."""
-        model, work, gap_target_s = self.step_time, self.work[-1], self.lifecycle.gap_target_s
+        model = self.step_time
+        work = self.work[-1]
+        gap_target_s = self.lifecycle.gap_target_s
         whole_s = model.predict_s(with_drafts(work, extra)) + self._draft_time.surcharge_s(model, step_s, extra)
         if gap_target_s and any(extra) and whole_s > step_budget_s(gap_target_s, self.lifecycle.overrun_s):
             return math.inf
@@ -152,8 +163,9 @@ class DraftingScheduler(Scheduler):
 
     def _reach(self, sequence: Sequence, end: int) -> int:
         """How far toward `end` it can compute. It takes blocks only while the others have one each to grow by."""
-        pool, end = self._cache.pool, min(end, sequence.order.max_len - 1)
-        missing = -(-end // self._block_size) - len(sequence.blocks)
+        pool = self._cache.pool
+        end = min(end, sequence.order.max_len - 1)
+        missing = ceil_div(end, self._block_size) - len(sequence.blocks)
         if 0 < missing <= pool.num_available - self.work[-1].sequences:
             sequence.blocks += pool.take(missing)
         return min(end, len(sequence.blocks) * self._block_size)
@@ -165,9 +177,11 @@ class DraftingScheduler(Scheduler):
 
     def _unroll(self, item: ScheduledSequence, samples: list[int], proposed: list[int] | None) -> Step:
         """An item for each of its samples that counts."""
-        sequence, right = self.lifecycle.sequences[item.sequence], item.accepted(samples)
+        sequence = self.lifecycle.sequences[item.sequence]
+        right = item.accepted(samples)
         if sequence.drops_sample or sequence.state is State.ENDED:
-            accepted, proposed = 0, None
+            accepted = 0
+            proposed = None
         else:
             stops = sequence.order.stop_token_ids
             accepted = min(right, sequence.checkable, *(n for n, token in enumerate(samples) if token in stops))

@@ -29,7 +29,8 @@ class Fairness:
                 self._yielding = self._yielding or self._victims_for(blocked)
         if not self._yielding:
             return 0
-        victims, self._yielding = self._yielding, []
+        victims = self._yielding
+        self._yielding = []
         preempted = 0
         for victim in victims:
             victim.yielding = False

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.hashing import hash_tokens
 from pdserve.engine import messages as m
 from pdserve.engine.cache.prefix_cache import PrefixCache, Swap
@@ -186,7 +187,7 @@ class SequenceLifecycle:
     def _announce(self, loan: Sequence, *, last: bool) -> None:
         end = loan.computed if last else loan.computed - loan.computed % self.block_size
         if end > loan.announced or last:
-            blocks = loan.blocks[loan.announced // self.block_size : -(-end // self.block_size)]
+            blocks = loan.blocks[loan.announced // self.block_size : ceil_div(end, self.block_size)]
             self.grants.append((loan.order.loan_key, blocks))
             self.events.append(m.Lendable(loan.order.id, blocks, end, last))
             loan.announced = max(loan.announced, end)

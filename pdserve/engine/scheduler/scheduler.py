@@ -7,6 +7,7 @@ before it runs; its input tokens are then fed on the device.
 from collections import deque
 from collections.abc import Iterable, Mapping
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Logprobs
 from pdserve.common.settings import Role
 from pdserve.common.steptime import StepTime, Work, chunk_pairs
@@ -88,12 +89,16 @@ class Scheduler:
         work = self.work.popleft()
         if duration_s is not None:
             self.step_time.observe(work, duration_s)
-        lifecycle, number = self.lifecycle, -1
+        lifecycle = self.lifecycle
+        number = -1
         for item in self.in_flight.popleft():
-            sequence, end = lifecycle.sequences[item.sequence], item.end
+            sequence = lifecycle.sequences[item.sequence]
+            end = item.end
             token = samples[number := number + 1] if item.sampling else None
             if sequence.drops_sample:
-                sequence.drops_sample, token, end = False, None, end - 1
+                sequence.drops_sample = False
+                token = None
+                end = end - 1
             order = sequence.order
             if item.start < order.prompt_len:
                 self.prompt_tokens_computed += min(end, order.prompt_len) - item.start
@@ -113,7 +118,8 @@ class Scheduler:
                 lifecycle.end(sequence)
 
     def load(self) -> m.Load:
-        admitted, waiting = self.lifecycle.admission.admitted, self.lifecycle.admission.waiting
+        admitted = self.lifecycle.admission.admitted
+        waiting = self.lifecycle.admission.waiting
         to_compute = [s for s in self._listed() if s.state is State.RUNNING]
         to_compute += [s for s in waiting if s.is_loan or not s.may_borrow]
         model = self.step_time
@@ -182,7 +188,7 @@ class Scheduler:
     def _grow(self, ready: list[Sequence]) -> bool:
         """Gives each sequence the blocks for its known tokens. Returns False if the pool runs out."""
         for sequence in ready:
-            missing = -(-sequence.known // self._block_size) - len(sequence.blocks)
+            missing = ceil_div(sequence.known, self._block_size) - len(sequence.blocks)
             if missing > 0:
                 if missing > self._cache.pool.num_available:
                     return False
@@ -196,7 +202,8 @@ class Scheduler:
         del decoding[min(self.max_items, self._max_tokens) :]
         sizes = dict.fromkeys(decoding, 1)
         decodes, keys = self._unlisted()
-        decodes, keys = decodes + len(decoding), keys + sum([s.scheduled + 1 for s in decoding])
+        decodes = decodes + len(decoding)
+        keys = keys + sum([s.scheduled + 1 for s in decoding])
         self._note_decodes(decodes, keys)
         work = Work(decodes, keys, 0.0, decodes)
         self.work.append(self._add_chunks(prefilling, sizes, work) if prefilling else work)
@@ -204,12 +211,14 @@ class Scheduler:
         step: Step = []
         num_samples = 0
         for sequence, size in sizes.items():
-            start, known = sequence.scheduled, sequence.known
+            start = sequence.scheduled
+            known = sequence.known
             end = sequence.scheduled = start + size
             sequence.busy += 1
             item = ScheduledSequence(sequence.order.id, start, sequence.tokens[start:end], sequence.blocks)
             if not item.tokens:
-                item.tokens, item.feed = [0], sequence.sample_row
+                item.tokens = [0]
+                item.feed = sequence.sample_row
             if end == known and sequence.samples:
                 item.sampling = sequence.order.sampling
                 sequence.samples_in_flight += 1
@@ -259,7 +268,8 @@ class Scheduler:
 
     def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
         """In their fair order, for as long as the step has tokens, places and time to spare."""
-        model, gap_target_s = self.step_time, self.lifecycle.gap_target_s
+        model = self.step_time
+        gap_target_s = self.lifecycle.gap_target_s
         tokens, keys, pairs, count = decodes
         spare_s = chunk_time_s(model, gap_target_s, self.lifecycle.overrun_s, count, keys)
         budget = self._max_tokens - tokens
@@ -276,10 +286,15 @@ class Scheduler:
                 break  # A part of another tenant's long prompt would only delay the first tokens of this step.
             if size <= 0:
                 break
-            sizes[sequence], least, time_s = size, 0, model.chunk_s(start, size)
-            spare_s, budget = spare_s - time_s, budget - size
+            sizes[sequence] = size
+            least = 0
+            time_s = model.chunk_s(start, size)
+            spare_s = spare_s - time_s
+            budget = budget - size
             self._prefill_s += time_s
-            tokens, keys, count = tokens + size, keys + start + size, count + 1
+            tokens = tokens + size
+            keys = keys + start + size
+            count = count + 1
             pairs += chunk_pairs(start, size) if size > 1 else 0
             if size < sequence.known - start:
                 break

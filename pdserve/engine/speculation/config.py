@@ -18,7 +18,8 @@ def read_speculation(text: str | None) -> Speculation | None:
     if keys.left.get("model") in ("ngram", "[ngram]"):  # vLLM's older way to name the method
         del keys.left["model"]
         keys.left.setdefault("method", "ngram")
-    name, supported = keys.text("method"), " and ".join(kind.method for kind in METHODS)
+    name = keys.text("method")
+    supported = " and ".join(kind.method for kind in METHODS)
     if name is None:
         raise refusal(f"it needs a method; {supported} are supported, and a separate draft model is not")
     kind = next((kind for kind in METHODS if name in (kind.method, *kind.aliases)), None)

@@ -69,12 +69,18 @@ def allot(offers: list[Offer], decodes: int, room: int, time_s: Callable[[int, i
     a step that would be too long.
     """
     ranked = sorted((-chance, index, row) for row, o in enumerate(offers) for index, chance in enumerate(o.chances))
-    best_count, best_rate = 0, _LEAST_GAIN * decodes / time_s(0, 0, 0)
-    tokens, keys, depth = float(decodes), 0, 0
+    best_count = 0
+    best_rate = _LEAST_GAIN * decodes / time_s(0, 0, 0)
+    tokens = float(decodes)
+    keys = 0
+    depth = 0
     for count, (negated, index, row) in enumerate(ranked[:room], 1):
-        tokens, keys, depth = tokens - negated, keys + offers[row].context, max(depth, index + 1)
+        tokens = tokens - negated
+        keys = keys + offers[row].context
+        depth = max(depth, index + 1)
         if (rate := tokens / time_s(count, keys, depth)) > best_rate:
-            best_count, best_rate = count, rate
+            best_count = count
+            best_rate = rate
     counts = [0] * len(offers)
     for _, _, row in ranked[:best_count]:
         counts[row] += 1

@@ -28,10 +28,12 @@ class Mtp(Speculation):
 
 class _Proposal(Drafter):
     def __init__(self) -> None:
-        self._position, self._tokens = 0, list[int]()
+        self._position = 0
+        self._tokens = list[int]()
 
     def take(self, position: int, proposed: list[int]) -> None:
-        self._position, self._tokens = position, proposed
+        self._position = position
+        self._tokens = proposed
 
     def guess(self, tokens: list[int], count: int) -> Guess:
         """What is left of the latest proposal, for as long as the sequence has gone its way."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.speculation.base import MAX_TOKENS, NO_GUESS, Drafter, Guess, Speculation
 from pdserve.engine.speculation.keys import Keys, refusal
 
@@ -41,7 +42,8 @@ class _Lookup(Drafter):
     """
 
     def __init__(self, shortest: int, longest: int) -> None:
-        self._shortest, self._longest = shortest, longest
+        self._shortest = shortest
+        self._longest = longest
         self._text = ""
         self._source = self._length = 0  # the `_length` tokens before `_source` equal the last ones
 
@@ -56,16 +58,21 @@ class _Lookup(Drafter):
             return NO_GUESS
         found = tokens[self._source : self._source + count]
         # A match that runs into the end is a loop.
-        drafts = (found * -(-count // len(found)))[:count]
+        drafts = (found * ceil_div(count, len(found)))[:count]
         return Guess(drafts, [_GRADES[min(self._length + index, _TOP_LENGTH)] for index in range(count)])
 
     def _search(self) -> None:
         """The latest of the longest matches. A longer one can only lie further back, so this is one pass."""
-        text, size, before = self._text, self._shortest, len(self._text) - 1
+        text = self._text
+        size = self._shortest
+        before = len(self._text) - 1
         self._length = 0
         while size <= min(self._longest, before) and (start := text.rfind(text[-size:], 0, before)) >= 0:
-            source, length = start + size, size
+            source = start + size
+            length = size
             while length < min(source, _MAX_LOOKUP) and text[source - length - 1] == text[-length - 1]:
                 length += 1
-            self._source, self._length = source, length
-            size, before = length + 1, source - 1
+            self._source = source
+            self._length = length
+            size = length + 1
+            before = source - 1

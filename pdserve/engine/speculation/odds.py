@@ -4,7 +4,9 @@ from pdserve.engine.speculation.base import NO_GUESS, Drafter, Guess
 
 _EVEN = 0.5
 _PRIOR_TRIALS = 3.0
-_NODE_FADING, _SEQUENCE_FADING = 0.995, 0.95  # with each trial of a grade
+# with each trial of a grade
+_NODE_FADING = 0.995
+_SEQUENCE_FADING = 0.95
 _HOPELESS = 0.05
 
 
@@ -34,7 +36,8 @@ class Guesser:
     def __init__(self, drafter: Drafter, node: Odds) -> None:
         self.drafter = drafter
         self._odds = Odds(node)
-        self._position, self._latest = 0, NO_GUESS
+        self._position = 0
+        self._latest = NO_GUESS
 
     def guess(self, tokens: list[int], count: int) -> tuple[list[int], list[float]]:
         """Drafts, and for each the chance that it and all before it are right."""
@@ -44,11 +47,13 @@ class Guesser:
             if draft != token:
                 break
         latest: Guess = self.drafter.guess(tokens, count)
-        self._position, self._latest = len(tokens), latest
+        self._position = len(tokens)
+        self._latest = latest
         return latest.tokens, self.chances(latest.grades)
 
     def chances(self, grades: list[int] | range) -> list[float]:
-        chances, chance = [], 1.0
+        chances = []
+        chance = 1.0
         for grade in grades:
             if (chance := chance * self._odds.chance(grade)) < _HOPELESS:
                 break

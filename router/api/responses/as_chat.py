@@ -51,7 +51,8 @@ def chat_request(request: ResponseRequest, earlier: list[Item]) -> ChatRequest:
 def name_own_field(error: ApiError) -> None:
     """Makes an error about a field of the chat request name the field that the client sent."""
     if error.param and (name := _OWN_NAMES.get(error.param)):
-        error.message, error.param = error.message.replace(error.param, name, 1), name
+        error.message = error.message.replace(error.param, name, 1)
+        error.param = name
 
 
 def _refuse_unsupported(request: ResponseRequest) -> None:

@@ -62,7 +62,8 @@ class Output:
     def _end(self, status: str) -> Events:
         if self._open is None:
             return
-        kind, text = self._open["type"], "".join(self._pieces)
+        kind = self._open["type"]
+        text = "".join(self._pieces)
         item = {**self._open, "status": status}
         if kind == "function_call":
             item["arguments"] = text
@@ -73,7 +74,8 @@ class Output:
             yield "content_part.done", {**self._place(), "part": _part(kind, text)}
         yield "output_item.done", {"output_index": len(self.items), "item": item}
         self.items.append(item)
-        self._open, self._pieces = None, []
+        self._open = None
+        self._pieces = []
 
     def _about_text(self, step: str, **fields: object) -> tuple[str, Json]:
         assert self._open is not None

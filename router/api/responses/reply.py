@@ -31,7 +31,9 @@ class Reply:
     """`keep` gets the finished response before the client does, so that the client's next request finds it."""
 
     def __init__(self, request: ResponseRequest, answer: Answer, response_id: str, keep: Keep) -> None:
-        self._answer, self._choice, self._keep = answer, answer.choices[0], keep
+        self._answer = answer
+        self._choice = answer.choices[0]
+        self._keep = keep
         self._output = Output()
         echoed = (
             *("instructions", "previous_response_id", "store", "max_output_tokens", "temperature", "top_p"),
@@ -54,7 +56,9 @@ class Reply:
         await send_json(send, self._response, self._answer)
 
     async def send_stream(self, send: Send) -> None:
-        stream, numbers, response = EventStream(send), itertools.count(), self._response
+        stream = EventStream(send)
+        numbers = itertools.count()
+        response = self._response
 
         def write(name: str, fields: Json) -> Awaitable[None]:
             kind = f"response.{name}"
@@ -75,15 +79,18 @@ class Reply:
         except Exception as error:
             failure = abandon_stream([self._choice], error)
             code = "invalid_prompt" if failure.status == 400 else "server_error"  # Clients retry the second.
-            response.status, response.error = "failed", {"code": code, "message": failure.message}
+            response.status = "failed"
+            response.error = {"code": code, "message": failure.message}
         await write(response.status, {"response": response})
         await stream.close(done=False)
 
     async def _finish(self, last: Delta) -> None:
-        response, usage = self._response, self._answer.usage
+        response = self._response
+        usage = self._answer.usage
         response.status = "completed"
         if last.finish_reason == "length":
-            response.status, response.incomplete_details = "incomplete", {"reason": "max_output_tokens"}
+            response.status = "incomplete"
+            response.incomplete_details = {"reason": "max_output_tokens"}
         response.usage = ResponseUsage(
             usage.prompt_tokens,
             InputDetails(usage.cached_tokens),

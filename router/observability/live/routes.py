@@ -29,7 +29,9 @@ class LivePage:
     def __init__(
         self, views: Callable[[], list[NodeView]], events: Events, latencies: Latencies, settings: RouterSettings
     ) -> None:
-        self._views, self._events, self._latencies = views, events, latencies
+        self._views = views
+        self._events = events
+        self._latencies = latencies
         self._slo = settings.slo_ttft_ms, settings.slo_itl_ms
         self._timeline = Timeline()
         self._id = secrets.token_hex(8)  # tells a page that its router has been replaced
@@ -47,7 +49,8 @@ class LivePage:
         page, policy = _assemble()
         # A link ends up in scrollback and browser history, so what it carries can only look, and not drain or scale.
         key = hmac.new(admin_token.encode(), b"live page", "sha256").hexdigest()[:32]
-        is_admin, has_key = require_admin(admin_token), require_bearer(key)
+        is_admin = require_admin(admin_token)
+        has_key = require_bearer(key)
 
         async def may_look(request: Request) -> None:
             try:
@@ -99,7 +102,8 @@ def _assemble() -> tuple[str, str]:
     def allow(source: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
-    style, script = read("page.css"), read("charts.js", "page.js")
+    style = read("page.css")
+    script = read("charts.js", "page.js")
     page = read("page.html").replace("<style></style>", f"<style>{style}</style>")
     page = page.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
     return page, (

@@ -70,10 +70,15 @@ class Timeline:
 
     def sample(self, time: float, views: Iterable[NodeView], latency: Window) -> None:
         time = round(max(time, self.time + INTERVAL_S / 10), 2)  # A clock that is set back must not undo the order.
-        pools, unready, present = {role: _Pool() for role in Role}, 0, set()
+        pools = {role: _Pool() for role in Role}
+        unready = 0
+        present = set()
         computed: Counter[Role] = Counter()
         for view in views:
-            member, report, role, state = view.member, view.report, view.assignment.role, view.state
+            member = view.member
+            report = view.report
+            role = view.assignment.role
+            state = view.state
             present.add(member.id)
             if (lane := self._lanes.get(member.id)) is None:
                 node = Node(member.id, member.pod or member.host, member.backend == "sim", [], 0, 0, 0.0)
@@ -85,7 +90,8 @@ class Timeline:
             if view.unreachable:
                 _empty(lane)
                 continue
-            lane.node.running, lane.node.waiting = report.running, report.waiting
+            lane.node.running = report.running
+            lane.node.waiting = report.waiting
             lane.node.kv_share = round(report.kv_blocks_in_use / member.kv_blocks, 3)
             pool.running += report.running
             pool.waiting += report.waiting
@@ -123,4 +129,7 @@ class Timeline:
 
 def _empty(lane: _Lane) -> None:
     """The last report of a node that is out of reach says nothing about the present."""
-    lane.node.running, lane.node.waiting, lane.node.kv_share, lane.prompt_tokens = 0, 0, 0.0, None
+    lane.node.running = 0
+    lane.node.waiting = 0
+    lane.node.kv_share = 0.0
+    lane.prompt_tokens = None

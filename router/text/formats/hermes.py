@@ -4,7 +4,8 @@ from pdserve.router.text.formats.base import CallSink, ToolFormat
 from pdserve.router.text.formats.json_call import read_call
 from pdserve.router.text.reader import SPACE, Reader, Waiting
 
-_OPENING, _CLOSING = "<tool_call>", "</tool_call>"
+_OPENING = "<tool_call>"
+_CLOSING = "</tool_call>"
 
 
 def _read(reader: Reader, sink: CallSink) -> Waiting[None]:

@@ -10,7 +10,9 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")  # Models mix them up.
 
 def read_call(reader: Reader, sink: CallSink, *, any_name: bool) -> Waiting[bool]:
     """False if the text is no call; the sink then has none of it. Arguments that follow the name are streamed."""
-    name, arguments, begun = None, "", False
+    name = None
+    arguments = ""
+    begun = False
     delimiter = "{"
     while (yield from _next_is(reader, delimiter)):
         delimiter = ","

@@ -26,7 +26,8 @@ def run_batch(
     from pdserve.cli.commands.batch.files import Results, read_requests
     from pdserve.cli.commands.batch.sender import send_all
 
-    api, requests = Api(url, api_key, ca_file), read_requests(input_file)
+    api = Api(url, api_key, ca_file)
+    requests = read_requests(input_file)
     with contextlib.closing(Results(output_file, requests)) as results:
         try:
             asyncio.run(send_all(api, requests, results, max_concurrency))

@@ -54,7 +54,9 @@ def read_requests(path: Path) -> list[Request]:
 def _request(line: object) -> Request:
     if not isinstance(line, dict):
         raise ValueError("each line must be one JSON object, with custom_id, method, url and body")
-    custom_id, route, body = line.get("custom_id"), line.get("url"), line.get("body")
+    custom_id = line.get("custom_id")
+    route = line.get("url")
+    body = line.get("body")
     if not isinstance(custom_id, str | int) or custom_id == "":
         raise ValueError("custom_id must be a string that names the request")
     if str(line.get("method") or "POST").upper() != "POST":

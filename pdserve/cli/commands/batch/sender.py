@@ -45,20 +45,24 @@ async def send_all(api: Api, requests: list[Request], results: Results, max_conc
 class _Sender:
     def __init__(self, api: Api, http: aiohttp.ClientSession) -> None:
         self.trouble = ""
-        self._api, self._http = api, http
+        self._api = api
+        self._http = http
         self._was_reached = False  # A wrong address fails at once.
 
     async def send(self, request: Request) -> tuple[int, dict[str, Any]]:
         """Returns what is the request's own outcome. A fault that would meet every request raises `UserError`."""
         give_up_at = None
         while True:
-            status, pause_s = 0, 1.0
+            status = 0
+            pause_s = 1.0
             try:
                 url = self._api.url + request.route
                 async with self._http.post(url, data=request.body, allow_redirects=False) as response:
-                    status, content = response.status, await response.read()
+                    status = response.status
+                    content = await response.read()
             except (aiohttp.ClientError, TimeoutError) as error:
-                status, failure = 0, unreachable(self._api.url, error)
+                status = 0
+                failure = unreachable(self._api.url, error)
                 if not self._was_reached:
                     raise failure from error
             else:
@@ -87,7 +91,9 @@ def _answer(status: int, content: bytes) -> dict[str, Any] | None:
 
 
 async def _show(results: Results, total: int, sender: _Sender) -> None:
-    on_terminal, began, earlier = sys.stderr.isatty(), time.monotonic(), len(results.answered)
+    on_terminal = sys.stderr.isatty()
+    began = time.monotonic()
+    earlier = len(results.answered)
     try:
         while True:
             done = len(results.answered) + len(results.failures)

@@ -35,7 +35,9 @@ class Attention:
         # Importing FlashInfer queries the GPU, so it waits until the backend has checked PyTorch and the driver.
         import flashinfer
 
-        self._inputs, self._block_size, self._dtype = inputs, block_size, dtype
+        self._inputs = inputs
+        self._block_size = block_size
+        self._dtype = dtype
         self._heads = (config.num_heads, config.num_kv_heads, config.head_dim)
         self._kv_dtype = torch.float8_e4m3fn if fp8_kv else dtype
         size = (2, len(inputs.device["tokens"]), config.num_heads, config.head_dim)
@@ -63,7 +65,9 @@ class Attention:
         """For the step just staged. Offsets go in from the host and blocks from the device, so nothing waits."""
         self.plan_decodes(decodes := count_decodes(step))
         if chunks := step[decodes:]:
-            items, (_, keys, pairs, _), (heads, kv_heads, dim) = range(decodes, len(step)), work_of(chunks), self._heads
+            items = range(decodes, len(step))
+            (_, keys, pairs, _) = work_of(chunks)
+            (heads, kv_heads, dim) = self._heads
             fits = 2 * keys * kv_heads * dim <= len(self._gathered)
             if self._ragged and fits and pairs / keys * heads / kv_heads >= self._least_readers:
                 self._attend_chunks = self._plan_gathered(items, max(item.end for item in chunks))
@@ -71,7 +75,8 @@ class Attention:
                 self._attend_chunks = self._plan_paged(items)
 
     def plan_decodes(self, count: int) -> None:
-        self._parts, self._attend_chunks = self._inputs.parts(count) if count else None, None
+        self._parts = self._inputs.parts(count) if count else None
+        self._attend_chunks = None
 
     def run(self, kv: LayerKv) -> None:
         """With decodes alone it can be captured, for any step of no more decodes."""
@@ -82,11 +87,13 @@ class Attention:
             self._attend_chunks(kv)
 
     def _plan_paged(self, items: range) -> Callable[[LayerKv], None]:
-        (queries, tokens), (offsets, blocks) = self._span("query_offsets", items), self._span("block_offsets", items)
+        (queries, tokens) = self._span("query_offsets", items)
+        (offsets, blocks) = self._span("block_offsets", items)
         table = offsets, self._inputs.device["blocks"][blocks], self._inputs.host["last_lens"][items.start : items.stop]
         dtypes = {"q_data_type": self._dtype, "kv_data_type": self._kv_dtype}
         self._paged.plan(queries, *table, *self._heads, self._block_size, causal=True, **dtypes)
-        rows, outputs = self.queries[tokens], self.outputs[tokens]
+        rows = self.queries[tokens]
+        outputs = self.outputs[tokens]
 
         def run(kv: LayerKv) -> None:
             views = kv.keys.view(self._kv_dtype), kv.values.view(self._kv_dtype)
@@ -102,7 +109,8 @@ class Attention:
 
     def _plan_gathered(self, items: range, longest: int) -> Callable[[LayerKv], None]:
         assert self._ragged
-        (queries, tokens), (offsets, keys) = self._span("query_offsets", items), self._span("key_offsets", items)
+        (queries, tokens) = self._span("query_offsets", items)
+        (offsets, keys) = self._span("key_offsets", items)
         self._ragged.plan(queries, offsets, *self._heads, causal=True, q_data_type=self._dtype)
         shape = (2, keys.stop, *self._heads[1:])
         runs = self._gathered[: math.prod(shape)].view(shape)
@@ -119,7 +127,8 @@ class Attention:
     def _span(self, name: str, items: range) -> tuple[Tensor, slice]:
         """The items' offsets, counted from the first, and what they cover."""
         offsets = self._inputs.host[name][items.start : items.stop + 1]
-        start, end = int(offsets[0]), int(offsets[-1])
+        start = int(offsets[0])
+        end = int(offsets[-1])
         return offsets - start, slice(start, end)
 
 

@@ -51,7 +51,8 @@ class CudaBackend(Backend):
         self, files: ModelFiles, config: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
         check_driver()
-        self._ranks, self._devices = ranks, _choose_devices(settings)
+        self._ranks = ranks
+        self._devices = _choose_devices(settings)
         torch.cuda.set_device(device := self._devices[ranks.rank])
         self.gpus = [f"{device}: {torch.cuda.get_device_name()}"]
         self.dtype = config.dtype if settings.dtype == "auto" else settings.dtype
@@ -61,7 +62,8 @@ class CudaBackend(Backend):
             raise UserError(f"head_dim {config.head_dim} is not supported on the cuda backend; {HEAD_DIMS} are")
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)  # Host tensors here are tiny, and spinning workers would take the router's cores.
-        self._vocab_size, self._predicts = config.vocab_size, config.predicts
+        self._vocab_size = config.vocab_size
+        self._predicts = config.predicts
         self._waiter = ThreadPoolExecutor(1, "step", torch.cuda.set_device, (device,))
         try:
             self._load(files, config, settings, device)
@@ -168,7 +170,9 @@ def _wait_for(finished: torch.cuda.Event, collect: Callable[[], StepOutput]) -> 
 def _choose_devices(settings: EngineSettings) -> list[int]:
     if not torch.cuda.is_available():
         raise UserError(f"PyTorch {torch.__version__} cannot use the GPU; `nvidia-smi` may show why")
-    count, devices, wanted = torch.cuda.device_count(), gpu_indices(settings), settings.device
+    count = torch.cuda.device_count()
+    devices = gpu_indices(settings)
+    wanted = settings.device
     if wanted is None and settings.tensor_parallel_size > count:
         raise UserError(
             f"--tensor-parallel-size {settings.tensor_parallel_size} needs that many GPUs, and {count} can be seen. "

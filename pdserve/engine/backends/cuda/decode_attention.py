@@ -32,9 +32,12 @@ def cut(lengths: NDArray[np.int32], block_offsets: NDArray[np.int32], kv_heads: 
     grains = (lengths.astype(np.int64) + _GRAIN - 1) // _GRAIN
     counts = np.minimum(np.maximum(grains * (_PROGRAMS // kv_heads) // max(1, grains.sum()), 1), grains)
     rows = np.repeat(np.arange(len(lengths)), counts)
-    firsts, counts, grains = (counts.cumsum() - counts)[rows], counts[rows], grains[rows]
+    firsts = (counts.cumsum() - counts)[rows]
+    counts = counts[rows]
+    grains = grains[rows]
     numbers = np.arange(len(rows)) - firsts
-    starts, ends = grains * numbers // counts * _GRAIN, grains * (numbers + 1) // counts * _GRAIN
+    starts = grains * numbers // counts * _GRAIN
+    ends = grains * (numbers + 1) // counts * _GRAIN
     return np.array([rows, block_offsets[rows], starts, np.minimum(ends, lengths[rows]), firsts, counts]).T
 
 
@@ -60,11 +63,26 @@ def attend(
     scales: tuple[float, float] | None = None,
 ) -> None:
     """`q` and `out` are [row, head, dim], `keys` and `scales` are as in `rope_and_store`, and `parts` is flat."""
-    heads, (_, kv_heads, block_size, dim) = q.shape[1], keys.shape
+    heads = q.shape[1]
+    (_, kv_heads, block_size, dim) = keys.shape
     _attend[(len(parts) // PART_WORDS * kv_heads,)](
-        *(q, keys, blocks, parts, scratch.outputs, scratch.masses, scratch.arrivals, out, *(scales or (None, None))),
-        *(kv_heads, heads // kv_heads, triton.next_power_of_2(heads // kv_heads), dim, dim**-0.5 / np.log(2).item()),
-        *(block_size, keys.stride(1), min(_GRAIN, 8192 // dim)),
+        q,
+        keys,
+        blocks,
+        parts,
+        scratch.outputs,
+        scratch.masses,
+        scratch.arrivals,
+        out,
+        *(scales or (None, None)),
+        kv_heads,
+        heads // kv_heads,
+        triton.next_power_of_2(heads // kv_heads),
+        dim,
+        dim**-0.5 / np.log(2).item(),
+        block_size,
+        keys.stride(1),
+        min(_GRAIN, 8192 // dim),
         num_warps=2,
         num_stages=3 if scales else 2,  # Tiles of half the size need one more to keep as many bytes on their way.
         launch_pdl=overlaps(),
@@ -93,18 +111,25 @@ def _attend(
     TILE: tl.constexpr,
 ) -> None:
     """A program takes one part, for the GROUP of query heads that share a KV head. The last one of a row merges."""
-    part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    part = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
     words = parts + part * 6
-    row, table, start, end = tl.load(words), blocks + tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
-    first, count = tl.load(words + 4), tl.load(words + 5)
+    row = tl.load(words)
+    table = blocks + tl.load(words + 1)
+    start = tl.load(words + 2)
+    end = tl.load(words + 3)
+    first = tl.load(words + 4)
+    count = tl.load(words + 5)
     offsets = tl.arange(0, TILE)
     ahead = tl.load(table + (start + offsets) // BLOCK_SIZE, start + offsets < end, 0)
     await_inputs()
     if count > 0:
         HEADS: tl.constexpr = KV_HEADS * GROUP
         PADDED: tl.constexpr = max(16, GROUP_BLOCK)  # the least that tensor cores take
-        members, columns = tl.arange(0, PADDED), tl.arange(0, DIM)[None, :]
-        heads, real = kv_head * GROUP + members, members < GROUP
+        members = tl.arange(0, PADDED)
+        columns = tl.arange(0, DIM)[None, :]
+        heads = kv_head * GROUP + members
+        real = members < GROUP
         query = tl.load(q + (row * HEADS + heads[:, None]) * DIM + columns, real[:, None], 0.0)
         if key_scale is not None:
             total, top, mass = sum_fp8(
@@ -120,7 +145,8 @@ def _attend(
             )
             total *= value_scale
         else:
-            top, mass = tl.full([PADDED], float("-inf"), tl.float32), tl.zeros([PADDED], tl.float32)
+            top = tl.full([PADDED], float("-inf"), tl.float32)
+            mass = tl.zeros([PADDED], tl.float32)
             total = tl.zeros([PADDED, DIM], tl.float32)
             for tile in range(start, end, TILE):
                 positions = tile + offsets
@@ -129,12 +155,15 @@ def _attend(
                 ahead = tl.load(table + (positions + TILE) // BLOCK_SIZE, positions + TILE < end, 0)
                 places = (block * KV_HEADS + kv_head) * HEAD_STRIDE + positions % BLOCK_SIZE * DIM
                 at = keys + places[:, None] + columns
-                key, value = tl.load(at, inside[:, None], 0.0), tl.load(at + BLOCK_SIZE * DIM, inside[:, None], 0.0)
+                key = tl.load(at, inside[:, None], 0.0)
+                value = tl.load(at + BLOCK_SIZE * DIM, inside[:, None], 0.0)
                 scores = tl.where(inside[None, :], tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
                 higher = tl.maximum(top, tl.max(scores, 1))
-                weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+                weights = tl.exp2(scores - higher[:, None])
+                fade = tl.exp2(top - higher)
                 total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
-                top, mass = higher, mass * fade + tl.sum(weights, 1)
+                top = higher
+                mass = mass * fade + tl.sum(weights, 1)
         total /= mass[:, None]
         if count == 1:
             tl.store(out + (row * HEADS + heads[:, None]) * DIM + columns, total, real[:, None])
@@ -161,8 +190,10 @@ def _merge(
     DIM: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = max(1, 8192 // (GROUP_BLOCK * DIM))
-    members, columns = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, DIM)[None, :]
-    top, mass = tl.full([GROUP_BLOCK, 1], float("-inf"), tl.float32), tl.zeros([GROUP_BLOCK, 1], tl.float32)
+    members = tl.arange(0, GROUP_BLOCK)[:, None]
+    columns = tl.arange(0, DIM)[None, :]
+    top = tl.full([GROUP_BLOCK, 1], float("-inf"), tl.float32)
+    mass = tl.zeros([GROUP_BLOCK, 1], tl.float32)
     total = tl.zeros([GROUP_BLOCK, DIM], tl.float32)
     for start in range(0, count, PARTS):
         numbers = start + tl.arange(0, PARTS)[:, None, None]
@@ -170,7 +201,9 @@ def _merge(
         logs = tl.load(masses + at, numbers < count, float("-inf"), cache_modifier=".cg")
         values = tl.load(outputs + at * DIM + columns[None], numbers < count, 0.0, cache_modifier=".cg")
         higher = tl.maximum(top, tl.max(logs, 0))
-        weights, fade = tl.exp2(logs - higher[None]), tl.exp2(top - higher)
+        weights = tl.exp2(logs - higher[None])
+        fade = tl.exp2(top - higher)
         total = total * fade + tl.sum(weights * values, 0)
-        top, mass = higher, mass * fade + tl.sum(weights, 0)
+        top = higher
+        mass = mass * fade + tl.sum(weights, 0)
     tl.store(out + members * DIM + columns, total / mass, members < GROUP)

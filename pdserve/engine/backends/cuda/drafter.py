@@ -32,8 +32,11 @@ class Drafter:
     def __init__(
         self, decoder: Decoder, inputs: Inputs, make_ops: Callable[[int], CudaOps], samples: Tensor, block_size: int
     ) -> None:
-        self._decoder, self._inputs, self._make_ops = decoder, inputs, make_ops
-        self._samples, self._block_size = samples, block_size
+        self._decoder = decoder
+        self._inputs = inputs
+        self._make_ops = make_ops
+        self._samples = samples
+        self._block_size = block_size
 
     def follow(self, step: Step, hidden: Tensor) -> Callable[[], Drafts]:
         """Comes after the step's samples, with its inputs still in place. `hidden` has a row for each token.
@@ -54,7 +57,9 @@ class Drafter:
     def _starts(self, proposals: list[Proposal], hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each: how many of its drafts were right, and the hidden state and the sample that follow those."""
         shape = (len(proposals), 1 + max(each.item.drafts for each in proposals))
-        drafts, checks = np.full(shape, -1), np.zeros(shape, np.int32)  # No sample equals the padding.
+        # No sample equals the padding.
+        drafts = np.full(shape, -1)
+        checks = np.zeros(shape, np.int32)
         for row, each in enumerate(proposals):
             count = each.item.drafts
             drafts[row, :count] = each.item.tokens[len(each.item.tokens) - count :]
@@ -66,7 +71,8 @@ class Drafter:
 
     def _draw(self, proposals: list[Proposal], accepted: Tensor, hidden: Tensor, tokens: Tensor) -> Tensor:
         """-> [proposal, draft]. All rows make as many as the longest run needs."""
-        count, rounds = len(proposals), max(each.item.propose for each in proposals)
+        count = len(proposals)
+        rounds = max(each.item.propose for each in proposals)
         width = rounds + max(each.item.drafts for each in proposals)
         # The keys are cut for each row's first position, and its last part then grows with the row.
         lengths = [each.positions.start + 1 for each in proposals]
@@ -75,14 +81,18 @@ class Drafter:
         table, cuts, lasts, places, firsts, no_feeds = self._send(
             blocks, parts, last_parts, all_places, np.arange(count) * width, [-1] * count
         )
-        device, ops, runs = self._inputs.device, self._make_ops(count), []
+        device = self._inputs.device
+        ops = self._make_ops(count)
+        runs = []
         device["blocks"][: len(table)].copy_(table)
         device["parts"][: len(cuts)].copy_(cuts)
         ops.attention.plan_decodes(count)
-        key_ends, firsts = device["parts"][3::PART_WORDS], firsts + accepted
+        key_ends = device["parts"][3::PART_WORDS]
+        firsts = firsts + accepted
         for number in range(rounds):
             place = places[firsts + number]
-            device["positions"][:count], device["slots"][:count] = place[:, 0], place[:, 1]
+            device["positions"][:count] = place[:, 0]
+            device["slots"][:count] = place[:, 1]
             key_ends[lasts] = place[:, 0] + 1
             parameters = place[:, 2:].clone(memory_format=torch.contiguous_format)
             # Kernels that start early read the tables above at once. This one waits for all before it, so they may.
@@ -94,7 +104,9 @@ class Drafter:
 
     def _places(self, proposal: Proposal, width: int) -> NDArray[np.int32]:
         """[width, word]. A row that goes past its last position stays there, and writes no KV."""
-        places, blocks, size = np.zeros((width, _PLACE_WORDS), np.int32), proposal.blocks, self._block_size
+        places = np.zeros((width, _PLACE_WORDS), np.int32)
+        blocks = proposal.blocks
+        size = self._block_size
         places[:, :2] = proposal.positions[-1], -1
         for place, position in zip(places, proposal.positions, strict=False):
             place[:2] = position, blocks[position // size] * size + position % size

@@ -33,11 +33,13 @@ def _copy_allowed(
 @triton.jit
 def _adjust(table: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
     header = table + tl.program_id(0) * 4
-    row, count = out + tl.program_id(0).to(tl.int64) * VOCAB, tl.load(header + 3)
+    row = out + tl.program_id(0).to(tl.int64) * VOCAB
+    count = tl.load(header + 3)
     start = tl.zeros([], tl.int32)
     while start < count:
         numbers = start + tl.arange(0, BLOCK)
-        words, present = table + tl.load(header + 2) + numbers * 4, numbers < count
+        words = table + tl.load(header + 2) + numbers * 4
+        present = numbers < count
         places = row + tl.load(words, present, 0)
         biased = tl.load(places, present, 0.0) + tl.load(words + 1, present, 0).to(tl.float32, bitcast=True)
         repetition = tl.load(words + 2, present, 0x3F800000).to(tl.float32, bitcast=True)
@@ -55,7 +57,9 @@ def upload(parts: Sequence[NDArray[np.int32]], like: Tensor) -> Tensor:
 
 def apply_edits(logits: Tensor, edits: LogitsEdits) -> tuple[Tensor, Tensor]:
     """Returns the numbers of the edited rows, and edited copies: in FP32, since BF16 would lose a small penalty."""
-    headers, parts, offset = [], [], len(edits) * _HEADER_WORDS
+    headers = []
+    parts = []
+    offset = len(edits) * _HEADER_WORDS
     for row, edit in edits.items():
         parts.append(adjustments := edit.adjustments.view(np.int32))
         headers += [row, 0 if edit.allowed is None else offset + len(adjustments), offset, len(edit.adjustments)]
@@ -63,7 +67,8 @@ def apply_edits(logits: Tensor, edits: LogitsEdits) -> tuple[Tensor, Tensor]:
         if edit.allowed is not None:
             parts.append(edit.allowed.view(np.int32))
             offset += len(edit.allowed)
-    table, vocab = upload([np.array(headers, np.int32), *parts], logits), logits.shape[1]
+    table = upload([np.array(headers, np.int32), *parts], logits)
+    vocab = logits.shape[1]
     edited = torch.empty(len(edits), vocab, dtype=torch.float32, device=logits.device)
     _copy_allowed[(len(edits), triton.cdiv(vocab, _BLOCK))](logits, table, edited, vocab, _BLOCK)
     _adjust[(len(edits),)](table, edited, vocab, 1024)

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.kernels import shared_memory_bytes
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
@@ -56,9 +57,11 @@ def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> T
 
 def sum_choices(products: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
     """[pair, hidden] -> [token, hidden]"""
-    (tokens, top_k), hidden, block = routes.experts.shape, products.shape[1], 512
+    (tokens, top_k) = routes.experts.shape
+    hidden = products.shape[1]
+    block = 512
     out = products.new_empty(tokens, hidden)
-    _sum_choices[(tokens, -(-hidden // block))](
+    _sum_choices[(tokens, ceil_div(hidden, block))](
         products, routes.experts, shared, out, hidden, top_k, block, num_warps=2
     )
     return out
@@ -71,14 +74,28 @@ def _products(x: Tensor, routes: Routes, experts: Experts, tiling: Tiling) -> Te
 
 
 def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
-    (tokens, top_k), (count, rows, inputs) = routes.experts.shape, matrices.shape
+    (tokens, top_k) = routes.experts.shape
+    (count, rows, inputs) = matrices.shape
     out = x.new_empty(tokens * top_k, rows // (1 + gated))
     launch_pipelined(
         _grouped_product,
         (most_tiles(routes, count, tiling.pairs) * triton.cdiv(rows, tiling.outputs),),
-        *(x, matrices, out, routes.counts, routes.pairs, routes.weights, tokens, top_k),
-        *(count, out.shape[1], inputs, gated, triton.next_power_of_2(count)),
-        *(tiling.pairs, tiling.outputs, tiling.inputs),
+        x,
+        matrices,
+        out,
+        routes.counts,
+        routes.pairs,
+        routes.weights,
+        tokens,
+        top_k,
+        count,
+        out.shape[1],
+        inputs,
+        gated,
+        triton.next_power_of_2(count),
+        tiling.pairs,
+        tiling.outputs,
+        tiling.inputs,
         stages=tiling.stages,
         limit_bytes=shared_memory_bytes(x.device),
         num_warps=tiling.warps,
@@ -88,8 +105,9 @@ def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gat
 
 def most_tiles(routes: Routes, count: int, size: int) -> int:
     """How many tiles of `size` pairs the `count` experts can need."""
-    tokens, pairs = len(routes.experts), int(routes.experts.numel())
-    return min(pairs // size + count, count * -(-tokens // size), pairs)
+    tokens = len(routes.experts)
+    pairs = int(routes.experts.numel())
+    return min(pairs // size + count, count * ceil_div(tokens, size), pairs)
 
 
 @triton.jit
@@ -128,13 +146,15 @@ def _grouped_product(
     result is weighted.
     """
     COLUMNS: tl.constexpr = ROWS // (1 + GATED)
-    tile, first_column = tl.program_id(0) // tl.cdiv(OUT, COLUMNS), tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
+    tile = tl.program_id(0) // tl.cdiv(OUT, COLUMNS)
+    first_column = tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
     expert, tiles, before = find_expert(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
     if expert < EXPERTS:
         places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
         listed = places < tl.load(counts + expert)
         pair = tl.load(pairs + expert * tokens + places, listed, 0).to(tl.int64)
-        steps, rows = tl.arange(0, STEP), tl.arange(0, ROWS)
+        steps = tl.arange(0, STEP)
+        rows = tl.arange(0, ROWS)
         # Rows of gate and up alternate, so that one product gives both and each meets its partner in one thread.
         rows = (first_column + rows // 2) % OUT + rows % 2 * OUT if GATED else (first_column + rows) % OUT
         left = x + (pair // top_k if GATED else pair)[:, None] * IN + steps[None, :]
@@ -163,8 +183,10 @@ def _sum_choices(
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = columns < HIDDEN, tl.zeros([BLOCK], tl.float32)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < HIDDEN
+    total = tl.zeros([BLOCK], tl.float32)
     if shared is not None:
         total += tl.load(shared + token * HIDDEN + columns, inside, 0.0)
     for choice in tl.static_range(TOP_K):
@@ -175,8 +197,10 @@ def _sum_choices(
 
 def _mix_one(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
     """A single token takes matrix-vector products, in two kernels of many small programs that keep the memory busy."""
-    top_k, (_, hidden, width) = routes.experts.shape[1], experts.down.shape
-    inner, out = x.new_empty(top_k, width), torch.empty_like(x)
+    top_k = routes.experts.shape[1]
+    (_, hidden, width) = experts.down.shape
+    inner = x.new_empty(top_k, width)
+    out = torch.empty_like(x)
     _gate_up_vector[(width, top_k)](
         x, experts.gate_up, routes.experts, inner, hidden, width, 2048, num_warps=8, launch_pdl=overlaps()
     )
@@ -198,10 +222,12 @@ def _gate_up_vector(
     BLOCK: tl.constexpr,
 ) -> None:
     await_inputs()
-    row, choice = tl.program_id(0), tl.program_id(1)
+    row = tl.program_id(0)
+    choice = tl.program_id(1)
     expert = tl.load(experts + choice).to(tl.int64)
     gate_row = matrices + (expert * 2 * WIDTH + row) * HIDDEN
-    gates, ups = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    gates = tl.zeros([BLOCK], tl.float32)
+    ups = tl.zeros([BLOCK], tl.float32)
     for start in tl.static_range(0, HIDDEN, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         inside = (columns < HIDDEN) & (expert >= 0)
@@ -228,7 +254,8 @@ def _down_vector(
 ) -> None:
     """A program takes one row of all the chosen experts, so it also makes their sum."""
     await_inputs()
-    row, choices = tl.program_id(0), tl.arange(0, CHOICE_BLOCK)[:, None]
+    row = tl.program_id(0)
+    choices = tl.arange(0, CHOICE_BLOCK)[:, None]
     expert = tl.load(experts + choices, choices < TOP_K, -1).to(tl.int64)
     weight = tl.load(weights + choices, choices < TOP_K, 0.0)
     totals = tl.zeros([CHOICE_BLOCK, BLOCK], tl.float32)

@@ -36,21 +36,28 @@ def sum_fp8(
     even_query, odd_query = tl.split(tl.reshape((wide / power).to(tl.float16), [ROWS, PAIRS, 2]))
     scale *= power
 
-    pairs, offsets = keys.to(tl.pointer_type(tl.int16)) + tl.arange(0, PAIRS)[None, :], tl.arange(0, TILE)
-    top, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-    evens, odds = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
+    pairs = keys.to(tl.pointer_type(tl.int16)) + tl.arange(0, PAIRS)[None, :]
+    offsets = tl.arange(0, TILE)
+    top = tl.full([ROWS], float("-inf"), tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    evens = tl.zeros([ROWS, PAIRS], tl.float32)
+    odds = tl.zeros([ROWS, PAIRS], tl.float32)
     for tile in range(start, end, TILE):
         positions = tile + offsets
-        inside, block = positions < end, ahead.to(tl.int64)
+        inside = positions < end
+        block = ahead.to(tl.int64)
         ahead = tl.load(table + (positions + TILE) // BLOCK_SIZE, positions + TILE < end, 0)
         at = pairs + (block * (BLOCK_STRIDE // 2) + positions % BLOCK_SIZE * PAIRS)[:, None]
-        key, value = tl.load(at, inside[:, None], 0), tl.load(at + BLOCK_SIZE * PAIRS, inside[:, None], 0)
+        key = tl.load(at, inside[:, None], 0)
+        value = tl.load(at + BLOCK_SIZE * PAIRS, inside[:, None], 0)
         even, odd = split_e4m3(tl.trans(key))
         scores = tl.where(inside[None, :], tl.dot(odd_query, odd, tl.dot(even_query, even)) * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        weights = tl.exp2(scores - higher[:, None])
+        fade = tl.exp2(top - higher)
         even, odd = split_e4m3(value)
         evens = tl.dot(weights.to(tl.float16), even, evens * fade[:, None])
         odds = tl.dot(weights.to(tl.float16), odd, odds * fade[:, None])
-        top, mass = higher, mass * fade + tl.sum(weights, 1)
+        top = higher
+        mass = mass * fade + tl.sum(weights, 1)
     return tl.interleave(evens, odds), top, mass

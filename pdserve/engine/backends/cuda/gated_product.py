@@ -7,10 +7,14 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.kernels import num_sms
 from pdserve.engine.models.decoder import Tensor
 
-_TOKENS, _OUTPUTS, _STEP = 128, 128, 64  # of a tile
+# of a tile
+_TOKENS = 128
+_OUTPUTS = 128
+_STEP = 64
 _BAND = 8  # tiles of tokens that take the same weights in turn, while those are in the cache
 _LEAST_ROUNDS = 5  # With fewer tiles for each processor, too many idle in the last round.
 
@@ -24,13 +28,20 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """[token, in] times [gate|up * out, in] -> silu(gate) * up"""
-    outputs, inputs = len(weight) // 2, weight.shape[1]
+    outputs = len(weight) // 2
+    inputs = weight.shape[1]
     out = x.new_empty(len(x), outputs)
     _gated_product[(min(_count_tiles(x, weight), num_sms(x.device)),)](
         TensorDescriptor.from_tensor(x, [_TOKENS, _STEP]),
         TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUTS, _STEP]),
         TensorDescriptor.from_tensor(out, [_TOKENS, _OUTPUTS]),
-        *(len(x), outputs, inputs, _TOKENS, _OUTPUTS, _STEP, _BAND),
+        len(x),
+        outputs,
+        inputs,
+        _TOKENS,
+        _OUTPUTS,
+        _STEP,
+        _BAND,
         num_warps=8,
         num_stages=3,
     )
@@ -38,7 +49,7 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _count_tiles(x: Tensor, weight: Tensor) -> int:
-    return -(-len(x) // _TOKENS) * -(-len(weight) // (2 * _OUTPUTS))
+    return ceil_div(len(x), _TOKENS) * ceil_div(len(weight), 2 * _OUTPUTS)
 
 
 @cache
@@ -60,11 +71,14 @@ def _gated_product(
     BAND: tl.constexpr,
 ) -> None:
     """A program stays on its processor, and takes tile after tile. Past an edge, descriptors read zeros."""
-    down, across = tl.cdiv(tokens, TOKENS), tl.cdiv(OUT, OUTPUTS)
+    down = tl.cdiv(tokens, TOKENS)
+    across = tl.cdiv(OUT, OUTPUTS)
     for tile in range(tl.program_id(0), down * across, tl.num_programs(0)):
-        first, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+        first = tile // (BAND * across) * BAND
+        place = tile % (BAND * across)
         height = tl.minimum(down - first, BAND)
-        token, output = (first + place % height) * TOKENS, place // height * OUTPUTS
+        token = (first + place % height) * TOKENS
+        output = place // height * OUTPUTS
         sums = tl.zeros([TOKENS, 2 * OUTPUTS], tl.float32)
         for start in range(0, IN, STEP):
             sums = tl.dot(x.load([token, start]), weight.load([0, output, start]).reshape(2 * OUTPUTS, STEP).T, sums)

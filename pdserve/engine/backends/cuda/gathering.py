@@ -6,6 +6,7 @@ Hopper's attention kernel is faster on such runs than on blocks, and reads no FP
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.e4m3 import split_e4m3
 from pdserve.engine.models.decoder import Tensor
 
@@ -24,9 +25,20 @@ def gather(
 ) -> None:
     """`keys` and `scales` are as in `rope_and_store`, and `out` is [k|v, key, kv_head, dim]."""
     _, kv_heads, block_size, dim = keys.shape
-    _gather[(-(-longest // _TILE) * kv_heads, len(items))](
-        *(keys, blocks, block_offsets, key_offsets, items.start, out[0], out[1], *(scales or (None, None))),
-        *(kv_heads, dim, block_size, keys.stride(1), _TILE),
+    _gather[(ceil_div(longest, _TILE) * kv_heads, len(items))](
+        keys,
+        blocks,
+        block_offsets,
+        key_offsets,
+        items.start,
+        out[0],
+        out[1],
+        *(scales or (None, None)),
+        kv_heads,
+        dim,
+        block_size,
+        keys.stride(1),
+        _TILE,
     )
 
 
@@ -60,7 +72,8 @@ def _gather(
     HEAD_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    item, kv_head = first_item + tl.program_id(1), tl.program_id(0) % KV_HEADS
+    item = first_item + tl.program_id(1)
+    kv_head = tl.program_id(0) % KV_HEADS
     positions = tl.program_id(0) // KV_HEADS * TILE + tl.arange(0, TILE)
     start = tl.load(key_offsets + item)
     inside = positions < tl.load(key_offsets + item + 1) - start

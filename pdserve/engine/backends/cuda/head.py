@@ -26,7 +26,8 @@ class _Scores:
 class Head:
     def __init__(self, project: Callable[[Tensor], Tensor], parameters: Tensor, max_items: int) -> None:
         self.samples = torch.zeros(max_items, dtype=torch.int32, device="cuda")  # the next step's input
-        self._project, self._parameters = project, parameters
+        self._project = project
+        self._parameters = parameters
         # So that a plain step allocates no pinned memory. One more than can be in flight.
         self._results = cycle(torch.zeros(3, max_items, dtype=torch.int32, pin_memory=True))
         self._step: Step = []
@@ -35,7 +36,8 @@ class Head:
 
     def forward(self, step: Step, hidden: Tensor | None) -> Tensor | None:
         """`hidden` has `sampled_rows(step)`. Returns the logits of the step's samples, if it has any."""
-        self._step, self._prompt = step, None
+        self._step = step
+        self._prompt = None
         if any(item.scoring for item in step):
             hidden = self._score_prompts(step, hidden)
         self._logits = None if hidden is None else self._project(hidden)
@@ -43,8 +45,12 @@ class Head:
 
     def sample(self, edits: LogitsEdits) -> Callable[[], StepOutput]:
         """Finishes the last `forward`. What it returns may be called once the GPU has done what is queued."""
-        step, logits, prompt, self._logits = self._step, self._logits, self._prompt, None
-        tokens, answer = next(self._results)[: 0 if logits is None else len(logits)], None
+        step = self._step
+        logits = self._logits
+        prompt = self._prompt
+        self._logits = None
+        tokens = next(self._results)[: 0 if logits is None else len(logits)]
+        answer = None
         if logits is not None:
             self._draw(logits, edits)
             tokens.copy_(self.samples[: len(logits)], non_blocking=True)
@@ -65,7 +71,9 @@ class Head:
 
     def _score_prompts(self, step: Step, hidden: Tensor) -> Tensor | None:
         """Returns the rows that are left to sample from."""
-        targets, tops, sampled = list[int](), list[int](), list[int]()
+        targets = list[int]()
+        tops = list[int]()
+        sampled = list[int]()
         for item in step:
             if item.scoring:
                 targets += item.scoring.tokens

@@ -24,13 +24,15 @@ class Inputs:
 
     def __init__(self, config: ModelSpec, max_tokens: int, max_items: int, max_blocks: int, block_size: int) -> None:
         self.max_rows = max_items
-        self._block_size, self._vocab_size, self._kv_heads = block_size, config.vocab_size, config.num_kv_heads
+        self._block_size = block_size
+        self._vocab_size = config.vocab_size
+        self._kv_heads = config.num_kv_heads
         sizes = dict.fromkeys(("tokens", "feeds", "positions", "slots", "sampled"), max(max_tokens, max_items))
         sizes |= dict.fromkeys(("query_offsets", "key_offsets", "block_offsets", "last_lens"), max_items + 1)
         sizes |= {"parts": most_parts(max_items, self._kv_heads) * PART_WORDS}
         sizes |= {"sampling": max_items * PARAMETER_WORDS, "blocks": max_items * max_blocks}
         # Whole multiples of 16 bytes, since Triton compiles again for a pointer that is aligned otherwise.
-        padded = [-(-size // 4) * 4 for size in sizes.values()]
+        padded = [ceil_div(size, 4) * 4 for size in sizes.values()]
         self._host = torch.zeros(sum(padded), dtype=torch.int32, pin_memory=True)
         self._device = torch.zeros(sum(padded), dtype=torch.int32, device="cuda")
         self._blocks_start = sum(padded[:-1])
@@ -63,9 +65,11 @@ class Inputs:
         self._put("positions", positions, rows)
         self._put("slots", slots, rows, -1)
 
-        counts, block_offsets = [len(item.tokens) for item in step], self._arrays["block_offsets"]
+        counts = [len(item.tokens) for item in step]
+        block_offsets = self._arrays["block_offsets"]
         if as_decodes:
-            decodes, block_offsets = len(tokens), block_offsets[: len(step)].repeat(counts)
+            decodes = len(tokens)
+            block_offsets = block_offsets[: len(step)].repeat(counts)
         else:
             decodes = count_decodes(step)
             self._put("query_offsets", [0, *accumulate(counts)])
@@ -102,5 +106,6 @@ class Inputs:
             return _GREEDY
         top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
         # The floors keep a tiny value from becoming 0 in FP32, which would mean something else.
-        inverse, top_p = max(1 / sampling.temperature, 1e-30), max(sampling.top_p, 1e-30)
+        inverse = max(1 / sampling.temperature, 1e-30)
+        top_p = max(sampling.top_p, 1e-30)
         return struct.pack(PARAMETER_FORMAT, inverse, top_p, top_k, sampling.min_p, noise_key(sampling.seed, position))

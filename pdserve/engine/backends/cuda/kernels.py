@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.e4m3 import to_e4m3
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.models.decoder import Tensor
@@ -39,7 +40,8 @@ def _embed(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     feed = tl.load(feeds + row)
     token = tl.load(samples + feed, feed >= 0, tl.load(tokens + row)).to(tl.int64)
     tl.store(out + row * WIDTH + columns, tl.load(table + token * WIDTH + columns, columns < WIDTH), columns < WIDTH)
@@ -47,7 +49,8 @@ def _embed(
 
 def embed(table: Tensor, tokens: Tensor, feeds: Tensor, samples: Tensor) -> Tensor:
     """A row whose feed is not -1 takes that one of the `samples` as its token."""
-    out, width = table.new_empty(len(tokens), table.shape[1]), table.shape[1]
+    out = table.new_empty(len(tokens), table.shape[1])
+    width = table.shape[1]
     _embed[(len(tokens),)](table, tokens, feeds, samples, out, width, triton.next_power_of_2(width))
     return out
 
@@ -97,9 +100,11 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    rows, width, block = gate_up.shape[0], gate_up.shape[1] // 2, 1024
+    rows = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
+    block = 1024
     out = gate_up.new_empty(rows, width)
-    _silu_mul[(rows * -(-width // block),)](gate_up, out, width, block, launch_pdl=overlaps())
+    _silu_mul[(rows * ceil_div(width, block),)](gate_up, out, width, block, launch_pdl=overlaps())
     return out
 
 
@@ -134,23 +139,30 @@ def _rope_and_store(
 ) -> None:
     """A program takes TILE heads of one token: of q, or of k and v."""
     HALF: tl.constexpr = DIM // 2
-    token, is_query = tl.program_id(0).to(tl.int64), tl.program_id(1) < tl.cdiv(HEADS, TILE)
+    token = tl.program_id(0).to(tl.int64)
+    is_query = tl.program_id(1) < tl.cdiv(HEADS, TILE)
     head = (tl.program_id(1) - tl.where(is_query, 0, tl.cdiv(HEADS, TILE))) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.broadcast_to(tl.arange(0, HALF)[None, :], TILE, HALF)  # One shape for all spares shuffles.
     angles = rope + tl.load(positions + token).to(tl.int64) * DIM + columns
-    cos, sin, slot = tl.load(angles), tl.load(angles + HALF), tl.load(slots + token).to(tl.int64)
+    cos = tl.load(angles)
+    sin = tl.load(angles + HALF)
+    slot = tl.load(slots + token).to(tl.int64)
     if NORM:
         gain = tl.where(is_query, q_norm, k_norm) + columns
-        low_gain, high_gain = tl.load(gain).to(tl.float32), tl.load(gain + HALF).to(tl.float32)
+        low_gain = tl.load(gain).to(tl.float32)
+        high_gain = tl.load(gain + HALF).to(tl.float32)
     await_inputs()
     is_key = ~is_query & (head < KV_HEADS) & (slot >= 0)
     inside = is_key | (is_query & (head < HEADS))
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + tl.where(is_query, 0, HEADS) + head) * DIM + columns
-    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    value_low, value_high = tl.load(source + KV_HEADS * DIM, is_key), tl.load(source + KV_HEADS * DIM + HALF, is_key)
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    value_low = tl.load(source + KV_HEADS * DIM, is_key)
+    value_high = tl.load(source + KV_HEADS * DIM + HALF, is_key)
     if NORM:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low, high = low * scale * low_gain, high * scale * high_gain
+        low = low * scale * low_gain
+        high = high * scale * high_gain
     low, high = low * cos - high * sin, high * cos + low * sin
     if is_query:
         query = queries + (token * HEADS + head) * DIM + columns
@@ -181,8 +193,9 @@ def rope_and_store(
     With `scales` it is uint8, and takes keys and values in E4M3, divided by those.
     """
     _, kv_heads, block_size, dim = keys.shape
-    heads, tile = qkv.shape[1] // dim - 2 * kv_heads, 8
-    grid = (qkv.shape[0], -(-heads // tile) + -(-kv_heads // tile))
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    tile = 8
+    grid = (qkv.shape[0], ceil_div(heads, tile) + ceil_div(kv_heads, tile))
     shape = (heads, kv_heads, dim, block_size, keys.stride(1), tile)
     _rope_and_store[grid](
         qkv,

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda import gated_product, kernels
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
@@ -134,7 +135,8 @@ def _matrix_vector(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program has its ROWS of the weights on their way into registers before its input exists."""
-    rows, columns = weight_rows(OUT, ROWS, GATED), tl.arange(0, BLOCK)[None, :]
+    rows = weight_rows(OUT, ROWS, GATED)
+    columns = tl.arange(0, BLOCK)[None, :]
     tiles = ()
     for start in tl.static_range(0, IN, BLOCK):
         at = weight + rows[:, None] * IN + start + columns
@@ -143,7 +145,8 @@ def _matrix_vector(
     if total is not None and tl.program_id(0) == 0:
         for start in tl.static_range(0, IN, BLOCK):
             tl.store(total + start + columns, load_sum(x, residual, start + columns, IN), start + columns < IN)
-    sums, squares = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    sums = tl.zeros([ROWS, BLOCK], tl.float32)
+    squares = tl.zeros([1, BLOCK], tl.float32)
     for number in tl.static_range(len(tiles)):
         at = number * BLOCK + columns
         vector = load_sum(x, residual, at, IN)
@@ -173,11 +176,19 @@ def matrix_vector(
 ) -> Tensor:
     """[1, in] times [out, in]."""
     count, inputs = weight.shape
-    out, (rows, warps) = x.new_empty(1, count // (1 + gated), dtype=dtype), _vector_tiling(inputs)
-    _matrix_vector[(-(-count // rows),)](
-        *(x, weight, bias, out),
+    out = x.new_empty(1, count // (1 + gated), dtype=dtype)
+    (rows, warps) = _vector_tiling(inputs)
+    _matrix_vector[(ceil_div(count, rows),)](
+        x,
+        weight,
+        bias,
+        out,
         *((norm.residual, norm.weight, norm.eps, norm.total) if norm else (None, None, 0.0, None)),
-        *(out.shape[1], inputs, gated, rows, 256 * warps),
+        out.shape[1],
+        inputs,
+        gated,
+        rows,
+        256 * warps,
         num_warps=warps,
         launch_pdl=overlaps(),
     )
@@ -198,8 +209,11 @@ def _few_tokens(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    rows, steps, token = weight_rows(OUT, ROWS, GATED), tl.arange(0, STEP), tl.arange(0, TOKENS)[:, None]
-    left, right = x + token * IN + steps[None, :], weight + rows[None, :] * IN + steps[:, None]
+    rows = weight_rows(OUT, ROWS, GATED)
+    steps = tl.arange(0, STEP)
+    token = tl.arange(0, TOKENS)[:, None]
+    left = x + token * IN + steps[None, :]
+    right = weight + rows[None, :] * IN + steps[:, None]
     await_inputs()
     products = tl.zeros([TOKENS, ROWS], tl.float32)
     for start in range(0, IN, STEP):
@@ -210,12 +224,24 @@ def _few_tokens(
 
 
 def _matrix_few(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:
-    (count, inputs), tokens = weight.shape, 16 if len(x) <= 16 else _FEW_TOKENS
-    out, (rows, step, stages) = x.new_empty(len(x), count // (1 + gated)), _TILINGS[tokens, count >= 6144]
+    (count, inputs) = weight.shape
+    tokens = 16 if len(x) <= 16 else _FEW_TOKENS
+    out = x.new_empty(len(x), count // (1 + gated))
+    (rows, step, stages) = _TILINGS[tokens, count >= 6144]
     launch_pipelined(
         _few_tokens,
         (triton.cdiv(count, rows),),
-        *(x, weight, bias, out, len(x), out.shape[1], inputs, gated, tokens, rows, step),
+        x,
+        weight,
+        bias,
+        out,
+        len(x),
+        out.shape[1],
+        inputs,
+        gated,
+        tokens,
+        rows,
+        step,
         stages=stages,
         limit_bytes=kernels.shared_memory_bytes(x.device),
         launch_pdl=overlaps(),

@@ -24,7 +24,8 @@ def _next_likeliest(
         tokens = start + tl.arange(0, BLOCK)
         logits = load_logits(row, tokens, VOCAB)
         wins = (logits > best) & ((logits < last_logit) | ((logits == last_logit) & (tokens > last_token)))
-        winners, best = tl.where(wins, tokens, winners), tl.where(wins, logits, best)
+        winners = tl.where(wins, tokens, winners)
+        best = tl.where(wins, logits, best)
     return tl.min(tl.where(best == tl.max(best), winners, VOCAB - 1))
 
 
@@ -41,11 +42,13 @@ def _score(
     """Writes pairs of words: the token's rank and logprob, then the id and logprob of each of the likeliest."""
     top = tl.load(tops + tl.program_id(0))
     if top >= 0:
-        row, pairs = logits + tl.program_id(0).to(tl.int64) * VOCAB, out + tl.program_id(0) * PAIRS * 2
+        row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+        pairs = out + tl.program_id(0) * PAIRS * 2
         own = load_logits(row, tl.load(tokens + tl.program_id(0)), VOCAB)
         token = _next_likeliest(row, float("inf"), -1, VOCAB, BLOCK)
         highest = load_logits(row, token, VOCAB)
-        mass, likelier = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+        mass = tl.zeros([BLOCK], tl.float32)
+        likelier = tl.zeros([BLOCK], tl.int32)
         for start in range(0, VOCAB, BLOCK):
             values = load_logits(row, start + tl.arange(0, BLOCK), VOCAB)
             mass += tl.exp(values - highest)
@@ -65,7 +68,8 @@ def _score(
 
 def score(logits: Tensor, tokens: Tensor, tops: Tensor) -> Tensor:
     """For each row: scores its token, and names as many of the likeliest as `tops` says. -> [row, pair, 2]"""
-    (rows, vocab), pairs = logits.shape, 1 + MAX_TOP_LOGPROBS
+    (rows, vocab) = logits.shape
+    pairs = 1 + MAX_TOP_LOGPROBS
     out = torch.zeros(rows, pairs, 2, dtype=torch.int32, device=logits.device)
     _score[(rows,)](logits, tokens, tops, out, vocab, min(_BLOCK, triton.next_power_of_2(vocab)), pairs, num_warps=16)
     return out
@@ -74,7 +78,8 @@ def score(logits: Tensor, tokens: Tensor, tops: Tensor) -> Tensor:
 def read_scores(scored: Tensor, tops: list[int]) -> list[Logprobs]:
     """Takes the result of `score`, on the host. Rows that were skipped are left out."""
     words = scored.numpy()[:, : 1 + max(tops)]
-    numbers, logprobs = words[..., 0].tolist(), np.fmax(words.view(np.float32)[..., 1], MIN_LOGPROB).tolist()
+    numbers = words[..., 0].tolist()
+    logprobs = np.fmax(words.view(np.float32)[..., 1], MIN_LOGPROB).tolist()
     return [
         Logprobs(values[0], ids[0], ids[1 : 1 + top], values[1 : 1 + top])
         for ids, values, top in zip(numbers, logprobs, tops, strict=True)

@@ -85,8 +85,11 @@ class CudaOps:
         return norm_linear(x, residual, weight, self.eps, linear, gated=gated)
 
     def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
-        positions, slots, q = self.inputs.device["positions"], self.inputs.device["slots"], self.attention.queries
-        norms, kv = (layer.q_norm, layer.k_norm), self.kv[index]
+        positions = self.inputs.device["positions"]
+        slots = self.inputs.device["slots"]
+        q = self.attention.queries
+        norms = (layer.q_norm, layer.k_norm)
+        kv = self.kv[index]
         kernels.rope_and_store(qkv, positions, slots, self.rope, norms, q, kv.keys, self.eps, kv.scales)
         return q
 

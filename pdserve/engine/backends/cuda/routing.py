@@ -45,15 +45,32 @@ def route(x: Tensor, router: Router, slots: Tensor) -> Routes:
 
 def choose(logits: Tensor, router: Router, slots: Tensor) -> Routes:
     """`MoEConfig.choose` on the device. `logits` is [token, high|low * expert]."""
-    mixture, held, tokens = router.mixture, router.held, len(logits)
-    experts, weights = slots.new_empty(tokens, mixture.top_k), logits.new_empty(tokens, mixture.top_k)
+    mixture = router.mixture
+    held = router.held
+    tokens = len(logits)
+    experts = slots.new_empty(tokens, mixture.top_k)
+    weights = logits.new_empty(tokens, mixture.top_k)
     counts = pairs = None
     if tokens > 1:
-        counts, pairs = slots.new_zeros(len(held)), slots.new_empty(len(held), tokens)
+        counts = slots.new_zeros(len(held))
+        pairs = slots.new_empty(len(held), tokens)
     _choose[(tokens,)](
-        *(logits, router.bias, slots, experts, weights, counts, pairs, held.start, held.stop),
-        *(mixture.num_experts, mixture.top_k, mixture.sigmoid, mixture.num_groups, mixture.top_groups),
-        *(mixture.least_sum, mixture.scale),
+        logits,
+        router.bias,
+        slots,
+        experts,
+        weights,
+        counts,
+        pairs,
+        held.start,
+        held.stop,
+        mixture.num_experts,
+        mixture.top_k,
+        mixture.sigmoid,
+        mixture.num_groups,
+        mixture.top_groups,
+        mixture.least_sum,
+        mixture.scale,
         *map(triton.next_power_of_2, (mixture.num_experts, mixture.top_k, mixture.num_groups)),
         num_warps=1,
         launch_pdl=overlaps(),
@@ -106,8 +123,11 @@ def _choose(
     CHOICE_BLOCK: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ) -> None:
-    token, everyone, choices = tl.program_id(0), tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
-    real, live = everyone < EXPERTS, tl.load(slots + token) >= 0
+    token = tl.program_id(0)
+    everyone = tl.arange(0, EXPERT_BLOCK)
+    choices = tl.arange(0, CHOICE_BLOCK)
+    real = everyone < EXPERTS
+    live = tl.load(slots + token) >= 0
     await_inputs()
     row = logits + token * 2 * EXPERTS + everyone
     scores = tl.load(row, real, -float("inf")) + tl.load(row + EXPERTS, real, 0.0)
@@ -133,7 +153,8 @@ def _choose(
     if LEAST_SUM is not None:
         shares /= tl.maximum(tl.sum(shares), LEAST_SUM)
 
-    pair, local = token * TOP_K + choices, chosen - first_held
+    pair = token * TOP_K + choices
+    local = chosen - first_held
     ours = live & (local >= 0) & (chosen < end_held)
     tl.store(experts + pair, tl.where(ours, local, -1), choices < TOP_K)
     tl.store(weights + pair, shares * SCALE, choices < TOP_K)

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.attention import Attention, LayerKv
 from pdserve.engine.backends.cuda.drafter import Drafter, Drafts
 from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
@@ -41,9 +42,13 @@ class Runner:
         max_items: int,
         fp8_kv: bool,
     ) -> None:
-        self._decoder, self._config, self._block_size = decoder, config, block_size
-        self._max_tokens, self._max_items, self._fp8_kv = max_tokens, max_items, fp8_kv
-        self._inputs = Inputs(config, max_tokens, max_items, -(-max_len // block_size), block_size)
+        self._decoder = decoder
+        self._config = config
+        self._block_size = block_size
+        self._max_tokens = max_tokens
+        self._max_items = max_items
+        self._fp8_kv = fp8_kv
+        self._inputs = Inputs(config, max_tokens, max_items, ceil_div(max_len, block_size), block_size)
         self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
         self.head = Head(lambda rows: decoder.logits(rows, apply_linear), self._inputs.device["sampling"], max_items)
         self._attention = Attention(config, block_size, decoder.embedding.dtype, self._inputs, fp8_kv)
@@ -65,7 +70,7 @@ class Runner:
     def warm_up_attention(self) -> None:
         """Reads the pool's first block."""
         if self._max_tokens > 1:
-            step = [ScheduledSequence(0, 0, [0, 0], [0] * -(-2 // self._block_size))]
+            step = [ScheduledSequence(0, 0, [0, 0], [0] * ceil_div(2, self._block_size))]
             self._inputs.stage(step)
             self._attention.warm_up(step, self._kv[0])
             torch.cuda.synchronize()
@@ -117,12 +122,14 @@ class Runner:
     def draft(self) -> Callable[[], Drafts]:
         """With a prediction layer, this ends each step, once `head.samples` has its samples."""
         assert self._undrafted
-        (step, hidden), self._undrafted = self._undrafted, None
+        (step, hidden) = self._undrafted
+        self._undrafted = None
         return self._drafter.follow(step, hidden)
 
     def _record(self, memory: tuple[int, int], size: int, *, piecewise: bool) -> PiecewiseGraph:
         """A whole graph yields every row. One in pieces yields those that are needed, followed by spare ones."""
-        recording, ops = PiecewiseGraph(memory), self._ops(size, size)
+        recording = PiecewiseGraph(memory)
+        ops = self._ops(size, size)
         if piecewise and not self._decoder.predictor:
             ops = replace(ops, num_samples=min(size, self._max_items))
         self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.

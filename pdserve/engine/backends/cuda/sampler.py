@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.models.decoder import Tensor
 
@@ -54,7 +55,8 @@ def _race(
     logits: tl.tensor, tokens: tl.tensor, above: tl.tensor, top: tl.tensor, words: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The best noisy score among logits greater than `above`, with its token and logit. -inf if there is none."""
-    key_low, key_high = tl.load(words + 4).to(tl.uint32, bitcast=True), tl.load(words + 5).to(tl.uint32, bitcast=True)
+    key_low = tl.load(words + 4).to(tl.uint32, bitcast=True)
+    key_high = tl.load(words + 5).to(tl.uint32, bitcast=True)
     scores = (logits - top) * tl.load(words).to(tl.float32, bitcast=True) + _gumbel(tokens, key_low, key_high)
     score, token = _first_best(tl.where((logits > above) & (scores == scores), scores, float("-inf")), tokens)
     return score, token.to(tl.float32), _pick(logits, tokens == token)
@@ -66,8 +68,10 @@ def _survey(
 ) -> None:
     """A span's mass and score are relative to its own top logit."""
     await_inputs()
-    row, span = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    words, found = parameters + row * 6, findings + (row * tl.cdiv(VOCAB, SPAN) + span) * 6
+    row = tl.program_id(0).to(tl.int64)
+    span = tl.program_id(1)
+    words = parameters + row * 6
+    found = findings + (row * tl.cdiv(VOCAB, SPAN) + span) * 6
     tokens = span * SPAN + tl.arange(0, SPAN)
     values = load_logits(logits + row * VOCAB, tokens, VOCAB)
     top, token = _first_best(values, tokens)
@@ -137,14 +141,18 @@ def _sample(
     BITS: tl.constexpr,
 ) -> None:
     await_inputs()
-    number, spans = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN_BLOCK)
-    row, words = logits + number * VOCAB, parameters + number * 6
-    found, real = findings + (number * tl.cdiv(VOCAB, SPAN) + spans) * 6, spans < tl.cdiv(VOCAB, SPAN)
+    number = tl.program_id(0).to(tl.int64)
+    spans = tl.arange(0, SPAN_BLOCK)
+    row = logits + number * VOCAB
+    words = parameters + number * 6
+    found = findings + (number * tl.cdiv(VOCAB, SPAN) + spans) * 6
+    real = spans < tl.cdiv(VOCAB, SPAN)
     tops = tl.load(found, real, float("-inf"))
     top, token = _first_best(tops, tl.load(found + 1, real, VOCAB))
     inverse_temperature = tl.load(words).to(tl.float32, bitcast=True)
     if (inverse_temperature > 0) & (tl.abs(top) < float("inf")):
-        top_p, top_k = tl.load(words + 1).to(tl.float32, bitcast=True), tl.load(words + 2)
+        top_p = tl.load(words + 1).to(tl.float32, bitcast=True)
+        top_k = tl.load(words + 2)
         above = tl.full([], float("-inf"), tl.float32)
         if top_k > 0:
             above = _just_below_kth(row, tops, top_k, VOCAB, BLOCK, BITS)
@@ -159,7 +167,8 @@ def _sample(
             nucleus = top_p * _mass_above(row, above, top, inverse_temperature, VOCAB, BLOCK)
 
         scores = tl.load(found + 3, tops > above, float("-inf")) + shifts
-        winners, their_logits = tl.load(found + 4, real, 0.0), tl.load(found + 5, real, 0.0)
+        winners = tl.load(found + 4, real, 0.0)
+        their_logits = tl.load(found + 5, real, 0.0)
         best, span = _first_best(scores, spans)
         while best > float("-inf"):
             logit = _pick(their_logits, spans == span)
@@ -169,7 +178,8 @@ def _sample(
                 outside = _mass_above(row, logit, top, inverse_temperature, VOCAB, BLOCK) >= nucleus
                 above = tl.where(outside, logit, above)
             if logit > above:
-                token, best = _pick(winners, spans == span), tl.full([], float("-inf"), tl.float32)
+                token = _pick(winners, spans == span)
+                best = tl.full([], float("-inf"), tl.float32)
             else:
                 tokens = span * SPAN + tl.arange(0, SPAN)
                 score, winner, logit = _race(load_logits(row, tokens, VOCAB), tokens, above, top, words)
@@ -185,7 +195,8 @@ def sample(logits: Tensor, parameters: Tensor, out: Tensor) -> None:
     rows, vocab = logits.shape
     # The leading bits of an FP32 that the logits' own type can fill.
     bits = 16 if logits.dtype == torch.bfloat16 else 19 if logits.dtype == torch.float16 else 32
-    spans, block = -(-vocab // _SPAN), min(_BLOCK, triton.next_power_of_2(vocab))
+    spans = ceil_div(vocab, _SPAN)
+    block = min(_BLOCK, triton.next_power_of_2(vocab))
     findings = logits.new_empty(rows, spans, _FINDINGS, dtype=torch.float32)
     _survey[(rows, spans)](logits, parameters, findings, vocab, _SPAN, num_warps=8, launch_pdl=overlaps())
     sizes = (vocab, _SPAN, triton.next_power_of_2(spans), block, bits)

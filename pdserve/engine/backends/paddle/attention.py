@@ -28,7 +28,8 @@ class PagedAttention:
     def __init__(self, step: Step, rows: Rows, config: ModelSpec, block_size: int) -> None:
         self._rows = rows
         self._block_size = block_size
-        self._kv_heads, self._dim = config.num_kv_heads, config.head_dim
+        self._kv_heads = config.num_kv_heads
+        self._dim = config.head_dim
         self._group_heads = config.num_heads // config.num_kv_heads
         self._layer_rows = 2 * block_size
         self._head_rows = config.block_shape(block_size)[1] * self._layer_rows

@@ -41,7 +41,9 @@ class PaddleBackend(Backend):
     def __init__(
         self, files: ModelFiles, config: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE
     ) -> None:
-        self._config, self._settings, self._ranks = config, settings, ranks
+        self._config = config
+        self._settings = settings
+        self._ranks = ranks
         self._sharers = settings.nodes_on_device * ranks.size  # processes that divide the device
         if ranks.size > 1 and (settings.device or paddle.get_device()) != "cpu":
             raise UserError(
@@ -102,7 +104,8 @@ class PaddleBackend(Backend):
 
     def _finish(self, step: Step, run: Future[tuple[PaddleOps, Tensor | None]], edits: LogitsEdits) -> StepOutput:
         ops, hidden = run.result()
-        rows, outcome = self._project(self._sampled(step, hidden)), StepOutput([])
+        rows = self._project(self._sampled(step, hidden))
+        outcome = StepOutput([])
         if self._config.shard.rank:  # It has its part in every projection, but only rank 0 draws.
             deque(rows, 0)
         else:

@@ -29,7 +29,10 @@ class Drafter:
         project: Callable[[Tensor], Iterator[NDArray[np.float32]]],
         block_size: int,
     ) -> None:
-        self._decoder, self._make_ops, self._project, self._block_size = decoder, make_ops, project, block_size
+        self._decoder = decoder
+        self._make_ops = make_ops
+        self._project = project
+        self._block_size = block_size
 
     def follow(self, step: Step, ops: PaddleOps, hidden: Tensor, samples: list[int]) -> dict[int, list[int]]:
         """`ops` and `hidden` are those of the step's forward pass. Returns `StepOutput.drafts`."""
@@ -41,7 +44,8 @@ class Drafter:
             return {}
         accepted = [each.item.accepted(samples[each.first_sample :]) for each in proposals]
         rows = [each.first_row + right for each, right in zip(proposals, accepted, strict=True)]
-        hidden, runs = take_rows(hidden, rows), [[tokens[row]] for row in rows]
+        hidden = take_rows(hidden, rows)
+        runs = [[tokens[row]] for row in rows]
         for number in range(proposals[0].item.propose):
             decodes = []
             for each, right, run in zip(proposals, accepted, runs, strict=True):

@@ -44,7 +44,8 @@ def route(x: Tensor, router: Router) -> Routes:
 def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
     total = paddle.zeros(x.shape, "float32") if shared is None else shared.astype("float32")
     for expert, tokens, weights in routes:
-        (gate_up, down), rows = experts[expert], from_host(tokens)
+        (gate_up, down) = experts[expert]
+        rows = from_host(tokens)
         inner = paddle.nn.functional.swiglu(product(paddle.gather(x, rows), gate_up))
         out = product(inner, down).astype("float32")
         paddle.index_add_(total, rows, 0, out.multiply_(from_host(weights[:, None])))

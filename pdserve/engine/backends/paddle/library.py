@@ -15,7 +15,9 @@ from pdserve.engine.backends.paddle.deferred import deferring
 
 __all__ = ["from_host", "paddle", "use_cores"]
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _UNUSED = "httpx", "paddle.utils.cpp_extension", "paddle.utils.cpp_extension.extension_utils"  # to download and compile
 
 _cpu = Path("/proc/cpuinfo").read_text()

@@ -24,7 +24,8 @@ class PaddleTensors(PaddleCodes):
         self._dtype = dtype
 
     def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
-        tensor, dtype = tensor.contiguous().to(paddle.get_device()), "float32" if wide else self._dtype
+        tensor = tensor.contiguous().to(paddle.get_device())
+        dtype = "float32" if wide else self._dtype
         return tensor.clone() if tensor.dtype == getattr(paddle, dtype) else tensor.astype(dtype)
 
     def bfloat16(self, bits: NDArray[np.uint16]) -> Tensor:

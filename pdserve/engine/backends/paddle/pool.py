@@ -16,7 +16,8 @@ class Rows:
     """How attention reaches the pool. Here KV is kept in the type that it is computed in."""
 
     def __init__(self, rows: Tensor) -> None:
-        self._rows, self.dtype = rows, rows.dtype
+        self._rows = rows
+        self.dtype = rows.dtype
 
     def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
         """`kv` is [token, k|v, kv_head, dim], and `rows` is flat and in that order."""
@@ -33,7 +34,9 @@ class Fp8Rows(Rows):
     """E4M3 in host memory, divided by each layer's scales. Paddle cannot scatter bytes, so NumPy moves them."""
 
     def __init__(self, pool: HostPool, head_dim: int, scales: list[tuple[float, float]]) -> None:
-        self._rows, self.dtype, self._scales = pool.array.reshape(-1, head_dim), paddle.float32, scales
+        self._rows = pool.array.reshape(-1, head_dim)
+        self.dtype = paddle.float32
+        self._scales = scales
         # A look-up of two values at a time is many times faster than Paddle's conversion.
         self._pairs = E4M3[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 

@@ -37,7 +37,8 @@ class Packed:
 
     @classmethod
     def of(cls, matrix: Quantized) -> "Packed":
-        (outputs, columns), order = matrix.shape, matrix.order
+        (outputs, columns) = matrix.shape
+        order = matrix.order
         if matrix.kind in ("int4", "fp4"):
             low, high = np.split(np.pad(matrix.codes.numpy(), ((0, 0), (0, columns % 2))), 2, 1)
             matrix = replace(matrix, codes=paddle.to_tensor(low | high << 4))
@@ -52,7 +53,8 @@ def product(x: Tensor, matrix: Tensor | Packed) -> Tensor:
     """[token, in] times [out, in]."""
     if not isinstance(matrix, Packed):
         return paddle.matmul(x, matrix, transpose_y=True)
-    wide, first = x.astype("float32"), matrix.pieces[0]
+    wide = x.astype("float32")
+    first = matrix.pieces[0]
     group = matrix.columns // first.scales.shape[1]
     if matrix.order is not None:
         wide = paddle.index_select(wide, matrix.order, 1)
@@ -64,7 +66,8 @@ def product(x: Tensor, matrix: Tensor | Packed) -> Tensor:
 
 
 def _weights(piece: Quantized, columns: int) -> Tensor:
-    codes, scales = piece.codes, piece.scales
+    codes = piece.codes
+    scales = piece.scales
     if piece.kind in ("int4", "fp4"):
         codes = paddle.concat([codes & _byte(15), codes >> _byte(4)], axis=1)[:, :columns]
     if piece.kind == "fp4":

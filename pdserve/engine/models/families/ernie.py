@@ -18,9 +18,11 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
     options.require({"use_bias": (False,), "moe_gate_act": ("softmax",), "moe_group_experts": (False,)})
     options.require({"moe_norm_gate_logits": (True,), "moe_use_hard_gate": (False,)})
-    every, first = options.count("moe_layer_interval", 1), options.index("moe_layer_start_index", 1)
+    every = options.count("moe_layer_interval", 1)
+    first = options.index("moe_layer_start_index", 1)
     last = options.index("moe_layer_end_index", -1, least=-1)
-    num_experts, biased = options.count("moe_num_experts"), options.read("moe_use_aux_free", bool, True)
+    num_experts = options.count("moe_num_experts")
+    biased = options.read("moe_use_aux_free", bool, True)
     return MoEConfig(
         layers=tuple(i for i in range(every - 1, num_layers, every) if first <= i and (last == -1 or i <= last)),
         num_experts=num_experts,

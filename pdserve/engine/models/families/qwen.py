@@ -8,7 +8,8 @@ _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings":
 
 
 def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
-    every, dense = options.count("decoder_sparse_step", 1), options.read("mlp_only_layers", list[int], [])
+    every = options.count("decoder_sparse_step", 1)
+    dense = options.read("mlp_only_layers", list[int], [])
     return MoEConfig(
         layers=tuple(index for index in range(every - 1, num_layers, every) if index not in dense),
         num_experts=options.count("num_experts", options.count("num_local_experts", 128)),

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.models.options import Options
 from pdserve.engine.quantization.formats.gptq import read_group_size
 from pdserve.engine.quantization.matrix import Quantized
@@ -33,15 +34,16 @@ class Awq:
 
     def read(self, layer: Stored) -> Quantized:
         group = self.group or layer.inputs
-        count = -(-layer.inputs // group)
-        codes, zeros = _by_outputs(layer, "qweight", layer.inputs), _by_outputs(layer, "qzeros", count)
+        count = ceil_div(layer.inputs, group)
+        codes = _by_outputs(layer, "qweight", layer.inputs)
+        zeros = _by_outputs(layer, "qzeros", count)
         scales = layer.scales("scales", count, layer.outputs).T
         return layer.cut(Quantized("int4", codes, scales, zeros), layer.runs(group))
 
 
 def _by_outputs(layer: Stored, kind: str, columns: int) -> NDArray[np.uint8]:
     # Transposing whole words moves an eighth as many things.
-    words = np.ascontiguousarray(layer.codes(kind, "I32", columns, -(-layer.outputs // 8)).T)
+    words = np.ascontiguousarray(layer.codes(kind, "I32", columns, ceil_div(layer.outputs, 8)).T)
     fields = np.empty((len(words), 8, columns), np.uint8)
     for output, field in enumerate(_FIELDS):
         fields[:, output] = words >> 4 * field & 15

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.errors import UserError
 from pdserve.engine.models.options import Count, Options
 from pdserve.engine.quantization.matrix import FP4_GROUP, Activations, Kind, Quantized
@@ -30,9 +31,13 @@ class _Group:
             if (divisor := layer.scales("weight_global_scale").item()) <= 0:
                 raise UserError(f"the checkpoint's {layer.name}.weight_global_scale is not positive")
             return layer.nvfp4("weight_packed", 1 / divisor)
-        outputs, inputs, bits = layer.outputs, layer.inputs, 4 if self.kind == "int4" else 8
-        rows, columns = self.block[0] or outputs, self.block[1] or inputs
-        scales, groups = layer.block_scales("weight_scale", rows, columns), layer.runs(columns)
+        outputs = layer.outputs
+        inputs = layer.inputs
+        bits = 4 if self.kind == "int4" else 8
+        rows = self.block[0] or outputs
+        columns = self.block[1] or inputs
+        scales = layer.block_scales("weight_scale", rows, columns)
+        groups = layer.runs(columns)
         # Where inputs were not reordered, some versions store a list of -1.
         if "weight_g_idx" in layer and (layer.codes("weight_g_idx", "I32", inputs) != -1).any():
             groups = layer.listed_groups("weight_g_idx", scales.shape[1])
@@ -95,16 +100,15 @@ class CompressedTensors:
 def _parse_group(options: Options) -> _Group:
     options.require({"format": _LAYOUTS, "output_activations": ()})
     options.read("weights", dict[str, Any])
-    targets, weights = options.read("targets", tuple[str, ...]), options.within("weights")
+    targets = options.read("targets", tuple[str, ...])
+    weights = options.within("weights")
     try:
         for target in targets:
             re.compile(target[3:] if target.startswith("re:") else "")
     except re.error:
         options.refuse("targets")
-    kind, strategy = (
-        _kind(weights),
-        weights.read("strategy", str, "group" if weights.optional("group_size", int) else "tensor"),
-    )
+    kind = _kind(weights)
+    strategy = weights.read("strategy", str, "group" if weights.optional("group_size", int) else "tensor")
     weights.require({"dynamic": (False,), "symmetric": (True,) if kind.startswith("fp") else (True, False)})
     if kind == "fp4":
         weights.require({"strategy": ("tensor_group",), "group_size": (FP4_GROUP,)})
@@ -134,7 +138,8 @@ def _from_zero(signed: Any, bits: int) -> Any:
 
 def _zeros(layer: Stored, bits: int, rows: int, count: int) -> Any:
     """-> [out, group]. They may be packed like the codes, but along the outputs."""
-    shape, blocks = layer.shape("weight_zero_point"), -(-layer.outputs // rows)
+    shape = layer.shape("weight_zero_point")
+    blocks = ceil_div(layer.outputs, rows)
     if len(shape) == 2 and shape[0] < blocks:
         words = layer.codes("weight_zero_point", "I32", -(-blocks * bits // 32), count)
         zeros = unpack(words.T, bits, blocks).T

@@ -53,7 +53,8 @@ class Gptq:
         return "gptq_marlin", "moe_wna16", self.scheme
 
     def read(self, layer: Stored) -> Quantized:
-        outputs, inputs = layer.outputs, layer.inputs
+        outputs = layer.outputs
+        inputs = layer.inputs
         # Their first lengths give the bits and the groups. A shape that cannot be is refused as it is read.
         words, count = ((*layer.shape(kind), 1)[0] for kind in ("qweight", "scales"))
         bits = next((bits for bits in (4, 8) if words == -(-inputs * bits // 32)), self.bits)

@@ -9,7 +9,8 @@ _TOP = 15.0
 
 def quantize(weight: Tensor, tensors: Codes) -> Quantized:
     groups = in_groups(weight, usual_group(weight.shape[1]))
-    low, high = groups.amin(-1).clip(max=0.0), groups.amax(-1).clip(min=0.0)
+    low = groups.amin(-1).clip(max=0.0)
+    high = groups.amax(-1).clip(min=0.0)
     scales = over(high - low, _TOP, tensors)
     steps = divisor(scales, tensors)
     zeros = (-low.unsqueeze(-1) / steps).round().clip(0.0, _TOP)

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda import kernels
 from pdserve.engine.backends.cuda.linear import Norm, Ungated, apply_linear
 from pdserve.engine.backends.cuda.quantized.packed import Packed, load_weights, pack
@@ -55,7 +56,8 @@ class QuantizedLinear:
         return bool(matrix.activations) and tokens > 1 and (matrix.form.groups == 1 or tokens <= _MOST_DECODED_TOKENS)
 
     def _rounded(self, x: Rounded, gated: bool) -> Tensor | Ungated:
-        matrix, tokens = self.matrix, len(x.codes)
+        matrix = self.matrix
+        tokens = len(x.codes)
         if tokens <= _MOST_OWN_FP8_TOKENS or not _suits_scaled_mm(matrix, x.dtype):
             return product(x, matrix, self.bias, gated=gated)
         codes = matrix.words.view(x.codes.dtype).T
@@ -81,8 +83,10 @@ def _suits_scaled_mm(matrix: Packed, dtype: torch.dtype) -> bool:
 
 def expand(matrix: Packed, scratch: Tensor) -> Tensor:
     """-> [row, column]"""
-    out, rows, block = scratch[: len(matrix.words) * matrix.form.inputs].view(len(matrix.words), -1), 16, 512
-    _expand[(-(-len(out) // rows), -(-out.shape[1] // block))](*matrix.arguments, out, len(out), rows, block)
+    out = scratch[: len(matrix.words) * matrix.form.inputs].view(len(matrix.words), -1)
+    rows = 16
+    block = 512
+    _expand[(ceil_div(len(out), rows), ceil_div(out.shape[1], block))](*matrix.arguments, out, len(out), rows, block)
     return out
 
 
@@ -98,7 +102,8 @@ def _expand(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, start = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * BLOCK
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    start = tl.program_id(1) * BLOCK
     weights = load_weights(words, scales, factors, DECODE, FORM, tl.minimum(rows, COUNT - 1), start, BLOCK)
     columns = start + tl.arange(0, BLOCK)[None, :]
     tl.store(out + rows[:, None] * FORM.inputs + columns, weights, (rows[:, None] < COUNT) & (columns < FORM.inputs))

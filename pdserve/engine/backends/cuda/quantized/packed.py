@@ -54,7 +54,9 @@ def multiplies_fp8() -> bool:
 
 
 def pack(matrix: Quantized) -> Packed:
-    code, (rows, inputs), groups = CODES[matrix.kind], matrix.shape, matrix.scales.shape[1]
+    code = CODES[matrix.kind]
+    (rows, inputs) = matrix.shape
+    groups = matrix.scales.shape[1]
     plain = (
         matrix.activations == matrix.kind
         and matrix.zeros is None
@@ -67,7 +69,8 @@ def pack(matrix: Quantized) -> Packed:
         codes = codes.reshape(rows, -1, 16 // code.bits, 4, 2).permute(0, 1, 3, 4, 2)  # [row, chunk, word, half, pair]
     if code.bits == 4:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
-    words, scales = codes.reshape(rows, -1).contiguous().view(torch.uint32), matrix.scales.contiguous()
+    words = codes.reshape(rows, -1).contiguous().view(torch.uint32)
+    scales = matrix.scales.contiguous()
     if code.middle is not None:
         zeros = code.middle if matrix.zeros is None else matrix.zeros.int() + code.middle * matrix.zeros.is_signed()
         scales = (scales.view(torch.int32) + 0x80 & ~0xFF | zeros).view(torch.float32)  # 16 significant bits remain.
@@ -112,11 +115,14 @@ def read_scales(stored: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.te
     """-> what multiplies a decoded number, and what is added to that"""
     if FORM.zeros:
         bits = stored.to(tl.int32, bitcast=True)
-        scales, zeros = (bits & -256).to(tl.float32, bitcast=True) * FORM.unit, _half(bits & 255)
+        scales = (bits & -256).to(tl.float32, bitcast=True) * FORM.unit
+        zeros = _half(bits & 255)
     elif stored.dtype == tl.uint8:
-        scales, zeros = _half(stored.to(tl.uint16) << 7), 0.0
+        scales = _half(stored.to(tl.uint16) << 7)
+        zeros = 0.0
     else:
-        scales, zeros = stored * FORM.unit, 0.0
+        scales = stored * FORM.unit
+        zeros = 0.0
     return scales, -scales * zeros
 
 

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.experts import find_expert, most_tiles
 from pdserve.engine.backends.cuda.kernels import num_sms, shared_memory_bytes
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
@@ -22,19 +23,35 @@ _MOST_PARTS = 8
 
 
 def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: bool) -> Tensor:
-    (values, x_scales, dtype), count = _operand(x), len(matrix.words)
-    tokens, outputs, tiling = len(values), count // (1 + gated), tilings.for_product(matrix, len(values))
+    (values, x_scales, dtype) = _operand(x)
+    count = len(matrix.words)
+    tokens = len(values)
+    outputs = count // (1 + gated)
+    tiling = tilings.for_product(matrix, len(values))
     step = _step_columns(tiling, matrix)
-    tiles, steps = -(-tokens // tiling.tokens) * -(-count // tiling.rows), -(-matrix.form.inputs // step)
+    tiles = ceil_div(tokens, tiling.tokens) * ceil_div(count, tiling.rows)
+    steps = ceil_div(matrix.form.inputs, step)
     wanted = min(tiling.fill * num_sms(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
-    part_steps = -(-steps // max(wanted, 1))
-    parts, out = -(-steps // part_steps), values.new_empty(tokens, outputs, dtype=dtype)
+    part_steps = ceil_div(steps, max(wanted, 1))
+    parts = ceil_div(steps, part_steps)
+    out = values.new_empty(tokens, outputs, dtype=dtype)
     sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None
     launch_pipelined(
         _packed_product,
         (tiles, parts),
-        *(*matrix.arguments, values, x_scales, bias, out, sums, tokens, part_steps),
-        *(outputs, gated, tiling.tokens, tiling.rows, step),
+        *matrix.arguments,
+        values,
+        x_scales,
+        bias,
+        out,
+        sums,
+        tokens,
+        part_steps,
+        outputs,
+        gated,
+        tiling.tokens,
+        tiling.rows,
+        step,
         stages=tiling.stages,
         limit_bytes=shared_memory_bytes(values.device),
         stages_keyword="STAGES",
@@ -43,7 +60,7 @@ def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: 
     )
     if sums is not None:
         block = 1024
-        _add_parts[(tokens, -(-count // block))](
+        _add_parts[(tokens, ceil_div(count, block))](
             sums, bias, out, parts, outputs, gated, _MOST_PARTS, block, launch_pdl=overlaps()
         )
     return out
@@ -52,15 +69,31 @@ def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: 
 def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, load: float, *, gated: bool) -> Tensor:
     """`x` has a row for each token, or for each pair. -> [pair, out], which is weighted unless it is gated."""
     assert routes.counts is not None
-    (values, x_scales, dtype), (tokens, top_k), count = _operand(x), routes.experts.shape, len(routes.counts)
-    rows, tiling = len(matrix.words) // count, tilings.for_product(matrix, load, experts=True)
+    (values, x_scales, dtype) = _operand(x)
+    (tokens, top_k) = routes.experts.shape
+    count = len(routes.counts)
+    rows = len(matrix.words) // count
+    tiling = tilings.for_product(matrix, load, experts=True)
     out = values.new_empty(tokens * top_k, rows // (1 + gated), dtype=dtype)
     launch_pipelined(
         _packed_experts,
         (most_tiles(routes, count, tiling.tokens) * triton.cdiv(rows, tiling.rows),),
-        *(*matrix.arguments, values, x_scales, out, routes.counts, routes.pairs, routes.weights),
-        *(tokens, len(out) // len(values), count, triton.next_power_of_2(count)),
-        *(out.shape[1], gated, tiling.tokens, tiling.rows, _step_columns(tiling, matrix)),
+        *matrix.arguments,
+        values,
+        x_scales,
+        out,
+        routes.counts,
+        routes.pairs,
+        routes.weights,
+        tokens,
+        len(out) // len(values),
+        count,
+        triton.next_power_of_2(count),
+        out.shape[1],
+        gated,
+        tiling.tokens,
+        tiling.rows,
+        _step_columns(tiling, matrix),
         stages=tiling.stages,
         limit_bytes=shared_memory_bytes(values.device),
         stages_keyword="STAGES",
@@ -191,9 +224,13 @@ def _packed_product(
     STAGES: tl.constexpr,
 ) -> None:
     """Neighbouring programs take the same rows, so the weights are read from memory once."""
-    tiles, part = tl.cdiv(tokens, TOKENS), tl.program_id(1)
-    block, token = tl.program_id(0) // tiles, (tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    rows, live, first = _rows(block, OUT, ROWS, GATED), token < tokens, part * part_steps
+    tiles = tl.cdiv(tokens, TOKENS)
+    part = tl.program_id(1)
+    block = tl.program_id(0) // tiles
+    token = (tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    rows = _rows(block, OUT, ROWS, GATED)
+    live = token < tokens
+    first = part * part_steps
     end = tl.minimum(first + part_steps, tl.cdiv(FORM.inputs, STEP))
     await_inputs()
     products = _multiply(
@@ -219,8 +256,10 @@ def _add_parts(
     ROWS: tl.constexpr,
 ) -> None:
     COUNT: tl.constexpr = (1 + GATED) * OUT
-    token, block = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1)
-    at, total = block * ROWS + tl.arange(0, ROWS)[None, :], tl.zeros([1, ROWS], tl.float32)
+    token = tl.program_id(0) + tl.arange(0, 1)
+    block = tl.program_id(1)
+    at = block * ROWS + tl.arange(0, ROWS)[None, :]
+    total = tl.zeros([1, ROWS], tl.float32)
     if bias is not None:
         total += tl.load(bias + _rows(block, OUT, ROWS, GATED))[None, :]
     await_inputs()
@@ -256,13 +295,15 @@ def _packed_experts(
 ) -> None:
     """A program takes PAIRS of one expert's pairs through ROWS of its matrix. `sharers` pairs read one row of `x`."""
     blocks = tl.cdiv((1 + GATED) * OUT, ROWS)
-    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    tile = tl.program_id(0) // blocks
+    block = tl.program_id(0) % blocks
     expert, tiles, before = find_expert(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
     if expert < EXPERTS:
         places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
         listed = places < tl.load(counts + expert)
         pair = tl.load(pairs + expert * tokens + places, listed, 0)
-        rows, token = expert * (1 + GATED) * OUT + _rows(block, OUT, ROWS, GATED), (pair // sharers).to(tl.int64)
+        rows = expert * (1 + GATED) * OUT + _rows(block, OUT, ROWS, GATED)
+        token = (pair // sharers).to(tl.int64)
         end = tl.cdiv(FORM.inputs, STEP)
         products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token, 0, end, STEP, STAGES)
         if not GATED:

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.linear import Norm, Ungated
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.quantized.packed import Packed
@@ -25,13 +26,23 @@ class Rounded:
 def round_inputs(x: Tensor | Ungated, matrix: Packed, norm: Norm | None = None) -> Rounded:
     """Applies the gate or the norm on the way, so that their results never reach memory in 16 bits."""
     assert matrix.activations
-    values, width, groups = x.halves if isinstance(x, Ungated) else x, matrix.form.inputs, matrix.form.groups
+    values = x.halves if isinstance(x, Ungated) else x
+    width = matrix.form.inputs
+    groups = matrix.form.groups
     codes = values.new_empty(len(values), width, dtype=_TYPES[matrix.activations])
-    scales, block = values.new_empty(len(values), groups, dtype=torch.float32), triton.next_power_of_2(width)
+    scales = values.new_empty(len(values), groups, dtype=torch.float32)
+    block = triton.next_power_of_2(width)
     _round[(len(values),)](
-        *(values, codes, scales),
+        values,
+        codes,
+        scales,
         *((norm.residual, norm.weight, norm.eps, norm.total) if norm else (None, None, 0.0, None)),
-        *(LARGEST[matrix.activations], width, groups, isinstance(x, Ungated), block, min(matrix.form.span, block)),
+        LARGEST[matrix.activations],
+        width,
+        groups,
+        isinstance(x, Ungated),
+        block,
+        min(matrix.form.span, block),
         num_warps=min(max(block // 512, 1), 16),
         launch_pdl=overlaps(),
     )
@@ -54,9 +65,11 @@ def _round(
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK // SPAN)[:, None]
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.arange(0, BLOCK // SPAN)[:, None]
     columns = groups * SPAN + tl.arange(0, SPAN)[None, :]
-    inside, at = columns < WIDTH, row * WIDTH + columns
+    inside = columns < WIDTH
+    at = row * WIDTH + columns
     await_inputs()
     values = tl.load(x + at + GATED * row * WIDTH, inside, 0.0).to(tl.float32)
     if GATED:
@@ -78,9 +91,11 @@ def _round(
 
 def reorder(x: Tensor, orders: Tensor, experts: Tensor | None = None) -> Tensor:
     """`orders` is [expert, column]. With [token, choice] `experts`, the result has a row for each pair."""
-    count, width, block = len(x) if experts is None else experts.numel(), orders.shape[1], 1024
+    count = len(x) if experts is None else experts.numel()
+    width = orders.shape[1]
+    block = 1024
     out = x.new_empty(count, width)
-    _reorder[(count, -(-width // block))](
+    _reorder[(count, ceil_div(width, block))](
         x, orders, experts, out, count // len(x), x.shape[1], width, block, launch_pdl=overlaps()
     )
     return out
@@ -97,7 +112,8 @@ def _reorder(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs()
     if experts is not None:
         orders += tl.maximum(tl.load(experts + row), 0) * WIDTH

@@ -6,6 +6,7 @@ They were chosen on an H100, with the Qwen3-8B and 30B-A3B shapes.
 import math
 from dataclasses import dataclass
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.quantized.packed import Form, Packed
 
 _MOST_CHUNKS = 12  # in a thread's registers
@@ -47,7 +48,7 @@ def for_vector(form: Form) -> VectorTiling:
     """Each thread takes a chunk of every row in a pass. More rows share the work of preparing the input."""
     chunks = form.words // 4
     warps = 1 if chunks <= 96 else 4 if chunks <= 384 else 8 if chunks <= 1536 else 16
-    passes = -(-chunks // (32 * warps))
+    passes = ceil_div(chunks, 32 * warps)
     return VectorTiling(next((rows for rows in (8, 4) if rows * passes <= _MOST_CHUNKS), 2), warps)
 
 

@@ -26,10 +26,18 @@ def experts_vector(x: Tensor, matrix: Packed, count: int, routes: Routes, *, gat
 
 
 def _launch(x: Tensor, matrix: Packed, out: Tensor, options: tuple[object, ...], gated: bool) -> None:
-    tiling, (choices, outputs) = tilings.for_vector(matrix.form), out.shape
+    tiling = tilings.for_vector(matrix.form)
+    (choices, outputs) = out.shape
     _packed_vector[(-(-outputs * (1 + gated) // tiling.rows), choices)](
-        *(*matrix.arguments, x, out, *options),
-        *(outputs, gated, len(x) > 1, tiling.rows, 32 * tiling.warps * 128 // matrix.form.bits),
+        *matrix.arguments,
+        x,
+        out,
+        *options,
+        outputs,
+        gated,
+        len(x) > 1,
+        tiling.rows,
+        32 * tiling.warps * 128 // matrix.form.bits,
         num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )
@@ -61,7 +69,8 @@ def _packed_vector(
     IN: tl.constexpr = FORM.inputs
     CHUNK: tl.constexpr = 128 // FORM.bits
     SPAN: tl.constexpr = min(FORM.span, CHUNK)
-    rows, choice = weight_rows(OUT, ROWS, GATED), tl.program_id(1)
+    rows = weight_rows(OUT, ROWS, GATED)
+    choice = tl.program_id(1)
     # In this shape, each thread is given the inputs of its own chunk. Flat, the weights would change threads instead.
     columns = tl.arange(0, BLOCK // CHUNK)[:, None, None] * CHUNK + tl.arange(0, CHUNK // 8)[:, None] * 8
     columns += tl.arange(0, 8)
@@ -81,7 +90,8 @@ def _packed_vector(
     if total is not None and tl.program_id(0) == 0:
         for start in tl.static_range(0, IN, BLOCK):
             tl.store(total + start + columns, load_sum(x, residual, start + columns, IN), start + columns < IN)
-    sums, squares = tl.zeros([ROWS, BLOCK // SPAN], tl.float32), tl.zeros([BLOCK // CHUNK], tl.float32)
+    sums = tl.zeros([ROWS, BLOCK // SPAN], tl.float32)
+    squares = tl.zeros([BLOCK // CHUNK], tl.float32)
     for number in tl.static_range(len(tiles)):
         at = number * BLOCK + columns
         vector = load_sum(x, residual, at, IN)
