@@ -4,17 +4,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := pdserve router prefill_node decode_node kvtransfer
 
-.PHONY: run test lint check-kernels stubs reference quantized-reference dev
+.PHONY: run test test-slow test-setup lint check-kernels stubs reference quantized-reference dev
 
 run:
 	@exec $(PYTHON) scripts/install.py $(VENV) --then-up $(ARGS)
 
+# A worker takes whole files, because the tests of a file share clusters.
+PYTEST := $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder
+
+test: test-setup
+	$(PYTEST) $(ARGS)
+
+# Chaos, the Kubernetes scenarios, and the other tests that start many processes.
+test-slow: test-setup
+	$(PYTEST) -m slow $(ARGS)
+
 # Tests start hundreds of processes, which under PYTHONDONTWRITEBYTECODE would each compile the source again.
-# A worker takes whole files, whose tests share clusters, and in their order, which has the slow ones first.
-test: dev
+test-setup: dev
 	$(BIN)/python scripts/install_tools.py
 	$(BIN)/python -m compileall -q $(PACKAGES) tests
-	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ def _is_of_the_running_test(record):
 def pytest_xdist_auto_num_workers(config):
     """GPU tests take turns, since a node sizes its pool from the whole card."""
     chosen = config.getoption("markexpr")
-    if "not gpu" not in chosen or "not multi_gpu" not in chosen:
+    if "gpu" in chosen and "not gpu" not in chosen:
         return 0
     cores = len(os.sched_getaffinity(0))
     workers = min(cores + 1, _MOST_WORKERS)  # One more than the cores, since tests also wait: for leases, say.

@@ -10,6 +10,7 @@ from tests.support.network import can_isolate
 from tests.support.processes import start_child
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_short_chaos_run_loses_no_stream(tmp_path):
     flags = ["--faults=10", "--streams=100", f"--logs={tmp_path}"]

@@ -11,6 +11,8 @@ from tests.support.cluster import ROOT
 from tests.support.network import can_isolate
 from tests.support.processes import start_child
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(1000)
 @pytest.mark.parametrize("scenario", ["scaling", "model_rollouts", "two_nodes_in_a_pod", "two_pools"])
