@@ -16,8 +16,8 @@ from pdserve.common.registry.records import Assignment, NodeState, Wanted
 from pdserve.common.registry.store import RegistryError
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import Role
-from pdserve.router.api.auth import require_admin
 from pdserve.router.api.errors import ApiError
+from pdserve.router.api.guards.auth import require_admin
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.placement import Placement
 from pdserve.router.nodes.view import NodeView

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
-from pdserve.router.text.template import given_template_source
+from pdserve.router.text.templates.chat_template import given_template_source
 
 
 @dataclass(frozen=True)

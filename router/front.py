@@ -7,7 +7,7 @@ from pdserve.common.runtime.process import first_of
 from pdserve.common.settings import DEFAULT_MODEL
 from pdserve.router.accounts.accounts import Accounts
 from pdserve.router.api.app import create_app
-from pdserve.router.api.cors import parse_origins
+from pdserve.router.api.guards.cors import parse_origins
 from pdserve.router.config import RouterConfig
 from pdserve.router.nodes.catalog import Catalog, GivenModel
 from pdserve.router.nodes.fleet import Fleet

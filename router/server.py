@@ -22,7 +22,7 @@ from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettin
 from pdserve.common.wire.channels import Credentials
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.admin import admin_routes
-from pdserve.router.api.cors import parse_origins
+from pdserve.router.api.guards.cors import parse_origins
 from pdserve.router.config import RouterConfig
 from pdserve.router.front import Front
 from pdserve.router.http.exposure import describe_exposure

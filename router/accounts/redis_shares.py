@@ -4,7 +4,7 @@ Left to its own eviction, Redis would drop everyone's responses, and the counts 
 responses together get half of its `maxmemory`, and past that the key that has the most loses its oldest.
 """
 
-from pdserve.router.accounts.held import ENTRY_BYTES, owner_of
+from pdserve.router.accounts.local_store import ENTRY_BYTES, owner_of
 
 BYTES_WITHOUT_MAXMEMORY = 2**30
 

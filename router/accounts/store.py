@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pdserve.router.accounts import redis_shares
-from pdserve.router.accounts.held import ENTRY_BYTES, HeldResponses
+from pdserve.router.accounts.local_store import ENTRY_BYTES, HeldResponses
 
 if TYPE_CHECKING:
     from pdserve.router.accounts.redis import SharedRedis

@@ -6,17 +6,17 @@ from fastapi import FastAPI
 
 from pdserve.common.settings import DEFAULT_REQUEST_MEMORY_MIB
 from pdserve.router.accounts.accounts import Accounts, HeldAccounts
-from pdserve.router.api.answer import Answerer
-from pdserve.router.api.completions import completion_routes
-from pdserve.router.api.cors import Cors
+from pdserve.router.api.answering.answer import Answerer
 from pdserve.router.api.errors import install_error_handlers
-from pdserve.router.api.key_guard import KeyGuard
-from pdserve.router.api.memory import RequestMemory
-from pdserve.router.api.models import ModelSource, model_routes
-from pdserve.router.api.openapi import docs_routes
-from pdserve.router.api.probes import probe_routes
-from pdserve.router.api.responses.routes import response_routes
-from pdserve.router.api.tokens import token_routes
+from pdserve.router.api.guards.cors import Cors
+from pdserve.router.api.guards.key_guard import KeyGuard
+from pdserve.router.api.guards.memory import RequestMemory
+from pdserve.router.api.protocols.openai.routes import completion_routes
+from pdserve.router.api.protocols.responses.routes import response_routes
+from pdserve.router.api.service.models import ModelSource, model_routes
+from pdserve.router.api.service.openapi import docs_routes
+from pdserve.router.api.service.probes import probe_routes
+from pdserve.router.api.service.tokenize import token_routes
 from pdserve.router.streams.generation import Cluster
 
 

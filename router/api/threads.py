@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from pdserve.router.api.fair_threads import FairThreads
+from pdserve.router.text.threads import FairThreads
 
 T = TypeVar("T")
 

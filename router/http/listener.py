@@ -15,7 +15,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.runtime.process import first_of
 from pdserve.common.settings import RouterSettings
 from pdserve.common.wire.channels import join_address
-from pdserve.router.api.connection import DIRECT_SEND
+from pdserve.router.api.sending.connection import DIRECT_SEND
 from pdserve.router.http.protocol import Connections
 
 _BACKLOG = 4096

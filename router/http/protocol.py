@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from pdserve.router.api.connection import ON_ADMITTED, count_head_bytes
 from pdserve.router.api.errors import ApiError
-from pdserve.router.api.key_guard import MODEL_PATHS
+from pdserve.router.api.guards.key_guard import MODEL_PATHS
 from pdserve.router.api.limits import MAX_BODY_BYTES
+from pdserve.router.api.sending.connection import ON_ADMITTED, count_head_bytes
 from pdserve.router.http.tls_handshake import BYTES_PER_TLS_CONNECTION, TlsHandshake
 from pdserve.router.http.unadmitted import Unadmitted
 

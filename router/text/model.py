@@ -9,12 +9,12 @@ from tokenizers.decoders import ByteLevel
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import DEFAULT_MODEL, ModelSettings
-from pdserve.router.text.control_tokens import ControlTokens
 from pdserve.router.text.defaults import SamplingDefaults, read_defaults
-from pdserve.router.text.formats import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
-from pdserve.router.text.formats.base import ReasoningFormat, ToolFormat
-from pdserve.router.text.spelling import Spelling
-from pdserve.router.text.template import ChatTemplate, find_template_source, given_template_source
+from pdserve.router.text.output.spelling import Spelling
+from pdserve.router.text.parsers import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
+from pdserve.router.text.parsers.base import ReasoningFormat, ToolFormat
+from pdserve.router.text.templates.chat_template import ChatTemplate, find_template_source, given_template_source
+from pdserve.router.text.templates.control_tokens import ControlTokens
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from fastapi import Body
 
 from pdserve.common.settings import RouterSettings
 from pdserve.router.accounts.accounts import HeldAccounts
-from pdserve.router.api import reply
 from pdserve.router.api.app import create_app
 from pdserve.router.api.errors import ApiError
-from pdserve.router.api.memory import Lease, RequestMemory
+from pdserve.router.api.guards.memory import Lease, RequestMemory
+from pdserve.router.api.protocols.openai import reply
 from pdserve.router.http import protocol as http_protocol
 from pdserve.router.http import unadmitted
 from pdserve.router.http.listener import HttpListener

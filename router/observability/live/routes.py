@@ -14,8 +14,8 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import HTMLResponse
 
 from pdserve.common.settings import RouterSettings
-from pdserve.router.api.auth import require_admin, require_bearer
 from pdserve.router.api.errors import ApiError
+from pdserve.router.api.guards.auth import require_admin, require_bearer
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.observability.events import Events, Kind
 from pdserve.router.observability.live.latency import WINDOW_S, Latencies

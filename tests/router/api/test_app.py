@@ -8,8 +8,8 @@ from fastapi import APIRouter, Depends
 from pdserve.common.errors import UserError
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.api.app import create_app
-from pdserve.router.api.auth import require_bearer
 from pdserve.router.api.errors import ApiError
+from pdserve.router.api.guards.auth import require_bearer
 from pdserve.router.streams.generation import UnavailableError
 from tests.router.api.scripted import MAX_MODEL_LEN, serving
 from tests.router.text.tiny_tokenizers import load_tiny_model

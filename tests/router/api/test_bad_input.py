@@ -7,9 +7,10 @@ import re
 import msgspec
 import pytest
 
-from pdserve.router.api import limits, prompts
-from pdserve.router.api.body import parse_body
-from pdserve.router.api.schema import CompletionRequest
+from pdserve.router.api import limits
+from pdserve.router.api.answering import prompts
+from pdserve.router.api.parsing.body import parse_body
+from pdserve.router.api.parsing.schema import CompletionRequest
 from tests.router.api.scripted import MAX_MODEL_LEN
 from tests.router.text.tiny_tokenizers import VOCAB_SIZE
 

@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from pdserve.router.accounts.accounts import HeldAccounts
-from pdserve.router.api import sse
 from pdserve.router.api.app import create_app
+from pdserve.router.api.sending import sse
 from pdserve.router.streams.generation import GenerationError, OverloadedError, RulesError, UnavailableError
 from tests.router.api.scripted import events_of, soon
 from tests.router.text.tiny_tokenizers import EOS

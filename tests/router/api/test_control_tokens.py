@@ -6,8 +6,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import find_model
-from pdserve.router.api.prompts import prompts_for
-from pdserve.router.api.schema import ChatRequest
+from pdserve.router.api.answering.prompts import prompts_for
+from pdserve.router.api.parsing.schema import ChatRequest
 from pdserve.router.text.model import ServedModel
 from tests.router.text.tiny_tokenizers import byte_level_tokenizer, load_tiny_model, sentencepiece_tokenizer
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from pdserve.common.errors import UserError
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.api.app import create_app
-from pdserve.router.api.cors import parse_origins
+from pdserve.router.api.guards.cors import parse_origins
 from tests.router.api.scripted import serving
 from tests.support.browser import chromium
 

@@ -6,9 +6,12 @@ import threading
 
 import pytest
 
-from pdserve.router.api import pieces, reply, sequences, turns
-from pdserve.router.api.fair_threads import FairThreads, current_tenant
+from pdserve.router.api.answering import sequences
+from pdserve.router.api.protocols.openai import reply
+from pdserve.router.api.sending import lazy_json as pieces
+from pdserve.router.api.sending import time_slices as turns
 from pdserve.router.streams.generation import GenerationError
+from pdserve.router.text.threads import FairThreads, current_tenant
 from tests.router.api.scripted import events_of
 
 CHAT = {"messages": [{"role": "user", "content": "a" * 100}], "logprobs": True, "top_logprobs": 3}

@@ -7,9 +7,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from pdserve.router.api.responses.schema import ResponseRequest
-from pdserve.router.api.schema import ChatRequest, CompletionRequest
-from pdserve.router.api.unsupported import UNSUPPORTED_FIELDS
+from pdserve.router.api.parsing.schema import ChatRequest, CompletionRequest
+from pdserve.router.api.parsing.unsupported import UNSUPPORTED_FIELDS
+from pdserve.router.api.protocols.responses.schema import ResponseRequest
 from pdserve.router.streams.generation import GenerationError
 from tests.router.api.scripted import events_of
 

@@ -12,7 +12,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from pdserve.router.api.schema import ChatRequest
+from pdserve.router.api.parsing.schema import ChatRequest
 from tests.router.api.scripted import MAX_MODEL_LEN
 from tests.router.text.families import family_model, tokens_of
 from tests.router.text.tiny_tokenizers import EOS

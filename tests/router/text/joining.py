@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from pdserve.router.api.memory import Lease, RequestMemory
-from pdserve.router.api.transcript import Transcript
+from pdserve.router.api.guards.memory import Lease, RequestMemory
+from pdserve.router.api.sending.whole import Transcript
 
 
 def joined(deltas):

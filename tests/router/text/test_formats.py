@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.router.text.delta import Delta
-from pdserve.router.text.formats import ernie, hermes, llama3, think
-from pdserve.router.text.parser import AnswerParser, Markup
+from pdserve.router.text.output.delta import Delta
+from pdserve.router.text.parsers import ernie, hermes, llama3, think
+from pdserve.router.text.parsers.answer_parser import AnswerParser, Markup
 from tests.router.text.families import MARKERS
 from tests.router.text.joining import joined
 

@@ -5,8 +5,8 @@ import pytest
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles, find_model
 from pdserve.common.settings import ModelSettings
-from pdserve.router.text.formats import ernie, hermes, llama3, think
 from pdserve.router.text.model import ServedModel, check_settings
+from pdserve.router.text.parsers import ernie, hermes, llama3, think
 from tests.router.text.families import TEMPLATES, family_model
 from tests.router.text.tiny_tokenizers import (
     BOS,

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve.router.text.delta import Delta
-from pdserve.router.text.detokenizer import Detokenizer
-from pdserve.router.text.output import OutputText
+from pdserve.router.text.output.delta import Delta
+from pdserve.router.text.output.detokenizer import Detokenizer
+from pdserve.router.text.output.output_text import OutputText
 from tests.router.text.joining import joined
 from tests.router.text.tiny_tokenizers import (
     BOS,

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from pdserve.router.text.template import ChatTemplate, RenderError
+from pdserve.router.text.templates.chat_template import ChatTemplate, RenderError
 
 MESSAGES = [{"role": "developer", "content": "<é>"}, {"role": "user", "content": "b"}]
 

@@ -1,0 +1,174 @@
+"""Turns a request's prompt or messages into token ids that a node can take. All of it blocks."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import msgspec
+
+from pdserve.router.api.answering.messages import count_values, mark_answer_tags, template_messages
+from pdserve.router.api.answering.tools import tool_markup
+from pdserve.router.api.errors import invalid, too_long
+from pdserve.router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TOKENIZED
+from pdserve.router.api.parsing.schema import ChatRequest, CompletionRequest, TextRequest
+from pdserve.router.text.model import ServedModel
+from pdserve.router.text.parsers import hermes
+from pdserve.router.text.parsers.answer_parser import Markup
+from pdserve.router.text.templates.chat_template import ChatTemplate, RenderError
+from pdserve.router.text.templates.tool_prompt import ToolPrompt, has_calls
+from pdserve.router.text.templates.traits import Turn
+
+_HUGE_CHARS = 2**20
+_PIECE_CHARS = 2**16
+MAX_VARIABLES_BYTES = 2**20
+_CUT_TOKENS = 64  # far more than a cut through a word adds
+
+
+@dataclass(frozen=True, slots=True)
+class Prompts:
+    tokens: list[list[int]]
+    markup: Markup | None = None  # None if the answers are plain text
+
+
+def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> Prompts:
+    """A huge text that cannot fit is refused early. Other prompts may still be too long."""
+    if isinstance(request, ChatRequest):
+        return _chat_prompt(request, model, max_model_len)
+    return Prompts(_checked(_completion_prompts(request, model, max_model_len), model, "prompt"))
+
+
+def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None:
+    if largest_id >= model.vocab_size:
+        raise invalid(param, f"token id {largest_id} is outside the model's vocabulary of {model.vocab_size} tokens")
+
+
+def _completion_prompts(request: CompletionRequest, model: ServedModel, max_model_len: int | None) -> list[list[int]]:
+    items = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return [cast(list[int], items)]
+    if len(kinds) > 1:
+        raise invalid("prompt", "must be a string, or a list of only strings, only token ids or only lists of them")
+    if len(items) > MAX_PROMPTS:
+        raise invalid("prompt", f"a request takes at most {MAX_PROMPTS} prompts, and this one has {len(items)}")
+    if not all(items):
+        raise invalid("prompt", "must not be empty")
+    if kinds == {list}:
+        return cast(list[list[int]], items)
+    texts = cast(list[str], items)
+    if sum(map(len, texts)) <= _HUGE_CHARS:
+        return model.encode(texts, add_special_tokens=request.add_special_tokens)
+    prompts: list[list[int]] = []
+    for text in texts:  # All at once, they could take gigabytes.
+        refuse_if_far_too_long(text, model, max_model_len, "prompt")
+        prompts += model.encode([text], add_special_tokens=request.add_special_tokens)
+        if max_model_len and len(prompts[-1]) > max_model_len:
+            raise too_long("prompt", max_model_len, f"the prompt has {len(prompts[-1])} tokens")
+        if sum(map(len, prompts)) > MAX_CHOICE_TOKENS:
+            raise invalid("prompt", f"the prompts of a request may have {MAX_CHOICE_TOKENS} tokens in all")
+    return prompts
+
+
+def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | None) -> Prompts:
+    template = model.tool_template if request.tools else model.chat_template
+    if template is None:
+        problem = f"the model {model.name!r} has no chat template; use /v1/completions, or start with --chat-template"
+        raise invalid("messages", problem)
+    markup = tool_markup(request, model)
+    turns = template_messages(request.messages)
+    mark_answer_tags(turns, model.controls)
+    try:
+        text = _render(request, turns, template, model)
+    except RenderError as error:
+        raise invalid("messages", f"the model's chat template refused them: {error}") from None
+    _refuse_if_far_too_long(text, model.controls.encode, max_model_len, "messages")
+    tokens = _checked([model.controls.encode(text, add_special_tokens=request.add_special_tokens)], model, "messages")
+    if known := model.reasoning_format:
+        # A template opens the reasoning, or closes it to turn it off, or leaves the choice to the model.
+        start = model.controls.mark(known.start)
+        end = model.controls.mark(known.end)
+        padding = ""
+        if request.continue_final_message and (begun := turns[-1]["content"]):
+            is_open = start in begun and end not in begun
+            is_over = not is_open
+        else:
+            is_open, is_over = map(text.rstrip().endswith, (start, end))
+            padding = _newlines_before(start, template.traits.answer_start)
+        if not is_over or known.wrapper:
+            markup = replace(markup, reasoning=known, reasoning_is_open=is_open, reasoning_padding=padding)
+    return Prompts(tokens, markup if markup.tools or markup.reasoning else None)
+
+
+def _newlines_before(marker: str, answer: str) -> str:
+    """GLM's turns begin with a newline, which the model writes itself."""
+    rest = answer.lstrip("\n")
+    return answer.removesuffix(rest) if rest.startswith(marker) else ""
+
+
+def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, model: ServedModel) -> str:
+    variables: dict[str, Any] = {}
+    if effort := request.reasoning_effort:
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if request.chat_template_kwargs:
+        _check_variables(request.chat_template_kwargs)
+        variables |= request.chat_template_kwargs
+    tools: list[Turn] = []
+    if request.tools:
+        count_values([tool.function.parameters for tool in request.tools], "tools")
+        tools = list(msgspec.to_builtins(request.tools))
+    needs_tools_as_text = bool(tools) and not template.takes_tools
+    drops_calls = template.traits.drops_calls_with_tools if tools else template.traits.drops_calls_without_tools
+    if needs_tools_as_text or (drops_calls and has_calls(turns)):
+        tool_prompt = ToolPrompt(model.tool_format or hermes.TOOLS, model.controls)
+        turns = tool_prompt.with_calls_as_text(turns)
+        if needs_tools_as_text and request.tool_choice != "none":
+            turns = tool_prompt.with_tools_as_text(turns, tools)
+    if tools and template.takes_tools:
+        variables["tools"] = tools
+    if not request.continue_final_message:
+        return template.render(turns, add_generation_prompt=request.add_generation_prompt, variables=variables)
+    # The template ends every turn, so the text is cut where the last one's content does.
+    end = uuid.uuid4().hex
+    turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + end}]
+    text, found, _ = template.render(turns, add_generation_prompt=False, variables=variables).partition(end)
+    if not found:
+        raise invalid("continue_final_message", "the model's chat template leaves the last message out")
+    return text
+
+
+def _check_variables(variables: dict[str, Any]) -> None:
+    count_values(variables, "chat_template_kwargs")
+    # A template that expects a list goes through a string character by character.
+    if len(msgspec.json.encode(variables)) > MAX_VARIABLES_BYTES:
+        raise invalid("chat_template_kwargs", f"is over the limit of {MAX_VARIABLES_BYTES} bytes")
+
+
+def refuse_if_far_too_long(text: str, model: ServedModel, max_model_len: int | None, param: str) -> None:
+    _refuse_if_far_too_long(
+        text, lambda piece: model.encode([piece], add_special_tokens=False)[0], max_model_len, param
+    )
+
+
+def _refuse_if_far_too_long(
+    text: str, encode: Callable[[str], list[int]], max_model_len: int | None, param: str
+) -> None:
+    """Tokenizing megabytes takes seconds and a gigabyte, so a huge text is first counted piece by piece."""
+    if len(text) <= _HUGE_CHARS:
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        count += len(encode(text[start : start + _PIECE_CHARS])) - _CUT_TOKENS
+        if max_model_len and count > max_model_len:
+            raise too_long(param, max_model_len, f"the prompt has more than {count} tokens")
+        if not max_model_len and count > MAX_TOKENIZED:
+            raise invalid(param, f"comes to more than {MAX_TOKENIZED} tokens, the most that are made at once")
+
+
+def _checked(prompts: list[list[int]], model: ServedModel, param: str) -> list[list[int]]:
+    for prompt in prompts:
+        if not prompt:
+            raise invalid(param, "must come to at least one token")
+        # Tokenized text is checked too: a tokenizer may have added tokens that the model has no row for.
+        check_in_vocabulary(max(prompt), model, param)
+    return prompts

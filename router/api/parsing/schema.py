@@ -1,0 +1,187 @@
+"""The request fields that we honour, with their types, ranges and defaults. A null field counts as absent."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from pdserve.common import sampling
+from pdserve.router.api import limits
+from pdserve.router.text.defaults import RepetitionPenalty, Share, Temperature, TopK
+from pdserve.router.text.grammars.json_schema import Json
+
+TokenId = Annotated[int, Meta(ge=0)]
+TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+TokenBudget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 is no limit
+StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
+Penalty = Annotated[float, Meta(ge=-sampling.MAX_PENALTY, le=sampling.MAX_PENALTY)]
+BiasedToken = Annotated[str, Meta(pattern="^[0-9]{1,10}$")]
+Bias = Annotated[float, Meta(ge=-sampling.MAX_BIAS, le=sampling.MAX_BIAS)]
+BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_CHARS)]
+TopCount = Annotated[int, Meta(ge=0, le=sampling.MAX_TOP_LOGPROBS)]
+Choices = Annotated[list[str], Meta(min_length=1)]
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: Json
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: Json | None = None  # where llama.cpp has it
+
+
+class StructuredOutputs(Struct, frozen=True):
+    """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+
+
+class GenerationFields(Struct, kw_only=True):
+    model: str = ""
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    min_tokens: TokenCount = 0
+    # The model gives the defaults of these five.
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    min_p: Share | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[BiasedToken, Bias], Meta(max_length=sampling.MAX_BIASED_TOKENS)] | None = None
+    bad_words: Annotated[tuple[BadWord, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
+    bad_words_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=limits.MAX_STOP_STRINGS)] = ()
+    stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = ()
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARS)] = ""
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0  # among one key's requests, the lowest goes first
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | str | None = None
+    guided_json_object: bool = False
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    # SGLang's and llama.cpp's names for structured output.
+    json_schema: Json | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | None = None
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+class CompletionRequest(GenerationFields, kw_only=True):
+    prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
+    add_special_tokens: bool = True
+    logprobs: TopCount | bool = False
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many of the likeliest tokens each token's score comes with, or None for no scores."""
+        return None if self.logprobs is False else int(self.logprobs)
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        asked = (self.prompt_logprobs, self.num_logprobs if self.echo else None)
+        return max((count for count in asked if count is not None), default=None)
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class ToolCall(Struct):
+    function: FunctionCall
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart | str] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, by vLLM's newer name
+    thoughts: str | None = None  # the same, by ERNIE's name
+    refusal: str | None = None  # what an assistant said in place of content
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: FunctionCall | None = None  # OpenAI's older form of one call
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+ToolChoice = Literal["auto", "none", "required"] | Tool
+Tools = Annotated[tuple[Tool, ...], Meta(max_length=limits.MAX_TOOLS)]
+
+
+class ChatRequest(GenerationFields, kw_only=True):
+    messages: Messages
+    tools: Tools = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_max_tokens: TokenCount | None = None
+    thinking_token_budget: TokenBudget = -1  # the same, by vLLM's name
+    include_reasoning: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
+    add_special_tokens: bool = False  # a template writes its own BOS
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        return self.prompt_logprobs
+
+
+TextRequest = CompletionRequest | ChatRequest

@@ -1,0 +1,115 @@
+"""The routes between text and token ids, as vLLM has them."""
+
+from collections.abc import Callable
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from pdserve.router.api.answering.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
+from pdserve.router.api.errors import invalid
+from pdserve.router.api.guards.caller import caller_of
+from pdserve.router.api.parsing.body import read_request
+from pdserve.router.api.parsing.schema import ChatRequest, Messages, TokenId, ToolChoice, Tools
+from pdserve.router.api.service.models import ModelSource, model_named
+from pdserve.router.api.service.openapi import describe
+from pdserve.router.api.threads import off_loop
+from pdserve.router.streams.generation import Cluster
+from pdserve.router.text.grammars.json_schema import Json
+from pdserve.router.text.model import ServedModel
+
+
+class TokenizeRequest(Struct):
+    """Either `prompt` or `messages`."""
+
+    model: str = ""
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = ()
+    tool_choice: ToolChoice = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    add_special_tokens: bool | None = None  # as for completions with a prompt, and as for chat with messages
+    return_token_strs: bool = False
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str | None] | None
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[TokenId]
+    model: str = ""
+    skip_special_tokens: bool = False
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
+    routes = APIRouter()
+
+    async def respond(http: Request, name: str, body_bytes: int, work: Callable[[ServedModel], Struct]) -> Response:
+        model = await model_named(name, get_model)
+        content = await off_loop(lambda: msgspec.json.encode(work(model)), body_bytes)
+        caller_of(http).memory.take(len(content))
+        return Response(content, media_type="application/json")
+
+    @routes.post("/tokenize", openapi_extra=describe(TokenizeRequest, Tokenized))
+    async def tokenize(http: Request) -> Response:
+        """The token ids that a completion or a chat completion would be prompted with."""
+        request, body_bytes = await read_request(http, TokenizeRequest)
+
+        def work(model: ServedModel) -> Tokenized:
+            tokens = _tokens(request, model)
+            stored = _stored_forms(tokens, model) if request.return_token_strs else None
+            return Tokenized(len(tokens), cluster.known_max_model_len(model.key), tokens, stored)
+
+        return await respond(http, request.model, body_bytes, work)
+
+    @routes.post("/detokenize", openapi_extra=describe(DetokenizeRequest, Detokenized))
+    async def detokenize(http: Request) -> Response:
+        """The text of token ids, with the special ones unless they are skipped."""
+        request, body_bytes = await read_request(http, DetokenizeRequest)
+
+        def work(model: ServedModel) -> Detokenized:
+            check_in_vocabulary(max(request.tokens, default=0), model, "tokens")
+            # Unlike `decode`, the batch call releases the GIL.
+            texts = model.tokenizer.decode_batch([request.tokens], skip_special_tokens=request.skip_special_tokens)
+            return Detokenized(texts[0])
+
+        return await respond(http, request.model, body_bytes, work)
+
+    return routes
+
+
+def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
+    if request.prompt is not None and request.messages is None:
+        refuse_if_far_too_long(request.prompt, model, None, "prompt")
+        return model.encode([request.prompt], add_special_tokens=request.add_special_tokens is not False)[0]
+    if request.prompt is not None or request.messages is None:
+        raise invalid("prompt", "give either this or messages")
+    # Every choice but none has the prompt of required, which any model takes.
+    offers_tools = bool(request.tools) and request.tool_choice != "none"
+    chat = ChatRequest(
+        messages=request.messages,
+        tools=request.tools,
+        tool_choice="required" if offers_tools else "none",
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        chat_template_kwargs=request.chat_template_kwargs,
+        reasoning_effort=request.reasoning_effort,
+        add_special_tokens=bool(request.add_special_tokens),
+    )
+    return prompts_for(chat, model).tokens[0]
+
+
+def _stored_forms(tokens: list[int], model: ServedModel) -> list[str | None]:
+    forms = {token: model.tokenizer.id_to_token(token) for token in set(tokens)}
+    return [forms[token] for token in tokens]  # Unlike `map`, a loop lets the event loop have the GIL.

@@ -1,0 +1,1 @@
+"""Turns generated tokens into the text that a client is shown."""

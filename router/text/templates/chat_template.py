@@ -1,0 +1,154 @@
+"""Renders a conversation with the model's own chat template, to the same text as `transformers`."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+
+from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
+from pdserve.router.text.templates.control_tokens import ControlTokens
+from pdserve.router.text.templates.marks import mark_template
+from pdserve.router.text.templates.sandbox import Sandbox, check_indent, render_limited
+from pdserve.router.text.templates.traits import Turn, find_traits
+
+_JINJA = re.compile(r"{[{%]")
+
+
+class RenderError(Exception):
+    """The template refused the conversation, or failed on it. The message may quote the conversation."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str], controls: ControlTokens | None = None) -> None:
+        """With `controls`, the template writes their marks in place of control tokens."""
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+        try:
+            tree = environment.parse(source)
+            self.takes_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
+            if controls:
+                mark_template(tree, environment, controls)
+                special_tokens = {name: controls.mark(spelling) for name, spelling in special_tokens.items()}
+            self._template = environment.compile_limited(tree)
+        except (TemplateSyntaxError, SyntaxError) as error:  # Python's own, for a `break` outside a loop
+            raise UserError(f"the chat template does not compile: {error}") from error
+        self.source = source
+        self._controls = controls
+        self._defaults = {**special_tokens, "tools": None, "documents": None}
+        self._reads_thoughts = re.search(r"""[."']thoughts\b""", source) is not None
+        self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
+        self._renamed_roles = {"function": "tool"} if self.traits.drops_function_role else {}
+        if not re.search("""["']developer["']""", source):
+            self._renamed_roles["developer"] = "system"
+
+    def render(
+        self, messages: list[Turn], *, add_generation_prompt: bool, variables: dict[str, Any] | None = None
+    ) -> str:
+        renamed = self._renamed_roles
+        messages = [{**turn, "role": renamed[turn["role"]]} if turn["role"] in renamed else turn for turn in messages]
+        if self.traits.drops_system or self.traits.drops_some_system:
+            messages = _with_system_turns_joined(messages, as_user=self.traits.drops_system)
+        return self._render(messages, {"add_generation_prompt": add_generation_prompt, **(variables or {})})
+
+    def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
+        if self._reads_thoughts:  # ERNIE's name for a turn's reasoning
+            messages = [
+                {**turn, "thoughts": turn["reasoning_content"]} if "reasoning_content" in turn else turn
+                for turn in messages
+            ]
+        try:
+            return render_limited(self._template, {**self._defaults, **variables, "messages": messages})
+        except Exception as error:  # A template can raise whatever an operation on the client's values raises.
+            raise RenderError(self._controls.unmark(str(error)) if self._controls else str(error)) from None
+
+    def _try_render(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str | None:
+        try:
+            return self._render(messages, {"add_generation_prompt": add_generation_prompt, "tools": tools})
+        except RenderError:
+            return None
+
+
+def _with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]:
+    """Makes one first turn of them. If `as_user`, it is a user's, or the start of the user's that follows."""
+    texts = [turn["content"] for turn in turns if turn["role"] == "system"]
+    if len(texts) < (1 if as_user else 2):
+        return turns
+    others = [turn for turn in turns if turn["role"] != "system"]
+    first: Turn = {"role": "user" if as_user else "system"}
+    if as_user and others and others[0]["role"] == "user":
+        first = others.pop(0)
+        texts.append(first["content"])
+    return [{**first, "content": "\n\n".join(texts)}, *others]
+
+
+def given_template_source(setting: str) -> str:
+    """`--chat-template` is a template if it has Jinja's brackets, and otherwise a file's name."""
+    if _JINJA.search(setting):
+        return setting
+    source = _read(Path(setting).expanduser())
+    if not _JINJA.search(source):
+        raise UserError(f"{setting} is not a Jinja template, or is not saved as UTF-8")
+    return source
+
+
+def find_template_source(files: ModelFiles, use: str = "default") -> str | None:
+    """Returns the model's template for `use`. A file of its own wins over the copy in the tokenizer's settings."""
+    own_file = "chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"
+    if (text := files.read_text(own_file)) is not None:
+        return text
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        source = files.read_json(name, required=False).get("chat_template")
+        if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
+            source = next((entry.get("template") for entry in source if entry.get("name") == use), None)
+        elif use != "default":
+            continue
+        if not source:
+            continue
+        if not isinstance(source, str):
+            raise UserError(f"chat_template in {files.folder / name} must be a string or a list of named templates")
+        return source
+    return None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read the chat template {path}: {error}") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Serving only needs its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, and models were trained on neither."""
+    check_indent(indent)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

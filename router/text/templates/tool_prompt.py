@@ -1,0 +1,64 @@
+"""Tells a model of its tools, and of earlier calls, when its chat template has no place for them."""
+
+import json
+from itertools import groupby
+
+from pdserve.router.text.parsers.base import ToolFormat
+from pdserve.router.text.templates.control_tokens import ControlTokens
+from pdserve.router.text.templates.traits import Turn
+
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
+
+
+def has_calls(turns: list[Turn]) -> bool:
+    return any("tool_calls" in turn or _is_result(turn) for turn in turns)
+
+
+def _is_result(turn: Turn) -> bool:
+    return turn["role"] in ("tool", "function")
+
+
+class ToolPrompt:
+    """Writes on the template's behalf, so its own tags are control tokens where the tokenizer has them."""
+
+    def __init__(self, written: ToolFormat, controls: ControlTokens) -> None:
+        self._arguments_key = written.arguments_key
+        self._call_opening = controls.mark(written.opening)
+        self._call_closing = controls.mark(written.closing)
+        self._result_opening, self._result_closing = map(controls.mark, _RESULT_TAGS)
+
+    def with_calls_as_text(self, turns: list[Turn]) -> list[Turn]:
+        """Puts earlier calls in their turns' content, and their results in user turns."""
+        plain: list[Turn] = []
+        for are_results, group in groupby(turns, key=_is_result):
+            if are_results:  # Many templates refuse two user turns in a row.
+                results = [f"{self._result_opening}\n{turn['content']}\n{self._result_closing}" for turn in group]
+                plain.append({"role": "user", "content": "\n".join(results)})
+            else:
+                plain += map(self._without_calls, group)
+        return plain
+
+    def with_tools_as_text(self, turns: list[Turn], tools: list[Turn]) -> list[Turn]:
+        """Describes the tools in the system turn."""
+        lines = [
+            "You can call these functions:",
+            *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            "To call one, write:",
+            self._call("the function's name", {"an argument's name": "its value"}),
+        ]
+        if turns[0]["role"] in ("system", "developer"):
+            lines.insert(0, turns[0]["content"] + "\n")
+            turns = turns[1:]
+        return [{"role": "system", "content": "\n".join(lines)}, *turns]
+
+    def _without_calls(self, turn: Turn) -> Turn:
+        if "tool_calls" not in turn:
+            return turn
+        plain = dict(turn)
+        calls = [self._call(**call["function"]) for call in plain.pop("tool_calls")]
+        plain["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+        return plain
+
+    def _call(self, name: str, arguments: object) -> str:
+        call = json.dumps({"name": name, self._arguments_key: arguments}, ensure_ascii=False)
+        return f"{self._call_opening}\n{call}\n{self._call_closing}".strip()
