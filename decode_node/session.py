@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.runtime.tracing import Span
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Context

@@ -11,11 +11,11 @@ from fastapi import APIRouter, Body, Depends
 
 from pdserve.common.counts import parse_counts
 from pdserve.common.errors import UserError
-from pdserve.common.names import is_called
 from pdserve.common.registry.records import Assignment, NodeState, Wanted
 from pdserve.common.registry.store import RegistryError
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import Role
+from pdserve.common.wording import is_called
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.auth import require_admin
 from pdserve.router.nodes.fleet import Fleet

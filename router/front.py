@@ -3,7 +3,7 @@
 import asyncio
 import gc
 
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import DEFAULT_MODEL
 from pdserve.router.accounts.accounts import Accounts
 from pdserve.router.api.app import create_app

@@ -17,7 +17,8 @@ from pdserve.common.registry.membership import Membership
 from pdserve.common.registry.records import Leader
 from pdserve.common.runtime import tracing
 from pdserve.common.runtime.local_token import LocalRouter, offer
-from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal
+from pdserve.common.runtime.process import configure_logging, on_stop_signal
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
 from pdserve.common.wire.channels import Credentials
 from pdserve.router.accounts.accounts import HeldAccounts

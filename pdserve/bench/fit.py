@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import find_model
 from pdserve.common.profile import FORMAT_VERSION, Profile
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from pdserve.common.steptime import Work
 from pdserve.engine import messages as m

@@ -11,7 +11,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.registry.membership import Membership
 from pdserve.common.registry.records import Assignment, Member, NodeState
 from pdserve.common.registry.store import RegistryError
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import Role
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import HEARTBEAT_S, Credentials

@@ -17,7 +17,8 @@ from pdserve.common.hub.running_commit import running_commit
 from pdserve.common.registry.membership import Membership
 from pdserve.common.registry.records import Member
 from pdserve.common.runtime import tracing
-from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal
+from pdserve.common.runtime.process import configure_logging, on_stop_signal
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import DEFAULT_MODEL, NodeSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire import node_pb2_grpc

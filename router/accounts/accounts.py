@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.router.accounts.keys import Keys, cache_scope_of
 from pdserve.router.accounts.limits import Limits, Verdict
 from pdserve.router.accounts.store import Store

@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdserve.common.errors import UserError
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import RouterSettings
 from pdserve.common.wire.channels import join_address
 from pdserve.router.api.sending.connection import DIRECT_SEND

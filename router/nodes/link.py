@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import grpc
 
 from pdserve.common.registry.records import PROTOCOL_VERSION, NodeState
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.sampling import Logprobs
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import SILENCE_S, Credentials, NodeChannel, describe

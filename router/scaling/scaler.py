@@ -16,7 +16,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.registry.membership import Membership
 from pdserve.common.registry.records import Leader, Member, Wanted
 from pdserve.common.registry.store import RegistryError
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import Role, RouterSettings
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import NodeView

@@ -8,7 +8,8 @@ from starlette.types import Receive, Scope, Send
 
 from pdserve.common.registry.membership import Membership
 from pdserve.common.runtime import tracing
-from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal, read_parent_config, run_to_exit
+from pdserve.common.runtime.process import configure_logging, on_stop_signal, read_parent_config, run_to_exit
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.wire.channels import Credentials
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
 from pdserve.router.front import Front

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from starlette.types import ASGIApp
 
 from pdserve.common.errors import UserError
-from pdserve.common.runtime.process import first_of, spawn
+from pdserve.common.runtime.process import spawn
+from pdserve.common.runtime.tasks import first_of
 from pdserve.router.accounts.accounts import Accounts
 from pdserve.router.config import RouterConfig
 from pdserve.router.http.listener import HttpListener

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 
 
 async def failing_clean_up():

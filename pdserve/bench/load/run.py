@@ -18,7 +18,7 @@ from pdserve.bench.load.target import Target, resolve
 from pdserve.bench.load.traces import Arrival
 from pdserve.bench.report.wording import printable
 from pdserve.common.errors import UserError
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.wording import counted
 
 

@@ -11,8 +11,7 @@ from pdserve.cli.admin import Admin, TransientError, with_admin
 from pdserve.cli.terminal import print_table, printable
 from pdserve.common.counts import format_counts
 from pdserve.common.errors import UserError
-from pdserve.common.names import is_called
-from pdserve.common.wording import counted
+from pdserve.common.wording import counted, is_called
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _HEADER = ("NODE", "ROLE", "STATE", "POD/HOST", "DEVICE", "RUNNING", "WAITING", "KV BLOCKS", "KV RECEIVED", "PREFILLED")

@@ -7,7 +7,8 @@ import socket
 from pdserve.cli.local.pool import LocalNodes
 from pdserve.common.hub.running_commit import running_commit
 from pdserve.common.registry.membership import Membership
-from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal
+from pdserve.common.runtime.process import configure_logging, on_stop_signal
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.wire.channels import Credentials
 from pdserve.node.config import NodeConfig
 from pdserve.node.model_files import with_model_files

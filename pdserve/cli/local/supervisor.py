@@ -12,7 +12,8 @@ import psutil
 
 from pdserve.common.errors import UserError
 from pdserve.common.runtime.memfd import make_memfd
-from pdserve.common.runtime.process import describe_exit, first_of, spawn
+from pdserve.common.runtime.process import describe_exit, spawn
+from pdserve.common.runtime.tasks import first_of
 from pdserve.node.config import NodeConfig
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import NodeView

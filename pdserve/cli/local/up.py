@@ -14,7 +14,8 @@ from pdserve.common.hub.running_commit import running_commit
 from pdserve.common.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdserve.common.registry.membership import Membership
 from pdserve.common.runtime import tracing
-from pdserve.common.runtime.process import configure_logging, first_of, on_stop_signal
+from pdserve.common.runtime.process import configure_logging, on_stop_signal
+from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import ClusterSettings, Role, RouterSettings
 from pdserve.common.wire.channels import Credentials
 from pdserve.node.config import NodeConfig

@@ -8,7 +8,7 @@ import resource
 import signal
 import sys
 import traceback
-from collections.abc import Collection, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -18,8 +18,7 @@ import uvloop
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import drop_partial_downloads
 from pdserve.common.runtime import tracing
-
-log = logging.getLogger(__name__)
+from pdserve.common.runtime.tasks import first_of
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_VARIABLE = "PDSERVE_PARENT_PID"
@@ -47,52 +46,6 @@ def on_stop_signal() -> asyncio.Event:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup's wish stands
             asyncio.get_running_loop().add_signal_handler(number, handle, number)
     return stop
-
-
-async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Runs the jobs until one ends, cancels the rest, and raises the first failure, be it a clean-up's.
-
-    Callers catch single exceptions, so a clean-up's failure that cannot be raised as well is logged.
-    """
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        done, stopped = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    except BaseException:
-        _log_failures(await _cancel(tasks))
-        raise
-    failures = await _cancel(stopped)
-    try:
-        for task in done:
-            task.result()
-    except BaseException:
-        _log_failures(failures)
-        for task in done:
-            _failure_of(task)  # Jobs that fail in one turn share a cause, which asyncio need not log again.
-        raise
-    if failures:
-        _log_failures(failures[1:])
-        raise failures[0]
-
-
-async def _cancel(tasks: Collection[asyncio.Task[object]]) -> list[BaseException]:
-    """Returns what the tasks raised on their way out."""
-    for task in tasks:
-        task.cancel()
-    try:
-        await asyncio.gather(*tasks, return_exceptions=True)
-    except asyncio.CancelledError:  # It comes only once all have ended.
-        _log_failures(list(filter(None, map(_failure_of, tasks))))
-        raise
-    return list(filter(None, map(_failure_of, tasks)))
-
-
-def _failure_of(task: asyncio.Task[object]) -> BaseException | None:
-    return None if task.cancelled() else task.exception()
-
-
-def _log_failures(failures: list[BaseException]) -> None:
-    for failure in failures:
-        log.error("a job failed while it was being stopped", exc_info=failure)
 
 
 async def unless_stopped(job: Coroutine[Any, Any, object]) -> None:

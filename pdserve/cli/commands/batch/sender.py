@@ -12,7 +12,7 @@ import aiohttp
 from pdserve.cli.address import unreachable
 from pdserve.cli.api_client import Api
 from pdserve.cli.commands.batch.files import Request, Results
-from pdserve.common.runtime.process import first_of
+from pdserve.common.runtime.tasks import first_of
 
 _OUTAGE_S = 60.0  # long enough for a router to restart
 _MAX_PAUSE_S = 60.0
