@@ -5,6 +5,7 @@ from typing import Any
 
 from pdserve.common.errors import UserError
 from pdserve.common.identity import identify, set_fields
+from pdserve.engine.cache.groups import CacheGroup, Full, LayerCache
 from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.layers.rope import Rope, read_rope
 from pdserve.engine.models.families import FAMILIES
@@ -67,6 +68,12 @@ class ModelSpec:
     @property
     def num_kv_heads(self) -> int:
         return max(1, self.total_kv_heads // self.shard.size)
+
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """Returns this rank's layers, grouped by what they cache."""
+        kv_heads = range(self.total_kv_heads)[self.shard.part(self.total_kv_heads)]
+        cache = LayerCache(shards=kv_heads, values_per_shard=2 * self.head_dim, retention=Full())
+        return (CacheGroup(layers=tuple(range(self.num_layers + self.predicts)), cache=cache),)
 
     def block_shape(self, block_size: int) -> tuple[int, ...]:
         """[kv_head, layer, k|v, token, dim]: a block is one run of bytes, and so is any range of its heads."""
