@@ -1,11 +1,12 @@
 """Whole clusters on a GPU, on each backend that is installed."""
 
+import json
 import random
 
 import pytest
 
 from pdserve.common.sampling import Sampling
-from tests.reference.checkpoints import SLICE_LAYERS, SLICE_VOCAB, smollm2_slice, write_tiny
+from tests.reference.checkpoints import smollm2_slice, write_tiny
 from tests.support.backends import ON_GPUS
 from tests.support.cluster import pdctl, up
 from tests.support.oracle import Oracle
@@ -14,6 +15,16 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1500)]
 
 # In logit units: a few BF16 steps at these models' logits. A wrong block costs several units.
 BF16_TOLERANCE = 0.25
+
+
+@pytest.fixture(params=["tiny", "slice"])
+def model(request, tiny_model):
+    """The slice has real weights, whose outliers are hard in 16 bits. The tiny model needs no download."""
+    return smollm2_slice() if request.param == "slice" else tiny_model
+
+
+def read_config(model):
+    return json.loads((model / "config.json").read_text())
 
 
 def flags_for(where):
@@ -33,27 +44,32 @@ def run_and_check(cluster, oracle, vocab, lengths):
 
 @pytest.mark.parametrize("where", ON_GPUS)
 @pytest.mark.parametrize("protocol", ["ipc", "tcp"])
-def test_two_nodes_serve_real_weights_with_the_reference_text(tmp_path, where, protocol):
+def test_two_nodes_serve_the_reference_text(tmp_path, model, where, protocol):
     if protocol == "ipc" and where["backend"] != "cuda":
         pytest.skip("only the cuda backend's pools can be mapped")
-    flags = [f"--model={smollm2_slice()}", f"--cache-transfer-protocol={protocol}", "--remote-prefill-min-tokens=0"]
+    flags = [f"--model={model}", f"--cache-transfer-protocol={protocol}", "--remote-prefill-min-tokens=0"]
     flags += ["--num-gpu-blocks-override=400", "--max-num-batched-tokens=512", "--poison-freed-blocks"]
     with up(tmp_path, *flags, *flags_for(where), timeout_s=1200) as cluster:
-        run_and_check(cluster, Oracle(smollm2_slice(), where), SLICE_VOCAB, [1, 15, 16, 17, 33, 100, 700, 2000])
+        run_and_check(
+            cluster, Oracle(model, where), read_config(model)["vocab_size"], [1, 15, 16, 17, 33, 100, 700, 2000]
+        )
         assert set(cluster.node("decode")["paths"].values()) == {{"ipc": "cuda_ipc", "tcp": "tcp"}[protocol]}
         assert "failed" not in cluster.process.log
         assert pdctl("doctor", f"--url={cluster.url}").returncode == 0
 
 
 @pytest.mark.parametrize("where", [each for each in ON_GPUS if each.id == "cuda"])
-def test_two_nodes_serve_with_fp8_kv_and_move_half_the_bytes(tmp_path, where):
-    flags = [f"--model={smollm2_slice()}", "--kv-cache-dtype=fp8", "--remote-prefill-min-tokens=0"]
+def test_two_nodes_serve_with_fp8_kv_and_move_half_the_bytes(tmp_path, model, where):
+    flags = [f"--model={model}", "--kv-cache-dtype=fp8", "--remote-prefill-min-tokens=0"]
     flags += ["--num-gpu-blocks-override=400", "--max-num-batched-tokens=512", "--poison-freed-blocks"]
     with up(tmp_path, *flags, *flags_for(where), timeout_s=1200) as cluster:
-        oracle, tokens = Oracle(smollm2_slice(), where | {"kv_cache_dtype": "fp8"}, 2 * BF16_TOLERANCE), [*range(97)]
+        oracle = Oracle(model, where | {"kv_cache_dtype": "fp8"}, 2 * BF16_TOLERANCE)
+        tokens = list(range(97))
         assert oracle.agrees(tokens, cluster.ask(tokens, 20).result())
         cluster.settled()
-        assert cluster.node("decode")["kv_bytes_received"] == 96 * SLICE_LAYERS * 2 * 3 * 64
+        config = read_config(model)
+        values_per_token = config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * 64
+        assert cluster.node("decode")["kv_bytes_received"] == 96 * values_per_token
 
 
 @pytest.mark.parametrize("where", ON_GPUS)

@@ -23,6 +23,10 @@ LAYOUTS = [
 ]
 
 
+# Under `--dist loadgroup`, the tests of this cluster go to one worker, in their order.
+shares_the_cluster = pytest.mark.xdist_group("ranks")
+
+
 @pytest.fixture(scope="module", params=LAYOUTS)
 def router(request, tmp_path_factory):
     devices, library = request.param
@@ -34,6 +38,7 @@ def router(request, tmp_path_factory):
         yield endpoint
 
 
+@shares_the_cluster
 def test_two_ranks_give_the_text_of_one(router):
     (node,) = use_only(router, mixed=2)
     assert len(run_and_check(router, router.oracle, VOCAB, LENGTHS)[node]["gpus"]) == 2
@@ -42,6 +47,7 @@ def test_two_ranks_give_the_text_of_one(router):
 
 
 @pytest.mark.parametrize(("lender", "borrower"), [(2, 1), (1, 2)])
+@shares_the_cluster
 def test_unequal_sizes_lend_over_cuda_ipc(router, lender, borrower):
     prefiller, decoder = use_only(router, prefill=lender, decode=borrower)
     rng = random.Random(lender)
@@ -53,6 +59,7 @@ def test_unequal_sizes_lend_over_cuda_ipc(router, lender, borrower):
     assert pdctl("doctor", f"--url={router.url}", "--tokens=256").returncode == 0
 
 
+@shares_the_cluster
 def test_two_ranks_score_a_prompt_as_one_does_and_go_on_from_the_token_that_the_rules_chose(router):
     tokens, rules = random.Random(3).choices(range(VOCAB), k=400), {"logit_bias": {"7": 100}}
     use_only(router, mixed=1)
@@ -61,6 +68,7 @@ def test_two_ranks_score_a_prompt_as_one_does_and_go_on_from_the_token_that_the_
     assert scored(router, tokens, **rules) == (pytest.approx(logprobs, abs=BF16_TOLERANCE), [7] * 12)
 
 
+@shares_the_cluster
 def test_a_killed_rank_ends_its_node_and_the_stream_resumes(router):
     use_only(router, mixed=2)
     node, answer = router.sized[2], router.ask([5, 6, 7], 1500, Sampling(1.0, seed=1)).started(5)

@@ -18,7 +18,9 @@ from tests.support.rules import END_THINK, THINK, write_byte_model
 
 WORDS = r"([a-z]{1,6} ){300}"
 # The first start on a GPU compiles kernels for minutes.
-ON_CUDA = pytest.param(CUDA, id="cuda", marks=[pytest.mark.gpu, pytest.mark.timeout(1500)])
+ON_CUDA = pytest.param(
+    CUDA, id="cuda", marks=[pytest.mark.gpu, pytest.mark.timeout(1500), pytest.mark.xdist_group("rules")]
+)
 BACKENDS = [pytest.param(CPU, id="paddle"), *(ON_CUDA for each in ON_GPUS if each.id == "cuda")]
 # After three letters, it has more alternatives than the parser allows.
 TOO_WIDE = "start: /[a-z]{3}/ (" + "|".join(f"r{n}" for n in range(2500)) + ")"

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import trustme
-
 
 @dataclass(frozen=True)
 class Certificates:
@@ -15,6 +13,8 @@ class Certificates:
 
 def make_certificates(folder: Path) -> Certificates:
     """Each call makes a new authority, so the certificates of two folders do not trust each other."""
+    import trustme  # The GPU tests import this module, on hosts that may lack the library.
+
     folder.mkdir(parents=True, exist_ok=True)
     files = Certificates(str(folder / "ca.pem"), str(folder / "cert.pem"), str(folder / "key.pem"))
     authority = trustme.CA()
