@@ -1,174 +1,170 @@
-"""The engine's loop: take commands, schedule, launch, and settle each step as it finishes."""
+"""The engine's loop: take commands, schedule a step, launch it, and settle each step when it finishes."""
 
 import time
 from concurrent.futures import Future
-from typing import NoReturn
 
-from pdserve.common.arithmetic import ceil_div
-from pdserve.common.sampling import Sampling
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.cache.transfers import Transfers
 from pdserve.engine.logits.processors import LogitsProcessors
 from pdserve.engine.mailbox import Mailbox
 from pdserve.engine.scheduler.scheduler import Scheduler
-from pdserve.engine.speculation.base import Speculation
-from pdserve.engine.step import ScheduledSequence, Shape, Step, StepOutput
-from pdserve.engine.timing import drafting_steps, first_model, make_step, time_step
+from pdserve.engine.step import Step, StepOutput
+from pdserve.engine.timing import StepTimer
 from pdserve.engine.vitals import GRACE_S, IDLE_TICK_S, Vitals
 
-# A step counts as hung after the grace plus so many times its predicted duration: a long step is no hang.
-_PATIENCE = 8
+# A step counts as hung after the grace period plus this many times its predicted duration.
+_HANG_FACTOR = 8
 _LOAD_INTERVAL_S = 0.02
 
 
 class Engine:
+    """Runs wherever `tick` is called: in a node's engine process, or in the caller's own."""
+
     def __init__(
         self,
+        *,
         backend: Backend,
         scheduler: Scheduler,
         transfers: Transfers,
-        guides: LogitsProcessors,
+        processors: LogitsProcessors,
+        timer: StepTimer,
         mailbox: Mailbox,
         vitals: Vitals,
-        attention_share: float,
     ) -> None:
-        self._backend = backend
-        self._scheduler = scheduler
+        self.backend = backend
+        self.scheduler = scheduler
         self._lifecycle = scheduler.lifecycle
         self._transfers = transfers
+        self._processors = processors
+        self._timer = timer
         self._mailbox = mailbox
         self._vitals = vitals
-        self._guides = guides
-        self._attention_share = attention_share
-        self._unsampled: Step | None = None  # the latest step, while its edits wait for the tokens of the one before
-        self._step_began = 0.0
-        self._load = m.Load()
-        self._load_sent = 0.0
-
-    def calibrate(self, speculation: Speculation | None) -> None:
-        """Times a few steps. It also runs, before any request, all that compiles on first use."""
-        backend = self._backend
-        capacity = self._backend.capacity
-        size = self._lifecycle.block_size
-        backend.launch([ScheduledSequence(0, 0, [0, 0], [0, 1][: ceil_div(2, size)], seal=size > 2)]).result()
-        backend.launch([ScheduledSequence(0, 0, [0], [0], Sampling(1.0))]).result()
-        for step in drafting_steps(backend, size, speculation) if speculation else ():
-            backend.launch(step).result()
-        tokens, sequences = (1024, 32) if backend.depth > 1 else (64, 4)  # A CPU is spared the larger steps.
-        tokens = min(tokens, capacity.max_step_tokens, capacity.max_model_len)
-        sequences = min(sequences, capacity.max_step_tokens, self._scheduler.max_items)
-        longest = min(capacity.max_model_len, capacity.num_blocks * size) if backend.depth > 1 else 0
-        self._scheduler.step_time = first_model(self._time, tokens, sequences, self._attention_share, longest)
+        # The newest step, while its logits processors wait for the tokens of the step before it.
+        self._unsampled: Step | None = None
+        self._step_began_at = 0.0
+        self._load = messages.Load()
+        self._load_sent_at = 0.0
         self._expect_progress()
 
-    def run(self) -> NoReturn:
-        scheduler = self._scheduler
-        timeout_s = 0.0
-        while True:
-            for command in self._mailbox.wait(timeout_s):
-                self._obey(command)
-            if self._unsampled and len(scheduler.in_flight) == 1:
-                self._send_events()
-                self._sample(self._unsampled)
-            self._guides.drop_ended()
-            scheduler.now = time.monotonic()
-            scheduler.admit()
-            has_room = len(scheduler.in_flight) < self._backend.depth and not self._unsampled
-            step = scheduler.schedule() if has_room else None
-            # Tokens and loans go out first, since launching a step can take longer than a step.
-            had_events = self._send_events()
-            if step:
-                self._launch(step)
-            elif not scheduler.in_flight:
-                self._expect_progress()
-            load_is_current = self._send_load(yielding=had_events and not scheduler.in_flight)
-            timeout_s = 0 if step else IDLE_TICK_S if load_is_current else _LOAD_INTERVAL_S
+    def tick(self, timeout_s: float = 0.0) -> float:
+        """Does one turn of the loop, after waiting up to `timeout_s` for something to do.
 
-    def _obey(self, command: m.Command) -> None:
+        Returns how long the next turn may wait.
+        """
+        scheduler = self.scheduler
+        for command in self._mailbox.wait(timeout_s):
+            self._handle(command)
+        if self._unsampled and len(scheduler.in_flight) == 1:
+            self._send_events()
+            self._sample(self._unsampled)
+        self._processors.drop_ended()
+        scheduler.now = time.monotonic()
+        scheduler.admit()
+        can_launch = len(scheduler.in_flight) < self.backend.depth and not self._unsampled
+        step = scheduler.schedule() if can_launch else None
+        # Tokens and loans go out first, since launching a step can take longer than running one.
+        sent_events = self._send_events()
+        if step:
+            self._launch(step)
+        elif not scheduler.in_flight:
+            self._expect_progress()
+        # An idle engine holds its load back, so that the client first passes on the token or loan that it just got.
+        is_load_deferred = sent_events and not scheduler.in_flight
+        is_load_current = not is_load_deferred and self._send_load()
+        if step:
+            return 0.0
+        return IDLE_TICK_S if is_load_current else _LOAD_INTERVAL_S
+
+    def _handle(self, command: messages.Command) -> None:
         match command:
-            case m.Submit():
+            case messages.Submit():
                 self._lifecycle.submit(command)
-                self._guides.open(command)
-            case m.Cancel():
+                self._processors.open(command)
+            case messages.Cancel():
                 self._transfers.abandon_reads(command.id)
                 self._lifecycle.cancel(command.id)
-            case m.Read():
+            case messages.Read():
                 self._transfers.read(command)
-            case m.EndBorrow():
+            case messages.EndBorrow():
                 self._transfers.abandon_reads(command.id)
                 self._lifecycle.end_borrow(command.id, command.confirmed, command.cached)
-            case m.Release():
+            case messages.Release():
                 self._lifecycle.release(command.id, command.tokens)
-            case m.Confirm():
+            case messages.Confirm():
                 self._lifecycle.confirm(command.id)
-            case m.Connect():
+            case messages.Connect():
                 self._transfers.connect(command)
-            case m.Time():
-                duration_s = self._time(command.shape, command.repeats)
-                limits = self._backend.capacity.max_step_tokens, self._backend.depth
-                self._lifecycle.events.append(m.Timed(command.id, duration_s, *limits))
-            case m.SetRole():
-                self._scheduler.role = command.role
-
-    def _time(self, shape: Shape, repeats: int = 2) -> float:
-        return time_step(self._backend, make_step(self._backend, self._lifecycle.block_size, shape), repeats)
+            case messages.Time():
+                timed = messages.Timed(
+                    command.id,
+                    duration_s=self._timer.time_shape(command.shape, command.repeats),
+                    max_step_tokens=self.backend.capacity.max_step_tokens,
+                    steps_in_flight=self.backend.depth,
+                )
+                self._lifecycle.events.append(timed)
+            case messages.SetRole():
+                self.scheduler.role = command.role
 
     def _launch(self, step: Step) -> None:
-        if len(self._scheduler.in_flight) == 1:
-            self._step_began = time.monotonic()
+        follows_another = len(self.scheduler.in_flight) > 1
+        if not follows_another:
+            self._step_began_at = time.monotonic()
         self._expect_progress()
-        self._backend.forward(step)
-        if len(self._scheduler.in_flight) > 1 and self._guides.concern(step):
+        self.backend.forward(step)
+        if follows_another and self._processors.concern(step):
             self._unsampled = step
         else:
             self._sample(step)
 
     def _sample(self, step: Step) -> None:
         self._unsampled = None
-        self._mailbox.when_done(self._backend.sample(self._guides.edits(step)), self._settle)
+        result = self.backend.sample(self._processors.edits(step))
+        self._mailbox.when_done(result, self._settle)
 
     def _settle(self, result: Future[StepOutput]) -> None:
         now = time.monotonic()
-        outcome = result.result()
-        for item in self._scheduler.in_flight[0] if outcome.prompt_logprobs else ():
-            if scored := outcome.prompt_logprobs.get(item.sequence):
-                self._lifecycle.events.append(m.Scored(item.sequence, item.start + 1, scored))
-        planned_s = self._scheduler.step_time.predict_s(self._scheduler.work[0])
-        earlier_events = len(self._lifecycle.events)
-        self._scheduler.finish(outcome, now - self._step_began)
-        for event in self._lifecycle.events[earlier_events:]:
-            if isinstance(event, m.Sampled):
+        output = result.result()
+        events = self._lifecycle.events
+        if output.prompt_logprobs:
+            for item in self.scheduler.in_flight[0]:
+                if logprobs := output.prompt_logprobs.get(item.sequence):
+                    events.append(messages.Scored(item.sequence, item.start + 1, logprobs))
+        planned_s = self.scheduler.step_time.predict_s(self.scheduler.work[0])
+        num_earlier_events = len(events)
+        self.scheduler.finish(output, now - self._step_began_at)
+        for event in events[num_earlier_events:]:
+            if isinstance(event, messages.Sampled):
                 event.planned_s = planned_s
-        self._step_began = now
+        self._step_began_at = now
         self._expect_progress()
 
     def _expect_progress(self) -> None:
-        self._vitals.set_in_flight([item.sequence for step in self._scheduler.in_flight for item in step])
-        predicted_s = sum(map(self._scheduler.step_time.predict_s, self._scheduler.work))
-        self._vitals.expect_progress_within(GRACE_S + _PATIENCE * predicted_s)
+        scheduler = self.scheduler
+        self._vitals.set_in_flight([item.sequence for step in scheduler.in_flight for item in step])
+        predicted_s = sum(map(scheduler.step_time.predict_s, scheduler.work))
+        self._vitals.expect_progress_within(GRACE_S + _HANG_FACTOR * predicted_s)
 
     def _send_events(self) -> bool:
+        """Returns whether there were any."""
         self._transfers.catch_up()
         events = self._lifecycle.events
-        self._lifecycle.events = []
-        if events:
-            self._mailbox.send(events)
-        return bool(events)
-
-    def _send_load(self, *, yielding: bool) -> bool:
-        """Sends what has changed, at a bounded rate. Returns whether the front is now up to date.
-
-        While `yielding`, it leaves the front to pass on the token or loan that it was just given.
-        """
-        now = time.monotonic()
-        if yielding or now - self._load_sent < _LOAD_INTERVAL_S:
+        if not events:
             return False
-        load = self._scheduler.load()
+        self._lifecycle.events = []
+        self._mailbox.send(events)
+        return True
+
+    def _send_load(self) -> bool:
+        """Sends the load and the cache's changes, at a bounded rate. Returns whether the client is now up to date."""
+        now = time.monotonic()
+        if now - self._load_sent_at < _LOAD_INTERVAL_S:
+            return False
+        load = self.scheduler.load()
         load.kv_bytes_received = self._transfers.bytes_received
-        changes = self._lifecycle.cache.take_changes()
+        changes = self._lifecycle.cache.prefix_cache.take_changes()
         if changes or load != self._load:
             self._load = load
-            self._load_sent = now
+            self._load_sent_at = now
             self._mailbox.send([load, changes] if changes else [load])
         return True

@@ -1,83 +1,113 @@
-"""Times made-up steps: a few for a first step-time model when an engine starts, and many for `pdctl fit`."""
+"""Times dummy steps: a few for the first step-time model when an engine starts, and many for `pdctl fit`."""
 
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count, islice, pairwise
-from typing import Any
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.common.steptime import StepTime, chunk_pairs
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.speculation.base import Speculation
-from pdserve.engine.step import ScheduledSequence, Shape, Step
+from pdserve.engine.step import ScheduledSequence, Shape, Step, StepOutput
 
-ATTENTION_HANDICAP = 1.4  # attention kernels reach a lower rate than matrix products
+# Attention kernels are this much slower than matrix products, for the same arithmetic.
+ATTENTION_HANDICAP = 1.4
 # Attention is timed with a chunk that starts this many chunks into its prompt. Earlier, it is too cheap to time.
 _MIN_DEPTH = 3
 _MAX_DEPTH = 15
 
 
+class StepTimer:
+    """Its steps overwrite blocks, so the engine must have no sequence and nothing cached."""
+
+    def __init__(self, backend: Backend, block_size: int) -> None:
+        self._backend = backend
+        self._block_size = block_size
+
+    def warm_up(self, speculation: Speculation | None) -> None:
+        """Runs everything that compiles on first use, so that no request has to wait for that."""
+        (partial_block,) = make_step(self._backend, self._block_size, [(0, 2)])
+        partial_block.sampling = None
+        partial_block.seal = self._block_size > 2
+        self._backend.launch([partial_block]).result()
+        self._backend.launch([ScheduledSequence(0, 0, [0], [0], Sampling(temperature=1.0))]).result()
+        if speculation:
+            capacity = self._backend.capacity
+            max_drafts = min(speculation.tokens, capacity.max_step_tokens - 1, (capacity.max_model_len - 2) // 2)
+            for drafts in sorted({min(1, max_drafts), max_drafts}):
+                self._backend.launch(self._step_with_drafts(drafts, proposes=speculation.in_model)).result()
+
+    def calibrate(self, max_num_seqs: int, attention_share: float) -> StepTime:
+        capacity = self._backend.capacity
+        is_accelerator = self._backend.depth > 1  # A CPU is spared the larger steps.
+        tokens = min(1024 if is_accelerator else 64, capacity.max_step_tokens, capacity.max_model_len)
+        sequences = min(32 if is_accelerator else 4, capacity.max_step_tokens, max_num_seqs)
+        longest = min(capacity.max_model_len, capacity.num_blocks * self._block_size) if is_accelerator else 0
+        return first_model(self.time_shape, tokens, sequences, attention_share, longest)
+
+    def time_shape(self, shape: Shape, repeats: int = 2) -> float:
+        return time_step(self._backend, make_step(self._backend, self._block_size, shape), repeats)
+
+    def _step_with_drafts(self, drafts: int, *, proposes: bool) -> Step:
+        (item,) = make_step(self._backend, self._block_size, [(0, 1 + drafts)])
+        item.drafts = drafts
+        if proposes:
+            item.propose = drafts
+            item.blocks = list(range(ceil_div(item.end + drafts, self._block_size)))
+        return [item]
+
+
 def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
-    """It overwrites blocks, so the engine must have no sequence and no cache."""
-    blocks = (number % backend.capacity.num_blocks for number in count())
+    """Makes a dummy step of this shape, which writes to the pool's blocks in turn."""
+    all_blocks = (number % backend.capacity.num_blocks for number in count())
     step = []
-    for row, (start, tokens) in enumerate(shape):
-        held = list(islice(blocks, ceil_div(start + tokens, block_size)))
-        # Tokens that differ, since equal ones would all go to the same experts.
-        step.append(ScheduledSequence(0, start, [(row + 7 * index) % 100 for index in range(tokens)], held, Sampling()))
+    for row, (start, num_tokens) in enumerate(shape):
+        blocks = list(islice(all_blocks, ceil_div(start + num_tokens, block_size)))
+        # The tokens differ, since equal ones would all go to the same experts.
+        tokens = [(row + 7 * index) % 100 for index in range(num_tokens)]
+        step.append(ScheduledSequence(0, start, tokens, blocks, Sampling()))
     return step
 
 
-def drafting_steps(backend: Backend, block_size: int, speculation: Speculation) -> Iterator[Step]:
-    """With the fewest drafts and the most, so that what they need is compiled before any request."""
-    most = min(speculation.tokens, backend.capacity.max_step_tokens - 1, (backend.capacity.max_model_len - 2) // 2)
-    for drafts in sorted({min(1, most), most}):
-        (item,) = step = make_step(backend, block_size, [(0, 1 + drafts)])
-        item.drafts = drafts
-        if speculation.in_model:
-            item.propose = drafts
-            item.blocks += range(len(item.blocks), ceil_div(item.end + drafts, block_size))
-        yield step
-
-
 def time_step(backend: Backend, step: Step, repeats: int) -> float:
-    """The time from one finish to the next, with as many steps in flight as the engine keeps."""
-    in_flight: deque[Future[Any]] = deque()
-    finishes = []
+    """Returns the time from one step's end to the next, with as many steps in flight as the engine keeps."""
+    in_flight: deque[Future[StepOutput]] = deque()
+    finish_times = []
     for number in range(repeats + backend.depth):
         in_flight.append(backend.launch(step))
         if number >= backend.depth - 1:
             in_flight.popleft().result()
-            finishes.append(time.perf_counter())
+            finish_times.append(time.perf_counter())
     for result in in_flight:
         result.result()
-    return statistics.median(later - earlier for earlier, later in pairwise(finishes))
+    return statistics.median(later - earlier for earlier, later in pairwise(finish_times))
 
 
 def first_model(
     time_s: Callable[[Shape], float], tokens: int, sequences: int, attention_share: float, longest: int = 0
 ) -> StepTime:
-    """From a lone decode, a chunk of `tokens`, one of half as many, and a batch of decodes after such chunks.
+    """Fits the model to a lone decode, a chunk of `tokens`, a chunk of half as many, and a batch of decodes.
 
     Attention is timed too if sequences of `longest` tokens leave room for it. Otherwise its cost is worked out from
-    `attention_share`. A wrong cost makes the first chunks of every prompt overrun, or the last ones.
+    `attention_share`. A wrong cost makes either the first or the last chunks of every prompt overrun.
     """
     floor_s = time_s([(0, 1)])
     whole_s = time_s([(0, tokens)])
     half_s = time_s([(0, max(1, tokens // 2))])
     pair_share = attention_share * ATTENTION_HANDICAP
-    # The bounds keep every term above zero when the timings are noisy. The engine refines them as it serves.
+    # The bounds keep every term above zero when the timings are noisy. The engine refines the terms as it serves.
     overhead_s = min(max(2 * half_s - whole_s, floor_s / 8), floor_s)
     arithmetic_s = max(whole_s - overhead_s, floor_s / 4)
     keys_s = time_s([(tokens - 1, 1)] * sequences) - time_s([(0, 1)] * sequences)
     key_s = max(keys_s, floor_s / 100) / tokens / sequences
-    if (depth := min(_MAX_DEPTH, longest // tokens - 2)) >= _MIN_DEPTH:
+    depth = min(_MAX_DEPTH, longest // tokens - 2)
+    if depth >= _MIN_DEPTH:
         start = depth * tokens
         pair_s = (time_s([(start, tokens)]) - whole_s - start * key_s) / (start * tokens)
         pair_share = min(max(pair_s * tokens / arithmetic_s, pair_share / 20), pair_share * 4)
     token_s = arithmetic_s / (tokens + chunk_pairs(0, tokens) * pair_share)
-    return StepTime(floor_s, overhead_s, token_s, token_s * pair_share, key_s)
+    return StepTime(floor_s=floor_s, overhead_s=overhead_s, token_s=token_s, pair_s=token_s * pair_share, key_s=key_s)

@@ -7,6 +7,7 @@ import pytest
 from pdserve.common.profile import read_profile
 from pdserve.common.steptime import StepTime
 from pdserve.engine import messages as m
+from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler.coasting import CoastingScheduler
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
@@ -18,7 +19,9 @@ PROFILE = read_profile("assumed-70b")
 
 
 def make(kind=Scheduler, blocks=20_000, block_size=16, budget=8192, max_seqs=256):
-    scheduler = kind(SequenceLifecycle(PrefixCache(blocks, enabled=False), block_size, max_seqs), budget, max_seqs)
+    scheduler = kind(
+        SequenceLifecycle(CacheManager(PrefixCache(blocks, enabled=False), block_size), max_seqs), budget, max_seqs
+    )
     scheduler.step_time = first_model(lambda shape: PROFILE.step_s(work_of_shape(shape)), 1024, 32, 2e-5)
     return scheduler
 

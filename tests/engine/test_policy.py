@@ -12,7 +12,18 @@ from tests.support.policy import Foresight, Node, TwoNodes, successor
 
 @pytest.mark.parametrize(
     ("batch", "speculation"),
-    [*enumerate([*[None] * 8, Foresight(2, 4), Foresight(7, 4), Mtp(1, 4, None), Mtp(3, 4, None), Mtp(6, 2, None)])],
+    [
+        *enumerate(
+            [
+                *[None] * 8,
+                Foresight(num_speculative_tokens=2, disable_by_batch_size=4),
+                Foresight(num_speculative_tokens=7, disable_by_batch_size=4),
+                Mtp(num_speculative_tokens=1, disable_by_batch_size=4),
+                Mtp(num_speculative_tokens=3, disable_by_batch_size=4),
+                Mtp(num_speculative_tokens=6, disable_by_batch_size=2),
+            ]
+        )
+    ],
 )
 def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch, speculation):
     # Long uniform walks, since full pools and reads that outlast their loan are rare in short ones.

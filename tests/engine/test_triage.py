@@ -8,6 +8,7 @@ import pytest
 
 from pdserve.common.profile import read_profile
 from pdserve.engine import messages as m
+from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
@@ -39,7 +40,7 @@ class Request:
 
 def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False, slowdown=1):
     """Runs the requests to their ends, with the profile's step times."""
-    lifecycle = SequenceLifecycle(PrefixCache(1500, enabled=caching), 256, max_seqs)
+    lifecycle = SequenceLifecycle(CacheManager(PrefixCache(1500, enabled=caching), 256), max_seqs)
     scheduler = Scheduler(lifecycle, 8192, max_seqs)
     scheduler.step_time = first_model(lambda shape: PROFILE.step_s(work_of_shape(shape)), 1024, 32, 3.6e-5)
     coming = sorted(enumerate(requests), key=lambda each: -each[1].at_s)

@@ -6,16 +6,16 @@ reads. So any wrong, stale or missing slot changes the text, or trips an asserti
 
 import zlib
 from collections import defaultdict, deque
-from dataclasses import dataclass
 
 from pdserve.common.steptime import StepTime
 from pdserve.engine import messages as m
+from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler.drafting import DraftingScheduler
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.scheduler.sequence import State
-from pdserve.engine.speculation.base import Drafter, Guess, Speculation
+from pdserve.engine.speculation.base import Guess, Speculation
 from pdserve.engine.step import StepOutput
 
 B = 4
@@ -41,13 +41,10 @@ def foresee(tokens, count):
     return tokens[len(tokens) - count :]
 
 
-@dataclass(frozen=True)
-class Foresight(Speculation, Drafter):
-    method = "foresight"
-
-    @classmethod
-    def read(cls, keys, max_batch):
-        return cls(keys.number("num_speculative_tokens", most=8), max_batch)
+class Foresight(Speculation, tag="foresight", frozen=True):
+    @property
+    def tokens(self):
+        return self.num_speculative_tokens
 
     def drafter(self):
         return self
@@ -62,17 +59,22 @@ class Node:
     def __init__(self, blocks=16, host_slots=0, budget=8, max_seqs=4, caching=True, depth=2, speculation=None):
         self.cache = PrefixCache(blocks, host_slots if caching else 0, enabled=caching)
         self.lookahead = int(bool(speculation and speculation.in_model))
-        self.lifecycle = SequenceLifecycle(self.cache, B, max_seqs, self.lookahead)
+        self.lifecycle = SequenceLifecycle(CacheManager(self.cache, B, lookahead=self.lookahead), max_seqs)
         sizes = self.lifecycle, budget, max_seqs
         self.scheduler = DraftingScheduler(*sizes, speculation) if speculation else Scheduler(*sizes)
         self.pool, self.host = [[None] * B for _ in range(blocks)], {}
         self.cache.pool.on_free = lambda block: self.pool.__setitem__(block, [None] * B)
         self.depth, self.budget, self.samples = depth, budget, []
         self.scored = defaultdict(set)
+        self.tables = {}  # by id, as a backend that copies only what was added would have them
 
     def schedule(self):
         self.scheduler.admit()
         step = self.scheduler.schedule() if len(self.scheduler.in_flight) < self.depth else None
+        for item in step or ():
+            table = self.tables.setdefault(item.table_id, [])
+            table += item.blocks[len(table) :]
+            assert item.table_id and table == item.blocks
         assert not step or sum(len(item.tokens) for item in step) == self.scheduler.work[-1].tokens <= self.budget
         return step
 
@@ -270,7 +272,7 @@ class TwoNodes:
             case m.WantsLoan() if number in here.sequences and here.sequences[number].state is State.BORROWING:
                 purpose = m.Purpose.SHARE if number in self.share else m.Purpose.PREFILL
                 self.next_block[number] = event.start // B
-                tokens = self.tokens[number][: event.end + here.lookahead]
+                tokens = self.tokens[number][: event.end + here.cache.lookahead]
                 fields = {"tenant": self.orders[number].tenant, **(self.targets() if number not in self.share else {})}
                 there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start, **fields))
             case m.Lendable():

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pdserve.bench.load.traces import TOKENS_PER_HASH, Arrival
-from pdserve.engine import messages as m
+from pdserve.common.prompt import Prompt
+from pdserve.engine import messages
+from pdserve.engine.cache.manager import CacheManager, SequenceCache
 from pdserve.engine.cache.prefix_cache import PrefixCache
-from pdserve.engine.scheduler import sequence as s
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
+from pdserve.engine.scheduler.sequence import State
 
-_LEAST_SIZE = 16
-_BLOCKS_A_SEQUENCE = 16  # at least, so that the unused end of the last is at most 3% of the KV
+_MIN_BLOCK_SIZE = 16
+# With this many blocks in a typical sequence, the unused end of its last block is at most 3% of its KV.
+_MIN_BLOCKS_PER_SEQUENCE = 16
 
 
 @dataclass(frozen=True)
@@ -21,31 +24,37 @@ class Blocks:
 
     @classmethod
     def suiting(cls, arrivals: Sequence[Arrival]) -> "Blocks":
-        length = fmean([arrival.input_len + arrival.output_len for arrival in arrivals] or [0])
-        size = _LEAST_SIZE
-        while size < TOKENS_PER_HASH and 2 * size * _BLOCKS_A_SEQUENCE <= length:
+        """Chooses the largest blocks that suit these requests, and caches only if they have prefixes in common."""
+        mean_length = fmean([arrival.input_len + arrival.output_len for arrival in arrivals] or [0])
+        size = _MIN_BLOCK_SIZE
+        while size < TOKENS_PER_HASH and 2 * size * _MIN_BLOCKS_PER_SEQUENCE <= mean_length:
             size *= 2
         return cls(size, caching=any(arrival.hash_ids for arrival in arrivals))
 
     def lifecycle(self, num_blocks: int, max_num_seqs: int) -> SequenceLifecycle:
-        kind = SequenceLifecycle if self.caching else _HashingOnDemand
-        return kind(PrefixCache(num_blocks, enabled=self.caching), self.size, max_num_seqs)
+        prefix_cache = PrefixCache(num_blocks, enabled=self.caching)
+        if self.caching:
+            return SequenceLifecycle(CacheManager(prefix_cache, self.size), max_num_seqs)
+        return _HashingOnDemand(_UnhashedManager(prefix_cache, self.size), max_num_seqs)
+
+
+class _UnhashedCache(SequenceCache):
+    def commit(self, end: int) -> None:
+        pass
+
+
+class _UnhashedManager(CacheManager):
+    def open(self, prompt: Prompt) -> SequenceCache:
+        return _UnhashedCache(self, prompt)
 
 
 class _HashingOnDemand(SequenceLifecycle):
     """Where no two prompts share a prefix, only a migration looks for a block by its hash."""
 
-    def submit(self, order: m.Submit) -> None:
+    def submit(self, order: messages.Submit) -> None:
         super().submit(order)
-        if order.purpose is not m.Purpose.SHARE:
-            self.sequences[order.id].hashes = [b""] * (len(order.tokens) // self.block_size)
+        if order.purpose is not messages.Purpose.SHARE:
             return
         for source in self.admission.admitted:
-            if source.state is s.State.RUNNING and source.tokens[0] == order.tokens[0]:
-                source.hashes = []
-                source.published = 0
-                super().advanced(source)
-
-    def advanced(self, sequence: s.Sequence) -> None:
-        sequence.published = sequence.computed // self.block_size
-        super().advanced(sequence)
+            if source.state is State.RUNNING and source.tokens[0] == order.tokens[0]:
+                SequenceCache.commit(source.cache, source.computed)

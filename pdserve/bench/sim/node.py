@@ -98,7 +98,7 @@ class SimNode:
             follows = bool(ends) and ends[-1] >= clock.now
             start = ends[-1] if follows else clock.now
             end = start + self._step_s(scheduler.work[-1]) * self._noise[len(ends) % _NOISE_PERIOD]
-            self._note_step(end, self._plan_s() if follows and scheduler.decodes else None)
+            self._note_step(end, self._plan_s() if follows and scheduler.num_decodes else None)
         if scheduler.in_flight and not self._alarm_set:
             self._alarm_set = True
             clock.at(ends[self.settled], self._finish_step, self._alarm)
@@ -201,7 +201,7 @@ class SimNode:
             totals = report.transfers["sim"]
             totals.size_bytes = self.bytes_received
             totals.duration_s = self.bytes_received / self._link_bytes_per_s
-        if changes := self.lifecycle.cache.take_changes():
+        if changes := self.lifecycle.cache.prefix_cache.take_changes():
             report.cached.extend(changes.cached)
             report.evicted.extend(changes.evicted)
         self.view.take_report(report, self._clock.now)

@@ -1,4 +1,4 @@
-"""Who holds which blocks of one pool, and which of them can be found again by hash."""
+"""Counts the references to each block of one pool, and finds cached blocks by their hashes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -6,16 +6,16 @@ from itertools import islice
 
 
 class BlockPool:
-    """A block is in use (it has holders), idle (cached, with none) or free."""
+    """A block is in use (it has references), idle (it is cached, and has none) or free."""
 
     def __init__(self, num_blocks: int, changed: set[bytes], *, keep_idle: bool = True) -> None:
         self.num_blocks = num_blocks
         self.on_free: Callable[[int], None] | None = None
-        self._changed = changed
+        self._changed = changed  # Every hash that enters or leaves the pool is added to this set.
         self._keep_idle = keep_idle
-        self._holders = [0] * num_blocks
+        self._ref_counts = [0] * num_blocks
         self._free = list(reversed(range(num_blocks)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used block comes first.
         self._hash_of: dict[int, bytes] = {}
         self._block_of: dict[bytes, int] = {}
 
@@ -37,7 +37,7 @@ class BlockPool:
             block = self._block_of.get(block_hash)
             if block is None:
                 break
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
             self._idle.pop(block, None)
             blocks.append(block)
         return blocks
@@ -48,20 +48,20 @@ class BlockPool:
             self.evict(next(iter(self._idle)))
         blocks = [self._free.pop() for _ in range(count)]
         for block in blocks:
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
         return blocks
 
     def release(self, blocks: list[int]) -> None:
-        # Last block first, so that a prefix outlives what follows it.
+        # The last block becomes idle first, so that a prefix outlives the blocks that follow it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
                 self._idle[block] = None
                 if not (self._keep_idle and block in self._hash_of):
                     self.evict(block)
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a full, finished block findable. Where two sequences computed the same one, the first stands."""
+        """Makes a full, finished block findable. If two sequences computed the same block, the first is kept."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash

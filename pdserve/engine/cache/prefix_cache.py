@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pdserve.common.hashing import HASH_BYTES, short_hash
+from pdserve.common.hashing import short_hash
+from pdserve.common.prompt import HASH_BYTES
 from pdserve.engine.cache.block_pool import BlockPool
 from pdserve.engine.messages import CacheChanged
 
@@ -20,29 +21,30 @@ class Swap:
 @dataclass(frozen=True)
 class Reservation:
     blocks: list[int]
-    num_cached: int  # leading blocks that hold their KV already
-    restore: Swap | None  # brings back those that follow
+    num_cached: int  # This many leading blocks hold their KV already.
+    restore: Swap | None  # This copy brings back the blocks that follow those.
 
 
 class PrefixCache:
     def __init__(self, num_blocks: int, num_host_slots: int = 0, *, enabled: bool = True) -> None:
         self._changed: set[bytes] = set()
-        # Disabled, blocks in use can still be found by hash, which is how a migration gets them.
+        # Even with caching disabled, blocks in use can be found by hash, which is how a migration gets them.
         self.enabled = enabled
         self.pool = BlockPool(num_blocks, self._changed, keep_idle=enabled)
-        self.swaps: list[Swap] = []  # for the engine to start
+        self.swaps: list[Swap] = []  # The engine takes these and starts them.
         self._host = BlockPool(num_host_slots, self._changed)
         self._num_saving = 0
-        self._variants: dict[bytes, set[bytes]] = {}  # by hash, the cached keys that go on with a later token
+        # With MTP, a block's key is its hash and the next token. This lists the cached keys of each hash.
+        self._variants: dict[bytes, set[bytes]] = {}
 
     @property
     def num_in_use(self) -> int:
         return self.pool.num_blocks - self.pool.num_available - self._num_saving
 
     def count_cached(self, hashes: list[bytes]) -> int:
-        """How many leading blocks either tier has."""
+        """Returns how many leading blocks either tier has."""
         missing = (index for index, key in enumerate(hashes) if key not in self.pool and key not in self._host)
-        return next(missing, len(hashes)) if self.enabled else 0
+        return next(missing, len(hashes))
 
     def reserve(self, hashes: list[bytes], count: int | None, headroom: int = 0) -> Reservation | None:
         """Holds `count` blocks, all or none, starting with those that `hashes` finds.
@@ -66,7 +68,7 @@ class PrefixCache:
         restore = None
         if slots:
             span = slice(len(cached), len(cached) + len(slots))
-            restore = Swap(False, blocks[span], slots, hashes[span])
+            restore = Swap(to_host=False, blocks=blocks[span], slots=slots, hashes=hashes[span])
             self.swaps.append(restore)
         return Reservation(blocks, len(cached), restore)
 
@@ -78,7 +80,7 @@ class PrefixCache:
         hashes: list[bytes] = []
         for block, block_hash in victims:
             if block_hash in self._host:
-                self._host.release(self._host.hold_prefix([block_hash]))  # now the most recently used
+                self._host.release(self._host.hold_prefix([block_hash]))  # Marks it as recently used.
                 self.pool.evict(block)
             elif len(hashes) < self._host.num_available:
                 hashes.append(block_hash)
@@ -86,7 +88,9 @@ class PrefixCache:
                 self.pool.evict(block)
         if hashes:
             self._num_saving += len(hashes)
-            self.swaps.append(Swap(True, self.pool.hold_prefix(hashes), self._host.take(len(hashes)), hashes))
+            blocks = self.pool.hold_prefix(hashes)
+            slots = self._host.take(len(hashes))
+            self.swaps.append(Swap(to_host=True, blocks=blocks, slots=slots, hashes=hashes))
         return self.pool.num_free >= count
 
     def swapped(self, swap: Swap, succeeded: bool) -> None:
@@ -101,21 +105,29 @@ class PrefixCache:
         self._host.release(swap.slots[::-1] if swap.to_host else swap.slots)
 
     def take_changes(self) -> CacheChanged | None:
-        """What has entered or left the cache, in either tier, since the last call."""
-        changes = CacheChanged([], [])
-        varied = set[bytes]()
+        """Returns what has entered or left the cache, in either tier, since the last call."""
+        is_cached: dict[bytes, bool] = {}
         for key in self._changed if self.enabled else ():
+            block_hash = key[:HASH_BYTES]
             present = key in self.pool or key in self._host
-            if len(key) > HASH_BYTES:
-                variants = self._variants.setdefault(key[:HASH_BYTES], set())
-                (variants.add if present else variants.discard)(key)
-                varied.add(key[:HASH_BYTES])
-            else:
-                (changes.cached if present else changes.evicted).append(short_hash(key))
+            if key != block_hash:
+                present = self._note_variant(block_hash, key, present)
+            is_cached[block_hash] = present
         self._changed.clear()
-        # Routers know a block by its own tokens, so to them it is there for as long as any of its variants is.
-        for block_hash in varied:
-            (changes.cached if self._variants[block_hash] else changes.evicted).append(short_hash(block_hash))
-            if not self._variants[block_hash]:
-                del self._variants[block_hash]
-        return changes if changes.cached or changes.evicted else None
+        if not is_cached:
+            return None
+        return CacheChanged(
+            cached=[short_hash(block_hash) for block_hash, present in is_cached.items() if present],
+            evicted=[short_hash(block_hash) for block_hash, present in is_cached.items() if not present],
+        )
+
+    def _note_variant(self, block_hash: bytes, key: bytes, present: bool) -> bool:
+        """Returns whether any key of this hash is cached. Routers know a block by its hash alone."""
+        variants = self._variants.setdefault(block_hash, set())
+        if present:
+            variants.add(key)
+        else:
+            variants.discard(key)
+        if not variants:
+            del self._variants[block_hash]
+        return bool(variants)

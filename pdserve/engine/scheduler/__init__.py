@@ -1,1 +1,1 @@
-"""Decides what runs and who holds which blocks. Pure: no I/O, no clock and no tensor library."""
+"""Decides what runs in each step. It does no I/O, reads no clock and imports no tensor library."""

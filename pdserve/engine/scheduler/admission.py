@@ -1,4 +1,4 @@
-"""Which waiting sequences get blocks. Each takes all that its tokens need at once, or goes on waiting."""
+"""Decides which waiting sequences get blocks. A sequence takes all that its tokens need at once, or waits."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from itertools import count
 from operator import attrgetter
 
-from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.cache.prefix_cache import PrefixCache, Reservation
+from pdserve.engine.cache.manager import CacheHit, CacheManager
 from pdserve.engine.messages import Purpose
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.tenants import ReusedBlocks, Shares, WaitingQueue
 from pdserve.engine.scheduler.triage import MAX_OVERTAKEN, Triage
 
-# Blocks in these states are freed only by the progress of another node.
+# The blocks of sequences in these states are freed only by the progress of another node.
 _DEPENDS_ON_PEER = (State.RESTORING, State.BORROWING, State.HELD)
 # The order among one tenant's waiting sequences of equal priority.
 _RESUMED, _NEW, _LATE = range(3)
@@ -22,20 +21,19 @@ _RESUMED, _NEW, _LATE = range(3)
 class Admission:
     """The tenant with the smallest share of the node goes next."""
 
-    def __init__(self, cache: PrefixCache, block_size: int, max_num_seqs: int) -> None:
+    def __init__(self, cache: CacheManager, max_num_seqs: int) -> None:
         self._cache = cache
-        self._block_size = block_size
         self._max_num_seqs = max_num_seqs
-        # Loans queue apart: behind a sequence they would wait for whatever it waits for.
+        # Loans have queues of their own. Behind a sequence, a loan would wait for whatever that sequence waits for.
         self._queues = {purpose: WaitingQueue() for purpose in Purpose}
         self._arrivals = count()
-        self._per_tenant: Counter[int] = Counter()  # sequences, waiting or admitted
+        self._per_tenant: Counter[int] = Counter()  # Counts both waiting and admitted sequences.
         self._num_generating = 0
         self._num_waiting = 0
-        self.triage = Triage(max_num_seqs, cache.pool.num_blocks)
-        self.admitted: dict[Sequence, None] = {}  # oldest first
+        self.triage = Triage(max_num_seqs, cache.num_blocks)
+        self.admitted: dict[Sequence, None] = {}  # An ordered set, with the oldest first.
         self.reused = ReusedBlocks()
-        self.blocked: list[list[Sequence]] = []  # the tenants' queues at which the last `admit` stopped
+        self.blocked: list[list[Sequence]] = []  # The tenants' queues at which the last `admit` stopped.
 
     @property
     def waiting(self) -> list[Sequence]:
@@ -55,23 +53,20 @@ class Admission:
 
     @property
     def free_blocks(self) -> int:
-        return self._cache.pool.num_blocks - self._cache.num_in_use
+        return self._cache.num_blocks - self._cache.num_in_use
 
     def shares(self) -> Shares:
-        return Shares(self.admitted, self.reused, self._max_num_seqs, self._cache.pool.num_blocks)
-
-    def blocks_needed(self, sequence: Sequence) -> int:
-        return ceil_div(len(sequence.tokens), self._block_size)
+        return Shares(self.admitted, self.reused, self._max_num_seqs, self._cache.num_blocks)
 
     def headroom(self, sequence: Sequence) -> int:
-        """A spare block for each sequence that grows, so that admitting one does not preempt another."""
+        """Returns the blocks to leave free: one for each growing sequence, so that admission causes no preemption."""
         return 0 if sequence.is_loan else self._num_generating
 
-    def enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
-        """With `first`, it goes before its tenant's new sequences of the same priority."""
+    def enqueue(self, sequence: Sequence, *, resumed: bool = False) -> None:
+        """A `resumed` sequence goes before its tenant's new sequences of the same priority."""
         arrival = sequence.queue_order[-1] if sequence.queue_order else next(self._arrivals)
         sequence.late = sequence.late and sequence.awaits_prompt
-        rank = _LATE if sequence.late else _RESUMED if first else _NEW
+        rank = _LATE if sequence.late else _RESUMED if resumed else _NEW
         sequence.queue_order = (sequence.order.priority, rank, arrival)
         self._queues[sequence.order.purpose].add(sequence)
         self._num_waiting += 1
@@ -90,18 +85,19 @@ class Admission:
         if not self._per_tenant[tenant]:
             del self._per_tenant[tenant]
 
-    def admit(self, *, loans_first: bool) -> Iterator[tuple[Sequence, Reservation | None]]:
-        """Yields sequences with their blocks; or a loan with None, which the caller must refuse and remove."""
+    def admit(self, *, loans_first: bool) -> Iterator[tuple[Sequence, CacheHit | None]]:
+        """Yields each sequence that got its blocks, with its hit. The caller must refuse a loan whose hit is None."""
         self.blocked = []
         if not self.has_waiting:
             return
         computing = (Purpose.PREFILL, Purpose.GENERATE) if loans_first else (Purpose.GENERATE, Purpose.PREFILL)
         # A loan of cached blocks never waits, so it holds nobody up.
         for purpose in (Purpose.SHARE, *computing):
-            if (queue := self._queues[purpose]).by_tenant:
+            queue = self._queues[purpose]
+            if queue.by_tenant:
                 yield from self._admit_from(queue)
 
-    def _admit_from(self, queue: WaitingQueue) -> Iterator[tuple[Sequence, Reservation | None]]:
+    def _admit_from(self, queue: WaitingQueue) -> Iterator[tuple[Sequence, CacheHit | None]]:
         shares = self.shares() if len(queue.by_tenant) > 1 else None
         passed_over: set[int] = set()
         first_blocked: Sequence | None = None
@@ -115,7 +111,8 @@ class Admission:
                 passed_over.add(waiting[0].order.tenant)
                 continue
             has_slot = sequence.is_loan or self.free_slots > 0
-            if has_slot and (reservation := self._reserve(sequence)):
+            hit = self._reserve(sequence) if has_slot else None
+            if hit is not None:
                 queue.remove(sequence)
                 self._num_waiting -= 1
                 self.admitted[sequence] = None
@@ -123,14 +120,14 @@ class Admission:
                 if oldest_late:
                     oldest_late.overtaken += 1
                 self.triage.note_admitted(sequence)
-                self.reused.add(sequence, reservation.blocks[: reservation.num_cached])
-                yield sequence, reservation
+                self.reused.add(sequence)
+                yield sequence, hit
                 if shares and sequence in self.admitted:
                     shares.by_tenant[sequence.order.tenant] += shares.cost_of_admitted(sequence)
             elif sequence.is_loan and self._would_wait_on_peers(sequence):
                 yield sequence, None
             else:
-                # Nobody is preempted for further late sequences, which might then not be admitted.
+                # Later late sequences are not listed. They might not be admitted even if others were preempted.
                 self.blocked.append([sequence] if sequence.late else waiting[: _count_on_time(waiting)])
                 passed_over.add(sequence.order.tenant)
                 first_blocked = first_blocked or sequence
@@ -138,14 +135,13 @@ class Admission:
     def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
         """Whether `blocked` will still fit once the sequences that came before it have ended, and so cannot starve."""
         later = [other for other in self.admitted if other.queue_order[-1] > blocked.queue_order[-1]]
-        blocks = sum(len(other.blocks) for other in later) + self.blocks_needed(sequence) + self.blocks_needed(blocked)
-        return blocks + self.headroom(blocked) <= self._cache.pool.num_blocks
+        blocks = sum(other.cache.num_blocks for other in later) + sequence.blocks_needed + blocked.blocks_needed
+        return blocks + self.headroom(blocked) <= self._cache.num_blocks
 
     def _turns_late(self, sequence: Sequence) -> bool:
         if sequence.order.deadline_s is None or sequence.queue_order[1] != _NEW or not sequence.awaits_prompt:
             return False
-        cached_blocks = self._cache.count_cached(self._prefix_keys(sequence))
-        return self.triage.would_be_late(sequence, cached_blocks * self._block_size)
+        return self.triage.would_be_late(sequence, sequence.cache.count_cached(sequence.skippable))
 
     def _put_back_as_late(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -153,43 +149,40 @@ class Admission:
         self.enqueue(sequence)
 
     def _next_of(self, first: Sequence, oldest_late: Sequence | None) -> Sequence | None:
-        """Which of a tenant's sequences to admit. None if all are late, and its late ones hold enough blocks."""
+        """Chooses a tenant's next sequence. Returns None if all are late, and late ones hold enough blocks."""
         if oldest_late and first.queue_order[1] != _RESUMED:
             has_turn = first.late or oldest_late.overtaken >= MAX_OVERTAKEN
             if has_turn and self.triage.has_room_for_late(oldest_late):
                 return oldest_late
         return None if first.late else first
 
-    def _prefix_keys(self, sequence: Sequence) -> list[bytes]:
-        return sequence.block_keys(0, sequence.skippable // self._block_size, self._block_size)
-
-    def _reserve(self, sequence: Sequence) -> Reservation | None:
-        hashes = self._prefix_keys(sequence)
+    def _reserve(self, sequence: Sequence) -> CacheHit | None:
         if sequence.order.purpose is Purpose.SHARE:
-            return self._cache.reserve(hashes, None)
-        hashes = hashes if self._cache.enabled else []
-        return self._cache.reserve(hashes, self.blocks_needed(sequence), self.headroom(sequence))
+            return sequence.cache.reserve_cached(sequence.skippable)
+        return sequence.cache.reserve(
+            len(sequence.tokens), reuse_until=sequence.skippable, spare_blocks=self.headroom(sequence)
+        )
 
     def _would_wait_on_peers(self, loan: Sequence) -> bool:
-        """If so, that peer may in turn be waiting for this node, and neither would ever go on."""
-        tied = {block for other in self.admitted if other.state in _DEPENDS_ON_PEER for block in other.blocks}
-        return self.blocks_needed(loan) > self._cache.pool.num_blocks - len(tied)
+        """Whether the loan needs blocks that only a peer's progress can free. That peer may be waiting for us."""
+        tied = {block for other in self.admitted if other.state in _DEPENDS_ON_PEER for block in other.cache.blocks}
+        return loan.blocks_needed > self._cache.num_blocks - len(tied)
 
 
 def _oldest_late(waiting: list[Sequence]) -> Sequence | None:
-    """Of the sequences with the first priority in a tenant's queue."""
+    """Returns the oldest late sequence among those with the first priority in a tenant's queue."""
     priority = waiting[0].order.priority
     index = bisect_left(waiting, (priority, _LATE), key=attrgetter("queue_order"))
     return waiting[index] if index < len(waiting) and waiting[index].order.priority == priority else None
 
 
 def _count_on_time(waiting: list[Sequence]) -> int:
-    """How many sequences come before the first late one."""
+    """Returns how many sequences come before the first late one."""
     return next((index for index, sequence in enumerate(waiting) if sequence.late), len(waiting))
 
 
 def _next_tenant(queue: WaitingQueue, shares: Shares | None, passed_over: set[int]) -> list[Sequence]:
-    """The queue of the tenant with the smallest share. Of equals, that whose next sequence came first."""
+    """Returns the queue of the tenant with the smallest share. A tie goes to the sequence that came first."""
     queues = [waiting for tenant, waiting in queue.by_tenant.items() if tenant not in passed_over]
     if shares is None or not queues:
         return queues[0] if queues else []

@@ -1,101 +1,116 @@
-"""A scheduler for callers that need no token values, such as the simulator.
+"""The simulator's scheduler, which skips the work for sequences whose token values do not matter.
 
-Between its first token, its block edges and its last token, a decoding sequence does the same in every step. It then
-*coasts*: it is counted in each step's work but has no item, so that a step costs the same however many there are.
+Between its first token, the ends of its blocks and its last token, a decoding sequence does the same in every step. It
+then *coasts*: it counts in each step's work but has no item, so a step costs the same however many sequences coast.
 """
 
 import heapq
-from collections.abc import Iterable
 from itertools import count, filterfalse
+from typing import NamedTuple
 
 from pdserve.common.steptime import Work
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
-from pdserve.engine.scheduler.sequence import Sequence
+from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.step import Step
 
 FILLER_TOKEN = 0
 
 
+class _WakeUp(NamedTuple):
+    step: int
+    tie_breaker: int
+    coasting_since: int
+    sequence: Sequence
+
+
 class CoastingScheduler(Scheduler):
-    def __init__(self, lifecycle: SequenceLifecycle, max_tokens: int, max_items: int) -> None:
-        super().__init__(lifecycle, max_tokens, max_items)
-        self._steps = 0  # scheduled so far
-        self._since: dict[Sequence, int] = {}
-        self._keys = 0  # that the coasting sequences read in the next step
-        self._due: list[tuple[int, int, int, Sequence]] = []  # a heap: until when, a tie-break, since when, who
-        self._tickets = count()
+    def __init__(self, lifecycle: SequenceLifecycle, max_step_tokens: int, max_num_seqs: int) -> None:
+        super().__init__(lifecycle, max_step_tokens, max_num_seqs)
+        self._num_steps = 0  # The number of steps scheduled so far.
+        self._coasting_since: dict[Sequence, int] = {}
+        self._coasting_keys = 0  # The coasting sequences read this many keys in the next step.
+        self._wake_ups: list[_WakeUp] = []  # A heap.
+        self._tie_breakers = count()
 
     def schedule(self) -> Step | None:
-        while self._due and self._due[0][0] <= self._steps:
-            _, _, since, sequence = heapq.heappop(self._due)
-            if self._since.get(sequence) == since:
-                self.wake(sequence)
-        step = super().schedule()
-        if step is not None:
-            self._pass(1)
-            for item in step:
-                if item.sampling:
-                    self._let_coast(self.lifecycle.sequences[item.sequence])
+        while self._wake_ups and self._wake_ups[0].step <= self._num_steps:
+            wake_up = heapq.heappop(self._wake_ups)
+            if self._coasting_since.get(wake_up.sequence) == wake_up.coasting_since:
+                self.wake(wake_up.sequence)
+        ready = self._ready_with_blocks()
+        if ready is None or not (ready or self._coasting_since):
+            return None
+        step = self._make_step(ready)
+        self._count_steps(1)
+        for item in step:
+            if item.sampling:
+                self._let_coast(self.lifecycle.sequences[item.sequence])
         return step
 
     def unchanged_steps(self) -> int:
-        """How many of the next steps have nothing but the coasting sequences, unless a command comes."""
-        if not self._since or any(self.in_flight) or self.lifecycle.admission.has_waiting or self._ready():
+        """Returns how many of the next steps have only the coasting sequences, unless a command comes."""
+        if not self._coasting_since or any(self.in_flight) or self.lifecycle.admission.has_waiting or self._ready():
             return 0
-        return self._due[0][0] - self._steps
+        return self._wake_ups[0].step - self._num_steps
 
     def next_work(self) -> Work:
-        """Of the next unchanged step. Each one after it has `sequences` more keys."""
-        return Work(len(self._since), self._keys, 0.0, len(self._since))
+        """Returns the work of the next unchanged step. Each step after it has one more key for each sequence."""
+        return self._decode_work([])
 
     def advance(self, steps: int) -> None:
-        """The same as scheduling and settling this many unchanged steps one by one."""
+        """Does the same as scheduling and settling this many unchanged steps one by one."""
         work = self.next_work()
         for index in range(steps - min(steps, len(self.work)), steps):
             self.work.popleft()
             self.work.append(work._replace(keys=work.keys + index * work.sequences))
-        self._note_decodes(work.sequences, work.keys + (steps - 1) * work.sequences)
-        self._decode_tokens += (steps - 1) * work.sequences
-        self._decode_keys += (steps - 1) * work.keys + (steps - 1) * (steps - 2) // 2 * work.sequences
-        self._pass(steps)
+        earlier_steps = steps - 1
+        self._note_decodes(work._replace(keys=work.keys + earlier_steps * work.sequences))
+        self._decode_tokens += earlier_steps * work.sequences
+        self._decode_keys += earlier_steps * work.keys + earlier_steps * (earlier_steps - 1) // 2 * work.sequences
+        self._count_steps(steps)
 
     def length(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) + self._steps - self._since.get(sequence, self._steps)
+        return len(sequence.tokens) + self._num_steps - self._coasting_since.get(sequence, self._num_steps)
 
     def wake(self, sequence: Sequence) -> None:
-        """Brings a sequence up to date. It must come before anything else is done to one that may be coasting."""
-        if (since := self._since.pop(sequence, None)) is not None:
-            steps = self._steps - since
-            sequence.tokens += [FILLER_TOKEN] * steps
-            sequence.scheduled += steps
-            sequence.computed += steps
-            self._keys -= sequence.scheduled + 1
+        """Brings a sequence up to date. Call this before doing anything else to one that may be coasting."""
+        since = self._coasting_since.pop(sequence, None)
+        if since is None:
+            return
+        steps = self._num_steps - since
+        sequence.tokens += [FILLER_TOKEN] * steps
+        sequence.scheduled += steps
+        sequence.computed += steps
+        self._coasting_keys -= sequence.scheduled + 1
 
     def _let_coast(self, sequence: Sequence) -> None:
-        has_blocks_until = len(sequence.blocks) * self._block_size
-        steps = min(has_blocks_until, sequence.order.max_len - 2) - sequence.scheduled
+        steps = min(sequence.cache.capacity, sequence.order.max_len - 2) - sequence.scheduled
         if steps > 1:
-            self._since[sequence] = self._steps
-            self._keys += sequence.scheduled + 1
-            heapq.heappush(self._due, (self._steps + steps, next(self._tickets), self._steps, sequence))
+            now = self._num_steps
+            self._coasting_since[sequence] = now
+            self._coasting_keys += sequence.scheduled + 1
+            heapq.heappush(self._wake_ups, _WakeUp(now + steps, next(self._tie_breakers), now, sequence))
 
-    def _pass(self, steps: int) -> None:
-        self._steps += steps
-        self._keys += steps * len(self._since)
+    def _count_steps(self, steps: int) -> None:
+        self._num_steps += steps
+        self._coasting_keys += steps * len(self._coasting_since)
+
+    def _running(self) -> list[Sequence]:
+        awake = filterfalse(self._coasting_since.__contains__, self.lifecycle.admission.admitted)
+        return [sequence for sequence in awake if sequence.state is State.RUNNING]
+
+    def _decode_work(self, decoding: list[Sequence]) -> Work:
+        awake = super()._decode_work(decoding)
+        num_decodes = awake.sequences + len(self._coasting_since)
+        return Work(num_decodes, awake.keys + self._coasting_keys, 0.0, num_decodes)
 
     def _grow(self, ready: list[Sequence]) -> bool:
-        fits = len(self._since) + len(ready) <= min(self.max_items, self._max_tokens)
-        if fits and super()._grow(ready):
+        fits_step = len(self._coasting_since) + len(ready) <= min(self._max_num_seqs, self._max_step_tokens)
+        if fits_step and super()._grow(ready):
             return True
-        # Someone has to be left out or preempted, and the choice is among all.
-        for sequence in list(self._since):
+        # Some sequence has to be left out or preempted, and that choice is among all of them.
+        for sequence in list(self._coasting_since):
             self.wake(sequence)
         ready[:] = self._ready()
         return super()._grow(ready)
-
-    def _listed(self) -> Iterable[Sequence]:
-        return filterfalse(self._since.__contains__, self.lifecycle.admission.admitted)
-
-    def _unlisted(self) -> tuple[int, int]:
-        return len(self._since), self._keys

@@ -6,12 +6,13 @@ An idle node goes whole to whoever asks, so a tenant that comes later must be ab
 from collections import defaultdict
 from itertools import count
 
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.tenants import Shares
 
-_UNDERSERVED = 0.5  # of an even share
+# A tenant with less than this fraction of an even share is underserved.
+_UNDERSERVED = 0.5
 
 
 class Fairness:
@@ -19,7 +20,7 @@ class Fairness:
         self._lifecycle = lifecycle
         self._admission = lifecycle.admission
         self._yielding: list[Sequence] = []
-        self._last_turn: dict[int, int] = {}  # by tenant: when its prompts last came first in a step
+        self._last_turn: dict[int, int] = {}  # For each tenant, when its prompts last came first in a step.
         self._turns = count(1)
 
     def make_way(self) -> int:
@@ -36,12 +37,12 @@ class Fairness:
             victim.yielding = False
             if victim.is_loan and _is_announced(victim):
                 # Its borrower may be reading, so the blocks cannot be lent again under the same loan.
-                self._lifecycle.events.append(m.Refused(victim.order.id, "another key needs its blocks"))
+                self._lifecycle.events.append(messages.Refused(victim.order.id, "another key needs its blocks"))
                 self._lifecycle.end(victim)
                 preempted += 1
             elif victim.state is State.BORROWING:
                 # Reads and a confirmation may still come for these blocks, so the sequence cannot keep its id.
-                self._lifecycle.events.append(m.Evicted(victim.order.id))
+                self._lifecycle.events.append(messages.Evicted(victim.order.id))
                 self._lifecycle.end(victim)
                 preempted += 1
             elif victim.state is State.RUNNING and victim.busy:
@@ -53,21 +54,30 @@ class Fairness:
         return preempted
 
     def victim_of_full_pool(self) -> Sequence:
-        """Of the tenant with the largest share, the youngest sequence among those with the last priority."""
+        """Chooses the youngest sequence of the lowest priority, from the tenant with the largest share."""
         shares = self._admission.shares().by_tenant
-        running = [s for s in reversed(self._admission.admitted) if s.state is State.RUNNING and not s.is_loan]
+        running = [
+            sequence
+            for sequence in reversed(self._admission.admitted)
+            if sequence.state is State.RUNNING and not sequence.is_loan
+        ]
         return max(running, key=lambda sequence: (shares[sequence.order.tenant], sequence.order.priority))
 
     def in_chunk_order(self, prefilling: list[Sequence]) -> list[Sequence]:
         """Tenants take turns at being first in a step. One tenant's prompts go by priority, and then oldest first."""
         last_turn = {sequence.order.tenant: self._last_turn.get(sequence.order.tenant, 0) for sequence in prefilling}
-        ordered = sorted(prefilling, key=lambda s: (last_turn[s.order.tenant], s.order.tenant, s.order.priority))
+
+        def sort_key(sequence: Sequence) -> tuple[int, int, int]:
+            order = sequence.order
+            return last_turn[order.tenant], order.tenant, order.priority
+
+        ordered = sorted(prefilling, key=sort_key)
         last_turn[ordered[0].order.tenant] = next(self._turns)
         self._last_turn = last_turn
         return ordered
 
     def underserved(self) -> set[int]:
-        """The tenants that hold far less than an even share of what is admitted."""
+        """Returns the tenants that hold far less than an even share of what is admitted."""
         if not self._admission.is_contended:
             return set()
         shares = self._admission.shares().by_tenant
@@ -75,7 +85,7 @@ class Fairness:
         return {tenant for tenant, share in shares.items() if share * len(shares) < _UNDERSERVED * total}
 
     def _victims_for(self, claimants: list[Sequence]) -> list[Sequence]:
-        """Makes room for as many of one tenant's waiting sequences as leave it no larger a share than a victim's."""
+        """Chooses victims to make room for one tenant's waiting sequences, until its share would exceed theirs."""
         admission = self._admission
         shares = admission.shares()
         tenant = claimants[0].order.tenant
@@ -86,14 +96,15 @@ class Fairness:
         free_blocks = admission.free_blocks
         victims: list[Sequence] = []
         for claimant in claimants:
-            needed = admission.blocks_needed(claimant)
+            needed = claimant.blocks_needed
             shares.by_tenant[tenant] += shares.cost(claimant, needed)
             free_slots -= not claimant.is_loan
             free_blocks -= needed
             headroom = admission.headroom(claimant)
             taken: list[Sequence] = []
             while free_slots < 0 or free_blocks < headroom:
-                if (victim := _take_victim(candidates, shares, shares.by_tenant[tenant])) is None:
+                victim = _take_victim(candidates, shares, min_share=shares.by_tenant[tenant])
+                if victim is None:
                     return victims
                 taken.append(victim)
                 free_slots += not victim.is_loan
@@ -102,7 +113,7 @@ class Fairness:
         return victims
 
     def _candidates(self, without: int) -> dict[int, list[Sequence]]:
-        """For each other tenant, the sequences that can give up their blocks, with the first to go at the end."""
+        """Lists each other tenant's sequences that can give up their blocks. The last in a list goes first."""
         candidates: defaultdict[int, list[Sequence]] = defaultdict(list)
         for sequence in sorted(self._admission.admitted, key=lambda sequence: sequence.order.priority):
             if sequence.order.tenant != without and _can_yield(sequence):
@@ -111,7 +122,7 @@ class Fairness:
 
 
 def _take_victim(candidates: dict[int, list[Sequence]], shares: Shares, min_share: int) -> Sequence | None:
-    """Its tenant keeps at least `min_share`, or the two tenants would preempt each other in turn."""
+    """The victim's tenant keeps at least `min_share`, or the two tenants would preempt each other in turn."""
     for tenant in sorted(candidates, key=shares.by_tenant.__getitem__, reverse=True):
         if sequences := candidates[tenant]:
             share_left = shares.by_tenant[tenant] - shares.cost_of_admitted(sequences[-1])
@@ -122,7 +133,7 @@ def _take_victim(candidates: dict[int, list[Sequence]], shares: Shares, min_shar
 
 
 def _can_yield(sequence: Sequence) -> bool:
-    if sequence.is_loan:  # It gives way only while it has computed nothing.
+    if sequence.is_loan:  # A loan gives way only while it has computed nothing.
         return sequence.state is State.RUNNING and sequence.scheduled <= sequence.cached
     return sequence.state in (State.RUNNING, State.BORROWING)
 

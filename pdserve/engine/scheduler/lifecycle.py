@@ -1,75 +1,88 @@
-"""Takes sequences through their states, from submission to the release of their blocks, loans included."""
+"""Takes sequences and loans through their states, from submission to the release of their blocks."""
 
 from collections import Counter
+from typing import NamedTuple
 
-from pdserve.common.arithmetic import ceil_div
 from pdserve.common.hashing import hash_tokens
-from pdserve.engine import messages as m
-from pdserve.engine.cache.prefix_cache import PrefixCache, Swap
+from pdserve.engine import messages
+from pdserve.engine.cache.manager import CacheManager
+from pdserve.engine.cache.prefix_cache import Swap
+from pdserve.engine.messages import Purpose
 from pdserve.engine.scheduler.admission import Admission
 from pdserve.engine.scheduler.sequence import Sequence, State
 
 
-class SequenceLifecycle:
-    """Calls about a sequence that has ended are ignored: the front learns of an end a moment later."""
+class Grant(NamedTuple):
+    """Lets the borrower who has this key read more blocks."""
 
-    def __init__(self, cache: PrefixCache, block_size: int, max_num_seqs: int, lookahead: int = 0) -> None:
+    key: bytes
+    blocks: list[int] | None  # None revokes all of the loan's blocks.
+
+
+class SequenceLifecycle:
+    """Calls about a sequence that has ended are ignored, since the engine's client learns of an end a moment later."""
+
+    def __init__(self, cache: CacheManager, max_num_seqs: int) -> None:
         self.cache = cache
-        self.block_size = block_size
-        self.lookahead = lookahead
-        self.admission = Admission(cache, block_size, max_num_seqs)
-        self.sequences: dict[int, Sequence] = {}  # until their blocks are released
-        self.events: list[m.Event] = []  # for the engine to send
-        self.grants: list[tuple[bytes, list[int] | None]] = []  # for the engine to pass on; None revokes a loan's
-        self.queried_tokens = self.hit_tokens = 0
-        self.gap_target_s = 0.0  # the tightest of its sequences', or 0 for none; an idle node keeps the last
+        self.admission = Admission(cache, max_num_seqs)
+        self.sequences: dict[int, Sequence] = {}  # A sequence stays here until its blocks are released.
+        # The engine takes these two lists and acts on them.
+        self.events: list[messages.Event] = []
+        self.grants: list[Grant] = []
+        self.queried_tokens = 0
+        self.hit_tokens = 0
+        # The tightest ITL target of any sequence, or 0 for none. An idle node keeps the last one.
+        self.gap_target_s = 0.0
         self._gap_targets: Counter[float] = Counter()
-        self.overrun_s = 0.0  # as the router of the latest request has measured it
+        self.overrun_s = 0.0  # How late this node's tokens arrive, as measured by the latest request's router.
         self._restoring: dict[Swap, Sequence] = {}
 
-    def submit(self, order: m.Submit) -> None:
-        self.sequences[order.id] = sequence = Sequence.of(order, self.lookahead)
+    def submit(self, order: messages.Submit) -> None:
+        sequence = Sequence.create(order, self.cache)
+        self.sequences[order.id] = sequence
         self._count_gap_target(order, 1)
         if not sequence.is_loan:
             self.overrun_s = order.overrun_s
-        # A client in mid-answer goes before those that have not begun.
-        self.admission.enqueue(sequence, first=not sequence.is_loan and len(order.tokens) > order.prompt_len)
+        # A client in the middle of an answer goes before those whose answers have not begun.
+        is_resumed = not sequence.is_loan and len(sequence.tokens) > order.prompt_len
+        self.admission.enqueue(sequence, resumed=is_resumed)
 
     def cancel(self, sequence_id: int) -> None:
-        if (sequence := self.sequences.get(sequence_id)) and sequence.state is not State.ENDED:
+        sequence = self.sequences.get(sequence_id)
+        if sequence and sequence.state is not State.ENDED:
             self.end(sequence)
 
     def admit(self, *, loans_first: bool) -> None:
-        for sequence, reservation in self.admission.admit(loans_first=loans_first):
-            if reservation is None:
-                self.events.append(m.Refused(sequence.order.id, "its blocks are held by its own borrowing"))
+        for sequence, hit in self.admission.admit(loans_first=loans_first):
+            if hit is None:
+                self.events.append(messages.Refused(sequence.order.id, "its blocks are held by its own borrowing"))
                 self.end(sequence)
                 continue
-            sequence.blocks = reservation.blocks
-            sequence.published = reservation.num_cached
-            sequence.computed = reservation.num_cached * self.block_size
+            sequence.computed = hit.tokens
             if not sequence.is_loan:
-                self.events.append(m.Admitted(sequence.order.id))
-            if reservation.restore:
+                self.events.append(messages.Admitted(sequence.order.id))
+            if hit.restore:
                 sequence.move_to(State.RESTORING)
                 sequence.busy += 1
-                self._restoring[reservation.restore] = sequence
+                self._restoring[hit.restore] = sequence
             else:
-                self._proceed(sequence)
+                self._borrow_or_run(sequence)
 
     def swapped(self, swap: Swap, succeeded: bool) -> None:
-        self.cache.swapped(swap, succeeded)
-        if (sequence := self._restoring.pop(swap, None)) and self.finish_work(sequence):
-            sequence.computed += len(swap.blocks) * self.block_size if succeeded else 0
-            self._proceed(sequence)
+        self.cache.prefix_cache.swapped(swap, succeeded)
+        sequence = self._restoring.pop(swap, None)
+        if sequence and self.finish_work(sequence):
+            if succeeded:
+                sequence.computed += self.cache.tokens_in(swap)
+            self._borrow_or_run(sequence)
 
-    def begin_read(self, read: m.Read) -> list[int] | None:
-        """The blocks to read into, which stay reserved until `end_read`."""
-        if not (sequence := self._find(read.id, State.BORROWING)):
+    def begin_read(self, read: messages.Read) -> list[int] | None:
+        """Returns the blocks to read into, which stay reserved until `end_read`."""
+        sequence = self._find(read.id, State.BORROWING)
+        if sequence is None:
             return None
-        assert read.first * self.block_size >= sequence.computed, "cached blocks are shared, and never written"
         sequence.busy += 1
-        return sequence.blocks[read.first : read.first + len(read.blocks)]
+        return sequence.cache.read_target(read.first, len(read.blocks), computed=sequence.computed)
 
     def end_read(self, sequence_id: int) -> None:
         sequence = self.sequences[sequence_id]
@@ -78,116 +91,120 @@ class SequenceLifecycle:
 
     def end_borrow(self, sequence_id: int, confirmed: int, cached: int = 0) -> None:
         if sequence := self._find(sequence_id, State.BORROWING):
-            sequence.confirmed, sequence.cached = confirmed, max(sequence.cached, cached)
+            sequence.confirmed = confirmed
+            sequence.cached = max(sequence.cached, cached)
             self._leave_borrowing(sequence)
 
     def release(self, sequence_id: int, tokens: list[int]) -> None:
+        """Lets a held sequence run, after the tokens that its old node has made meanwhile."""
         if sequence := self._find(sequence_id, State.HELD):
             sequence.tokens += tokens
             sequence.samples = True
             sequence.move_to(State.RUNNING)
 
     def confirm(self, sequence_id: int) -> None:
-        """Vouches that a loan's blocks were held from their announcement until now, and ends it."""
-        if loan := self._find(sequence_id, State.LENT):
-            tokens_hash = hash_tokens(loan.tokens[: loan.computed + self.lookahead])
-            self.events.append(m.Confirmed(sequence_id, loan.computed, tokens_hash, loan.cached))
-            self.end(loan)
-        else:
-            self.events.append(m.Refused(sequence_id, "the loan no longer stands"))
+        """Vouches that a loan's blocks were held from their announcement until now, and ends the loan."""
+        loan = self._find(sequence_id, State.LENT)
+        if loan is None:
+            self.events.append(messages.Refused(sequence_id, "the loan no longer stands"))
+            return
+        tokens_hash = hash_tokens(loan.tokens[: loan.computed + loan.lookahead])
+        self.events.append(messages.Confirmed(sequence_id, loan.computed, tokens_hash, loan.cached))
+        self.end(loan)
 
     def advanced(self, sequence: Sequence) -> None:
-        """Acts on a rise of `computed`: caches full blocks, tells a borrower, and parks what has caught up."""
-        full = sequence.computed // self.block_size
-        if full > sequence.published:
-            keys = sequence.block_keys(sequence.published, full, self.block_size)
-            for index, key in enumerate(keys, sequence.published):
-                self.cache.pool.publish(sequence.blocks[index], key)
-            sequence.published = full
-        caught_up = not sequence.samples and (
-            sequence.computed == sequence.known or sequence.order.purpose is m.Purpose.SHARE
+        """Acts on a rise of `computed`: caches the new KV, tells a borrower of it, and parks a finished prompt."""
+        sequence.cache.commit(sequence.computed)
+        is_finished = not sequence.samples and (
+            sequence.computed == sequence.known or sequence.order.purpose is Purpose.SHARE
         )
         if sequence.is_loan:
-            self._announce(sequence, last=caught_up)
-        if caught_up:
-            sequence.move_to(State.LENT if sequence.is_loan else State.HELD)
-            if not sequence.is_loan:
-                self.events.append(m.Held(sequence.order.id))
-        elif sequence.state is not State.RUNNING:
-            sequence.move_to(State.RUNNING)
+            self._announce(sequence, last=is_finished)
+        if not is_finished:
+            if sequence.state is not State.RUNNING:
+                sequence.move_to(State.RUNNING)
+        elif sequence.is_loan:
+            sequence.move_to(State.LENT)
+        else:
+            sequence.move_to(State.HELD)
+            self.events.append(messages.Held(sequence.order.id))
 
     def preempt(self, sequence: Sequence) -> None:
-        """Takes the blocks of a sequence with nothing in flight. It starts again from what the cache keeps."""
+        """Takes the blocks of a sequence that has nothing in flight. It starts again from what the cache keeps."""
         self.admission.remove(sequence)
         sequence.move_to(State.WAITING)
-        self.cache.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = sequence.scheduled = 0
-        self.admission.enqueue(sequence, first=True)
+        sequence.cache.release()
+        sequence.computed = 0
+        sequence.scheduled = 0
+        self.admission.enqueue(sequence, resumed=True)
 
     def end(self, sequence: Sequence) -> None:
         self.admission.remove(sequence)
         sequence.move_to(State.ENDED)
         self._count_gap_target(sequence.order, -1)
         if sequence.is_loan:
-            self.grants.append((sequence.order.loan_key, None))
-        self._free_if_untouched(sequence)
+            self.grants.append(Grant(sequence.order.loan_key, None))
+        self._free_if_idle(sequence)
 
     def finish_work(self, sequence: Sequence) -> bool:
-        """Notes that a step or transfer has let go of the sequence's blocks. Returns whether it still lives."""
+        """Notes that a step or a transfer is done with the sequence's blocks. Returns whether the sequence lives."""
         sequence.busy -= 1
         if sequence.state is State.ENDED:
-            self._free_if_untouched(sequence)
+            self._free_if_idle(sequence)
             return False
         return True
 
-    def _count_gap_target(self, order: m.Submit, change: int) -> None:
-        if order.purpose is m.Purpose.SHARE:
+    def _count_gap_target(self, order: messages.Submit, change: int) -> None:
+        if order.purpose is Purpose.SHARE:
             return
         self._gap_targets[order.gap_target_s] += change
         if not self._gap_targets[order.gap_target_s]:
             del self._gap_targets[order.gap_target_s]
         if self._gap_targets:
-            self.gap_target_s = min(filter(None, self._gap_targets), default=0.0)
+            self.gap_target_s = min((target_s for target_s in self._gap_targets if target_s), default=0.0)
 
-    def _free_if_untouched(self, sequence: Sequence) -> None:
+    def _free_if_idle(self, sequence: Sequence) -> None:
         if not sequence.busy:
-            self.cache.pool.release(sequence.blocks)
+            sequence.cache.release()
             del self.sequences[sequence.order.id]
 
     def _find(self, sequence_id: int, state: State) -> Sequence | None:
         sequence = self.sequences.get(sequence_id)
         return sequence if sequence and sequence.state is state else None
 
-    def _proceed(self, sequence: Sequence) -> None:
-        if sequence.state is not State.BORROWING and sequence.order.purpose is not m.Purpose.SHARE:
-            self.queried_tokens += len(sequence.tokens)
-            self.hit_tokens += sequence.computed
+    def _borrow_or_run(self, sequence: Sequence) -> None:
+        """Moves a sequence on, once this node's cache or a lender has given it what it could."""
+        order = sequence.order
         if sequence.state is not State.BORROWING:
             sequence.cached = sequence.computed
+            if order.purpose is not Purpose.SHARE:
+                self.queried_tokens += len(sequence.tokens)
+                self.hit_tokens += sequence.computed
         sequence.scheduled = sequence.computed
         missing = sequence.skippable - sequence.computed
-        borrow = sequence.may_borrow and missing >= max(1, sequence.order.borrow_min_tokens or 0)
-        sequence.may_borrow = False  # After a failed loan or a preemption, it computes.
-        if borrow:
+        borrows = sequence.may_borrow and missing >= max(1, order.borrow_min_tokens or 0)
+        sequence.may_borrow = False  # After a failed loan or a preemption, the sequence computes its own KV.
+        if borrows:
             sequence.move_to(State.BORROWING)
-            self.events.append(m.WantsLoan(sequence.order.id, sequence.computed, sequence.skippable))
+            self.events.append(messages.WantsLoan(order.id, sequence.computed, sequence.skippable))
             return
-        if sequence.cached and not (sequence.is_loan or sequence.has_run):
-            self.events.append(m.Cached(sequence.order.id, sequence.cached))
-        sequence.has_run = True  # What it finds after a preemption is its own work.
+        # What a sequence finds in the cache after a preemption is its own work, and no hit to report.
+        if sequence.cached and not sequence.is_loan and not sequence.has_run:
+            self.events.append(messages.Cached(order.id, sequence.cached))
+        sequence.has_run = True
         self.advanced(sequence)
 
     def _leave_borrowing(self, sequence: Sequence) -> None:
         # A read that is still going would overwrite whatever a step computed in its blocks.
         if sequence.confirmed is not None and not sequence.busy:
             sequence.computed = max(sequence.computed, sequence.confirmed)
-            self._proceed(sequence)
+            self._borrow_or_run(sequence)
 
     def _announce(self, loan: Sequence, *, last: bool) -> None:
-        end = loan.computed if last else loan.computed - loan.computed % self.block_size
+        """Grants the borrower the loan's new blocks. Only the last announcement may have a partial block."""
+        end = loan.computed if last else loan.cache.full_until(loan.computed)
         if end > loan.announced or last:
-            blocks = loan.blocks[loan.announced // self.block_size : ceil_div(end, self.block_size)]
-            self.grants.append((loan.order.loan_key, blocks))
-            self.events.append(m.Lendable(loan.order.id, blocks, end, last))
+            blocks = loan.cache.extents(loan.announced, end)
+            self.grants.append(Grant(loan.order.loan_key, blocks))
+            self.events.append(messages.Lendable(loan.order.id, blocks, end, last))
             loan.announced = max(loan.announced, end)

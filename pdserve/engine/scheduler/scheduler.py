@@ -1,17 +1,16 @@
 """Makes steps by one rule: within a token budget, each sequence's computed tokens catch up with its known ones.
 
-Chunked prefill, prefix hits, borrowed KV and resuming all follow from it. A step may be scheduled while the one
-before it runs; its input tokens are then fed on the device.
+Chunked prefill, prefix hits, borrowed KV and resuming all follow from that rule. A step may be scheduled while the one
+before it runs, and its input tokens are then fed on the device.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Logprobs
 from pdserve.common.settings import Role
 from pdserve.common.steptime import StepTime, Work, chunk_pairs
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.scheduler.fairness import Fairness
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.pace import MIN_CHUNK_TOKENS, chunk_time_s, is_full, prompt_token_s
@@ -19,87 +18,84 @@ from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.triage import MAX_OVERTAKEN, count_overtaking, mark_overdue, on_time_first
 from pdserve.engine.step import ScheduledSequence, Step, StepOutput
 
-# With no target for the gap between tokens, a decode node keeps it short by giving prefill this share of a step.
+# With no ITL target, a decode node keeps its ITL low by giving prefill only this share of a step's tokens.
 _DECODE_ROLE_PREFILL_SHARE = 0.25
+_NO_WORK = Work(0, 0, 0.0, 0)
 
 
 class Scheduler:
-    def __init__(self, lifecycle: SequenceLifecycle, max_tokens: int, max_items: int) -> None:
+    def __init__(self, lifecycle: SequenceLifecycle, max_step_tokens: int, max_num_seqs: int) -> None:
         self.lifecycle = lifecycle
         self.role = Role.MIXED
-        self.now = 0.0  # by the clock that deadlines go by; the caller sets it before `admit`
+        self.now = 0.0  # The caller sets this before `admit`, by the clock that deadlines use.
         self.in_flight: deque[Step] = deque()
-        self.work: deque[Work] = deque()  # of the steps in flight
+        self.work: deque[Work] = deque()  # The size of each step in flight.
         self.step_time = StepTime()
         self.prompt_tokens_computed = 0
         self.preemptions = 0
-        self._max_tokens = max_tokens
-        self.max_items = max_items
-        self._cache = lifecycle.cache
+        self._max_step_tokens = max_step_tokens
+        self._max_num_seqs = max_num_seqs
         self._fairness = Fairness(lifecycle)
-        self._block_size = lifecycle.block_size
-        # With a host tier, this many blocks are saved ahead of need, so that admission seldom waits for a copy.
-        self._room_ahead = min(2 * max_tokens // self._block_size, self._cache.pool.num_blocks // 8)
-        self._suspect_ran_last = False
-        self._decoding = 0, 0  # the latest step's decodes, and their keys
-        self._held_back = 0  # answers that the latest step had no room to begin
-        self._has_late_chunks = False
-        self._decode_tokens = self._decode_keys = 0
+
+        # These describe the latest step.
+        self._decodes = _NO_WORK
+        self._had_suspect = False
+        self._had_late_chunks = False
+        self._held_back = 0  # The number of answers that it had no room to begin.
+
+        # These are totals since the start, for the planner.
+        self._decode_tokens = 0
+        self._decode_keys = 0
         self._prefill_s = 0.0
 
     @property
-    def decodes(self) -> int:
-        """How many the latest step has."""
-        return self._decoding[0]
+    def num_decodes(self) -> int:
+        """The number of decodes in the latest step."""
+        return self._decodes.sequences
 
     def admit(self) -> None:
+        """Gives blocks to the waiting sequences that fit."""
         loans_first = self.role is not Role.DECODE
         admission = self.lifecycle.admission
         if admission.has_waiting:
             slowdown = self._prompt_token_s() / self.step_time.token_s
-            admission.triage.look_ahead(self._earliest_s(), self.step_time, slowdown)
+            admission.triage.look_ahead(self._earliest_end_s(), self.step_time, slowdown)
         self.lifecycle.admit(loans_first=loans_first)
         if preempted := self._fairness.make_way():
             self.preemptions += preempted
             self.lifecycle.admit(loans_first=loans_first)
-        if self._cache.pool.num_free < self._room_ahead // 2:
-            self._cache.make_room(self._room_ahead)
+        self.lifecycle.cache.save_ahead(2 * self._max_step_tokens)
 
     def schedule(self) -> Step | None:
-        while (ready := self._ready()) and not self._grow(ready):
-            if self.in_flight:
-                return None  # No victim's blocks can be taken while a step touches them.
-            self.lifecycle.preempt(self._fairness.victim_of_full_pool())
-            self.preemptions += 1
-        if not ready and not self._unlisted()[0]:
-            return None
-        step = self._fill(ready)
-        self._suspect_ran_last = bool(ready and ready[0].tokens_to_run_alone)
-        self.in_flight.append(step)
-        return step
+        """Returns the next step, which counts as in flight until `finish` is called for it."""
+        ready = self._ready_with_blocks()
+        return self._make_step(ready) if ready else None
 
-    def finish(self, outcome: StepOutput, duration_s: float | None = None) -> None:
-        """Takes what a backend made of the oldest step in flight."""
-        self.settle(outcome.tokens, duration_s, outcome.logprobs)
+    def finish(self, output: StepOutput, duration_s: float | None = None) -> None:
+        """Takes the backend's output for the oldest step in flight."""
+        self.settle(output.tokens, duration_s, output.logprobs)
 
     def settle(
         self, samples: list[int], duration_s: float | None = None, logprobs: Mapping[int, Logprobs] | None = None
     ) -> None:
-        """Ends the oldest step in flight, whose items have a sample at most. `logprobs` are by the sample's number."""
+        """Ends the oldest step in flight, whose items have at most one sample each. `logprobs` are by sample index."""
         work = self.work.popleft()
         if duration_s is not None:
             self.step_time.observe(work, duration_s)
         lifecycle = self.lifecycle
-        number = -1
+        sample_index = -1
         for item in self.in_flight.popleft():
             sequence = lifecycle.sequences[item.sequence]
+            order = sequence.order
             end = item.end
-            token = samples[number := number + 1] if item.sampling else None
+            token = None
+            if item.sampling:
+                sample_index += 1
+                token = samples[sample_index]
             if sequence.drops_sample:
                 sequence.drops_sample = False
                 token = None
-                end = end - 1
-            order = sequence.order
+                end -= 1
             if item.start < order.prompt_len:
                 self.prompt_tokens_computed += min(end, order.prompt_len) - item.start
             if not lifecycle.finish_work(sequence):
@@ -110,206 +106,241 @@ class Scheduler:
                 continue
             sequence.samples_in_flight -= 1
             sequence.tokens.append(token)
-            sequence.tokens_to_run_alone = max(0, sequence.tokens_to_run_alone - 1)
+            if sequence.tokens_to_run_alone:
+                sequence.tokens_to_run_alone -= 1
             lifecycle.advanced(sequence)
-            last = token in order.stop_token_ids or end + 1 >= order.max_len
-            lifecycle.events.append(m.Sampled(order.id, end, token, last, logprobs.get(number) if logprobs else None))
-            if last:
+            is_last = token in order.stop_token_ids or end + 1 >= order.max_len
+            token_logprobs = logprobs.get(sample_index) if logprobs else None
+            lifecycle.events.append(messages.Sampled(order.id, end, token, is_last, token_logprobs))
+            if is_last:
                 lifecycle.end(sequence)
 
-    def load(self) -> m.Load:
-        admitted = self.lifecycle.admission.admitted
-        waiting = self.lifecycle.admission.waiting
-        to_compute = [s for s in self._listed() if s.state is State.RUNNING]
-        to_compute += [s for s in waiting if s.is_loan or not s.may_borrow]
-        model = self.step_time
-        backlog_tokens = late_tokens = 0
+    def load(self) -> messages.Load:
+        """Describes the node's load and speed, for placement and the planner."""
+        admission = self.lifecycle.admission
+        waiting = admission.waiting
+        backlog = self._running()
+        unasked_tokens = 0
+        for sequence in waiting:
+            if sequence.may_borrow and not sequence.is_loan:
+                unasked_tokens += sequence.reusable
+            else:
+                backlog.append(sequence)
+        backlog_tokens = 0
         backlog_pairs = 0.0
-        for sequence in to_compute:
-            if (tokens := sequence.reusable - sequence.computed) > 0:
-                backlog_tokens += tokens
-                if sequence.late:
-                    late_tokens += tokens
-                else:
-                    backlog_pairs += chunk_pairs(sequence.computed, tokens)
-        blocked = [s for queue in self.lifecycle.admission.blocked for s in queue if not s.is_loan]
-        return m.Load(
-            running=len(admitted),
+        late_tokens = 0
+        for sequence in backlog:
+            tokens = sequence.reusable - sequence.computed
+            if tokens <= 0:
+                continue
+            backlog_tokens += tokens
+            if sequence.late:
+                late_tokens += tokens
+            else:
+                backlog_pairs += chunk_pairs(sequence.computed, tokens)
+        num_blocked = sum(not sequence.is_loan for queue in admission.blocked for sequence in queue)
+        return messages.Load(
+            running=len(admission.admitted),
             waiting=len(waiting),
-            kv_blocks_in_use=self._cache.num_in_use,
+            kv_blocks_in_use=self.lifecycle.cache.num_in_use,
             backlog_tokens=backlog_tokens,
             prompt_tokens_computed=self.prompt_tokens_computed,
             preemptions=self.preemptions,
             cache_queried_tokens=self.lifecycle.queried_tokens,
             cache_hit_tokens=self.lifecycle.hit_tokens,
-            step_floor_s=model.floor_s,
-            step_token_s=model.token_s,
-            step_key_s=model.key_s,
-            step_overhead_s=model.overhead_s,
+            step_floor_s=self.step_time.floor_s,
+            step_token_s=self.step_time.token_s,
+            step_key_s=self.step_time.key_s,
+            step_overhead_s=self.step_time.overhead_s,
+            step_pair_s=self.step_time.pair_s,
             prompt_token_s=self._prompt_token_s(),
             prefill_s=self._prefill_s,
             decode_tokens=self._decode_tokens,
             decode_keys=self._decode_keys,
-            max_num_seqs=self.max_items,
-            step_pair_s=model.pair_s,
+            max_num_seqs=self._max_num_seqs,
             backlog_pairs=backlog_pairs,
             late_tokens=late_tokens,
-            unasked_tokens=sum(s.reusable for s in waiting if s.may_borrow and not s.is_loan),
-            held_back=len(blocked) + (self._held_back if self.in_flight else 0),
+            unasked_tokens=unasked_tokens,
+            held_back=num_blocked + (self._held_back if self.in_flight else 0),
         )
 
-    def _earliest_s(self) -> float:
-        """When a step that is scheduled now could end."""
+    def _earliest_end_s(self) -> float:
+        """Returns when a step that is scheduled now could end."""
         return self.now + sum(map(self.step_time.predict_s, self.work)) + self.step_time.floor_s
 
     def _prompt_token_s(self) -> float:
-        """The pace of the prompts that are on time."""
+        """Returns the time for each token of the prompts that are on time."""
         lifecycle = self.lifecycle
-        decodes, keys = self._decoding if self.in_flight else (0, 0)
-        token_s = prompt_token_s(self.step_time, lifecycle.gap_target_s, lifecycle.overrun_s, decodes, keys)
-        return token_s * (1 + 1 / MAX_OVERTAKEN) if self._has_late_chunks else token_s
+        decodes = self._decodes if self.in_flight else _NO_WORK
+        token_s = prompt_token_s(self.step_time, lifecycle.gap_target_s, lifecycle.overrun_s, decodes)
+        return token_s * (1 + 1 / MAX_OVERTAKEN) if self._had_late_chunks else token_s
+
+    def _running(self) -> list[Sequence]:
+        return [sequence for sequence in self.lifecycle.admission.admitted if sequence.state is State.RUNNING]
 
     def _ready(self) -> list[Sequence]:
-        """The sequences that may go in the next step."""
+        """Returns the sequences that may go in the next step."""
         ready = [
-            s
-            for s in self._listed()
-            if s.state is State.RUNNING and s.scheduled < s.known and not (s.paused or s.yielding)
+            sequence
+            for sequence in self._running()
+            if sequence.scheduled < sequence.known and not sequence.paused and not sequence.yielding
         ]
-        suspects = [s for s in ready if s.tokens_to_run_alone]
-        if not suspects and not self._suspect_ran_last:
+        suspects = [sequence for sequence in ready if sequence.tokens_to_run_alone]
+        if not suspects and not self._had_suspect:
             return ready
-        # A suspect takes turns with the rest, and nothing overlaps its steps, so a crash can be laid at its door.
+        # A suspect takes turns with the others, and no step overlaps its own, so that a crash can be traced to it.
         if self.in_flight:
             return []
-        others = [s for s in ready if not s.tokens_to_run_alone]
-        return others if others and self._suspect_ran_last else suspects[:1]
+        others = [sequence for sequence in ready if not sequence.tokens_to_run_alone]
+        return others if others and self._had_suspect else suspects[:1]
+
+    def _ready_with_blocks(self) -> list[Sequence] | None:
+        """Returns the ready sequences, each with room for its known tokens. If the pool is full, it preempts.
+
+        Returns None while that must wait, since no blocks can be taken from a sequence that a step is using.
+        """
+        while True:
+            ready = self._ready()
+            if self._grow(ready):
+                return ready
+            if self.in_flight:
+                return None
+            self.lifecycle.preempt(self._fairness.victim_of_full_pool())
+            self.preemptions += 1
 
     def _grow(self, ready: list[Sequence]) -> bool:
-        """Gives each sequence the blocks for its known tokens. Returns False if the pool runs out."""
-        for sequence in ready:
-            missing = ceil_div(sequence.known, self._block_size) - len(sequence.blocks)
-            if missing > 0:
-                if missing > self._cache.pool.num_available:
-                    return False
-                sequence.blocks += self._cache.pool.take(missing)
-        return True
+        """Gives each sequence room for its known tokens. Returns False if the pool runs out."""
+        return all(sequence.cache.grow(sequence.known) for sequence in ready)
 
-    def _fill(self, ready: list[Sequence]) -> Step:
+    def _decode_work(self, decoding: list[Sequence]) -> Work:
+        keys = sum([sequence.scheduled + 1 for sequence in decoding])
+        return Work(len(decoding), keys, 0.0, len(decoding))
+
+    def _make_step(self, ready: list[Sequence]) -> Step:
         decoding, prefilling = self._decodes_and_prefills(ready)
         if prefilling:  # Loans come on top of the limit on sequences, so a full batch must leave them a place.
-            del decoding[self.max_items - 1 :]
-        del decoding[min(self.max_items, self._max_tokens) :]
+            del decoding[self._max_num_seqs - 1 :]
+        del decoding[min(self._max_num_seqs, self._max_step_tokens) :]
+        work = self._decode_work(decoding)
+        self._note_decodes(work)
         sizes = dict.fromkeys(decoding, 1)
-        decodes, keys = self._unlisted()
-        decodes = decodes + len(decoding)
-        keys = keys + sum([s.scheduled + 1 for s in decoding])
-        self._note_decodes(decodes, keys)
-        work = Work(decodes, keys, 0.0, decodes)
-        self.work.append(self._add_chunks(prefilling, sizes, work) if prefilling else work)
-
-        step: Step = []
-        num_samples = 0
-        for sequence, size in sizes.items():
-            start = sequence.scheduled
-            known = sequence.known
-            end = sequence.scheduled = start + size
-            sequence.busy += 1
-            item = ScheduledSequence(sequence.order.id, start, sequence.tokens[start:end], sequence.blocks)
-            if not item.tokens:
-                item.tokens = [0]
-                item.feed = sequence.sample_row
-            if end == known and sequence.samples:
-                item.sampling = sequence.order.sampling
-                sequence.samples_in_flight += 1
-                sequence.sample_row = num_samples
-                num_samples += 1
-            if sequence.unscored:
-                item.scoring = sequence.score(start, end)
-            item.seal = end == known and sequence.is_loan and end % self._block_size != 0
-            step.append(item)
+        if prefilling:
+            work = self._add_chunks(prefilling, sizes, work)
+        step = _schedule_tokens(sizes)
+        self._had_suspect = bool(ready and ready[0].tokens_to_run_alone)
+        self.work.append(work)
+        self.in_flight.append(step)
         return step
 
     def _decodes_and_prefills(self, ready: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """While the answers under way use up the ITL target, it leaves out the sequences that would begin another."""
+        """Parts the sequences that lack one token from those that lack more."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         for sequence in ready:
-            (decoding if sequence.known - sequence.scheduled == 1 else prefilling).append(sequence)
+            if sequence.known - sequence.scheduled == 1:
+                decoding.append(sequence)
+            else:
+                prefilling.append(sequence)
         self._held_back = 0
-        self._has_late_chunks = False
+        self._had_late_chunks = False
         beginning = [sequence for sequence in decoding if sequence.is_unanswered]
         if not beginning and not prefilling:
             return decoding, prefilling
-        mark_overdue(beginning + prefilling, self._earliest_s())
-        self._has_late_chunks = any(sequence.late for sequence in prefilling)
-        if not (gap_target_s := self.lifecycle.gap_target_s):
-            return decoding, prefilling
-
-        decoding = [sequence for sequence in decoding if not sequence.is_unanswered]
-        decodes, keys = self._unlisted()
-        decodes += len(decoding)
-        keys += sum([sequence.scheduled + 1 for sequence in decoding])
-        model = self.step_time
-        overrun_s = self.lifecycle.overrun_s
-        exempt = self._fairness.underserved()
-        begun = []
-        for sequence in sorted(on_time_first(beginning), key=lambda sequence: sequence.order.priority):
-            if sequence.order.tenant in exempt or not is_full(model, gap_target_s, overrun_s, decodes, keys):
-                begun.append(sequence)
-                decodes += 1
-                keys += sequence.scheduled + 1
-        count_overtaking(beginning, begun)
-        if is_full(model, gap_target_s, overrun_s, decodes, keys):
-            prefilling = [s for s in prefilling if not s.is_unanswered or s.order.tenant in exempt]
-        decoding += begun
-        self._held_back = len(ready) - len(decoding) - len(prefilling)
+        mark_overdue(beginning + prefilling, self._earliest_end_s())
+        self._had_late_chunks = any(sequence.late for sequence in prefilling)
+        if self.lifecycle.gap_target_s:
+            answering = [sequence for sequence in decoding if not sequence.is_unanswered]
+            begun, prefilling = self._within_itl_target(self._decode_work(answering), beginning, prefilling)
+            decoding = answering + begun
+            self._held_back = len(ready) - len(decoding) - len(prefilling)
         return decoding, prefilling
 
+    def _within_itl_target(
+        self, decodes: Work, beginning: list[Sequence], prefilling: list[Sequence]
+    ) -> tuple[list[Sequence], list[Sequence]]:
+        """Leaves out the sequences that would begin an answer while those under way use up the ITL target."""
+        gap_target_s = self.lifecycle.gap_target_s
+        overrun_s = self.lifecycle.overrun_s
+        exempt_tenants = self._fairness.underserved()
+        begun = []
+        for sequence in sorted(on_time_first(beginning), key=lambda sequence: sequence.order.priority):
+            if sequence.order.tenant in exempt_tenants or not is_full(self.step_time, gap_target_s, overrun_s, decodes):
+                begun.append(sequence)
+                decodes = Work(decodes.tokens + 1, decodes.keys + sequence.scheduled + 1, 0.0, decodes.sequences + 1)
+        count_overtaking(beginning, begun)
+        if is_full(self.step_time, gap_target_s, overrun_s, decodes):
+            prefilling = [
+                sequence
+                for sequence in prefilling
+                if not sequence.is_unanswered or sequence.order.tenant in exempt_tenants
+            ]
+        return begun, prefilling
+
     def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
-        """In their fair order, for as long as the step has tokens, places and time to spare."""
+        """Adds chunks to `sizes` in their fair order, while the step has tokens, places and time to spare."""
         model = self.step_time
         gap_target_s = self.lifecycle.gap_target_s
-        tokens, keys, pairs, count = decodes
-        spare_s = chunk_time_s(model, gap_target_s, self.lifecycle.overrun_s, count, keys)
-        budget = self._max_tokens - tokens
-        if count and self.role is Role.DECODE and not gap_target_s:
-            budget = min(budget, max(1, int(self._max_tokens * _DECODE_ROLE_PREFILL_SHARE)))
-        least = MIN_CHUNK_TOKENS
+        spare_s = chunk_time_s(model, gap_target_s, self.lifecycle.overrun_s, decodes)
+        budget = self._max_step_tokens - decodes.tokens
+        if decodes.sequences and self.role is Role.DECODE and not gap_target_s:
+            budget = min(budget, max(1, int(self._max_step_tokens * _DECODE_ROLE_PREFILL_SHARE)))
+        work = decodes
+        min_size = MIN_CHUNK_TOKENS  # Only the step's first chunk may exceed the time that is spare.
         in_order = self._fairness.in_chunk_order(on_time_first(prefilling))
-        for sequence in in_order[: self.max_items - count]:
+        for sequence in in_order[: self._max_num_seqs - decodes.sequences]:
             start = sequence.scheduled
-            size = min(sequence.known - start, budget)
+            remaining = sequence.known - start
+            size = min(remaining, budget)
             if gap_target_s:
-                size = min(size, max(least, model.chunk_within(start, spare_s)))
-            elif size < sequence.known - start and sequence.order.tenant != in_order[0].order.tenant:
+                size = min(size, max(min_size, model.chunk_within(start, spare_s)))
+            elif size < remaining and sequence.order.tenant != in_order[0].order.tenant:
                 break  # A part of another tenant's long prompt would only delay the first tokens of this step.
             if size <= 0:
                 break
             sizes[sequence] = size
-            least = 0
-            time_s = model.chunk_s(start, size)
-            spare_s = spare_s - time_s
-            budget = budget - size
-            self._prefill_s += time_s
-            tokens = tokens + size
-            keys = keys + start + size
-            count = count + 1
-            pairs += chunk_pairs(start, size) if size > 1 else 0
-            if size < sequence.known - start:
+            min_size = 0
+            budget -= size
+            chunk_s = model.chunk_s(start, size)
+            spare_s -= chunk_s
+            self._prefill_s += chunk_s
+            pairs = chunk_pairs(start, size) if size > 1 else 0
+            work = Work(work.tokens + size, work.keys + start + size, work.pairs + pairs, work.sequences + 1)
+            if size < remaining:
                 break
         count_overtaking(prefilling, sizes)
-        return Work(tokens, keys, pairs, count)
+        return work
 
-    def _note_decodes(self, decodes: int, keys: int) -> None:
-        self._decoding = decodes, keys
-        self._decode_tokens += decodes
-        self._decode_keys += keys
+    def _note_decodes(self, decodes: Work) -> None:
+        self._decodes = decodes
+        self._decode_tokens += decodes.tokens
+        self._decode_keys += decodes.keys
 
-    def _listed(self) -> Iterable[Sequence]:
-        """The sequences that get items in steps. `CoastingScheduler` keeps some out."""
-        return self.lifecycle.admission.admitted
 
-    def _unlisted(self) -> tuple[int, int]:
-        """The decodes that the next step has besides its items, and their keys."""
-        return 0, 0
+def _schedule_tokens(sizes: dict[Sequence, int]) -> Step:
+    """Puts the next so many tokens of each sequence in flight."""
+    step: Step = []
+    num_samples = 0
+    for sequence, size in sizes.items():
+        start = sequence.scheduled
+        end = start + size
+        sequence.scheduled = end
+        sequence.busy += 1
+        cache = sequence.cache
+        item = ScheduledSequence(
+            sequence.order.id, start, sequence.tokens[start:end], cache.blocks, table_id=cache.table_id
+        )
+        if not item.tokens:  # Its token is being sampled by the step before.
+            item.tokens = [0]
+            item.feed = sequence.sample_row
+        if end == sequence.known:
+            if sequence.samples:
+                item.sampling = sequence.order.sampling
+                sequence.samples_in_flight += 1
+                sequence.sample_row = num_samples
+                num_samples += 1
+            elif sequence.is_loan:
+                item.seal = cache.full_until(end) != end
+        if sequence.unscored:
+            item.scoring = sequence.take_scoring(start, end)
+        step.append(item)
+    return step

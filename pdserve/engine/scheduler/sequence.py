@@ -1,21 +1,22 @@
-"""A sequence as the scheduler sees it, and its lifecycle. A loan is a sequence that never samples."""
+"""A sequence as the scheduler sees it, with its states. A loan is a sequence that never samples."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 
-from pdserve.common.hashing import extend_hashes
+from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import SUSPECT_TOKENS
+from pdserve.engine.cache.manager import CacheManager, SequenceCache
 from pdserve.engine.messages import Purpose, Submit
 from pdserve.engine.step import Scoring
 
 
 class State(Enum):
-    WAITING = auto()  # has no blocks
-    RESTORING = auto()  # its prefix is coming back from the host tier
-    BORROWING = auto()
+    WAITING = auto()  # It has no blocks.
+    RESTORING = auto()  # Its prefix is coming back from the host tier.
+    BORROWING = auto()  # Its KV is coming from a lender.
     RUNNING = auto()
-    HELD = auto()  # has its KV, and waits for the router to release it
-    LENT = auto()  # all of its blocks are announced, and the borrower is reading
+    HELD = auto()  # It has its KV, and waits for the router to release it.
+    LENT = auto()  # All of the loan's blocks are announced, and the borrower is reading them.
     ENDED = auto()
 
 
@@ -34,42 +35,48 @@ _TRANSITIONS = {
 @dataclass(slots=True, eq=False)
 class Sequence:
     order: Submit
-    tokens: list[int]
-    samples: bool  # False for a loan, and for a held sequence until its release
+    tokens: list[int]  # The prompt and the tokens sampled so far. `cache` hashes this same list.
+    cache: SequenceCache
+    samples: bool  # False for a loan, and for a held sequence until its release.
     may_borrow: bool
-    tokens_to_run_alone: int
-    lookahead: int = 0  # 1 if a position's KV depends on the token after it
+    tokens_to_run_alone: int  # A sequence that is suspected of a crash samples this many in steps of its own.
+    lookahead: int = 0  # 1 if a position's KV depends on the token after it.
     state: State = State.WAITING
-    blocks: list[int] = field(default_factory=list)
-    hashes: list[bytes] = field(default_factory=list)
-    computed: int = 0  # positions whose KV is finished
-    scheduled: int = 0  # the same, once the steps in flight end
-    published: int = 0  # leading blocks that were offered to the cache
-    announced: int = 0  # of a loan: the position up to which the borrower knows its blocks
-    confirmed: int | None = None  # of a borrower: the outcome, while its last reads are still going
-    samples_in_flight: int = 0
-    sample_row: int = -1  # where its newest sample lies among those of its step
-    busy: int = 0  # steps and transfers in flight that touch its blocks
-    cached: int = 0  # positions that no node computed for its sake
+
+    # Progress, in positions.
+    computed: int = 0  # The KV below this position is finished.
+    scheduled: int = 0  # The KV below this position is finished once the steps in flight end.
+    cached: int = 0  # The KV below this position came from a cache, here or on its lender.
+    announced: int = 0  # A loan's borrower knows the blocks below this position.
+    confirmed: int | None = None  # A borrower's lender has vouched for the KV below this position.
+    unscored: range = range(0)  # These positions need prompt logprobs, and are in no step yet.
     has_run: bool = False
-    unscored: range = range(0)  # positions whose logits are wanted for prompt logprobs, and are in no step yet
-    queue_order: tuple[int, ...] = ()  # its place in its tenant's queue; the last element counts arrivals
-    yielding: bool = False  # it gets no more steps, and is preempted for another tenant once those in flight end
-    late: bool = False  # its first token will miss its deadline, so it lets others go first
-    overtaken: int = 0  # how often it has done so since its last turn
-    paused: bool = False
-    drops_sample: bool = False  # that of its oldest step in flight
-    checkable: int = 0  # how many of its drafts in flight may count: those after which its rules are applied
+
+    # Work in flight.
+    busy: int = 0  # The number of steps and transfers in flight that touch its blocks.
+    samples_in_flight: int = 0
+    sample_row: int = -1  # The index of its newest sample among the samples of that step.
+    paused: bool = False  # It gets no step until its grammar's mask is ready.
+    drops_sample: bool = False  # Discard the token that its oldest running step samples.
+    checkable: int = 0  # Only this many of its drafts in flight may count, since later ones have no logits edits.
+
+    # Its place among the other sequences.
+    queue_order: tuple[int, ...] = ()  # Its tenant's queue is sorted by this: priority, rank and arrival number.
+    yielding: bool = False  # It gets no more steps, and is preempted for another tenant once those in flight end.
+    late: bool = False  # Its first token will miss its deadline, so it lets others go first.
+    overtaken: int = 0  # How often others have gone first since its last turn.
 
     @classmethod
-    def of(cls, order: Submit, lookahead: int = 0) -> "Sequence":
+    def create(cls, order: Submit, cache: CacheManager) -> "Sequence":
+        prompt = Prompt(list(order.tokens), order.salt)
         return cls(
-            order,
-            list(order.tokens),
+            order=order,
+            tokens=prompt.tokens,
+            cache=cache.open(prompt),
             samples=order.purpose is Purpose.GENERATE and not order.held,
             may_borrow=order.borrow_min_tokens is not None,
             tokens_to_run_alone=SUSPECT_TOKENS if order.suspect else 0,
-            lookahead=lookahead,
+            lookahead=cache.lookahead,
             announced=order.lend_from,
             unscored=range(0 if order.prompt_logprobs is None else order.prompt_len - 1),
         )
@@ -80,12 +87,12 @@ class Sequence:
 
     @property
     def is_unanswered(self) -> bool:
-        """Whether its answer's first token is in no step yet."""
+        """Whether the first token of its answer is in no step yet."""
         return self.samples and len(self.tokens) == self.order.prompt_len and not self.samples_in_flight
 
     @property
     def awaits_prompt(self) -> bool:
-        """Whether a deadline still concerns it."""
+        """Whether its deadline, which is for a first token or a loan's KV, is still to be met."""
         return self.is_unanswered or not self.samples
 
     @property
@@ -95,26 +102,22 @@ class Sequence:
 
     @property
     def skippable(self) -> int:
-        """The same, less the positions whose logits it still needs."""
+        """How many positions need not be computed here: the reusable ones, up to any that needs prompt logprobs."""
         return self.unscored.start if self.unscored else self.reusable
 
     @property
     def known(self) -> int:
-        """The position that `scheduled` has to catch up with."""
+        """The position that `scheduled` has to catch up with. A sample in flight counts as a known token."""
         if not self.samples:
             return self.reusable
         return min(len(self.tokens) + self.samples_in_flight, self.order.max_len - 1)
 
-    def block_keys(self, first: int, stop: int, block_size: int) -> list[bytes]:
-        """What these full blocks are cached under: their hashes, followed by any later token that is in their KV."""
-        hashes = extend_hashes(self.hashes, self.tokens, block_size, self.order.salt)[first:stop]
-        if not self.lookahead:
-            return hashes
-        following = self.tokens[(first + 1) * block_size : stop * block_size + 1 : block_size]
-        return [each + token.to_bytes(4) for each, token in zip(hashes, following, strict=True)]
+    @property
+    def blocks_needed(self) -> int:
+        return self.cache.blocks_needed(len(self.tokens))
 
-    def score(self, start: int, end: int) -> Scoring | None:
-        """Takes what a step over these positions can do of `unscored`."""
+    def take_scoring(self, start: int, end: int) -> Scoring | None:
+        """Takes the part of `unscored` that a step over these positions can score."""
         if end <= self.unscored.start:
             return None
         end = min(end, self.unscored.stop)
@@ -123,7 +126,8 @@ class Sequence:
 
     def pause(self) -> None:
         """Gives up its one sample in flight. That position is computed again after `unpause`."""
-        self.paused = self.drops_sample = True
+        self.paused = True
+        self.drops_sample = True
         self.samples_in_flight -= 1
         self.scheduled -= 1
 

@@ -1,4 +1,4 @@
-"""What each tenant waits for, and how much of a node it holds. A tenant stands for an API key."""
+"""Tracks what each tenant waits for, and how much of a node it holds. A tenant stands for an API key."""
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
@@ -34,11 +34,11 @@ class ReusedBlocks:
     """The cached blocks that each tenant's admitted sequences began with, and how many of them use each."""
 
     def __init__(self) -> None:
-        self._users: dict[int, Counter[int]] = {}  # by tenant
+        self._users: dict[int, Counter[int]] = {}  # For each tenant, the number of its sequences that use each block.
         self._of_sequence: dict[Sequence, list[int]] = {}
 
-    def add(self, sequence: Sequence, blocks: list[int]) -> None:
-        if blocks:
+    def add(self, sequence: Sequence) -> None:
+        if blocks := sequence.cache.reused_blocks:
             self._of_sequence[sequence] = blocks
             self._users.setdefault(sequence.order.tenant, Counter()).update(blocks)
 
@@ -46,8 +46,9 @@ class ReusedBlocks:
         if blocks := self._of_sequence.pop(sequence, None):
             users = self._users[sequence.order.tenant]
             for block in blocks:
-                if (others := users.pop(block) - 1) > 0:
-                    users[block] = others
+                users[block] -= 1
+                if not users[block]:
+                    del users[block]
             if not users:
                 del self._users[sequence.order.tenant]
 
@@ -55,15 +56,15 @@ class ReusedBlocks:
         return len(self._users.get(tenant, ()))
 
     def count_own(self, sequence: Sequence) -> int:
-        """The blocks that it did not find in the cache."""
-        return len(sequence.blocks) - len(self._of_sequence.get(sequence, ()))
+        """Counts the blocks that the sequence did not find in the cache."""
+        return sequence.cache.num_blocks - len(self._of_sequence.get(sequence, ()))
 
     def count_unshared(self, sequence: Sequence) -> int:
-        """The blocks that its tenant would no longer hold without it."""
+        """Counts the blocks that the sequence's tenant would no longer hold without it."""
         reused = self._of_sequence.get(sequence, [])
-        # Whoever shares a block also shares all before it.
+        # A sequence that shares a block also shares all blocks before it, so the shared ones are a prefix.
         shared = bisect_left(reused, True, key=lambda block: self._users[sequence.order.tenant][block] == 1)
-        return len(sequence.blocks) - shared
+        return sequence.cache.num_blocks - shared
 
 
 class Shares:
@@ -83,7 +84,7 @@ class Shares:
             self.by_tenant[tenant] += reused.count_distinct(tenant) * self._block_cost
 
     def cost(self, sequence: Sequence, num_blocks: int) -> int:
-        """What a sequence with this many blocks adds to its tenant's share. A loan takes no slot in the batch."""
+        """Returns what a sequence with this many blocks adds to its tenant's share. A loan takes no batch slot."""
         return num_blocks * self._block_cost + (0 if sequence.is_loan else self._slot_cost)
 
     def cost_of_admitted(self, sequence: Sequence) -> int:

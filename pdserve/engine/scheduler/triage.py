@@ -23,7 +23,7 @@ class Triage:
     def __init__(self, max_num_seqs: int, num_blocks: int) -> None:
         self._max_late_sequences = max(_MIN_LATE_SEQUENCES, _LATE_SHARE * max_num_seqs)
         self._max_late_blocks = _LATE_SHARE * num_blocks
-        self._prompts: list[Sequence] = []  # admitted sequences whose prompts are unfinished
+        self._prompts: list[Sequence] = []  # The admitted sequences whose prompts are unfinished.
         self._model = StepTime()
         self._slowdown = 1.0
         self._earliest_s = 0.0
@@ -51,10 +51,10 @@ class Triage:
         return self._earliest_s + _WORK_MARGIN * work_s * self._slowdown * len(tenants) > order.deadline_s
 
     def has_room_for_late(self, sequence: Sequence) -> bool:
-        """Loans count apart, or two nodes' late borrowers could keep each other's loans out."""
+        """Loans are counted separately, or late borrowers on two nodes could keep each other's loans out."""
         alike = [other for other in self._prompts if other.late and other.is_loan == sequence.is_loan]
         late = [other for other in alike if _is_ahead_of(other, sequence)]
-        blocks = sum(len(other.blocks) for other in late)
+        blocks = sum(other.cache.num_blocks for other in late)
         return len(late) < self._max_late_sequences and blocks < self._max_late_blocks
 
     def note_admitted(self, sequence: Sequence) -> None:
@@ -64,7 +64,7 @@ class Triage:
 
 
 def mark_overdue(sequences: list[Sequence], earliest_s: float) -> None:
-    """Marks those as late whose deadline comes before the next step could end."""
+    """Marks the sequences as late whose deadline comes before the next step could end."""
     for sequence in sequences:
         deadline_s = sequence.order.deadline_s
         if deadline_s is not None and deadline_s < earliest_s:
@@ -75,14 +75,14 @@ def on_time_first(sequences: list[Sequence]) -> list[Sequence]:
     """Late sequences go last, or first when it is their turn. Sorting the result by tenant and priority keeps that."""
     if not any(sequence.late for sequence in sequences):
         return sequences
-    has_turn = {_queue_of(s) for s in sequences if s.late and s.overtaken >= MAX_OVERTAKEN}
+    has_turn = {_queue_of(sequence) for sequence in sequences if sequence.late and sequence.overtaken >= MAX_OVERTAKEN}
     return sorted(sequences, key=lambda sequence: sequence.late != (_queue_of(sequence) in has_turn))
 
 
 def count_overtaking(sequences: list[Sequence], served: Collection[Sequence]) -> None:
     """Notes which late sequences got nothing of a step in which others of their queue were served."""
     if late := [sequence for sequence in sequences if sequence.late]:
-        overtakers = {_queue_of(s) for s in sequences if s in served and not s.late}
+        overtakers = {_queue_of(sequence) for sequence in sequences if sequence in served and not sequence.late}
         had_turn = {_queue_of(sequence) for sequence in late if sequence in served}
         for sequence in late:
             if _queue_of(sequence) in had_turn:

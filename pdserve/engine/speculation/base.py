@@ -1,12 +1,11 @@
-"""What a method of drafting provides: its settings, and a drafter for each sequence."""
+"""What a method of speculative decoding provides: its settings, and a drafter for each sequence."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple
 
-from pdserve.engine.speculation.keys import Keys
+import msgspec
 
-MAX_TOKENS = 16
+DraftCount = Annotated[int, msgspec.Meta(ge=1, le=16)]
 
 
 class Guess(NamedTuple):
@@ -19,30 +18,43 @@ NO_GUESS = Guess([], [])
 
 
 class Drafter(ABC):
-    """One sequence's. A wrong guess costs only time."""
+    """Guesses one sequence's next tokens. A wrong guess costs only time."""
 
     @abstractmethod
     def guess(self, tokens: list[int], count: int) -> Guess:
-        """At most `count` tokens to follow `tokens`, which only grow from call to call."""
+        """Returns at most `count` tokens to follow `tokens`, which only grow from call to call."""
 
-    def take(self, position: int, proposed: list[int]) -> None:  # noqa: B027
-        """What the model's own layers expect from `position` on, if the method is `in_model`."""
+    def take(self, position: int, proposal: list[int]) -> None:  # noqa: B027
+        """Takes the tokens that the model's proposer expects from `position` on, if the method is `in_model`."""
 
 
-@dataclass(frozen=True)
-class Speculation(ABC):
-    method: ClassVar[str]
+class Speculation(msgspec.Struct, tag_field="method", forbid_unknown_fields=True, frozen=True, kw_only=True):
+    """The keys of `--speculative-config`. Each method is a subclass, whose tag is its name."""
+
     aliases: ClassVar[tuple[str, ...]] = ()
-    # Steps propose its drafts, graded by their depth, from KV that depends on the token after each position.
+    # Whether the model's proposer makes the drafts. Its KV depends on the token after each position.
     in_model: ClassVar[bool] = False
 
-    tokens: int  # the most drafts of a sequence in a step
-    max_batch: int  # with more sequences decoding, none has drafts
+    num_speculative_tokens: DraftCount | None = None
+    # With more sequences decoding, guessing for each of them takes the host too much of a step.
+    disable_by_batch_size: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 128
 
-    @classmethod
-    @abstractmethod
-    def read(cls, keys: Keys, max_batch: int) -> Self:
-        """Takes the keys that it knows."""
+    @property
+    def method(self) -> str:
+        return str(self.__struct_config__.tag)
 
-    @abstractmethod
-    def drafter(self) -> Drafter: ...
+    @property
+    def tokens(self) -> int:
+        """The most drafts that one sequence has in a step."""
+        raise NotImplementedError
+
+    def drafter(self) -> Drafter:
+        raise NotImplementedError
+
+    def _either(self, key: str, synonym: str) -> int | None:
+        """Returns a value for which vLLM and FastDeploy have different keys."""
+        value: int | None = getattr(self, key)
+        other: int | None = getattr(self, synonym)
+        if value and other and value != other:
+            raise ValueError(f"{key} and {synonym} mean the same here, and must not differ")
+        return value or other

@@ -1,84 +1,104 @@
-"""What drafts add to a step's duration, and which of them are worth that."""
+"""Predicts what drafts add to a step's duration, and chooses those that are worth it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from pdserve.common.steptime import StepTime, Work
 
-# The weights' first values, which are low, so that drafting is tried and its real cost is seen.
-_FIRST = (0.1, 0.1, 0.1)
+# The weights start low, so that drafting is tried and its real cost is seen.
+_INITIAL_WEIGHT = 0.1
 _LEARNING_RATE = 0.1
-_TETHER = 5e-4  # for each step, so that a cost that was seen on a busy machine is tried again in time
-_LEAST_GAIN = 1.05  # The estimates are no better than this.
+# Each step moves the weights this far back to their start, so that a cost seen on a busy machine is tested again.
+_RELAX_RATE = 5e-4
+# Drafts must promise this gain in tokens a second, since the estimates are no more exact than that.
+_MIN_GAIN = 1.05
 
 
-class Extra(NamedTuple):
+class DraftWork(NamedTuple):
     """What a step does for drafts."""
 
     drafts: int = 0
-    keys: int = 0  # the sum of their contexts
-    passes: int = 0  # of the model's prediction layer, for the next drafts
+    keys: int = 0  # The sum of the drafts' context lengths.
+    passes: int = 0  # The proposer's forward passes, which make the next drafts.
 
 
 class DraftTime:
-    """The step-time model counts a draft as a token of a chunk. This learns what it costs beyond that.
+    """The step-time model counts a draft as a token of a chunk. This model learns what a draft costs beyond that.
 
-    The first term is for drafting at all, which takes other kernels and keeps steps from overlapping. The second is
-    for each draft's logits and its reading of the context, and the third for each pass of a prediction layer.
+    Its first weight is for drafting at all, which takes other kernels and keeps steps from overlapping. The second is
+    for each draft's logits and its reading of the context. The third is for each pass of the proposer.
     """
 
     def __init__(self) -> None:
-        self._weights = list(_FIRST)
+        self._weights = [_INITIAL_WEIGHT] * 3
 
-    def surcharge_s(self, model: StepTime, step_s: float, extra: Extra) -> float:
-        """`step_s` is the model's time for the step's decodes."""
-        if not (extra.drafts or extra.passes):
+    def surcharge_s(self, model: StepTime, decodes_s: float, draft_work: DraftWork) -> float:
+        """Returns the cost that `model` does not count. `decodes_s` is its prediction for the step's decodes."""
+        if not draft_work.drafts and not draft_work.passes:
             return 0.0
-        once, each, layer = self._weights
-        return (once + layer * extra.passes) * step_s + each * _own_s(model, extra)
+        per_step, per_draft, per_pass = self._weights
+        return (per_step + per_pass * draft_work.passes) * decodes_s + per_draft * _arithmetic_s(model, draft_work)
 
-    def observe(self, model: StepTime, step_s: float, extra: Extra, error_s: float) -> None:
-        terms = step_s, _own_s(model, extra), extra.passes * step_s
-        # One step that spanned a pause of the process must not end drafting.
-        gain = _LEARNING_RATE * min(error_s, step_s) / sum(term * term for term in terms)
+    def added_s(
+        self, model: StepTime, work: Work, decodes_s: float, draft_work: DraftWork, limit_s: float | None
+    ) -> float:
+        """Returns how much longer the drafts make a step of this `work`, or infinity if it then exceeds the limit."""
+        total_s = model.predict_s(with_drafts(work, draft_work)) + self.surcharge_s(model, decodes_s, draft_work)
+        if limit_s is not None and any(draft_work) and total_s > limit_s:
+            return math.inf
+        return total_s - model.predict_s(work)
+
+    def observe(self, model: StepTime, decodes_s: float, draft_work: DraftWork, error_s: float) -> None:
+        terms = (decodes_s, _arithmetic_s(model, draft_work), draft_work.passes * decodes_s)
+        # The error is capped, since one step that spanned a pause of the process must not end drafting.
+        gain = _LEARNING_RATE * min(error_s, decodes_s) / sum(term * term for term in terms)
         self._weights = [max(0.0, weight + gain * term) for weight, term in zip(self._weights, terms, strict=True)]
 
     def relax(self) -> None:
-        self._weights = [now + _TETHER * (first - now) for now, first in zip(self._weights, _FIRST, strict=True)]
+        self._weights = [weight + _RELAX_RATE * (_INITIAL_WEIGHT - weight) for weight in self._weights]
 
 
-def _own_s(model: StepTime, extra: Extra) -> float:
-    return extra.drafts * model.token_s + extra.keys * model.key_s
+def _arithmetic_s(model: StepTime, draft_work: DraftWork) -> float:
+    return draft_work.drafts * model.token_s + draft_work.keys * model.key_s
 
 
-def with_drafts(work: Work, extra: Extra) -> Work:
-    return Work(work.tokens + extra.drafts, work.keys + extra.drafts, work.pairs + extra.keys, work.sequences)
+def with_drafts(work: Work, draft_work: DraftWork) -> Work:
+    return Work(
+        tokens=work.tokens + draft_work.drafts,
+        keys=work.keys + draft_work.drafts,
+        pairs=work.pairs + draft_work.keys,
+        sequences=work.sequences,
+    )
 
 
 class Offer(NamedTuple):
-    """One sequence's drafts."""
+    """The drafts that one sequence could have in a step."""
 
-    chances: list[float]  # falling, since each includes those before it
-    context: int
+    chances: list[float]  # They fall, since a draft counts only if all before it are right.
+    context_len: int
 
 
-def allot(offers: list[Offer], decodes: int, room: int, time_s: Callable[[int, int, int], float]) -> list[int]:
-    """How many of each offer's drafts to take, the likeliest first, for the most tokens a second.
+def allot(offers: list[Offer], num_decodes: int, max_drafts: int, time_s: Callable[[DraftWork], float]) -> list[int]:
+    """Returns how many drafts to take of each offer, the likeliest first, for the most tokens a second.
 
-    `time_s` is given their number, the sum of their contexts, and the most that one sequence has. It is infinite for
-    a step that would be too long.
+    `time_s` gives the step's time with some drafts, whose `passes` are the most that any one sequence has. It is
+    infinite for a step that would be too long.
     """
-    ranked = sorted((-chance, index, row) for row, o in enumerate(offers) for index, chance in enumerate(o.chances))
+    ranked = sorted(
+        (-chance, depth, row) for row, offer in enumerate(offers) for depth, chance in enumerate(offer.chances)
+    )
     best_count = 0
-    best_rate = _LEAST_GAIN * decodes / time_s(0, 0, 0)
-    tokens = float(decodes)
+    best_rate = _MIN_GAIN * num_decodes / time_s(DraftWork())
+    expected_tokens = float(num_decodes)
     keys = 0
-    depth = 0
-    for count, (negated, index, row) in enumerate(ranked[:room], 1):
-        tokens = tokens - negated
-        keys = keys + offers[row].context
-        depth = max(depth, index + 1)
-        if (rate := tokens / time_s(count, keys, depth)) > best_rate:
+    passes = 0
+    for count, (_, depth, row) in enumerate(ranked[:max_drafts], 1):
+        expected_tokens += offers[row].chances[depth]
+        keys += offers[row].context_len
+        passes = max(passes, depth + 1)
+        rate = expected_tokens / time_s(DraftWork(count, keys, passes))
+        if rate > best_rate:
             best_count = count
             best_rate = rate
     counts = [0] * len(offers)

@@ -1,44 +1,47 @@
-"""Drafts from the checkpoint's multi-token prediction layer. The backend runs it, and this keeps what it said."""
+"""Drafts from the checkpoint's multi-token prediction layer. The backend runs the layer, and this keeps its output."""
 
-from dataclasses import dataclass
-from typing import Self
+from typing import Annotated
 
-from pdserve.engine.speculation.base import MAX_TOKENS, NO_GUESS, Drafter, Guess, Speculation
-from pdserve.engine.speculation.keys import Keys, refusal
+import msgspec
+
+from pdserve.engine.speculation.base import NO_GUESS, DraftCount, Drafter, Guess, Speculation
 
 
-@dataclass(frozen=True)
-class Mtp(Speculation):
-    method = "mtp"
+class Mtp(Speculation, tag="mtp", frozen=True, kw_only=True):
     aliases = ("glm4_moe_mtp", "ernie_mtp")
     in_model = True
 
-    model: str | None  # where the layer's weights are, if not among the model's
+    num_model_steps: DraftCount | None = None
+    mtp_strategy: str = "default"
+    # The folder of the layer's weights, if they are not among the model's.
+    model: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
-    @classmethod
-    def read(cls, keys: Keys, max_batch: int) -> Self:
-        if (strategy := keys.text("mtp_strategy")) not in (None, "default"):
-            raise refusal(f"the mtp_strategy {strategy!r} is not supported; default is")
-        tokens = keys.number("num_speculative_tokens", "num_model_steps", most=MAX_TOKENS)
-        return cls(tokens or 1, max_batch, keys.text("model"))
+    def __post_init__(self) -> None:
+        self._either("num_speculative_tokens", "num_model_steps")
+        if self.mtp_strategy != "default":
+            raise ValueError(f"the mtp_strategy {self.mtp_strategy!r} is not supported; default is")
+
+    @property
+    def tokens(self) -> int:
+        return self.num_speculative_tokens or self.num_model_steps or 1
 
     def drafter(self) -> Drafter:
-        return _Proposal()
+        return _LatestProposal()
 
 
-class _Proposal(Drafter):
+class _LatestProposal(Drafter):
     def __init__(self) -> None:
         self._position = 0
-        self._tokens = list[int]()
+        self._proposal: list[int] = []
 
-    def take(self, position: int, proposed: list[int]) -> None:
+    def take(self, position: int, proposal: list[int]) -> None:
         self._position = position
-        self._tokens = proposed
+        self._proposal = proposal
 
     def guess(self, tokens: list[int], count: int) -> Guess:
-        """What is left of the latest proposal, for as long as the sequence has gone its way."""
+        """Returns the rest of the proposal, if the sequence has followed it so far. A draft's grade is its depth."""
         used = len(tokens) - self._position
-        if used >= len(self._tokens) or tokens[self._position :] != self._tokens[:used]:
+        if used >= len(self._proposal) or tokens[self._position :] != self._proposal[:used]:
             return NO_GUESS
-        rest = self._tokens[used : used + count]
+        rest = self._proposal[used : used + count]
         return Guess(rest, list(range(used, used + len(rest))))
