@@ -37,7 +37,7 @@ def test_a_kernel_that_cannot_fit_is_refused_with_both_sizes():
 class Kernel:
     """Takes a tensor, a count and a constant. Each stage holds as many of the tensor's elements as the constant."""
 
-    params = tuple(SimpleNamespace(is_constexpr=constant) for constant in (False, False, True))
+    params = tuple(SimpleNamespace(name=name, is_constexpr=name == "tile") for name in ("x", "count", "tile"))
 
     def __init__(self):
         self.compiled = []
@@ -51,7 +51,8 @@ class Kernel:
         return lambda x, count, tile, *, num_stages: self.launched.append(num_stages)
 
     def launch(self, limit_bytes, dtype=np.float16, count=1, tile=16_384):
-        launch_pipelined(self, (count,), np.empty(count, dtype), count, tile, stages=6, limit_bytes=limit_bytes)
+        x = np.empty(count, dtype)
+        launch_pipelined(self, grid=(count,), stages=6, limit_bytes=limit_bytes, x=x, count=count, tile=tile)
 
 
 @pytest.mark.parametrize(

@@ -74,10 +74,10 @@ def random_matrix(torch, form, outputs, inputs, *, shuffled=False):
 
 def as_taken(torch, x, matrix, tokens):
     """A product's FP32 input, rounded wherever the cuda backend rounds it."""
-    from pdserve.engine.backends.cuda.quantized.packed import multiplies_fp8
+    from pdserve.engine.backends.cuda.quantized.packed import has_fp8_tensor_cores
 
     kind = matrix.activations
-    if not kind or tokens == 1 or (kind == "fp8" and not multiplies_fp8()):
+    if not kind or tokens == 1 or (kind == "fp8" and not has_fp8_tensor_cores()):
         return x
     grouped = x.unflatten(1, (-1, matrix.group))
     scales = grouped.abs().amax(-1, keepdim=True).clamp(min=1e-30) / LARGEST[kind]
@@ -101,13 +101,13 @@ def worst_row(results, expected):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_code_decodes_to_its_value(torch, draw, form):
-    from pdserve.engine.backends.cuda.quantized.linear import expand
+    from pdserve.engine.backends.cuda.quantized.linear import dequantize
     from pdserve.engine.backends.cuda.quantized.packed import pack
 
     matrix, weights = random_matrix(torch, form, 37, 600)
     largest = weights.abs().max().item()
     torch.testing.assert_close(
-        expand(pack(matrix), torch.empty_like(weights).ravel()), weights, rtol=2e-5, atol=1e-7 * largest
+        dequantize(pack(matrix), torch.empty_like(weights).ravel()), weights, rtol=2e-5, atol=1e-7 * largest
     )
 
 
@@ -122,21 +122,21 @@ def test_a_weight_takes_its_bits_and_little_more(torch, draw, form):
 
 @pytest.mark.parametrize("form", ["w8a8", "w8a8-groups", "fp8", "fp8-blocks"])
 def test_an_input_takes_the_nearest_code_whatever_its_size(torch, draw, form):
+    from pdserve.engine.backends.cuda.quantized.activations import quantize_input
     from pdserve.engine.backends.cuda.quantized.packed import pack
-    from pdserve.engine.backends.cuda.quantized.rounding import round_inputs
 
     matrix = random_matrix(torch, form, 2, 384)[0]
     if not (packed := pack(matrix)).activations:
         pytest.skip("this GPU has no FP8 products")
     x = draw(6, 384)
     x *= torch.tensor([0, 1e-4, 1e-2, 1, 1e2, 1e4], device=DEVICE)[:, None]
-    rounded = round_inputs(x, packed)
+    rounded = quantize_input(x, packed)
     kept = rounded.codes.float() * rounded.scales.repeat_interleave(matrix.group, 1)
     least = (as_taken(torch, x.float(), matrix, 6) - x).abs()
     assert ((kept - x).abs() <= least + 1e-5 * x.float().abs()).all()
 
 
-# The numbers of tokens meet each tiling. Long rows are cut into parts, and 208 outputs suit PyTorch's FP8 product.
+# The numbers of tokens meet each tiling. Long rows use split-K, and 208 outputs suit PyTorch's FP8 GEMM.
 @pytest.mark.parametrize(
     ("draw", "tokens", "outputs", "inputs", "fused"),
     [
@@ -153,7 +153,7 @@ def test_an_input_takes_the_nearest_code_whatever_its_size(torch, draw, form):
 )
 @pytest.mark.parametrize("form", FORMS)
 def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
-    from pdserve.engine.backends.cuda.linear import Ungated, apply_linear, norm_linear
+    from pdserve.engine.backends.cuda.linear import apply_linear, apply_pending_gate, norm_linear
     from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
 
     matrix, weights = random_matrix(torch, form, outputs, inputs)
@@ -171,19 +171,21 @@ def test_linear(torch, draw, form, outputs, inputs, fused, tokens):
         wide = as_taken(torch, wide, matrix, tokens)
     expected = wide @ weights.T + (0 if bias is None else bias)
     tolerance = 1e-2 if matrix.activations == "fp8" else 6e-3  # FP8 tensor cores keep fewer bits of their sums.
-    assert_rows_close(Ungated.settle(actual), gate(torch, expected) if fused else expected, tolerance * (1 + 2 * fused))
+    assert_rows_close(
+        apply_pending_gate(actual), gate(torch, expected) if fused else expected, tolerance * (1 + 2 * fused)
+    )
 
 
 @pytest.mark.parametrize("form", [None, "int4-groups-zeros", "fp8", "fp8-blocks", "w8a8"])
 def test_any_layer_applies_a_gate_that_was_left_to_it(torch, draw, form):
-    from pdserve.engine.backends.cuda.linear import Ungated, apply_linear, make_linear
+    from pdserve.engine.backends.cuda.linear import PendingGate, apply_linear, make_linear
     from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
 
     (matrix, weights), halves = random_matrix(torch, form or "int8", 48, 384), draw(70, 768)
     halves[3] = 0
     linear = make_quantized_linear(matrix, None, draw(0)) if form else make_linear([weights.to(halves.dtype)], [])
     expected = as_taken(torch, gate(torch, halves), matrix, 70) @ weights.T
-    assert_rows_close(apply_linear(Ungated(halves), linear), expected, 8e-3)
+    assert_rows_close(apply_linear(PendingGate(halves), linear), expected, 8e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 260])

@@ -1,4 +1,4 @@
-"""Reads a rank's part of each linear layer's matrix: as it is, quantized on the way, or as a format stores it."""
+"""Reads a rank's shard of each linear layer's matrix: as floats, quantized by a scheme, or as a format stores it."""
 
 from collections.abc import Callable
 
@@ -7,18 +7,19 @@ from pdserve.engine.models.checkpoint import Checkpoint, Source
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.choice import Quantization
 from pdserve.engine.quantization.formats import FORMATS
+from pdserve.engine.quantization.formats.stored_layer import StoredLayer
 from pdserve.engine.quantization.matrix import Codes, Quantized, join, joinable
 from pdserve.engine.quantization.schemes import SCHEMES
-from pdserve.engine.quantization.stored import Stored
 
-Matrix = Tensor  # or a Quantized, which has its shape and whose rows are indexed alike
+# A matrix is a tensor or a `Quantized`. Both have a shape, and their rows are indexed in the same way.
+Matrix = Tensor
 
 _ALL = slice(None)
-_MARKS = sorted({mark for known in FORMATS for mark in known.marks})
+_MARKER_TENSORS = sorted({marker for format_type in FORMATS for marker in format_type.marker_tensors})
 
 
 class Matrices:
-    """A name here is the layer's, without `.weight`. Only one matrix at a time exists in floats."""
+    """Reads matrices by the name of their layer, without `.weight`. A scheme holds only one in floats at a time."""
 
     def __init__(self, source: Source, quantization: Quantization, tensors: Codes) -> None:
         self._source = source
@@ -31,44 +32,50 @@ class Matrices:
             )
 
     def __contains__(self, name: str) -> bool:
-        return any(f"{name}.{kind}" in self._source for kind in ("weight", *_MARKS))
+        return any(f"{name}.{suffix}" in self._source for suffix in ("weight", *_MARKER_TENSORS))
 
     def read(self, name: str, shape: tuple[int, int], rows: slice = _ALL, columns: slice = _ALL) -> Matrix:
         if not self._scheme or self._is_stored_quantized(name):
             return self.read_as_stored(name, shape, rows, columns)
-        # Rows are quantized whole and cut afterwards, so the weights are the same at every tensor-parallel size.
-        whole = self._scheme(self._source.read(f"{name}.weight", shape, (rows,), wide=True), self._tensors)
-        return whole.columns(columns).apply(lambda tensor: tensor.contiguous())
+        # Whole rows are quantized and then cut, so that the weights are the same at every tensor-parallel size.
+        whole_rows = self._source.read(f"{name}.weight", shape, (rows,), wide=True)
+        shard = self._scheme(whole_rows, self._tensors).columns(columns)
+        return shard.apply(lambda tensor: tensor.contiguous())
 
     def read_as_stored(self, name: str, shape: tuple[int, int], rows: slice = _ALL, columns: slice = _ALL) -> Matrix:
+        """Like `read`, but never applies the scheme."""
         if self._is_stored_quantized(name):
-            return self._read_codes(name, shape, columns)[rows].apply(self._tensors.place)
-        return self._source.read(f"{name}.weight", shape, (rows,) if columns == _ALL else (rows, columns))
+            return self._read_quantized(name, shape, columns)[rows].apply(self._tensors.place)
+        part = (rows,) if columns == _ALL else (rows, columns)
+        return self._source.read(f"{name}.weight", shape, part)
 
     def read_wide(self, name: str, shape: tuple[int, int]) -> Tensor:
-        """In FP32, for a router. Few checkpoints quantize one."""
+        """Reads a whole matrix in FP32, as a MoE router needs. A few checkpoints store even that one quantized."""
         if self._is_stored_quantized(name):
-            return self._tensors.place(self._read_codes(name, shape, _ALL).weights(shape[1]))
+            return self._tensors.place(self._read_quantized(name, shape, _ALL).weights(shape[1]))
         return self._source.read(f"{name}.weight", shape, wide=True)
 
     def skip(self, names: list[str]) -> None:
-        """Leaves these layers to other ranks."""
+        """Records that this rank leaves these layers unread, because other ranks hold them."""
         if names and self._format and isinstance(self._source, Checkpoint):
             layers = set(names)
             self._source.skip([name for name in self._source.names if name.rpartition(".")[0] in layers])
         self._source.skip(f"{name}.weight" for name in names)
 
     def _is_stored_quantized(self, name: str) -> bool:
-        marks = [mark for mark in _MARKS if f"{name}.{mark}" in self._source]
-        if marks and not (self._format and set(marks) & set(self._format.marks)):
-            raise UserError(f"the checkpoint has {name}.{marks[0]}, for which config.json has no quantization_config")
-        return bool(marks)
+        markers = [marker for marker in _MARKER_TENSORS if f"{name}.{marker}" in self._source]
+        if not markers:
+            return False
+        if not self._format or set(markers).isdisjoint(self._format.marker_tensors):
+            raise UserError(f"the checkpoint has {name}.{markers[0]}, for which config.json has no quantization_config")
+        return True
 
-    def _read_codes(self, name: str, shape: tuple[int, int], columns: slice) -> Quantized:
+    def _read_quantized(self, name: str, shape: tuple[int, int], columns: slice) -> Quantized:
         assert self._format and isinstance(self._source, Checkpoint)
-        layer = Stored(self._source, name, *shape, columns)
-        # AutoGPTQ once gave every layer a bias, of zeros where the model has none.
-        if "bias" in layer and not self._source.floats(f"{name}.bias", shape[:1], peek=True).any():
+        outputs, inputs = shape
+        layer = StoredLayer(checkpoint=self._source, name=name, outputs=outputs, inputs=inputs, columns=columns)
+        # Checkpoints from older AutoGPTQ give every layer a bias, which is all zeros where the model has none.
+        if "bias" in layer and not self._source.floats(f"{name}.bias", (outputs,), peek=True).any():
             layer.skip("bias")
         return self._format.read(layer)
 
@@ -77,19 +84,21 @@ def any_quantized(matrices: dict[str, Matrix]) -> bool:
     return any(isinstance(matrix, Quantized) for matrix in matrices.values())
 
 
-def require_alike(matrices: dict[str, Matrix], describe: Callable[[Quantized], str] = lambda each: each.form) -> None:
-    """For layers that one kernel runs together."""
-    names = {
-        describe(each) if isinstance(each, Quantized) else "not quantized": name for name, each in matrices.items()
-    }
-    if len(names) > 1:
-        found = " and ".join(f"{name} is {form}" for form, name in names.items())
+def require_alike(matrices: dict[str, Matrix], describe: Callable[[Quantized], str] = Quantized.describe) -> None:
+    """Refuses layers that one kernel runs together, unless `describe` says the same about all of them."""
+    name_by_description = {}
+    for name, matrix in matrices.items():
+        description = describe(matrix) if isinstance(matrix, Quantized) else "not quantized"
+        name_by_description[description] = name
+    if len(name_by_description) > 1:
+        found = " and ".join(f"{name} is {description}" for description, name in name_by_description.items())
         raise UserError(f"the checkpoint's {found}, which is not supported for layers that run as one")
 
 
 def join_alike(matrices: dict[str, Matrix], tensors: Codes) -> Quantized:
     require_alike(matrices)
-    if not joinable(parts := list(matrices.values())):
+    parts = list(matrices.values())
+    if not joinable(parts):
         raise UserError(
             f"the checkpoint's {', '.join(matrices)} group their inputs differently, which is not supported"
         )

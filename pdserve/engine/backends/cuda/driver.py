@@ -29,7 +29,7 @@ def check_driver() -> None:
 
 
 def driver_cuda_version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports. Unlike the driver's own number, it counts a compatibility package."""
+    """The newest CUDA that the driver supports. Unlike the driver's version, this reflects a compatibility package."""
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10

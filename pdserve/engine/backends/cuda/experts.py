@@ -1,4 +1,7 @@
-"""The experts' products. A grid depends only on the number of tokens, so the host never learns the routes."""
+"""The MoE experts' kernels in 16 bits: a grouped GEMM for many tokens, and two GEMVs for a single token.
+
+A kernel's grid depends only on the number of tokens, so the host never has to learn the routes.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.kernels import shared_memory_bytes
+from pdserve.engine.backends.cuda.linear import num_outputs
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.backends.cuda.routing import Routes
@@ -17,165 +21,193 @@ from pdserve.engine.models.decoder import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    gate_up: Tensor  # [expert, gate|up * width, hidden]
+    gate_up: Tensor  # [expert, 2 * width, hidden], with the gate's rows first
     down: Tensor  # [expert, hidden, width]
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
+class _Tiling:
     pairs: int
-    outputs: int  # with those of gate and up counted apart
-    inputs: int
+    rows: int  # Gate rows and up rows both count.
+    columns: int
     warps: int
     stages: int
 
 
-# By the most pairs that an expert gets on average. Measured on an H100, with Qwen3-30B-A3B's and ERNIE-21B's shapes.
-_TILINGS = {12: Tiling(16, 64, 256, 4, 3), 64: Tiling(64, 128, 64, 4, 4), math.inf: Tiling(128, 256, 64, 8, 4)}
+# Each tiling serves steps in which an expert has at most so many pairs on average. They were measured on an H100, with
+# the shapes of Qwen3-30B-A3B and ERNIE-21B.
+_TILINGS = {
+    12: _Tiling(pairs=16, rows=64, columns=256, warps=4, stages=3),
+    64: _Tiling(pairs=64, rows=128, columns=64, warps=4, stages=4),
+    math.inf: _Tiling(pairs=128, rows=256, columns=64, warps=8, stages=4),
+}
+_SUM_BLOCK = 512
 
 
 def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
-    gate_up = torch.cat([half for halves in zip(gates, ups, strict=True) for half in halves])
-    experts = Experts(gate_up.unflatten(0, (len(gates), -1)), torch.stack(downs))
-    # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
+    num_experts = len(gates)
+    gate_up = torch.cat([matrix for gate_and_up in zip(gates, ups, strict=True) for matrix in gate_and_up])
+    experts = Experts(gate_up=gate_up.unflatten(0, (num_experts, -1)), down=torch.stack(downs))
+    # No warm-up step is sure to use every tiling, so each is compiled here, with a token that goes to no expert.
+    dummy_token = gate_up[:1]
     for tiling in _TILINGS.values():
-        _products(gate_up[:1], idle_routes(gate_up, len(gates)), experts, tiling)
+        _run_experts(dummy_token, dummy_routes(dummy_token, num_experts), experts, tiling)
     return experts
 
 
-def idle_routes(like: Tensor, count: int) -> Routes:
-    counts = like.new_zeros(count, dtype=torch.int32)
-    return Routes(counts[:1, None], like.new_zeros(1, 1, dtype=torch.float32), counts, counts[:, None])
+def dummy_routes(like: Tensor, num_experts: int) -> Routes:
+    """Returns routes for one token, on the device of `like`, in which no expert has a pair."""
+    zeros = like.new_zeros(num_experts, dtype=torch.int32)
+    weights = like.new_zeros(1, 1, dtype=torch.float32)
+    return Routes(experts=zeros[:1, None], weights=weights, counts=zeros, pairs=zeros[:, None])
 
 
 def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+    """Returns the weighted sum of each token's experts, plus `shared`, the output of the shared experts."""
     if routes.counts is None:
-        return _mix_one(x, routes, experts, shared)
-    tiling = next(tiling for most, tiling in _TILINGS.items() if routes.experts.numel() <= most * len(experts.down))
-    return sum_choices(_products(x, routes, experts, tiling), routes, shared)
+        return _mix_one_token(x, routes, experts, shared)
+    pairs_per_expert = routes.experts.numel() / len(experts.down)
+    tiling = next(tiling for max_pairs, tiling in _TILINGS.items() if pairs_per_expert <= max_pairs)
+    return sum_choices(_run_experts(x, routes, experts, tiling), routes, shared)
 
 
-def sum_choices(products: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
-    """[pair, hidden] -> [token, hidden]"""
-    (tokens, top_k) = routes.experts.shape
-    hidden = products.shape[1]
-    block = 512
-    out = products.new_empty(tokens, hidden)
-    _sum_choices[(tokens, ceil_div(hidden, block))](
-        products, routes.experts, shared, out, hidden, top_k, block, num_warps=2
+def sum_choices(pair_outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
+    """Sums `pair_outputs`, [pair, hidden], over each token's choices, and adds `shared`. Returns [token, hidden]."""
+    num_tokens, top_k = routes.experts.shape
+    hidden = pair_outputs.shape[1]
+    out = pair_outputs.new_empty(num_tokens, hidden)
+    grid = (num_tokens, ceil_div(hidden, _SUM_BLOCK))
+    _sum_choices[grid](
+        pair_outputs, routes.experts, shared, out, HIDDEN=hidden, TOP_K=top_k, BLOCK=_SUM_BLOCK, num_warps=2
     )
     return out
 
 
-def _products(x: Tensor, routes: Routes, experts: Experts, tiling: Tiling) -> Tensor:
-    """-> [pair, hidden], weighted. The row of a pair without an expert is not written."""
-    inner = _grouped(x, experts.gate_up, routes, tiling, gated=True)
-    return _grouped(inner, experts.down, routes, tiling, gated=False)
+def max_pair_tiles(routes: Routes, num_experts: int, tile_pairs: int) -> int:
+    """An upper bound on the tiles of `tile_pairs` pairs that the experts need, however the tokens were routed."""
+    num_tokens = len(routes.experts)
+    num_pairs = int(routes.experts.numel())
+    with_a_partial_tile_each = num_pairs // tile_pairs + num_experts
+    with_every_token_each = num_experts * ceil_div(num_tokens, tile_pairs)
+    return min(with_a_partial_tile_each, with_every_token_each, num_pairs)
 
 
-def _grouped(x: Tensor, matrices: Tensor, routes: Routes, tiling: Tiling, *, gated: bool) -> Tensor:
-    (tokens, top_k) = routes.experts.shape
-    (count, rows, inputs) = matrices.shape
-    out = x.new_empty(tokens * top_k, rows // (1 + gated))
+def _run_experts(x: Tensor, routes: Routes, experts: Experts, tiling: _Tiling) -> Tensor:
+    """Returns the weighted outputs, [pair, hidden]. The row of a pair that has no expert is not written."""
+    intermediate = _grouped_gemm(x, experts.gate_up, routes, tiling, gated=True)
+    return _grouped_gemm(intermediate, experts.down, routes, tiling, gated=False)
+
+
+def _grouped_gemm(x: Tensor, weight: Tensor, routes: Routes, tiling: _Tiling, *, gated: bool) -> Tensor:
+    num_tokens, top_k = routes.experts.shape
+    num_experts, weight_rows, in_features = weight.shape
+    out_features = num_outputs(weight_rows, gated=gated)
+    out = x.new_empty(num_tokens * top_k, out_features)
     launch_pipelined(
-        _grouped_product,
-        (most_tiles(routes, count, tiling.pairs) * triton.cdiv(rows, tiling.outputs),),
-        x,
-        matrices,
-        out,
-        routes.counts,
-        routes.pairs,
-        routes.weights,
-        tokens,
-        top_k,
-        count,
-        out.shape[1],
-        inputs,
-        gated,
-        triton.next_power_of_2(count),
-        tiling.pairs,
-        tiling.outputs,
-        tiling.inputs,
+        _grouped_gemm_kernel,
+        grid=(max_pair_tiles(routes, num_experts, tiling.pairs) * ceil_div(weight_rows, tiling.rows),),
         stages=tiling.stages,
         limit_bytes=shared_memory_bytes(x.device),
+        x=x,
+        weight=weight,
+        out=out,
+        counts=routes.counts,
+        pairs=routes.pairs,
+        routing_weights=routes.weights,
+        num_tokens=num_tokens,
+        top_k=top_k,
+        EXPERTS=num_experts,
+        N=out_features,
+        K=in_features,
+        GATED=gated,
+        BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
+        BLOCK_M=tiling.pairs,
+        BLOCK_N=tiling.rows,
+        BLOCK_K=tiling.columns,
         num_warps=tiling.warps,
     )
     return out
 
 
-def most_tiles(routes: Routes, count: int, size: int) -> int:
-    """How many tiles of `size` pairs the `count` experts can need."""
-    tokens = len(routes.experts)
-    pairs = int(routes.experts.numel())
-    return min(pairs // size + count, count * ceil_div(tokens, size), pairs)
-
-
 @triton.jit
 def find_expert(
-    counts: tl.tensor, tile: int, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PAIRS: tl.constexpr
+    counts: tl.tensor, tile_m: int, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """-> the tile's expert (past the last tile, EXPERTS or more), each expert's tiles, and which come before it"""
-    everyone = tl.arange(0, EXPERT_BLOCK)
-    tiles = tl.cdiv(tl.load(counts + everyone, everyone < EXPERTS, 0), PAIRS)
-    before = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(before.to(tl.int32)), tiles, before
+    """Finds the expert that a tile of pairs belongs to. Past the last tile, that is EXPERTS or more.
+
+    Also returns the number of tiles that each expert has, and which experts come before the one that was found.
+    """
+    expert_ids = tl.arange(0, BLOCK_EXPERTS)
+    pairs_per_expert = tl.load(counts + expert_ids, expert_ids < EXPERTS, other=0)
+    tiles_per_expert = tl.cdiv(pairs_per_expert, BLOCK_M)
+    is_earlier = tl.cumsum(tiles_per_expert, axis=0) <= tile_m
+    expert = tl.sum(is_earlier.to(tl.int32))
+    return expert, tiles_per_expert, is_earlier
 
 
-@triton.jit(do_not_specialize=["tokens", "top_k"])
-def _grouped_product(
+@triton.jit(do_not_specialize=["num_tokens", "top_k"])
+def _grouped_gemm_kernel(
     x: tl.tensor,
-    matrices: tl.tensor,
+    weight: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
-    weights: tl.tensor,
-    tokens: int,
+    routing_weights: tl.tensor,
+    num_tokens: int,
     top_k: int,
     EXPERTS: tl.constexpr,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATED: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-    PAIRS: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """A program takes PAIRS of one expert's pairs through ROWS of its matrix. Those past the last tile end at once.
+    """Each program multiplies BLOCK_M of one expert's pairs by BLOCK_N rows of its weights.
 
-    If GATED, `x` has a row for each token and the result is silu(gate) * up. If not, it has one for each pair and the
-    result is weighted.
+    Programs past the last tile end at once. If GATED, `x` has a row for each token, and the result is silu(gate) * up.
+    If not, `x` has a row for each pair, and the result is multiplied by the pair's routing weight.
     """
-    COLUMNS: tl.constexpr = ROWS // (1 + GATED)
-    tile = tl.program_id(0) // tl.cdiv(OUT, COLUMNS)
-    first_column = tl.program_id(0) % tl.cdiv(OUT, COLUMNS) * COLUMNS
-    expert, tiles, before = find_expert(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
+    BLOCK_OUTPUTS: tl.constexpr = BLOCK_N // (1 + GATED)
+    tile_m = tl.program_id(0) // tl.cdiv(N, BLOCK_OUTPUTS)
+    tile_n = tl.program_id(0) % tl.cdiv(N, BLOCK_OUTPUTS)
+    first_output = tile_n * BLOCK_OUTPUTS
+    expert, tiles_per_expert, is_earlier = find_expert(counts, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if expert < EXPERTS:
-        places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
-        listed = places < tl.load(counts + expert)
-        pair = tl.load(pairs + expert * tokens + places, listed, 0).to(tl.int64)
-        steps = tl.arange(0, STEP)
-        rows = tl.arange(0, ROWS)
-        # Rows of gate and up alternate, so that one product gives both and each meets its partner in one thread.
-        rows = (first_column + rows // 2) % OUT + rows % 2 * OUT if GATED else (first_column + rows) % OUT
-        left = x + (pair // top_k if GATED else pair)[:, None] * IN + steps[None, :]
-        right = matrices + expert.to(tl.int64) * (1 + GATED) * OUT * IN + rows[None, :] * IN + steps[:, None]
-        total = tl.zeros([PAIRS, ROWS], tl.float32)
-        for start in range(0, IN, STEP):
-            inside = steps < (IN - start if IN % STEP else STEP)
-            some = tl.load(left + start, listed[:, None] & inside[None, :], 0.0)
-            total = tl.dot(some, tl.load(right + start, inside[:, None], 0.0), total)
+        tile_in_expert = tile_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
+        list_indices = tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)
+        pair_mask = list_indices < tl.load(counts + expert)
+        pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0).to(tl.int64)
+        offsets_k = tl.arange(0, BLOCK_K)
+        offsets_n = tl.arange(0, BLOCK_N)
+        # Gate and up rows are interleaved, so that one dot computes both and one thread has both values of an output.
+        rows = (first_output + offsets_n // 2) % N + (offsets_n % 2) * N if GATED else (first_output + offsets_n) % N
+        x_rows = pair_ids // top_k if GATED else pair_ids
+        x_ptrs = x + x_rows[:, None] * K + offsets_k[None, :]
+        expert_weight = weight + expert.to(tl.int64) * (1 + GATED) * N * K
+        weight_ptrs = expert_weight + rows[None, :] * K + offsets_k[:, None]
+
+        accumulator = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for start in range(0, K, BLOCK_K):
+            # If BLOCK_K divides K, the mask is constant and the compiler removes it.
+            mask_k = offsets_k < (K - start if K % BLOCK_K else BLOCK_K)
+            x_tile = tl.load(x_ptrs + start, pair_mask[:, None] & mask_k[None, :], other=0.0)
+            weight_tile = tl.load(weight_ptrs + start, mask_k[:, None], other=0.0)
+            accumulator = tl.dot(x_tile, weight_tile, accumulator)
+
         if GATED:
-            gate, up = tl.split(tl.reshape(total, [PAIRS, COLUMNS, 2]))
-            result = gate * tl.sigmoid(gate) * up
+            gate, up = tl.split(tl.reshape(accumulator, [BLOCK_M, BLOCK_OUTPUTS, 2]))
+            results = gate * tl.sigmoid(gate) * up
         else:
-            result = total * tl.load(weights + pair)[:, None]
-        columns = first_column + tl.arange(0, COLUMNS)[None, :]
-        tl.store(out + pair[:, None] * OUT + columns, result, listed[:, None] & (columns < OUT))
+            results = accumulator * tl.load(routing_weights + pair_ids)[:, None]
+        outputs = first_output + tl.arange(0, BLOCK_OUTPUTS)[None, :]
+        tl.store(out + pair_ids[:, None] * N + outputs, results, pair_mask[:, None] & (outputs < N))
 
 
 @triton.jit
 def _sum_choices(
-    products: tl.tensor,
+    pair_outputs: tl.tensor,
     experts: tl.tensor,
     shared: tl.tensor | None,
     out: tl.tensor,
@@ -185,86 +217,110 @@ def _sum_choices(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
+    mask = columns < HIDDEN
     total = tl.zeros([BLOCK], tl.float32)
     if shared is not None:
-        total += tl.load(shared + token * HIDDEN + columns, inside, 0.0)
+        total += tl.load(shared + token * HIDDEN + columns, mask=mask, other=0.0)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        total += tl.load(products + pair * HIDDEN + columns, inside & (tl.load(experts + pair) >= 0), 0.0)
-    tl.store(out + token * HIDDEN + columns, total, inside)
+        pair_ptrs = pair_outputs + pair * HIDDEN + columns
+        has_expert = tl.load(experts + pair) >= 0
+        total += tl.load(pair_ptrs, mask & has_expert, other=0.0)
+    tl.store(out + token * HIDDEN + columns, total, mask=mask)
 
 
-def _mix_one(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
-    """A single token takes matrix-vector products, in two kernels of many small programs that keep the memory busy."""
+def _mix_one_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+    """Runs two GEMV kernels. Each has many small programs, so that it uses the whole memory bandwidth."""
     top_k = routes.experts.shape[1]
-    (_, hidden, width) = experts.down.shape
-    inner = x.new_empty(top_k, width)
+    _, hidden, width = experts.down.shape
+    intermediate = x.new_empty(top_k, width)
     out = torch.empty_like(x)
-    _gate_up_vector[(width, top_k)](
-        x, experts.gate_up, routes.experts, inner, hidden, width, 2048, num_warps=8, launch_pdl=overlaps()
+    _gate_up_gemv[(width, top_k)](
+        x,
+        experts.gate_up,
+        routes.experts,
+        intermediate,
+        HIDDEN=hidden,
+        WIDTH=width,
+        BLOCK_K=2048,
+        num_warps=8,
+        launch_pdl=overlaps(),
     )
-    sizes = (hidden, width, top_k, triton.next_power_of_2(top_k), 256)
-    _down_vector[(hidden,)](
-        inner, experts.down, routes.experts, routes.weights, shared, out, *sizes, num_warps=8, launch_pdl=overlaps()
+    _down_gemv[(hidden,)](
+        intermediate,
+        experts.down,
+        routes.experts,
+        routes.weights,
+        shared,
+        out,
+        HIDDEN=hidden,
+        WIDTH=width,
+        TOP_K=top_k,
+        BLOCK_CHOICES=triton.next_power_of_2(top_k),
+        BLOCK_K=256,
+        num_warps=8,
+        launch_pdl=overlaps(),
     )
     return out
 
 
 @triton.jit
-def _gate_up_vector(
+def _gate_up_gemv(
     x: tl.tensor,
-    matrices: tl.tensor,
+    weight: tl.tensor,
     experts: tl.tensor,
-    inner: tl.tensor,
+    intermediate: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
+    """Each program computes one element of silu(gate) * up for one chosen expert."""
     await_inputs()
     row = tl.program_id(0)
     choice = tl.program_id(1)
     expert = tl.load(experts + choice).to(tl.int64)
-    gate_row = matrices + (expert * 2 * WIDTH + row) * HIDDEN
-    gates = tl.zeros([BLOCK], tl.float32)
-    ups = tl.zeros([BLOCK], tl.float32)
-    for start in tl.static_range(0, HIDDEN, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        inside = (columns < HIDDEN) & (expert >= 0)
-        vector = tl.load(x + columns, columns < HIDDEN, 0.0).to(tl.float32)
-        gates += tl.load(gate_row + columns, inside, 0.0).to(tl.float32) * vector
-        ups += tl.load(gate_row + WIDTH * HIDDEN + columns, inside, 0.0).to(tl.float32) * vector
-    gate = tl.sum(gates)
-    tl.store(inner + choice * WIDTH + row, gate * tl.sigmoid(gate) * tl.sum(ups))
+    gate_row = weight + (expert * 2 * WIDTH + row) * HIDDEN
+    gate_sums = tl.zeros([BLOCK_K], tl.float32)
+    up_sums = tl.zeros([BLOCK_K], tl.float32)
+    for start in tl.static_range(0, HIDDEN, BLOCK_K):
+        columns = start + tl.arange(0, BLOCK_K)
+        mask = (columns < HIDDEN) & (expert >= 0)
+        x_tile = tl.load(x + columns, columns < HIDDEN, other=0.0).to(tl.float32)
+        gate_sums += tl.load(gate_row + columns, mask=mask, other=0.0).to(tl.float32) * x_tile
+        up_sums += tl.load(gate_row + WIDTH * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32) * x_tile
+    gate = tl.sum(gate_sums)
+    tl.store(intermediate + choice * WIDTH + row, gate * tl.sigmoid(gate) * tl.sum(up_sums))
 
 
 @triton.jit
-def _down_vector(
-    inner: tl.tensor,
-    matrices: tl.tensor,
+def _down_gemv(
+    intermediate: tl.tensor,
+    weight: tl.tensor,
     experts: tl.tensor,
-    weights: tl.tensor,
+    routing_weights: tl.tensor,
     shared: tl.tensor | None,
     out: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
-    CHOICE_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_CHOICES: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """A program takes one row of all the chosen experts, so it also makes their sum."""
+    """Each program multiplies the same row of all the chosen experts, so it also computes their weighted sum."""
     await_inputs()
     row = tl.program_id(0)
-    choices = tl.arange(0, CHOICE_BLOCK)[:, None]
-    expert = tl.load(experts + choices, choices < TOP_K, -1).to(tl.int64)
-    weight = tl.load(weights + choices, choices < TOP_K, 0.0)
-    totals = tl.zeros([CHOICE_BLOCK, BLOCK], tl.float32)
-    for start in tl.static_range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)[None, :]
-        inside = (expert >= 0) & (columns < WIDTH)
-        tile = tl.load(matrices + (expert * HIDDEN + row) * WIDTH + columns, inside, 0.0).to(tl.float32)
-        totals += tile * tl.load(inner + choices * WIDTH + columns, inside, 0.0).to(tl.float32)
-    total = tl.sum(totals * weight)
+    choices = tl.arange(0, BLOCK_CHOICES)[:, None]
+    top_ids = tl.load(experts + choices, choices < TOP_K, other=-1).to(tl.int64)
+    top_weights = tl.load(routing_weights + choices, choices < TOP_K, other=0.0)
+    accumulator = tl.zeros([BLOCK_CHOICES, BLOCK_K], tl.float32)
+    for start in tl.static_range(0, WIDTH, BLOCK_K):
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        mask = (top_ids >= 0) & (columns < WIDTH)
+        weight_ptrs = weight + (top_ids * HIDDEN + row) * WIDTH + columns
+        weight_tile = tl.load(weight_ptrs, mask=mask, other=0.0).to(tl.float32)
+        x_tile = tl.load(intermediate + choices * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
+        accumulator += weight_tile * x_tile
+    total = tl.sum(accumulator * top_weights)
     if shared is not None:
         total += tl.load(shared + row)
     tl.store(out + row, total)

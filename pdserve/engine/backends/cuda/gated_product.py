@@ -1,4 +1,4 @@
-"""A gated layer's product for many tokens, on Hopper. Gate and up meet in registers, and never reach memory."""
+"""A persistent GEMM with a fused SwiGLU, for many tokens on Hopper. Gate and up never leave the registers."""
 
 from functools import cache
 
@@ -11,76 +11,86 @@ from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.kernels import num_sms
 from pdserve.engine.models.decoder import Tensor
 
-# of a tile
-_TOKENS = 128
-_OUTPUTS = 128
-_STEP = 64
-_BAND = 8  # tiles of tokens that take the same weights in turn, while those are in the cache
-_LEAST_ROUNDS = 5  # With fewer tiles for each processor, too many idle in the last round.
+_BLOCK_M = 128
+_BLOCK_N = 128
+_BLOCK_K = 64
+# This many tiles of tokens use the same weights one after another, while those weights are in the L2 cache.
+_GROUP_M = 8
+# With fewer tiles for each SM, too many SMs are idle in the last wave.
+_MIN_WAVES = 5
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
-    """Whether it beats cuBLAS and a kernel for the gate. The copy engine takes rows of whole 16 bytes."""
-    if weight.shape[1] % 8 or len(weight) % 16 or not _is_hopper(x.device):
+def is_suitable(x: Tensor, weight: Tensor) -> bool:
+    """Whether this kernel can run, and is faster than cuBLAS followed by a kernel for the gate."""
+    # TMA copies only rows whose length is a multiple of 16 bytes.
+    is_aligned = weight.shape[1] % 8 == 0 and len(weight) % 16 == 0
+    if not is_aligned or not _is_hopper(x.device):
         return False
-    return _count_tiles(x, weight) >= _LEAST_ROUNDS * num_sms(x.device)
+    return _num_tiles(x, weight) >= _MIN_WAVES * num_sms(x.device)
 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
-    """[token, in] times [gate|up * out, in] -> silu(gate) * up"""
-    outputs = len(weight) // 2
-    inputs = weight.shape[1]
-    out = x.new_empty(len(x), outputs)
-    _gated_product[(min(_count_tiles(x, weight), num_sms(x.device)),)](
-        TensorDescriptor.from_tensor(x, [_TOKENS, _STEP]),
-        TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUTS, _STEP]),
-        TensorDescriptor.from_tensor(out, [_TOKENS, _OUTPUTS]),
-        len(x),
-        outputs,
-        inputs,
-        _TOKENS,
-        _OUTPUTS,
-        _STEP,
-        _BAND,
+    """Returns silu(gate) * up. `x` is [token, in]. `weight` is [2 * out, in], with the gate's rows first."""
+    out_features = len(weight) // 2
+    in_features = weight.shape[1]
+    out = x.new_empty(len(x), out_features)
+    num_programs = min(_num_tiles(x, weight), num_sms(x.device))
+    _gated_product[(num_programs,)](
+        x=TensorDescriptor.from_tensor(x, [_BLOCK_M, _BLOCK_K]),
+        weight=TensorDescriptor.from_tensor(weight.view(2, out_features, in_features), [2, _BLOCK_N, _BLOCK_K]),
+        out=TensorDescriptor.from_tensor(out, [_BLOCK_M, _BLOCK_N]),
+        num_tokens=len(x),
+        N=out_features,
+        K=in_features,
+        BLOCK_M=_BLOCK_M,
+        BLOCK_N=_BLOCK_N,
+        BLOCK_K=_BLOCK_K,
+        GROUP_M=_GROUP_M,
         num_warps=8,
         num_stages=3,
     )
     return out
 
 
-def _count_tiles(x: Tensor, weight: Tensor) -> int:
-    return ceil_div(len(x), _TOKENS) * ceil_div(len(weight), 2 * _OUTPUTS)
+def _num_tiles(x: Tensor, weight: Tensor) -> int:
+    return ceil_div(len(x), _BLOCK_M) * ceil_div(len(weight), 2 * _BLOCK_N)
 
 
 @cache
 def _is_hopper(device: torch.device) -> bool:
-    return bool(device.type != "cpu") and int(torch.cuda.get_device_capability(device)[0]) == 9
+    if device.type == "cpu":
+        return False
+    major, _ = torch.cuda.get_device_capability(device)
+    return bool(major == 9)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _gated_product(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
-    tokens: int,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    TOKENS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    STEP: tl.constexpr,
-    BAND: tl.constexpr,
+    num_tokens: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_M: tl.constexpr,
 ) -> None:
-    """A program stays on its processor, and takes tile after tile. Past an edge, descriptors read zeros."""
-    down = tl.cdiv(tokens, TOKENS)
-    across = tl.cdiv(OUT, OUTPUTS)
-    for tile in range(tl.program_id(0), down * across, tl.num_programs(0)):
-        first = tile // (BAND * across) * BAND
-        place = tile % (BAND * across)
-        height = tl.minimum(down - first, BAND)
-        token = (first + place % height) * TOKENS
-        output = place // height * OUTPUTS
-        sums = tl.zeros([TOKENS, 2 * OUTPUTS], tl.float32)
-        for start in range(0, IN, STEP):
-            sums = tl.dot(x.load([token, start]), weight.load([0, output, start]).reshape(2 * OUTPUTS, STEP).T, sums)
-        gate, up = tl.split(tl.permute(tl.reshape(sums, [TOKENS, 2, OUTPUTS]), 0, 2, 1))
-        out.store([token, output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+    """Each program stays on its SM and computes tile after tile. Descriptors read zeros past a tensor's edge."""
+    tiles_m = tl.cdiv(num_tokens, BLOCK_M)
+    tiles_n = tl.cdiv(N, BLOCK_N)
+    for tile in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
+        first_tile_m = tile // (GROUP_M * tiles_n) * GROUP_M
+        tile_in_group = tile % (GROUP_M * tiles_n)
+        group_size_m = tl.minimum(tiles_m - first_tile_m, GROUP_M)
+        start_m = (first_tile_m + tile_in_group % group_size_m) * BLOCK_M
+        start_n = tile_in_group // group_size_m * BLOCK_N
+        accumulator = tl.zeros([BLOCK_M, 2 * BLOCK_N], tl.float32)
+        for start_k in range(0, K, BLOCK_K):
+            x_tile = x.load([start_m, start_k])
+            weight_tile = weight.load([0, start_n, start_k]).reshape(2 * BLOCK_N, BLOCK_K)
+            accumulator = tl.dot(x_tile, weight_tile.T, accumulator)
+        gate_and_up = tl.permute(tl.reshape(accumulator, [BLOCK_M, 2, BLOCK_N]), 0, 2, 1)
+        gate, up = tl.split(gate_and_up)
+        out.store([start_m, start_n], (gate * tl.sigmoid(gate) * up).to(out.dtype))

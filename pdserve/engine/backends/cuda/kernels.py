@@ -1,6 +1,6 @@
-"""The decoder's Triton kernels. Each computes in FP32.
+"""Triton kernels for embedding, RMSNorm, SwiGLU and RoPE, and the GPU properties that launches depend on.
 
-No argument varies from step to step except through the grid, so nothing compiles after warm-up.
+Each kernel computes in FP32. Only a kernel's grid varies from step to step, so nothing compiles after warm-up.
 """
 
 from functools import cache
@@ -14,10 +14,13 @@ from pdserve.engine.backends.cuda.e4m3 import to_e4m3
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.models.decoder import Tensor
 
+_SILU_BLOCK = 1024
+_ROPE_BLOCK_HEADS = 8
+
 
 @cache
 def shared_memory_bytes(device: torch.device) -> int | None:
-    """The most that a program can have. Triton's interpreter has no limit."""
+    """The most shared memory that one program can have. It is None in Triton's interpreter, which has no limit."""
     if device.type == "cpu":
         return None
     return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
@@ -30,6 +33,14 @@ def num_sms(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def embed(table: Tensor, tokens: Tensor, feeds: Tensor, samples: Tensor) -> Tensor:
+    """Looks up an embedding for each row. A row's token is `samples[feed]` if its feed is not -1."""
+    hidden = table.shape[1]
+    out = table.new_empty(len(tokens), hidden)
+    _embed[(len(tokens),)](table, tokens, feeds, samples, out, HIDDEN=hidden, BLOCK=triton.next_power_of_2(hidden))
+    return out
+
+
 @triton.jit
 def _embed(
     table: tl.tensor,
@@ -37,22 +48,43 @@ def _embed(
     feeds: tl.tensor,
     samples: tl.tensor,
     out: tl.tensor,
-    WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     feed = tl.load(feeds + row)
     token = tl.load(samples + feed, feed >= 0, tl.load(tokens + row)).to(tl.int64)
-    tl.store(out + row * WIDTH + columns, tl.load(table + token * WIDTH + columns, columns < WIDTH), columns < WIDTH)
+    out_ptrs = out + row * HIDDEN + columns
+    embedding = tl.load(table + token * HIDDEN + columns, columns < HIDDEN)
+    tl.store(out_ptrs, embedding, columns < HIDDEN)
 
 
-def embed(table: Tensor, tokens: Tensor, feeds: Tensor, samples: Tensor) -> Tensor:
-    """A row whose feed is not -1 takes that one of the `samples` as its token."""
-    out = table.new_empty(len(tokens), table.shape[1])
-    width = table.shape[1]
-    _embed[(len(tokens),)](table, tokens, feeds, samples, out, width, triton.next_power_of_2(width))
-    return out
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Returns the RMSNorm of x + residual, and that sum as the new residual.
+
+    If there is a residual, the two results overwrite `x` and `residual`.
+    """
+    if residual is None:
+        out = torch.empty_like(x)
+        new_residual = x
+    else:
+        out = x
+        new_residual = residual
+    num_tokens, hidden = x.shape
+    block = triton.next_power_of_2(hidden)
+    _add_norm[(num_tokens,)](
+        x,
+        residual,
+        weight,
+        out,
+        eps,
+        HIDDEN=hidden,
+        BLOCK=block,
+        num_warps=8 if block > 2048 else 4,
+        launch_pdl=overlaps(),
+    )
+    return out, new_residual
 
 
 @triton.jit
@@ -62,118 +94,43 @@ def _add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
-    WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    mask = columns < HIDDEN
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
+    norm_weight = tl.load(weight + columns, mask=mask).to(tl.float32)
     await_inputs()
-    total = tl.load(x + at, inside, 0.0).to(tl.float32)
+    values = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
     if residual is not None:
-        total += tl.load(residual + at, inside, 0.0).to(tl.float32)
-        tl.store(residual + at, total, inside)
-    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain, inside)
+        values += tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
+        tl.store(residual + offsets, values, mask=mask)
+    out_ptrs = out + offsets
+    inverse_rms = tl.rsqrt(tl.sum(values * values) / HIDDEN + eps)
+    tl.store(out_ptrs, values * inverse_rms * norm_weight, mask=mask)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """-> the RMS norm of x + residual, and that sum. With a residual, they overwrite the two."""
-    out, total = (torch.empty_like(x), x) if residual is None else (x, residual)
-    rows, width = x.shape
-    block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](
-        x, residual, weight, out, eps, width, block, num_warps=8 if block > 2048 else 4, launch_pdl=overlaps()
-    )
-    return out, total
+def silu_mul(gate_up: Tensor) -> Tensor:
+    """Returns silu(gate) * up, where each row of `gate_up` holds its gate and then its up."""
+    num_tokens = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_tokens, width)
+    grid = (num_tokens * ceil_div(width, _SILU_BLOCK),)
+    _silu_mul[grid](gate_up, out, WIDTH=width, BLOCK=_SILU_BLOCK, launch_pdl=overlaps())
+    return out
 
 
 @triton.jit
 def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, BLOCK)
-    columns = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    column_block = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK)
+    columns = column_block * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
     await_inputs()
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
-
-
-def silu_mul(gate_up: Tensor) -> Tensor:
-    rows = gate_up.shape[0]
-    width = gate_up.shape[1] // 2
-    block = 1024
-    out = gate_up.new_empty(rows, width)
-    _silu_mul[(rows * ceil_div(width, block),)](gate_up, out, width, block, launch_pdl=overlaps())
-    return out
-
-
-@triton.jit
-def _store_kv(at: tl.tensor, x: tl.tensor, factor: tl.tensor | None, inside: tl.tensor) -> None:
-    if factor is None:
-        tl.store(at, x, inside)
-    else:
-        tl.store(at, to_e4m3(x.to(tl.float32) * factor), inside)
-
-
-@triton.jit
-def _rope_and_store(
-    qkv: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    rope: tl.tensor,
-    q_norm: tl.tensor,
-    k_norm: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    eps: float,
-    key_factor: tl.tensor | None,
-    value_factor: tl.tensor | None,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    TILE: tl.constexpr,
-    NORM: tl.constexpr,
-) -> None:
-    """A program takes TILE heads of one token: of q, or of k and v."""
-    HALF: tl.constexpr = DIM // 2
-    token = tl.program_id(0).to(tl.int64)
-    is_query = tl.program_id(1) < tl.cdiv(HEADS, TILE)
-    head = (tl.program_id(1) - tl.where(is_query, 0, tl.cdiv(HEADS, TILE))) * TILE + tl.arange(0, TILE)[:, None]
-    columns = tl.broadcast_to(tl.arange(0, HALF)[None, :], TILE, HALF)  # One shape for all spares shuffles.
-    angles = rope + tl.load(positions + token).to(tl.int64) * DIM + columns
-    cos = tl.load(angles)
-    sin = tl.load(angles + HALF)
-    slot = tl.load(slots + token).to(tl.int64)
-    if NORM:
-        gain = tl.where(is_query, q_norm, k_norm) + columns
-        low_gain = tl.load(gain).to(tl.float32)
-        high_gain = tl.load(gain + HALF).to(tl.float32)
-    await_inputs()
-    is_key = ~is_query & (head < KV_HEADS) & (slot >= 0)
-    inside = is_key | (is_query & (head < HEADS))
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + tl.where(is_query, 0, HEADS) + head) * DIM + columns
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    value_low = tl.load(source + KV_HEADS * DIM, is_key)
-    value_high = tl.load(source + KV_HEADS * DIM + HALF, is_key)
-    if NORM:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low = low * scale * low_gain
-        high = high * scale * high_gain
-    low, high = low * cos - high * sin, high * cos + low * sin
-    if is_query:
-        query = queries + (token * HEADS + head) * DIM + columns
-        tl.store(query, low, inside)
-        tl.store(query + HALF, high, inside)
-    else:
-        key = keys + (slot // BLOCK_SIZE * KV_HEADS + head) * HEAD_STRIDE + slot % BLOCK_SIZE * DIM + columns
-        _store_kv(key, low, key_factor, inside)
-        _store_kv(key + HALF, high, key_factor, inside)
-        _store_kv(key + BLOCK_SIZE * DIM, value_low, value_factor, inside)
-        _store_kv(key + BLOCK_SIZE * DIM + HALF, value_high, value_factor, inside)
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=mask).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask=mask).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=mask)
 
 
 def rope_and_store(
@@ -187,28 +144,114 @@ def rope_and_store(
     eps: float,
     scales: tuple[float, float] | None = None,
 ) -> None:
-    """Rotates q into `queries`, [token, head, dim]. Writes k and v for each slot but -1.
+    """Applies RoPE to q and k. Writes q to `queries`, [token, head, dim], and k and v to the KV cache.
 
-    `keys` is one layer's view of the pool, [block, kv_head, token, dim]; its values follow each run of tokens.
-    With `scales` it is uint8, and takes keys and values in E4M3, divided by those.
+    `keys` is one layer's view of the KV pool, [block, kv_head, token, dim]. In memory, a head's values in a block come
+    right after its keys. A token whose slot is -1 writes no KV.
+
+    With `scales`, the pool is uint8, and holds the keys and values in E4M3, divided by their scale.
     """
-    _, kv_heads, block_size, dim = keys.shape
-    heads = qkv.shape[1] // dim - 2 * kv_heads
-    tile = 8
-    grid = (qkv.shape[0], ceil_div(heads, tile) + ceil_div(kv_heads, tile))
-    shape = (heads, kv_heads, dim, block_size, keys.stride(1), tile)
-    _rope_and_store[grid](
+    _, num_kv_heads, block_size, head_dim = keys.shape
+    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    q_norm, k_norm = norms
+    head_tiles = ceil_div(num_heads, _ROPE_BLOCK_HEADS) + ceil_div(num_kv_heads, _ROPE_BLOCK_HEADS)
+    _rope_and_store[(qkv.shape[0], head_tiles)](
         qkv,
         positions,
         slots,
         rope,
-        *norms,
+        q_norm,
+        k_norm,
         queries,
         keys,
         eps,
-        *((1 / scales[0], 1 / scales[1]) if scales else (None, None)),
-        *shape,
-        norms[0] is not None,
+        inverse_key_scale=1 / scales[0] if scales else None,
+        inverse_value_scale=1 / scales[1] if scales else None,
+        HEADS=num_heads,
+        KV_HEADS=num_kv_heads,
+        HEAD_DIM=head_dim,
+        KV_BLOCK_SIZE=block_size,
+        HEAD_STRIDE=keys.stride(1),
+        BLOCK_HEADS=_ROPE_BLOCK_HEADS,
+        QK_NORM=q_norm is not None,
         num_warps=2,
         launch_pdl=overlaps(),
     )
+
+
+@triton.jit
+def _store_kv(pointers: tl.tensor, values: tl.tensor, inverse_scale: tl.tensor | None, mask: tl.tensor) -> None:
+    if inverse_scale is None:
+        tl.store(pointers, values, mask=mask)
+    else:
+        tl.store(pointers, to_e4m3(values.to(tl.float32) * inverse_scale), mask=mask)
+
+
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    rope: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    eps: float,
+    inverse_key_scale: tl.tensor | None,
+    inverse_value_scale: tl.tensor | None,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    KV_BLOCK_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    QK_NORM: tl.constexpr,
+) -> None:
+    """Each program handles BLOCK_HEADS heads of one token: either query heads, or key and value heads.
+
+    `low` and `high` are the two halves of a head, which RoPE rotates into each other.
+    """
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token = tl.program_id(0).to(tl.int64)
+    is_query = tl.program_id(1) < tl.cdiv(HEADS, BLOCK_HEADS)
+    head_tile = tl.program_id(1) - tl.where(is_query, 0, tl.cdiv(HEADS, BLOCK_HEADS))
+    heads = head_tile * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    # Giving every tensor the same shape avoids shuffles between threads.
+    columns = tl.broadcast_to(tl.arange(0, HALF)[None, :], BLOCK_HEADS, HALF)
+    cos_ptrs = rope + tl.load(positions + token).to(tl.int64) * HEAD_DIM + columns
+    cos = tl.load(cos_ptrs)
+    sin = tl.load(cos_ptrs + HALF)
+    slot = tl.load(slots + token).to(tl.int64)
+    if QK_NORM:
+        norm_ptrs = tl.where(is_query, q_norm, k_norm) + columns
+        norm_low = tl.load(norm_ptrs).to(tl.float32)
+        norm_high = tl.load(norm_ptrs + HALF).to(tl.float32)
+    await_inputs()
+
+    kv_mask = ~is_query & (heads < KV_HEADS) & (slot >= 0)
+    mask = kv_mask | (is_query & (heads < HEADS))
+    qkv_heads = token * (HEADS + 2 * KV_HEADS) + tl.where(is_query, 0, HEADS) + heads
+    qk_ptrs = qkv + qkv_heads * HEAD_DIM + columns
+    low = tl.load(qk_ptrs, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(qk_ptrs + HALF, mask=mask, other=0.0).to(tl.float32)
+    value_low = tl.load(qk_ptrs + KV_HEADS * HEAD_DIM, mask=kv_mask)
+    value_high = tl.load(qk_ptrs + KV_HEADS * HEAD_DIM + HALF, mask=kv_mask)
+    if QK_NORM:
+        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
+        low = low * inverse_rms * norm_low
+        high = high * inverse_rms * norm_high
+    rotated_low = low * cos - high * sin
+    rotated_high = high * cos + low * sin
+
+    if is_query:
+        query_ptrs = queries + (token * HEADS + heads) * HEAD_DIM + columns
+        tl.store(query_ptrs, rotated_low, mask=mask)
+        tl.store(query_ptrs + HALF, rotated_high, mask=mask)
+    else:
+        head_ptrs = keys + (slot // KV_BLOCK_SIZE * KV_HEADS + heads) * HEAD_STRIDE
+        key_ptrs = head_ptrs + slot % KV_BLOCK_SIZE * HEAD_DIM + columns
+        _store_kv(key_ptrs, rotated_low, inverse_key_scale, mask)
+        _store_kv(key_ptrs + HALF, rotated_high, inverse_key_scale, mask)
+        _store_kv(key_ptrs + KV_BLOCK_SIZE * HEAD_DIM, value_low, inverse_value_scale, mask)
+        _store_kv(key_ptrs + KV_BLOCK_SIZE * HEAD_DIM + HALF, value_high, inverse_value_scale, mask)

@@ -1,7 +1,10 @@
-"""Linear layers in 16 bits, which are a weight and a bias. Quantized ones bring their own products.
+"""Linear layers. A 16-bit layer is a tuple of its weight and bias; a quantized one is an object with its own kernels.
 
-With few tokens a product is bound by the reading of the weights. Our own kernels take those, with the gate and,
-for a single token, the norm in the same launch. `gated_product` and cuBLAS take the rest.
+With few tokens, a layer's time is that of reading its weights. Our own kernels run those cases: a GEMV for one token,
+with the norm and the SwiGLU fused in, and a skinny GEMM with the SwiGLU. `gated_product` and cuBLAS run the rest.
+
+In all GEMM and GEMV kernels, M counts tokens, N outputs and K inputs. A *gated* layer has 2 * N rows of weights, the
+gate's and then the up projection's, and returns silu(gate) * up.
 """
 
 from dataclasses import dataclass
@@ -16,234 +19,297 @@ from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.models.decoder import Linear, Tensor
 
-_FEW_TOKENS = 64
-_LEAST_ADDED_TOKENS = 1024  # For fewer, cuBLAS may take a slower kernel when it has to add.
-_LEAST_OUTPUTS = 4096  # Fewer leave processors idle, where cuBLAS would cut the inputs too.
-# Measured on an H100 with the Qwen3-8B and 0.6B shapes, as are those of `_vector_tiling`. By the most tokens and
-# whether the layer is wide: a program's rows of the weights, the inputs of a pass, and the stages.
-_TILINGS = {(16, False): (32, 256, 6), (16, True): (64, 256, 3), (64, False): (32, 256, 4), (64, True): (64, 128, 6)}
+_MAX_SKINNY_TOKENS = 64
+# With fewer rows of weights the skinny GEMM leaves SMs idle, whereas cuBLAS uses split-K.
+_MIN_SKINNY_ROWS = 4096
+_MIN_WIDE_LAYER_ROWS = 6144
+# For fewer tokens, cuBLAS may choose a slower kernel when it has to add to its output.
+_MIN_ADDMM_TOKENS = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Norm:
-    """Has a product take the RMS norm of its input plus `residual`, and write that sum to `total`."""
+class FusedNorm:
+    """Makes a kernel use the RMSNorm of x + `residual` as its input, and write that sum to `new_residual`."""
 
     residual: Tensor | None
     weight: Tensor
     eps: float
-    total: Tensor
+    new_residual: Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Ungated:
-    """A gated layer's result before its gate, which the next layer may apply as it reads it."""
+class PendingGate:
+    """A gated layer's output before its SwiGLU, which the next layer may apply as it reads its input."""
 
-    halves: Tensor
+    gate_up: Tensor
 
-    @staticmethod
-    def settle(x: "Tensor | Ungated") -> Tensor:
-        return kernels.silu_mul(x.halves) if isinstance(x, Ungated) else x
+
+def apply_pending_gate(x: Tensor | PendingGate) -> Tensor:
+    return kernels.silu_mul(x.gate_up) if isinstance(x, PendingGate) else x
+
+
+def num_outputs(weight_rows: int, *, gated: bool) -> int:
+    return weight_rows // 2 if gated else weight_rows
 
 
 def make_linear(weights: list[Tensor], biases: list[Tensor]) -> Linear:
-    return weights[0] if len(weights) == 1 else torch.cat(weights), torch.cat(biases) if biases else None
+    """Merges layers that read the same input into one."""
+    weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+    bias = torch.cat(biases) if biases else None
+    return weight, bias
 
 
 def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
     if not isinstance(linear, tuple):
         return linear.apply(x, gated=gated)
-    x = Ungated.settle(x)
+    weight, bias = linear
+    x = apply_pending_gate(x)
     if len(x) == 1:
-        return matrix_vector(x, *linear, gated=gated)
-    if len(x) <= _FEW_TOKENS and len(linear[0]) >= _LEAST_OUTPUTS:
-        return _matrix_few(x, *linear, gated=gated)
-    if gated and linear[1] is None and gated_product.suits(x, linear[0]):
-        return gated_product.multiply(x, linear[0])
-    out = torch.nn.functional.linear(x, *linear)
+        return gemv(x, weight, bias, gated=gated)
+    if len(x) <= _MAX_SKINNY_TOKENS and len(weight) >= _MIN_SKINNY_ROWS:
+        return _skinny_gemm(x, weight, bias, gated=gated)
+    if gated and bias is None and gated_product.is_suitable(x, weight):
+        return gated_product.multiply(x, weight)
+    out = torch.nn.functional.linear(x, weight, bias)
     return kernels.silu_mul(out) if gated else out
 
 
 def linear_onto(x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
-    """cuBLAS adds to the residual as it stores, which halves what the next norm reads and writes."""
-    if isinstance(linear, tuple) and linear[1] is None and len(residual) >= _LEAST_ADDED_TOKENS:
-        return residual.addmm_(Ungated.settle(x), linear[0].T), None
+    """Returns the layer's output and the residual, or else their sum and None.
+
+    For many tokens cuBLAS adds to the residual as it stores, which halves what the next norm reads and writes.
+    """
+    if isinstance(linear, tuple):
+        weight, bias = linear
+        if bias is None and len(residual) >= _MIN_ADDMM_TOKENS:
+            return residual.addmm_(apply_pending_gate(x), weight.T), None
     return apply_linear(x, linear), residual
 
 
 def norm_linear(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, linear: Linear, *, gated: bool = False
 ) -> tuple[Tensor, Tensor]:
+    """Applies the layer to the RMSNorm, with `weight`, of x + residual. Returns its output and the new residual."""
     if not isinstance(linear, tuple):
-        out, total = linear.apply_to_norm(x, residual, weight, eps, gated=gated)
-        return out, total
+        out, new_residual = linear.apply_to_norm(x, residual, weight, eps, gated=gated)
+        return out, new_residual
     if len(x) == 1:
-        norm = Norm(residual, weight, eps, torch.empty_like(x))
-        return matrix_vector(x, *linear, gated=gated, norm=norm), norm.total
-    x, total = kernels.add_norm(x, residual, weight, eps)
-    return apply_linear(x, linear, gated=gated), total
+        linear_weight, bias = linear
+        norm = FusedNorm(residual=residual, weight=weight, eps=eps, new_residual=torch.empty_like(x))
+        return gemv(x, linear_weight, bias, gated=gated, norm=norm), norm.new_residual
+    normed, new_residual = kernels.add_norm(x, residual, weight, eps)
+    return apply_linear(normed, linear, gated=gated), new_residual
 
 
-@triton.jit
-def weight_rows(OUT: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """Rows of gate and up alternate, so that each meets its partner in one program. Those past the end wrap."""
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    return (rows // 2 % OUT + rows % 2 * OUT if GATED else rows % OUT).to(tl.int64)
+@dataclass(frozen=True, slots=True)
+class _GemvTiling:
+    rows: int
+    warps: int
 
 
-@triton.jit
-def finish(
-    products: tl.tensor,
-    bias: tl.tensor | None,
-    rows: tl.tensor,
-    out: tl.tensor,
-    live: tl.tensor,
-    OUT: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    """Stores [token, weight row] `products`, for the tokens that are `live`."""
-    if bias is not None:
-        products += tl.load(bias + rows)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(products, [products.shape[0], products.shape[1] // 2, 2]))
-        products = gate * tl.sigmoid(gate) * up
-    columns = tl.program_id(0) * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
-    tl.store(out + tl.arange(0, products.shape[0])[:, None] * OUT + columns, products, live & (columns < OUT))
+@dataclass(frozen=True, slots=True)
+class _SkinnyTiling:
+    tokens: int
+    rows: int
+    columns: int
+    stages: int
 
 
-@triton.jit
-def load_sum(x: tl.tensor, residual: tl.tensor | None, at: tl.tensor, IN: tl.constexpr) -> tl.tensor:
-    vector = tl.load(x + at, at < IN, 0.0).to(tl.float32)
-    if residual is not None:
-        vector += tl.load(residual + at, at < IN, 0.0).to(tl.float32)
-    return vector
+# The tilings were measured on an H100, with the shapes of Qwen3-8B and Qwen3-0.6B.
+def _gemv_tiling(in_features: int) -> _GemvTiling:
+    if in_features <= 1024:
+        return _GemvTiling(rows=4, warps=1)
+    if in_features <= 3072:
+        return _GemvTiling(rows=2, warps=4)
+    if in_features <= 8192:
+        return _GemvTiling(rows=2, warps=8)
+    return _GemvTiling(rows=2, warps=16)
 
 
-@triton.jit
-def _matrix_vector(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor | None,
-    out: tl.tensor,
-    residual: tl.tensor | None,
-    gain: tl.tensor | None,
-    eps: float,
-    total: tl.tensor | None,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program has its ROWS of the weights on their way into registers before its input exists."""
-    rows = weight_rows(OUT, ROWS, GATED)
-    columns = tl.arange(0, BLOCK)[None, :]
-    tiles = ()
-    for start in tl.static_range(0, IN, BLOCK):
-        at = weight + rows[:, None] * IN + start + columns
-        tiles += (tl.load(at, start + columns < IN, 0.0, eviction_policy="evict_first"),)  # type: ignore[assignment]
-    await_inputs()
-    if total is not None and tl.program_id(0) == 0:
-        for start in tl.static_range(0, IN, BLOCK):
-            tl.store(total + start + columns, load_sum(x, residual, start + columns, IN), start + columns < IN)
-    sums = tl.zeros([ROWS, BLOCK], tl.float32)
-    squares = tl.zeros([1, BLOCK], tl.float32)
-    for number in tl.static_range(len(tiles)):
-        at = number * BLOCK + columns
-        vector = load_sum(x, residual, at, IN)
-        if gain is not None:
-            squares += vector * vector
-            vector *= tl.load(gain + at, at < IN, 0.0).to(tl.float32)
-        sums += tiles[number].to(tl.float32) * vector
-    products = tl.sum(sums, 1)
-    if gain is not None:
-        products *= tl.rsqrt(tl.sum(squares) / IN + eps)
-    finish(products[None, :], bias, rows, out, True, OUT, GATED)
+def _skinny_tiling(num_tokens: int, weight_rows: int) -> _SkinnyTiling:
+    is_wide = weight_rows >= _MIN_WIDE_LAYER_ROWS
+    if num_tokens <= 16:
+        if is_wide:
+            return _SkinnyTiling(tokens=16, rows=64, columns=256, stages=3)
+        return _SkinnyTiling(tokens=16, rows=32, columns=256, stages=6)
+    if is_wide:
+        return _SkinnyTiling(tokens=_MAX_SKINNY_TOKENS, rows=64, columns=128, stages=6)
+    return _SkinnyTiling(tokens=_MAX_SKINNY_TOKENS, rows=32, columns=256, stages=4)
 
 
-def _vector_tiling(inputs: int) -> tuple[int, int]:
-    """The rows and the warps of a program."""
-    return (4, 1) if inputs <= 1024 else (2, 4 if inputs <= 3072 else 8 if inputs <= 8192 else 16)
-
-
-def matrix_vector(
+def gemv(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     gated: bool = False,
-    norm: Norm | None = None,
+    norm: FusedNorm | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[1, in] times [out, in]."""
-    count, inputs = weight.shape
-    out = x.new_empty(1, count // (1 + gated), dtype=dtype)
-    (rows, warps) = _vector_tiling(inputs)
-    _matrix_vector[(ceil_div(count, rows),)](
+    """Multiplies one token, [1, in], by `weight`, [out, in]."""
+    weight_rows, in_features = weight.shape
+    out_features = num_outputs(weight_rows, gated=gated)
+    out = x.new_empty(1, out_features, dtype=dtype)
+    tiling = _gemv_tiling(in_features)
+    _gemv_kernel[(ceil_div(weight_rows, tiling.rows),)](
         x,
         weight,
         bias,
         out,
-        *((norm.residual, norm.weight, norm.eps, norm.total) if norm else (None, None, 0.0, None)),
-        out.shape[1],
-        inputs,
-        gated,
-        rows,
-        256 * warps,
-        num_warps=warps,
+        residual=norm.residual if norm else None,
+        norm_weight=norm.weight if norm else None,
+        eps=norm.eps if norm else 0.0,
+        new_residual=norm.new_residual if norm else None,
+        N=out_features,
+        K=in_features,
+        GATED=gated,
+        BLOCK_N=tiling.rows,
+        BLOCK_K=256 * tiling.warps,
+        num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _few_tokens(
+def _skinny_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:
+    weight_rows, in_features = weight.shape
+    out_features = num_outputs(weight_rows, gated=gated)
+    out = x.new_empty(len(x), out_features)
+    tiling = _skinny_tiling(len(x), weight_rows)
+    launch_pipelined(
+        _skinny_gemm_kernel,
+        grid=(ceil_div(weight_rows, tiling.rows),),
+        stages=tiling.stages,
+        limit_bytes=kernels.shared_memory_bytes(x.device),
+        x=x,
+        weight=weight,
+        bias=bias,
+        out=out,
+        num_tokens=len(x),
+        N=out_features,
+        K=in_features,
+        GATED=gated,
+        BLOCK_M=tiling.tokens,
+        BLOCK_N=tiling.rows,
+        BLOCK_K=tiling.columns,
+        launch_pdl=overlaps(),
+    )
+    return out
+
+
+@triton.jit
+def program_rows(N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """Returns the rows of the weights that this program multiplies. Rows past the end wrap around.
+
+    Gate and up rows are interleaved, so that one program has both rows of an output.
+    """
+    indices = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = (indices // 2) % N + (indices % 2) * N if GATED else indices % N
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def epilogue(
+    results: tl.tensor,
+    bias: tl.tensor | None,
+    rows: tl.tensor,
+    out: tl.tensor,
+    token_mask: tl.tensor,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    """Adds the bias to `results`, [token, weight row], applies the SwiGLU, and stores them."""
+    if bias is not None:
+        results += tl.load(bias + rows)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
+        results = gate * tl.sigmoid(gate) * up
+    outputs = tl.program_id(0) * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
+    tokens = tl.arange(0, results.shape[0])[:, None]
+    tl.store(out + tokens * N + outputs, results, token_mask & (outputs < N))
+
+
+@triton.jit
+def load_with_residual(x: tl.tensor, residual: tl.tensor | None, columns: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    values = tl.load(x + columns, columns < K, other=0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + columns, columns < K, other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _gemv_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
-    tokens: int,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
+    residual: tl.tensor | None,
+    norm_weight: tl.tensor | None,
+    eps: float,
+    new_residual: tl.tensor | None,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    rows = weight_rows(OUT, ROWS, GATED)
-    steps = tl.arange(0, STEP)
-    token = tl.arange(0, TOKENS)[:, None]
-    left = x + token * IN + steps[None, :]
-    right = weight + rows[None, :] * IN + steps[:, None]
+    """Each program starts loading its rows of the weights into registers before its input has been computed."""
+    rows = program_rows(N, BLOCK_N, GATED)
+    offsets_k = tl.arange(0, BLOCK_K)[None, :]
+    weight_tiles = ()
+    for start in tl.static_range(0, K, BLOCK_K):
+        weight_ptrs = weight + rows[:, None] * K + start + offsets_k
+        weight_tile = tl.load(weight_ptrs, start + offsets_k < K, other=0.0, eviction_policy="evict_first")
+        weight_tiles += (weight_tile,)  # type: ignore[assignment]
     await_inputs()
-    products = tl.zeros([TOKENS, ROWS], tl.float32)
-    for start in range(0, IN, STEP):
-        inside = steps < (IN - start if IN % STEP else STEP)
-        some = tl.load(left + start, (token < tokens) & inside[None, :], 0.0)
-        products = tl.dot(some, tl.load(right + start, inside[:, None], 0.0, eviction_policy="evict_first"), products)
-    finish(products, bias, rows, out, token < tokens, OUT, GATED)
+
+    if new_residual is not None and tl.program_id(0) == 0:
+        for start in tl.static_range(0, K, BLOCK_K):
+            residual_ptrs = new_residual + start + offsets_k
+            summed = load_with_residual(x, residual, start + offsets_k, K)
+            tl.store(residual_ptrs, summed, start + offsets_k < K)
+
+    accumulator = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
+    squares = tl.zeros([1, BLOCK_K], tl.float32)
+    for tile in tl.static_range(len(weight_tiles)):
+        columns = tile * BLOCK_K + offsets_k
+        x_tile = load_with_residual(x, residual, columns, K)
+        if norm_weight is not None:
+            squares += x_tile * x_tile
+            x_tile *= tl.load(norm_weight + columns, columns < K, other=0.0).to(tl.float32)
+        accumulator += weight_tiles[tile].to(tl.float32) * x_tile
+    results = tl.sum(accumulator, axis=1)
+    if norm_weight is not None:
+        results *= tl.rsqrt(tl.sum(squares) / K + eps)
+    epilogue(results[None, :], bias, rows, out, token_mask=True, N=N, GATED=GATED)
 
 
-def _matrix_few(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:
-    (count, inputs) = weight.shape
-    tokens = 16 if len(x) <= 16 else _FEW_TOKENS
-    out = x.new_empty(len(x), count // (1 + gated))
-    (rows, step, stages) = _TILINGS[tokens, count >= 6144]
-    launch_pipelined(
-        _few_tokens,
-        (triton.cdiv(count, rows),),
-        x,
-        weight,
-        bias,
-        out,
-        len(x),
-        out.shape[1],
-        inputs,
-        gated,
-        tokens,
-        rows,
-        step,
-        stages=stages,
-        limit_bytes=kernels.shared_memory_bytes(x.device),
-        launch_pdl=overlaps(),
-    )
-    return out
+@triton.jit(do_not_specialize=["num_tokens"])
+def _skinny_gemm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    num_tokens: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each program multiplies all the tokens by BLOCK_N rows of the weights."""
+    rows = program_rows(N, BLOCK_N, GATED)
+    offsets_k = tl.arange(0, BLOCK_K)
+    tokens = tl.arange(0, BLOCK_M)[:, None]
+    x_ptrs = x + tokens * K + offsets_k[None, :]
+    weight_ptrs = weight + rows[None, :] * K + offsets_k[:, None]
+    await_inputs()
+    accumulator = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        # If BLOCK_K divides K, the mask is constant and the compiler removes it.
+        mask_k = offsets_k < (K - start if K % BLOCK_K else BLOCK_K)
+        x_tile = tl.load(x_ptrs + start, (tokens < num_tokens) & mask_k[None, :], other=0.0)
+        weight_tile = tl.load(weight_ptrs + start, mask_k[:, None], other=0.0, eviction_policy="evict_first")
+        accumulator = tl.dot(x_tile, weight_tile, accumulator)
+    epilogue(accumulator, bias, rows, out, token_mask=tokens < num_tokens, N=N, GATED=GATED)

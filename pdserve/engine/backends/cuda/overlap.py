@@ -1,7 +1,7 @@
-"""Lets a kernel start while the one before it ends: programmatic dependent launch, on Hopper and later.
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel starts while the one before it is finishing.
 
-A kernel that is launched with `launch_pdl=overlaps()` calls `await_inputs` in every program. Before that it writes
-nothing, and reads only what no kernel writes: weights, and the step's staged inputs.
+A kernel that is launched with `launch_pdl=overlaps()` must call `await_inputs` in every program. Before that call it
+must write nothing, and read only what no kernel writes: the weights and the step's staged inputs.
 """
 
 from functools import cache
@@ -13,12 +13,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @cache
 def overlaps() -> bool:
+    """Whether this GPU supports PDL."""
     return bool(tl.target_info.cuda_capability_geq(9))
 
 
 @triton.jit
 def await_inputs() -> None:
-    """Lets the next kernel start, and waits for all that came before."""
+    """Lets the next kernel start, and waits until all earlier kernels have finished."""
     if tl.target_info.cuda_capability_geq(9):
         gdc_launch_dependents()
         gdc_wait()

@@ -1,8 +1,8 @@
-"""Launches a matrix product with as many pipeline stages as the GPU's shared memory holds.
+"""Launches a GEMM with as many pipeline stages as fit in the GPU's shared memory.
 
-The tilings were tuned on an H100, which has more than twice the shared memory of an L40S or an RTX card. What a kernel
-needs cannot be worked out from its tiles, because the compiler adds buffers that depend on the GPU and on the types.
-So the compiler is asked. Stages only fetch ahead: with fewer of them, a kernel computes the same result.
+The tilings were tuned on an H100, which has more than twice the shared memory of an L40S or an RTX card. A kernel's
+need cannot be worked out from its tile sizes, because the compiler adds buffers that depend on the GPU and on the
+types. So we ask the compiler. Stages only prefetch, so a kernel with fewer of them computes the same result.
 """
 
 import math
@@ -30,30 +30,32 @@ def fit_stages(wanted: int, limit_bytes: int, bytes_needed: Callable[[int], int]
 
 def launch_pipelined(
     kernel: Any,
+    *,
     grid: tuple[int, ...],
-    *arguments: Any,
     stages: int,
     limit_bytes: int | None,
     stages_keyword: str = "num_stages",
-    **options: Any,
+    **arguments: Any,
 ) -> None:
-    """Calls `kernel[grid](*arguments, **options)`, and gives it the stages that fit as `stages_keyword`."""
+    """Calls `kernel[grid](**arguments)`, and passes the number of stages that fit as `stages_keyword`."""
 
-    def bytes_needed(count: int) -> int:
-        compiled = kernel.warmup(*arguments, grid=grid, **options, **{stages_keyword: count})
+    def bytes_needed(num_stages: int) -> int:
+        compiled = kernel.warmup(grid=grid, **arguments, **{stages_keyword: num_stages})
         return int(compiled.metadata.shared)
 
     if limit_bytes is not None:
-        key = (kernel, stages, limit_bytes, _specialization(kernel, arguments), *options.items())
+        key = (kernel, stages, limit_bytes, _specialization(kernel, arguments))
         if key not in _fitted_stages:
             _fitted_stages[key] = fit_stages(stages, limit_bytes, bytes_needed)
         stages = _fitted_stages[key]
-    kernel[grid](*arguments, **options, **{stages_keyword: stages})
+    kernel[grid](**arguments, **{stages_keyword: stages})
 
 
-def _specialization(kernel: Any, arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """What the compiler knows of the arguments: the values of constants, and the types of the others."""
-    return tuple(
-        argument if parameter.is_constexpr else getattr(argument, "dtype", type(argument))
-        for parameter, argument in zip(kernel.params, arguments, strict=False)
-    )
+def _specialization(kernel: Any, arguments: dict[str, Any]) -> tuple[Hashable, ...]:
+    """What the compiler knows of a launch: the types of run-time arguments, and the values of all the others."""
+    known = dict(arguments)
+    for parameter in kernel.params:
+        if not parameter.is_constexpr:
+            value = arguments[parameter.name]
+            known[parameter.name] = getattr(value, "dtype", type(value))
+    return tuple(known.items())

@@ -1,4 +1,7 @@
-"""Chooses each token's experts and lists each expert's tokens, on the device and in buffers of a fixed size."""
+"""MoE routing: chooses each token's top-k experts and lists each expert's tokens.
+
+It all happens on the device and in buffers of a fixed size, so a CUDA graph can capture it.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pdserve.engine.backends.cuda.linear import matrix_vector
+from pdserve.engine.backends.cuda.linear import gemv
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.layers.moe import MoEConfig
 from pdserve.engine.models.decoder import Tensor
@@ -14,47 +17,51 @@ from pdserve.engine.models.decoder import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Router:
-    weight: Tensor  # [high|low * expert, hidden]
+    weight: Tensor  # [2 * expert, hidden]: the FP32 weights rounded to 16 bits, and then what the rounding left out
     bias: Tensor | None
     mixture: MoEConfig
-    held: range
+    held: range  # the experts that this rank holds
 
 
 @dataclass(frozen=True, slots=True)
 class Routes:
-    """A *pair* is one choice of one token, and is numbered token * top_k + choice."""
+    """A *pair* is a token together with one of its top-k choices. Its number is token * top_k + choice."""
 
-    experts: Tensor  # [token, choice]; -1 for padding, and for an expert of another rank
+    experts: Tensor  # [token, choice]; -1 for a padding token, and for an expert of another rank
     weights: Tensor  # [token, choice], FP32
-    counts: Tensor | None  # [expert]. A single token needs neither this nor `pairs`.
-    pairs: Tensor | None  # [expert, token]: the first `counts` of each row, in any order
+    # These two are None in a step of one token, which does not need them.
+    counts: Tensor | None  # [expert]: the number of pairs that each expert has
+    pairs: Tensor | None  # [expert, token]: each row starts with that expert's pairs, in any order
 
 
 def make_router(weight: Tensor, bias: Tensor | None, mixture: MoEConfig, held: range, dtype: torch.dtype) -> Router:
-    """Routers are trained in FP32. As the sum of two 16-bit matrices, one keeps its precision on tensor cores."""
+    """Routers are trained in FP32. Splitting the weights into two 16-bit terms keeps that precision on tensor cores."""
     high = weight.to(dtype)
-    return Router(torch.cat([high, (weight - high).to(dtype)]), bias, mixture, held)
+    low = (weight - high).to(dtype)
+    return Router(weight=torch.cat([high, low]), bias=bias, mixture=mixture, held=held)
 
 
 def route(x: Tensor, router: Router, slots: Tensor) -> Routes:
-    """A token whose slot is -1 is padding, and takes no expert."""
+    """A token whose slot is -1 is padding, and goes to no expert."""
     if len(x) == 1:
-        return choose(matrix_vector(x, router.weight, dtype=torch.float32), router, slots)
-    return choose(torch.mm(x, router.weight.T, out_dtype=torch.float32), router, slots)
+        logits = gemv(x, router.weight, dtype=torch.float32)
+    else:
+        logits = torch.mm(x, router.weight.T, out_dtype=torch.float32)
+    return choose(logits, router, slots)
 
 
 def choose(logits: Tensor, router: Router, slots: Tensor) -> Routes:
-    """`MoEConfig.choose` on the device. `logits` is [token, high|low * expert]."""
-    mixture = router.mixture
-    held = router.held
-    tokens = len(logits)
-    experts = slots.new_empty(tokens, mixture.top_k)
-    weights = logits.new_empty(tokens, mixture.top_k)
-    counts = pairs = None
-    if tokens > 1:
-        counts = slots.new_zeros(len(held))
-        pairs = slots.new_empty(len(held), tokens)
-    _choose[(tokens,)](
+    """Does on the device what `MoEConfig.choose` defines. `logits` is [token, 2 * expert], as `Router.weight` gives."""
+    config = router.mixture
+    num_tokens = len(logits)
+    experts = slots.new_empty(num_tokens, config.top_k)
+    weights = logits.new_empty(num_tokens, config.top_k)
+    counts = None
+    pairs = None
+    if num_tokens > 1:
+        counts = slots.new_zeros(len(router.held))
+        pairs = slots.new_empty(len(router.held), num_tokens)
+    _choose[(num_tokens,)](
         logits,
         router.bias,
         slots,
@@ -62,46 +69,55 @@ def choose(logits: Tensor, router: Router, slots: Tensor) -> Routes:
         weights,
         counts,
         pairs,
-        held.start,
-        held.stop,
-        mixture.num_experts,
-        mixture.top_k,
-        mixture.sigmoid,
-        mixture.num_groups,
-        mixture.top_groups,
-        mixture.least_sum,
-        mixture.scale,
-        *map(triton.next_power_of_2, (mixture.num_experts, mixture.top_k, mixture.num_groups)),
+        held_start=router.held.start,
+        held_stop=router.held.stop,
+        EXPERTS=config.num_experts,
+        TOP_K=config.top_k,
+        SIGMOID=config.sigmoid,
+        GROUPS=config.num_groups,
+        TOP_GROUPS=config.top_groups,
+        MIN_WEIGHT_SUM=config.least_sum,
+        SCALE=config.scale,
+        BLOCK_EXPERTS=triton.next_power_of_2(config.num_experts),
+        BLOCK_CHOICES=triton.next_power_of_2(config.top_k),
+        BLOCK_GROUPS=triton.next_power_of_2(config.num_groups),
         num_warps=1,
         launch_pdl=overlaps(),
     )
-    return Routes(experts, weights, counts, pairs)
+    return Routes(experts=experts, weights=weights, counts=counts, pairs=pairs)
 
 
 @triton.jit
-def _first_best(merits: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    return tl.min(tl.where(merits == tl.max(merits), indices, 1 << 30))
+def _argmax(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Returns the id of the largest value. The lowest id wins a tie."""
+    return tl.min(tl.where(values == tl.max(values), ids, 1 << 30))
 
 
 @triton.jit
-def _keep_best_groups(
-    merits: tl.tensor, group_of: tl.tensor, GROUPS: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr
+def _keep_top_groups(
+    scores: tl.tensor,
+    group_of_expert: tl.tensor,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    groups = tl.arange(0, BLOCK)
-    member = group_of[None, :] == groups[:, None]
-    grouped = tl.where(member, merits[None, :], -float("inf"))
-    best, at = tl.max(grouped, 1, return_indices=True)
-    second = tl.max(tl.where(tl.arange(0, merits.shape[0])[None, :] == at[:, None], -float("inf"), grouped), 1)
-    totals = tl.where(groups < GROUPS, best + second, -float("inf"))
-    kept = group_of < 0
-    for _ in tl.static_range(TOP):
-        group = _first_best(totals, groups)
-        kept |= group_of == group
-        totals = tl.where(groups == group, -float("inf"), totals)
-    return tl.where(kept, merits, -float("inf"))
+    """Sets the scores outside the top groups to -inf. A group's score is the sum of its two best experts' scores."""
+    groups = tl.arange(0, BLOCK_GROUPS)
+    is_member = group_of_expert[None, :] == groups[:, None]
+    member_scores = tl.where(is_member, scores[None, :], -float("inf"))
+    best, best_expert = tl.max(member_scores, axis=1, return_indices=True)
+    is_best = tl.arange(0, scores.shape[0])[None, :] == best_expert[:, None]
+    second_best = tl.max(tl.where(is_best, -float("inf"), member_scores), axis=1)
+    group_scores = tl.where(groups < GROUPS, best + second_best, -float("inf"))
+    is_kept = group_of_expert < 0  # This is false for every expert.
+    for _ in tl.static_range(TOP_GROUPS):
+        group = _argmax(group_scores, groups)
+        is_kept |= group_of_expert == group
+        group_scores = tl.where(groups == group, -float("inf"), group_scores)
+    return tl.where(is_kept, scores, -float("inf"))
 
 
-@triton.jit(do_not_specialize=["first_held", "end_held"])
+@triton.jit(do_not_specialize=["held_start", "held_stop"])
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor | None,
@@ -110,54 +126,61 @@ def _choose(
     weights: tl.tensor,
     counts: tl.tensor | None,
     pairs: tl.tensor,
-    first_held: int,
-    end_held: int,
+    held_start: int,
+    held_stop: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
-    LEAST_SUM: tl.constexpr,
+    MIN_WEIGHT_SUM: tl.constexpr,
     SCALE: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-    CHOICE_BLOCK: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_CHOICES: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
 ) -> None:
+    """Each program routes one token. The biased scores choose its experts, and the unbiased scores weight them."""
     token = tl.program_id(0)
-    everyone = tl.arange(0, EXPERT_BLOCK)
-    choices = tl.arange(0, CHOICE_BLOCK)
-    real = everyone < EXPERTS
-    live = tl.load(slots + token) >= 0
+    expert_ids = tl.arange(0, BLOCK_EXPERTS)
+    choices = tl.arange(0, BLOCK_CHOICES)
+    expert_mask = expert_ids < EXPERTS
+    is_real_token = tl.load(slots + token) >= 0
     await_inputs()
-    row = logits + token * 2 * EXPERTS + everyone
-    scores = tl.load(row, real, -float("inf")) + tl.load(row + EXPERTS, real, 0.0)
+
+    logit_ptrs = logits + token * 2 * EXPERTS + expert_ids
+    high = tl.load(logit_ptrs, mask=expert_mask, other=-float("inf"))
+    low = tl.load(logit_ptrs + EXPERTS, mask=expert_mask, other=0.0)
+    scores = high + low
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    merits = scores
+    biased = scores
     if bias is not None:
-        merits += tl.load(bias + everyone, real, 0.0)
-    # A token of NaNs must still choose distinct experts that exist, or it would overrun a list.
-    merits = tl.where(real, tl.where(merits == merits, merits, 0.0), -float("inf"))
+        biased += tl.load(bias + expert_ids, mask=expert_mask, other=0.0)
+    # A token whose scores are NaN must still choose distinct experts that exist, or it would overrun a row of `pairs`.
+    biased = tl.where(biased == biased, biased, 0.0)
+    biased = tl.where(expert_mask, biased, -float("inf"))
     if TOP_GROUPS < GROUPS:
-        merits = _keep_best_groups(merits, everyone // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, GROUP_BLOCK)
+        biased = _keep_top_groups(biased, expert_ids // (EXPERTS // GROUPS), GROUPS, TOP_GROUPS, BLOCK_GROUPS)
 
-    chosen = tl.full([CHOICE_BLOCK], -1, tl.int32)
+    top_ids = tl.full([BLOCK_CHOICES], -1, tl.int32)
     for choice in tl.static_range(TOP_K):
-        expert = _first_best(merits, everyone)
-        chosen = tl.where(choices == choice, expert, chosen)
-        merits = tl.where(everyone == expert, -float("inf"), merits)
-    shares = tl.sum(tl.where(chosen[:, None] == everyone[None, :], scores[None, :], 0.0), 1)
-    if LEAST_SUM is not None:
-        shares /= tl.maximum(tl.sum(shares), LEAST_SUM)
+        expert = _argmax(biased, expert_ids)
+        top_ids = tl.where(choices == choice, expert, top_ids)
+        biased = tl.where(expert_ids == expert, -float("inf"), biased)
+    is_chosen = top_ids[:, None] == expert_ids[None, :]
+    top_weights = tl.sum(tl.where(is_chosen, scores[None, :], 0.0), axis=1)
+    if MIN_WEIGHT_SUM is not None:
+        top_weights /= tl.maximum(tl.sum(top_weights), MIN_WEIGHT_SUM)
 
-    pair = token * TOP_K + choices
-    local = chosen - first_held
-    ours = live & (local >= 0) & (chosen < end_held)
-    tl.store(experts + pair, tl.where(ours, local, -1), choices < TOP_K)
-    tl.store(weights + pair, shares * SCALE, choices < TOP_K)
+    pair_ids = token * TOP_K + choices
+    local_ids = top_ids - held_start
+    is_local = is_real_token & (local_ids >= 0) & (top_ids < held_stop)
+    tl.store(experts + pair_ids, tl.where(is_local, local_ids, -1), choices < TOP_K)
+    tl.store(weights + pair_ids, top_weights * SCALE, choices < TOP_K)
     if counts is not None:
-        place = tl.atomic_add(counts + local, 1, ours, sem="relaxed")
-        tl.store(pairs + local * tl.num_programs(0) + place, pair, ours)
+        index_in_list = tl.atomic_add(counts + local_ids, 1, mask=is_local, sem="relaxed")
+        num_tokens = tl.num_programs(0)
+        tl.store(pairs + local_ids * num_tokens + index_in_list, pair_ids, mask=is_local)

@@ -1,4 +1,4 @@
-"""AutoGPTQ's and GPTQModel's layout: [in, out] codes, packed along the inputs, with each input's group listed."""
+"""AutoGPTQ's and GPTQModel's layout: codes as [in, out], packed along the inputs, and a list of each input's group."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,11 +7,11 @@ import numpy as np
 
 from pdserve.common.errors import UserError
 from pdserve.engine.models.options import Options
+from pdserve.engine.quantization.formats.stored_layer import StoredLayer, from_unsigned, num_words, unpack
 from pdserve.engine.quantization.matrix import Quantized
-from pdserve.engine.quantization.stored import Stored, unpack, unsigned
 
 _LAYOUTS = ("gptq", "gptq_v2")
-_MUST_BE: dict[str, tuple[Any, ...]] = {
+_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "bits": (4, 8),
     "checkpoint_format": _LAYOUTS,
     "format": _LAYOUTS,
@@ -25,58 +25,74 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 @dataclass(frozen=True)
 class Gptq:
     methods: ClassVar[tuple[str, ...]] = ("gptq",)
-    marks: ClassVar[tuple[str, ...]] = ("qweight",)
+    marker_tensors: ClassVar[tuple[str, ...]] = ("qweight",)
 
     bits: int
-    group: int | None
-    zero_offset: int  # The first version stores each zero point less one.
+    group: int | None  # the group size, or None for whole rows
+    zero_offset: int  # Version 1 of the layout stores each zero point minus one.
     symmetric: bool
 
     @classmethod
     def parse(cls, options: Options) -> "Gptq":
-        options.require(_MUST_BE)
+        options.require(_SUPPORTED_VALUES)
         layout = options.read("checkpoint_format", str, options.read("format", str, "gptq"))
-        # `dynamic` gives some layers other settings, which their tensors show.
+        # `dynamic` overrides the settings of some layers. We check the overrides here, and read them off the tensors.
         rules = options.read("dynamic", dict[str, Any], {})
-        others = [options.within("dynamic").within(name) for name, rule in rules.items() if isinstance(rule, dict)]
-        for other in others:
-            other.require(_MUST_BE)
-        symmetric = options.read("sym", bool, False) and all(other.read("sym", bool, True) for other in others)
-        return cls(options.count("bits"), read_group_size(options, 128), int(layout == "gptq"), symmetric)
+        overrides = [options.within("dynamic").within(name) for name, rule in rules.items() if isinstance(rule, dict)]
+        for override in overrides:
+            override.require(_SUPPORTED_VALUES)
+        symmetric = options.read("sym", bool, False) and all(override.read("sym", bool, True) for override in overrides)
+        return cls(
+            bits=options.count("bits"),
+            group=read_group_size(options, default=128),
+            zero_offset=1 if layout == "gptq" else 0,
+            symmetric=symmetric,
+        )
 
     @property
     def scheme(self) -> str:
         return f"wint{self.bits}"
 
     @property
-    def names(self) -> tuple[str, ...]:
+    def aliases(self) -> tuple[str, ...]:
         return "gptq_marlin", "moe_wna16", self.scheme
 
-    def read(self, layer: Stored) -> Quantized:
-        outputs = layer.outputs
-        inputs = layer.inputs
-        # Their first lengths give the bits and the groups. A shape that cannot be is refused as it is read.
-        words, count = ((*layer.shape(kind), 1)[0] for kind in ("qweight", "scales"))
-        bits = next((bits for bits in (4, 8) if words == -(-inputs * bits // 32)), self.bits)
-        codes = unpack(layer.codes("qweight", "I32", -(-inputs * bits // 32), outputs).T, bits, inputs)
+    def read(self, layer: StoredLayer) -> Quantized:
+        # The tensors' lengths give this layer's bits and groups. An impossible shape is refused when it is read.
+        stored_words = _length(layer, "qweight")
+        num_groups = _length(layer, "scales")
+        bits = next((bits for bits in (4, 8) if stored_words == num_words(layer.inputs, bits)), self.bits)
+
+        packed_codes = layer.array("qweight", "I32", (num_words(layer.inputs, bits), layer.outputs))
+        codes = unpack(packed_codes.T, bits, layer.inputs)
         if "g_idx" in layer:
-            groups = layer.listed_groups("g_idx", count)
+            groups = layer.listed_groups("g_idx", num_groups)
         else:
-            groups = layer.runs(self.group or inputs)
-            count = int(groups[-1]) + 1
-        zeros = unpack(layer.codes("qzeros", "I32", count, -(-outputs * bits // 32)), bits, outputs).T
+            groups = layer.contiguous_groups(self.group or layer.inputs)
+            num_groups = int(groups[-1]) + 1
+
+        packed_zeros = layer.array("qzeros", "I32", (num_groups, num_words(layer.outputs, bits)))
+        zeros = unpack(packed_zeros, bits, layer.outputs).T
         zeros = (zeros + np.uint8(self.zero_offset)) & np.uint8((1 << bits) - 1)
-        if self.symmetric and (zeros != 1 << bits - 1).any():
+        middle_code = 1 << (bits - 1)
+        if self.symmetric and (zeros != middle_code).any():
             raise UserError(
                 f"the checkpoint's {layer.name}.qzeros are not those of symmetric GPTQ in version "
                 f"{2 - self.zero_offset}; config.json's sym or checkpoint_format does not describe it"
             )
-        scales = layer.scales("scales", count, outputs).T
-        return layer.cut(unsigned(bits, codes, scales, None if self.symmetric else zeros), groups)
+        scales = layer.scales("scales", (num_groups, layer.outputs)).T
+        return layer.shard(from_unsigned(bits, codes, scales, None if self.symmetric else zeros), groups)
 
 
 def read_group_size(options: Options, default: int) -> int | None:
-    """None for whole rows, which is spelled -1."""
-    if (size := options.index("group_size", default, least=-1)) == 0:
+    """Returns None for whole rows, which a config spells as -1."""
+    size = options.index("group_size", default, least=-1)
+    if size == 0:
         options.refuse("group_size")
     return size if size > 0 else None
+
+
+def _length(layer: StoredLayer, suffix: str) -> int:
+    """The length of a tensor's first axis, or 1 for a scalar."""
+    shape = layer.shape(suffix)
+    return shape[0] if shape else 1

@@ -1,1 +1,1 @@
-"""Products with quantized matrices. A few kernels serve every scheme, and differ only in how they decode a word."""
+"""GEMM and GEMV with quantized weights. The same kernels serve every scheme; only the decoding of codes differs."""

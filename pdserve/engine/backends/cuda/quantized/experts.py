@@ -1,4 +1,4 @@
-"""Quantized experts. The matrices of all are the rows of one packed matrix."""
+"""Quantized MoE experts. For each projection, all the experts' rows are stacked in one packed matrix."""
 
 from dataclasses import dataclass, replace
 
@@ -6,57 +6,62 @@ import numpy as np
 import torch
 
 from pdserve.common.errors import UserError
-from pdserve.engine.backends.cuda.experts import idle_routes, sum_choices
-from pdserve.engine.backends.cuda.quantized.packed import Packed, pack
-from pdserve.engine.backends.cuda.quantized.product import experts_product
-from pdserve.engine.backends.cuda.quantized.rounding import reorder, round_inputs
-from pdserve.engine.backends.cuda.quantized.tilings import EXPERT_LOADS
-from pdserve.engine.backends.cuda.quantized.vector import experts_vector
+from pdserve.engine.backends.cuda.experts import dummy_routes, sum_choices
+from pdserve.engine.backends.cuda.quantized.activations import permute_columns, quantize_input
+from pdserve.engine.backends.cuda.quantized.gemv import experts_gemv
+from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, pack
+from pdserve.engine.backends.cuda.quantized.product import experts_gemm
+from pdserve.engine.backends.cuda.quantized.tilings import EXPERT_TOKEN_LIMITS
 from pdserve.engine.backends.cuda.routing import Routes
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.matrix import Quantized, join
 
 
 @dataclass(frozen=True, slots=True)
-class _Stack:
-    matrix: Packed
-    count: int
+class _StackedProjection:
+    matrix: PackedMatrix
+    num_experts: int
     orders: Tensor | None  # [expert, column]
     gated: bool
 
-    def apply(self, x: Tensor, routes: Routes, load: float) -> Tensor:
-        """-> [pair, out]. The row of a pair without an expert is not written."""
+    def apply(self, x: Tensor, routes: Routes, tokens_per_expert: float) -> Tensor:
+        """Returns [pair, out]. The row of a pair that has no expert is not written."""
         if self.orders is not None:
-            x = reorder(x, self.orders, routes.experts)
+            x = permute_columns(x, self.orders, routes.experts)
         if routes.counts is None:
-            return experts_vector(x, self.matrix, self.count, routes, gated=self.gated)
+            return experts_gemv(x, self.matrix, self.num_experts, routes, gated=self.gated)
         if self.matrix.activations:
-            x = round_inputs(x, self.matrix)
-        return experts_product(x, self.matrix, routes, load, gated=self.gated)
+            x = quantize_input(x, self.matrix)
+        return experts_gemm(x, self.matrix, routes, tokens_per_expert, gated=self.gated)
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizedExperts:
-    gate_up: _Stack
-    down: _Stack
+    gate_up: _StackedProjection
+    down: _StackedProjection
 
     def mix(self, x: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
-        return sum_choices(self.products(x, routes, routes.experts.numel() / self.down.count), routes, shared)
+        """Returns the weighted sum of each token's experts, plus `shared`, the output of the shared experts."""
+        tokens_per_expert = routes.experts.numel() / self.down.num_experts
+        return sum_choices(self.run(x, routes, tokens_per_expert), routes, shared)
 
-    def products(self, x: Tensor, routes: Routes, load: float) -> Tensor:
-        return self.down.apply(self.gate_up.apply(x, routes, load), routes, load)
+    def run(self, x: Tensor, routes: Routes, tokens_per_expert: float) -> Tensor:
+        """Returns the weighted outputs, [pair, hidden]. `tokens_per_expert` only chooses the tiling."""
+        intermediate = self.gate_up.apply(x, routes, tokens_per_expert)
+        return self.down.apply(intermediate, routes, tokens_per_expert)
 
 
 def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized], dtype: torch.dtype) -> QuantizedExperts:
-    experts = QuantizedExperts(_stack(gate_ups, gated=True), _stack(downs, gated=False))
-    # No warm-up step is sure to meet every tiling, so each is compiled here, on a token that takes no expert.
-    x = downs[0].codes.new_zeros(1, downs[0].shape[0], dtype=dtype)
-    for load in EXPERT_LOADS:
-        experts.products(x, idle_routes(x, len(downs)), load)
+    experts = QuantizedExperts(gate_up=_stack(gate_ups, gated=True), down=_stack(downs, gated=False))
+    # No warm-up step is sure to use every tiling, so each is compiled here, with a token that goes to no expert.
+    hidden = downs[0].shape[0]
+    dummy_token = downs[0].codes.new_zeros(1, hidden, dtype=dtype)
+    for tokens_per_expert in EXPERT_TOKEN_LIMITS:
+        experts.run(dummy_token, dummy_routes(dummy_token, len(downs)), tokens_per_expert)
     return experts
 
 
-def _stack(matrices: list[Quantized], *, gated: bool) -> _Stack:
+def _stack(matrices: list[Quantized], *, gated: bool) -> _StackedProjection:
     if len({matrix.shape for matrix in matrices}) > 1:
         raise UserError(
             "the cuda backend cannot cut experts that were quantized in activation order (desc_act); "
@@ -64,7 +69,8 @@ def _stack(matrices: list[Quantized], *, gated: bool) -> _Stack:
         )
     orders = None
     if any(matrix.order is not None for matrix in matrices):
-        rows = [np.arange(matrix.shape[1]) if matrix.order is None else matrix.order for matrix in matrices]
-        orders = torch.tensor(np.array(rows, np.int32), device=matrices[0].codes.device)
-    joined = join([replace(matrix, order=None) for matrix in matrices], torch.cat)
-    return _Stack(pack(joined), len(matrices), orders, gated)
+        plain_order = np.arange(matrices[0].shape[1])
+        expert_orders = [plain_order if matrix.order is None else matrix.order for matrix in matrices]
+        orders = torch.tensor(np.array(expert_orders, np.int32), device=matrices[0].codes.device)
+    stacked = join([replace(matrix, order=None) for matrix in matrices], torch.cat)
+    return _StackedProjection(matrix=pack(stacked), num_experts=len(matrices), orders=orders, gated=gated)

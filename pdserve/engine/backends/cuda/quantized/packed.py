@@ -1,8 +1,10 @@
-"""How a quantized matrix lies on the GPU, and how a kernel reads it.
+"""The layout of a quantized matrix on the GPU, and the Triton functions that read it.
 
-A row is a run of *chunks* of four 32-bit words, which is what a thread loads at once. Pair p of a chunk's word w holds
-its columns 8p + 2w and 8p + 2w + 1: the ones that a tensor core wants from the thread that has this word, so decoded
-weights never change threads. A matrix whose codes go into tensor cores as they are keeps them in their plain order.
+A row consists of *chunks* of four 32-bit words, which is what a thread loads at once. The codes in a chunk are
+interleaved: pair p of word w holds the chunk's columns 8p + 2w and 8p + 2w + 1. Those are the columns that a tensor
+core expects from the thread that has this word, so decoded weights never move between threads.
+
+A matrix whose codes go into tensor cores without decoding (W8A8) is not interleaved.
 """
 
 from dataclasses import dataclass
@@ -16,135 +18,179 @@ from pdserve.engine.backends.cuda.quantized.codes import CODES
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.matrix import Activations, Quantized
 
-_CHUNK_BITS = 128
-_ROUNDED_GROUPS = (32, 64, 128)  # A product of 8-bit inputs takes a group in each step.
+CHUNK_BITS = 128
+CHUNK_WORDS = 4
+# A W8A8 GEMM multiplies one group of scales in each iteration over K, so a group must be a possible BLOCK_K.
+_W8A8_GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
-    """What a kernel knows of a matrix when it is compiled."""
+class Layout:
+    """What a kernel knows about a matrix at compile time."""
 
-    inputs: int
-    bits: int
-    unit: float
-    words: int  # of a row
-    groups: int  # of a row
-    span: int  # the largest power of two that divides a group
-    zeros: bool  # whether a scale's lowest byte is a zero point, so that one load of 32 bits brings both
-    plain: bool
+    in_features: int
+    bits: int  # the size of one code
+    unit: float  # See codes.py.
+    row_words: int
+    num_groups: int  # the number of scales in a row
+    # An aligned run of so many columns has one scale. It is the largest power of two that divides the group size.
+    span: int
+    # If set, a scale's lowest byte holds its zero point, so that one 32-bit load fetches both.
+    has_zero_points: bool
+    interleaved: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class PackedMatrix:
     words: Tensor  # [row, word]
-    scales: Tensor  # [row, group]: FP32, or E4M3 bits that `factors` multiply
-    factors: Tensor | None  # [row], times the units of both the codes and those scales
+    scales: Tensor  # [row, group]: FP32, or E4M3 bits that are multiplied by `factors`
+    factors: Tensor | None  # [row], already multiplied by the units of the codes and of the E4M3 scales
     decode: Any
-    form: Form
-    activations: Activations | None  # set only if this GPU multiplies such codes as they are
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        """Every kernel begins with these."""
-        return self.words, self.scales, self.factors, self.decode, self.form
+    layout: Layout
+    # The type that inputs are quantized to. It is set only if this GPU multiplies the codes without decoding them.
+    activations: Activations | None
 
 
-def multiplies_fp8() -> bool:
+def has_fp8_tensor_cores() -> bool:
     return bool(tl.target_info.cuda_capability_geq(8, 9))
 
 
-def pack(matrix: Quantized) -> Packed:
-    code = CODES[matrix.kind]
-    (rows, inputs) = matrix.shape
-    groups = matrix.scales.shape[1]
-    plain = (
+def pack(matrix: Quantized) -> PackedMatrix:
+    code_type = CODES[matrix.kind]
+    num_groups = matrix.scales.shape[1]
+    is_w8a8 = _runs_as_w8a8(matrix)
+    words = _pack_codes(matrix, code_type.bits, interleave=not is_w8a8)
+    scales = matrix.scales.contiguous()
+    if code_type.default_zero_point is not None:
+        scales = _embed_zero_points(scales, matrix.zeros, code_type.default_zero_point)
+    factors = None
+    if matrix.factors is not None:
+        factors = matrix.factors * (code_type.unit * CODES["fp8"].unit)
+    lowest_set_bit = matrix.group & -matrix.group
+    layout = Layout(
+        in_features=matrix.shape[1],
+        bits=code_type.bits,
+        unit=code_type.unit,
+        row_words=words.shape[1],
+        num_groups=num_groups,
+        span=1 << 30 if num_groups == 1 else lowest_set_bit,
+        has_zero_points=code_type.default_zero_point is not None,
+        interleaved=not is_w8a8,
+    )
+    return PackedMatrix(
+        words=words,
+        scales=scales,
+        factors=factors,
+        decode=code_type.decode,
+        layout=layout,
+        activations=matrix.activations if is_w8a8 else None,
+    )
+
+
+def _runs_as_w8a8(matrix: Quantized) -> bool:
+    """Whether this GPU's tensor cores can multiply the codes as they are, by inputs of the same 8-bit type."""
+    return (
         matrix.activations == matrix.kind
         and matrix.zeros is None
         and matrix.order is None
-        and (groups == 1 or matrix.group in _ROUNDED_GROUPS)
-        and (matrix.kind != "fp8" or multiplies_fp8())
+        and (matrix.scales.shape[1] == 1 or matrix.group in _W8A8_GROUP_SIZES)
+        and (matrix.kind != "fp8" or has_fp8_tensor_cores())
     )
-    codes = torch.nn.functional.pad(matrix.codes.view(torch.uint8), (0, -inputs % (_CHUNK_BITS // code.bits)))
-    if not plain:
-        codes = codes.reshape(rows, -1, 16 // code.bits, 4, 2).permute(0, 1, 3, 4, 2)  # [row, chunk, word, half, pair]
-    if code.bits == 4:
-        codes = codes[..., ::2] | codes[..., 1::2] << 4
-    words = codes.reshape(rows, -1).contiguous().view(torch.uint32)
-    scales = matrix.scales.contiguous()
-    if code.middle is not None:
-        zeros = code.middle if matrix.zeros is None else matrix.zeros.int() + code.middle * matrix.zeros.is_signed()
-        scales = (scales.view(torch.int32) + 0x80 & ~0xFF | zeros).view(torch.float32)  # 16 significant bits remain.
-    span = 1 << 30 if groups == 1 else matrix.group & -matrix.group
-    form = Form(inputs, code.bits, code.unit, words.shape[1], groups, span, code.middle is not None, plain)
-    factors = None if matrix.factors is None else matrix.factors * (code.unit * CODES["fp8"].unit)
-    return Packed(words, scales, factors, code.decode, form, matrix.activations if plain else None)
+
+
+def _pack_codes(matrix: Quantized, bits: int, *, interleave: bool) -> Tensor:
+    """Returns uint32 [row, word], with each row padded to whole chunks."""
+    num_rows, num_columns = matrix.shape
+    padding = -num_columns % (CHUNK_BITS // bits)
+    codes = torch.nn.functional.pad(matrix.codes.view(torch.uint8), (0, padding))
+    if interleave:
+        pairs_per_word = 16 // bits
+        codes = codes.reshape(num_rows, -1, pairs_per_word, CHUNK_WORDS, 2)  # [row, chunk, pair, word, half]
+        codes = codes.permute(0, 1, 3, 4, 2)  # [row, chunk, word, half, pair]
+    if bits == 4:
+        codes = codes[..., ::2] | (codes[..., 1::2] << 4)
+    return codes.reshape(num_rows, -1).contiguous().view(torch.uint32)
+
+
+def _embed_zero_points(scales: Tensor, zeros: Tensor | None, default_zero_point: int) -> Tensor:
+    """Rounds each FP32 scale to 16 significant bits, and stores its zero point in the lowest byte."""
+    zero_points: Tensor | int = default_zero_point
+    if zeros is not None:
+        # Signed codes decode to unsigned numbers, so their zero points move by the same amount.
+        zero_points = zeros.int() + (default_zero_point if zeros.is_signed() else 0)
+    rounded = (scales.view(torch.int32) + 0x80) & ~0xFF
+    return (rounded | zero_points).view(torch.float32)
 
 
 @triton.jit
-def load_words(words: tl.tensor, rows: tl.tensor, start: int, FORM: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """-> [row, word], for so many columns from `start`, which is a multiple of them."""
-    COUNT: tl.constexpr = COLUMNS * FORM.bits // 32
-    at = start // COLUMNS * COUNT + tl.arange(0, COUNT)[None, :]
-    inside = at < FORM.words if FORM.words % COUNT else True
-    return tl.load(words + rows[:, None] * FORM.words + at, inside, 0, eviction_policy="evict_first")
+def load_words(words: tl.tensor, rows: tl.tensor, start: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Loads [row, word] for BLOCK_K columns from column `start`, which must be a multiple of BLOCK_K."""
+    NUM_WORDS: tl.constexpr = BLOCK_K * LAYOUT.bits // 32
+    offsets = start // BLOCK_K * NUM_WORDS + tl.arange(0, NUM_WORDS)[None, :]
+    mask = offsets < LAYOUT.row_words if LAYOUT.row_words % NUM_WORDS else True
+    word_ptrs = words + rows[:, None] * LAYOUT.row_words + offsets
+    return tl.load(word_ptrs, mask=mask, other=0, eviction_policy="evict_first")
 
 
 @triton.jit
 def load_scales(
-    scales: tl.tensor, rows: tl.tensor, start: int, FORM: tl.constexpr, COLUMNS: tl.constexpr, SPAN: tl.constexpr
+    scales: tl.tensor, rows: tl.tensor, start: int, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tensor:
-    """-> [row, span], as they are stored. No SPAN of the columns may cross groups."""
-    COUNT: tl.constexpr = COLUMNS // SPAN
-    if FORM.groups == 1:
+    """Loads one stored scale for each SPAN columns, as [row, span]. A span must not cross from one group to another."""
+    NUM_SPANS: tl.constexpr = BLOCK_K // SPAN
+    if LAYOUT.num_groups == 1:
         stored = tl.load(scales + rows)[:, None]
     else:
-        at = (start // COLUMNS * COUNT + tl.arange(0, COUNT)[:, None]) // (FORM.inputs // FORM.groups // SPAN)
-        inside = at < FORM.groups if FORM.inputs % COLUMNS else True
-        # Loaded this way round, neighbouring spans go to neighbouring threads, as their words do.
-        stored = tl.trans(tl.load(scales + rows[None, :] * FORM.groups + at, inside, 0))
+        spans = start // BLOCK_K * NUM_SPANS + tl.arange(0, NUM_SPANS)[:, None]
+        groups = spans // (LAYOUT.in_features // LAYOUT.num_groups // SPAN)
+        mask = groups < LAYOUT.num_groups if LAYOUT.in_features % BLOCK_K else True
+        # Loading the transpose sends neighbouring spans to neighbouring threads, which is where their words go.
+        stored = tl.trans(tl.load(scales + rows[None, :] * LAYOUT.num_groups + groups, mask=mask, other=0))
     return stored
 
 
 @triton.jit
-def _half(bits: tl.tensor) -> tl.tensor:
+def _fp16_bits_to_fp32(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def read_scales(stored: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """-> what multiplies a decoded number, and what is added to that"""
-    if FORM.zeros:
+def decode_scales(stored: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the scale and the offset for which a weight is its decoded code * scale + offset."""
+    if LAYOUT.has_zero_points:
         bits = stored.to(tl.int32, bitcast=True)
-        scales = (bits & -256).to(tl.float32, bitcast=True) * FORM.unit
-        zeros = _half(bits & 255)
+        scales = (bits & -256).to(tl.float32, bitcast=True) * LAYOUT.unit
+        zero_points = _fp16_bits_to_fp32(bits & 255)
     elif stored.dtype == tl.uint8:
-        scales = _half(stored.to(tl.uint16) << 7)
-        zeros = 0.0
+        # These scales are E4M3. The matrix's factors include their unit.
+        scales = _fp16_bits_to_fp32(stored.to(tl.uint16) << 7)
+        zero_points = 0.0
     else:
-        scales = stored * FORM.unit
-        zeros = 0.0
-    return scales, -scales * zeros
+        scales = stored * LAYOUT.unit
+        zero_points = 0.0
+    return scales, -scales * zero_points
 
 
 @triton.jit
-def _pair(words: tl.tensor, DECODE: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
+def _decode_pair(words: tl.tensor, DECODE: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
     bits = DECODE(words, PAIR)
-    return tl.join(_half(bits), _half(bits >> 16))
+    return tl.join(_fp16_bits_to_fp32(bits), _fp16_bits_to_fp32(bits >> 16))
 
 
 @triton.jit
-def unpack(words: tl.tensor, DECODE: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
-    """[row, word] -> [row, column], in FP32 and over the unit."""
-    ROWS: tl.constexpr = words.shape[0]
-    CHUNKS: tl.constexpr = words.shape[1] // 4
-    if FORM.bits == 8:
-        numbers = tl.join(_pair(words, DECODE, 0), _pair(words, DECODE, 1))
+def decode_words(words: tl.tensor, DECODE: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Turns [row, word] into FP32 [row, column], where each number is a code's value divided by the unit."""
+    NUM_ROWS: tl.constexpr = words.shape[0]
+    NUM_CHUNKS: tl.constexpr = words.shape[1] // 4
+    if LAYOUT.bits == 8:
+        decoded = tl.join(_decode_pair(words, DECODE, 0), _decode_pair(words, DECODE, 1))
     else:
-        even = tl.join(_pair(words, DECODE, 0), _pair(words, DECODE, 2))
-        numbers = tl.join(even, tl.join(_pair(words, DECODE, 1), _pair(words, DECODE, 3)))
-    if not FORM.plain:
-        numbers = tl.permute(tl.reshape(numbers, [ROWS, CHUNKS, 8, 16 // FORM.bits]), 0, 1, 3, 2)
-    return tl.reshape(numbers, [ROWS, CHUNKS * 128 // FORM.bits])
+        even_pairs = tl.join(_decode_pair(words, DECODE, 0), _decode_pair(words, DECODE, 2))
+        odd_pairs = tl.join(_decode_pair(words, DECODE, 1), _decode_pair(words, DECODE, 3))
+        decoded = tl.join(even_pairs, odd_pairs)
+    if LAYOUT.interleaved:
+        decoded = tl.permute(tl.reshape(decoded, [NUM_ROWS, NUM_CHUNKS, 8, 16 // LAYOUT.bits]), 0, 1, 3, 2)
+    return tl.reshape(decoded, [NUM_ROWS, NUM_CHUNKS * 128 // LAYOUT.bits])
 
 
 @triton.jit
@@ -153,18 +199,18 @@ def load_weights(
     scales: tl.tensor,
     factors: tl.tensor | None,
     DECODE: tl.constexpr,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
     rows: tl.tensor,
     start: int,
-    COLUMNS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """-> [row, column], in FP32. Those past a row's end are finite."""
-    SPAN: tl.constexpr = min(FORM.span, COLUMNS)
-    numbers = unpack(load_words(words, rows, start, FORM, COLUMNS), DECODE, FORM)
-    scale, offset = read_scales(load_scales(scales, rows, start, FORM, COLUMNS, SPAN), FORM)
+    """Loads and dequantizes a tile, as FP32 [row, column]. Columns past the end of a row get finite values."""
+    SPAN: tl.constexpr = min(LAYOUT.span, BLOCK_K)
+    decoded = decode_words(load_words(words, rows, start, LAYOUT, BLOCK_K), DECODE, LAYOUT)
+    scale, offset = decode_scales(load_scales(scales, rows, start, LAYOUT, BLOCK_K, SPAN), LAYOUT)
     if factors is not None:
         scale *= tl.load(factors + rows)[:, None]
-    weights = tl.reshape(numbers, [rows.shape[0], COLUMNS // SPAN, SPAN]) * scale[:, :, None]
-    if FORM.zeros:
+    weights = tl.reshape(decoded, [rows.shape[0], BLOCK_K // SPAN, SPAN]) * scale[:, :, None]
+    if LAYOUT.has_zero_points:
         weights += offset[:, :, None]
-    return tl.reshape(weights, numbers.shape)
+    return tl.reshape(weights, decoded.shape)

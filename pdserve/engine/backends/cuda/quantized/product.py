@@ -1,7 +1,7 @@
-"""Products of packed matrices on tensor cores, for a linear layer and for experts.
+"""GEMMs with packed matrices on tensor cores: one with split-K for a linear layer, and a grouped one for experts.
 
-The weights are the left operand, which alone may come from registers on Hopper: they are decoded there, on their way
-in. With rounded inputs nothing is decoded, and the scales apply to the sums.
+The weights are the left operand of each dot, because on Hopper only that operand may come from registers, which is
+where they are dequantized. With quantized inputs (W8A8) nothing is dequantized, and the scales apply to the sums.
 """
 
 import torch
@@ -9,303 +9,342 @@ import triton
 import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.backends.cuda.experts import find_expert, most_tiles
+from pdserve.engine.backends.cuda.experts import find_expert, max_pair_tiles
 from pdserve.engine.backends.cuda.kernels import num_sms, shared_memory_bytes
+from pdserve.engine.backends.cuda.linear import num_outputs
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.backends.cuda.quantized import tilings
-from pdserve.engine.backends.cuda.quantized.packed import Packed, load_scales, load_weights, read_scales
-from pdserve.engine.backends.cuda.quantized.rounding import Rounded
+from pdserve.engine.backends.cuda.quantized.activations import QuantizedInput
+from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, decode_scales, load_scales, load_weights
 from pdserve.engine.backends.cuda.routing import Routes
 from pdserve.engine.models.decoder import Tensor
 
-_MOST_PARTS = 8
+_MAX_SPLITS = 8
+_REDUCE_BLOCK = 1024
 
 
-def product(x: Tensor | Rounded, matrix: Packed, bias: Tensor | None, *, gated: bool) -> Tensor:
-    (values, x_scales, dtype) = _operand(x)
-    count = len(matrix.words)
-    tokens = len(values)
-    outputs = count // (1 + gated)
-    tiling = tilings.for_product(matrix, len(values))
-    step = _step_columns(tiling, matrix)
-    tiles = ceil_div(tokens, tiling.tokens) * ceil_div(count, tiling.rows)
-    steps = ceil_div(matrix.form.inputs, step)
-    wanted = min(tiling.fill * num_sms(values.device) // tiles, steps // tiling.stages, _MOST_PARTS)
-    part_steps = ceil_div(steps, max(wanted, 1))
-    parts = ceil_div(steps, part_steps)
-    out = values.new_empty(tokens, outputs, dtype=dtype)
-    sums = values.new_empty(parts, tokens, count, dtype=torch.float32) if parts > 1 else None
+def gemm(x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, *, gated: bool) -> Tensor:
+    x_values, x_scales = _values_and_scales(x)
+    num_tokens = len(x_values)
+    weight_rows = len(matrix.words)
+    out_features = num_outputs(weight_rows, gated=gated)
+    tiling = tilings.for_product(matrix, num_tokens)
+    block_k = _block_k(tiling, matrix)
+    num_tiles = ceil_div(num_tokens, tiling.tokens) * ceil_div(weight_rows, tiling.rows)
+
+    # Split K to fill the SMs, but leave each split enough iterations to fill its pipeline.
+    iterations = ceil_div(matrix.layout.in_features, block_k)
+    splits_to_fill_sms = tiling.fill * num_sms(x_values.device) // num_tiles
+    wanted_splits = max(min(splits_to_fill_sms, iterations // tiling.stages, _MAX_SPLITS), 1)
+    iterations_per_split = ceil_div(iterations, wanted_splits)
+    num_splits = ceil_div(iterations, iterations_per_split)
+
+    out = x_values.new_empty(num_tokens, out_features, dtype=x.dtype)
+    partial_sums = None
+    if num_splits > 1:
+        partial_sums = x_values.new_empty(num_splits, num_tokens, weight_rows, dtype=torch.float32)
     launch_pipelined(
-        _packed_product,
-        (tiles, parts),
-        *matrix.arguments,
-        values,
-        x_scales,
-        bias,
-        out,
-        sums,
-        tokens,
-        part_steps,
-        outputs,
-        gated,
-        tiling.tokens,
-        tiling.rows,
-        step,
+        _packed_gemm,
+        grid=(num_tiles, num_splits),
         stages=tiling.stages,
-        limit_bytes=shared_memory_bytes(values.device),
+        limit_bytes=shared_memory_bytes(x_values.device),
         stages_keyword="STAGES",
+        words=matrix.words,
+        scales=matrix.scales,
+        factors=matrix.factors,
+        DECODE=matrix.decode,
+        LAYOUT=matrix.layout,
+        x=x_values,
+        x_scales=x_scales,
+        bias=bias,
+        out=out,
+        partial_sums=partial_sums,
+        num_tokens=num_tokens,
+        iterations_per_split=iterations_per_split,
+        N=out_features,
+        GATED=gated,
+        BLOCK_M=tiling.tokens,
+        BLOCK_N=tiling.rows,
+        BLOCK_K=block_k,
         num_warps=tiling.warps,
         launch_pdl=overlaps(),
     )
-    if sums is not None:
-        block = 1024
-        _add_parts[(tokens, ceil_div(count, block))](
-            sums, bias, out, parts, outputs, gated, _MOST_PARTS, block, launch_pdl=overlaps()
+    if partial_sums is not None:
+        _reduce_splits[(num_tokens, ceil_div(weight_rows, _REDUCE_BLOCK))](
+            partial_sums,
+            bias,
+            out,
+            num_splits,
+            N=out_features,
+            GATED=gated,
+            MAX_SPLITS=_MAX_SPLITS,
+            BLOCK_N=_REDUCE_BLOCK,
+            launch_pdl=overlaps(),
         )
     return out
 
 
-def experts_product(x: Tensor | Rounded, matrix: Packed, routes: Routes, load: float, *, gated: bool) -> Tensor:
-    """`x` has a row for each token, or for each pair. -> [pair, out], which is weighted unless it is gated."""
+def experts_gemm(
+    x: Tensor | QuantizedInput, matrix: PackedMatrix, routes: Routes, tokens_per_expert: float, *, gated: bool
+) -> Tensor:
+    """Returns [pair, out], multiplied by the routing weights unless `gated`. `x` has a row per token or per pair."""
     assert routes.counts is not None
-    (values, x_scales, dtype) = _operand(x)
-    (tokens, top_k) = routes.experts.shape
-    count = len(routes.counts)
-    rows = len(matrix.words) // count
-    tiling = tilings.for_product(matrix, load, experts=True)
-    out = values.new_empty(tokens * top_k, rows // (1 + gated), dtype=dtype)
+    x_values, x_scales = _values_and_scales(x)
+    num_tokens, top_k = routes.experts.shape
+    num_pairs = num_tokens * top_k
+    num_experts = len(routes.counts)
+    weight_rows = len(matrix.words) // num_experts
+    out_features = num_outputs(weight_rows, gated=gated)
+    tiling = tilings.for_product(matrix, tokens_per_expert, experts=True)
+    out = x_values.new_empty(num_pairs, out_features, dtype=x.dtype)
     launch_pipelined(
         _packed_experts,
-        (most_tiles(routes, count, tiling.tokens) * triton.cdiv(rows, tiling.rows),),
-        *matrix.arguments,
-        values,
-        x_scales,
-        out,
-        routes.counts,
-        routes.pairs,
-        routes.weights,
-        tokens,
-        len(out) // len(values),
-        count,
-        triton.next_power_of_2(count),
-        out.shape[1],
-        gated,
-        tiling.tokens,
-        tiling.rows,
-        _step_columns(tiling, matrix),
+        grid=(max_pair_tiles(routes, num_experts, tiling.tokens) * ceil_div(weight_rows, tiling.rows),),
         stages=tiling.stages,
-        limit_bytes=shared_memory_bytes(values.device),
+        limit_bytes=shared_memory_bytes(x_values.device),
         stages_keyword="STAGES",
+        words=matrix.words,
+        scales=matrix.scales,
+        factors=matrix.factors,
+        DECODE=matrix.decode,
+        LAYOUT=matrix.layout,
+        x=x_values,
+        x_scales=x_scales,
+        out=out,
+        counts=routes.counts,
+        pairs=routes.pairs,
+        routing_weights=routes.weights,
+        num_tokens=num_tokens,
+        pairs_per_x_row=num_pairs // len(x_values),
+        EXPERTS=num_experts,
+        BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
+        N=out_features,
+        GATED=gated,
+        BLOCK_M=tiling.tokens,
+        BLOCK_N=tiling.rows,
+        BLOCK_K=_block_k(tiling, matrix),
         num_warps=tiling.warps,
     )
     return out
 
 
-def _operand(x: Tensor | Rounded) -> tuple[Tensor, Tensor | None, torch.dtype]:
-    return (x.codes, x.scales, x.dtype) if isinstance(x, Rounded) else (x, None, x.dtype)
+def _values_and_scales(x: Tensor | QuantizedInput) -> tuple[Tensor, Tensor | None]:
+    if isinstance(x, QuantizedInput):
+        return x.codes, x.scales
+    return x, None
 
 
-def _step_columns(tiling: tilings.Tiling, matrix: Packed) -> int:
-    """With rounded inputs, a step stays within one group of scales."""
-    return min(tiling.step, matrix.form.span) if matrix.activations else tiling.step
-
-
-@triton.jit
-def _rows(block: int, OUT: tl.constexpr, ROWS: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """Rows of gate and up alternate. Those past the end wrap."""
-    rows = block * ROWS + tl.arange(0, ROWS)
-    return (rows // 2 % OUT + rows % 2 * OUT if GATED else rows % OUT).to(tl.int64)
+def _block_k(tiling: tilings.Tiling, matrix: PackedMatrix) -> int:
+    """With quantized inputs, an iteration must stay within one group of scales."""
+    return min(tiling.columns, matrix.layout.span) if matrix.activations else tiling.columns
 
 
 @triton.jit
-def _multiply(
+def _tile_rows(tile_n: int, N: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """Returns a tile's rows of the weights. Gate and up rows are interleaved, and rows past the end wrap around."""
+    indices = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = (indices // 2) % N + (indices % 2) * N if GATED else indices % N
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def _mainloop(
     words: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor | None,
     DECODE: tl.constexpr,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
     rows: tl.tensor,
     x: tl.tensor,
     x_scales: tl.tensor | None,
-    token: tl.tensor,
-    first: int,
-    end: int,
-    STEP: tl.constexpr,
+    tokens: tl.tensor,
+    first_iteration: int,
+    end_iteration: int,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """-> [token, row], over the steps from `first` to `end`."""
-    IN: tl.constexpr = FORM.inputs
-    EXACT: tl.constexpr = x.dtype.element_ty == tl.int8 and FORM.groups == 1
-    total = tl.zeros([rows.shape[0], token.shape[0]], tl.int32 if EXACT else tl.float32)
-    # As an option of the launch, stages would fetch ahead only what a product takes, and not the scales of its sums.
-    for step in tl.range(first, end, num_stages=STAGES):
-        start = step * STEP
-        columns = start + tl.arange(0, STEP)
-        inside = columns < IN if IN % STEP else tl.full([STEP], True, tl.int1)
-        some = tl.load(x + token[None, :] * IN + columns[:, None], inside[:, None], 0.0)
+    """Multiplies `tokens` of `x` by `rows` of the weights, over a range of iterations along K. Returns [token, row]."""
+    K: tl.constexpr = LAYOUT.in_features
+    INTEGER_SUMS: tl.constexpr = x.dtype.element_ty == tl.int8 and LAYOUT.num_groups == 1
+    accumulator = tl.zeros([rows.shape[0], tokens.shape[0]], tl.int32 if INTEGER_SUMS else tl.float32)
+    # The launch option num_stages would prefetch only the operands of the dot. Here it prefetches the scales too.
+    for iteration in tl.range(first_iteration, end_iteration, num_stages=STAGES):
+        start = iteration * BLOCK_K
+        columns = start + tl.arange(0, BLOCK_K)
+        mask_k = columns < K if K % BLOCK_K else tl.full([BLOCK_K], True, tl.int1)
+        x_tile = tl.load(x + tokens[None, :] * K + columns[:, None], mask_k[:, None], other=0.0)
         if x_scales is None:
-            weights = load_weights(words, scales, factors, DECODE, FORM, rows, start, STEP)
-            total = _completed(tl.dot(weights.to(some.dtype), some, total))
+            weights = load_weights(words, scales, factors, DECODE, LAYOUT, rows, start, BLOCK_K)
+            accumulator = _wait_for_dot(tl.dot(weights.to(x_tile.dtype), x_tile, accumulator))
         else:
-            at = words.to(x.dtype) + rows[:, None] * (FORM.words * 4) + columns[None, :]
-            codes = tl.load(at, inside[None, :], 0.0)
-            if FORM.groups == 1:
-                total = tl.dot(codes, some, total, out_dtype=total.dtype)
+            code_ptrs = words.to(x.dtype) + rows[:, None] * (LAYOUT.row_words * 4) + columns[None, :]
+            codes = tl.load(code_ptrs, mask_k[None, :], other=0.0)
+            if LAYOUT.num_groups == 1:
+                accumulator = tl.dot(codes, x_tile, accumulator, out_dtype=accumulator.dtype)
             else:
-                total += tl.dot(codes, some) * _both_scales(scales, rows, x_scales, token, start, FORM, STEP)
-    if x_scales is not None and FORM.groups == 1:
-        total *= _both_scales(scales, rows, x_scales, token, 0, FORM, STEP)
-    return tl.trans(total)
+                group_sums = tl.dot(codes, x_tile)
+                accumulator += group_sums * _w8a8_scales(scales, rows, x_scales, tokens, start, LAYOUT, BLOCK_K)
+    if x_scales is not None and LAYOUT.num_groups == 1:
+        accumulator *= _w8a8_scales(scales, rows, x_scales, tokens, 0, LAYOUT, BLOCK_K)
+    return tl.trans(accumulator)
 
 
 @triton.jit
-def _completed(total: tl.tensor) -> tl.tensor:
-    """Does nothing with the sums, which makes the compiler wait for them.
+def _wait_for_dot(accumulator: tl.tensor) -> tl.tensor:
+    """Passes the accumulator through empty inline assembly, which makes the compiler wait for the dot to finish.
 
     Triton 3.6 would otherwise decode the next weights into registers that Hopper's tensor cores are still reading
     (triton-lang/triton#9433).
     """
     if tl.target_info.cuda_capability_geq(9):
-        total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=False, pack=1)
-    return total
+        accumulator = tl.inline_asm_elementwise("", "=r,0", [accumulator], tl.float32, is_pure=False, pack=1)
+    return accumulator
 
 
 @triton.jit
-def _both_scales(
+def _w8a8_scales(
     scales: tl.tensor,
     rows: tl.tensor,
     x_scales: tl.tensor,
-    token: tl.tensor,
+    tokens: tl.tensor,
     start: int,
-    FORM: tl.constexpr,
-    STEP: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    scale, _ = read_scales(load_scales(scales, rows, start, FORM, STEP, STEP), FORM)
-    return scale * (1 / FORM.unit) * tl.trans(load_scales(x_scales, token, start, FORM, STEP, STEP))
+    """Returns the weights' scales times the inputs' scales, as [row, token], for the group that has column `start`."""
+    weight_scales, _ = decode_scales(load_scales(scales, rows, start, LAYOUT, BLOCK_K, BLOCK_K), LAYOUT)
+    # These codes were not decoded, so the unit that `decode_scales` multiplies in is taken out again.
+    weight_scales = weight_scales * (1 / LAYOUT.unit)
+    return weight_scales * tl.trans(load_scales(x_scales, tokens, start, LAYOUT, BLOCK_K, BLOCK_K))
 
 
 @triton.jit
-def _store(
-    products: tl.tensor,
+def _store_tile(
+    results: tl.tensor,
     out: tl.tensor,
-    token: tl.tensor,
-    live: tl.tensor,
-    block: int,
-    OUT: tl.constexpr,
+    out_rows: tl.tensor,
+    row_mask: tl.tensor,
+    tile_n: int,
+    N: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    """Stores `results`, [token, weight row], after the SwiGLU if GATED."""
     if GATED:
-        gate, up = tl.split(tl.reshape(products, [products.shape[0], products.shape[1] // 2, 2]))
-        products = gate * tl.sigmoid(gate) * up
-    columns = block * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
-    tl.store(out + token[:, None] * OUT + columns, products, live[:, None] & (columns < OUT))
+        gate, up = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
+        results = gate * tl.sigmoid(gate) * up
+    outputs = tile_n * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
+    tl.store(out + out_rows[:, None] * N + outputs, results, row_mask[:, None] & (outputs < N))
 
 
-@triton.jit(do_not_specialize=["tokens", "part_steps"])
-def _packed_product(
+@triton.jit(do_not_specialize=["num_tokens", "iterations_per_split"])
+def _packed_gemm(
     words: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor | None,
     DECODE: tl.constexpr,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
     x: tl.tensor,
     x_scales: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
-    sums: tl.tensor | None,
-    tokens: int,
-    part_steps: int,
-    OUT: tl.constexpr,
+    partial_sums: tl.tensor | None,
+    num_tokens: int,
+    iterations_per_split: int,
+    N: tl.constexpr,
     GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Neighbouring programs take the same rows, so the weights are read from memory once."""
-    tiles = tl.cdiv(tokens, TOKENS)
-    part = tl.program_id(1)
-    block = tl.program_id(0) // tiles
-    token = (tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    rows = _rows(block, OUT, ROWS, GATED)
-    live = token < tokens
-    first = part * part_steps
-    end = tl.minimum(first + part_steps, tl.cdiv(FORM.inputs, STEP))
+    """Neighbouring programs multiply the same rows of the weights, so those are read from memory only once."""
+    tiles_m = tl.cdiv(num_tokens, BLOCK_M)
+    split = tl.program_id(1)
+    tile_n = tl.program_id(0) // tiles_m
+    tile_m = tl.program_id(0) % tiles_m
+    tokens = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    rows = _tile_rows(tile_n, N, BLOCK_N, GATED)
+    token_mask = tokens < num_tokens
+    first = split * iterations_per_split
+    end = tl.minimum(first + iterations_per_split, tl.cdiv(LAYOUT.in_features, BLOCK_K))
     await_inputs()
-    products = _multiply(
-        words, scales, factors, DECODE, FORM, rows, x, x_scales, token * live, first, end, STEP, STAGES
-    )
-    if sums is not None:
-        _store(products, sums, part * tokens + token, live, block, (1 + GATED) * OUT, False)
+
+    x_rows = tokens * token_mask  # Tokens past the end read row 0, and their results are not stored.
+    results = _mainloop(words, scales, factors, DECODE, LAYOUT, rows, x, x_scales, x_rows, first, end, BLOCK_K, STAGES)
+    if partial_sums is not None:
+        _store_tile(results, partial_sums, split * num_tokens + tokens, token_mask, tile_n, (1 + GATED) * N, False)
     else:
         if bias is not None:
-            products += tl.load(bias + rows)[None, :]
-        _store(products, out, token, live, block, OUT, GATED)
+            results += tl.load(bias + rows)[None, :]
+        _store_tile(results, out, tokens, token_mask, tile_n, N, GATED)
 
 
-@triton.jit(do_not_specialize=["parts"])
-def _add_parts(
-    sums: tl.tensor,
+@triton.jit(do_not_specialize=["num_splits"])
+def _reduce_splits(
+    partial_sums: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
-    parts: int,
-    OUT: tl.constexpr,
+    num_splits: int,
+    N: tl.constexpr,
     GATED: tl.constexpr,
-    MOST: tl.constexpr,
-    ROWS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    COUNT: tl.constexpr = (1 + GATED) * OUT
+    """Finishes a split-K GEMM: adds up `partial_sums`, [split, token, weight row], and applies the bias and SwiGLU."""
+    WEIGHT_ROWS: tl.constexpr = (1 + GATED) * N
     token = tl.program_id(0) + tl.arange(0, 1)
-    block = tl.program_id(1)
-    at = block * ROWS + tl.arange(0, ROWS)[None, :]
-    total = tl.zeros([1, ROWS], tl.float32)
+    tile_n = tl.program_id(1)
+    offsets = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    total = tl.zeros([1, BLOCK_N], tl.float32)
     if bias is not None:
-        total += tl.load(bias + _rows(block, OUT, ROWS, GATED))[None, :]
+        total += tl.load(bias + _tile_rows(tile_n, N, BLOCK_N, GATED))[None, :]
     await_inputs()
-    for part in tl.static_range(MOST):
-        row = part * tl.num_programs(0) + tl.program_id(0)
-        total += tl.load(sums + row * COUNT + at, (part < parts) & (at < COUNT), 0.0)
-    _store(total, out, token, token >= 0, block, OUT, GATED)
+    for split in tl.static_range(MAX_SPLITS):
+        row = split * tl.num_programs(0) + tl.program_id(0)
+        sum_ptrs = partial_sums + row * WEIGHT_ROWS + offsets
+        total += tl.load(sum_ptrs, (split < num_splits) & (offsets < WEIGHT_ROWS), other=0.0)
+    _store_tile(total, out, token, token >= 0, tile_n, N, GATED)
 
 
-@triton.jit(do_not_specialize=["tokens", "sharers"])
+@triton.jit(do_not_specialize=["num_tokens", "pairs_per_x_row"])
 def _packed_experts(
     words: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor | None,
     DECODE: tl.constexpr,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
     x: tl.tensor,
     x_scales: tl.tensor | None,
     out: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
-    shares: tl.tensor,
-    tokens: int,
-    sharers: int,
+    routing_weights: tl.tensor,
+    num_tokens: int,
+    pairs_per_x_row: int,
     EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
-    OUT: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    N: tl.constexpr,
     GATED: tl.constexpr,
-    PAIRS: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A program takes PAIRS of one expert's pairs through ROWS of its matrix. `sharers` pairs read one row of `x`."""
-    blocks = tl.cdiv((1 + GATED) * OUT, ROWS)
-    tile = tl.program_id(0) // blocks
-    block = tl.program_id(0) % blocks
-    expert, tiles, before = find_expert(counts, tile, EXPERTS, EXPERT_BLOCK, PAIRS)
+    """A grouped GEMM. Each program multiplies BLOCK_M of one expert's pairs by BLOCK_N rows of its weights."""
+    tiles_n = tl.cdiv((1 + GATED) * N, BLOCK_N)
+    tile_m = tl.program_id(0) // tiles_n
+    tile_n = tl.program_id(0) % tiles_n
+    expert, tiles_per_expert, is_earlier = find_expert(counts, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if expert < EXPERTS:
-        places = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
-        listed = places < tl.load(counts + expert)
-        pair = tl.load(pairs + expert * tokens + places, listed, 0)
-        rows = expert * (1 + GATED) * OUT + _rows(block, OUT, ROWS, GATED)
-        token = (pair // sharers).to(tl.int64)
-        end = tl.cdiv(FORM.inputs, STEP)
-        products = _multiply(words, scales, factors, DECODE, FORM, rows, x, x_scales, token, 0, end, STEP, STAGES)
+        tile_in_expert = tile_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
+        list_indices = tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)
+        pair_mask = list_indices < tl.load(counts + expert)
+        pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0)
+        rows = expert * (1 + GATED) * N + _tile_rows(tile_n, N, BLOCK_N, GATED)
+        x_rows = (pair_ids // pairs_per_x_row).to(tl.int64)
+        end = tl.cdiv(LAYOUT.in_features, BLOCK_K)
+        results = _mainloop(words, scales, factors, DECODE, LAYOUT, rows, x, x_scales, x_rows, 0, end, BLOCK_K, STAGES)
         if not GATED:
-            products *= tl.load(shares + pair)[:, None]
-        _store(products, out, pair.to(tl.int64), listed, block, OUT, GATED)
+            results *= tl.load(routing_weights + pair_ids)[:, None]
+        _store_tile(results, out, pair_ids.to(tl.int64), pair_mask, tile_n, N, GATED)

@@ -1,58 +1,113 @@
-"""How products are cut into programs. `benchmarks.tilings` times these against others.
+"""The tile sizes of the quantized kernels. `benchmarks.tilings` times them against other choices.
 
-They were chosen on an H100, with the Qwen3-8B and 30B-A3B shapes.
+They were chosen on an H100, with the shapes of Qwen3-8B and Qwen3-30B-A3B.
 """
 
 import math
 from dataclasses import dataclass
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.backends.cuda.quantized.packed import Form, Packed
+from pdserve.engine.backends.cuda.quantized.packed import CHUNK_WORDS, Layout, PackedMatrix
 
-_MOST_CHUNKS = 12  # in a thread's registers
+WARP_SIZE = 32
+# A GEMV keeps its weights in registers, and a thread has room for this many chunks.
+_MAX_CHUNKS_PER_THREAD = 12
 
 
 @dataclass(frozen=True, slots=True)
 class VectorTiling:
+    """The tiling of a GEMV."""
+
     rows: int
     warps: int
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
+    """The tiling of a GEMM. `tokens`, `rows` and `columns` are its BLOCK_M, BLOCK_N and BLOCK_K."""
+
     tokens: int
     rows: int
-    step: int  # columns
+    columns: int
     warps: int
-    stages: int  # A GPU with too little shared memory takes fewer.
-    fill: int = 0  # The columns are cut into parts, up to so many programs for each processor.
+    stages: int  # A GPU with too little shared memory uses fewer.
+    fill: int = 0  # Split-K adds programs until there are up to this many for each SM.
 
 
-# By the most tokens, or the most pairs that an expert gets on average. Each has a tiling for weights that are decoded,
-# for rounded inputs, and for those with a scale for each group, whose sums take twice the registers.
+@dataclass(frozen=True, slots=True)
+class _TilingsByScheme:
+    weight_only: Tiling
+    w8a8: Tiling
+    grouped_w8a8: Tiling  # With a scale for each group, the accumulators take twice the registers.
+
+
+# Each entry serves steps of at most so many tokens.
 _LINEAR = {
-    16: (Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 256, 4, 4, 2), Tiling(16, 64, 128, 4, 5, 4)),
-    64: (Tiling(64, 64, 128, 4, 3, 3), Tiling(64, 64, 256, 4, 6, 1), Tiling(64, 64, 128, 4, 4, 2)),
-    128: (Tiling(128, 64, 128, 4, 3, 2), Tiling(128, 64, 256, 4, 4, 1), Tiling(64, 64, 128, 4, 4, 2)),
-    math.inf: (Tiling(128, 64, 128, 4, 3, 2), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3, 2)),
+    16: _TilingsByScheme(
+        weight_only=Tiling(tokens=16, rows=64, columns=256, warps=4, stages=4, fill=2),
+        w8a8=Tiling(tokens=16, rows=64, columns=256, warps=4, stages=4, fill=2),
+        grouped_w8a8=Tiling(tokens=16, rows=64, columns=128, warps=4, stages=5, fill=4),
+    ),
+    64: _TilingsByScheme(
+        weight_only=Tiling(tokens=64, rows=64, columns=128, warps=4, stages=3, fill=3),
+        w8a8=Tiling(tokens=64, rows=64, columns=256, warps=4, stages=6, fill=1),
+        grouped_w8a8=Tiling(tokens=64, rows=64, columns=128, warps=4, stages=4, fill=2),
+    ),
+    128: _TilingsByScheme(
+        weight_only=Tiling(tokens=128, rows=64, columns=128, warps=4, stages=3, fill=2),
+        w8a8=Tiling(tokens=128, rows=64, columns=256, warps=4, stages=4, fill=1),
+        grouped_w8a8=Tiling(tokens=64, rows=64, columns=128, warps=4, stages=4, fill=2),
+    ),
+    math.inf: _TilingsByScheme(
+        weight_only=Tiling(tokens=128, rows=64, columns=128, warps=4, stages=3, fill=2),
+        w8a8=Tiling(tokens=128, rows=128, columns=128, warps=8, stages=3),
+        grouped_w8a8=Tiling(tokens=64, rows=128, columns=128, warps=4, stages=3, fill=2),
+    ),
 }
+# Each entry serves steps in which an expert has at most so many tokens on average.
 _EXPERTS = {
-    12: (Tiling(16, 128, 256, 4, 3), Tiling(16, 128, 256, 4, 3), Tiling(16, 64, 128, 4, 5)),
-    64: (Tiling(64, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 4), Tiling(64, 128, 128, 4, 3)),
-    math.inf: (Tiling(128, 128, 64, 8, 4), Tiling(128, 128, 128, 8, 3), Tiling(64, 128, 128, 4, 3)),
+    12: _TilingsByScheme(
+        weight_only=Tiling(tokens=16, rows=128, columns=256, warps=4, stages=3),
+        w8a8=Tiling(tokens=16, rows=128, columns=256, warps=4, stages=3),
+        grouped_w8a8=Tiling(tokens=16, rows=64, columns=128, warps=4, stages=5),
+    ),
+    64: _TilingsByScheme(
+        weight_only=Tiling(tokens=64, rows=128, columns=128, warps=8, stages=3),
+        w8a8=Tiling(tokens=64, rows=128, columns=128, warps=4, stages=4),
+        grouped_w8a8=Tiling(tokens=64, rows=128, columns=128, warps=4, stages=3),
+    ),
+    math.inf: _TilingsByScheme(
+        weight_only=Tiling(tokens=128, rows=128, columns=64, warps=8, stages=4),
+        w8a8=Tiling(tokens=128, rows=128, columns=128, warps=8, stages=3),
+        grouped_w8a8=Tiling(tokens=64, rows=128, columns=128, warps=4, stages=3),
+    ),
 }
-EXPERT_LOADS = tuple(_EXPERTS)
+EXPERT_TOKEN_LIMITS = tuple(_EXPERTS)
 
 
-def for_vector(form: Form) -> VectorTiling:
-    """Each thread takes a chunk of every row in a pass. More rows share the work of preparing the input."""
-    chunks = form.words // 4
-    warps = 1 if chunks <= 96 else 4 if chunks <= 384 else 8 if chunks <= 1536 else 16
-    passes = ceil_div(chunks, 32 * warps)
-    return VectorTiling(next((rows for rows in (8, 4) if rows * passes <= _MOST_CHUNKS), 2), warps)
+def for_vector(layout: Layout) -> VectorTiling:
+    """Chooses a GEMV's tiling. In each iteration over K, every thread loads one chunk of each of the program's rows."""
+    row_chunks = layout.row_words // CHUNK_WORDS
+    if row_chunks <= 96:
+        warps = 1
+    elif row_chunks <= 384:
+        warps = 4
+    elif row_chunks <= 1536:
+        warps = 8
+    else:
+        warps = 16
+    iterations = ceil_div(row_chunks, WARP_SIZE * warps)
+    # A program takes as many rows as fit, because its rows share the work of preparing the input.
+    for rows in (8, 4):
+        if rows * iterations <= _MAX_CHUNKS_PER_THREAD:
+            return VectorTiling(rows=rows, warps=warps)
+    return VectorTiling(rows=2, warps=warps)
 
 
-def for_product(matrix: Packed, load: float, *, experts: bool = False) -> Tiling:
+def for_product(matrix: PackedMatrix, num_tokens: float, *, experts: bool = False) -> Tiling:
+    """Chooses a GEMM's tiling. For experts, `num_tokens` is the average that one expert has."""
     table = _EXPERTS if experts else _LINEAR
-    decoded, rounded, grouped = next(tilings for most, tilings in table.items() if load <= most)
-    return decoded if not matrix.activations else rounded if matrix.form.groups == 1 else grouped
+    tilings = next(tilings for max_tokens, tilings in table.items() if num_tokens <= max_tokens)
+    if not matrix.activations:
+        return tilings.weight_only
+    return tilings.w8a8 if matrix.layout.num_groups == 1 else tilings.grouped_w8a8
