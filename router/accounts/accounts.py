@@ -1,24 +1,30 @@
-"""All that the API asks about keys. One process of a router holds it, and the other workers ask that one."""
+"""Everything that the API asks about API keys.
+
+The router's first process holds the accounts, and its other worker processes ask that process.
+"""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from pdserve.common.runtime.tasks import first_of
-from pdserve.router.accounts.keys import Keys, cache_scope_of
-from pdserve.router.accounts.limits import Limits, Verdict
-from pdserve.router.accounts.store import Store
+from pdserve.router.accounts.keys import ApiKeys, cache_scope_of
+from pdserve.router.accounts.limits import RateLimiter, Verdict
+from pdserve.router.accounts.store import ResponseStore
+
+if TYPE_CHECKING:
+    from pdserve.router.accounts.redis import SharedRedis
 
 
 class Accounts(Protocol):
-    """`digest` stands for a key. Where no key is required it is empty, and all callers are one."""
+    """A `digest` identifies an API key. If no key is required, it is empty and all callers share one account."""
 
     needs_key: bool
 
     async def admit(self, digest: str, counted: bool) -> Verdict | None:
-        """None for a key that is not known. A request that is not `counted` is never refused for a limit."""
+        """Returns None for an unknown key. Only a `counted` request is checked against the key's rate limits."""
 
     def charge(self, digest: str, tokens: int, on_debt: Callable[[float], None]) -> None:
-        """Tells `on_debt`, now or soon, how long it will be until the key's bucket of tokens is full."""
+        """Charges tokens to a key. Now or soon, `on_debt` gets the seconds until the key's token bucket is full."""
 
     async def save(self, digest: str, response_id: str, value: bytes) -> None: ...
 
@@ -28,41 +34,50 @@ class Accounts(Protocol):
 
 
 class HeldAccounts:
+    """The `Accounts` of the process that holds the keys, the rate limits and the stored responses."""
+
     def __init__(
         self,
         api_key: str | None = None,
         keys_file: str | None = None,
         redis_url: str | None = None,
         cluster_name: str = "default",
+        *,
+        redis: "SharedRedis | None" = None,
     ) -> None:
-        self._keys = Keys(api_key, keys_file)
+        """Give either `redis_url` or a ready `redis`. With neither, nothing is shared with other routers."""
+        self._keys = ApiKeys(api_key, keys_file)
         self.needs_key = self._keys.required
-        self._redis = None
         if redis_url:
-            from pdserve.router.accounts.redis import SharedRedis  # Its library is a tenth of a router's start-up.
+            # Importing redis-py takes a tenth of a router's start-up, so only a router that uses it pays for that.
+            from pdserve.router.accounts.redis import SharedRedis
 
-            self._redis = SharedRedis(redis_url, cluster_name)
-        self._limits, self._store = Limits(self._redis), Store(self._redis)
+            redis = SharedRedis(redis_url, cluster_name)
+        self._redis = redis
+        self._limiter = RateLimiter(redis)
+        self._store = ResponseStore(redis)
 
     async def run(self) -> None:
+        """Follows the keys file and keeps in touch with Redis, until it is cancelled."""
+        if self._redis is None:
+            await self._keys.follow_file()
+            return
         try:
-            await first_of(self._keys.follow_file(), *([self._redis.run(self._store.catch_up)] if self._redis else []))
+            await first_of(self._keys.follow_file(), self._redis.run(heartbeat=self._store.catch_up))
         finally:
-            if self._redis:
-                await self._redis.finish()
+            await self._redis.finish()
 
     async def admit(self, digest: str, counted: bool) -> Verdict | None:
-        if (key := self._keys.by_digest.get(digest)) is None:
+        key = self._keys.by_digest.get(digest)
+        if key is None:
             return None
-        return (
-            await self._limits.admit(digest, key)
-            if counted
-            else Verdict(key.name, True, {}, cache_scope_of(digest, key))
-        )
+        if counted:
+            return await self._limiter.admit(digest, key)
+        return Verdict(name=key.name, admitted=True, standings={}, cache_scope=cache_scope_of(digest, key))
 
     def charge(self, digest: str, tokens: int, on_debt: Callable[[float], None]) -> None:
         if key := self._keys.by_digest.get(digest):
-            on_debt(self._limits.charge(digest, key, tokens))
+            on_debt(self._limiter.charge(digest, key, tokens))
 
     async def save(self, digest: str, response_id: str, value: bytes) -> None:
         await self._store.save(f"{digest}:{response_id}", value)

@@ -1,16 +1,16 @@
-"""Saves a response in Redis within its key's share.
+"""Saves a response in Redis, within its API key's share of the memory.
 
-Left to its own eviction, Redis would drop everyone's responses, and the counts of their limits, for one key's. So all
-responses together get half of its `maxmemory`, and past that the key that has the most loses its oldest.
+With its own eviction, Redis would drop everyone's responses and rate limit counts to make room for one key's responses.
+So all responses together get half of `maxmemory`. Beyond that, the key that stores the most loses its oldest response.
 """
 
 from pdserve.router.accounts.local_store import ENTRY_BYTES, owner_of
 
 BYTES_WITHOUT_MAXMEMORY = 2**30
 
-# `shares` is a sorted set of the keys' digests by their bytes. `shares:DIGEST` has "BYTES NAME" for each of a key's
-# responses, by expiry.
-_SCRIPT = """
+# `shares` is a sorted set of the keys' digests, scored by the bytes that each key stores. `shares:DIGEST` is a sorted
+# set with a member "BYTES NAME" for each of that key's responses, scored by its expiry.
+_SAVE_SCRIPT = """
 local prefix, name, owner, value = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local lifetime, longest_lifetime, entry_bytes, room = ARGV[5], ARGV[6], tonumber(ARGV[7]), tonumber(ARGV[8])
 local shares = prefix .. 'shares'
@@ -62,7 +62,7 @@ end
 """
 
 
-def save_command(prefix: str, name: str, value: bytes, lifetime_s: int, longest_lifetime_s: int) -> list[object]:
-    """A value replaces an earlier one only if it is empty, which marks a deletion."""
-    arguments = [prefix, name, owner_of(name), value, lifetime_s, longest_lifetime_s, ENTRY_BYTES]
-    return ["EVAL", _SCRIPT, 1, f"{prefix}responses:{name}", *arguments, BYTES_WITHOUT_MAXMEMORY]
+def save_command(prefix: str, name: str, value: bytes, *, lifetime_s: int, max_lifetime_s: int) -> list[object]:
+    """Returns the command that saves `value`. Only an empty value, which marks a deletion, replaces an earlier one."""
+    arguments = [prefix, name, owner_of(name), value, lifetime_s, max_lifetime_s, ENTRY_BYTES, BYTES_WITHOUT_MAXMEMORY]
+    return ["EVAL", _SAVE_SCRIPT, 1, f"{prefix}responses:{name}", *arguments]

@@ -19,11 +19,13 @@ from pdserve.router.streams.generation import (
 
 # A message may quote the request, which can run to megabytes.
 _MAX_MESSAGE_CHARS = 2000
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-# Routes of OpenAI and vLLM, so that a 404 is not taken for a wrong URL.
-_NOT_BUILT = {
-    **dict.fromkeys(("/v1/embeddings", "/pooling"), "embeddings"),
-    **dict.fromkeys(("/v1/load_lora_adapter", "/v1/unload_lora_adapter"), "LoRA adapters"),
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+# OpenAI and vLLM have these routes and we do not. Their 404 names the feature, so that it is not taken for a wrong URL.
+_MISSING_FEATURES = {
+    "/v1/embeddings": "embeddings",
+    "/pooling": "embeddings",
+    "/v1/load_lora_adapter": "LoRA adapters",
+    "/v1/unload_lora_adapter": "LoRA adapters",
 }
 
 
@@ -52,7 +54,8 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.message = message
-        self.kind = kind or _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        default_kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.kind = kind or _ERROR_TYPES.get(status, default_kind)
         self.param = param
         self.code = code
         self.headers = headers
@@ -62,11 +65,12 @@ class ApiError(Exception):
         return {"error": {"message": message, "type": self.kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
-        return Response(msgspec.json.encode(self.body()), self.status, self.headers, "application/json")
+        content = msgspec.json.encode(self.body())
+        return Response(content, status_code=self.status, headers=self.headers, media_type="application/json")
 
 
 def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
-    """A 400 that names the field in its message too, since many clients show nothing else."""
+    """Returns a 400 about the field `param`. The message names the field too, since many clients show nothing else."""
     return ApiError(400, f"{param}: {problem}", param=param, code=code)
 
 
@@ -75,7 +79,7 @@ def unsupported(param: str, problem: str = "this route does not support this fea
 
 
 def too_long(param: str, max_model_len: int, problem: str) -> ApiError:
-    # Clients search the message for these words, in OpenAI's wording, to decide to shorten a conversation.
+    # This is OpenAI's wording. Clients search the message for it to decide whether to shorten a conversation.
     message = f"This model's maximum context length is {max_model_len} tokens. However, {problem}."
     return ApiError(400, message, param=param, code="context_length_exceeded")
 
@@ -98,8 +102,9 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, str(error.detail), headers=error.headers)
         case RequestValidationError():
-            first = error.errors()[0]
-            return invalid(".".join(str(part) for part in first["loc"][1:]) or "body", first["msg"])
+            first_error = error.errors()[0]
+            param = ".".join(str(part) for part in first_error["loc"][1:])
+            return invalid(param or "body", first_error["msg"])
         case ClientDisconnect():
             return ApiError(400, "the connection closed before the request's end")
     return ApiError(500, "internal error; the router's log has the cause")
@@ -108,13 +113,13 @@ def as_api_error(error: Exception) -> ApiError:
 def install_error_handlers(app: FastAPI) -> None:
     # Starlette raises an error again after the handler for `Exception`, so only unforeseen ones reach the log.
     for kind in (ApiError, ClusterError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _render)
+        app.add_exception_handler(kind, _handle_error)
 
 
-async def _render(request: Request, cause: Exception) -> Response:
+async def _handle_error(request: Request, cause: Exception) -> Response:
     error = as_api_error(cause)
     if isinstance(cause, HTTPException):
         error.message = f"{error.message}: {request.method} {request.scope['path']}"
-        if feature := _NOT_BUILT.get(request.scope["path"]):
+        if feature := _MISSING_FEATURES.get(request.scope["path"]):
             error.message += f"; {feature} are not supported"
     return error.response()

@@ -9,10 +9,11 @@ from pdserve.common.wire.channels import join_address
 
 
 def describe_exposure(url: str, settings: RouterSettings) -> str:
-    """`url` is the listener's. It has a loopback address in place of a wildcard, so it does not tell this itself."""
+    """Only the port is taken from the listener's `url`, because that URL shows a wildcard as a loopback address."""
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     # The host may be a name, or another spelling of a wildcard, such as 0.
-    host = ipaddress.ip_address(socket.getaddrinfo(settings.host, None, family)[0][4][0])
+    socket_address = socket.getaddrinfo(settings.host, None, family)[0][4]
+    host = ipaddress.ip_address(socket_address[0])
     if host.is_loopback:
         reach = "which only this machine can reach"
     elif host.is_unspecified:

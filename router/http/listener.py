@@ -1,4 +1,4 @@
-"""The router's HTTP socket, and uvicorn on it."""
+"""Binds the router's HTTP socket, and runs uvicorn on it."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,12 @@ from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import RouterSettings
 from pdserve.common.wire.channels import join_address
 from pdserve.router.api.sending.connection import DIRECT_SEND
+from pdserve.router.http.limits import HttpLimits
 from pdserve.router.http.protocol import Connections
 
 _BACKLOG = 4096
-_KEEP_ALIVE_S = 75  # above the idle time of most clients and proxies, so that they close first
-_LAST_WORDS_S = 1.0
-_HANDLERS_END_S = 2.0
+_KEEP_ALIVE_S = 75  # This is above the idle timeout of most clients and proxies, so that they close first.
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class _Server(uvicorn.Server):
@@ -33,7 +33,10 @@ class _Server(uvicorn.Server):
 class HttpListener:
     """Binds at once, so that a port in use is reported before anything is downloaded or started."""
 
-    def __init__(self, settings: RouterSettings, inherited: socket.socket | None = None) -> None:
+    def __init__(
+        self, settings: RouterSettings, inherited: socket.socket | None = None, *, limits: HttpLimits | None = None
+    ) -> None:
+        self._limits = limits or HttpLimits()
         self._tls: ssl.SSLContext | None = None
         if settings.ssl_certfile:
             self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -43,10 +46,10 @@ class HttpListener:
                 raise UserError(f"cannot use {settings.ssl_certfile} with {settings.ssl_keyfile}: {error}") from error
         self._socket = inherited or _bind(settings)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        self.url = (
-            f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, self._socket.getsockname()[1])}"
-        )
+        scheme = "https" if self._tls else "http"
+        host = _LOOPBACK_FOR_WILDCARD.get(settings.host, settings.host)
+        port = self._socket.getsockname()[1]
+        self.url = f"{scheme}://{join_address(host, port)}"
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -54,15 +57,18 @@ class HttpListener:
     async def serve(
         self, app: ASGIApp, stop: asyncio.Event, drain_timeout_s: float, give_up: Callable[[], None]
     ) -> None:
-        """After `stop` it takes no new connection, and returns once its responses have ended.
+        """Serves `app`. Once `stop` is set, it accepts no new connection and returns when its responses have ended.
 
-        If they take too long, `give_up` is to end them with an error. A client that does not take that is cut off.
+        After `drain_timeout_s` it calls `give_up`, which must end the remaining responses with an error. A client that
+        does not read that error is cut off.
         """
 
         async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
             await app({**scope, DIRECT_SEND: send}, receive, send)
 
-        connections = Connections(self._tls)
+        limits = self._limits
+        max_shutdown_s = drain_timeout_s + limits.final_error_timeout_s + limits.handler_exit_timeout_s
+        connections = Connections(self._tls, limits)
         config = uvicorn.Config(
             with_direct_send,
             http=cast(type[asyncio.Protocol], connections.new_protocol),
@@ -72,22 +78,22 @@ class HttpListener:
             ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            # The last resort, since uvicorn cancels the handlers and logs a traceback for each.
-            timeout_graceful_shutdown=math.ceil(drain_timeout_s + _LAST_WORDS_S + _HANDLERS_END_S),
+            # This timeout is the last resort, because uvicorn then cancels the handlers and logs a traceback for each.
+            timeout_graceful_shutdown=math.ceil(max_shutdown_s),
         )
         server = _Server(config)
 
-        async def wind_down() -> None:
+        async def drain() -> None:
             await stop.wait()
             server.should_exit = True
             await asyncio.sleep(drain_timeout_s)
             give_up()
-            await asyncio.sleep(_LAST_WORDS_S)
+            await asyncio.sleep(limits.final_error_timeout_s)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await asyncio.Future()
 
-        await first_of(server.serve([self._socket]), wind_down(), connections.close_overdue())
+        await first_of(server.serve([self._socket]), drain(), connections.close_overdue())
 
 
 def _bind(settings: RouterSettings) -> socket.socket:

@@ -1,4 +1,7 @@
-"""A connection until it has TLS. Left to the listening server, it could be neither counted nor dropped meanwhile."""
+"""Handles a connection during its TLS handshake.
+
+If the listening server did the handshake, the connection could be neither counted nor dropped until it was over.
+"""
 
 import asyncio
 import contextlib
@@ -8,14 +11,18 @@ import ssl
 from collections.abc import Callable
 from typing import cast
 
-from pdserve.router.http.unadmitted import Unadmitted
+from pdserve.router.http.unadmitted import UnadmittedConnections
 
 BYTES_PER_TLS_CONNECTION = 48_000
 
 
 class TlsHandshake(asyncio.Protocol):
     def __init__(
-        self, tls: ssl.SSLContext, timeout_s: float, unadmitted: Unadmitted, new_http: Callable[[], asyncio.Protocol]
+        self,
+        tls: ssl.SSLContext,
+        timeout_s: float,
+        unadmitted: UnadmittedConnections,
+        new_http: Callable[[], asyncio.Protocol],
     ) -> None:
         self._tls = tls
         self._timeout_s = timeout_s

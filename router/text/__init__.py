@@ -1,1 +1,1 @@
-"""Text in and out: chat templates, tokenizing, grammars, detokenizing, stop strings and output formats."""
+"""Text in and out: the tokenizer, chat templates, grammars, detokenizing, and parsers of tool calls and reasoning."""

@@ -1,4 +1,4 @@
-"""All that the router knows of the model: its name, vocabulary, tokenizer, chat template, formats and defaults."""
+"""What the router knows about the model: its name, vocabulary, tokenizer, chat template, parsers and defaults."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -20,29 +20,29 @@ from pdserve.router.text.templates.control_tokens import ControlTokens
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    source: str  # its name on the hub, or its folder
+    source: str  # The model's name on the hub, or its folder.
     tokenizer_hash: str
-    vocab_size: int  # the engine's embedding rows; the tokenizer may have fewer tokens, or more
+    vocab_size: int  # The number of embedding rows. The tokenizer may have fewer tokens, or more.
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer
-    controls: ControlTokens  # tokenizes what the templates write
+    controls: ControlTokens  # Tokenizes what the chat templates write.
     chat_template: ChatTemplate | None
-    tool_template: ChatTemplate | None  # for requests with tools; few models have one apart
+    tool_template: ChatTemplate | None  # For requests with tools. In most models this is `chat_template`.
     tool_format: ToolFormat | None
     reasoning_format: ReasoningFormat | None
     defaults: SamplingDefaults
     spelling: Spelling
     special_token_ids: frozenset[int]
-    unused_token_ids: frozenset[int]  # embedding rows that the tokenizer has no token for
-    plain_token_id: int | None  # any token that is only letters or digits
-    # Each token's own text, as it is first needed. None unless that text is the same behind any other token.
-    pieces: list[str | None] | None
-    key: str = ""  # tells apart the models of a router that follows its nodes
-    _hidden: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
+    unused_token_ids: frozenset[int]  # The embedding rows for which the tokenizer has no token.
+    plain_token_id: int | None  # Any token that consists only of letters or digits.
+    # A cache of each token's text, filled on first use. It is None if a token's text can depend on the token before it.
+    token_texts: list[str | None] | None
+    key: str = ""  # Tells models apart in a router that takes its model from its nodes.
+    _hidden_ids_cache: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
 
     @classmethod
     def load(cls, files: ModelFiles, name: str, settings: ModelSettings | None = None) -> Self:
-        """Blocks while it reads the files. Raises `UserError`."""
+        """Reads the model's files, and blocks while it does. Raises `UserError` if a file or a setting is wrong."""
         settings = settings or ModelSettings()
         tokenizer = _load_tokenizer(files)
         config = files.read_json("config.json")
@@ -51,17 +51,21 @@ class ServedModel:
             raise UserError(f"vocab_size in {files.folder / 'config.json'} must be a positive integer")
 
         special_tokens = _read_special_tokens(files)
-        eos_ids = _eos_ids(config) | _eos_ids(files.read_json("generation_config.json", required=False))
-        if "eos_token" in special_tokens and (eos_id := tokenizer.token_to_id(special_tokens["eos_token"])) is not None:
-            eos_ids.add(eos_id)
+        generation_config = files.read_json("generation_config.json", required=False)
+        eos_ids = _eos_ids(config) | _eos_ids(generation_config)
+        if "eos_token" in special_tokens:
+            tokenizer_eos_id = tokenizer.token_to_id(special_tokens["eos_token"])
+            if tokenizer_eos_id is not None:
+                eos_ids.add(tokenizer_eos_id)
         eos_token_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
 
         source, tool_source = _template_sources(files, settings)
-        controls = ControlTokens(tokenizer, [source or "", tool_source or "", *special_tokens.values(), *ANSWER_TAGS])
+        trusted_texts = [source or "", tool_source or "", *special_tokens.values(), *ANSWER_TAGS]
+        controls = ControlTokens(tokenizer, trusted_texts)
         chat_template = _compile_template(source, special_tokens, controls)
         tool_template = _compile_template(tool_source, special_tokens, controls) or chat_template
-        tool_format, reasoning_format = _formats(settings, tool_template)
-        plain_token_id = next((i for i in range(vocab_size) if tokenizer.decode([i]).isalnum()), None)
+        tool_format, reasoning_format = _choose_formats(settings, tool_template)
+        plain_token_id = next((token for token in range(vocab_size) if tokenizer.decode([token]).isalnum()), None)
         added_tokens = tokenizer.get_added_tokens_decoder()
         return cls(
             name=name,
@@ -78,37 +82,43 @@ class ServedModel:
             defaults=read_defaults(files) if settings.generation_config == "auto" else SamplingDefaults(),
             spelling=Spelling(tokenizer, plain_token_id),
             special_token_ids=frozenset(token for token, added in added_tokens.items() if added.special),
-            unused_token_ids=frozenset(i for i in range(vocab_size) if tokenizer.id_to_token(i) is None),
+            unused_token_ids=frozenset(token for token in range(vocab_size) if tokenizer.id_to_token(token) is None),
             plain_token_id=plain_token_id,
-            pieces=[None] * vocab_size if isinstance(tokenizer.decoder, ByteLevel) else None,
+            token_texts=[None] * vocab_size if isinstance(tokenizer.decoder, ByteLevel) else None,
         )
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
-        # Unlike `encode`, the batch calls release the GIL. The fast one leaves out offsets.
+        # The tokenizer's batch calls release the GIL, which its `encode` does not. The fast one computes no offsets.
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def marker_tokens(self, marker: str) -> tuple[int, ...]:
+        """Returns the marker's own token if the tokenizer has one, and otherwise the tokens of its text."""
         token = self.tokenizer.token_to_id(marker)
-        return tuple(self.encode([marker], add_special_tokens=False)[0]) if token is None else (token,)
+        if token is not None:
+            return (token,)
+        return tuple(self.encode([marker], add_special_tokens=False)[0])
 
     def hidden_token_ids(self, *, skip_special_tokens: bool, keep: tuple[str, ...] = ()) -> frozenset[int]:
-        """The tokens that add no text to an answer. `keep` names special tokens that a parser must see."""
-        key = skip_special_tokens, keep
-        if key not in self._hidden:  # Streams share the set, which can be large.
-            skipped = self.special_token_ids.difference(map(self.tokenizer.token_to_id, keep))
-            self._hidden[key] = self.eos_token_ids.union(self.unused_token_ids, skipped if skip_special_tokens else ())
-        return self._hidden[key]
+        """Returns the tokens that add no text to an answer. `keep` names special tokens that a parser must see."""
+        # The set can be large, so streams share it.
+        cache_key = (skip_special_tokens, keep)
+        if cache_key not in self._hidden_ids_cache:
+            hidden = self.eos_token_ids | self.unused_token_ids
+            if skip_special_tokens:
+                hidden |= self.special_token_ids.difference(map(self.tokenizer.token_to_id, keep))
+            self._hidden_ids_cache[cache_key] = hidden
+        return self._hidden_ids_cache[cache_key]
 
 
 def check_settings(settings: ModelSettings) -> None:
-    """Raises `UserError` for what can be found wrong before the model's files are at hand."""
+    """Raises `UserError` for the mistakes in the settings that can be found without the model's files."""
     source = settings.chat_template and given_template_source(settings.chat_template)
-    _formats(settings, ChatTemplate(source, {}) if source else None)
+    _choose_formats(settings, ChatTemplate(source, {}) if source else None)
 
 
 def _template_sources(files: ModelFiles, settings: ModelSettings) -> tuple[str | None, str | None]:
-    """The default template, and the one for requests with tools if there is one apart."""
+    """Returns the default template, and the template for requests with tools if the model has a separate one."""
     if settings.chat_template:
         return given_template_source(settings.chat_template), None
     return find_template_source(files), find_template_source(files, "tool_use")
@@ -130,14 +140,16 @@ def _compile_template(
     return template
 
 
-def _formats(
+def _choose_formats(
     settings: ModelSettings, template: ChatTemplate | None
 ) -> tuple[ToolFormat | None, ReasoningFormat | None]:
     source = template.source if template else ""
     tools = choose_format(TOOL_FORMATS, settings.tool_call_parser, source, "--tool-call-parser")
     if settings.tool_call_parser == "auto" and template and not template.takes_tools:
-        tools = tools or hermes.TOOLS  # We write the prompt for the tools then, so the format is ours to pick.
-    return tools, choose_format(REASONING_FORMATS, settings.reasoning_parser, source, "--reasoning-parser")
+        # The router writes the prompt about the tools for such a template, so it can also pick the format.
+        tools = tools or hermes.TOOLS
+    reasoning = choose_format(REASONING_FORMATS, settings.reasoning_parser, source, "--reasoning-parser")
+    return tools, reasoning
 
 
 def _load_tokenizer(files: ModelFiles) -> Tokenizer:
@@ -153,7 +165,7 @@ def _load_tokenizer(files: ModelFiles) -> Tokenizer:
 
 
 def _read_special_tokens(files: ModelFiles) -> dict[str, str]:
-    """Returns `bos_token` and its like, by the names that templates use."""
+    """Returns special tokens such as `bos_token`, by the names that templates use for them."""
     tokens = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         for key, value in files.read_json(name, required=False).items():
@@ -165,4 +177,5 @@ def _read_special_tokens(files: ModelFiles) -> dict[str, str]:
 
 def _eos_ids(config: dict[str, Any]) -> set[int]:
     value = config.get("eos_token_id")
-    return {token for token in (value if isinstance(value, list) else [value]) if type(token) is int}
+    candidates = value if isinstance(value, list) else [value]
+    return {token for token in candidates if type(token) is int}

@@ -14,11 +14,10 @@ from pdserve.common.settings import RouterSettings
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.errors import ApiError
-from pdserve.router.api.guards.memory import Lease, RequestMemory
-from pdserve.router.api.protocols.openai import reply
-from pdserve.router.http import protocol as http_protocol
-from pdserve.router.http import unadmitted
+from pdserve.router.api.guards.memory import MemoryReservation, RequestMemory
+from pdserve.router.http.limits import HttpLimits
 from pdserve.router.http.listener import HttpListener
+from tests.router.accounts.test_limits import Clock
 from tests.router.api.scripted import ScriptedCluster, soon
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
 from tests.support.certificates import make_certificates
@@ -32,21 +31,35 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-async def server(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(http_protocol, "_SWEEP_S", 0.01)
+def max_unadmitted_bytes():
+    return HttpLimits().max_unadmitted_bytes
+
+
+@pytest.fixture
+def request_memory_mib():
+    return 4
+
+
+@pytest.fixture
+async def server(model, tmp_path, max_unadmitted_bytes, request_memory_mib):
     (keys := tmp_path / "keys.yaml").write_text("version: 1\nkeys: [{key: sk-a}, {key: sk-b}]")
     cluster = ScriptedCluster([[b"a", [EOS]]])
 
     async def get_model(name):
         return model
 
-    app = create_app(cluster, get_model, accounts=HeldAccounts(keys_file=str(keys)), request_memory_mib=4)
+    accounts = HeldAccounts(keys_file=str(keys))
+    app = create_app(cluster, get_model, accounts=accounts, request_memory_mib=request_memory_mib)
 
     @app.post("/admin/role")
     async def role(node: str = Body(embed=True)):
         return node
 
-    listener, stop, writers = HttpListener(RouterSettings(port=0)), asyncio.Event(), []
+    clock = Clock()
+    limits = HttpLimits(clock=clock, sweep_interval_s=0.01, max_unadmitted_bytes=max_unadmitted_bytes)
+    listener = HttpListener(RouterSettings(port=0), limits=limits)
+    stop = asyncio.Event()
+    writers = []
     serving = asyncio.create_task(listener.serve(app, stop, 0, lambda: None))
 
     async def send(data):
@@ -55,7 +68,12 @@ async def server(model, tmp_path, monkeypatch):
         writer.write(data)
         return SimpleNamespace(reader=reader, writer=writer)
 
-    yield SimpleNamespace(send=send, cluster=cluster)
+    async def let_pass(seconds):
+        """Moves the server's clock. A round trip first makes sure that the server has read what was sent so far."""
+        await answer(await send(HEALTH + b"\r\n"))
+        clock.now += seconds
+
+    yield SimpleNamespace(send=send, cluster=cluster, let_pass=let_pass)
     for writer in writers:
         writer.close()
     stop.set()
@@ -113,31 +131,30 @@ async def test_a_route_that_reads_its_body_before_any_token_takes_only_a_small_o
 
 
 @pytest.mark.parametrize("sent", [b"", HEALTH, b"\r\n", post({"prompt": "a"}, missing_bytes=1)])
-async def test_a_request_that_stops_half_way_is_closed(server, monkeypatch, sent):
-    monkeypatch.setattr(http_protocol, "MAX_SILENCE_S", 0.05)
+async def test_a_request_that_stops_half_way_is_closed(server, sent):
     connection = await server.send(sent)
+    await server.let_pass(21)
     if sent:
         assert (await answer(connection))[0] == 408
     assert await closes(connection)
 
 
-async def test_a_request_that_trickles_is_closed(server, monkeypatch):
-    monkeypatch.setattr(http_protocol, "MAX_SILENCE_S", 0.2)
+async def test_a_request_that_trickles_is_closed_although_it_is_never_silent_for_long(server):
     connection = await server.send(HEALTH + b"a: ")
-    answering = asyncio.create_task(answer(connection))
-    while not answering.done():
-        connection.writer.write(b"a")
-        await asyncio.sleep(0.01)
-    assert answering.result()[0] == 408
+    await server.let_pass(15)
+    connection.writer.write(b"a")
+    await server.let_pass(15)
+    assert (await answer(connection))[0] == 408
 
 
-async def test_a_long_wait_for_the_answer_is_no_timeout(server, monkeypatch):
+async def test_a_long_wait_for_the_answer_is_no_timeout(server):
     server.cluster.scripts = [[]]
     connection = await server.send(post({"prompt": "a"}))
     await soon(server.cluster.started)
-    monkeypatch.setattr(http_protocol, "MAX_SILENCE_S", 0.01)
     connection.writer.write(b"\r\n")
-    assert (await answer(await server.send(HEALTH)))[0] == 408
+    unfinished = await server.send(HEALTH)
+    await server.let_pass(3600)
+    assert (await answer(unfinished))[0] == 408
     server.cluster.generations[0].steps.put_nowait([EOS])
     assert (await answer(connection))[0] == 200
 
@@ -148,8 +165,8 @@ async def test_pipelined_requests_do_not_queue(server):
     assert len(server.cluster.generations) == 1
 
 
-async def test_strangers_push_out_the_oldest_stranger_and_never_a_request_with_a_key(server, monkeypatch):
-    monkeypatch.setattr(unadmitted, "MAX_UNADMITTED_BYTES", 100_000)
+@pytest.mark.parametrize("max_unadmitted_bytes", [100_000])
+async def test_strangers_push_out_the_oldest_stranger_and_never_a_request_with_a_key(server):
     server.cluster.scripts = [[]]
     admitted = await server.send(post({"prompt": "a"}))
     await soon(server.cluster.started)
@@ -175,8 +192,8 @@ async def test_bodies_in_flight_fill_only_their_own_keys_share_and_give_it_back(
             await asyncio.sleep(0.01)
 
 
-async def test_a_burst_of_uploads_and_strangers_drops_no_connection_that_has_shown_a_key(server, monkeypatch):
-    monkeypatch.setattr(unadmitted, "MAX_UNADMITTED_BYTES", 100_000)
+@pytest.mark.parametrize("max_unadmitted_bytes", [100_000])
+async def test_a_burst_of_uploads_and_strangers_drops_no_connection_that_has_shown_a_key(server):
     idle = await server.send(post({"prompt": "a"}, key="sk-b"))
     assert (await answer(idle))[0] == 200
     uploads = [await server.send(b"") for _ in range(8)]
@@ -206,30 +223,32 @@ async def test_an_answer_counts_against_its_keys_memory(server):
 
 def test_other_keys_arrivals_do_not_end_a_running_answer():
     memory = RequestMemory(1000)
-    running = Lease(memory, tenant=1)
-    running.take(400)
-    Lease(memory, tenant=2).take(450)
+    running = MemoryReservation(memory, tenant=1)
+    running.reserve(400)
+    MemoryReservation(memory, tenant=2).reserve(450)
     with pytest.raises(ApiError):
-        Lease(memory, tenant=1).take(100)
-    running.take(100, is_running=True)
+        MemoryReservation(memory, tenant=1).reserve(100)
+    running.reserve(100, is_running=True)
     with pytest.raises(ApiError):
-        running.take(100, is_running=True)
+        running.reserve(100, is_running=True)
 
 
-async def test_a_long_answer_to_http_1_0_has_its_length(server, monkeypatch):
-    monkeypatch.setattr(reply, "_MAX_SIZED_BYTES", 10)
-    status, body = await answer(await server.send(post({"prompt": "a"}).replace(b"HTTP/1.1", b"HTTP/1.0")))
+@pytest.mark.parametrize("request_memory_mib", [64])
+async def test_a_long_answer_to_http_1_0_has_its_length(server):
+    request = post({"prompt": "a" * 500, "n": 3, "prompt_logprobs": 20})
+    status, body = await answer(await server.send(request.replace(b"HTTP/1.1", b"HTTP/1.0")))
     assert (status, body["choices"][0]["text"]) == (200, "a")
+    assert len(json.dumps(body, separators=(",", ":"))) > 2**20  # With HTTP/1.1, this would come in chunks.
 
 
-def test_tls_serves_and_handshakes_that_never_come_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(unadmitted, "MAX_UNADMITTED_BYTES", 200_000)
+def test_tls_serves_and_handshakes_that_never_come_are_bounded(tmp_path):
     files = make_certificates(tmp_path)
     trusting = ssl.create_default_context(cafile=files.ca_file)
 
     async def run():
         listener = HttpListener(
-            RouterSettings(port=0, ssl_certfile=str(files.cert_file), ssl_keyfile=str(files.key_file))
+            RouterSettings(port=0, ssl_certfile=str(files.cert_file), ssl_keyfile=str(files.key_file)),
+            limits=HttpLimits(max_unadmitted_bytes=200_000),
         )
         address, stop = ("127.0.0.1", int(listener.url.rpartition(":")[2])), asyncio.Event()
         serving = asyncio.create_task(listener.serve(create_app(ScriptedCluster([]), None), stop, 0, lambda: None))

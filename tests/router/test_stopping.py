@@ -7,7 +7,7 @@ import aiohttp
 
 from pdserve.common.settings import RouterSettings
 from pdserve.router.api.app import create_app
-from pdserve.router.http import listener as listener_module
+from pdserve.router.http.limits import HttpLimits
 from pdserve.router.http.listener import HttpListener
 from tests.router.api.scripted import events_of
 from tests.router.rig import running_rig
@@ -26,9 +26,10 @@ def errors_in(caplog):
     return [record.getMessage() for record in ours if record.levelno >= logging.ERROR]
 
 
-async def test_each_client_is_told_why_and_no_error_is_logged(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(listener_module, "_LAST_WORDS_S", 3600)
-    model, listener, stop = load_tiny_model(tmp_path), HttpListener(RouterSettings(port=0)), asyncio.Event()
+async def test_each_client_is_told_why_and_no_error_is_logged(tmp_path, caplog):
+    model = load_tiny_model(tmp_path)
+    listener = HttpListener(RouterSettings(port=0), limits=HttpLimits(final_error_timeout_s=3600))
+    stop = asyncio.Event()
 
     async def get_model(name):
         await dispatcher.wait_for(lambda: name != "yet-to-come")
@@ -53,10 +54,12 @@ async def test_each_client_is_told_why_and_no_error_is_logged(tmp_path, caplog, 
         assert not dispatcher.streams and not errors_in(caplog)
 
 
-async def test_a_client_that_neither_sends_nor_reads_is_cut_off(caplog, monkeypatch):
-    monkeypatch.setattr(listener_module, "_LAST_WORDS_S", 0)
-    monkeypatch.setattr(listener_module, "_HANDLERS_END_S", 3600)
-    listener, stop, began, told = HttpListener(RouterSettings(port=0)), asyncio.Event(), asyncio.Event(), []
+async def test_a_client_that_neither_sends_nor_reads_is_cut_off(caplog):
+    limits = HttpLimits(final_error_timeout_s=0, handler_exit_timeout_s=3600)
+    listener = HttpListener(RouterSettings(port=0), limits=limits)
+    stop = asyncio.Event()
+    began = asyncio.Event()
+    told = []
 
     async def app(scope, receive, send):
         began.set()

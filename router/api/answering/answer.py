@@ -1,50 +1,73 @@
-"""The way of a parsed request to its running choices. Every route that generates text goes through here."""
+"""Takes a parsed request to its running choices. Every route that generates text goes through here."""
 
 import asyncio
 from array import array
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from fastapi import Request
 
 from pdserve.common.sampling import Rules
-from pdserve.router.api.answering.choice import Choice, Prompt, Usage
+from pdserve.router.api.answering.choice import Choice, SharedPrompt, Usage
 from pdserve.router.api.answering.prompts import prompts_for
 from pdserve.router.api.answering.rules import rules_for
 from pdserve.router.api.answering.sequences import (
-    check_answers,
+    check_answer_size,
     check_request,
-    check_rules,
+    check_rules_size,
     count_held_bytes,
     sequences_for,
     token_limit,
 )
-from pdserve.router.api.answering.structured import AskedGrammar, asked_grammar
-from pdserve.router.api.guards.caller import caller_of
-from pdserve.router.api.guards.memory import Lease
+from pdserve.router.api.answering.structured import RequestedGrammar, requested_grammar
+from pdserve.router.api.errors import ApiError
+from pdserve.router.api.guards.key_guard import caller_of
+from pdserve.router.api.guards.memory import MemoryReservation
 from pdserve.router.api.guards.rate_limits import check_affordable
 from pdserve.router.api.parsing.schema import TextRequest
-from pdserve.router.api.service.models import ModelSource, model_named
-from pdserve.router.api.threads import off_loop
+from pdserve.router.api.sending.pacing import Pacing
 from pdserve.router.streams.generation import Cluster, Generation, Origin
 from pdserve.router.text.model import ServedModel
 from pdserve.router.text.output.output_text import OutputText
+from pdserve.router.text.threads import run_off_loop
 
-_BYTES_PER_CHOICE = 32  # in units of text to tokenize, which takes about as long as setting a choice up
+# Gives the model for the name in a request. It may wait a bounded time for the model, and raise `UnavailableError`.
+ModelSource = Callable[[str], Awaitable[ServedModel]]
+
+# These names mean whichever model is served. FastDeploy's examples send "default" and "null".
+_PLACEHOLDER_NAMES = ("", "default", "null")
+# Setting up one choice takes about as long as tokenizing this many bytes.
+_WORK_BYTES_PER_CHOICE = 32
+
+
+async def find_served_model(name: str, get_model: ModelSource) -> ServedModel:
+    """Returns the model that a request names, or raises a 404."""
+    model = await get_model(name)
+    if name != model.name and name not in _PLACEHOLDER_NAMES:
+        message = f"the model {name[:200]!r} is not served here; the served model is {model.name!r}"
+        raise ApiError(404, message, param="model", code="model_not_found")
+    return model
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """The running choices of one request, with what a protocol needs in order to send them."""
+
     model: ServedModel
     choices: list[Choice]
-    is_plain: bool  # it has neither reasoning nor calls
-    memory: Lease
-    takes_chunks: bool  # whether the client's version of HTTP has bodies with no stated length
+    is_plain: bool  # The answer is not parsed for reasoning or tool calls.
+    memory: MemoryReservation
+    allows_chunked: bool  # The client's version of HTTP allows a body without a Content-Length.
+    pacing: Pacing
 
     @property
     def usage(self) -> Usage:
         return Usage.of(self.choices)
+
+    def close(self) -> None:
+        """Stops the choices that are still running."""
+        _close_all([choice.generation for choice in self.choices])
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,33 +75,36 @@ class _Prepared:
     prompts: list[Sequence[int]]
     is_plain: bool
     rules: Rules
-    grammar: AskedGrammar | None
-    outputs: list[OutputText]  # one for each choice
+    grammar: RequestedGrammar | None
+    outputs: list[OutputText]  # One for each choice.
 
 
 @dataclass(frozen=True, slots=True)
 class Answerer:
     cluster: Cluster
     get_model: ModelSource
+    pacing: Pacing
 
     @asynccontextmanager
     async def start(
         self, request: TextRequest, http: Request, *, request_id: str, body_bytes: int
     ) -> AsyncIterator[Answer]:
-        """Raises before anything runs if the request is refused. Leaving stops whatever is still running."""
+        """Starts the request's sequences, and stops those that still run when the context is left.
+
+        If the request is refused, it raises before any sequence has started.
+        """
         caller = caller_of(http)
-        model = await model_named(request.model, self.get_model)
-        known_len = self.cluster.known_max_model_len(model.key)
-        work_bytes = body_bytes + _BYTES_PER_CHOICE * request.n
-        prepared = await off_loop(lambda: _prepare(request, model, known_len), work_bytes)
-        prompts = prepared.prompts
+        model = await find_served_model(request.model, self.get_model)
+        known_max_model_len = self.cluster.known_max_model_len(model.key)
+        work_bytes = body_bytes + _WORK_BYTES_PER_CHOICE * request.n
+        prepared = await run_off_loop(lambda: _prepare(request, model, known_max_model_len), work_bytes)
         num_choices = len(prepared.outputs)
-        prompt_tokens = sum(map(len, prompts))
-        caller.memory.take(count_held_bytes(request, prompt_tokens, num_choices))
+        prompt_tokens = sum(map(len, prepared.prompts))
+        caller.memory.reserve(count_held_bytes(request, prompt_tokens, num_choices))
         rules = prepared.rules
         if prepared.grammar:
-            rules = replace(rules, grammar=await prepared.grammar.checked())
-        check_rules(rules, num_choices)
+            rules = replace(rules, grammar=await prepared.grammar.compile())
+        check_rules_size(rules, num_choices)
         max_model_len = await self.cluster.max_model_len(model.key)
 
         origin = Origin(
@@ -89,35 +115,50 @@ class Answerer:
             tenant=caller.tenant,
             budget=caller.meter,
         )
-        salt = caller.cache_salt(request.cache_salt)
-        sequences = sequences_for(request, prompts, model, rules, max_model_len, origin, salt)
-        check_answers(request, sequences)
+        sequences = sequences_for(
+            request,
+            prepared.prompts,
+            model,
+            rules=rules,
+            max_model_len=max_model_len,
+            origin=origin,
+            cache_salt=caller.cache_salt(request.cache_salt),
+        )
+        check_answer_size(request, sequences)
         if caller.meter:
-            check_affordable(caller.meter, prompt_tokens, num_choices, token_limit(request)[1])
+            _, max_tokens = token_limit(request)
+            check_affordable(caller.meter, prompt_tokens=prompt_tokens, num_choices=num_choices, max_tokens=max_tokens)
+
         generations = self.cluster.start(sequences)
         try:
             if caller.meter:
                 caller.meter.spend(prompt_tokens)
                 caller.meter.send_charges()
-            choices = _choices(request, prompts, generations, prepared.outputs)
             yield Answer(
-                model,
-                choices,
+                model=model,
+                choices=_make_choices(request, prepared, generations),
                 is_plain=prepared.is_plain,
                 memory=caller.memory,
-                takes_chunks=http.scope.get("http_version") != "1.0",
+                allows_chunked=http.scope.get("http_version") != "1.0",
+                pacing=self.pacing,
             )
         finally:
-            for generation in reversed(generations):  # The end of a first choice would start those that wait for it.
-                generation.close()
+            _close_all(generations)
             if caller.meter:
                 caller.meter.send_charges()
 
 
+def _close_all(generations: list[Generation]) -> None:
+    # The order is reversed, because closing a prompt's first choice would start the choices that wait for it.
+    for generation in reversed(generations):
+        generation.close()
+
+
 def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None) -> _Prepared:
+    """Does the blocking work that grows with the request's size."""
     prompts = prompts_for(request, model, max_model_len)
     check_request(request, prompts.tokens, model)
-    grammar = asked_grammar(request, model, prompts.markup)
+    grammar = requested_grammar(request, model, prompts.markup)
     rules = rules_for(request, model, prompts.markup, has_grammar=grammar is not None)
     outputs = [
         OutputText(
@@ -132,20 +173,33 @@ def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None
         for tokens in prompts.tokens
         for _ in range(request.n)
     ]
-    # They are held until the answer ends, and a list takes ten times the memory.
-    packed: list[Sequence[int]] = [array("I", tokens) for tokens in prompts.tokens]
-    return _Prepared(packed, prompts.markup is None, rules, grammar, outputs)
+    return _Prepared(
+        # The prompts are held until the answer ends, and a list takes ten times the memory of an array.
+        prompts=[array("I", tokens) for tokens in prompts.tokens],
+        is_plain=prompts.markup is None,
+        rules=rules,
+        grammar=grammar,
+        outputs=outputs,
+    )
 
 
-def _choices(
-    request: TextRequest, prompts: list[Sequence[int]], generations: list[Generation], outputs: list[OutputText]
-) -> list[Choice]:
+def _make_choices(request: TextRequest, prepared: _Prepared, generations: list[Generation]) -> list[Choice]:
     choices: list[Choice] = []
-    has_logprobs = request.num_logprobs is not None
-    for prompt_index, tokens in enumerate(prompts):
-        first = prompt_index * request.n
-        scored = None if request.num_prompt_logprobs is None else asyncio.Event()
-        prompt = Prompt(prompt_index, tokens, generations[first], scored)
-        for index in range(first, first + request.n):
-            choices.append(Choice(index, prompt, generations[index], outputs[index], has_logprobs))
+    for prompt_index, tokens in enumerate(prepared.prompts):
+        first_index = prompt_index * request.n
+        prompt = SharedPrompt(
+            index=prompt_index,
+            tokens=tokens,
+            first_generation=generations[first_index],
+            logprobs_ready=None if request.num_prompt_logprobs is None else asyncio.Event(),
+        )
+        for index in range(first_index, first_index + request.n):
+            choice = Choice(
+                index=index,
+                prompt=prompt,
+                generation=generations[index],
+                output=prepared.outputs[index],
+                has_logprobs=request.num_logprobs is not None,
+            )
+            choices.append(choice)
     return choices

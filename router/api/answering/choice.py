@@ -15,8 +15,8 @@ from pdserve.router.text.output.output_text import OutputText
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int  # of the prompt's
-    reasoning_tokens: int  # of the completion's
+    cached_tokens: int  # These are among the prompt tokens.
+    reasoning_tokens: int  # These are among the completion tokens.
 
     @property
     def total_tokens(self) -> int:
@@ -24,53 +24,59 @@ class Usage:
 
     @classmethod
     def of(cls, choices: Sequence["Choice"]) -> Self:
-        prompts = {choice.prompt.index: choice.prompt for choice in choices}.values()  # Each counts once.
+        # A prompt counts once, however many choices it has.
+        prompts = {choice.prompt.index: choice.prompt for choice in choices}.values()
         return cls(
-            sum(len(prompt.tokens) for prompt in prompts),
-            sum(choice.output.num_tokens for choice in choices),
-            sum(prompt.first.cached_tokens for prompt in prompts),
-            sum(choice.output.num_reasoning_tokens for choice in choices),
+            prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
+            completion_tokens=sum(choice.output.num_tokens for choice in choices),
+            cached_tokens=sum(prompt.first_generation.cached_tokens for prompt in prompts),
+            reasoning_tokens=sum(choice.output.num_reasoning_tokens for choice in choices),
         )
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
-    """What the choices of one prompt share."""
+class SharedPrompt:
+    """One prompt of a request, which its `n` choices share."""
 
     index: int
     tokens: Sequence[int]
-    first: Generation  # the one that computes the prompt
-    scored: asyncio.Event | None  # None unless its logprobs were asked for
+    first_generation: Generation  # The sequence of the first choice, which computes the prompt.
+    logprobs_ready: asyncio.Event | None  # None unless the prompt's logprobs were requested.
 
     @property
     def logprobs(self) -> ScoreTable:
-        return self.first.prompt_logprobs
+        return self.first_generation.prompt_logprobs
 
 
 @dataclass(slots=True)
 class Choice:
     index: int
-    prompt: Prompt
+    prompt: SharedPrompt
     generation: Generation
     output: OutputText
     has_logprobs: bool
     finished: bool = False
 
-    async def wait(self) -> tuple[list[int], FinishReason | None]:
-        """The prompt's logprobs are complete once this has returned, so its choices must be read side by side."""
-        scored = self.prompt.scored
-        if scored and self.generation is not self.prompt.first:
-            await scored.wait()
+    async def read_tokens(self) -> tuple[list[int], FinishReason | None]:
+        """Waits for new tokens. When it returns, the prompt's logprobs are complete.
+
+        Those logprobs come from the first choice, so the choices of one prompt must be read concurrently.
+        """
+        logprobs_ready = self.prompt.logprobs_ready
+        if logprobs_ready and self.generation is not self.prompt.first_generation:
+            await logprobs_ready.wait()
         result = await self.generation.read()
-        if scored:
-            scored.set()
+        if logprobs_ready:
+            logprobs_ready.set()
         return result
 
-    def take(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
-        """Turns what `wait` returned into text."""
-        delta = self.output.add(tokens, finish_reason, self.generation.take_logprobs() if self.has_logprobs else ())
+    def to_delta(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
+        """Turns the result of `read_tokens` into text. Call it once for each result."""
+        logprobs = self.generation.take_logprobs() if self.has_logprobs else ()
+        delta = self.output.add(tokens, finish_reason, logprobs)
         if delta.finish_reason is not None:
             self.finished = True
-            # After a stop string the node is still going, and must not wait for the client or the other choices.
+            # After a stop string the node is still generating. Stopping it must not wait for the client or for the
+            # other choices.
             self.generation.close(completed=True)
         return delta

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from pdserve.router.api.errors import ApiError, invalid
+from pdserve.router.api.limits import MAX_ANSWER_TAGS, MAX_TEMPLATE_VALUES
 from pdserve.router.api.parsing.body import check_structure
 from pdserve.router.api.parsing.schema import ContentPart, Message, ToolCall
 from pdserve.router.text.parsers import ANSWER_TAGS
@@ -13,16 +14,13 @@ from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.traits import Turn
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text")
-# A template turns a whole value into text, or splits a text at a tag, in one call that holds the GIL.
-MAX_TEMPLATE_VALUES = 2**16
-MAX_ANSWER_TAGS = 2**16
 
 
 def template_messages(messages: list[Message]) -> list[Turn]:
     turns = []
     num_values = 0
     for index, message in enumerate(messages):
-        turn = _turn(message, f"messages[{index}]")
+        turn = _to_turn(message, f"messages[{index}]")
         if "tool_calls" in turn:
             arguments = [call["function"]["arguments"] for call in turn["tool_calls"]]
             num_values = count_values(arguments, f"messages[{index}].tool_calls", counted=num_values)
@@ -31,51 +29,58 @@ def template_messages(messages: list[Message]) -> list[Turn]:
 
 
 def count_values(value: list[Any] | dict[str, Any], param: str, *, counted: int = 0) -> int:
-    """Adds the members of all arrays and objects in `value` to `counted`, and refuses more than a template may get."""
+    """Returns `counted` plus the members of all arrays and objects in `value`. Raises a 400 over the limit."""
     containers = [value]
     for container in containers:
         counted += len(container)
         if counted > MAX_TEMPLATE_VALUES:
             raise invalid(param, f"a chat template takes at most {MAX_TEMPLATE_VALUES} JSON values of this kind")
-        for member in container.values() if isinstance(container, dict) else container:
+        members = container.values() if isinstance(container, dict) else container
+        for member in members:
             if type(member) is dict or type(member) is list:
                 containers.append(member)
     return counted
 
 
 def mark_answer_tags(turns: list[Turn], controls: ControlTokens) -> None:
-    """In an assistant's content, the tags of reasoning and calls are the tokens that the model wrote."""
+    """Makes the reasoning and tool-call tags in assistant turns control tokens again, as the model wrote them."""
     answers = [turn for turn in turns if turn["role"] == "assistant"]
     tags = [tag for tag in ANSWER_TAGS if tag in controls.marks] if answers else []
     num_tags = 0
     for turn in answers:
         for tag in tags:
-            if tag[0] in turn["content"] and (count := turn["content"].count(tag)):
-                num_tags += count
-                if num_tags > MAX_ANSWER_TAGS:
-                    raise invalid("messages", f"the assistant's turns have more than {MAX_ANSWER_TAGS} tags in all")
-                turn["content"] = turn["content"].replace(tag, controls.marks[tag])
+            # Searching for one character is far quicker than counting, and most turns have no tag.
+            count = turn["content"].count(tag) if tag[0] in turn["content"] else 0
+            if not count:
+                continue
+            num_tags += count
+            if num_tags > MAX_ANSWER_TAGS:
+                raise invalid("messages", f"the assistant's turns have more than {MAX_ANSWER_TAGS} tags in all")
+            turn["content"] = turn["content"].replace(tag, controls.marks[tag])
 
 
 def joined_text(parts: Sequence[ContentPart | str], path: str) -> str:
     return "\n".join(_part_text(part, f"{path}[{index}]") for index, part in enumerate(parts))
 
 
-def _turn(message: Message, path: str) -> Turn:
+def _to_turn(message: Message, path: str) -> Turn:
     content = message.refusal if message.refusal and not message.content else message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"a {message.role} message needs content")
     if isinstance(content, list):
         content = joined_text(content, f"{path}.content")
-    calls = message.tool_calls or ([ToolCall(message.function_call)] if message.function_call else [])
+    calls = message.tool_calls or []
+    if not calls and message.function_call:
+        calls = [ToolCall(function=message.function_call)]
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning or message.thoughts,
-        "tool_calls": [_tool_call(call) for call in calls],
+        "tool_calls": [_template_call(call) for call in calls],
         "tool_call_id": message.tool_call_id,
     }
     # Templates test whether a key is present, so an empty one is left out.
-    return {"role": message.role, "content": content or "", **{key: value for key, value in optional.items() if value}}
+    present = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": content or "", **present}
 
 
 def _part_text(part: ContentPart | str, path: str) -> str:
@@ -83,23 +88,25 @@ def _part_text(part: ContentPart | str, path: str) -> str:
         return part
     if part.type not in _TEXT_PART_TYPES:
         raise invalid(path, f"this model takes text only, and this part is of type {part.type!r}")
-    field, text = ("refusal", part.refusal) if part.type == "refusal" else ("text", part.text)
+    field = "refusal" if part.type == "refusal" else "text"
+    text: str | None = getattr(part, field)
     if text is None:
         raise invalid(f"{path}.{field}", "this field is required")
     return text
 
 
-def _tool_call(call: ToolCall) -> dict[str, Any]:
+def _template_call(call: ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     function = {
         "name": call.function.name,
-        "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments,
+        "arguments": _parse_arguments(arguments) if isinstance(arguments, str) else arguments,
     }
-    return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}
+    id_field = {"id": call.id} if call.id else {}
+    return {**id_field, "type": "function", "function": function}
 
 
-def _parsed(arguments: str) -> object:
-    """Templates expect an object. A model may have written broken JSON, which must not end the conversation."""
+def _parse_arguments(arguments: str) -> object:
+    """Templates expect an object. Broken JSON from a model stays a string, because it must not end the conversation."""
     try:
         check_structure(arguments.encode())
         return msgspec.json.decode(arguments)

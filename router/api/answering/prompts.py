@@ -1,4 +1,4 @@
-"""Turns a request's prompt or messages into token ids that a node can take. All of it blocks."""
+"""Turns a request's prompt or messages into token ids. Every function here blocks."""
 
 import uuid
 from collections.abc import Callable
@@ -10,32 +10,34 @@ import msgspec
 from pdserve.router.api.answering.messages import count_values, mark_answer_tags, template_messages
 from pdserve.router.api.answering.tools import tool_markup
 from pdserve.router.api.errors import invalid, too_long
-from pdserve.router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TOKENIZED
+from pdserve.router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TEMPLATE_KWARGS_BYTES, MAX_TOKENIZED
 from pdserve.router.api.parsing.schema import ChatRequest, CompletionRequest, TextRequest
 from pdserve.router.text.model import ServedModel
 from pdserve.router.text.parsers import hermes
-from pdserve.router.text.parsers.answer_parser import Markup
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 from pdserve.router.text.templates.chat_template import ChatTemplate, RenderError
 from pdserve.router.text.templates.tool_prompt import ToolPrompt, has_calls
 from pdserve.router.text.templates.traits import Turn
 
+# A text longer than this has its tokens counted in pieces before it is tokenized whole.
 _HUGE_CHARS = 2**20
 _PIECE_CHARS = 2**16
-MAX_VARIABLES_BYTES = 2**20
-_CUT_TOKENS = 64  # far more than a cut through a word adds
+_TOKENS_PER_CUT = 64  # Cutting a text in the middle of a word adds far fewer tokens than this.
 
 
 @dataclass(frozen=True, slots=True)
-class Prompts:
+class TokenizedPrompts:
     tokens: list[list[int]]
-    markup: Markup | None = None  # None if the answers are plain text
+    markup: AnswerMarkup | None = None  # None if the answers are plain text.
 
 
-def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> Prompts:
-    """A huge text that cannot fit is refused early. Other prompts may still be too long."""
+def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> TokenizedPrompts:
+    """Refuses a huge text that cannot fit into the context. The caller must check the other prompts' lengths."""
     if isinstance(request, ChatRequest):
         return _chat_prompt(request, model, max_model_len)
-    return Prompts(_checked(_completion_prompts(request, model, max_model_len), model, "prompt"))
+    prompts = _completion_prompts(request, model, max_model_len)
+    _check_prompts(prompts, model, "prompt")
+    return TokenizedPrompts(prompts)
 
 
 def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None:
@@ -60,7 +62,8 @@ def _completion_prompts(request: CompletionRequest, model: ServedModel, max_mode
     if sum(map(len, texts)) <= _HUGE_CHARS:
         return model.encode(texts, add_special_tokens=request.add_special_tokens)
     prompts: list[list[int]] = []
-    for text in texts:  # All at once, they could take gigabytes.
+    # Huge texts are tokenized one at a time, because all at once they could take gigabytes.
+    for text in texts:
         refuse_if_far_too_long(text, model, max_model_len, "prompt")
         prompts += model.encode([text], add_special_tokens=request.add_special_tokens)
         if max_model_len and len(prompts[-1]) > max_model_len:
@@ -70,7 +73,7 @@ def _completion_prompts(request: CompletionRequest, model: ServedModel, max_mode
     return prompts
 
 
-def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | None) -> Prompts:
+def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | None) -> TokenizedPrompts:
     template = model.tool_template if request.tools else model.chat_template
     if template is None:
         problem = f"the model {model.name!r} has no chat template; use /v1/completions, or start with --chat-template"
@@ -83,25 +86,42 @@ def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | 
     except RenderError as error:
         raise invalid("messages", f"the model's chat template refused them: {error}") from None
     _refuse_if_far_too_long(text, model.controls.encode, max_model_len, "messages")
-    tokens = _checked([model.controls.encode(text, add_special_tokens=request.add_special_tokens)], model, "messages")
-    if known := model.reasoning_format:
-        # A template opens the reasoning, or closes it to turn it off, or leaves the choice to the model.
-        start = model.controls.mark(known.start)
-        end = model.controls.mark(known.end)
+    prompts = [model.controls.encode(text, add_special_tokens=request.add_special_tokens)]
+    _check_prompts(prompts, model, "messages")
+    continued = turns[-1]["content"] if request.continue_final_message else ""
+    markup = _with_reasoning(markup, model, template, prompt_text=text, continued=continued)
+    return TokenizedPrompts(prompts, markup if markup.tools or markup.reasoning else None)
+
+
+def _with_reasoning(
+    markup: AnswerMarkup, model: ServedModel, template: ChatTemplate, *, prompt_text: str, continued: str
+) -> AnswerMarkup:
+    """Adds the model's reasoning format to `markup`, unless the prompt leaves nothing for that parser to do.
+
+    `continued` is the content of the message that the answer continues, if it continues one.
+    """
+    reasoning = model.reasoning_format
+    if reasoning is None:
+        return markup
+    start_mark = model.controls.mark(reasoning.start)
+    end_mark = model.controls.mark(reasoning.end)
+    if continued:
+        is_open = start_mark in continued and end_mark not in continued
+        is_closed = not is_open
         padding = ""
-        if request.continue_final_message and (begun := turns[-1]["content"]):
-            is_open = start in begun and end not in begun
-            is_over = not is_open
-        else:
-            is_open, is_over = map(text.rstrip().endswith, (start, end))
-            padding = _newlines_before(start, template.traits.answer_start)
-        if not is_over or known.wrapper:
-            markup = replace(markup, reasoning=known, reasoning_is_open=is_open, reasoning_padding=padding)
-    return Prompts(tokens, markup if markup.tools or markup.reasoning else None)
+    else:
+        # A template may open the reasoning, or close it in order to turn it off, or leave the choice to the model.
+        stripped = prompt_text.rstrip()
+        is_open = stripped.endswith(start_mark)
+        is_closed = stripped.endswith(end_mark)
+        padding = _newlines_before(start_mark, template.traits.answer_start)
+    if is_closed and not reasoning.wrapper:
+        return markup
+    return replace(markup, reasoning=reasoning, reasoning_is_open=is_open, reasoning_padding=padding)
 
 
 def _newlines_before(marker: str, answer: str) -> str:
-    """GLM's turns begin with a newline, which the model writes itself."""
+    """Returns the newlines before `marker` at the start of `answer`. GLM's turns have one, which the model writes."""
     rest = answer.lstrip("\n")
     return answer.removesuffix(rest) if rest.startswith(marker) else ""
 
@@ -111,7 +131,7 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
     if effort := request.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     if request.chat_template_kwargs:
-        _check_variables(request.chat_template_kwargs)
+        _check_template_kwargs(request.chat_template_kwargs)
         variables |= request.chat_template_kwargs
     tools: list[Turn] = []
     if request.tools:
@@ -128,26 +148,28 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
         variables["tools"] = tools
     if not request.continue_final_message:
         return template.render(turns, add_generation_prompt=request.add_generation_prompt, variables=variables)
-    # The template ends every turn, so the text is cut where the last one's content does.
-    end = uuid.uuid4().hex
-    turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + end}]
-    text, found, _ = template.render(turns, add_generation_prompt=False, variables=variables).partition(end)
+    # A template ends every turn. To continue the last one, the text is cut at a sentinel behind that turn's content.
+    sentinel = uuid.uuid4().hex
+    last_turn = {**turns[-1], "content": turns[-1]["content"] + sentinel}
+    rendered = template.render([*turns[:-1], last_turn], add_generation_prompt=False, variables=variables)
+    text, found, _ = rendered.partition(sentinel)
     if not found:
         raise invalid("continue_final_message", "the model's chat template leaves the last message out")
     return text
 
 
-def _check_variables(variables: dict[str, Any]) -> None:
+def _check_template_kwargs(variables: dict[str, Any]) -> None:
     count_values(variables, "chat_template_kwargs")
     # A template that expects a list goes through a string character by character.
-    if len(msgspec.json.encode(variables)) > MAX_VARIABLES_BYTES:
-        raise invalid("chat_template_kwargs", f"is over the limit of {MAX_VARIABLES_BYTES} bytes")
+    if len(msgspec.json.encode(variables)) > MAX_TEMPLATE_KWARGS_BYTES:
+        raise invalid("chat_template_kwargs", f"is over the limit of {MAX_TEMPLATE_KWARGS_BYTES} bytes")
 
 
 def refuse_if_far_too_long(text: str, model: ServedModel, max_model_len: int | None, param: str) -> None:
-    _refuse_if_far_too_long(
-        text, lambda piece: model.encode([piece], add_special_tokens=False)[0], max_model_len, param
-    )
+    def encode(piece: str) -> list[int]:
+        return model.encode([piece], add_special_tokens=False)[0]
+
+    _refuse_if_far_too_long(text, encode, max_model_len, param)
 
 
 def _refuse_if_far_too_long(
@@ -158,17 +180,16 @@ def _refuse_if_far_too_long(
         return
     count = 0
     for start in range(0, len(text), _PIECE_CHARS):
-        count += len(encode(text[start : start + _PIECE_CHARS])) - _CUT_TOKENS
+        count += len(encode(text[start : start + _PIECE_CHARS])) - _TOKENS_PER_CUT
         if max_model_len and count > max_model_len:
             raise too_long(param, max_model_len, f"the prompt has more than {count} tokens")
         if not max_model_len and count > MAX_TOKENIZED:
             raise invalid(param, f"comes to more than {MAX_TOKENIZED} tokens, the most that are made at once")
 
 
-def _checked(prompts: list[list[int]], model: ServedModel, param: str) -> list[list[int]]:
+def _check_prompts(prompts: list[list[int]], model: ServedModel, param: str) -> None:
     for prompt in prompts:
         if not prompt:
             raise invalid(param, "must come to at least one token")
-        # Tokenized text is checked too: a tokenizer may have added tokens that the model has no row for.
+        # Tokenized text is checked too, because a tokenizer may have added tokens that have no embedding row.
         check_in_vocabulary(max(prompt), model, param)
-    return prompts

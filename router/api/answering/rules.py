@@ -5,11 +5,11 @@ from pdserve.router.api.answering.prompts import check_in_vocabulary
 from pdserve.router.api.errors import invalid, unsupported
 from pdserve.router.api.parsing.schema import ChatRequest, TextRequest
 from pdserve.router.text.model import ServedModel
-from pdserve.router.text.parsers.answer_parser import Markup
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 
 
-def rules_for(request: TextRequest, model: ServedModel, markup: Markup | None, *, has_grammar: bool) -> Rules:
-    """All but the grammar itself. Blocks while it tokenizes."""
+def rules_for(request: TextRequest, model: ServedModel, markup: AnswerMarkup | None, *, has_grammar: bool) -> Rules:
+    """Returns the rules without the grammar, which the caller adds once it is checked. Blocks while it tokenizes."""
     bias = {int(token): value for token, value in (request.logit_bias or {}).items()}
     check_in_vocabulary(max(bias, default=0), model, "logit_bias")
     rules = Rules(
@@ -27,17 +27,23 @@ def rules_for(request: TextRequest, model: ServedModel, markup: Markup | None, *
 def _bad_words(request: TextRequest, model: ServedModel) -> tuple[tuple[int, ...], ...]:
     check_in_vocabulary(max(request.bad_words_token_ids, default=0), model, "bad_words_token_ids")
     words: list[tuple[int, ...]] = [(token,) for token in request.bad_words_token_ids]
-    # A word has other tokens after a space than at the start of a line.
-    if spellings := [space + word.lstrip(" ") for word in request.bad_words if word.strip(" ") for space in ("", " ")]:
+    # A word has different tokens after a space than at the start of a line, so both spellings are banned.
+    bare_words = [word.lstrip(" ") for word in request.bad_words if word.strip(" ")]
+    spellings = [prefix + word for word in bare_words for prefix in ("", " ")]
+    if spellings:
         encoded = model.encode(spellings, add_special_tokens=False)
         words += [tuple(word) for word in encoded if word and max(word) < model.vocab_size]
     distinct = tuple(dict.fromkeys(words))
-    if (total := sum(map(len, distinct))) > MAX_BAD_WORD_TOKENS:
+    total = sum(map(len, distinct))
+    if total > MAX_BAD_WORD_TOKENS:
         raise invalid("bad_words", f"their spellings come to {total} tokens, over the limit of {MAX_BAD_WORD_TOKENS}")
     return distinct
 
 
-def _reasoning(request: ChatRequest, model: ServedModel, markup: Markup | None, has_grammar: bool) -> Reasoning | None:
+def _reasoning(
+    request: ChatRequest, model: ServedModel, markup: AnswerMarkup | None, has_grammar: bool
+) -> Reasoning | None:
+    """Nodes need to know where the reasoning is, in order to limit its length or to start a grammar after it."""
     param = "reasoning_max_tokens"
     limit = request.reasoning_max_tokens
     if limit is None and request.thinking_token_budget >= 0:
@@ -51,10 +57,11 @@ def _reasoning(request: ChatRequest, model: ServedModel, markup: Markup | None, 
     start: tuple[int, ...] = ()
     if not markup.reasoning_is_open:
         start = (*_newline_tokens(markup.reasoning_padding, model), *model.marker_tokens(markup.reasoning.start))
-    return Reasoning(model.marker_tokens(markup.reasoning.end), start, limit and min(limit, 2**31 - 1))
+    max_tokens = None if limit is None else min(limit, 2**31 - 1)
+    return Reasoning(end=model.marker_tokens(markup.reasoning.end), start=start, max_tokens=max_tokens)
 
 
 def _newline_tokens(newlines: str, model: ServedModel) -> list[int]:
-    """Leaves out the space that SentencePiece puts before a text."""
+    """Tokenizes newlines, without the space that SentencePiece puts before a text."""
     tokens = model.encode([newlines], add_special_tokens=False)[0] if newlines else []
     return [token for token in tokens if b"\n" in model.spelling.utf8(token)]

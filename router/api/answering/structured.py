@@ -1,4 +1,4 @@
-"""Finds the grammar that a request asks for, by any of the fields that clients use for it."""
+"""Finds the grammar that a request asks for, in any of the fields that clients use for structured output."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,78 +18,77 @@ from pdserve.router.text.grammars.builder import (
     lark_part,
     regex_part,
 )
-from pdserve.router.text.grammars.checker import GrammarError, checked_grammar
+from pdserve.router.text.grammars.checker import GrammarError, check_grammar
 from pdserve.router.text.grammars.json_schema import Json
 from pdserve.router.text.model import ServedModel
-from pdserve.router.text.parsers.answer_parser import Markup
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 
 _ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True, slots=True)
-class AskedGrammar:
-    params: list[str]  # the fields that it comes from
+class RequestedGrammar:
+    params: list[str]  # The request fields that the grammar comes from.
     parts: list[Json]
 
-    async def checked(self) -> str:
+    async def compile(self) -> str:
+        """Returns the grammar as a node takes it, or raises a 400."""
         try:
-            return await checked_grammar(self.parts)
+            return await check_grammar(self.parts)
         except GrammarError as error:
             also = "".join(f", together with {param}," for param in self.params[1:])
             raise invalid(self.params[0], f"the grammar for this{also} cannot be used: {error}") from None
 
 
-def asked_grammar(request: TextRequest, model: ServedModel, markup: Markup | None) -> AskedGrammar | None:
-    asked = list(_text_parts(request, model))
-    if len(asked) > 1:
-        raise invalid(asked[1][0], f"cannot be combined with {asked[0][0]}")
+def requested_grammar(request: TextRequest, model: ServedModel, markup: AnswerMarkup | None) -> RequestedGrammar | None:
+    constraints = dict(_text_constraints(request, model))
+    params = list(constraints)
+    if len(params) > 1:
+        raise invalid(params[1], f"cannot be combined with {params[0]}")
+    text_part = constraints[params[0]] if params else None
+
     calls = None
     if isinstance(request, ChatRequest):
-        calls = enforced_calls(request, model, text_is_constrained=bool(asked))
+        calls = enforced_calls(request, model, text_is_constrained=text_part is not None)
     if calls and calls.required:
-        asked = []  # There will be no text.
-    if not asked and not calls:
+        # An answer that must be a call has no text to constrain.
+        text_part = None
+        params = []
+    if calls:
+        params.append("tools")
+    if not params:
         return None
-    params = [param for param, _ in asked] + (["tools"] if calls else [])
+
     if not model.eos_token_ids and not request.stop_token_ids:
         raise invalid(params[0], "this model has no EOS token to end with, so stop_token_ids is needed")
-    text = asked[0][1] if asked else None
-    return AskedGrammar(params, answer_grammar(text, calls, markup or Markup(), model.tokenizer))
+    parts = answer_grammar(text_part, calls, markup or AnswerMarkup(), model.tokenizer)
+    return RequestedGrammar(params=params, parts=parts)
 
 
-def _text_parts(request: TextRequest, model: ServedModel) -> Iterator[tuple[str, Json]]:
-    nested = request.structured_outputs
-    response_format = request.response_format
-    schemas: dict[str, Json | str | None] = {
-        "structured_outputs.json": nested.json,
-        "structured_outputs.json_object": _ANY_OBJECT if nested.json_object else None,
-        "guided_json": request.guided_json,
-        "guided_json_object": _ANY_OBJECT if request.guided_json_object else None,
-        "json_schema": request.json_schema,
+def _text_constraints(request: TextRequest, model: ServedModel) -> Iterator[tuple[str, Json]]:
+    """Yields each field that constrains the answer's text, with its part of the grammar."""
+    structured = request.structured_outputs
+    whitespace = structured.whitespace_pattern or request.guided_whitespace_pattern
+    for param, schema in _json_schemas(request).items():
+        parsed = _parse_schema(schema, param) if isinstance(schema, str) else schema
+        yield param, json_part(parsed, whitespace)
+
+    patterns = {
+        "structured_outputs.regex": structured.regex,
+        "guided_regex": request.guided_regex,
+        "regex": request.regex,
     }
-    if response_format and response_format.type != "text":
-        if response_format.json_schema is not None:
-            schemas["response_format"] = response_format.json_schema.schema
-        elif response_format.schema is not None:
-            schemas["response_format"] = response_format.schema
-        elif response_format.type == "json_schema":
-            raise invalid("response_format.json_schema", "this field is required")
-        elif all(schema in (None, "") for schema in schemas.values()):
-            # Clients send `json_object` along with a schema in another field, which then says more.
-            schemas["response_format"] = _ANY_OBJECT
-    for param, schema in schemas.items():
-        if schema is not None and schema != "":
-            whitespace = nested.whitespace_pattern or request.guided_whitespace_pattern
-            yield param, json_part(_parsed(schema, param) if isinstance(schema, str) else schema, whitespace)
-    patterns = {"structured_outputs.regex": nested.regex, "guided_regex": request.guided_regex, "regex": request.regex}
     for param, pattern in patterns.items():
         if pattern:
             yield param, regex_part(pattern)
-    for param, choices in {"structured_outputs.choice": nested.choice, "guided_choice": request.guided_choice}.items():
+
+    choice_lists = {"structured_outputs.choice": structured.choice, "guided_choice": request.guided_choice}
+    for param, choices in choice_lists.items():
         if choices:
             yield param, choice_part(choices)
+
     grammars = {
-        "structured_outputs.grammar": nested.grammar,
+        "structured_outputs.grammar": structured.grammar,
         "guided_grammar": request.guided_grammar,
         "ebnf": request.ebnf,
         "grammar": request.grammar,
@@ -100,7 +99,32 @@ def _text_parts(request: TextRequest, model: ServedModel) -> Iterator[tuple[str,
             yield param, lark_part(grammar)
 
 
-def _parsed(schema: str, param: str) -> Json:
+def _json_schemas(request: TextRequest) -> dict[str, Json | str]:
+    """Returns the JSON schemas that the request gives, by their fields."""
+    structured = request.structured_outputs
+    candidates: dict[str, Json | str | None] = {
+        "structured_outputs.json": structured.json,
+        "structured_outputs.json_object": _ANY_OBJECT if structured.json_object else None,
+        "guided_json": request.guided_json,
+        "guided_json_object": _ANY_OBJECT if request.guided_json_object else None,
+        "json_schema": request.json_schema,
+    }
+    schemas = {param: schema for param, schema in candidates.items() if schema is not None and schema != ""}
+    response_format = request.response_format
+    if response_format and response_format.type != "text":
+        if response_format.json_schema is not None:
+            schemas["response_format"] = response_format.json_schema.schema
+        elif response_format.schema is not None:
+            schemas["response_format"] = response_format.schema
+        elif response_format.type == "json_schema":
+            raise invalid("response_format.json_schema", "this field is required")
+        elif not schemas:
+            # Clients also send `json_object` together with a schema in another field. Then that schema wins.
+            schemas["response_format"] = _ANY_OBJECT
+    return schemas
+
+
+def _parse_schema(schema: str, param: str) -> Json:
     check_structure(schema.encode(), param)
     try:
         return msgspec.json.decode(schema, type=Json)

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from pdserve.common.errors import UserError
 from pdserve.router.api.errors import ApiError
 
-Guard = Callable[[Request], Awaitable[None]]  # for `Depends`
+Guard = Callable[[Request], Awaitable[None]]  # A route uses it through FastAPI's `Depends`.
 
 
 def require_admin(token: str) -> Guard:
@@ -19,10 +19,10 @@ def require_admin(token: str) -> Guard:
 
 
 def require_bearer(token: str, *, or_header: str | None = None) -> Guard:
-    """The guard answers 401 unless the request carries `token`."""
+    """Returns a guard that answers 401 unless the request has `token`, as a bearer token or in `or_header`."""
     if not token:
         raise UserError("an API key or token must not be empty")
-    # Digests have one length, so the comparison's time does not give away the token's.
+    # Digests all have the same length, so the time of the comparison does not reveal the token's length.
     expected = hashlib.sha256(token.encode()).digest()
 
     async def check(request: Request) -> None:

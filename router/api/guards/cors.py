@@ -15,29 +15,40 @@ _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 
 
 class Cors:
-    """It must lie outside the check of keys: a browser's preflight has no key, and a page should see a 401's cause."""
+    """This must run before `KeyGuard`: a preflight request has no key, and a page should see the cause of a 401."""
 
     def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
         self._app = app
-        # Cookies stay refused. A key travels in a header that the page sets itself.
-        self._shared = CORSMiddleware(app, origins, ("GET", "POST", "DELETE"), ["*"], expose_headers=["*"])
+        # Cookies are not allowed. A page sends its key in a header that it sets itself.
+        self._cors_app = CORSMiddleware(
+            app,
+            allow_origins=origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._shared if scope.get("path", "").startswith(MODEL_PATHS) else self._app)(scope, receive, send)
+        is_model_route = scope.get("path", "").startswith(MODEL_PATHS)
+        app = self._cors_app if is_model_route else self._app
+        await app(scope, receive, send)
 
 
 def parse_origins(setting: str | None) -> list[str]:
-    """Takes commas, or vLLM's JSON list. Origins are compared as text, so each comes back as a browser writes it."""
+    """Parses a list with commas, or vLLM's JSON list.
+
+    Origins are compared as text, so each is returned in the form that a browser sends.
+    """
     if setting is None:
         return []
     try:
         given = json.loads(setting) if setting.lstrip().startswith("[") else setting.split(",")
     except ValueError:
         raise UserError(f"--allowed-origins begins as a JSON list, but {setting!r} is not one") from None
-    return [_origin(each) for each in given]
+    return [_normalize_origin(origin) for origin in given]
 
 
-def _origin(given: object) -> str:
+def _normalize_origin(given: object) -> str:
     origin = str(given).strip().lower().removesuffix("/")
     if not _ORIGIN.fullmatch(origin):
         raise UserError(

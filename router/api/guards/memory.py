@@ -1,18 +1,18 @@
-"""Bounds the memory that all requests of one process hold: their bodies, prompts and unsent answers."""
+"""Limits the memory that the requests of one process hold together: their bodies, prompts and unsent answers."""
 
 from collections import Counter
 
 from pdserve.router.api.errors import ApiError
 
-# What the parts of a request take, from above. A Python integer in a list has 40 bytes.
-BYTES_PER_VALUE = 40
-BYTES_PER_REQUEST = 24_000  # its connection and its tasks
+# Upper estimates of what the parts of a request take.
+BYTES_PER_VALUE = 40  # A Python integer in a list.
+BYTES_PER_REQUEST = 24_000  # The request's connection and its tasks.
 BYTES_PER_CHOICE = 12_000
-BYTES_PER_UNREAD_SCORE = 80
-BYTES_PER_KEPT_SCORE = 16
+BYTES_PER_UNREAD_LOGPROB = 80
+BYTES_PER_KEPT_LOGPROB = 16
 
-# A key may hold this many times what it leaves free. One alone gets three quarters, and the next three quarters of
-# the rest, so that no key can shut out another.
+# A tenant may hold this many times the memory that it leaves free. So one tenant alone gets three quarters, the next
+# gets three quarters of the rest, and no tenant can shut out another.
 _HELD_PER_FREE = 3
 
 
@@ -20,10 +20,14 @@ class RequestMemory:
     def __init__(self, size_bytes: int) -> None:
         self._size_bytes = size_bytes
         self._free_bytes = size_bytes
-        self._held_bytes: Counter[int] = Counter()  # by tenant
+        self._held_bytes: Counter[int] = Counter()  # By tenant. Only tenants that hold memory have an entry.
 
-    def take(self, tenant: int, size_bytes: int, *, is_running: bool) -> None:
-        """A running request is held to what its key could have alone, so that others' arrivals do not end it."""
+    def reserve(self, tenant: int, size_bytes: int, *, is_running: bool) -> None:
+        """Raises a 429 if the tenant's share has no room.
+
+        A request that `is_running` may use the share that its tenant would have alone. So the arrival of other tenants
+        does not end it.
+        """
         held_bytes = self._held_bytes[tenant] + size_bytes
         left_bytes = self._size_bytes - held_bytes if is_running else self._free_bytes - size_bytes
         if held_bytes > _HELD_PER_FREE * left_bytes or size_bytes > self._free_bytes:
@@ -35,24 +39,26 @@ class RequestMemory:
         self._held_bytes[tenant] += size_bytes
         self._free_bytes -= size_bytes
 
-    def give_back(self, tenant: int, size_bytes: int) -> None:
+    def release(self, tenant: int, size_bytes: int) -> None:
         self._held_bytes[tenant] -= size_bytes
+        if not self._held_bytes[tenant]:
+            del self._held_bytes[tenant]
         self._free_bytes += size_bytes
 
 
-class Lease:
-    """What one request holds. It only grows, until the request ends."""
+class MemoryReservation:
+    """The memory that one request holds. It only grows, until the request ends."""
 
     def __init__(self, memory: RequestMemory, tenant: int) -> None:
         self._memory = memory
         self._tenant = tenant
         self._size_bytes = 0
 
-    def take(self, size_bytes: int, *, is_running: bool = False) -> None:
+    def reserve(self, size_bytes: int, *, is_running: bool = False) -> None:
         """Raises a 429 if there is no room."""
-        self._memory.take(self._tenant, size_bytes, is_running=is_running)
+        self._memory.reserve(self._tenant, size_bytes, is_running=is_running)
         self._size_bytes += size_bytes
 
     def release(self) -> None:
-        self._memory.give_back(self._tenant, self._size_bytes)
+        self._memory.release(self._tenant, self._size_bytes)
         self._size_bytes = 0

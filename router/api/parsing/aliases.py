@@ -1,4 +1,4 @@
-"""Moves the values of other servers' request fields into the fields of ours that mean the same."""
+"""Renames the request fields of other servers to our fields of the same meaning."""
 
 from collections.abc import Container, Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from pdserve.router.api.errors import invalid, unsupported
 
 _ENABLE_THINKING = "chat_template_kwargs.enable_thinking"
-# From their name to ours. A dot leads into an object. An alias applies on the routes that have our field.
+# Maps their name to ours. A dot leads into an object. An alias applies only on the routes that have our field.
 _ALIASES = {
     # SGLang
     "max_new_tokens": "max_tokens",
@@ -40,70 +40,76 @@ _ALIASES = {
 # DeepSeek's and Kimi's clients mark the last message with one of these to have it continued.
 _CONTINUE_MARKS = ("prefix", "partial")
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
+# For these aliases, false is the other server's default and asks for nothing.
 _OFF_BY_DEFAULT = ("no_stop_trim", "return_prompt_token_ids", "chat_template_kwargs.continue_final_message")
-_NO_TOKEN_LIMIT = (-1, -2)  # llama.cpp's values of n_predict
+_NO_TOKEN_LIMIT = (-1, -2)  # In llama.cpp, these values of `n_predict` mean that there is no limit.
 
 ALIAS_FIELDS = frozenset(alias.partition(".")[0] for alias in _ALIASES)
 
 
-def resolve_aliases(fields: dict[str, Any], honoured: Container[str]) -> dict[str, str]:
+def resolve_aliases(fields: dict[str, Any], schema_fields: Container[str]) -> dict[str, str]:
     """Changes `fields` in place. Returns the client's name for each field that an alias has filled."""
     sent_as: dict[str, str] = {}
-    for alias, target, value in list(_aliased_values(fields, honoured)):
-        outer, _, name = target.rpartition(".")
-        if outer and fields.get(outer) is None:
-            fields[outer] = {}
-        holder = fields[outer] if outer else fields
-        if not isinstance(holder, dict):
-            raise invalid(outer, "must be an object")
-        if holder.get(name) is None:
-            holder[name] = value
+    for alias, target, value in list(_aliased_values(fields, schema_fields)):
+        parent_name, _, name = target.rpartition(".")
+        if parent_name and fields.get(parent_name) is None:
+            fields[parent_name] = {}
+        parent = fields[parent_name] if parent_name else fields
+        if not isinstance(parent, dict):
+            raise invalid(parent_name, "must be an object")
+        if parent.get(name) is None:
+            parent[name] = value
             sent_as[target] = alias
-        elif holder[name] != value:
+        elif parent[name] != value:
             raise invalid(alias, f"means the same as {sent_as.get(target, target)}, which has another value")
     return sent_as
 
 
-def _aliased_values(fields: dict[str, Any], honoured: Container[str]) -> Iterator[tuple[str, str, object]]:
-    """Yields each alias that asks for something, our name for it, and the value as our field takes it."""
-    if "messages" in honoured:
+def _aliased_values(fields: dict[str, Any], schema_fields: Container[str]) -> Iterator[tuple[str, str, object]]:
+    """Yields each alias that asks for something, with the name of our field and the value that our field takes."""
+    if "messages" in schema_fields:
         yield from _continue_marks(fields.get("messages"))
     if ALIAS_FIELDS.isdisjoint(fields):
         return
     for alias, target in _ALIASES.items():
-        # A completion has no template, so it passes over the template's switches. It cannot pass over a limit.
-        lacks_limit = target == "thinking_token_budget" and target not in honoured and "max_tokens" in honoured
-        if alias in honoured or not (target.partition(".")[0] in honoured or lacks_limit):
+        has_target = target.partition(".")[0] in schema_fields
+        # A completion has no template, so it ignores the template's switches. But it must refuse a reasoning budget.
+        is_unsupported_budget = target == "thinking_token_budget" and not has_target and "max_tokens" in schema_fields
+        if alias in schema_fields or not (has_target or is_unsupported_budget):
             continue
         value = _value_at(fields, alias)
         if value is None or value == "" or (value is False and alias in _OFF_BY_DEFAULT):
             continue
-        if lacks_limit and value != -1:
+        if is_unsupported_budget and value != -1:
             raise unsupported(alias)
         if alias == "n_predict" and value in _NO_TOKEN_LIMIT:
-            if "tools" not in honoured:  # Only a completion has a limit by default.
+            # Chat has no limit by default, so there this asks for nothing. A completion always has a limit.
+            is_completion = "tools" not in schema_fields
+            if is_completion:
                 raise unsupported(alias, "a completion needs a limit; give a number of tokens")
             continue
-        yield alias, target, _translated(alias, target, value)
+        yield alias, target, _convert_value(alias, target, value)
 
 
 def _value_at(fields: dict[str, Any], path: str) -> object:
-    outer, _, name = path.rpartition(".")
-    holder = fields.get(outer) if outer else fields
-    if not isinstance(holder, dict | None):
-        raise invalid(outer, "must be an object")
-    return holder.get(name) if holder else None
+    parent_name, _, name = path.rpartition(".")
+    parent = fields.get(parent_name) if parent_name else fields
+    if not isinstance(parent, dict | None):
+        raise invalid(parent_name, "must be an object")
+    return parent.get(name) if parent else None
 
 
-def _translated(alias: str, target: str, value: object) -> object:
+def _convert_value(alias: str, target: str, value: object) -> object:
     if alias == "thinking.type":
         if not isinstance(value, str) or value not in _THINKING_TYPES:
             raise invalid(alias, f"must be one of {', '.join(_THINKING_TYPES)}")
         return _THINKING_TYPES[value]
-    # No schema checks a template's variables, and a template would take "false" for true.
-    if (alias == "reasoning.exclude" or target.startswith("chat_template_kwargs.")) and not isinstance(value, bool):
+    is_inverted = alias == "reasoning.exclude"
+    # No schema checks a template's variables, and a template would take the string "false" for true.
+    is_template_switch = target.startswith("chat_template_kwargs.")
+    if (is_inverted or is_template_switch) and not isinstance(value, bool):
         raise invalid(alias, "must be true or false")
-    return not value if alias == "reasoning.exclude" else value
+    return not value if is_inverted else value
 
 
 def _continue_marks(messages: object) -> Iterator[tuple[str, str, object]]:

@@ -10,33 +10,39 @@ import msgspec
 from fastapi import Request
 
 from pdserve.router.api.errors import ApiError, invalid
-from pdserve.router.api.guards.caller import caller_of
+from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.guards.memory import BYTES_PER_VALUE
 from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 from pdserve.router.api.parsing.aliases import ALIAS_FIELDS, resolve_aliases
 from pdserve.router.api.parsing.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
-from pdserve.router.api.threads import off_loop
+from pdserve.router.text.threads import run_off_loop
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
 
-_LOCATED = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>[^`]*)`", re.DOTALL)
-_MISSING = re.compile(r"Object missing required field `(?P<name>\w+)`")
+_ERROR_WITH_PATH = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>[^`]*)`", re.DOTALL)
+_ERROR_MISSING_FIELD = re.compile(r"Object missing required field `(?P<name>\w+)`")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+# Turns an opening bracket into 1 and a closing one into -1, as signed bytes.
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-# So much JSON takes about a millisecond to parse.
+# This much JSON takes about a millisecond to parse.
 _SLICE_BYTES = 2**16
-_MAX_EXPLAINED_BYTES = 2**20  # Python's parser holds the interpreter's lock for the whole text.
+# A larger body gets a less exact error, because Python's JSON parser holds the GIL for the whole text.
+_MAX_EXPLAINED_BYTES = 2**20
 
 
 async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
     """Returns the request, and the size of its body in bytes."""
     body = await _read_body(http)
-    caller_of(http).memory.take(count_parsed_bytes(body))
-    return await off_loop(lambda: parse_body(body, schema), len(body) if len(body) > _SLICE_BYTES else 0), len(body)
+    caller_of(http).memory.reserve(count_parsed_bytes(body))
+    if len(body) <= _SLICE_BYTES:
+        request = parse_body(body, schema)
+    else:
+        request = await run_off_loop(lambda: parse_body(body, schema), len(body))
+    return request, len(body)
 
 
 def count_parsed_bytes(text: bytes | bytearray) -> int:
-    """About what JSON takes once it is parsed. More values than the limit are refused, and never parsed."""
+    """Estimates the memory of parsed JSON. Text with more than `MAX_VALUES` values is refused before it is parsed."""
     return len(text) + BYTES_PER_VALUE * min(text.count(b","), MAX_VALUES)
 
 
@@ -48,7 +54,7 @@ async def _read_body(request: Request) -> bytearray:
         _check_size(int(declared))
     async for chunk in request.stream():
         _check_size(len(body) + len(chunk))
-        memory.take(len(chunk))
+        memory.reserve(len(chunk))
         body += chunk
     return body
 
@@ -59,42 +65,54 @@ def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
 
 
 def check_structure(text: bytes | bytearray, param: str | None = None) -> None:
-    """Bounds the nesting and the number of parts of JSON text, in far less time than parsing it takes."""
-    if problem := _structure_problem(text):
-        raise invalid(param, problem) if param else ApiError(400, f"the request body {problem}")
+    """Limits the nesting and the number of values in JSON text, in far less time than parsing it takes."""
+    problem = _structure_problem(text)
+    if problem is None:
+        return
+    if param:
+        raise invalid(param, problem)
+    raise ApiError(400, f"the request body {problem}")
 
 
 def convert_fields(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     refuse_unsupported(fields, schema.__struct_fields__)
     sent_as = resolve_aliases(fields, schema.__struct_fields__)
-    present = {name: _whole(fields[name]) for name in schema.__struct_fields__ if fields.get(name) is not None}
+    present = {name: _int_if_whole(fields[name]) for name in schema.__struct_fields__ if fields.get(name) is not None}
     try:
         return msgspec.convert(present, schema)
     except msgspec.ValidationError as error:
-        if located := _LOCATED.fullmatch(str(error)):
-            raise invalid(sent_as.get(located["path"], located["path"]), located["problem"]) from None
-        if missing := _MISSING.fullmatch(str(error)):
+        if located := _ERROR_WITH_PATH.fullmatch(str(error)):
+            path = located["path"]
+            raise invalid(sent_as.get(path, path), located["problem"]) from None
+        if missing := _ERROR_MISSING_FIELD.fullmatch(str(error)):
             raise invalid(missing["name"], "this field is required") from None
         raise ApiError(400, str(error)) from None
 
 
-def _whole(value: object) -> object:
-    """JSON Schema counts 40.0 as an integer, and so do the other servers."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+def _int_if_whole(value: object) -> object:
+    """JSON Schema counts 40.0 as an integer, and so do other servers."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
 def _structure_problem(text: bytes | bytearray) -> str | None:
-    # Without the escaped ones, quotes come in pairs.
-    marks = bytes(text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE))
-    if marks.count(b'"') > 2 * MAX_STRINGS:
+    # Once the escaped quotes are removed, all quotes come in pairs.
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    punctuation = bytes(unescaped.translate(None, _NOT_STRUCTURE))
+    if punctuation.count(b'"') > 2 * MAX_STRINGS:
         return f"has more than {MAX_STRINGS} strings"
-    marks = b"".join(marks.split(b'"')[::2])
-    steps = marks.translate(_DEPTH_STEPS, b",")
-    if len(marks) - len(steps) >= MAX_VALUES:
+    outside_strings = b"".join(punctuation.split(b'"')[::2])
+    depth_steps = outside_strings.translate(_DEPTH_STEPS, b",")
+    num_commas = len(outside_strings) - len(depth_steps)
+    if num_commas >= MAX_VALUES:
         return f"has more than {MAX_VALUES} token ids and other values"
-    if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
+    depths = accumulate(array("b", depth_steps[: 2 * MAX_CONTAINERS]))
+    if max(depths, default=0) > MAX_NESTING:
         return f"is nested too deeply; the limit is {MAX_NESTING} levels"
-    return f"has more than {MAX_CONTAINERS} arrays and objects" if len(steps) > 2 * MAX_CONTAINERS else None
+    if len(depth_steps) > 2 * MAX_CONTAINERS:
+        return f"has more than {MAX_CONTAINERS} arrays and objects"
+    return None
 
 
 def _check_size(size_bytes: int) -> None:
@@ -107,11 +125,12 @@ def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
         if len(body) <= _SLICE_BYTES:
             fields = msgspec.json.decode(body)
         else:
-            texts = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-            known = texts.keys() & {*schema.__struct_fields__, *UNSUPPORTED_FIELDS, *ALIAS_FIELDS}
-            fields = {name: _decode_in_slices(bytes(texts[name])) for name in known}
+            # In a large body, only the fields that mean something to us are parsed, and each of them on its own.
+            raw_fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+            known = raw_fields.keys() & {*schema.__struct_fields__, *UNSUPPORTED_FIELDS, *ALIAS_FIELDS}
+            fields = {name: _decode_in_slices(bytes(raw_fields[name])) for name in known}
     except (msgspec.DecodeError, ValueError) as error:
-        if name := _field_outside_json(body, schema):
+        if name := _find_non_json_field(body, schema):
             raise invalid(name, "holds NaN, a number out of range, or text that is not valid Unicode") from None
         raise ApiError(400, f"the request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -120,23 +139,29 @@ def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:
 
 
 def _decode_in_slices(text: bytes) -> object:
-    """Takes valid JSON. A long list of token ids is parsed by many calls, between which the event loop can run."""
-    if len(text) <= _SLICE_BYTES or not text.startswith(b"[") or b'"' in text:
+    """Decodes valid JSON. A long list of token ids takes many calls, between which the event loop can get the GIL."""
+    is_long_list_without_strings = len(text) > _SLICE_BYTES and text.startswith(b"[") and b'"' not in text
+    if not is_long_list_without_strings:
         return msgspec.json.decode(text)
-    if text.find(b"[", 1) > 0:
+    has_inner_lists = text.find(b"[", 1) > 0
+    if has_inner_lists:
         return [_decode_in_slices(bytes(item)) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
     values = []
     start = 1
-    last = len(text) - 1
-    while start < last:
-        end = last if (comma := text.find(b",", start + _SLICE_BYTES)) < 0 else comma
+    closing_bracket = len(text) - 1
+    while start < closing_bracket:
+        comma = text.find(b",", start + _SLICE_BYTES)
+        end = closing_bracket if comma < 0 else comma
         values += msgspec.json.decode(b"[%b]" % text[start:end])
         start = end + 1
     return values
 
 
-def _field_outside_json(body: bytearray, schema: type[msgspec.Struct]) -> str | None:
-    """The strict parser reports only a byte offset. Python's own takes such values, so it can tell whose they are."""
+def _find_non_json_field(body: bytearray, schema: type[msgspec.Struct]) -> str | None:
+    """Returns the field that holds NaN, a number out of range or invalid Unicode.
+
+    msgspec reports only a byte offset for these. Python's own parser accepts them, so it can tell which field has one.
+    """
     if len(body) > _MAX_EXPLAINED_BYTES:
         return None
     try:

@@ -1,4 +1,7 @@
-"""The request fields that we honour, with their types, ranges and defaults. A null field counts as absent."""
+"""The request that every protocol is translated into. It has the fields of OpenAI's completions and chat, and vLLM's.
+
+Each field is declared here with its type, range and default. A null field counts as absent.
+"""
 
 from typing import Annotated, Literal
 
@@ -6,19 +9,19 @@ from msgspec import Meta, Struct
 
 from pdserve.common import sampling
 from pdserve.router.api import limits
-from pdserve.router.text.defaults import RepetitionPenalty, Share, Temperature, TopK
+from pdserve.router.text.defaults import Probability, RepetitionPenalty, Temperature, TopK
 from pdserve.router.text.grammars.json_schema import Json
 
 TokenId = Annotated[int, Meta(ge=0)]
 TokenCount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-TokenBudget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 is no limit
+TokenBudget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 means no limit.
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
 Penalty = Annotated[float, Meta(ge=-sampling.MAX_PENALTY, le=sampling.MAX_PENALTY)]
 BiasedToken = Annotated[str, Meta(pattern="^[0-9]{1,10}$")]
 Bias = Annotated[float, Meta(ge=-sampling.MAX_BIAS, le=sampling.MAX_BIAS)]
 BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_CHARS)]
-TopCount = Annotated[int, Meta(ge=0, le=sampling.MAX_TOP_LOGPROBS)]
-Choices = Annotated[list[str], Meta(min_length=1)]
+NumLogprobs = Annotated[int, Meta(ge=0, le=sampling.MAX_TOP_LOGPROBS)]
+GuidedChoices = Annotated[list[str], Meta(min_length=1)]
 
 
 class StreamOptions(Struct, frozen=True):
@@ -33,7 +36,7 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: Json | None = None  # where llama.cpp has it
+    schema: Json | None = None  # llama.cpp's clients put the schema here.
 
 
 class StructuredOutputs(Struct, frozen=True):
@@ -42,7 +45,7 @@ class StructuredOutputs(Struct, frozen=True):
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
-    choice: Choices | None = None
+    choice: GuidedChoices | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
 
@@ -55,11 +58,11 @@ class GenerationFields(Struct, kw_only=True):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: TokenCount = 0
-    # The model gives the defaults of these five.
+    # The next five take their defaults from the model's generation_config.json.
     temperature: Temperature | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: TopK | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
@@ -73,17 +76,18 @@ class GenerationFields(Struct, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     echo: bool = False
-    prompt_logprobs: TopCount | None = None
+    prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_CHARS)] = ""
-    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0  # among one key's requests, the lowest goes first
+    # Among the requests of one API key, the lowest priority value is served first.
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Json | str | None = None
     guided_json_object: bool = False
     guided_regex: str | None = None
-    guided_choice: Choices | None = None
+    guided_choice: GuidedChoices | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     # SGLang's and llama.cpp's names for structured output.
@@ -100,17 +104,18 @@ class GenerationFields(Struct, kw_only=True):
 class CompletionRequest(GenerationFields, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | list[TokenId]], Meta(min_length=1)]
     add_special_tokens: bool = True
-    logprobs: TopCount | bool = False
+    logprobs: NumLogprobs | bool = False
 
     @property
     def num_logprobs(self) -> int | None:
-        """How many of the likeliest tokens each token's score comes with, or None for no scores."""
+        """How many top logprobs come with each token's own logprob. None means that no logprobs are wanted."""
         return None if self.logprobs is False else int(self.logprobs)
 
     @property
     def num_prompt_logprobs(self) -> int | None:
-        asked = (self.prompt_logprobs, self.num_logprobs if self.echo else None)
-        return max((count for count in asked if count is not None), default=None)
+        """Like `num_logprobs`, for the prompt. With `echo`, the field `logprobs` applies to the prompt too."""
+        counts = (self.prompt_logprobs, self.num_logprobs if self.echo else None)
+        return max((count for count in counts if count is not None), default=None)
 
 
 class ContentPart(Struct):
@@ -134,16 +139,16 @@ class Message(Struct):
     content: str | list[ContentPart | str] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # the same, by vLLM's newer name
-    thoughts: str | None = None  # the same, by ERNIE's name
-    refusal: str | None = None  # what an assistant said in place of content
+    reasoning: str | None = None  # vLLM's newer name for `reasoning_content`.
+    thoughts: str | None = None  # ERNIE's name for `reasoning_content`.
+    refusal: str | None = None  # What an assistant said in place of content.
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: FunctionCall | None = None  # OpenAI's older form of one call
+    function_call: FunctionCall | None = None  # OpenAI's older form of a single tool call.
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME_CHARS)]
+    name: Annotated[str, Meta(min_length=1, max_length=limits.MAX_TOOL_NAME_CHARS)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -165,15 +170,15 @@ class ChatRequest(GenerationFields, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_max_tokens: TokenCount | None = None
-    thinking_token_budget: TokenBudget = -1  # the same, by vLLM's name
+    thinking_token_budget: TokenBudget = -1  # vLLM's name for `reasoning_max_tokens`.
     include_reasoning: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
-    add_special_tokens: bool = False  # a template writes its own BOS
+    add_special_tokens: bool = False  # A chat template writes its own BOS token.
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: NumLogprobs = 0
 
     @property
     def num_logprobs(self) -> int | None:

@@ -9,25 +9,27 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-DIRECT_SEND = "pdserve.send"  # the server's own `send`, in the scope
-ON_ADMITTED = "pdserve.admitted"  # likewise: tells the server that the request has a right to its resources
-SEND_BYTES = 2**16
+# The listener adds these two keys to the ASGI scope.
+DIRECT_SEND = "pdserve.send"  # The server's own `send`, which no middleware has wrapped.
+ON_ADMITTED = "pdserve.admitted"  # A callback that tells the server that the request has been admitted.
+
+MAX_SEND_BYTES = 2**16
 
 _BYTES_PER_HEADER = 128
 
 
 def count_head_bytes(scope: Mapping[str, Any]) -> int:
-    """What the parsed request line and headers take. The path is held as it came, and again as text."""
+    """Estimates the memory of the parsed request line and headers. The path is held both as bytes and as text."""
     headers = sum(len(name) + len(value) + _BYTES_PER_HEADER for name, value in scope["headers"])
     return headers + 3 * len(scope.get("raw_path", b"")) + 2 * len(scope.get("query_string", b""))
 
 
 async def send_in_slices(send: Send, message: Message) -> None:
-    """The server would take a body of any size at once, and hold it for a slow client outside of every count."""
+    """Sends a large body in slices. The server would accept it whole, and buffer it uncounted for a slow client."""
     body: bytes = message["body"]
-    for start in range(0, len(body), SEND_BYTES):
-        more_body = message.get("more_body", False) or start + SEND_BYTES < len(body)
-        await send({**message, "body": body[start : start + SEND_BYTES], "more_body": more_body})
+    for start in range(0, len(body), MAX_SEND_BYTES):
+        more_body = message.get("more_body", False) or start + MAX_SEND_BYTES < len(body)
+        await send({**message, "body": body[start : start + MAX_SEND_BYTES], "more_body": more_body})
 
 
 class ConnectedResponse(Response):
@@ -41,17 +43,17 @@ class ConnectedResponse(Response):
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Each of the app's layers wraps `send` to learn when the headers go out. A stream's chunks can pass them by.
-        direct: Send = scope.get(DIRECT_SEND, send)
+        # Each middleware wraps `send` to learn when the headers go out. A stream's chunks can bypass the wrappers.
+        direct_send: Send = scope.get(DIRECT_SEND, send)
 
         def send_fast(message: Message) -> Awaitable[None]:
-            return direct(message) if "more_body" in message else send(message)
+            return direct_send(message) if "more_body" in message else send(message)
 
         with suppress(ClientDisconnect):
             async with task_group() as group:
-                watch = group.create_task(_raise_on_disconnect(receive))
+                watcher = group.create_task(_raise_on_disconnect(receive))
                 await self._respond(send_fast)
-                watch.cancel()
+                watcher.cancel()
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""Encodes a large JSON value a piece at a time, so that it neither holds the event loop nor lies in memory whole."""
+"""Encodes a large JSON value in blocks, so that it neither holds up the event loop nor has to be in memory whole."""
 
 import asyncio
 import time
@@ -11,61 +11,65 @@ T = TypeVar("T")
 
 _BATCH_ITEMS = 128
 _BLOCK_BYTES = 2**16
-_BLOCK_S = 0.005  # A column of short numbers takes far longer than this to fill a block.
-_GAP = b"\0"  # JSON never has this byte, so it can mark where a lazy array goes.
+# A block also ends after this long. A list of short numbers would take far longer to reach `_BLOCK_BYTES`.
+_MAX_BLOCK_S = 0.005
+_PLACEHOLDER = b"\0"  # JSON never contains this byte, so it can mark where a lazy array goes.
 
 
 class _LazyArray:
-    """It is no dataclass, since msgspec would encode that without asking its hook."""
+    """This must not be a dataclass, because msgspec would encode a dataclass without calling the hook."""
 
     def __init__(self, batches: Iterable[list[object]]) -> None:
-        self.batches = batches  # none is empty
+        self.batches = batches  # No batch may be empty.
 
 
 def lazy_array(items: Iterable[T]) -> list[T]:
-    """Stands for a list whose items are made as they are sent. Only `blocks_of` can use it."""
+    """Returns a stand-in for a list whose items are made while it is sent. Only `encode_in_blocks` can use it."""
     return cast(list[T], _LazyArray([item] for item in items))
 
 
 def batched_array(count: int, make: Callable[[slice], list[T]]) -> list[T]:
-    """The same for `count` items, of which `make` gives a slice. A short one is a real list."""
+    """Like `lazy_array`, for `count` items that `make` gives one slice at a time. A short array is a real list."""
     if count <= _BATCH_ITEMS:
         return make(slice(0, count))
     batches = (make(slice(start, start + _BATCH_ITEMS)) for start in range(0, count, _BATCH_ITEMS))
     return cast(list[T], _LazyArray(cast(Iterable[list[object]], batches)))
 
 
-async def blocks_of(value: object, before: bytes = b"", after: bytes = b"") -> AsyncIterator[bytes]:
-    """The value's JSON between `before` and `after`. A small one comes as one block, with no turn of the loop."""
+async def encode_in_blocks(value: object, before: bytes = b"", after: bytes = b"") -> AsyncIterator[bytes]:
+    """Yields the value's JSON between `before` and `after`. A small value is one block, and never suspends."""
     pieces = [before]
     size_bytes = 0
-    began = time.perf_counter()
-    for piece in _pieces_of(value):
-        if size_bytes >= _BLOCK_BYTES or (size_bytes and time.perf_counter() - began > _BLOCK_S):
+    began_at = time.perf_counter()
+    for piece in _encode_pieces(value):
+        is_full = size_bytes >= _BLOCK_BYTES
+        if is_full or (size_bytes and time.perf_counter() - began_at > _MAX_BLOCK_S):
             yield b"".join(pieces)
             await asyncio.sleep(0)
             pieces = []
             size_bytes = 0
-            began = time.perf_counter()
+            began_at = time.perf_counter()
         pieces.append(piece)
         size_bytes += len(piece)
     yield b"".join([*pieces, after])
 
 
-def _pieces_of(value: object, *, without_brackets: bool = False) -> Iterator[bytes]:
+def _encode_pieces(value: object, *, without_brackets: bool = False) -> Iterator[bytes]:
     arrays: list[_LazyArray] = []
 
-    def leave_gap(array: _LazyArray) -> msgspec.Raw:
+    def leave_placeholder(array: _LazyArray) -> msgspec.Raw:
         arrays.append(array)
-        return msgspec.Raw(_GAP)
+        return msgspec.Raw(_PLACEHOLDER)
 
-    text = msgspec.json.encode(value, enc_hook=leave_gap)
-    first, *rest = (text[1:-1] if without_brackets else text).split(_GAP)
+    text = msgspec.json.encode(value, enc_hook=leave_placeholder)
+    if without_brackets:
+        text = text[1:-1]
+    first, *rest = text.split(_PLACEHOLDER)
     yield first
     for array, following in zip(arrays, rest, strict=True):
         yield b"["
         for number, batch in enumerate(array.batches):
             yield b"," if number else b""
-            yield from _pieces_of(batch, without_brackets=True)
+            yield from _encode_pieces(batch, without_brackets=True)
         yield b"]"
         yield following

@@ -1,65 +1,82 @@
 """Writes server-sent events straight to ASGI."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable
 
 import msgspec
 from starlette.types import Send
 
-from pdserve.router.api.sending.lazy_json import blocks_of
+from pdserve.router.api.answering.answer import Answer
+from pdserve.router.api.errors import ApiError, as_api_error
+from pdserve.router.api.sending.lazy_json import encode_in_blocks
+from pdserve.router.streams.generation import ClusterError
 
-# A quiet stream gets a comment after one to two of these; proxies commonly close a line after 30 or 60 s.
-KEEP_ALIVE_S = 5.0
+log = logging.getLogger(__name__)
+
+# The encoded JSON before a chunk's text and after it. Chunks that differ only in their text can share it.
+TextFrame = tuple[bytes, bytes]
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+    (b"x-accel-buffering", b"no"),  # Without this header, nginx holds events back.
 ]
 _encode = msgspec.json.Encoder().encode
 
 
 class EventStream:
-    def __init__(self, send: Send) -> None:
+    """Each write waits while the client's buffer is full."""
+
+    def __init__(self, send: Send, *, keep_alive_s: float) -> None:
         self._send = send
-        self._quiet = True
+        self._keep_alive_s = keep_alive_s
+        self._is_quiet = True
         self._is_within_event = False
 
     async def open(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_HEADERS)})
 
     def write(self, event: object) -> Awaitable[None]:
-        """Waits while the client's buffer is full."""
-        self._quiet = False
+        self._is_quiet = False
         return self._send({"type": "http.response.body", "body": b"data: %b\n\n" % _encode(event), "more_body": True})
 
-    async def write_in_pieces(self, event: object) -> None:
-        """For an event that may be large. The caller must write no other until it returns."""
-        self._quiet = False
+    async def write_in_blocks(self, event: object) -> None:
+        """Writes an event that may be large, or have lazy arrays. No other event may be written until it returns."""
+        self._is_quiet = False
         self._is_within_event = True
-        async for block in blocks_of(event, before=b"data: ", after=b"\n\n"):
+        async for block in encode_in_blocks(event, before=b"data: ", after=b"\n\n"):
             await self._send({"type": "http.response.body", "body": block, "more_body": True})
         self._is_within_event = False
 
-    def write_between(self, frame: tuple[bytes, bytes], text: str) -> Awaitable[None]:
-        self._quiet = False
-        body = b"data: %b%b%b\n\n" % (frame[0], _encode(text), frame[1])
+    def write_text(self, frame: TextFrame, text: str) -> Awaitable[None]:
+        """The fast path for a chunk of plain text: only the text is encoded."""
+        self._is_quiet = False
+        before, after = frame
+        body = b"data: %b%b%b\n\n" % (before, _encode(text), after)
         return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def write_named(self, name: str, event: object) -> None:
-        self._quiet = False
+        self._is_quiet = False
         body = b"event: %b\ndata: %b\n\n" % (name.encode(), _encode(event))
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def keep_alive(self) -> None:
-        """Runs until cancelled. It looks at a flag now and then, so an event costs no timer."""
+        """Writes comments into a quiet stream until it is cancelled. It polls a flag, so an event costs no timer."""
         while True:
-            await asyncio.sleep(KEEP_ALIVE_S)
-            if self._quiet and not self._is_within_event:
+            await asyncio.sleep(self._keep_alive_s)
+            if self._is_quiet and not self._is_within_event:
                 await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-            self._quiet = True
+            self._is_quiet = True
 
-    async def close(self, *, done: bool = True) -> None:
-        await self._send(
-            {"type": "http.response.body", "body": b"data: [DONE]\n\n" if done else b"", "more_body": False}
-        )
+    async def close(self, last_bytes: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": last_bytes, "more_body": False})
+
+
+def abandon_stream(answer: Answer, error: Exception) -> ApiError:
+    """Stops an answer that failed after its status was sent. Returns the error that its last event should report."""
+    if not isinstance(error, ClusterError):
+        log.error("a stream failed", exc_info=error)
+    # The work is stopped before the last event is written, because a slow client can hold up that write.
+    answer.close()
+    return as_api_error(error)

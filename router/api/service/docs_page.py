@@ -1,4 +1,4 @@
-"""Shows the OpenAPI document as one page that loads nothing else, so it works where there is no internet."""
+"""Shows the OpenAPI document as one page. The page loads nothing else, so it works without internet access."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment
 from markupsafe import Markup
 
-_BOUNDS = {
+_BOUND_FORMATS = {
     "minimum": "≥ {}",
     "maximum": "≤ {}",
     "minLength": "≥ {} characters",
@@ -49,21 +49,32 @@ h3 { margin: 2rem 0 .3rem } small { opacity: .7 }
 
 
 def render_page(document: dict[str, Any]) -> str:
-    return Environment(autoescape=True).from_string(_PAGE).render(document, type_of=_type_of, prose=_prose)
+    template = Environment(autoescape=True).from_string(_PAGE)
+    return template.render(document, type_of=_type_of, prose=_prose)
 
 
 def _prose(text: str) -> Markup:
-    parts = enumerate(str(text).split("`"))
-    return Markup().join(Markup("<code>{}</code>").format(part) if place % 2 else part for place, part in parts)
+    """Escapes a description, and shows what it has in backticks as code."""
+    html = Markup()
+    for index, part in enumerate(str(text).split("`")):
+        is_code = index % 2 == 1
+        html += Markup("<code>{}</code>").format(part) if is_code else part
+    return html
 
 
 def _type_of(schema: dict[str, Any]) -> Markup:
+    """Describes a JSON schema's type and bounds in a few words."""
     if "$ref" in schema:
-        return Markup('<a href="#{0}">{0}</a>').format(schema["$ref"].rpartition("/")[2])
+        name = schema["$ref"].rpartition("/")[2]
+        return Markup('<a href="#{0}">{0}</a>').format(name)
     if "anyOf" in schema or "enum" in schema:
-        return Markup(" | ").join([*map(_type_of, schema.get("anyOf", ())), *map(json.dumps, schema.get("enum", ()))])
-    shown = Markup("{}").format(schema.get("type", "any"))
+        types = [_type_of(alternative) for alternative in schema.get("anyOf", ())]
+        values = [json.dumps(value) for value in schema.get("enum", ())]
+        return Markup(" | ").join([*types, *values])
+    html = Markup("{}").format(schema.get("type", "any"))
     if inner := schema.get("items") or schema.get("additionalProperties"):
-        shown += Markup(" of [{}]").format(_type_of(inner))
-    bounds = ", ".join(words.format(schema[key]) for key, words in _BOUNDS.items() if key in schema)
-    return shown + Markup(" <small>{}</small>").format(bounds) if bounds else shown
+        html += Markup(" of [{}]").format(_type_of(inner))
+    bounds = [words.format(schema[keyword]) for keyword, words in _BOUND_FORMATS.items() if keyword in schema]
+    if bounds:
+        html += Markup(" <small>{}</small>").format(", ".join(bounds))
+    return html

@@ -1,20 +1,14 @@
-"""The routes that describe the served model, and the rule for which names mean it."""
+"""The routes that describe the served model."""
 
 import time
-from collections.abc import Awaitable, Callable
 from typing import Literal, TypedDict
 
 from fastapi import APIRouter
 
-from pdserve.router.api.errors import ApiError
+from pdserve.router.api.answering.answer import ModelSource, find_served_model
 from pdserve.router.api.service.openapi import describe
 from pdserve.router.streams.generation import Cluster
 from pdserve.router.text.model import ServedModel
-
-ModelSource = Callable[[str], Awaitable[ServedModel]]  # by the name asked for
-
-# FastDeploy's examples send the last two.
-_PLACEHOLDER_NAMES = ("", "default", "null")
 
 
 class ModelCard(TypedDict):
@@ -24,20 +18,12 @@ class ModelCard(TypedDict):
     owned_by: str
     root: str
     max_model_len: int | None
-    simulated: bool  # some node runs no model
+    simulated: bool  # At least one node has the sim backend, which runs no model.
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
-
-
-async def model_named(name: str, get_model: ModelSource) -> ServedModel:
-    model = await get_model(name)
-    if name != model.name and name not in _PLACEHOLDER_NAMES:
-        message = f"the model {name[:200]!r} is not served here; the served model is {model.name!r}"
-        raise ApiError(404, message, param="model", code="model_not_found")
-    return model
 
 
 def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
@@ -63,6 +49,6 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     @routes.get("/models/{name:path}", response_model=None, openapi_extra=describe(reply=ModelCard))
     async def retrieve_model(name: str) -> ModelCard:
         """The served model, by its name."""
-        return card(await model_named(name, get_model))
+        return card(await find_served_model(name, get_model))
 
     return routes

@@ -1,5 +1,6 @@
-"""The OpenAPI document, made from the types that requests are checked against and replies are built of."""
+"""Builds the OpenAPI document from the same types that requests are checked against and replies are built from."""
 
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 
@@ -10,71 +11,97 @@ from fastapi.openapi.utils import get_openapi
 from pdserve.router.api.errors import ErrorReply
 from pdserve.router.api.service.docs_page import render_page
 from pdserve.router.text.grammars.json_schema import Json
-from pdserve.router.text.threads import FairThreads
+from pdserve.router.text.threads import FairThreadPool
 
-_MARK = "x-described"
-_REFERENCE = "#/components/schemas/{name}"
-# FastAPI copies a route's extras as JSON, so a route names its types by their place in here.
-_described: list[tuple[object, object, object, bool]] = []
+_DESCRIPTION_KEY = "x-described"
+_REF_TEMPLATE = "#/components/schemas/{name}"
 
 
-def describe(request: object = None, reply: object = None, event: object = None, *, needs_key: bool = True) -> Json:
-    """A route's `openapi_extra`, which puts it in the document. `event` is the type of a streamed reply's events."""
-    entry = (request, reply, event, needs_key)
-    if entry not in _described:
-        _described.append(entry)
-    return {_MARK: _described.index(entry)}
+@dataclass(frozen=True)
+class _RouteDescription:
+    request: object
+    reply: object
+    event: object
+    needs_key: bool
+
+
+# FastAPI copies a route's `openapi_extra` as JSON, which cannot hold types. So it holds an index into this list.
+_descriptions: list[_RouteDescription] = []
+
+
+def describe(*, request: object = None, reply: object = None, event: object = None, needs_key: bool = True) -> Json:
+    """Returns the `openapi_extra` that puts a route in the document. `event` is the type of a stream's events."""
+    description = _RouteDescription(request=request, reply=reply, event=event, needs_key=needs_key)
+    if description not in _descriptions:
+        _descriptions.append(description)
+    return {_DESCRIPTION_KEY: _descriptions.index(description)}
 
 
 def docs_routes(app: FastAPI) -> APIRouter:
     routes = APIRouter()
-    # Anyone may ask for these, and making them takes long.
+    # These routes need no key and their content is slow to build, so it is built once and in a thread.
     document = cache(lambda: _document(app))
     as_json = cache(lambda: msgspec.json.encode(document()))
     as_page = cache(lambda: render_page(document()).encode())
-    making = FairThreads("docs", threads=1, per_tenant=1)
+    thread = FairThreadPool("docs", threads=1, per_tenant=1)
 
     @routes.get("/openapi.json")
     async def openapi() -> Response:
-        return Response(await making.run(as_json), media_type="application/json")
+        return Response(await thread.run(as_json), media_type="application/json")
 
     @routes.get("/docs")
     async def docs() -> Response:
-        return Response(await making.run(as_page), media_type="text/html")
+        return Response(await thread.run(as_page), media_type="text/html")
 
     return routes
 
 
 def _document(app: FastAPI) -> Json:
     document = get_openapi(title=app.title, version=version("pdserve"), routes=app.routes)
-    paths = {
-        path: described
-        for path, methods in document["paths"].items()
-        if (described := {method: operation for method, operation in methods.items() if _MARK in operation})
-    }
-    marked = [(each, _described[each.pop(_MARK)]) for methods in paths.values() for each in methods.values()]
-    types = [ErrorReply, *(kind for _, entry in marked for kind in entry[:3] if kind is not None)]
-    found, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
-    schemas = dict(zip(types, found, strict=True))
-    for operation, (request, reply, event, needs_key) in marked:
-        content = {"application/json": {"schema": schemas.get(reply, {})}}
-        if event is not None:
-            data = {"type": "string", "description": "JSON, or `[DONE]`", "x-json": schemas[event]}
-            content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
-        error = {"description": "A failure", "content": {"application/json": {"schema": schemas[ErrorReply]}}}
-        operation["responses"] = {"200": {"description": "The answer", "content": content}, "default": error}
-        if request is not None:
-            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schemas[request]}}}
-            _allow_nulls(components[schemas[request]["$ref"].rpartition("/")[2]])
-        if needs_key:
+    paths: dict[str, Json] = {}
+    operations: list[tuple[Json, _RouteDescription]] = []
+    types: list[object] = [ErrorReply]
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            if _DESCRIPTION_KEY not in operation:
+                continue
+            description = _descriptions[operation.pop(_DESCRIPTION_KEY)]
+            paths.setdefault(path, {})[method] = operation
+            operations.append((operation, description))
+            types += [kind for kind in (description.request, description.reply, description.event) if kind is not None]
+
+    references, components = msgspec.json.schema_components(types, ref_template=_REF_TEMPLATE)
+    schemas = dict(zip(types, references, strict=True))
+    for operation, description in operations:
+        operation["responses"] = _responses(description, schemas)
+        if description.request is not None:
+            request_schema = schemas[description.request]
+            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": request_schema}}}
+            component_name = request_schema["$ref"].rpartition("/")[2]
+            _allow_nulls(components[component_name])
+        if description.needs_key:
+            # The empty alternative makes the key optional, since a router may have no keys.
             operation["security"] = [{"key": []}, {}]
-    key = {"type": "http", "scheme": "bearer", "description": "Needed if the router was given keys."}
-    return {**document, "paths": paths, "components": {"schemas": components, "securitySchemes": {"key": key}}}
+    key_scheme = {"type": "http", "scheme": "bearer", "description": "Needed if the router was given keys."}
+    return {**document, "paths": paths, "components": {"schemas": components, "securitySchemes": {"key": key_scheme}}}
+
+
+def _responses(description: _RouteDescription, schemas: dict[object, Json]) -> Json:
+    content = {"application/json": {"schema": schemas.get(description.reply, {})}}
+    if description.event is not None:
+        data = {"type": "string", "description": "JSON, or `[DONE]`", "x-json": schemas[description.event]}
+        content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
+    return {
+        "200": {"description": "The answer", "content": content},
+        "default": {"description": "A failure", "content": {"application/json": {"schema": schemas[ErrorReply]}}},
+    }
 
 
 def _allow_nulls(request: Json) -> None:
-    """A null field of a request counts as absent."""
+    """Makes every optional field of a request's schema accept null, because a null field counts as absent."""
     for name, field in request["properties"].items():
-        if name not in request.get("required", ()) and {"type": "null"} not in field.get("anyOf", ()):
-            outer = {key: field.pop(key) for key in ("default", "description") if key in field}
-            request["properties"][name] = {"anyOf": [*field.get("anyOf", [field]), {"type": "null"}], **outer}
+        if name in request.get("required", ()) or {"type": "null"} in field.get("anyOf", ()):
+            continue
+        annotations = {key: field.pop(key) for key in ("default", "description") if key in field}
+        alternatives = field.get("anyOf", [field])
+        request["properties"][name] = {"anyOf": [*alternatives, {"type": "null"}], **annotations}

@@ -1,4 +1,4 @@
-"""The routes that need no key: whether the router can serve, and its version."""
+"""The routes that need no key: the health check and the version."""
 
 from importlib.metadata import version
 from typing import Literal, TypedDict
@@ -20,7 +20,7 @@ class Version(TypedDict):
 
 def probe_routes(cluster: Cluster) -> APIRouter:
     routes = APIRouter()
-    own = Version(version=version("pdserve"))
+    router_version = Version(version=version("pdserve"))
 
     async def health() -> Health:
         """200 when requests can be served, and otherwise 503 with the reason."""
@@ -35,6 +35,6 @@ def probe_routes(cluster: Cluster) -> APIRouter:
     @routes.get("/version", response_model=None, openapi_extra=describe(reply=Version, needs_key=False))
     async def get_version() -> Version:
         """The version of pdserve that this router runs."""
-        return own
+        return router_version
 
     return routes

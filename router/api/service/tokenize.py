@@ -1,4 +1,4 @@
-"""The routes between text and token ids, as vLLM has them."""
+"""vLLM's routes /tokenize and /detokenize."""
 
 from collections.abc import Callable
 
@@ -6,17 +6,17 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from pdserve.router.api.answering.answer import ModelSource, find_served_model
 from pdserve.router.api.answering.prompts import check_in_vocabulary, prompts_for, refuse_if_far_too_long
 from pdserve.router.api.errors import invalid
-from pdserve.router.api.guards.caller import caller_of
+from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.parsing.body import read_request
 from pdserve.router.api.parsing.schema import ChatRequest, Messages, TokenId, ToolChoice, Tools
-from pdserve.router.api.service.models import ModelSource, model_named
 from pdserve.router.api.service.openapi import describe
-from pdserve.router.api.threads import off_loop
 from pdserve.router.streams.generation import Cluster
 from pdserve.router.text.grammars.json_schema import Json
 from pdserve.router.text.model import ServedModel
+from pdserve.router.text.threads import run_off_loop
 
 
 class TokenizeRequest(Struct):
@@ -31,7 +31,7 @@ class TokenizeRequest(Struct):
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
-    add_special_tokens: bool | None = None  # as for completions with a prompt, and as for chat with messages
+    add_special_tokens: bool | None = None  # The default is true with a prompt, and false with messages.
     return_token_strs: bool = False
 
 
@@ -56,46 +56,50 @@ def token_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     routes = APIRouter()
 
     async def respond(http: Request, name: str, body_bytes: int, work: Callable[[ServedModel], Struct]) -> Response:
-        model = await model_named(name, get_model)
-        content = await off_loop(lambda: msgspec.json.encode(work(model)), body_bytes)
-        caller_of(http).memory.take(len(content))
+        model = await find_served_model(name, get_model)
+        content = await run_off_loop(lambda: msgspec.json.encode(work(model)), body_bytes)
+        caller_of(http).memory.reserve(len(content))
         return Response(content, media_type="application/json")
 
-    @routes.post("/tokenize", openapi_extra=describe(TokenizeRequest, Tokenized))
+    @routes.post("/tokenize", openapi_extra=describe(request=TokenizeRequest, reply=Tokenized))
     async def tokenize(http: Request) -> Response:
         """The token ids that a completion or a chat completion would be prompted with."""
         request, body_bytes = await read_request(http, TokenizeRequest)
 
         def work(model: ServedModel) -> Tokenized:
-            tokens = _tokens(request, model)
-            stored = _stored_forms(tokens, model) if request.return_token_strs else None
-            return Tokenized(len(tokens), cluster.known_max_model_len(model.key), tokens, stored)
+            tokens = _tokenize(request, model)
+            return Tokenized(
+                count=len(tokens),
+                max_model_len=cluster.known_max_model_len(model.key),
+                tokens=tokens,
+                token_strs=_token_strs(tokens, model) if request.return_token_strs else None,
+            )
 
         return await respond(http, request.model, body_bytes, work)
 
-    @routes.post("/detokenize", openapi_extra=describe(DetokenizeRequest, Detokenized))
+    @routes.post("/detokenize", openapi_extra=describe(request=DetokenizeRequest, reply=Detokenized))
     async def detokenize(http: Request) -> Response:
         """The text of token ids, with the special ones unless they are skipped."""
         request, body_bytes = await read_request(http, DetokenizeRequest)
 
         def work(model: ServedModel) -> Detokenized:
             check_in_vocabulary(max(request.tokens, default=0), model, "tokens")
-            # Unlike `decode`, the batch call releases the GIL.
+            # The tokenizer's batch call releases the GIL, which its `decode` does not.
             texts = model.tokenizer.decode_batch([request.tokens], skip_special_tokens=request.skip_special_tokens)
-            return Detokenized(texts[0])
+            return Detokenized(prompt=texts[0])
 
         return await respond(http, request.model, body_bytes, work)
 
     return routes
 
 
-def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
+def _tokenize(request: TokenizeRequest, model: ServedModel) -> list[int]:
     if request.prompt is not None and request.messages is None:
-        refuse_if_far_too_long(request.prompt, model, None, "prompt")
+        refuse_if_far_too_long(request.prompt, model, max_model_len=None, param="prompt")
         return model.encode([request.prompt], add_special_tokens=request.add_special_tokens is not False)[0]
     if request.prompt is not None or request.messages is None:
         raise invalid("prompt", "give either this or messages")
-    # Every choice but none has the prompt of required, which any model takes.
+    # Every `tool_choice` except "none" gives the same prompt as "required", and "required" works with any model.
     offers_tools = bool(request.tools) and request.tool_choice != "none"
     chat = ChatRequest(
         messages=request.messages,
@@ -110,6 +114,8 @@ def _tokens(request: TokenizeRequest, model: ServedModel) -> list[int]:
     return prompts_for(chat, model).tokens[0]
 
 
-def _stored_forms(tokens: list[int], model: ServedModel) -> list[str | None]:
-    forms = {token: model.tokenizer.id_to_token(token) for token in set(tokens)}
-    return [forms[token] for token in tokens]  # Unlike `map`, a loop lets the event loop have the GIL.
+def _token_strs(tokens: list[int], model: ServedModel) -> list[str | None]:
+    """Returns each token as the vocabulary spells it."""
+    spellings = {token: model.tokenizer.id_to_token(token) for token in set(tokens)}
+    # A comprehension lets the event loop get the GIL in between, which `map` would not.
+    return [spellings[token] for token in tokens]

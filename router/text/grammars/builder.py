@@ -1,4 +1,7 @@
-"""Writes the grammars, in llguidance's form, that hold an answer to a schema, a pattern or the request's tools."""
+"""Builds the llguidance grammars that constrain an answer to a schema, a pattern or the request's tools.
+
+A grammar is a list of *parts*. Each part is a JSON schema or a Lark grammar, and the first part refers to the others.
+"""
 
 import json
 import re
@@ -9,32 +12,34 @@ from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
 from pdserve.common.sampling import MAX_GRAMMAR_BYTES
-from pdserve.router.text.grammars.json_schema import Json, without_idle_keywords
-from pdserve.router.text.parsers.answer_parser import Markup
+from pdserve.router.text.grammars.json_schema import Json, without_vacuous_keywords
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 from pdserve.router.text.parsers.base import ToolFormat
 
-# Free whitespace lets a model that is stuck write it until the token limit.
+# Whitespace is fixed, because a model that is stuck would otherwise write whitespace until its token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Captures the token ids in Lark's `<[...]>`. It also matches strings, comments and regexes, in order to skip them.
 _TEXT_OR_TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|/(?:[^/\\\n]|\\.)*+/?|<\[([-^,0-9 ]++)\]>')
 
 
 @dataclass(frozen=True, slots=True)
-class Calls:
-    """The calls that an answer may make."""
+class AllowedCalls:
+    """The tool calls that an answer may make."""
 
-    functions: Sequence[tuple[str, Json]]  # each with the `json_part` of its arguments
-    required: bool
-    several: bool
+    functions: Sequence[tuple[str, Json]]  # Each function's name, and the `json_part` for its arguments.
+    required: bool  # The answer must make a call.
+    parallel: bool  # The answer may make several calls.
 
 
 def json_part(schema: Json, whitespace_pattern: str | None = None, *, lenient: bool = False) -> Json:
-    """If `lenient`, a keyword that cannot be enforced is passed over, where otherwise the grammar is refused."""
+    """With `lenient`, a keyword that cannot be enforced is ignored. Without it, the grammar is refused."""
     spacing = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _SPACING
-    return {"json_schema": {"x-guidance": {**spacing, "lenient": lenient}, **without_idle_keywords(schema)}}
+    return {"json_schema": {"x-guidance": {**spacing, "lenient": lenient}, **without_vacuous_keywords(schema)}}
 
 
 def regex_part(pattern: str) -> Json:
-    ascii_digits = regex_to_lark(pattern, "d")  # or `\d` lets through the digits of every script
+    # The flag "d" limits `\d` to ASCII. Without it, `\d` matches the digits of every script.
+    ascii_digits = regex_to_lark(pattern, "d")
     return lark_part(f"start: /{ascii_digits}/")
 
 
@@ -43,18 +48,20 @@ def choice_part(choices: Sequence[str]) -> Json:
 
 
 def lark_part(source: str) -> Json:
-    """The source may also be GBNF."""
+    """`source` is Lark or GBNF. The checker converts GBNF to Lark."""
     return {"lark_grammar": source}
 
 
 def largest_token_id(source: str) -> int:
-    """Of those that a Lark grammar names, as in `<[5,10-20]>`."""
-    named = "".join(f"{ids} " for ids in _TEXT_OR_TOKENS.findall(source[:MAX_GRAMMAR_BYTES]) if ids)
-    return max(map(int, re.findall("[0-9]{1,18}", named)), default=0)
+    """Returns the largest token id that a Lark grammar names, as in `<[5,10-20]>`."""
+    id_lists = [ids for ids in _TEXT_OR_TOKENS.findall(source[:MAX_GRAMMAR_BYTES]) if ids]
+    return max(map(int, re.findall("[0-9]{1,18}", " ".join(id_lists))), default=0)
 
 
-def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, tokenizer: Tokenizer) -> list[Json]:
-    """The parts of a grammar for what follows the reasoning. `text` is what an answer without calls must match."""
+def answer_grammar(
+    text: Json | None, calls: AllowedCalls | None, markup: AnswerMarkup, tokenizer: Tokenizer
+) -> list[Json]:
+    """Returns the grammar for what follows the reasoning. `text` is the part that an answer without calls matches."""
     if text and not calls and not markup.reasoning:
         return [text]
     rules = []
@@ -62,7 +69,7 @@ def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, token
     body = "@text"
     if calls:
         assert markup.tools
-        parts += [{"name": f"f{i}", **part} for i, (_, part) in enumerate(calls.functions)]
+        parts += [{"name": f"f{index}", **arguments} for index, (_, arguments) in enumerate(calls.functions)]
         rules = _call_rules(calls, markup.tools, tokenizer)
         if calls.required:
             body = "calls"
@@ -70,47 +77,57 @@ def answer_grammar(text: Json | None, calls: Calls | None, markup: Markup, token
             body = "(calls | @text)"
         else:
             body = "free"
-            rules += _free_rules(markup, tokenizer)
-    start = f"start: /\\n{{1,3}}/? {body}" if markup.reasoning and body != "free" else f"start: {body}"
-    return [lark_part("\n".join([start, *rules])), *parts]
+            rules += _free_text_rules(markup, tokenizer)
+    if markup.reasoning and body != "free":
+        # A model writes a few newlines after its reasoning.
+        body = f"/\\n{{1,3}}/? {body}"
+    return [lark_part("\n".join([f"start: {body}", *rules])), *parts]
 
 
-def _call_rules(calls: Calls, written: ToolFormat, tokenizer: Tokenizer) -> list[str]:
-    # A literal for each JSON token: the lexer takes the longest match, so one for all would shut out text in JSON.
-    heads = [
-        " ".join(map(_literal, ["{", '"name"', ": ", _literal(name), ", ", _literal(written.arguments_key), ": "]))
-        for name, _ in calls.functions
-    ]
-    opening = _marker(written.opening, tokenizer)
-    closing = _marker(written.closing, tokenizer)
+def _call_rules(calls: AllowedCalls, tool_format: ToolFormat, tokenizer: Tokenizer) -> list[str]:
+    """Returns the Lark rules for `calls`, which is one call or several in the model's format."""
+    alternatives = []
+    for index, (name, _) in enumerate(calls.functions):
+        # Each JSON token is a literal of its own. The lexer takes the longest match, so one long literal would shut
+        # out a text answer that is JSON and begins in the same way.
+        json_tokens = ["{", '"name"', ": ", _literal(name), ", ", _literal(tool_format.arguments_key), ": "]
+        head = " ".join(map(_literal, json_tokens))
+        alternatives.append(f"{head} @f{index}")
+    opening = _marker(tool_format.opening, tokenizer)
+    closing = _marker(tool_format.closing, tokenizer)
     newline = '"\\n"' if opening else ""
-    more = f' ("\\n" {opening} call)*' if calls.several and written.parallel else ""
+    further_calls = f' ("\\n" {opening} call)*' if calls.parallel and tool_format.parallel else ""
     return [
         f"calls: {opening} opened",
-        f"opened: call{more}",
+        f"opened: call{further_calls}",
         f'call: {newline} function "}}" {newline} {closing}',
-        "function: " + " | ".join(f"{head} @f{i}" for i, head in enumerate(heads)),
+        "function: " + " | ".join(alternatives),
     ]
 
 
-def _free_rules(markup: Markup, tokenizer: Tokenizer) -> list[str]:
-    """Any text, and calls if the model begins one."""
+def _free_text_rules(markup: AnswerMarkup, tokenizer: Tokenizer) -> list[str]:
+    """Returns the Lark rules for `free`, which is any text, and valid calls if the model begins a call."""
     assert markup.tools
     opening = markup.tools.opening
     if not opening:
+        # Calls are bare JSON, so prose is whatever does not begin with a brace.
         tags = [_marker(tag, tokenizer) + "?" for tag in markup.tools.markers if tokenizer.token_to_id(tag) is not None]
         return [f"free: PROSE | {' '.join(tags)} calls", r"PROSE: /\s*[^{\s](?s:.*)/"]
     if tokenizer.token_to_id(opening) is None:
+        # The opening tag is ordinary text, so a lazy rule ends the prose where the tag first appears.
         return ["free: PROSE | head opened", f"head[lazy]: PROSE {_literal(opening)}", "PROSE: /(?s:.*)/"]
+    # The opening tag is a token of its own, which prose never matches. The same can hold for the wrapper's tags.
     wrapper = (markup.reasoning and markup.reasoning.wrapper) or ()
     tags = [_marker(tag, tokenizer) for tag in wrapper if tokenizer.token_to_id(tag) is not None]
     return [f"free: ({' | '.join(['PROSE', *tags])})* calls?", "PROSE: /(?s:.+)/"]
 
 
 def _marker(marker: str, tokenizer: Tokenizer) -> str:
-    """A model was trained on a marker's own token, which no literal would match."""
+    """Returns a marker in Lark. If it has a token, the model was trained on that token, which no literal matches."""
+    if not marker:
+        return ""
     token = tokenizer.token_to_id(marker)
-    return marker and (_literal(marker) if token is None else f"<[{token}]>")
+    return _literal(marker) if token is None else f"<[{token}]>"
 
 
 def _literal(text: str) -> str:

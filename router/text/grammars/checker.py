@@ -1,7 +1,7 @@
-"""Tries each new grammar in a child process before a node gets it.
+"""Compiles each new grammar in a child process before a node gets it.
 
-A thread would not do: a long chain of references overflows llguidance's stack, which kills the process, and nothing
-else bounds the time and memory that it takes.
+A thread would not be enough. A long chain of references overflows llguidance's stack, which kills the process. And only
+a process can have its time and memory limited.
 """
 
 import hashlib
@@ -22,30 +22,30 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from pdserve.common.sampling import MAX_GRAMMAR_BYTES
-from pdserve.router.text.threads import FairThreads, current_tenant
+from pdserve.router.text.threads import FairThreadPool, current_tenant
 
 MAX_COMPILE_S = 10
 _MAX_MEMORY_BYTES = 2 << 30
-# A small part of what a node's threads have, so that whatever passes here is safe there.
+# This is a small part of the stack that a node's threads have, so a grammar that passes here is safe there.
 _STACK_BYTES = 1 << 20
-_CACHED_BYTES = 16 << 20
-# llguidance's own test takes Lark that begins with `?start:` for GBNF.
+_MAX_CACHED_BYTES = 16 << 20
+# Recognizes GBNF. llguidance's own check mistakes Lark that begins with `?start:` for GBNF.
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
-_THREADS = FairThreads("grammar", threads=3, per_tenant=2)  # each with a child of its own
-_local = threading.local()
+_THREADS = FairThreadPool("grammar", threads=3, per_tenant=2)  # Each thread has its own child process.
+_thread_state = threading.local()
 
 
 class GrammarError(Exception):
-    """The grammar is wrong, or too much for a node."""
+    """The grammar is invalid, or is too large or complex for a node."""
 
 
-class _Passed:
-    """The grammars that were used last. Most clients send the same few again and again."""
+class _GrammarCache:
+    """An LRU cache of the grammars that have passed. Most clients send the same few again and again."""
 
     def __init__(self) -> None:
         self._grammars: OrderedDict[bytes, str] = OrderedDict()
-        self._size = 0
+        self._size_bytes = 0
 
     def get(self, key: bytes) -> str | None:
         if key in self._grammars:
@@ -55,23 +55,25 @@ class _Passed:
     def add(self, key: bytes, grammar: str) -> None:
         if key not in self._grammars:
             self._grammars[key] = grammar
-            self._size += len(grammar)
-        while self._size > _CACHED_BYTES:
-            self._size -= len(self._grammars.popitem(last=False)[1])
+            self._size_bytes += len(grammar)
+        while self._size_bytes > _MAX_CACHED_BYTES:
+            _, evicted = self._grammars.popitem(last=False)
+            self._size_bytes -= len(evicted)
 
 
-_passed = _Passed()
+_passed_grammars = _GrammarCache()
 
 
-async def checked_grammar(parts: list[dict[str, Any]]) -> str:
+async def check_grammar(parts: list[dict[str, Any]]) -> str:
     """Returns the grammar as a node takes it, or raises `GrammarError`."""
     job = msgspec.json.encode(parts)
     _check_size(job)
-    # A hit shows in the time taken, and would tell one key what another has sent.
+    # The cache is per tenant, because the speed of a hit would tell one tenant what another has sent.
     key = current_tenant.get().to_bytes(8) + hashlib.sha256(job).digest()
-    if (grammar := _passed.get(key)) is None:
-        grammar = await _THREADS.run(lambda: _ask_child(job))
-        _passed.add(key, grammar)
+    grammar = _passed_grammars.get(key)
+    if grammar is None:
+        grammar = await _THREADS.run(lambda: _compile_in_child(job))
+        _passed_grammars.add(key, grammar)
     return grammar
 
 
@@ -80,24 +82,26 @@ def _check_size(grammar: bytes) -> None:
         raise GrammarError(f"it comes to {len(grammar)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
 
 
-def _ask_child(job: bytes) -> str:
-    child: subprocess.Popen[bytes] | None = getattr(_local, "child", None)
+def _compile_in_child(job: bytes) -> str:
+    child: subprocess.Popen[bytes] | None = getattr(_thread_state, "child", None)
     if child is None or child.poll() is not None:
-        # It ends when its input closes, as it does with this process. Ctrl-C is not for it.
+        # The child exits when its input closes, which happens when this process ends. Its own session keeps Ctrl-C
+        # from reaching it.
         command = [sys.executable, "-P", "-m", __name__]
-        child = _local.child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        _thread_state.child = child
     assert child.stdin and child.stdout
     with suppress(BrokenPipeError):
         child.stdin.write(job + b"\n")
         child.stdin.flush()
-    if not (line := child.stdout.readline()):
+    line = child.stdout.readline()
+    if not line:
         child.communicate()
         if child.returncode >= 0:
             raise RuntimeError(f"the process that checks grammars ended with status {child.returncode}")
-        slow = child.returncode == -signal.SIGALRM
-        raise GrammarError(f"it takes over {MAX_COMPILE_S} s to compile" if slow else "it is too deep or too complex")
+        if child.returncode == -signal.SIGALRM:
+            raise GrammarError(f"it takes over {MAX_COMPILE_S} s to compile")
+        raise GrammarError("it is too deep or too complex")
     grammar, problem = msgspec.json.decode(line, type=tuple[str, str])
     if problem:
         raise GrammarError(problem)
@@ -105,6 +109,7 @@ def _ask_child(job: bytes) -> str:
 
 
 def _compile(job: bytes) -> tuple[str, str]:
+    """Returns the grammar as a node takes it, and an error message, which is empty if the grammar is valid."""
     try:
         parts = msgspec.json.decode(job)
         for part in parts:
@@ -113,18 +118,19 @@ def _compile(job: bytes) -> tuple[str, str]:
         grammar = msgspec.json.encode({"grammars": parts})
         _check_size(grammar)
         return grammar.decode(), LLMatcher.validate_grammar(grammar.decode())
-    # The converter from GBNF raises whatever it runs into, and a panic is no `Exception`.
+    # The converter from GBNF can raise anything, and a Rust panic is not an `Exception`.
     except BaseException as error:
-        return "", (str(error) or type(error).__name__).encode(errors="replace").decode()
+        message = str(error) or type(error).__name__
+        return "", message.encode(errors="replace").decode()
 
 
-def _serve() -> None:
-    for limit, most in ((resource.RLIMIT_AS, _MAX_MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
-        with suppress(ValueError):  # It is lower already.
-            resource.setrlimit(limit, (most, most))
-    os.nice(5)  # Streams come first.
+def _run_child() -> None:
+    for limit, max_value in ((resource.RLIMIT_AS, _MAX_MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
+        with suppress(ValueError):  # The hard limit is lower already.
+            resource.setrlimit(limit, (max_value, max_value))
+    os.nice(5)  # The router's streams have priority over this work.
     threading.stack_size(_STACK_BYTES)
-    # The converter prints.
+    # The converter from GBNF prints, which must not get among the replies.
     replies = sys.stdout.buffer
     sys.stdout = sys.stderr
     with ThreadPoolExecutor(1) as thread:
@@ -137,4 +143,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    _run_child()

@@ -6,7 +6,7 @@ Json = dict[str, Any]
 
 _OPEN_ENDED_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-# Zod writes the first of these for every record.
+# These keywords and values rule nothing out. Zod writes the first of them for every record.
 _VACUOUS: tuple[tuple[str, object], ...] = (
     ("propertyNames", {"type": "string"}),
     ("propertyNames", {}),
@@ -17,28 +17,40 @@ _WITH_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 
 
 def arguments_schema(parameters: Json | None) -> Json:
-    """An object. Unless the schema says otherwise it has only the listed arguments, or a model invents more."""
+    """Returns the schema for a tool's arguments, which are an object.
+
+    Unless the schema says otherwise, only the listed arguments are allowed, because a model would invent more.
+    """
     schema: Json = {"type": "object", **(parameters or {"properties": {}})}
-    listed = schema.get("properties")
+    properties = schema.get("properties")
     required = schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or any(map(schema.get, _OPEN_ENDED_KEYWORDS)):
+    if not isinstance(properties, dict) or not isinstance(required, list):
         return schema
-    closed = all(isinstance(name, str) and name in listed for name in required)
-    return {"additionalProperties": False, **schema} if closed else schema
+    is_open_ended = any(schema.get(keyword) for keyword in _OPEN_ENDED_KEYWORDS)
+    lists_all_required = all(isinstance(name, str) and name in properties for name in required)
+    if is_open_ended or not lists_all_required:
+        return schema
+    return {"additionalProperties": False, **schema}
 
 
-def without_idle_keywords(schema: Any) -> Any:
-    """Drops what rules nothing out. By the standard that includes an unknown format, such as pydantic's `path`."""
+def without_vacuous_keywords(schema: Any) -> Any:
+    """Drops the keywords that rule nothing out. That includes an unknown format, such as pydantic's `path`."""
     if isinstance(schema, list):
-        return list(map(without_idle_keywords, schema))
+        return list(map(without_vacuous_keywords, schema))
     if not isinstance(schema, dict):
         return schema
     kept = {}
     for keyword, value in schema.items():
         if keyword in _WITH_NAMED_SCHEMAS and isinstance(value, dict):
-            kept[keyword] = {name: without_idle_keywords(each) for name, each in value.items()}
+            kept[keyword] = {name: without_vacuous_keywords(subschema) for name, subschema in value.items()}
         elif keyword in _WITH_SCHEMAS:
-            kept[keyword] = without_idle_keywords(value)
-        elif (keyword, value) not in _VACUOUS and (keyword != "format" or value in _ENFORCED_FORMATS):
+            kept[keyword] = without_vacuous_keywords(value)
+        elif not _is_vacuous(keyword, value):
             kept[keyword] = value
     return kept
+
+
+def _is_vacuous(keyword: str, value: object) -> bool:
+    if keyword == "format":
+        return value not in _ENFORCED_FORMATS
+    return (keyword, value) in _VACUOUS

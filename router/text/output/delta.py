@@ -1,4 +1,4 @@
-"""A stretch of one sequence's output, as its client is shown it."""
+"""The next part of one sequence's output, in the form that every protocol builds its answer from."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -7,14 +7,15 @@ from typing import Literal
 
 from pdserve.common.sampling import Logprobs
 
-Ending = Literal["stop", "length", "tool_calls"]
+ClientFinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
-class CallPiece:
+class ToolCallDelta:
     index: int
-    arguments: str  # the next piece of their JSON text
-    id: str | None = None  # these two, in a call's first piece only
+    arguments: str  # The next piece of the arguments' JSON text.
+    # Only a call's first delta has the id and the name.
+    id: str | None = None
     name: str | None = None
 
 
@@ -22,14 +23,19 @@ class CallPiece:
 class Delta:
     text: str
     token_ids: list[int]
-    finish_reason: Ending | None
+    finish_reason: ClientFinishReason | None
     reasoning: str = ""
-    calls: Sequence[CallPiece] = ()  # at most one piece for each call
-    # If logprobs were asked for, both have an entry for each token.
+    calls: Sequence[ToolCallDelta] = ()  # There is at most one delta for each call.
+    # If logprobs were requested, `logprobs` and `offsets` have an entry for each token.
     logprobs: Sequence[Logprobs] = ()
-    offsets: Sequence[int] = ()  # how many characters the sequence had written before it
+    offsets: Sequence[int] = ()  # The number of characters that the sequence had written before the token.
 
 
-def join_calls(pieces: Iterable[CallPiece]) -> tuple[CallPiece, ...]:
-    calls = [list(call) for _, call in groupby(pieces, key=lambda piece: piece.index)]
-    return tuple(replace(call[0], arguments="".join(piece.arguments for piece in call)) for call in calls)
+def join_call_deltas(deltas: Iterable[ToolCallDelta]) -> tuple[ToolCallDelta, ...]:
+    """Joins consecutive deltas of the same call into one."""
+    joined = []
+    for _, group in groupby(deltas, key=lambda delta: delta.index):
+        same_call = list(group)
+        arguments = "".join(delta.arguments for delta in same_call)
+        joined.append(replace(same_call[0], arguments=arguments))
+    return tuple(joined)

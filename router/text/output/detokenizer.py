@@ -1,4 +1,4 @@
-"""Turns a sequence's tokens into text one at a time, at a bounded cost for each, and never splits a character."""
+"""Incremental detokenizing, which has a bounded cost for each token and never splits a character."""
 
 from array import array
 from collections.abc import Sequence
@@ -11,34 +11,37 @@ _REPLACEMENT = "\ufffd"
 # `DecodeStream` decodes all held tokens again at each step, so a long run of invalid bytes takes quadratic time.
 _MAX_HELD_TOKENS = 16
 # An unfinished character has at most three bytes, and a token at least one.
-_UNFINISHED_TOKENS = 3
-_JOINED_PIECES = 4096
+_MAX_TOKENS_PER_UNFINISHED_CHAR = 3
+_PIECES_PER_JOIN = 4096
 
 
 class Detokenizer:
     _stream: DecodeStream
-    # The stream cannot be asked what it holds, so these mirror it.
-    _context: list[int]  # tokens already shown, which decide how the next ones are spaced
-    _held: list[int]
-    _shown_chars: int  # how much of the held tokens' text has gone out
+    # `DecodeStream` does not expose its state, so the next three fields mirror it.
+    _context: list[int]  # Tokens that have been shown. They decide how the next tokens are spaced.
+    _held: list[int]  # Tokens whose text is not complete yet.
+    _shown_chars: int  # How many characters of the held tokens' text have already been returned.
 
     def __init__(self, model: ServedModel, prompt: list[int], hidden: frozenset[int]) -> None:
         self._tokenizer = model.tokenizer
         self._hidden = hidden
-        self._pieces = model.pieces
+        self._token_texts = model.token_texts
         # SentencePiece drops the space before a text's first word, so decoding starts behind another token.
-        # The prompt's own last one may be special or a part of a character, so a plain one stands in for it.
+        # The prompt's last token may be special or a part of a character, so a plain token stands in for it.
         self._stand_in = [] if model.plain_token_id is None else [model.plain_token_id]
         prompt_has_text = not model.special_token_ids.issuperset(prompt)
         self._restart(self._stand_in if prompt_has_text else [], held=[])
 
     def step(self, token: int) -> str:
-        """Returns the text that `token` completes, which may be none."""
+        """Returns the text that `token` completes, which may be empty."""
         if token in self._hidden:
             return ""
-        if self._pieces and not self._held:  # A look-up takes a tenth of the stream's time.
-            if (piece := self._pieces[token]) is None:
-                piece = self._pieces[token] = self._decode([token])
+        if self._token_texts and not self._held:
+            # The fast path: a look-up takes a tenth of the time of `DecodeStream`.
+            piece = self._token_texts[token]
+            if piece is None:
+                piece = self._decode([token])
+                self._token_texts[token] = piece
             if _REPLACEMENT not in piece:
                 return piece
         self._held.append(token)
@@ -65,8 +68,8 @@ class Detokenizer:
         return text
 
     def _release_settled(self) -> str:
-        """Gives up all held text but its last character, the only one that later bytes can still complete."""
-        tail = self._held[-_UNFINISHED_TOKENS:]
+        """Returns all held text except its last character, which is the only one that later bytes can complete."""
+        tail = self._held[-_MAX_TOKENS_PER_UNFINISHED_CHAR:]
         tail_text = self._decode(tail)
         if not tail_text.endswith(_REPLACEMENT):
             return self.flush()
@@ -91,20 +94,20 @@ class Detokenizer:
         return text
 
 
-def spell_prompt(model: ServedModel, tokens: Sequence[int], text: str | None) -> tuple[str, Sequence[int]]:
-    """Returns a prompt's text, which is decoded unless the client gave it, and where each token begins in it."""
+def decode_prompt(model: ServedModel, tokens: Sequence[int], text: str | None) -> tuple[str, Sequence[int]]:
+    """Returns a prompt's text, and the offset of each token in it. It decodes the text only if `text` is None."""
     detokenizer = Detokenizer(model, [], model.unused_token_ids)
     pieces = [detokenizer.step(token) for token in tokens]
     if text is None:
-        # One join of a million pieces would keep the event loop from the interpreter's lock.
-        parts = ["".join(pieces[start : start + _JOINED_PIECES]) for start in range(0, len(pieces), _JOINED_PIECES)]
+        # A single join of a million pieces would hold the GIL for long, and stall the event loop.
+        parts = ["".join(pieces[start : start + _PIECES_PER_JOIN]) for start in range(0, len(pieces), _PIECES_PER_JOIN)]
         text = "".join(parts) + detokenizer.flush()
     offsets = array("I")
-    at = 0
+    offset = 0
     for token, piece in zip(tokens, pieces, strict=True):
-        offsets.append(at)
+        offsets.append(offset)
         # The tokenizer may have added a BOS and a space that the client's text lacks, or normalized the text.
-        if not text.startswith(piece, at):
+        if not text.startswith(piece, offset):
             piece = "" if token in model.special_token_ids else piece.removeprefix(" ")
-        at = min(at + len(piece), len(text))
+        offset = min(offset + len(piece), len(text))
     return text, offsets

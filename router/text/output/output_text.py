@@ -8,10 +8,12 @@ from pdserve.router.text.model import ServedModel
 from pdserve.router.text.output.delta import Delta
 from pdserve.router.text.output.detokenizer import Detokenizer
 from pdserve.router.text.output.stop_strings import StopStrings
-from pdserve.router.text.parsers.answer_parser import AnswerParser, Markup
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup, AnswerParser
 
 
 class OutputText:
+    """Detokenizes one sequence, applies its stop strings, and parses its reasoning and tool calls."""
+
     def __init__(
         self,
         model: ServedModel,
@@ -21,7 +23,7 @@ class OutputText:
         skip_special_tokens: bool,
         include_stop: bool = False,
         min_tokens: int = 0,
-        markup: Markup | None = None,
+        markup: AnswerMarkup | None = None,
     ) -> None:
         hidden = model.hidden_token_ids(skip_special_tokens=skip_special_tokens, keep=markup.markers if markup else ())
         self._detokenizer = Detokenizer(model, prompt, hidden)
@@ -35,7 +37,7 @@ class OutputText:
 
     @property
     def stop_string(self) -> str:
-        """The one that ended the text, if any did."""
+        """The stop string that ended the text. It is empty if none did."""
         return self._stops.found if self._stops else ""
 
     def add(self, tokens: list[int], finish_reason: FinishReason | None, logprobs: Sequence[Logprobs] = ()) -> Delta:
@@ -44,10 +46,10 @@ class OutputText:
         parser = self._parser
         text = ""
         offsets = []
-        # A stop token counts as generated, but its text is not shown.
-        unshown = len(tokens) if finish_reason == "stop" and not self._include_stop else 0
-        for count, token in enumerate(tokens, start=1):
-            piece = "" if count == unshown else self._detokenizer.step(token)
+        # A stop token counts as generated, but its text is not shown. Positions start at 1, so 0 means none.
+        stop_token_position = len(tokens) if finish_reason == "stop" and not self._include_stop else 0
+        for position, token in enumerate(tokens, start=1):
+            piece = "" if position == stop_token_position else self._detokenizer.step(token)
             self.num_tokens += 1
             if logprobs:
                 offsets.append(self._num_chars)
@@ -55,12 +57,13 @@ class OutputText:
             if stops and self.num_tokens > self._min_tokens:
                 piece = stops.feed(piece)
             if parser:
-                self.num_reasoning_tokens += parser.is_reasoning
+                if parser.is_reasoning:
+                    self.num_reasoning_tokens += 1
                 parser.feed(piece)
             else:
                 text += piece
             if stops and stops.found:
-                tokens = tokens[:count]
+                tokens = tokens[:position]
                 finish_reason = "stop"
                 break
         delta = Delta(text, tokens, finish_reason)
@@ -74,6 +77,7 @@ class OutputText:
         return delta
 
     def _finish(self, delta: Delta) -> None:
+        """Adds the text that the detokenizer and the stop strings were still holding back."""
         rest = self._detokenizer.flush()
         if stops := self._stops:
             rest = "" if stops.found else stops.feed(rest) + stops.flush()

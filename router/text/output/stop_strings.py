@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces, and holds back what may turn out to begin one."""
+"""Finds stop strings in text that arrives in pieces, and holds back text that may be the start of one."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ class StopStrings:
         self._stops = sorted(stop for stop in stops if stop)
         self._first_chars = {stop[0] for stop in self._stops}
         self._held = ""
-        self.found = ""
+        self.found = ""  # The stop string that was found.
 
     def feed(self, piece: str) -> str:
         """Returns the text that can be shown. Once `found` is set, the text has ended."""
@@ -30,9 +30,9 @@ class StopStrings:
         return text
 
     def _begins_a_stop(self, text: str) -> bool:
-        """In sorted order, the stops that begin with a text come right after it."""
-        place = bisect_left(self._stops, text)
-        return place < len(self._stops) and self._stops[place].startswith(text)
+        """Uses binary search: in sorted order, the stops that begin with a text come right after that text."""
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
     def flush(self) -> str:
         held = self._held

@@ -3,56 +3,62 @@
 import uuid
 from dataclasses import dataclass
 
-from pdserve.router.text.output.delta import CallPiece, Delta, join_calls
+from pdserve.router.text.output.delta import Delta, ToolCallDelta, join_call_deltas
 from pdserve.router.text.parsers.base import ReasoningFormat, ToolFormat
 from pdserve.router.text.parsers.reader import Reader, Waiting
 
 
 @dataclass(frozen=True, slots=True)
-class Markup:
-    """What to look for in the answers to one request."""
+class AnswerMarkup:
+    """The formats of reasoning and tool calls to look for in the answers to one request."""
 
     reasoning: ReasoningFormat | None = None
-    reasoning_is_open: bool = False  # by the prompt
+    reasoning_is_open: bool = False  # The prompt has already opened the reasoning.
     tools: ToolFormat | None = None
     tool_names: frozenset[str] = frozenset()
-    parallel: bool = True  # otherwise calls after the first are dropped
-    reasoning_padding: str = ""  # the newlines that the model writes before it opens the reasoning
+    parallel: bool = True  # If this is false, every call after the first is dropped.
+    reasoning_padding: str = ""  # The newlines that the model writes before it opens the reasoning.
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*(self.reasoning.markers if self.reasoning else ()), *(self.tools.markers if self.tools else ()))
+        reasoning_markers = self.reasoning.markers if self.reasoning else ()
+        tool_markers = self.tools.markers if self.tools else ()
+        return reasoning_markers + tool_markers
 
 
 class AnswerParser:
-    """Two parsers in a row: the first takes the reasoning off, and the second finds calls in the rest."""
+    """Runs two parsers in a row. The first separates the reasoning, and the second finds tool calls in the rest."""
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: AnswerMarkup) -> None:
         self.tool_names = markup.tool_names
         self.is_reasoning = markup.reasoning_is_open
         self._markup = markup
         self._reasoning: list[str] = []
         self._text: list[str] = []
-        self._pieces: list[CallPiece] = []
+        self._call_deltas: list[ToolCallDelta] = []
         self._num_calls = 0
-        self._whole = Reader()
-        self._rest = Reader()
-        self._first = self._read_reasoning(self._whole)
-        self._second = markup.tools.read(self._rest, self) if markup.tools else self._rest.pass_rest(self.add_text)
+        self._answer_reader = Reader()
+        self._content_reader = Reader()
+        self._reasoning_parser = self._read_reasoning(self._answer_reader)
+        if markup.tools:
+            self._content_parser = markup.tools.read(self._content_reader, self)
+        else:
+            self._content_parser = self._content_reader.pass_rest(self.add_text)
 
     def feed(self, text: str, *, last: bool = False) -> None:
-        self._whole.feed(text, last=last)
-        next(self._first, None)
-        self._rest.feed("", last=last)
-        next(self._second, None)
+        self._answer_reader.feed(text, last=last)
+        next(self._reasoning_parser, None)
+        self._content_reader.feed("", last=last)
+        next(self._content_parser, None)
 
     def fill(self, delta: Delta) -> None:
-        """Gives `delta` what has been found since the last call."""
+        """Moves the reasoning, text and calls that have been found since the last `fill` into `delta`."""
         delta.reasoning = "".join(self._reasoning)
         delta.text = "".join(self._text)
-        delta.calls = join_calls(self._pieces)
-        for found in (self._reasoning, self._text, self._pieces):
-            found.clear()
+        delta.calls = join_call_deltas(self._call_deltas)
+        self._reasoning.clear()
+        self._text.clear()
+        self._call_deltas.clear()
         if delta.finish_reason == "stop" and self._num_calls:
             delta.finish_reason = "tool_calls"
 
@@ -60,32 +66,35 @@ class AnswerParser:
         self._text.append(text)
 
     def begin_call(self, name: str) -> None:
+        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        self._add_call_delta(ToolCallDelta(index=self._num_calls, arguments="", id=call_id, name=name))
         self._num_calls += 1
-        self._add_piece(CallPiece(self._num_calls - 1, "", f"call_{uuid.uuid4().hex[:24]}", name))
 
     def add_arguments(self, text: str) -> None:
         if text:
-            self._add_piece(CallPiece(self._num_calls - 1, text))
+            self._add_call_delta(ToolCallDelta(index=self._num_calls - 1, arguments=text))
 
-    def _add_piece(self, piece: CallPiece) -> None:
-        if self._markup.parallel or piece.index == 0:
-            self._pieces.append(piece)
+    def _add_call_delta(self, call_delta: ToolCallDelta) -> None:
+        if self._markup.parallel or call_delta.index == 0:
+            self._call_deltas.append(call_delta)
 
     def _read_reasoning(self, reader: Reader) -> Waiting[None]:
         def pass_on(text: str) -> None:
-            self._rest.feed(text, last=False)
+            self._content_reader.feed(text, last=False)
 
         # Only the newlines around tags are dropped: spaces may be the indentation of code.
-        if known := self._markup.reasoning:
+        if reasoning_format := self._markup.reasoning:
             yield from reader.skip("\n")
-            if self.is_reasoning or (yield from reader.take(known.start)):
+            if self.is_reasoning or (yield from reader.take(reasoning_format.start)):
                 self.is_reasoning = True
                 yield from reader.skip("\n")
-                yield from reader.pass_until(known.end, self._reasoning.append, "\n")
+                yield from reader.pass_until(reasoning_format.end, self._reasoning.append, padding="\n")
                 self.is_reasoning = False
                 yield from reader.skip("\n")
-            if known.wrapper and (yield from reader.take(known.wrapper[0])):
-                yield from reader.skip("\n")
-                yield from reader.pass_until(known.wrapper[1], pass_on, "\n")
-                yield from reader.skip("\n")
+            if reasoning_format.wrapper:
+                opening, closing = reasoning_format.wrapper
+                if (yield from reader.take(opening)):
+                    yield from reader.skip("\n")
+                    yield from reader.pass_until(closing, pass_on, padding="\n")
+                    yield from reader.skip("\n")
         yield from reader.pass_rest(pass_on)

@@ -1,4 +1,4 @@
-"""What a format of tool calls or of reasoning declares."""
+"""What the format of a tool-call parser or of a reasoning parser declares."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from pdserve.router.text.parsers.reader import Reader, Waiting
 
 
 class CallSink(Protocol):
-    """Takes what a tool format finds in an answer."""
+    """Receives the text and the calls that a tool-call parser finds in an answer."""
 
-    tool_names: frozenset[str]  # those that the request offers
+    tool_names: frozenset[str]  # The names of the tools that the request offers.
 
     def add_text(self, text: str) -> None: ...
 
@@ -21,26 +21,26 @@ class CallSink(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    names: tuple[str, ...]  # ours, then vLLM's and FastDeploy's
-    fits: Callable[[str], bool]  # whether the source of a chat template is written for it
+    names: tuple[str, ...]  # The names for the parser's flag: ours first, then those of vLLM and FastDeploy.
+    fits: Callable[[str], bool]  # Tells from a chat template's source whether the model writes this format.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat(Format):
-    read: Callable[[Reader, CallSink], Waiting[None]]
-    markers: tuple[str, ...]  # what `read` looks for, which a tokenizer may count as special
-    # A grammar makes the model write a call as: opening, a line of JSON, closing.
+    read: Callable[[Reader, CallSink], Waiting[None]]  # The parser. It reads a whole answer into the sink.
+    markers: tuple[str, ...]  # The tags that `read` looks for. It sees them even if they are special tokens.
+    # Under a grammar, the model writes each call as `opening`, a line of JSON and `closing`.
     opening: str = ""
     closing: str = ""
     arguments_key: str = "arguments"
-    parallel: bool = True  # whether the model's template takes several calls in a turn
+    parallel: bool = True  # Whether the model's template accepts several calls in one turn.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat(Format):
     start: str
     end: str
-    wrapper: tuple[str, str] | None = None  # tags around the text that follows the reasoning
+    wrapper: tuple[str, str] | None = None  # The tags around the text that follows the reasoning.
 
     @property
     def markers(self) -> tuple[str, ...]:

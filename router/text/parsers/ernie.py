@@ -7,7 +7,9 @@ from pdserve.router.text.parsers import hermes, think
 _NAMES = ("ernie45", "ernie-x1", "ernie_x1", "ernie-45-vl-thinking")
 
 TOOLS = replace(
-    hermes.TOOLS, names=_NAMES, fits=lambda template: "<response>" in template and "<tool_call>" in template
+    hermes.TOOLS,
+    names=_NAMES,
+    fits=lambda template: "<response>" in template and "<tool_call>" in template,
 )
 REASONING = replace(
     think.REASONING,

@@ -9,10 +9,10 @@ _CLOSING = "</tool_call>"
 
 
 def _read(reader: Reader, sink: CallSink) -> Waiting[None]:
-    found = yield from reader.pass_until(_OPENING, sink.add_text)
-    while found:
+    has_opening = yield from reader.pass_until(_OPENING, sink.add_text)
+    while has_opening:
         if (yield from read_call(reader, sink, any_name=True)):
-            yield from reader.skip(SPACE + "}")  # Models miscount braces.
+            yield from reader.skip(SPACE + "}")  # Models sometimes write too many closing braces.
             yield from reader.take(_CLOSING)
             reader.release()
             yield from reader.skip()
@@ -20,12 +20,13 @@ def _read(reader: Reader, sink: CallSink) -> Waiting[None]:
                 return
             if (yield from reader.take(_OPENING)):
                 continue
+        # What was consumed since the last call turned out not to be a call, so it is text.
         sink.add_text(reader.release())
-        found = yield from reader.pass_until(_OPENING, sink.add_text)
+        has_opening = yield from reader.pass_until(_OPENING, sink.add_text)
 
 
 def _fits(template: str) -> bool:
-    # Qwen3-Coder and GLM have the same tags, with XML inside.
+    # Qwen3-Coder and GLM use the same tags, but write XML between them.
     return _OPENING in template and "<function=" not in template and "<arg_key>" not in template
 
 

@@ -1,58 +1,72 @@
-"""Reads a call that is written as a JSON object with a name and arguments, as most formats have it."""
+"""Reads a tool call that is written as a JSON object with a name and arguments, as it is in most formats."""
 
 import msgspec
 
 from pdserve.router.text.parsers.base import CallSink
 from pdserve.router.text.parsers.reader import Reader, Waiting
 
-_ARGUMENTS_KEYS = ("arguments", "parameters")  # Models mix them up.
+_ARGUMENTS_KEYS = ("arguments", "parameters")  # Models mix these two up, so every format accepts both.
 
 
 def read_call(reader: Reader, sink: CallSink, *, any_name: bool) -> Waiting[bool]:
-    """False if the text is no call; the sink then has none of it. Arguments that follow the name are streamed."""
+    """Reads one call into the sink. Returns False if the text is not a call, and then the sink has got none of it.
+
+    Arguments that come after the name are streamed. Without `any_name`, the name must be one of the request's tools.
+    """
     name = None
     arguments = ""
-    begun = False
+    has_begun = False
     delimiter = "{"
-    while (yield from _next_is(reader, delimiter)):
+    while (yield from _take_char(reader, delimiter)):
         delimiter = ","
-        key = _string((yield from _value(reader)))
-        if key is None or not (yield from _next_is(reader, ":")):
+        raw_key = yield from _read_value(reader)
+        key = _as_string(raw_key)
+        if key is None or not (yield from _take_char(reader, ":")):
             break
         yield from reader.skip()
-        if key in _ARGUMENTS_KEYS and name and not begun and (yield from reader.peek()) == "{":
+        if key in _ARGUMENTS_KEYS and name and not has_begun and (yield from reader.peek()) == "{":
             sink.begin_call(name)
-            begun = True
+            has_begun = True
             yield from reader.json_value(sink.add_arguments)
             continue
-        value = yield from _value(reader)
+        value = yield from _read_value(reader)
         if key in _ARGUMENTS_KEYS:
             arguments = value
-        elif key == "name" and not begun:
-            name = _string(value)
+        elif key == "name" and not has_begun:
+            name = _as_string(value)
             if not (any_name or name in sink.tool_names):
                 return False
-    if (yield from _next_is(reader, "}")) and name and not begun:
+    is_closed = yield from _take_char(reader, "}")
+    if is_closed and name and not has_begun:
         sink.begin_call(name)
-        text = _string(arguments)  # Some models write the object inside a string.
-        sink.add_arguments((arguments if text is None and arguments != "null" else text) or "{}")
+        sink.add_arguments(_arguments_text(arguments))
         return True
-    return begun
+    return has_begun
 
 
-def _next_is(reader: Reader, char: str) -> Waiting[bool]:
+def _arguments_text(value: str) -> str:
+    """Returns the JSON text of arguments that were not streamed. Missing or null arguments become an empty object."""
+    if value == "null":
+        return "{}"
+    # Some models write the object inside a JSON string.
+    unquoted = _as_string(value)
+    text = value if unquoted is None else unquoted
+    return text or "{}"
+
+
+def _take_char(reader: Reader, char: str) -> Waiting[bool]:
     yield from reader.skip()
     return (yield from reader.take(char))
 
 
-def _value(reader: Reader) -> Waiting[str]:
+def _read_value(reader: Reader) -> Waiting[str]:
     pieces: list[str] = []
     yield from reader.skip()
     yield from reader.json_value(pieces.append)
     return "".join(pieces)
 
 
-def _string(value: str) -> str | None:
+def _as_string(value: str) -> str | None:
     try:
         return msgspec.json.decode(value, type=str)
     except msgspec.DecodeError:

@@ -9,7 +9,7 @@ _TAG = "<|python_tag|>"
 
 def _read(reader: Reader, sink: CallSink) -> Waiting[None]:
     while True:
-        # Only the name tells a call from an answer in JSON.
+        # Only a known tool's name distinguishes a call from an answer that happens to be JSON.
         while (yield from read_call(reader, sink, any_name=False)):
             reader.release()
             yield from reader.skip(SPACE + ";")

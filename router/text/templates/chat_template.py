@@ -14,7 +14,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.marks import mark_template
-from pdserve.router.text.templates.sandbox import Sandbox, check_indent, render_limited
+from pdserve.router.text.templates.sandbox import MAX_CPU_S, Sandbox, check_indent, render_limited
 from pdserve.router.text.templates.traits import Turn, find_traits
 
 _JINJA = re.compile(r"{[{%]")
@@ -25,7 +25,14 @@ class RenderError(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], controls: ControlTokens | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: dict[str, str],
+        controls: ControlTokens | None = None,
+        *,
+        max_cpu_s: float = MAX_CPU_S,
+    ) -> None:
         """With `controls`, the template writes their marks in place of control tokens."""
         environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
@@ -37,10 +44,12 @@ class ChatTemplate:
                 mark_template(tree, environment, controls)
                 special_tokens = {name: controls.mark(spelling) for name, spelling in special_tokens.items()}
             self._template = environment.compile_limited(tree)
-        except (TemplateSyntaxError, SyntaxError) as error:  # Python's own, for a `break` outside a loop
+        # Python's own `SyntaxError` is raised for a `break` outside a loop.
+        except (TemplateSyntaxError, SyntaxError) as error:
             raise UserError(f"the chat template does not compile: {error}") from error
         self.source = source
         self._controls = controls
+        self._max_cpu_s = max_cpu_s
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self._reads_thoughts = re.search(r"""[."']thoughts\b""", source) is not None
         self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
@@ -58,15 +67,17 @@ class ChatTemplate:
         return self._render(messages, {"add_generation_prompt": add_generation_prompt, **(variables or {})})
 
     def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
-        if self._reads_thoughts:  # ERNIE's name for a turn's reasoning
+        if self._reads_thoughts:  # ERNIE's templates call a turn's reasoning its `thoughts`.
             messages = [
                 {**turn, "thoughts": turn["reasoning_content"]} if "reasoning_content" in turn else turn
                 for turn in messages
             ]
         try:
-            return render_limited(self._template, {**self._defaults, **variables, "messages": messages})
+            all_variables = {**self._defaults, **variables, "messages": messages}
+            return render_limited(self._template, all_variables, max_cpu_s=self._max_cpu_s)
         except Exception as error:  # A template can raise whatever an operation on the client's values raises.
-            raise RenderError(self._controls.unmark(str(error)) if self._controls else str(error)) from None
+            message = self._controls.unmark(str(error)) if self._controls else str(error)
+            raise RenderError(message) from None
 
     def _try_render(self, messages: list[Turn], add_generation_prompt: bool, tools: list[Turn] | None) -> str | None:
         try:
@@ -76,9 +87,13 @@ class ChatTemplate:
 
 
 def _with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]:
-    """Makes one first turn of them. If `as_user`, it is a user's, or the start of the user's that follows."""
+    """Joins all system turns into one turn at the start.
+
+    With `as_user`, the joined text becomes a user's turn. If the conversation begins with a user's turn, the text is
+    put at the start of that turn.
+    """
     texts = [turn["content"] for turn in turns if turn["role"] == "system"]
-    if len(texts) < (1 if as_user else 2):
+    if not texts or (len(texts) == 1 and not as_user):
         return turns
     others = [turn for turn in turns if turn["role"] != "system"]
     first: Turn = {"role": "user" if as_user else "system"}
@@ -89,19 +104,20 @@ def _with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]
 
 
 def given_template_source(setting: str) -> str:
-    """`--chat-template` is a template if it has Jinja's brackets, and otherwise a file's name."""
+    """Returns the template of `--chat-template`. A value without Jinja's brackets is taken as a file's name."""
     if _JINJA.search(setting):
         return setting
-    source = _read(Path(setting).expanduser())
+    source = _read_template_file(Path(setting).expanduser())
     if not _JINJA.search(source):
         raise UserError(f"{setting} is not a Jinja template, or is not saved as UTF-8")
     return source
 
 
 def find_template_source(files: ModelFiles, use: str = "default") -> str | None:
-    """Returns the model's template for `use`. A file of its own wins over the copy in the tokenizer's settings."""
-    own_file = "chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"
-    if (text := files.read_text(own_file)) is not None:
+    """Returns the model's template for `use`. A template file wins over the copy in the tokenizer's config."""
+    template_file = "chat_template.jinja" if use == "default" else f"additional_chat_templates/{use}.jinja"
+    text = files.read_text(template_file)
+    if text is not None:
         return text
     for name in ("chat_template.json", "tokenizer_config.json"):
         source = files.read_json(name, required=False).get("chat_template")
@@ -117,7 +133,7 @@ def find_template_source(files: ModelFiles, use: str = "default") -> str | None:
     return None
 
 
-def _read(path: Path) -> str:
+def _read_template_file(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -1,4 +1,7 @@
-"""Runs a chat template within limits. It is code that came with a download, and a client chooses its variables."""
+"""Runs a chat template within limits on its time and output.
+
+A template is code that came with a download, and a client chooses its variables.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Sized
@@ -11,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MAX_TEXT_CHARS = 2**24  # twice the largest body
+MAX_TEXT_CHARS = 2**24  # This is twice the largest request body.
 MAX_CPU_S = 2.0
 _MAX_WRITTEN_CHARS = 2 * MAX_TEXT_CHARS  # A macro's text counts again where its caller writes it.
 _CHECK_INTERVAL_S = 0.01
@@ -22,12 +25,13 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _Budget:
-    """What one rendering has left."""
+    """The output and the CPU time that one rendering has left."""
 
-    def __init__(self) -> None:
-        self.chars = _MAX_WRITTEN_CHARS
-        # Reading the thread's own clock is a system call, so only a rendering that has run for a while does it.
-        self.next_check = time.monotonic() + _CHECK_INTERVAL_S
+    def __init__(self, max_cpu_s: float) -> None:
+        self.max_cpu_s = max_cpu_s
+        self.chars_left = _MAX_WRITTEN_CHARS
+        # Reading the thread's CPU time is a system call, so only a rendering that has run for a while does it.
+        self.next_check_at = time.monotonic() + _CHECK_INTERVAL_S
         self.cpu_deadline: float | None = None
 
 
@@ -38,20 +42,22 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
     def compile_limited(self, tree: nodes.Template) -> Template:
-        self.filters.update(_written=_written, _kept=_kept, _in_time=_in_time)
+        self.filters.update(_check_written=_check_written, _check_assigned=_check_assigned, _check_time=_check_time)
         self.filters.update(indent=_indent, join=_join, replace=_replace, center=_center)
-        _Checks().visit(tree)
-        tree.set_lineno(1).set_environment(self)  # The nodes that were put in have neither.
+        _CheckInserter().visit(tree)
+        # The inserted nodes have neither a line number nor an environment yet.
+        tree.set_lineno(1).set_environment(self)
         return self.from_string(tree)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja gets to a key only through an AttributeError, which is most of the time that a template takes.
+        # Jinja looks for a key only after an AttributeError. Raising those would be most of a template's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(text := getattr(function, "__self__", None), str):
+        text = getattr(function, "__self__", None)
+        if args and isinstance(text, str):
             match function.__name__:
                 case "join":
                     args = (_checked_items(args[0], text), *args[1:])
@@ -76,69 +82,73 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return "".join(pieces)
 
 
-def render_limited(template: Template, variables: dict[str, Any]) -> str:
-    _budget.set(_Budget())
-    # Unlike `render`, this does not copy the globals, which Jinja keeps in a slow ChainMap, for each conversation.
+def render_limited(template: Template, variables: dict[str, Any], *, max_cpu_s: float) -> str:
+    _budget.set(_Budget(max_cpu_s))
+    # `Template.render` would copy the globals out of a slow ChainMap for each conversation.
     context = template.new_context({**template.environment.globals, **variables}, shared=True)
     return Sandbox.concat(template.root_render_func(context))
 
 
 def check_indent(indent: int | str | None) -> None:
-    if (len(indent) if isinstance(indent, str) else indent or 0) > _MAX_INDENT:
+    width = len(indent) if isinstance(indent, str) else indent or 0
+    if width > _MAX_INDENT:
         raise TemplateError(f"it would indent by more than {_MAX_INDENT} characters")
 
 
-class _Checks(NodeTransformer):
-    """Puts a check of size on all that a template writes or keeps, and a check of time in each loop and macro."""
+class _CheckInserter(NodeTransformer):
+    """Adds a size check to all that a template writes or assigns, and a time check to each loop and macro."""
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         literals = (nodes.TemplateData, nodes.Const)
-        node.nodes = [each if isinstance(each, literals) else _filtered(each, "_written") for each in node.nodes]
+        node.nodes = [
+            child if isinstance(child, literals) else apply_filter(child, "_check_written") for child in node.nodes
+        ]
         return node
 
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
         if isinstance(node.node, nodes.Add | nodes.Concat):
-            node.node = _filtered(node.node, "_kept")
+            node.node = apply_filter(node.node, "_check_assigned")
         return node
 
     def visit_For(self, node: nodes.For | nodes.Macro) -> nodes.Node:
         self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_in_time")))
+        node.body.insert(0, nodes.ExprStmt(apply_filter(nodes.Const(None), "_check_time")))
         if isinstance(node, nodes.For) and node.test:
-            node.test = _filtered(node.test, "_in_time")
+            node.test = apply_filter(node.test, "_check_time")
         return node
 
     visit_Macro = visit_For
 
 
-def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None)
+def apply_filter(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+    """Returns the syntax tree of `node | name(arguments)`."""
+    return nodes.Filter(node, name, list(arguments), [], None, None)
 
 
-# Taking the context keeps Jinja from running a filter once, when it compiles.
+# A filter that takes the context runs at each rendering. Jinja could run any other filter just once, when it compiles.
 @pass_context
-def _written(_: Context, value: object) -> str:
+def _check_written(_: Context, value: object) -> str:
     text = str(value)
     budget = _budget.get()
-    budget.chars -= len(text)
-    if budget.chars < 0:
+    budget.chars_left -= len(text)
+    if budget.chars_left < 0:
         raise TemplateError(_TOO_LONG)
     return text
 
 
 @pass_context
-def _in_time(_: Context, value: object) -> object:
+def _check_time(_: Context, value: object) -> object:
     budget = _budget.get()
-    if time.monotonic() > budget.next_check:
+    if time.monotonic() > budget.next_check_at:
         if budget.cpu_deadline is None:
-            budget.cpu_deadline = time.thread_time() + MAX_CPU_S
+            budget.cpu_deadline = time.thread_time() + budget.max_cpu_s
         elif time.thread_time() > budget.cpu_deadline:
-            raise TemplateError(f"it took more than {MAX_CPU_S:g} s of processor time")
-        budget.next_check = time.monotonic() + _CHECK_INTERVAL_S
+            raise TemplateError(f"it took more than {budget.max_cpu_s:g} s of processor time")
+        budget.next_check_at = time.monotonic() + _CHECK_INTERVAL_S
     return value
 
 
-def _kept(value: object) -> object:
+def _check_assigned(value: object) -> object:
     if isinstance(value, str | list):
         _check_length(len(value))
     return value
@@ -146,13 +156,15 @@ def _kept(value: object) -> object:
 
 def _indent(text: str, width: int | str = 4, first: bool = False, blank: bool = False) -> str:
     check_indent(width)
-    _check_length(len(text) + text.count("\n") * (len(width) if isinstance(width, str) else width))
+    chars_per_line = len(width) if isinstance(width, str) else width
+    _check_length(len(text) + text.count("\n") * chars_per_line)
     return do_indent(text, width, first, blank)
 
 
 @pass_context
 def _join(context: Context, items: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
-    return sync_do_join(context.eval_ctx, _checked_items(items, d), d, attribute)  # `d` is Jinja's name.
+    # A template may pass the separator by its name in Jinja, which is `d`.
+    return sync_do_join(context.eval_ctx, _checked_items(items, d), d, attribute)
 
 
 @pass_context

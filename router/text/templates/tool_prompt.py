@@ -1,4 +1,4 @@
-"""Tells a model of its tools, and of earlier calls, when its chat template has no place for them."""
+"""Tells a model about its tools and its earlier calls, if its chat template has no place for them."""
 
 import json
 from itertools import groupby
@@ -6,8 +6,6 @@ from itertools import groupby
 from pdserve.router.text.parsers.base import ToolFormat
 from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.traits import Turn
-
-_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 
 def has_calls(turns: list[Turn]) -> bool:
@@ -19,19 +17,21 @@ def _is_result(turn: Turn) -> bool:
 
 
 class ToolPrompt:
-    """Writes on the template's behalf, so its own tags are control tokens where the tokenizer has them."""
+    """Writes in place of the template. So the tags that it writes become control tokens if the tokenizer has them."""
 
-    def __init__(self, written: ToolFormat, controls: ControlTokens) -> None:
-        self._arguments_key = written.arguments_key
-        self._call_opening = controls.mark(written.opening)
-        self._call_closing = controls.mark(written.closing)
-        self._result_opening, self._result_closing = map(controls.mark, _RESULT_TAGS)
+    def __init__(self, tool_format: ToolFormat, controls: ControlTokens) -> None:
+        self._arguments_key = tool_format.arguments_key
+        self._call_opening = controls.mark(tool_format.opening)
+        self._call_closing = controls.mark(tool_format.closing)
+        self._result_opening = controls.mark("<tool_response>")
+        self._result_closing = controls.mark("</tool_response>")
 
     def with_calls_as_text(self, turns: list[Turn]) -> list[Turn]:
         """Puts earlier calls in their turns' content, and their results in user turns."""
         plain: list[Turn] = []
         for are_results, group in groupby(turns, key=_is_result):
-            if are_results:  # Many templates refuse two user turns in a row.
+            if are_results:
+                # Consecutive results share one turn, because many templates refuse two user turns in a row.
                 results = [f"{self._result_opening}\n{turn['content']}\n{self._result_closing}" for turn in group]
                 plain.append({"role": "user", "content": "\n".join(results)})
             else:
@@ -44,7 +44,7 @@ class ToolPrompt:
             "You can call these functions:",
             *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
             "To call one, write:",
-            self._call("the function's name", {"an argument's name": "its value"}),
+            self._call_text("the function's name", {"an argument's name": "its value"}),
         ]
         if turns[0]["role"] in ("system", "developer"):
             lines.insert(0, turns[0]["content"] + "\n")
@@ -55,10 +55,10 @@ class ToolPrompt:
         if "tool_calls" not in turn:
             return turn
         plain = dict(turn)
-        calls = [self._call(**call["function"]) for call in plain.pop("tool_calls")]
+        calls = [self._call_text(**call["function"]) for call in plain.pop("tool_calls")]
         plain["content"] = "\n".join(filter(None, [turn["content"], *calls]))
         return plain
 
-    def _call(self, name: str, arguments: object) -> str:
+    def _call_text(self, name: str, arguments: object) -> str:
         call = json.dumps({"name": name, self._arguments_key: arguments}, ensure_ascii=False)
         return f"{self._call_opening}\n{call}\n{self._call_closing}".strip()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Turn = dict[str, Any]
-# Takes turns, whether to add the generation prompt, and tools. Gives None if the template refuses them.
+# Takes the turns, whether to add the generation prompt, and the tools. Returns None if the template refuses them.
 TryRender = Callable[[list[Turn], bool, list[Turn] | None], str | None]
 
 # Each text to look for begins with "probe". Some templates insist on ids of nine characters.
@@ -26,19 +26,22 @@ _TOOLS: list[Turn] = [{"type": "function", "function": {"name": "f", "descriptio
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateTraits:
-    drops_system: bool
-    drops_some_system: bool  # It keeps only one of several system turns.
-    drops_function_role: bool
-    drops_calls_with_tools: bool  # It leaves out a history's calls or their results.
+    drops_system: bool  # The template leaves out a system turn.
+    drops_some_system: bool  # The template keeps only one of several system turns.
+    drops_function_role: bool  # The template leaves out a result whose role is `function`.
+    # The template leaves out earlier tool calls or their results, in a request with tools or in one without.
+    drops_calls_with_tools: bool
     drops_calls_without_tools: bool
-    answer_start: str  # what an assistant's turn has after the generation prompt, if it begins with that
-    samples: tuple[str, ...]  # all that was rendered
+    # The text of an assistant's turn after the generation prompt. It is empty if the turn does not begin with that.
+    answer_start: str
+    samples: tuple[str, ...]  # The conversations that were rendered to find these traits.
 
 
 def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
     samples = []
 
     def drops(turns: list[Turn], *texts: str, tools: list[Turn] | None = None, if_refused: bool = False) -> bool:
+        """Returns whether the template leaves any of `texts` out when it renders `turns`."""
         rendered = try_render(turns, True, tools)
         if rendered is None:
             return if_refused
@@ -55,7 +58,7 @@ def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
         drops_some_system=drops([_SYSTEM, _USER, _ANSWER, _LATER_SYSTEM, _USER], "probe-rule", "probe-amendment"),
         drops_function_role=drops([_USER, _CALL, {**_RESULT, "role": "function"}], "probe-result"),
         drops_calls_with_tools=drops(history, *history_texts, tools=_TOOLS),
-        # A template that knows no tools gets calls as text when a request has tools, so it can without them too.
+        # If a template takes no tools, a request with tools writes its calls as text. So one without tools can too.
         drops_calls_without_tools=drops(history, *history_texts, if_refused=not takes_tools),
         answer_start=answered.removeprefix(prompt) if prompt and answered.startswith(prompt) else "",
         samples=tuple(samples),

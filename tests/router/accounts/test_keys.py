@@ -5,9 +5,8 @@ import asyncio
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.router.accounts import keys
 from pdserve.router.accounts.accounts import HeldAccounts
-from pdserve.router.accounts.keys import Key, digest_of, read_keys
+from pdserve.router.accounts.keys import ApiKey, ApiKeys, digest_of, read_keys
 
 FILE = """\
 version: 1
@@ -29,8 +28,8 @@ HEAD = "version: 1\nkeys:\n"
 def test_keys_and_limits_are_read_as_written(tmp_path, encoding, newline):
     (path := tmp_path / "keys.yaml").write_text(FILE, encoding, newline=newline)
     assert read_keys(str(path)) == {
-        digest_of(b"sk-secret"): Key("José", {"requests": 60, "tokens": 100_000}),
-        digest_of(b"0123"): Key("2024", {"requests": 60}),
+        digest_of(b"sk-secret"): ApiKey("José", {"requests": 60, "tokens": 100_000}),
+        digest_of(b"0123"): ApiKey("2024", {"requests": 60}),
     }
 
 
@@ -82,11 +81,10 @@ def test_a_bad_redis_url_is_refused_and_its_password_is_not_shown(url):
     assert "hunter2" not in str(raised.value)
 
 
-async def test_a_changed_file_takes_effect_and_a_broken_one_does_not(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(keys, "_REREAD_S", 0.01)
+async def test_a_changed_file_takes_effect_and_a_broken_one_does_not(tmp_path, caplog):
     (path := tmp_path / "keys.yaml").write_text(FILE)
-    known = keys.Keys("given", str(path))
-    following = asyncio.create_task(known.follow_file())
+    known = ApiKeys("given", str(path))
+    following = asyncio.create_task(known.follow_file(interval_s=0.01, settle_s=0.01))
     async with asyncio.timeout(10):
         path.write_text("keys: [")
         while "stay as they were" not in caplog.text:
@@ -111,12 +109,10 @@ async def test_a_changed_file_takes_effect_and_a_broken_one_does_not(tmp_path, m
         (HEAD + "- {key: '0123', tokens_per_minute: many}", [b"0123"]),
     ],
 )
-async def test_a_key_is_revoked_however_it_leaves_the_file(tmp_path, monkeypatch, content, left):
-    monkeypatch.setattr(keys, "_REREAD_S", 0.01)
-    monkeypatch.setattr(keys, "_SETTLE_S", 0.01)
+async def test_a_key_is_revoked_however_it_leaves_the_file(tmp_path, content, left):
     (path := tmp_path / "keys.yaml").write_text(FILE)
-    known = keys.Keys(None, str(path))
-    following = asyncio.create_task(known.follow_file())
+    known = ApiKeys(None, str(path))
+    following = asyncio.create_task(known.follow_file(interval_s=0.01, settle_s=0.01))
     path.unlink() if content is None else path.write_text(content)
     async with asyncio.timeout(10):
         while digest_of(b"sk-secret") in known.by_digest:

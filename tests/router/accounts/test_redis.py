@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.router.accounts import redis as redis_module
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.accounts.keys import digest_of
+from pdserve.router.accounts.redis import SharedRedis
 from tests.support.certificates import make_certificates
 from tests.support.ports import free_port
 from tests.support.redis import PASSWORD, RedisServer
@@ -23,11 +23,9 @@ def redis(tmp_path):
         yield server
 
 
-@pytest.fixture(autouse=True)
-def pace(monkeypatch):
-    monkeypatch.setattr(redis_module, "_BEAT_S", 0.02)
-    monkeypatch.setattr(redis_module, "PATIENCE_S", 2)  # A busy machine must not pass for an outage.
-    monkeypatch.setattr("pdserve.router.accounts.store._LOAD_PATIENCE_S", 2)
+def connect(url):
+    # The patience is long, so that a busy machine does not pass for an outage.
+    return SharedRedis(url, "default", patience_s=2, heartbeat_interval_s=0.02)
 
 
 @pytest.fixture
@@ -41,7 +39,7 @@ async def routers(tmp_path, redis):
 async def running_routers(folder, url):
     path = folder / "keys.yaml"
     path.write_text("version: 1\nkeys: [{key: sk-a, requests_per_minute: 6, tokens_per_minute: 100}]")
-    pair = [HeldAccounts(None, str(path), url) for _ in range(2)]
+    pair = [HeldAccounts(keys_file=str(path), redis=connect(url)) for _ in range(2)]
     running = [asyncio.create_task(accounts.run()) for accounts in pair]
     yield pair
     for task in running:
@@ -167,7 +165,7 @@ async def test_options_that_change_the_shape_of_answers_are_overruled(tmp_path, 
         await assert_shared(routers, "r")
         assert await routers[1].delete(KEY, "r")
         await routers[0]._store.catch_up()
-        assert not routers[0]._store._held
+        assert not routers[0]._store._local
 
 
 async def test_a_unix_socket_serves_with_a_password_and_a_database(tmp_path):
@@ -216,7 +214,8 @@ async def test_a_full_redis_is_one_outage_although_it_answers_reads(routers, red
 
 async def test_the_beat_ends_at_whichever_moment_it_is_cancelled(redis):
     for turns in range(1, 12):
-        shared, beating = redis_module.SharedRedis(redis.url, "default"), asyncio.Event()
+        shared = connect(redis.url)
+        beating = asyncio.Event()
 
         async def beat(shared=shared, beating=beating):
             beating.set()

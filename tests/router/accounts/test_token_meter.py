@@ -4,31 +4,27 @@ import asyncio
 
 import pytest
 
-from pdserve.router.accounts import meter as meter_module
-from pdserve.router.accounts.keys import Key
-from pdserve.router.accounts.limits import Limits
+from pdserve.router.accounts.keys import ApiKey
+from pdserve.router.accounts.limits import RateLimiter
 from pdserve.router.accounts.meter import TokenMeter
 from pdserve.router.streams.generation import Origin
 from pdserve.router.streams.milestones import Milestone
 from tests.router.accounts.test_limits import Clock
 from tests.router.rig import PROMPT, request, running_rig, token_at
 
-KEY = Key("", {"tokens": 100})
-
-
-@pytest.fixture(autouse=True)
-def hurry(monkeypatch):
-    monkeypatch.setattr(meter_module, "_BATCH_S", 0)
-    monkeypatch.setattr(meter_module, "_REFILL_S", 0)
+KEY = ApiKey("", {"tokens": 100})
 
 
 def meter_on(limits, clock):
-    return TokenMeter(100, lambda tokens, on_debt: on_debt(limits.charge("a", KEY, tokens)), clock)
+    def charge(tokens, on_debt):
+        on_debt(limits.charge("a", KEY, tokens))
+
+    return TokenMeter(100, charge, clock, batch_interval_s=0, resume_interval_s=0)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 async def test_streams_stop_at_a_minutes_overdraft_and_go_on_whole_as_the_bucket_refills(processes):
-    limits = Limits(None, clock := Clock())
+    limits = RateLimiter(None, clock := Clock())
     meters = [meter_on(limits, clock) for _ in range(processes)]
     async with running_rig() as rig:
         await rig.add()
@@ -56,7 +52,7 @@ async def test_streams_stop_at_a_minutes_overdraft_and_go_on_whole_as_the_bucket
 
 
 async def test_a_stream_whose_client_leaves_while_it_is_held_back_is_forgotten():
-    meter = meter_on(Limits(None, clock := Clock()), clock)
+    meter = meter_on(RateLimiter(None, clock := Clock()), clock)
     meter.spend(200)
     async with running_rig() as rig:
         node = await rig.add()
@@ -65,4 +61,4 @@ async def test_a_stream_whose_client_leaves_while_it_is_held_back_is_forgotten()
         stream.close()
         clock.now += 600
         await rig.step()
-        assert stream.tokens_left == 99 and not node.connection.lengths and not meter._held
+        assert stream.tokens_left == 99 and not node.connection.lengths and not meter._paused

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from pdserve.router.api.app import create_app
+from pdserve.router.api.sending.pacing import Pacing
 from tests.router.api.scripted import ScriptedCluster, serving
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
 
@@ -38,8 +39,14 @@ def get_model(served):
 
 
 @pytest.fixture
-async def url(cluster, get_model):
-    async with serving(create_app(cluster, get_model)) as url:
+def pacing():
+    """A test may override it with `parametrize`."""
+    return Pacing()
+
+
+@pytest.fixture
+async def url(cluster, get_model, pacing):
+    async with serving(create_app(cluster, get_model, pacing=pacing)) as url:
         yield url
 
 

@@ -154,7 +154,7 @@ async def test_fields_in_fastdeploys_metadata_are_not_passed_over(refused):
 
 async def test_too_many_prompt_scores_are_refused(refused):
     error = await refused(COMPLETIONS, {"prompt": [1] * 500, "n": 100, "prompt_logprobs": 20})
-    assert str(limits.MAX_PROMPT_SCORES) in error["message"]
+    assert str(limits.MAX_PROMPT_LOGPROBS) in error["message"]
 
 
 async def test_tools_are_refused_where_there_is_no_chat(refused):

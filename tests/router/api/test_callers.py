@@ -1,11 +1,15 @@
 """What a request's key decides: its cache, its tenant and what it can afford."""
 
+import asyncio
+import gc
+import weakref
+
 import aiohttp
 import pytest
 
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.api.app import create_app
-from tests.router.api.scripted import serving
+from tests.router.api.scripted import serving, soon
 
 KEYS = """\
 version: 1
@@ -76,3 +80,19 @@ async def test_a_prompt_that_would_overdraw_too_far_is_told_to_wait(post):
     assert (await post("limited", prompt="a" * 60)).status == 200
     response = await post("limited", prompt="a" * 190)
     assert response.status == 429 and 0 < int(response.headers["retry-after"]) <= 36
+
+
+async def test_running_requests_of_a_key_share_a_meter_and_none_is_kept_after_them(post, cluster):
+    cluster.scripts = [[]]
+    requests = []
+    for _ in range(2):
+        cluster.started.clear()
+        requests.append(asyncio.create_task(post("limited", prompt="a", max_tokens=3)))
+        await soon(cluster.started)
+    (meter,) = {weakref.ref(generation.request.origin.budget) for generation in cluster.generations}
+    while cluster.generations:
+        cluster.generations.pop().steps.put_nowait(b"abc")
+    assert [response.status for response in await asyncio.gather(*requests)] == [200, 200]
+    assert (await post("a", prompt="a", max_tokens=0, echo=True)).status == 200
+    gc.collect()
+    assert meter() is None

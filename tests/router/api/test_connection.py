@@ -10,7 +10,7 @@ import pytest
 
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.api.app import create_app
-from pdserve.router.api.sending import sse
+from pdserve.router.api.sending.pacing import Pacing
 from pdserve.router.streams.generation import GenerationError, OverloadedError, RulesError, UnavailableError
 from tests.router.api.scripted import events_of, soon
 from tests.router.text.tiny_tokenizers import EOS
@@ -102,8 +102,8 @@ async def test_a_failure_in_a_stream_is_an_error_event(client, cluster, failure,
         await anext(chunks)
 
 
-async def test_a_long_wait_is_filled_with_comments(http, cluster, monkeypatch):
-    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.01)
+@pytest.mark.parametrize("pacing", [Pacing(keep_alive_s=0.01)])
+async def test_a_long_wait_is_filled_with_comments(http, cluster):
     cluster.scripts = [[]]
     response = await http.post("/v1/completions", json={"prompt": "a", "stream": True})
     for _ in range(2):

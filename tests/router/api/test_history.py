@@ -113,13 +113,6 @@ async def test_a_template_cannot_be_made_to_write_without_bound(chat, template, 
     assert "it would" in error["message"]
 
 
-async def test_a_template_cannot_be_made_to_loop_for_long(chat, monkeypatch):
-    monkeypatch.setattr("pdserve.router.text.templates.sandbox.MAX_CPU_S", 0.05)
-    template = "{% for a in x %}{% for b in x %}{% endfor %}{% endfor %}"
-    error = (await chat(template, [USER], chat_template_kwargs={"x": "a" * 2**19}))["error"]
-    assert "processor time" in error["message"]
-
-
 HALF = [0] * 2**15
 HALF_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": json.dumps({"a": HALF})}}]}
 

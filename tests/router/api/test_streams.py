@@ -1,11 +1,13 @@
 """However a node groups an answer's tokens, the official client joins the chunks to the unstreamed response."""
 
 import random
+import re
 from itertools import pairwise
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from pdserve.router.api.sending.sse import EventStream
 from tests.router.api.scripted import events_of
 from tests.router.text.families import MARKERS, family_model, tokens_of
 from tests.router.text.tiny_tokenizers import EOS, MARK, STRADDLE
@@ -93,3 +95,36 @@ async def test_completion_chunks_join_to_the_whole(http, cluster, tiny_model):
             for key in joined["logprobs"] or ():
                 joined["logprobs"][key] += choice["logprobs"][key]
         assert ([joined], last["usage"]) == (whole["choices"], whole["usage"]), (groups, fields)
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize(
+    ("route", "family"), [("completions", "plain"), ("chat/completions", "plain"), ("chat/completions", "qwen")]
+)
+async def test_plain_text_in_a_ready_made_frame_has_the_bytes_of_a_full_chunk(
+    http, cluster, served, monkeypatch, route, family, n
+):
+    served.model = family_model(family)
+    texts = ["a", '"\\\n', "\0", "é中"]
+    cluster.scripts = [[*(text.encode() for text in texts), [EOS]]]
+    framed_texts = []
+    write_text = EventStream.write_text
+
+    def recording(events, frame, text):
+        framed_texts.append(text)
+        return write_text(events, frame, text)
+
+    monkeypatch.setattr(EventStream, "write_text", recording)
+
+    async def events(**fields):
+        body = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "n": n, "stream": True, **fields}
+        response = await http.post(f"/v1/{route}", json={**body, "stream_options": {"include_usage": True}})
+        comparable = re.sub(
+            rb'"id":"[^"]*"|"created":\d+|,"(prompt_)?token_ids":\[[\d,]*\]', b"", await response.read()
+        )
+        return sorted(comparable.split(b"\n\n"))
+
+    full = await events(return_token_ids=True)  # Chunks with token ids cannot share a frame.
+    assert not framed_texts
+    assert await events() == full
+    assert sorted(framed_texts) == sorted(texts[1:] * n)

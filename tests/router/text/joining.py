@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from pdserve.router.api.guards.memory import Lease, RequestMemory
+from pdserve.router.api.guards.memory import MemoryReservation, RequestMemory
 from pdserve.router.api.sending.whole import Transcript
 
 
 def joined(deltas):
-    transcript = Transcript(Lease(RequestMemory(2**30), tenant=0))
+    transcript = Transcript(MemoryReservation(RequestMemory(2**30), tenant=0))
     for delta in deltas:
         transcript.add(delta)
     whole = transcript.whole()

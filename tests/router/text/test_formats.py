@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 
 from pdserve.router.text.output.delta import Delta
 from pdserve.router.text.parsers import ernie, hermes, llama3, think
-from pdserve.router.text.parsers.answer_parser import AnswerParser, Markup
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup, AnswerParser
 from tests.router.text.families import MARKERS
 from tests.router.text.joining import joined
 
 PROPERTY = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 NAMES = frozenset("fg")
-QWEN = Markup(think.REASONING, False, hermes.TOOLS, NAMES)
-R1 = Markup(think.REASONING, True)
-LLAMA = Markup(tools=llama3.TOOLS, tool_names=NAMES)
-ERNIE = Markup(ernie.REASONING, True, ernie.TOOLS, NAMES)
+QWEN = AnswerMarkup(think.REASONING, False, hermes.TOOLS, NAMES)
+R1 = AnswerMarkup(think.REASONING, True)
+LLAMA = AnswerMarkup(tools=llama3.TOOLS, tool_names=NAMES)
+ERNIE = AnswerMarkup(ernie.REASONING, True, ernie.TOOLS, NAMES)
 
 F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "arguments": {}}'
 CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", "{}")
@@ -63,7 +63,7 @@ def parse(markup, text, cuts=()):
         (QWEN, f"<tool_call>{F[:-4]}", ("", "", [("f", '{"a":')])),
         (QWEN, "Use <tool_call> tags, or {}", ("", "Use <tool_call> tags, or {}", [])),
         (QWEN, "a\n" + tagged('{"name": 3}'), ("", "a\n" + tagged('{"name": 3}'), [])),
-        (Markup(tools=hermes.TOOLS, parallel=False), tagged(F) + tagged(G), ("", "", [CALL_F])),
+        (AnswerMarkup(tools=hermes.TOOLS, parallel=False), tagged(F) + tagged(G), ("", "", [CALL_F])),
         (R1, f"a\n</think>\n\n{tagged(F)}", ("a", tagged(F), [])),
         (LLAMA, '{"name": "f", "parameters": {"a": 1}}', ("", "", [CALL_F])),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "g", "parameters": {}}', ("", "", [CALL_G])),
@@ -106,7 +106,7 @@ def test_even_nonsense_is_split_the_same_wherever_it_is_cut(fragments, cuts):
 def test_text_with_no_call_in_it_is_left_as_it_is(fragments, cuts):
     text = "".join(fragments)
     for tools in (hermes.TOOLS, llama3.TOOLS):
-        _, shown, calls = parse(Markup(tools=tools, tool_names=NAMES), text, cuts)
+        _, shown, calls = parse(AnswerMarkup(tools=tools, tool_names=NAMES), text, cuts)
         assert calls or shown == text
 
 

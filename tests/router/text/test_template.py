@@ -55,3 +55,9 @@ def test_variables_reach_the_template_but_cannot_replace_the_messages():
 def test_a_template_that_fails_or_oversteps_raises_one_kind_of_error(source, cause):
     with pytest.raises(RenderError, match=cause):
         render(source)
+
+
+def test_a_template_cannot_be_made_to_loop_for_long():
+    template = ChatTemplate("{% for a in x %}{% for b in x %}{% endfor %}{% endfor %}", {}, max_cpu_s=0.05)
+    with pytest.raises(RenderError, match="processor time"):
+        template.render(MESSAGES, add_generation_prompt=True, variables={"x": "a" * 2**19})

@@ -1,123 +1,87 @@
-"""Reads a request's choices to their end and sends them to the client, at once or as a stream."""
+"""Reads a request's choices to their end, and sends them to the client whole or as a stream."""
 
-import logging
 from typing import Any
 
 from starlette.types import Send
 
-from pdserve.router.api.answering.answer import Answer
 from pdserve.router.api.answering.choice import Choice
-from pdserve.router.api.errors import ApiError, as_api_error
-from pdserve.router.api.guards.memory import Lease
-from pdserve.router.api.protocols.openai.layout import Shape
+from pdserve.router.api.protocols.openai.layout import Layout
 from pdserve.router.api.sending.connection import task_group
-from pdserve.router.api.sending.lazy_json import blocks_of
-from pdserve.router.api.sending.sse import EventStream
-from pdserve.router.api.sending.time_slices import Turns
-from pdserve.router.api.sending.whole import Transcript
-from pdserve.router.streams.generation import ClusterError
-
-log = logging.getLogger(__name__)
-
-_JSON = (b"content-type", b"application/json")
-_MAX_SIZED_BYTES = 2**20  # A longer body is sent in chunks as it is made, with no Content-Length.
+from pdserve.router.api.sending.pacing import TimeSlicer
+from pdserve.router.api.sending.sse import EventStream, TextFrame, abandon_stream
+from pdserve.router.api.sending.whole import read_whole, send_json
+from pdserve.router.text.output.delta import Delta
 
 
-async def send_whole(send: Send, shape: Shape[Any]) -> None:
-    await shape.prepare()
-    turns = Turns()
-    async with task_group() as group:
-        reads = [group.create_task(read_whole(choice, shape.answer.memory, turns)) for choice in shape.answer.choices]
-    await send_json(send, shape.whole(read.result().whole() for read in reads), shape.answer)
+async def send_whole(send: Send, layout: Layout[Any]) -> None:
+    await layout.prepare()
+    transcripts = await read_whole(layout.answer)
+    response = layout.whole(transcript.whole() for transcript in transcripts)
+    await send_json(send, response, layout.answer)
 
 
-async def read_whole(choice: Choice, memory: Lease, turns: Turns) -> Transcript:
-    transcript = Transcript(memory)
-    while not choice.finished:
-        tokens, finish_reason = await choice.wait()
-        async with turns:
-            transcript.add(choice.take(tokens, finish_reason))
-    return transcript
-
-
-async def send_json(send: Send, value: object, answer: Answer) -> None:
-    blocks = blocks_of(value)
-    body = bytearray()
-    async for block in blocks:
-        answer.memory.take(len(block), is_running=True)
-        body += block
-        if len(body) > _MAX_SIZED_BYTES and answer.takes_chunks:
-            break
-    else:
-        headers = [_JSON, (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-        return
-    await send({"type": "http.response.start", "status": 200, "headers": [_JSON]})
-    await send({"type": "http.response.body", "body": body, "more_body": True})
-    async for block in blocks:
-        await send({"type": "http.response.body", "body": block, "more_body": True})
-    await send({"type": "http.response.body", "body": b"", "more_body": False})
-
-
-async def send_stream(send: Send, shape: Shape[Any]) -> None:
-    choices = shape.answer.choices
-    events = EventStream(send)
-    await shape.prepare()
+async def send_stream(send: Send, layout: Layout[Any]) -> None:
+    answer = layout.answer
+    choices = answer.choices
+    events = EventStream(send, keep_alive_s=answer.pacing.keep_alive_s)
+    await layout.prepare()
     await events.open()
     try:
         async with task_group() as group:
             keep_alive = group.create_task(events.keep_alive())
-            if len(choices) == 1 and not choices[0].has_logprobs and not choices[0].prompt.scored:
-                # In this task, each chunk would resume every layer of the application above it.
-                await group.create_task(_relay_alone(choices[0], shape, events))
+            if len(choices) == 1 and not choices[0].has_logprobs and not choices[0].prompt.logprobs_ready:
+                # Even one choice gets its own task. In this task, each chunk would resume every middleware above it.
+                relays = [group.create_task(_relay_single(choices[0], layout, events))]
             else:
-                turns = Turns()
-                for relay in [group.create_task(_relay_in_turns(each, shape, events, turns)) for each in choices]:
-                    await relay
+                slicer = TimeSlicer(answer.pacing.time_slice_s)
+                relays = [group.create_task(_relay_time_sliced(choice, layout, events, slicer)) for choice in choices]
+            for relay in relays:
+                await relay
             keep_alive.cancel()
     except Exception as error:
-        await events.write(abandon_stream(choices, error).body())
+        await events.write(abandon_stream(answer, error).body())
     else:
-        if shape.ends_with_usage:
-            await events.write(shape.usage_chunk())
-    await events.close()
+        if layout.ends_with_usage:
+            await events.write(layout.usage_chunk())
+    await events.close(b"data: [DONE]\n\n")
 
 
-def abandon_stream(choices: list[Choice], error: Exception) -> ApiError:
-    """The status has gone out, so an event is the only way left to tell the client. Returns what it should say."""
-    if not isinstance(error, ClusterError):
-        log.error("a stream failed", exc_info=error)
-    # Before the write, which a slow client can hold up. The end of a first choice would start those that wait for it.
-    for choice in reversed(choices):
-        choice.generation.close()
-    return as_api_error(error)
-
-
-async def _relay_alone(choice: Choice, shape: Shape[Any], events: EventStream) -> None:
-    """The usual stream, with no scores, for which every microsecond of a chunk counts."""
-    delta = choice.take(*await choice.generation.read())
-    await events.write(shape.chunk(choice, delta, first=True))
-    frame = None if choice.finished else shape.text_frame(choice)
+async def _relay_single(choice: Choice, layout: Layout[Any], events: EventStream) -> None:
+    """The fast path for the usual stream, which has one choice and no logprobs. Its chunks are small."""
+    tokens, finish_reason = await choice.generation.read()
+    await events.write(layout.chunk(choice, choice.to_delta(tokens, finish_reason), first=True))
+    frame = None if choice.finished else layout.text_frame(choice)
     while not choice.finished:
-        # Nothing is read while the write waits, so a slow client's tokens stay in the cluster's bounded buffer.
+        # Nothing is read while a write waits, so a slow client's tokens stay in the cluster's bounded buffer.
         tokens, finish_reason = await choice.generation.read()
-        delta = choice.take(tokens, finish_reason)
-        if frame and delta.text and not (delta.finish_reason or delta.reasoning or delta.calls):
-            await events.write_between(frame, delta.text)
+        delta = choice.to_delta(tokens, finish_reason)
+        if frame and _has_only_text(delta):
+            await events.write_text(frame, delta.text)
         else:
-            await events.write(shape.chunk(choice, delta, first=False))
+            await events.write(layout.chunk(choice, delta, first=False))
 
 
-async def _relay_in_turns(choice: Choice, shape: Shape[Any], events: EventStream, turns: Turns) -> None:
+async def _relay_time_sliced(choice: Choice, layout: Layout[Any], events: EventStream, slicer: TimeSlicer) -> None:
+    """Relays one of several choices, or a choice whose logprobs may make its chunks large."""
     is_first = True
+    frame: TextFrame | None = None
     while not choice.finished:
         try:
-            tokens, finish_reason = await choice.wait()
+            tokens, finish_reason = await choice.read_tokens()
         except Exception:
-            await turns.end()  # The failure cancels the other choices, which must not be half through an event.
+            # This failure cancels the other choices, and none of them may be in the middle of an event then.
+            await slicer.close()
             raise
-        async with turns:
-            delta = choice.take(tokens, finish_reason)
-            await events.write_in_pieces(shape.chunk(choice, delta, first=is_first))
+        async with slicer:
+            delta = choice.to_delta(tokens, finish_reason)
+            if frame and _has_only_text(delta):
+                await events.write_text(frame, delta.text)
+            else:
+                await events.write_in_blocks(layout.chunk(choice, delta, first=is_first))
+            if is_first and not choice.finished:
+                frame = layout.text_frame(choice)
         is_first = False
+
+
+def _has_only_text(delta: Delta) -> bool:
+    return bool(delta.text) and not (delta.finish_reason or delta.reasoning or delta.calls)

@@ -1,12 +1,13 @@
-"""The JSON of completions and chat completions, whole and in chunks. Fields of vLLM's sit where it puts them."""
+"""The JSON of completions and chat completions, whole and in chunks. vLLM's extra fields are where vLLM puts them."""
 
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from pdserve.router.text.output.delta import Ending
+from pdserve.router.text.output.delta import ClientFinishReason
 
-StopReason = str | int | UnsetType | None  # with `finish_reason`: the request's own stop string or token that ended it
+# The request's own stop string or stop token that ended a choice. It is present only together with `finish_reason`.
+StopReason = str | int | UnsetType | None
 
 
 class PromptDetails(Struct):
@@ -31,7 +32,8 @@ class RankedToken(Struct):
     decoded_token: str
 
 
-PromptLogprobs = list[dict[int, RankedToken] | None]  # by token id; the first token has none
+# For each prompt token, the logprobs by token id. The first token has none.
+PromptLogprobs = list[dict[int, RankedToken] | None]
 
 
 class CompletionLogprobs(Struct):
@@ -45,7 +47,7 @@ class CompletionChoice(Struct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Ending | None
+    finish_reason: ClientFinishReason | None
     stop_reason: StopReason = UNSET
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
@@ -53,7 +55,7 @@ class CompletionChoice(Struct):
 
 
 class Completion(Struct):
-    """Also a chunk of one."""
+    """A completion, or one chunk of a streamed completion."""
 
     id: str
     object: Literal["text_completion"]
@@ -97,24 +99,24 @@ class ChatMessage(Struct):
     content: str | UnsetType | None = UNSET
     refusal: UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
-    reasoning: str | UnsetType = UNSET  # the same, by vLLM's newer name
+    reasoning: str | UnsetType = UNSET  # vLLM's newer name for `reasoning_content`.
     tool_calls: list[Call] | UnsetType = UNSET
 
 
 class ChatChoice(Struct, kw_only=True):
-    """It has `delta` in a stream, and otherwise `message`."""
+    """A choice has `delta` in a stream, and `message` otherwise."""
 
     index: int
     message: ChatMessage | UnsetType = UNSET
     delta: ChatMessage | UnsetType = UNSET
     logprobs: ChatLogprobs | None
-    finish_reason: Ending | None
+    finish_reason: ClientFinishReason | None
     stop_reason: StopReason = UNSET
     token_ids: list[int] | UnsetType = UNSET
 
 
 class ChatCompletion(Struct):
-    """Also a chunk of one."""
+    """A chat completion, or one chunk of a streamed chat completion."""
 
     id: str
     object: Literal["chat.completion", "chat.completion.chunk"]

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import Send
 
 from pdserve.router.api.answering.answer import Answer
-from pdserve.router.api.protocols.openai.reply import abandon_stream, read_whole, send_json
-from pdserve.router.api.protocols.responses.output import Output
+from pdserve.router.api.protocols.responses.output import OutputBuilder
 from pdserve.router.api.protocols.responses.schema import (
     InputDetails,
     OutputDetails,
@@ -19,83 +18,94 @@ from pdserve.router.api.protocols.responses.schema import (
     TextOptions,
 )
 from pdserve.router.api.sending.connection import task_group
-from pdserve.router.api.sending.sse import EventStream
-from pdserve.router.api.sending.time_slices import Turns
+from pdserve.router.api.sending.sse import EventStream, abandon_stream
+from pdserve.router.api.sending.whole import read_whole, send_json
 from pdserve.router.text.grammars.json_schema import Json
 from pdserve.router.text.output.delta import Delta
 
-Keep = Callable[[ResponseObject], Awaitable[None]]
+SaveResponse = Callable[[ResponseObject], Awaitable[None]]
 
 
 class Reply:
-    """`keep` gets the finished response before the client does, so that the client's next request finds it."""
+    """`save` gets the finished response before the client does, so that the client's next request finds it."""
 
-    def __init__(self, request: ResponseRequest, answer: Answer, response_id: str, keep: Keep) -> None:
+    def __init__(self, request: ResponseRequest, answer: Answer, *, response_id: str, save: SaveResponse) -> None:
         self._answer = answer
-        self._choice = answer.choices[0]
-        self._keep = keep
-        self._output = Output()
-        echoed = (
-            *("instructions", "previous_response_id", "store", "max_output_tokens", "temperature", "top_p"),
-            *("tools", "tool_choice", "parallel_tool_calls", "reasoning"),
-        )
+        self._save = save
+        self._output = OutputBuilder()
         self._response = ResponseObject(
             id=response_id,
             created_at=int(time.time()),
             model=answer.model.name,
             output=self._output.items,
-            text=TextOptions(request.text.format or TextFormat("text")),
+            instructions=request.instructions,
+            previous_response_id=request.previous_response_id,
+            store=request.store,
+            max_output_tokens=request.max_output_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            tools=request.tools,
+            tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
+            text=TextOptions(format=request.text.format or TextFormat(type="text")),
+            reasoning=request.reasoning,
             metadata=request.metadata or {},
-            **{name: getattr(request, name) for name in echoed},
         )
 
     async def send_whole(self, send: Send) -> None:
-        delta = (await read_whole(self._choice, self._answer.memory, Turns())).whole()
-        list(self._output.add(delta))
+        (transcript,) = await read_whole(self._answer)
+        delta = transcript.whole()
+        for _ in self._output.add(delta):
+            pass  # Only a stream needs the events.
         await self._finish(delta)
         await send_json(send, self._response, self._answer)
 
     async def send_stream(self, send: Send) -> None:
-        stream = EventStream(send)
-        numbers = itertools.count()
+        (choice,) = self._answer.choices
+        events = EventStream(send, keep_alive_s=self._answer.pacing.keep_alive_s)
+        sequence_numbers = itertools.count()
         response = self._response
 
         def write(name: str, fields: Json) -> Awaitable[None]:
-            kind = f"response.{name}"
-            return stream.write_named(kind, {"type": kind, "sequence_number": next(numbers), **fields})
+            event_type = f"response.{name}"
+            event = {"type": event_type, "sequence_number": next(sequence_numbers), **fields}
+            return events.write_named(event_type, event)
 
-        await stream.open()
+        await events.open()
         try:
             async with task_group() as group:
-                keep_alive = group.create_task(stream.keep_alive())
-                for name in ("created", "in_progress"):
-                    await write(name, {"response": response})
-                while not self._choice.finished:
-                    delta = self._choice.take(*await self._choice.wait())
-                    for event in self._output.add(delta):
-                        await write(*event)
+                keep_alive = group.create_task(events.keep_alive())
+                await write("created", {"response": response})
+                await write("in_progress", {"response": response})
+                while not choice.finished:
+                    tokens, finish_reason = await choice.read_tokens()
+                    delta = choice.to_delta(tokens, finish_reason)
+                    for name, fields in self._output.add(delta):
+                        await write(name, fields)
                 await self._finish(delta)
                 keep_alive.cancel()
         except Exception as error:
-            failure = abandon_stream([self._choice], error)
-            code = "invalid_prompt" if failure.status == 400 else "server_error"  # Clients retry the second.
+            failure = abandon_stream(self._answer, error)
+            # Clients retry after a `server_error`, which would not help with a fault of the request.
+            code = "invalid_prompt" if failure.status == 400 else "server_error"
             response.status = "failed"
             response.error = {"code": code, "message": failure.message}
         await write(response.status, {"response": response})
-        await stream.close(done=False)
+        await events.close()
 
-    async def _finish(self, last: Delta) -> None:
+    async def _finish(self, last_delta: Delta) -> None:
         response = self._response
-        usage = self._answer.usage
-        response.status = "completed"
-        if last.finish_reason == "length":
+        if last_delta.finish_reason == "length":
             response.status = "incomplete"
             response.incomplete_details = {"reason": "max_output_tokens"}
+        else:
+            response.status = "completed"
+        usage = self._answer.usage
         response.usage = ResponseUsage(
-            usage.prompt_tokens,
-            InputDetails(usage.cached_tokens),
-            usage.completion_tokens,
-            OutputDetails(usage.reasoning_tokens),
-            usage.total_tokens,
+            input_tokens=usage.prompt_tokens,
+            input_tokens_details=InputDetails(cached_tokens=usage.cached_tokens),
+            output_tokens=usage.completion_tokens,
+            output_tokens_details=OutputDetails(reasoning_tokens=usage.reasoning_tokens),
+            total_tokens=usage.total_tokens,
         )
-        await self._keep(response)
+        await self._save(response)

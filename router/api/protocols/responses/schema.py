@@ -13,7 +13,7 @@ Metadata = Annotated[
 ]
 
 
-class Item(Struct, omit_defaults=True):
+class ConversationItem(Struct, omit_defaults=True):
     """A message, a `function_call`, a `function_call_output` or `reasoning`. A message need not give its type."""
 
     type: str = "message"
@@ -27,7 +27,7 @@ class Item(Struct, omit_defaults=True):
 
 class FunctionTool(Struct):
     type: str
-    name: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)] = ""
+    name: Annotated[str, Meta(max_length=limits.MAX_TOOL_NAME_CHARS)] = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -55,7 +55,8 @@ class ReasoningOptions(Struct, frozen=True):
 
 
 class ResponseRequest(GenerationFields, kw_only=True):
-    input: str | Annotated[list[Item], Meta(max_length=limits.MAX_MESSAGES)] = []  # noqa: RUF012  msgspec copies it
+    # msgspec copies an empty default for each request.
+    input: str | Annotated[list[ConversationItem], Meta(max_length=limits.MAX_MESSAGES)] = []  # noqa: RUF012
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -69,7 +70,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     thinking_token_budget: TokenBudget = -1
     chat_template_kwargs: Json | None = None
     metadata: Metadata | None = None
-    # These are declared so as to be refused.
+    # These fields are declared only so that `chat_request` can refuse them.
     include: tuple[str, ...] = ()
     truncation: Literal["disabled", "auto"] = "disabled"
     background: bool = False
@@ -121,7 +122,7 @@ class ResponseObject(Struct, kw_only=True):
 
 
 class ResponseEvent(Struct):
-    """Its other fields are those that OpenAI gives its type."""
+    """An event of a streamed response. It also has the fields that OpenAI defines for its type."""
 
     type: str
     sequence_number: int
