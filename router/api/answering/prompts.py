@@ -137,6 +137,7 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
     if request.tools:
         count_values([tool.function.parameters for tool in request.tools], "tools")
         tools = list(msgspec.to_builtins(request.tools))
+    # Whatever the template has no place for, whether the tools or the earlier calls, is written into the turns as text.
     needs_tools_as_text = bool(tools) and not template.takes_tools
     drops_calls = template.traits.drops_calls_with_tools if tools else template.traits.drops_calls_without_tools
     if needs_tools_as_text or (drops_calls and has_calls(turns)):

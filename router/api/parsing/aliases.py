@@ -83,7 +83,7 @@ def _aliased_values(fields: dict[str, Any], schema_fields: Container[str]) -> It
         if is_unsupported_budget and value != -1:
             raise unsupported(alias)
         if alias == "n_predict" and value in _NO_TOKEN_LIMIT:
-            # Chat has no limit by default, so there this asks for nothing. A completion always has a limit.
+            # A chat has no token limit by default, so in a chat this value asks for nothing.
             is_completion = "tools" not in schema_fields
             if is_completion:
                 raise unsupported(alias, "a completion needs a limit; give a number of tokens")

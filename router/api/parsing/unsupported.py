@@ -7,82 +7,121 @@ from pdserve.router.api.errors import unsupported
 
 # Maps a field to its neutral values, which ask for nothing. Null and an empty string, list or object are neutral too.
 NeutralValues = Mapping[str, tuple[object, ...]]
+_OFF = (False,)
 
-
-def _off_by_default(names: str) -> NeutralValues:
-    """Declares fields whose neutral value is false. `names` are separated by spaces."""
-    return dict.fromkeys(names.split(), (False,))
-
-
-_OPENAI: NeutralValues = {
-    **_off_by_default("suffix tools functions audio web_search_options moderation logprobs"),
+_FIELDS: NeutralValues = {
+    # OpenAI
+    "suffix": _OFF,
+    "tools": _OFF,
+    "functions": _OFF,
+    "audio": _OFF,
+    "web_search_options": _OFF,
+    "moderation": _OFF,
+    "logprobs": _OFF,
     "best_of": (False, 1),
     "top_logprobs": (False, 0),
     "tool_choice": (False, "none", "auto"),
     "function_call": (False, "none", "auto"),
     "modalities": (False, ["text"]),
     "verbosity": ("medium",),
-}
-_VLLM: NeutralValues = {
-    **_off_by_default("prompt_embeds truncate_prompt_tokens documents chat_template previous_input_messages"),
-    **_off_by_default(
-        "use_beam_search allowed_token_ids structural_tag logits_processors repetition_detection watermarking"
-    ),
-    **_off_by_default(
-        "logprob_token_ids return_prompt_text return_token_offsets return_weight_versions enable_response_messages"
-    ),
-    **_off_by_default("vllm_xargs kv_transfer_params ec_transfer_params"),
+    # vLLM
+    "prompt_embeds": _OFF,
+    "truncate_prompt_tokens": _OFF,
+    "documents": _OFF,
+    "chat_template": _OFF,
+    "previous_input_messages": _OFF,
+    "use_beam_search": _OFF,
+    "allowed_token_ids": _OFF,
+    "structural_tag": _OFF,
+    "logits_processors": _OFF,
+    "repetition_detection": _OFF,
+    "watermarking": _OFF,
+    "logprob_token_ids": _OFF,
+    "return_prompt_text": _OFF,
+    "return_token_offsets": _OFF,
+    "return_weight_versions": _OFF,
+    "enable_response_messages": _OFF,
+    "vllm_xargs": _OFF,
+    "kv_transfer_params": _OFF,
+    "ec_transfer_params": _OFF,
     "length_penalty": (False, 1),
     "thinking_token_budget": (False, -1),
     "include_reasoning": (True,),
-}
-_FASTDEPLOY: NeutralValues = {
-    **_off_by_default(
-        "prompt_token_ids completion_token_ids disable_chat_template disaggregate_info logits_processors_args"
-    ),
-    **_off_by_default("reasoning_max_tokens response_max_tokens thinking_mode"),
-    **_off_by_default("temp_scaled_logprobs top_p_normalized_logprobs include_draft_logprobs"),
-}
-_SGLANG: NeutralValues = {
-    **_off_by_default(
-        "lora_path input_ids session_params task stop_regex custom_logit_processor custom_params sampling_params"
-    ),
-    **_off_by_default("return_hidden_states return_routed_experts return_sampling_mask return_meta_info"),
-    **_off_by_default("return_input_ids_in_sglext return_output_ids_in_sglext return_flat_raw_output_top_logprobs"),
+    # FastDeploy
+    "prompt_token_ids": _OFF,
+    "completion_token_ids": _OFF,
+    "disable_chat_template": _OFF,
+    "disaggregate_info": _OFF,
+    "logits_processors_args": _OFF,
+    "reasoning_max_tokens": _OFF,
+    "response_max_tokens": _OFF,
+    "thinking_mode": _OFF,
+    "temp_scaled_logprobs": _OFF,
+    "top_p_normalized_logprobs": _OFF,
+    "include_draft_logprobs": _OFF,
+    # SGLang
+    "lora_path": _OFF,
+    "input_ids": _OFF,
+    "session_params": _OFF,
+    "task": _OFF,
+    "stop_regex": _OFF,
+    "custom_logit_processor": _OFF,
+    "custom_params": _OFF,
+    "sampling_params": _OFF,
+    "return_hidden_states": _OFF,
+    "return_routed_experts": _OFF,
+    "return_sampling_mask": _OFF,
+    "return_meta_info": _OFF,
+    "return_input_ids_in_sglext": _OFF,
+    "return_output_ids_in_sglext": _OFF,
+    "return_flat_raw_output_top_logprobs": _OFF,
     "watermark": (False, {"enabled": False}),
     "separate_reasoning": (True,),
-}
-_LLAMA_CPP: NeutralValues = {
-    **_off_by_default(
-        "lora samplers grammar_lazy grammar_triggers preserved_tokens post_sampling_probs response_fields"
-    ),
-    **_off_by_default(
-        "image_data multimodal_data system_prompt generation_prompt reasoning_budget_message with_pieces"
-    ),
-    **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier", "n_indent", "n_probs"), (0,)),
-    **dict.fromkeys(("typical_p", "typ_p", "tfs_z"), (False, 1)),
-    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
+    # llama.cpp
+    "lora": _OFF,
+    "samplers": _OFF,
+    "grammar_lazy": _OFF,
+    "grammar_triggers": _OFF,
+    "preserved_tokens": _OFF,
+    "post_sampling_probs": _OFF,
+    "response_fields": _OFF,
+    "image_data": _OFF,
+    "multimodal_data": _OFF,
+    "system_prompt": _OFF,
+    "generation_prompt": _OFF,
+    "reasoning_budget_message": _OFF,
+    "with_pieces": _OFF,
+    "mirostat": (0,),
+    "dynatemp_range": (0,),
+    "xtc_probability": (0,),
+    "dry_multiplier": (0,),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "typical_p": (False, 1),
+    "typ_p": (False, 1),
+    "tfs_z": (False, 1),
+    "top_n_sigma": (0, -1),
+    "t_max_predict_ms": (0, -1),
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
     "reasoning_format": ("auto", "deepseek"),
     "parse_tool_calls": (True,),
     "parse_special": (True,),
 }
-_FIELDS: NeutralValues = {**_OPENAI, **_VLLM, **_FASTDEPLOY, **_SGLANG, **_LLAMA_CPP}
 # In these fields 0 is a real limit, although Python compares it as equal to false.
 _TOKEN_LIMITS = ("reasoning_max_tokens", "thinking_token_budget", "response_max_tokens", "truncate_prompt_tokens")
 
 # The unsupported members of a field's object, or of each object in its list.
 _MEMBERS: Mapping[str, NeutralValues] = {
-    "messages": _off_by_default("tools audio"),
-    "tools": {**_off_by_default("defer_loading async"), "allowed_callers": (["direct"],)},
-    "structured_outputs": _off_by_default("structural_tag disable_additional_properties"),
-    "stream_options": _off_by_default("include_internal_content"),
-    "chat_template_kwargs": _off_by_default("chat_template"),
+    "messages": {"tools": _OFF, "audio": _OFF},
+    "tools": {"defer_loading": _OFF, "async": _OFF, "allowed_callers": (["direct"],)},
+    "structured_outputs": {"structural_tag": _OFF, "disable_additional_properties": _OFF},
+    "stream_options": {"include_internal_content": _OFF},
+    "chat_template_kwargs": {"chat_template": _OFF},
     "text": {"verbosity": ("medium",)},
     "reasoning": {"context": ("auto",), "mode": ("standard",), "experimental": ()},
 }
-_FUNCTION_MEMBERS = _off_by_default("defer_loading")
+_FUNCTION_MEMBERS = {"defer_loading": _OFF}
 
 # Older clients of FastDeploy put these fields in `metadata`. OpenAI's `metadata` holds labels, which are all strings.
 _FASTDEPLOY_METADATA_FIELDS = (
