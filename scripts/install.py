@@ -4,6 +4,9 @@ install.py VENV --dev                 with the test tools, at the versions in co
 install.py VENV --then-up [FLAG ...]  then runs `pdctl up`
 """
 
+# An old Python must get as far as the version check in `main`, so annotations are not evaluated.
+from __future__ import annotations
+
 import hashlib
 import os
 import shutil
@@ -14,18 +17,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The `rdma` extra's own package would bring PyTorch, which the tests do without.
 NIXL_FOR_TESTS = "nixl-cu12==1.5.1"
-# The CUDA that PyPI's build of the `cuda` extra's PyTorch needs.
+# PyPI's build of the `cuda` extra's PyTorch needs this major version of CUDA.
 CUDA_MAJOR = 13
 
 
 def has_nvidia_gpu() -> bool:
     if not shutil.which("nvidia-smi"):
         return False
-    return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    return "GPU" in listing.stdout
 
 
 def wants_cuda_extra() -> bool:
-    """The extra is gigabytes, so it is left out where the driver could not run it."""
+    """The cuda extra takes gigabytes, so it is left out where the driver could not run it."""
     if not has_nvidia_gpu():
         return False
     sys.path.insert(0, str(ROOT))  # Nothing is installed yet, and this module needs only the standard library.
@@ -34,14 +38,14 @@ def wants_cuda_extra() -> bool:
     try:
         major, minor = driver_cuda_version()
     except OSError as error:
-        found = f"its CUDA library does not load ({error})"
+        problem = f"its CUDA library does not load ({error})"
     else:
         if major >= CUDA_MAJOR:
             return True
-        found = f"this one supports only CUDA {major}.{minor}"
+        problem = f"this one supports only CUDA {major}.{minor}"
     print(
         f"The cuda backend needs NVIDIA driver {FIRST_DRIVERS[CUDA_MAJOR]} or later, for CUDA {CUDA_MAJOR}, "
-        f"and {found}. The cuda extra is left out.",
+        f"and {problem}. The cuda extra is left out.",
         flush=True,
     )
     return False
@@ -49,32 +53,44 @@ def wants_cuda_extra() -> bool:
 
 def can_compile_kernels() -> bool:
     toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
-    return bool(shutil.which("c++") and (shutil.which("nvcc") or (toolkit / "bin" / "nvcc").exists()))
+    has_nvcc = shutil.which("nvcc") is not None or (toolkit / "bin" / "nvcc").exists()
+    return has_nvcc and shutil.which("c++") is not None
 
 
-def requirements(python: Path, extras: "list[str]") -> "list[str]":
-    """Paddle's builds have different names and the same files, so pip would overwrite one with another."""
-    import tomllib
+def requirements(python: Path, extras: list[str]) -> list[str]:
+    """Returns what to install for `python`. Paddle is left out if another build, such as paddlepaddle-gpu, is there.
+
+    Paddle's builds have different names and the same files, so pip would overwrite one with another.
+    """
+    import tomllib  # An old Python lacks it, and must get as far as the version check.
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = project["dependencies"] + [each for extra in extras for each in project["optional-dependencies"][extra]]
-    listing = "from importlib.metadata import distributions; print(*(each.name for each in distributions()))"
-    installed = subprocess.check_output([python, "-P", "-c", listing], text=True).replace("_", "-").split()
-    if any(name.startswith("paddlepaddle-") for name in installed):  # such as paddlepaddle-gpu
-        return [each for each in wanted if not each.startswith("paddlepaddle")]
-    return list(wanted)
+    wanted: list[str] = list(project["dependencies"])
+    for extra in extras:
+        wanted += project["optional-dependencies"][extra]
+    list_packages = "from importlib.metadata import distributions; print(*(dist.name for dist in distributions()))"
+    installed = subprocess.check_output([python, "-P", "-c", list_packages], text=True).replace("_", "-").split()
+    if any(name.startswith("paddlepaddle-") for name in installed):
+        return [requirement for requirement in wanted if not requirement.startswith("paddlepaddle")]
+    return wanted
 
 
-def install(venv: Path, extras: "list[str]") -> None:
+def has_pip(python: Path) -> bool:
+    if not python.exists():
+        return False
+    return subprocess.run([python, "-m", "pip", "-V"], capture_output=True, check=False).returncode == 0
+
+
+def install(venv: Path, extras: list[str]) -> None:
     python = venv / "bin" / "python"
+    # The stamp file holds a hash of what the last install depended on, including the checkout's location.
     inputs = (ROOT / "pyproject.toml", ROOT / "constraints.txt")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + bytes(ROOT)).hexdigest()
     stamp = venv / "-".join([".pdserve", *extras])
     if stamp.exists() and stamp.read_text() == digest:
         return
     print(f"Installing into {venv}{', with the cuda extra' if 'cuda' in extras else ''}...", flush=True)
-    has_pip = python.exists() and not subprocess.run([python, "-m", "pip", "-V"], capture_output=True).returncode
-    if not has_pip:
+    if not has_pip(python):
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     pip = [str(python), "-m", "pip", "install", "--disable-pip-version-check"]
     pinned = ["-c", str(ROOT / "constraints.txt")] if "dev" in extras else []
@@ -89,15 +105,19 @@ def main() -> None:
         sys.exit(f"error: pdserve needs Python 3.11 to 3.13, not {sys.version.split()[0]}; try PYTHON=python3.12")
     venv = Path(sys.argv[1]).resolve()
     mode = sys.argv[2]
-    gpu = wants_cuda_extra()
+    extras = []
+    if wants_cuda_extra():
+        extras.append("cuda")
+    if mode == "--dev":
+        extras.append("dev")
     try:
-        install(venv, ["cuda"] * gpu + ["dev"] * (mode == "--dev"))
+        install(venv, extras)
     except subprocess.CalledProcessError:
         sys.exit("error: the installation failed; the cause is above")
     except KeyboardInterrupt:
         sys.exit("error: the installation was stopped; the same command goes on with it")
     if mode == "--then-up":
-        if gpu and not can_compile_kernels() and not os.environ.get("PDCTL_BACKEND"):
+        if "cuda" in extras and not can_compile_kernels() and not os.environ.get("PDCTL_BACKEND"):
             print("The cuda backend needs g++ and the CUDA toolkit to compile its kernels; using paddle.", flush=True)
             os.environ["PDCTL_BACKEND"] = "paddle"
         os.execv(venv / "bin" / "pdctl", ["pdctl", "up", *sys.argv[3:]])

@@ -34,7 +34,7 @@ def is_installed(tool: Tool) -> bool:
 
 
 async def install(missing: list[Tool]) -> None:
-    import rattler  # Slow to import, and most runs have nothing to install.
+    import rattler  # It is slow to import, and most runs have nothing to install.
 
     specs = [f"{tool.package} =={tool.version}" for tool in TOOLS]
     async with asyncio.timeout(TIMEOUT_S):

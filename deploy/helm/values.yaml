@@ -5,14 +5,14 @@ revision: ""
 # The model's name in the API. Default: the value of `model`.
 servedModelName: ""
 
-# The first counts of nodes. `pdctl scale` changes them later, and its counts stand until one of these changes.
+# The initial number of nodes in each role. `pdctl scale` overrides them until one of these values changes.
 prefill:
   replicas: 1
 decode:
   replicas: 1
 mixed:
   replicas: 0
-# The GPUs of each node.
+# The number of GPUs for each node.
 tensorParallelSize: 1
 # Nodes in one pod exchange KV over NVLink or shared memory. Totals round up to whole pods.
 nodesPerPod: 1
@@ -21,22 +21,22 @@ maxNodes: 64
 
 # With both targets set, the planner moves nodes among the roles, and the counts above are only where it starts.
 slo:
-  # For the first token, and for the gap between tokens.
+  # The targets for the time to first token (TTFT) and the inter-token latency (ITL).
   ttftMs: null
   itlMs: null
-  # The fewest nodes that it leaves in each role, over all pools.
+  # The fewest nodes that the planner leaves in each role, over all pools.
   minPrefill: 0
   minDecode: 0
   minMixed: 0
 
-# Lets the planner add and remove pods too. `pdctl autoscale` changes this later, and stands until one of these changes.
+# Lets the planner add and remove pods too. `pdctl autoscale` overrides these values until one of them changes.
 autoscale:
   enabled: false
-  # In nodes. The default of `max` is maxNodes.
+  # The bounds count nodes, not pods. The default of `max` is maxNodes.
   min: 1
   max: null
 
-# Nodes of another shape, each kind in a StatefulSet of its own. The values above describe the pool named `nodes`.
+# Further pools of nodes, each in its own StatefulSet. The values above describe the pool named `nodes`.
 # A pool has its own prefill, decode, mixed and autoscale. It takes tensorParallelSize, nodesPerPod, maxNodes, rdma
 # and nodes from the top level, except for what it sets. A name has at most 7 letters and digits.
 #   extraPools:
@@ -46,17 +46,17 @@ extraPools: {}
 # No image is published: build the Dockerfile's targets and push them to a repository of your own.
 image:
   repository: pdserve
-  # For nodes without a GPU, and with one.
+  # The tags for nodes without a GPU, and for nodes with one.
   cpuTag: cpu
   cudaTag: cuda
-  # For the smaller `router` target. Default: routers run cpuTag.
+  # The tag of the smaller `router` target. Default: routers run cpuTag.
   routerTag: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets. They also serve etcd and Redis.
+  # The names of image pull Secrets. The etcd and Redis pods use them too.
   pullSecrets: []
 
 gpu:
-  # GPUs for each node, and the cuda image.
+  # Request GPUs for each node, and run the cuda image.
   enabled: true
   resource: nvidia.com/gpu
 
@@ -78,7 +78,7 @@ rdma:
   # Adds the IPC_LOCK capability, which only the `privileged` Pod Security level allows.
   ipcLock: true
 
-# How long a stopping router or node gives its streams.
+# How long a stopping router or node waits for its streams to finish.
 drainTimeoutSeconds: 120
 logLevel: info
 
@@ -121,16 +121,16 @@ modelCache:
     size: 100Gi
     storageClass: ""
 
-# For routers and nodes alike, since routers read the tokenizer from the folder that nodes read the weights from.
+# Both routers and nodes mount these, since routers read the tokenizer from the folder that holds the weights.
 extraVolumes: []
 extraVolumeMounts: []
 
 router:
   replicas: 2
-  # Processes in each router. Each can use a core, and up to 1 GiB of memory.
+  # The number of processes in each router. Each can use a core, and up to 1 GiB of memory.
   workers: 1
-  # How long a request waits when no node is ready. It must outlast a model load for the rollout of a single pod
-  # to fail no request.
+  # How long a request waits when no node is ready. With a single node pod, a rollout fails no request only if this
+  # is longer than the model takes to load.
   nodeWaitSeconds: 900
   # How long a stopping router goes on accepting, while proxies learn that it has left the Service.
   preStopSeconds: 5
@@ -162,7 +162,7 @@ nodes:
   # Further flags of `pdctl node`, such as --quantization=fp8 or --speculative-config.method=ngram.
   extraArgs: []
   extraEnv: []
-  # For a whole pod. The chart adds the GPUs and the RDMA resources.
+  # The resources of a whole pod. The chart adds the GPUs and the RDMA resources.
   resources:
     requests:
       cpu: "1"
@@ -177,23 +177,23 @@ nodes:
   affinity: {}
   priorityClassName: ""
 
-# For routers, nodes, etcd and Redis. Set an id to null where the platform assigns it.
+# This applies to routers, nodes, etcd and Redis. Set an id to null where the platform assigns it.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
-  # Otherwise each start would walk the whole model cache.
+  # Without this, each start would change the owner of every file in the model cache.
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile:
     type: RuntimeDefault
 
 etcd:
-  # 1 or 3. Three need persistence.
+  # The number of members is 1 or 3. Three members need persistence.
   replicas: 1
   image: quay.io/coreos/etcd:v3.5.21
-  # Serving outlives an etcd that comes back empty, so one member can do without. Kubernetes does not let an
-  # upgrade change these, unless `replicas` changes too.
+  # The cluster keeps serving when etcd restarts empty, so a single member needs no volume. Kubernetes does not let an
+  # upgrade change these values, unless `replicas` changes too.
   persistence:
     enabled: false
     size: 2Gi
@@ -206,7 +206,7 @@ etcd:
   tolerations: []
   affinity: {}
   priorityClassName: ""
-  # etcd answers only those who show this certificate. Default: one that is generated once, and kept through upgrades.
+  # etcd accepts only clients with this certificate. Default: one that is generated once, and kept through upgrades.
   tls:
     # Holds ca.crt, tls.crt and tls.key. docs/reference/kubernetes.md lists the names that the certificate needs.
     existingSecret: ""
@@ -222,15 +222,15 @@ etcd:
       existingSecret: ""
       clientCertificate: false
 
-# Through Redis, routers share the keys' limits and stored responses. They serve on while it is down.
+# Through Redis, routers share the keys' limits and stored responses. They keep serving while Redis is down.
 redis:
-  # Only a single router can do without. Several get a Redis even if this is false.
+  # Only a single router can run without Redis. Several routers get one even if this is false.
   enabled: true
   image: redis:7.4-alpine
-  # Beyond this, the least recently used entries go. Routers store up to 256 MiB of responses, and Redis needs room
-  # above that. With a memory limit in `resources`, at most 3/4 of the limit applies.
+  # Beyond this, Redis evicts the least recently used entries. Routers store up to 256 MiB of responses, and Redis
+  # needs room above that. With a memory limit in `resources`, at most 3/4 of the limit applies.
   maxMemory: 480mb
-  # It goes into a URL, so one of your own must need no escaping there.
+  # The password goes into a URL, so your own must have no character that needs escaping there.
   password:
     existingSecret: ""
     key: password
@@ -267,7 +267,7 @@ ingress:
   tlsSecret: ""
   annotations: {}
 
-# The first two need the Prometheus Operator's resource types. `labels` are those that it, or Grafana, selects by.
+# serviceMonitor and prometheusRule need the Prometheus Operator. Set `labels` to those that it or Grafana selects by.
 monitoring:
   serviceMonitor:
     enabled: false

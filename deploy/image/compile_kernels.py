@@ -22,12 +22,24 @@ def main() -> None:
     variants = [("fa2", None), ("fa2", torch.float8_e4m3fn)]
     if any(architecture.startswith("9.") for architecture in arguments.architectures):
         variants.append(("fa3", None))
-    for (backend, fp8), size, name in itertools.product(variants, arguments.head_sizes, arguments.dtypes):
-        print(f"compiling {backend} for {name}{', FP8 KV' if fp8 else ''} and head size {size}", flush=True)
-        dtype = getattr(torch, name)
-        kv = fp8 or dtype
-        # The last four: no position encoding, sliding window, logit cap or 16-bit reduction.
-        module = gen_batch_prefill_module(backend, dtype, kv, dtype, torch.int32, size, size, 0, False, False, False)
+    combinations = itertools.product(variants, arguments.head_sizes, arguments.dtypes)
+    for (backend, fp8_dtype), head_size, dtype_name in combinations:
+        kv_note = ", FP8 KV" if fp8_dtype else ""
+        print(f"compiling {backend} for {dtype_name}{kv_note} and head size {head_size}", flush=True)
+        dtype = getattr(torch, dtype_name)
+        module = gen_batch_prefill_module(
+            backend,
+            dtype,  # of the queries
+            fp8_dtype or dtype,  # of the KV
+            dtype,  # of the output
+            torch.int32,  # of the indices
+            head_size,  # of the queries and keys
+            head_size,  # of the values
+            0,  # no position encoding
+            False,  # no sliding window
+            False,  # no cap on the logits
+            False,  # no 16-bit reduction
+        )
         module.build()
         module.aot_path.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(module.jit_library_path, module.aot_path)

@@ -14,7 +14,8 @@ def main() -> None:
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     optional = [line for extra in arguments.extras for line in project["optional-dependencies"][extra]]
     for line in project["dependencies"] + optional:
-        if re.split(r"[^\w.-]", line)[0] != arguments.without:
+        package = re.split(r"[^\w.-]", line)[0]
+        if package != arguments.without:
             print(line)
 
 

@@ -1,14 +1,14 @@
-{{/* The names of the chart's etcd, and the certificate that guards it. */}}
+{{/* This file names the chart's etcd, and makes its TLS certificate. */}}
 
 {{/*
-etcd takes its members from flags only at its first start, so one member that became three would split in two.
-Under another name, the other size starts afresh on volumes of its own.
+etcd reads its list of members from flags only at its first start, so growing from one member to three would leave two
+separate clusters. Each size therefore has its own name, and starts afresh on its own volumes.
 */}}
 {{- define "pdserve.etcdSuffix" -}}
 {{ eq (int .Values.etcd.replicas) 1 | ternary "etcd" "etcd3" }}
 {{- end }}
 
-{{/* The host names of an etcd, with commas. Argument: its number of members. */}}
+{{/* The host names of an etcd's members, separated by commas. Argument: the number of members. */}}
 {{- define "pdserve.etcdHosts" -}}
 {{- $root := index . 0 -}}
 {{- if eq (int (index . 1)) 1 -}}
@@ -40,9 +40,9 @@ Under another name, the other size starts afresh on volumes of its own.
 {{- end }}
 
 {{/*
-The data of a new Secret for etcd. The authority signs this one certificate, and its key is not kept.
-The certificate names both sizes of etcd, so that it outlasts a change of etcd.replicas, and loopback, for etcdctl in
-the pod. Nothing would renew it, so it lasts a hundred years.
+The data of a new Secret for etcd. The CA signs only this certificate, and the CA's key is not kept.
+The certificate names the hosts of both sizes of etcd, so that it outlasts a change of etcd.replicas. It also names
+loopback, for etcdctl in the pod. Nothing would renew it, so it lasts a hundred years.
 */}}
 {{- define "pdserve.newEtcdCertificate" -}}
 {{- $days := 36500 -}}

@@ -1,6 +1,7 @@
 {{/* Helpers that serve several components take a list: the root context, then their own arguments. */}}
 
-{{/* A StatefulSet's name has room for 52 characters. The hash keeps long release names apart. */}}
+{{/* An object's name. Argument: its suffix.
+A StatefulSet's name may have only 52 characters, so a long release name is cut, and a hash keeps it unique. */}}
 {{- define "pdserve.name" -}}
 {{- $release := (index . 0).Release.Name -}}
 {{- $prefix := contains "pdserve" $release | ternary $release (printf "%s-pdserve" $release) -}}
@@ -16,7 +17,7 @@ app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
 app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 
-{{/* Arguments: the name's suffix, the component and, optionally, more labels. */}}
+{{/* An object's name, namespace and labels. Arguments: the name's suffix, the component and, optionally, more labels. */}}
 {{- define "pdserve.metadata" -}}
 {{- $root := index . 0 -}}
 {{- $labels := include "pdserve.selector" (list $root (index . 2)) | fromYaml -}}
@@ -28,7 +29,7 @@ namespace: {{ $root.Release.Namespace | quote }}
 labels: {{- toYaml $labels | nindent 2 }}
 {{- end }}
 
-{{/* What every pod has. Argument: the component's values. */}}
+{{/* The fields that every pod's spec has. Argument: the component's values. */}}
 {{- define "pdserve.pod" -}}
 {{- $root := index . 0 -}}
 {{/* A Service named "pdctl" would otherwise inject PDCTL_PORT=tcp://... */ -}}
@@ -47,7 +48,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Argument: the labels of the pods to spread. */}}
+{{/* Spreads pods over hosts. Argument: the labels of the pods. */}}
 {{- define "pdserve.spread" -}}
 topologySpreadConstraints:
   - topologyKey: kubernetes.io/hostname
@@ -64,7 +65,7 @@ capabilities:
   drop: [ALL]
 {{- end }}
 
-{{/* Arguments: the volume's name and its `persistence` values. */}}
+{{/* A StatefulSet's volume claim template. Arguments: the volume's name and its `persistence` values. */}}
 {{- define "pdserve.claimTemplate" -}}
 volumeClaimTemplates:
   - apiVersion: v1
@@ -88,7 +89,7 @@ name: {{ $secret.existingSecret | default (include "pdserve.name" .) | quote }}
 key: {{ empty $secret.existingSecret | ternary "token" $secret.key | quote }}
 {{- end }}
 
-{{/* Arguments: as for secretRef, then the variable. */}}
+{{/* An environment variable from a Secret. Arguments: those of secretRef, and then the variable's name. */}}
 {{- define "pdserve.secretEnv" -}}
 - name: {{ index . 3 }}
   valueFrom:
@@ -102,7 +103,7 @@ key: {{ empty $secret.existingSecret | ternary "token" $secret.key | quote }}
 {{- $none := dict "replicas" 0 -}}
 {{- range $name, $own := .Values.extraPools -}}
 {{- $defaults := merge (dict "prefill" $none "decode" $none "mixed" $none "autoscale" (dict "min" 1)) $shared -}}
-{{- /* Through JSON, since deepCopy would leave the three roles with one map. */ -}}
+{{- /* The defaults are copied through JSON, since after deepCopy the three roles would still share one map. */ -}}
 {{- $_ := set $pools $name (mergeOverwrite (toJson $defaults | fromJson) $own) -}}
 {{- end -}}
 {{ toJson $pools }}

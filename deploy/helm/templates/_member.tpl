@@ -1,4 +1,4 @@
-{{/* What routers and nodes share. Nothing here may depend on the model, or a change of model would restart routers. */}}
+{{/* Router and node pods share these templates. None may depend on the model, or changing it would restart routers. */}}
 
 {{- define "pdserve.memberArgs" -}}
 - {{ printf "--etcd=%s" (include "pdserve.etcdEndpoints" .) | quote }}
@@ -63,7 +63,7 @@
 {{- end }}
 {{- end }}
 
-{{/* All but the model cache, which a node pod may have from a claim template. */}}
+{{/* Every shared volume except the model cache, which a node pod may get from a claim template instead. */}}
 {{- define "pdserve.memberVolumes" -}}
 - name: home
   emptyDir: {}
@@ -97,13 +97,13 @@
 {{/* Raise this when the routers of one release cannot use the nodes of the next. An upgrade then restarts both. */}}
 {{- define "pdserve.protocol" }}2{{ end }}
 
-{{/* Arguments: the component and its values. */}}
+{{/* The labels of a router or node pod. Arguments: the component and its values. */}}
 {{- define "pdserve.podLabels" -}}
 {{- $protocol := dict "pdserve.io/protocol" (include "pdserve.protocol" .) -}}
 {{ merge (include "pdserve.selector" . | fromYaml) $protocol (index . 2).podLabels | toYaml }}
 {{- end }}
 
-{{/* The time to drain, and then to leave etcd and exit, before Kubernetes kills the process. */}}
+{{/* How long Kubernetes waits before it kills a process: the drain timeout, plus time to leave etcd and exit. */}}
 {{- define "pdserve.graceSeconds" -}}
 {{ add .Values.drainTimeoutSeconds 15 }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{/* Memory requests that follow from other values. */}}
+{{/* This file derives memory requests from other values. */}}
 
 {{/* A Kubernetes quantity in whole MiB, rounded down. */}}
 {{- define "pdserve.mebibytes" -}}
@@ -12,8 +12,8 @@
 {{- end }}
 
 {{/*
-Arguments, with no root context: a container's `resources`, and the MiB to request if they name no request.
-Kubernetes refuses a request above the limit, so a lower limit is requested instead.
+Adds a default memory request to a container's resources. Arguments, with no root context: `resources`, and the MiB.
+Kubernetes refuses a request above the limit, so the request is lowered to the limit where needed.
 */}}
 {{- define "pdserve.withMemoryRequest" -}}
 {{- $resources := deepCopy (index . 0 | default dict) -}}

@@ -1,4 +1,4 @@
-{{/* What the values mean for routers: their image, whether they have a key, and which Redis they use. */}}
+{{/* This file works out the routers' image, whether they require an API key, and which Redis they use. */}}
 
 {{- define "pdserve.routerImage" -}}
 {{ .Values.image.repository }}:{{ .Values.image.routerTag | default .Values.image.cpuTag }}

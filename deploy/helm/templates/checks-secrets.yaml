@@ -1,10 +1,10 @@
-{{- /* Refuses values that would leave something unguarded by mistake. */ -}}
+{{- /* This file refuses values that would turn authentication off by mistake. */ -}}
 {{- $exposedBy := include "pdserve.exposedBy" . }}
 {{- if and $exposedBy (not (include "pdserve.hasApiKey" .)) (not .Values.router.exposeWithoutKey) }}
 {{- fail (printf "%s opens /v1 to clients outside the cluster, and it has no key. Set secrets.apiKey.enabled=true, or router.exposeWithoutKey=true if this is meant" $exposedBy) }}
 {{- end }}
 
-{{- /* A secret that is given but blank, as an unset variable in a deployment script leaves it. */}}
+{{- /* Refuse a secret that is given but blank, which is what an unset variable in a deployment script produces. */}}
 {{- $members := dict "router" .Values.router "nodes" .Values.nodes }}
 {{- range $name, $pool := .Values.extraPools }}
 {{- $_ := set $members (printf "extraPools.%s.nodes" $name) ($pool.nodes | default dict) }}
@@ -17,14 +17,14 @@
 {{- fail (printf "%s.extraEnv gives a blank %s. Give it a value, or leave it out" $where $variable) }}
 {{- end }}
 {{- end }}
-{{- /* The value is blank after `=`, or the flag stands alone before a blank argument, another flag or the end. */}}
+{{- /* This matches a blank value after `=`, and the flag alone before a blank argument, another flag or the end. */}}
 {{- if regexMatch (printf `(?m)^--%s(=[ \t]*$|\n[ \t]*$|\n--)` $flag) (printf "%s\n" (join "\n" $member.extraArgs)) }}
 {{- fail (printf "%s.extraArgs gives a blank --%s. Give it a value, or leave it out" $where $flag) }}
 {{- end }}
 {{- end }}
 {{- end }}
 
-{{- /* A Secret of the user's own may be created after the release, so only one that Helm can see is checked. */}}
+{{- /* Users may create their own Secrets after the release, so only those that Helm can already see are checked. */}}
 {{- $own := dict "secrets.apiKey" .Values.secrets.apiKey "secrets.adminToken" .Values.secrets.adminToken }}
 {{- $_ := set $own "secrets.clusterToken" .Values.secrets.clusterToken }}
 {{- $_ = set $own "etcd.external.password" .Values.etcd.external.password }}

@@ -1,4 +1,4 @@
-{{- /* Rules that span several values. values.schema.json checks each value alone. */ -}}
+{{- /* This file checks the rules that involve several values. values.schema.json checks each value alone. */ -}}
 {{- range $name, $_ := .Values.extraPools }}
 {{- if or (not (regexMatch "^[a-z][a-z0-9]{0,6}$" $name)) (has $name (list "nodes" "router" "etcd" "etcd3" "redis")) }}
 {{- fail (printf "extraPools.%s: a pool's name is a small letter and up to 6 more or digits, and not nodes, router, etcd, etcd3 or redis" $name) }}

@@ -90,7 +90,7 @@ spec:
           ports:
             - name: client
               containerPort: 2379
-          {{- /* No liveness probe: this check fails without a quorum, which a restart would only delay. */}}
+          {{- /* There is no liveness probe, since this check fails without a quorum, which a restart delays. */}}
           readinessProbe:
             # The kubelet has no certificate for an HTTP probe.
             exec:

@@ -23,7 +23,7 @@ spec:
 {{- with $rdma.networks }}{{ $_ := set $annotations "k8s.v1.cni.cncf.io/networks" . }}{{ end }}
 
 {{- $security := include "pdserve.lockedDown" . | fromYaml }}
-{{- /* The cuda image adds to the compiled kernels that it came with, which a volume would hide. */}}
+{{- /* The cuda image writes new kernels beside its precompiled ones. A volume there would hide those. */}}
 {{- $_ := set $security "readOnlyRootFilesystem" (not .Values.gpu.enabled) }}
 {{- if $rdma.ipcLock }}{{ $_ := set $security.capabilities "add" (list "IPC_LOCK") }}{{ end }}
 ---
@@ -96,7 +96,7 @@ spec:
             - --node-port=7000
             - --http-port=9000
             {{- if .Values.gpu.enabled }}
-            {{- /* With auto, a pod that cannot see its GPU would serve from the CPU and look healthy. */}}
+            {{- /* With --backend=auto, a pod that cannot see its GPU would serve from the CPU and look healthy. */}}
             - --backend=cuda
             {{- end }}
             {{- with .Values.transferProtocols }}

@@ -92,7 +92,8 @@ spec:
           ports:
             - name: http
               containerPort: 8000
-          {{- /* Not /health: a router with no node must stay in the Service, for requests to wait and pdctl to work. */}}
+          {{- /* The probes use /live and not /health. A router with no node must stay in the Service, so that
+          requests can wait for a node and pdctl still works. */}}
           {{- $live := dict "path" "/live" "port" "http" "scheme" (upper $scheme) | toYaml }}
           startupProbe:
             httpGet: {{- $live | nindent 14 }}
@@ -125,7 +126,7 @@ spec:
               readOnly: true
             {{- end }}
             {{- if $keys.existingSecret }}
-            {{- /* No subPath, with which the file would not follow its Secret. */}}
+            {{- /* This mount has no subPath, with which the file would not be updated when its Secret changes. */}}
             - name: keys
               mountPath: /etc/pdserve/keys
               readOnly: true

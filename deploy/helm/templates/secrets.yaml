@@ -15,8 +15,9 @@
 {{- $current := lookup "v1" "Secret" $.Release.Namespace $name }}
 ---
 {{- /*
-Without a cluster to ask, a new value could replace the one that running pods hold, and cut later pods off from them.
-A list tells the two cases apart: from a cluster, even an empty one has a kind.
+When Helm renders without a cluster, it cannot see whether the Secret exists. A new value could then replace the one
+that running pods hold, and later pods could not talk to them. Listing all Secrets tells the two cases apart, because
+a list from a real cluster has a `kind` even when it is empty.
 */}}
 {{- if or $current (lookup "v1" "Secret" $.Release.Namespace "") }}
 apiVersion: v1

@@ -1,6 +1,7 @@
-{{/* This folder keeps the streams and the records through an upgrade that changes how members reach each other or etcd. */}}
+{{/* The hooks in this folder keep streams and registry records through an upgrade that changes the protocol between
+routers and nodes, or that turns on TLS for etcd. */}}
 
-{{/* Not empty if Helm can see routers that are of another protocol than this chart's. */}}
+{{/* Not empty if Helm can see routers whose protocol version differs from this chart's. */}}
 {{- define "pdserve.hasEarlierRouters" -}}
 {{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "pdserve.name" (list . "router")) -}}
 {{- if ne (get .spec.template.metadata.labels "pdserve.io/protocol") (include "pdserve.protocol" $) }}true{{ end -}}
@@ -54,7 +55,7 @@ subjects:
     namespace: {{ (index . 0).Release.Namespace | quote }}
 {{- end }}
 
-{{/* A Job's spec, as far as its pod's containers. Argument: the values of the component whose hosts suit it. */}}
+{{/* A Job's spec, except for its containers. Argument: the values of the component on whose hosts it may run. */}}
 {{- define "pdserve.upgradeJob" -}}
 {{- $root := index . 0 -}}
 backoffLimit: 3
@@ -62,12 +63,12 @@ template:
   metadata:
     labels: {{- include "pdserve.selector" (list $root "upgrade") | nindent 6 }}
   spec:
-    {{- /* An affinity may keep a pod off the hosts that the component's own pods have taken. */}}
+    {{- /* The affinity is left out, since it may keep the Job off the hosts that the component's pods are on. */}}
     {{- include "pdserve.pod" (list $root (omit (index . 1) "affinity")) | nindent 4 }}
     restartPolicy: Never
 {{- end }}
 
-{{/* The spec of a NetworkPolicy that lets those Jobs reach etcd. */}}
+{{/* The spec of a NetworkPolicy that lets the upgrade's Jobs reach etcd. */}}
 {{- define "pdserve.upgradePolicy" -}}
 podSelector:
   matchLabels: {{- include "pdserve.selector" (list . "etcd") | nindent 4 }}
@@ -80,7 +81,7 @@ ingress:
           matchLabels: {{- include "pdserve.selector" (list . "upgrade") | nindent 12 }}
 {{- end }}
 
-{{/* A container that runs a script in the routers' image. Argument: the script's file. Its `args` follow. */}}
+{{/* A container that runs a script in the routers' image. Argument: the script's file. The caller adds `args`. */}}
 {{- define "pdserve.scriptContainer" -}}
 {{- $root := index . 0 -}}
 name: script

@@ -1,4 +1,4 @@
-{{- /* Where etcd has no policy yet, this one would shut routers and nodes out. */}}
+{{- /* This is added only if etcd already has a policy. As the only policy, it would shut routers and nodes out. */}}
 {{- $policy := include "pdserve.name" (list . "etcd") }}
 {{- if and (include "pdserve.plainEtcd" .) (lookup "networking.k8s.io/v1" "NetworkPolicy" .Release.Namespace $policy) }}
 apiVersion: networking.k8s.io/v1

@@ -9,7 +9,7 @@ addresses stay, for the members that are yet to restart and for a rollback.
 {{- /* etcd derives a founding member's id from its peer URL and the default cluster token. */}}
 {{- $memberId := printf "%setcd-cluster" $plainUrl | sha1sum | trunc 16 }}
 ---
-{{- /* One after another, because etcd takes one change of its members at a time. */}}
+{{- /* These Jobs run one after another, because etcd accepts only one change of its members at a time. */}}
 apiVersion: batch/v1
 kind: Job
 metadata: {{- include "pdserve.hookMetadata" (list $ (printf "add-peer-url-%d" $i) "pre-upgrade" $i) | nindent 2 }}

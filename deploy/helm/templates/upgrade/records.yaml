@@ -1,6 +1,7 @@
 {{- /*
-An etcd without a volume restarts empty. Routers normally put its records back, but those that hold them here have no
-certificate. So a hook saves the records in a ConfigMap, and a Job of the upgrade writes them to the new etcd.
+An etcd without a volume restarts empty. Routers normally put its records back, but the old routers have no
+certificate for the new etcd. So a hook saves the records in a ConfigMap, and a Job of the upgrade writes them
+to the new etcd.
 */}}
 {{- $statefulSetUid := include "pdserve.plainEtcd" . }}
 {{- if and $statefulSetUid (not .Values.etcd.persistence.enabled) }}
@@ -36,7 +37,7 @@ spec:
             - /pdserve/{{ .Release.Namespace }}.{{ .Release.Name }}/
             - {{ $configMap }}
 ---
-{{- /* This is no hook, because with --wait a hook would run only after the whole rollout. */}}
+{{- /* This Job is not a hook, because with --wait a hook would run only after the whole rollout. */}}
 apiVersion: batch/v1
 kind: Job
 metadata: {{- include "pdserve.metadata" (list . "restore-records" "upgrade") | nindent 2 }}
