@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,51 +15,68 @@ from pdserve.common.profile import FORMAT_VERSION, Profile
 from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import DEFAULT_MODEL, EngineSettings, ModelSettings
 from pdserve.common.steptime import Work
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 from pdserve.engine.step import Shape, work_of_shape
 
 _CURVE_TOKENS = (1, 8, 64, 128, 256, 384, 512, 1024, 2048, 4096, 8192)
-_SECONDS_A_SHAPE = 0.15
+_TIME_PER_SHAPE_S = 0.15
 
-Timing = tuple[Work, float]
+Timing = tuple[Work, float]  # A step's work, and the seconds that it took.
+
+
+class StepModel(TypedDict):
+    """The fields of a `Profile` that give a step's time."""
+
+    curve_tokens: list[int]
+    curve_s: list[float]
+    key_s: float
+    pair_s: float
+    sequence_s: float
 
 
 def shapes_to_time(max_tokens: int, max_seqs: int, max_len: int, kv_tokens: int) -> list[Shape]:
-    """Decodes alone, chunks alone, and both together, as far as the engine's limits allow."""
+    """Returns decode steps, prefill steps and mixed steps, as far as the engine's limits allow.
+
+    A shape has a pair for each sequence: the tokens that it already has, and the tokens that the step computes.
+    """
     contexts = [min(context, max_len - 2) for context in (128, 1024, 3072)]
+    chunk_sizes = (32, 96, 192, 320, 448, 640, 896, 1280, 2048, 3072, 4096, 8192)
     decodes = [[(context, 1)] * batch for batch in (1, 2, 4, 8, 16, 32, 64, 128, 192, 256) for context in contexts]
-    sizes = (32, 96, 192, 320, 448, 640, 896, 1280, 2048, 3072, 4096, 8192)
-    chunks = [[(start, size)] for size in sizes for start in (0, 4096)]
-    several = [[(0, size)] * count for size, count in ((256, 2), (512, 4), (1024, 4), (1024, 8))]
-    both = [[(contexts[1], 1)] * batch + [(256, size)] for batch in (8, 64, 160) for size in sizes[1:9]]
-    return [
-        shape
-        for shape in decodes + chunks + several + both
-        if (work := work_of_shape(shape)).tokens <= max_tokens
-        and work.sequences <= max_seqs
-        and work.keys <= kv_tokens
-        and max(start + tokens for start, tokens in shape) < max_len
-    ]
+    single_prefills = [[(start, size)] for size in chunk_sizes for start in (0, 4096)]
+    batched_prefills = [[(0, size)] * count for size, count in ((256, 2), (512, 4), (1024, 4), (1024, 8))]
+    mixed = [[(contexts[1], 1)] * batch + [(256, size)] for batch in (8, 64, 160) for size in chunk_sizes[1:9]]
+
+    def fits(shape: Shape) -> bool:
+        work = work_of_shape(shape)
+        longest = max(start + tokens for start, tokens in shape)
+        return work.tokens <= max_tokens and work.sequences <= max_seqs and work.keys <= kv_tokens and longest < max_len
+
+    return [shape for shape in decodes + single_prefills + batched_prefills + mixed if fits(shape)]
 
 
-def fit_steps(timings: list[Timing]) -> dict[str, float | list[float] | list[int]]:
-    """The fields of a profile that give a step's time, with the least relative error."""
-    most = max(work.tokens for work, _ in timings)
-    points = [*(tokens for tokens in _CURVE_TOKENS if tokens < most), max(2, most)]
-    work = np.array([work for work, _ in timings], float)
+def fit_steps(timings: list[Timing]) -> StepModel:
+    """Fits the step-time model to the timings, with the least relative error."""
+    max_tokens = max(work.tokens for work, _ in timings)
+    curve_tokens = [tokens for tokens in _CURVE_TOKENS if tokens < max_tokens]
+    curve_tokens.append(max(2, max_tokens))
     times_s = np.array([time_s for _, time_s in timings])
-    # A column for the rise over each stretch of the curve, so that terms above zero make a curve that never falls.
-    rises = np.clip((work[:, :1] - points[:-1]) / np.diff(points), 0, 1)
-    columns = np.hstack([np.ones((len(work), 1)), rises, work[:, 1:]]) / times_s[:, None]
-    terms = _least_squares_above_zero(columns)
-    curve_s = np.maximum(np.cumsum(terms[:-3]), 1e-6)
-    scalars = dict(zip(("key_s", "pair_s", "sequence_s"), terms[-3:], strict=True))
-    return {
-        "curve_tokens": points,
-        "curve_s": [_rounded(time_s) for time_s in curve_s],
-        **{name: _rounded(value) for name, value in scalars.items()},
-    }
+    step_tokens = np.array([[work.tokens] for work, _ in timings], float)  # [steps, 1]
+    # The curve is a constant plus a rise over each of its segments. With no negative term, it can never fall.
+    constant = np.ones((len(timings), 1))
+    segment_shares = np.clip((step_tokens - curve_tokens[:-1]) / np.diff(curve_tokens), 0, 1)  # [steps, segments]
+    linear = np.array([(work.keys, work.pairs, work.sequences) for work, _ in timings], float)  # [steps, 3]
+    # Dividing each row by its measured time makes the errors relative.
+    matrix = np.hstack([constant, segment_shares, linear]) / times_s[:, None]
+    *curve_terms, key_s, pair_s, sequence_s = _non_negative_least_squares(matrix)
+    curve_s = np.maximum(np.cumsum(curve_terms), 1e-6)
+    return StepModel(
+        curve_tokens=curve_tokens,
+        curve_s=[_rounded(time_s) for time_s in curve_s],
+        key_s=_rounded(key_s),
+        pair_s=_rounded(pair_s),
+        sequence_s=_rounded(sequence_s),
+    )
 
 
 async def measure(
@@ -67,64 +85,73 @@ async def measure(
     name = model.model or DEFAULT_MODEL
     dummy = settings.load_format == "dummy"
     files = await asyncio.to_thread(find_model, name, model.revision, weights=not dummy, progress=True)
-    began = time.monotonic()
+    start_s = time.monotonic()
     engine = EngineClient()
     try:
         await engine.start("fit", "error", files, settings, secrets.token_hex())
-        startup_s = time.monotonic() - began
+        startup_s = time.monotonic() - start_s
         ready = engine.ready
-        first = await _time(engine, [(0, 1)], 3)
+        first_step = await _time_step(engine, [(0, 1)], repeats=3)
         kv_tokens = ready.kv_blocks * settings.block_size
-        shapes = shapes_to_time(first.max_step_tokens, settings.max_num_seqs, ready.max_model_len, kv_tokens)
+        shapes = shapes_to_time(
+            max_tokens=first_step.max_step_tokens,
+            max_seqs=settings.max_num_seqs,
+            max_len=ready.max_model_len,
+            kv_tokens=kv_tokens,
+        )
         timings = []
-        for done, shape in enumerate(shapes):
-            on_progress(done, len(shapes))
-            repeats = round(_SECONDS_A_SHAPE / (await _time(engine, shape, 1)).duration_s)
-            timings.append((work_of_shape(shape), (await _time(engine, shape, max(2, repeats))).duration_s))
+        for num_done, shape in enumerate(shapes):
+            on_progress(num_done, len(shapes))
+            estimate = await _time_step(engine, shape, repeats=1)
+            repeats = max(2, round(_TIME_PER_SHAPE_S / estimate.duration_s))
+            timed = await _time_step(engine, shape, repeats=repeats)
+            timings.append((work_of_shape(shape), timed.duration_s))
     finally:
         await engine.close()
     device = ", ".join(gpu.partition(": ")[2] or gpu for gpu in ready.gpus) or "a CPU"
+    weights_note = " with random weights" if dummy else ""
     profile = Profile(
         version=FORMAT_VERSION,
-        description=f"{model.served_model_name or name}{' with random weights' * dummy}, {ready.backend} on {device}",
+        description=f"{model.served_model_name or name}{weights_note}, {ready.backend} on {device}",
         gpus_per_node=settings.tensor_parallel_size,
         kv_tokens=kv_tokens,
         kv_token_bytes=ready.kv_block_bytes // settings.block_size,
         max_model_len=ready.max_model_len,
-        max_step_tokens=first.max_step_tokens,
+        max_step_tokens=first_step.max_step_tokens,
         max_num_seqs=settings.max_num_seqs,
-        steps_in_flight=first.steps_in_flight,
+        steps_in_flight=first_step.steps_in_flight,
         startup_s=round(startup_s, 1),
-        **fit_steps(timings),  # type: ignore[arg-type]
+        **fit_steps(timings),
     )
     return profile, timings
 
 
-async def _time(engine: EngineClient, shape: Shape, repeats: int) -> m.Timed:
-    answer: asyncio.Future[m.SequenceEvent] = asyncio.get_running_loop().create_future()
-    with engine.listen(answer.set_result) as number:
-        engine.send(m.Time(number, shape, repeats))
+async def _time_step(engine: EngineClient, shape: Shape, repeats: int) -> messages.Timed:
+    answer: asyncio.Future[messages.SequenceEvent] = asyncio.get_running_loop().create_future()
+    with engine.listen(answer.set_result) as sequence_id:
+        engine.send(messages.Time(sequence_id, shape, repeats))
         death = asyncio.create_task(engine.wait_for_death())
         await first_of(asyncio.wait([answer]), asyncio.wait([death]))
     if not answer.done():
         raise UserError(f"the engine {death.result()} while a step was timed")
     death.cancel()
     timed = answer.result()
-    assert isinstance(timed, m.Timed)
+    assert isinstance(timed, messages.Timed)
     return timed
 
 
-def _least_squares_above_zero(columns: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The terms that bring each row's sum nearest to 1. One that comes out negative is dropped."""
-    scales = np.maximum(columns.max(axis=0), 1e-30)
+def _non_negative_least_squares(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns the terms that bring `matrix @ terms` nearest to 1. A term that comes out negative is fixed at 0."""
+    scales = np.maximum(matrix.max(axis=0), 1e-30)
     kept = np.ones(len(scales), bool)
     while True:
         terms = np.zeros(len(scales))
-        terms[kept] = np.linalg.lstsq(columns[:, kept] / scales[kept], np.ones(len(columns)))[0]
+        terms[kept] = np.linalg.lstsq(matrix[:, kept] / scales[kept], np.ones(len(matrix)))[0]
         if terms.min() >= 0:
             return np.asarray(terms / scales)
         kept[terms.argmin()] = False
 
 
 def _rounded(value: float) -> float:
+    """Rounds to four significant digits."""
     return float(f"{value:.4g}")

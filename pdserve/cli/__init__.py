@@ -1,1 +1,1 @@
-"""The command line: starts processes, calls the admin API, prints. Its Python names are internal."""
+"""The `pdctl` command, which starts processes and calls a router's APIs. Its Python names are not public."""

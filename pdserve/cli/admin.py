@@ -1,9 +1,14 @@
-"""Finds a router and calls its admin API. Outside Kubernetes that takes only the standard library, which is fast."""
+"""Finds a router, calls its admin API, and waits for changes to take effect.
+
+Outside Kubernetes this uses only the standard library's HTTP client, so that the commands start fast.
+"""
 
 import contextlib
 import functools
 import inspect
 import json
+import sys
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
@@ -12,10 +17,11 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Option
 
-from pdserve.cli.address import CaFile, endpoint, router_url, trusting, unreachable
+from pdserve.cli.client.address import LOOPBACK, CaFile, host_and_port, router_url, tls_context, unreachable_error
 from pdserve.cli.flags import Command, set_parameters
+from pdserve.cli.terminal import printable
 from pdserve.common.errors import UserError
-from pdserve.common.runtime.local_token import find_routers
+from pdserve.common.runtime.local_token import LocalRouter, find_routers
 
 Url = Annotated[
     str | None, Option(envvar="PDCTL_URL", help="The router.", show_default="yours here, else by kube context")
@@ -23,24 +29,31 @@ Url = Annotated[
 Token = Annotated[str | None, Option(envvar="PDCTL_ADMIN_TOKEN", help="Needed only with --url, for another's router.")]
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="The Kubernetes namespace of the release.")]
 Release = Annotated[str | None, Option(help="The Helm release, if the namespace has several.")]
+Wait = Annotated[bool, Option(help="Wait until it is done.")]
+Timeout = Annotated[float, Option("--timeout", min=0, help="Seconds to wait.")]
 
-# (path, headers, body, timeout in seconds) -> (status, body)
+# Sends one request. It takes the path, headers, body and timeout in seconds, and returns the status and body.
 Transport = Callable[[str, dict[str, str], bytes | None, float], tuple[int, bytes]]
+
+_QUIET_S = 0.5  # A wait that ends sooner than this prints nothing.
+_FAST_POLL_S = 0.05
+_SLOW_POLL_S = 0.5
+_SLOW_POLL_AFTER_S = 2.0
 
 
 class TransientError(UserError):
-    """No router answered, or what it depends on did not."""
+    """No router answered, or a service that the router depends on did not. A later call may succeed."""
 
 
 class _Router(NamedTuple):
-    name: str
+    description: str  # Error messages name the router with this.
     token: str
     transport: Transport
     locate: Callable[[], tuple[str, str | None]]
 
 
 class Admin:
-    """Looks for the router at the first call."""
+    """A client of the admin API. It looks for the router at its first call."""
 
     def __init__(
         self,
@@ -50,7 +63,7 @@ class Admin:
         namespace: Namespace = None,
         release: Release = None,
     ) -> None:
-        self.was_named = bool(url or namespace or release)
+        self.has_explicit_target = bool(url or namespace or release)
         self._url = url
         self._token = admin_token
         self._ca_file = ca_file
@@ -58,82 +71,136 @@ class Admin:
         self._release = release
 
     def call(self, route: str, body: dict[str, Any] | None = None, timeout_s: float = 15) -> dict[str, Any]:
-        name, token, transport, _ = self._router
-        if not token.isprintable():
+        """Sends a GET to /admin/`route`, or a POST if there is a body, and returns the JSON answer."""
+        router = self._router
+        if not router.token.isprintable():
             raise UserError("the admin token has a control character in it")
-        headers = {"X-Admin-Token": token.encode().decode("latin-1"), "Content-Type": "application/json"}
+        # urllib writes headers in Latin-1, so this sends the token's UTF-8 bytes unchanged.
+        headers = {"X-Admin-Token": router.token.encode().decode("latin-1"), "Content-Type": "application/json"}
         data = None if body is None else json.dumps(body).encode()
         try:
-            status, content = transport(f"/admin/{route}", headers, data, timeout_s)
+            status, content = router.transport(f"/admin/{route}", headers, data, timeout_s)
         except UserError as error:
             raise TransientError(str(error)) from error
         if status == 401:
-            raise UserError(f"{name} needs its admin token: give --admin-token or set PDCTL_ADMIN_TOKEN")
+            raise UserError(f"{router.description} needs its admin token: give --admin-token or set PDCTL_ADMIN_TOKEN")
         try:
             answer = dict(json.loads(content))
             if status == 200:
                 return answer
-            raise (TransientError if status == 503 else UserError)(answer["error"]["message"])
+            message = answer["error"]["message"]
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{name} answered {status}, and not as a pdserve router would") from error
+            raise UserError(f"{router.description} answered {status}, and not as a pdserve router would") from error
+        if status == 503:
+            raise TransientError(message)
+        raise UserError(message)
 
     def locate(self) -> tuple[str, str | None]:
-        """The URL at which a browser finds the router, and the command that must run for that, if any."""
+        """Returns the router's URL for a browser, and the port-forward command that the URL needs, if any."""
         return self._router.locate()
 
     @functools.cached_property
     def _router(self) -> _Router:
-        """In turn: the one named, the user's own on this machine, and the release in the kube context."""
-        url = self._url
-        local = find_routers()
-        if self._namespace or self._release or not (url or local):
-            from pdserve.cli.kube.discovery import find_release
+        """Prefers the router that the flags name, then the user's own on this machine, then the kube context's."""
+        local_routers = find_routers()
+        wants_kubernetes = self._namespace or self._release or not (self._url or local_routers)
+        if wants_kubernetes and (router := self._find_in_kubernetes()):
+            return router
+        url = router_url(self._url, local_routers)
+        return _Router(
+            description=f"the router at {url}",
+            token=self._token or _local_token(url, local_routers),
+            transport=_http_transport(url, self._ca_file),
+            locate=lambda: (url, None),
+        )
 
-            try:
-                if release := find_release(self._namespace, self._release):
-                    token = self._token or release.read_token()
-                    return _Router(release.name, token, release.request, release.forwarding)
-            except UserError as error:
-                if self.was_named:
-                    raise
-                raise TransientError(f"you run no router here (`pdctl up` starts one), and {error}") from error
-        url = router_url(url, local)
-        token = self._token or next((found.token for found in local if endpoint(found.url) == endpoint(url)), "")
-        return _Router(f"the router at {url}", token, _direct(url, self._ca_file), lambda: (url, None))
+    def _find_in_kubernetes(self) -> _Router | None:
+        from pdserve.cli.kube.discovery import find_release
+
+        try:
+            release = find_release(self._namespace, self._release)
+            if release is None:
+                return None
+            return _Router(
+                description=release.name,
+                token=self._token or release.read_token(),
+                transport=release.request,
+                locate=release.port_forward,
+            )
+        except UserError as error:
+            if self.has_explicit_target:
+                raise
+            raise TransientError(f"you run no router here (`pdctl up` starts one), and {error}") from error
 
 
 def with_admin(command: Callable[..., None]) -> Command:
-    """Replaces a command's first parameter, an `Admin`, by the options that say which cluster is meant."""
-    options = inspect.signature(Admin).parameters
+    """Replaces a command's first parameter, an `Admin`, by the options that choose a cluster."""
+    admin_options = inspect.signature(Admin).parameters
+    _, *own_options = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        with contextlib.suppress(BrokenPipeError):  # as after `| head`
-            command(Admin(**{name: values.pop(name) for name in options}), **values)
+        admin = Admin(**{name: values.pop(name) for name in admin_options})
+        with contextlib.suppress(BrokenPipeError):  # A reader such as `| head` may close the output early.
+            command(admin, **values)
 
-    return set_parameters(run, [*list(inspect.signature(command).parameters.values())[1:], *options.values()])
+    return set_parameters(run, [*own_options, *admin_options.values()])
+
+
+def wait_for(pending_reasons: Callable[[], list[str]], timeout_s: float) -> None:
+    """Polls until `pending_reasons` returns nothing, and prints each reason as it appears."""
+    start_s = time.monotonic()
+    printed: list[str] = []
+    while True:
+        try:
+            reasons = pending_reasons()
+        except TransientError as error:  # The change is stored, so another router will finish it.
+            reasons = [str(error)]
+        if not reasons:
+            return
+        waited_s = time.monotonic() - start_s
+        if waited_s > timeout_s:
+            raise UserError(printable(f"not done after {timeout_s:g} s, but the change stands: {'; '.join(reasons)}"))
+        if waited_s > _QUIET_S:
+            for reason in reasons:
+                if reason not in printed:
+                    print(f"waiting: {printable(reason)}", file=sys.stderr)
+            printed = reasons
+        time.sleep(_FAST_POLL_S if waited_s < _SLOW_POLL_AFTER_S else _SLOW_POLL_S)
+
+
+def _local_token(url: str, local_routers: list[LocalRouter]) -> str:
+    """Returns the admin token of the user's own router at `url`, or "" if the user runs none there."""
+    for router in local_routers:
+        if host_and_port(router.url) == host_and_port(url):
+            return router.token
+    return ""
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: Any) -> None:
-        """Following one would hand the token to wherever it points."""
+        """Following a redirect would send the admin token to wherever the redirect points."""
 
 
-def _direct(url: str, ca_file: str | None) -> Transport:
+def _http_transport(url: str, ca_file: str | None) -> Transport:
     handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
-    if endpoint(url)[0] == "127.0.0.1":
-        handlers.append(urllib.request.ProxyHandler({}))
+    host, _ = host_and_port(url)
+    if host == LOOPBACK:
+        handlers.append(urllib.request.ProxyHandler({}))  # An empty mapping turns HTTP_PROXY off.
     if ca_file:
-        handlers.append(urllib.request.HTTPSHandler(context=trusting(ca_file)))
+        handlers.append(urllib.request.HTTPSHandler(context=tls_context(ca_file)))
     opener = urllib.request.build_opener(*handlers)
 
-    def request(path: str, headers: dict[str, str], body: bytes | None, timeout_s: float) -> tuple[int, bytes]:
+    def send(path: str, headers: dict[str, str], body: bytes | None, timeout_s: float) -> tuple[int, bytes]:
         try:
-            with opener.open(urllib.request.Request(url + path, body, headers), timeout=timeout_s) as response:
+            request = urllib.request.Request(url + path, data=body, headers=headers)
+            with opener.open(request, timeout=timeout_s) as response:
                 return response.status, response.read()
         except urllib.error.HTTPError as error:
             return error.code, error.read()
+        except urllib.error.URLError as error:
+            raise unreachable_error(url, error.reason) from error
         except (OSError, HTTPException) as error:
-            raise unreachable(url, getattr(error, "reason", error)) from error
+            raise unreachable_error(url, error) from error
 
-    return request
+    return send

@@ -1,4 +1,7 @@
-"""The table of `pdctl`'s commands. Each imports what is slow to load only when it runs, since the help loads all."""
+"""The table of `pdctl`'s commands.
+
+`pdctl --help` imports every command's module, so a command imports its slow dependencies only when it runs.
+"""
 
 from pkgutil import resolve_name
 from typing import Annotated, NamedTuple
@@ -8,18 +11,18 @@ import typer
 
 class _Command(NamedTuple):
     function: str
-    parser: str | None = None  # a class that rewrites the arguments first
+    parser: str | None = None  # A `TyperCommand` class that rewrites the arguments before Typer parses them.
 
 
-_ENGINE_PARSER = "pdserve.cli.compat.objects:EngineCommand"
+_ENGINE_PARSER = "pdserve.cli.compat.json_flags:EngineCommand"
 _COMMANDS = {
     "up": _Command("pdserve.cli.commands.launch:up", _ENGINE_PARSER),
     "serve": _Command("pdserve.cli.commands.launch:serve", "pdserve.cli.compat.translate:ServeCommand"),
     "router": _Command("pdserve.cli.commands.launch:router"),
     "node": _Command("pdserve.cli.commands.launch:node", _ENGINE_PARSER),
     "status": _Command("pdserve.cli.commands.status:status"),
-    "ui": _Command("pdserve.cli.commands.ui:ui"),
-    "events": _Command("pdserve.cli.commands.events:events"),
+    "ui": _Command("pdserve.cli.commands.status:ui"),
+    "events": _Command("pdserve.cli.commands.status:events"),
     "scale": _Command("pdserve.cli.commands.scale:scale"),
     "autoscale": _Command("pdserve.cli.commands.scale:autoscale"),
     "role": _Command("pdserve.cli.commands.roles:role"),
@@ -35,30 +38,33 @@ _COMMANDS = {
 
 
 def make_app(first_word: str | None = None) -> typer.Typer:
-    """If the word names a command, the app has only that one: Typer builds every option of every command it has."""
+    """Builds the app. If `first_word` names a command, the others are left out, as Typer is slow to build options."""
     app = typer.Typer(
-        callback=_options,
+        callback=_global_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["--help", "-h"]},
     )
-    for name, (function, parser) in _COMMANDS.items():
-        if name == first_word or first_word not in _COMMANDS:
-            app.command(name, cls=resolve_name(parser) if parser else None)(resolve_name(function))
+    names = [first_word] if first_word in _COMMANDS else list(_COMMANDS)
+    for name in names:
+        command = _COMMANDS[name]
+        parser = resolve_name(command.parser) if command.parser else None
+        register = app.command(name, cls=parser)
+        register(resolve_name(command.function))
     return app
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"pdserve {version('pdserve')}")
         raise typer.Exit
 
 
-def _options(
+def _global_options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Run and manage a prefill/decode disaggregated LLM serving cluster."""

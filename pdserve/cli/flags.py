@@ -1,7 +1,8 @@
-"""Makes a command's flags and environment variables from the settings classes among its parameters."""
+"""Makes a command's flags and environment variables from settings classes, and checks the values of flags."""
 
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import Field, fields
@@ -16,35 +17,34 @@ Command = Callable[..., None]
 
 
 def variable(name: str) -> str:
+    """Returns the environment variable of a setting."""
     return f"PDCTL_{name.upper()}"
 
 
-def refuse_blank_variable(name: str) -> None:
-    if name in os.environ and is_blank(os.environ[name]):
-        raise UserError(f"{name} is set but blank; give it a value, or unset it to go without")
-
-
 def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] = {}) -> Callable[[Command], Command]:
-    """Replaces each parameter whose type is a `Settings` class by an option for each of its fields."""
+    """Replaces each parameter whose type is a `Settings` class by an option for each of the class's fields."""
 
     def decorate(command: Command) -> Command:
         parameters = []
-        groups = {}
+        settings_parameters: dict[str, tuple[type[Settings], list[Field[Any]]]] = {}
         for name, parameter in inspect.signature(command).parameters.items():
-            kind = parameter.annotation
-            if isinstance(kind, type) and issubclass(kind, Settings):
-                declared = [field for field in fields(kind) if field.name not in without]
-                groups[name] = (kind, [field.name for field in declared])
-                parameters += [_option(field, aliases.get(field.name)) for field in declared]
+            annotation = parameter.annotation
+            if isinstance(annotation, type) and issubclass(annotation, Settings):
+                exposed = [field for field in fields(annotation) if field.name not in without]
+                settings_parameters[name] = (annotation, exposed)
+                parameters += [_option(field, aliases.get(field.name)) for field in exposed]
             else:
                 parameters.append(parameter)
 
         @functools.wraps(command)
         def run(**values: Any) -> None:
             for name, value in values.items():
-                if name in GUARDS and is_blank(value):  # Typer takes an empty variable for an unset one.
+                # Typer treats an empty variable as an unset one, which would silently turn a guard off.
+                if name in GUARDS and is_blank(value):
                     refuse_blank_variable(variable(name))
-            settings = {name: kind(**{key: values.pop(key) for key in keys}) for name, (kind, keys) in groups.items()}
+            settings = {}
+            for name, (settings_class, exposed) in settings_parameters.items():
+                settings[name] = settings_class(**{field.name: values.pop(field.name) for field in exposed})
             command(**values, **settings)
 
         return set_parameters(run, parameters)
@@ -53,18 +53,20 @@ def with_settings(*, without: Collection[str] = (), aliases: Mapping[str, str] =
 
 
 def set_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
-    """Typer makes a command's options from its signature."""
-    by_keyword = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
-    command.__signature__ = inspect.Signature(by_keyword)  # type: ignore[attr-defined]
+    """Replaces a command's signature, from which Typer makes its options."""
+    keyword_only = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    command.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 
 def _option(field: Field[Any], alias: str | None) -> inspect.Parameter:
     name = flag(field.name)
+    spellings = [f"{name}/--no-{name.removeprefix('--')}" if field.type is bool else name]
+    if alias:
+        spellings.append(alias)
     option = typer.Option(
-        f"{name}/--no-{name[2:]}" if field.type is bool else name,
-        *([alias] if alias else []),
+        *spellings,
         help=field.metadata["help"],
         hidden=field.metadata["internal"],
         metavar="|".join(field.metadata["choices"]) or None,
@@ -72,3 +74,29 @@ def _option(field: Field[Any], alias: str | None) -> inspect.Parameter:
     )
     annotation = Annotated[field.type, option]  # type: ignore[name-defined]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def refuse_blank_variable(name: str) -> None:
+    if name in os.environ and is_blank(os.environ[name]):
+        raise UserError(f"{name} is set but blank; give it a value, or unset it to go without")
+
+
+def require_positive(**flags: float | None) -> None:
+    """Raises unless each flag is above 0. A flag that was not given is None, and passes."""
+    for name, value in flags.items():
+        if value is not None and not value > 0:  # `value <= 0` would let NaN pass.
+            raise UserError(f"{flag(name)} must be above 0, not {value:g}")
+
+
+def require_finite(**flags: float | None) -> None:
+    """Raises unless each flag is finite. A flag that was not given is None, and passes."""
+    for name, value in flags.items():
+        if value is not None and not math.isfinite(value):
+            raise UserError(f"{flag(name)} must be a finite number")
+
+
+def refuse_if_given(reason: str, **flags: float | None) -> None:
+    """Raises if any of the flags was given. The message is the flag followed by `reason`."""
+    for name, value in flags.items():
+        if value is not None:
+            raise UserError(f"{flag(name)} {reason}")

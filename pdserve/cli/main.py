@@ -1,4 +1,4 @@
-"""The entry point of `pdctl`. It imports next to nothing, so that Ctrl-C is quiet from the first moment."""
+"""The entry point of `pdctl`. It imports the rest inside `try`, so that an early Ctrl-C prints no traceback."""
 
 import sys
 
@@ -9,7 +9,8 @@ def main() -> None:
     try:
         from pdserve.cli.app import make_app
 
-        make_app(*sys.argv[1:2])(prog_name="pdctl")
+        app = make_app(sys.argv[1] if len(sys.argv) > 1 else None)
+        app(prog_name="pdctl")
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -8,7 +8,7 @@ import pytest
 
 from pdserve.bench.goodput import Slo
 from pdserve.bench.load import search
-from pdserve.bench.load.attainment import judge, p99_gap_s
+from pdserve.bench.load.attainment import judge, p99_itl_s
 from pdserve.bench.load.outcome import Outcome
 from pdserve.bench.load.results import Report, Search, Trial
 from pdserve.bench.load.target import Target
@@ -25,8 +25,8 @@ def patient(monkeypatch):
     monkeypatch.setattr("pdserve.bench.load.summary.LATE_S", 60)
 
 
-def answer(ttft_s, gaps_s, **fields):
-    chunks_s = [ttft_s + sum(gaps_s[:count]) for count in range(len(gaps_s) + 1)]
+def answer(ttft_s, itls_s, **fields):
+    chunks_s = [ttft_s + sum(itls_s[:count]) for count in range(len(itls_s) + 1)]
     return Outcome(sent_s=0.0, chunks_s=chunks_s, ended_s=chunks_s[-1], **fields)
 
 
@@ -41,7 +41,7 @@ def test_each_request_is_judged_by_its_own_gaps_and_a_failure_misses():
     shares = judge(outcomes, Slo.from_ms(1000, 30))
     assert (shares.met, shares.attainment, shares.ttft_attainment, shares.itl_attainment) == (2, 0.4, 0.6, 0.6)
     assert (shares.longest_tenth_from, shares.longest_tenth_attainment) == (50, 0)
-    assert [p99_gap_s(outcome) for outcome in outcomes[:3]] == pytest.approx([0.01, 0.2, 0])
+    assert [p99_itl_s(outcome) for outcome in outcomes[:3]] == pytest.approx([0.01, 0.2, 0])
     assert judge(outcomes, Slo.from_ms(None, 30)).attainment == 0.6
 
 
@@ -86,7 +86,9 @@ def test_a_search_that_the_server_did_not_end_gives_a_lower_bound():
     found = Search("url", "model", 0, slo, False, [missed, passed])
     assert conclusion(found).startswith("Goodput: 5.00 requests/s, the highest rate")
     assert "at least 5.00 requests/s" in conclusion(replace(found, interrupted=True))
-    assert "generator could go no faster" in conclusion(replace(found, trials=[passed, replace(missed, on_time=False)]))
+    assert "generator could go no faster" in conclusion(
+        replace(found, trials=[passed, replace(missed, generator_kept_up=False)])
+    )
 
 
 def test_a_goodput_from_a_poor_sample_says_so():

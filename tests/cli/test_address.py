@@ -1,6 +1,6 @@
 import pytest
 
-from pdserve.cli.address import router_url
+from pdserve.cli.client.address import router_url
 from pdserve.common.errors import UserError
 from pdserve.common.runtime.local_token import LocalRouter
 

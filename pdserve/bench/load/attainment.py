@@ -1,4 +1,4 @@
-"""Holds the outcomes of a live run against an SLO."""
+"""Computes which requests of a live run met an SLO."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from pdserve.bench.load.outcome import Outcome
 
 @dataclass(frozen=True)
 class Attainment:
-    """Shares of all requests, of which a failed one misses both targets. They are NaN if there was no request."""
+    """The shares of requests that met the SLO and each of its targets. These fields are written to the JSON report.
+
+    A failed request misses both targets. The shares are NaN if there was no request.
+    """
 
     ttft_ms: float
     itl_ms: float
@@ -19,39 +22,50 @@ class Attainment:
     ttft_attainment: float
     itl_attainment: float
     longest_tenth_attainment: float
-    longest_tenth_from: int  # prompt tokens
+    longest_tenth_from: int  # The fewest prompt tokens that a request in the longest tenth has.
 
 
 def ttft_s(outcome: Outcome) -> float:
-    """Infinite for a request that failed."""
-    return math.inf if outcome.error is not None or outcome.sent_s is None else outcome.chunks_s[0] - outcome.sent_s
+    """Returns the time to first token, which is infinite for a request that failed."""
+    if outcome.error is not None or outcome.sent_s is None:
+        return math.inf
+    return outcome.chunks_s[0] - outcome.sent_s
 
 
-def p99_gap_s(outcome: Outcome) -> float:
-    """0 for an answer of one chunk, and infinite for a request that failed."""
+def p99_itl_s(outcome: Outcome) -> float:
+    """Returns the request's own p99 ITL. It is 0 for an answer of one chunk, and infinite for a request that failed."""
     if outcome.error is not None:
         return math.inf
-    gaps_s = sorted(outcome.gaps_s, reverse=True)
-    return gaps_s[allowed_long_gaps(len(gaps_s))] if gaps_s else 0.0
+    longest_first = sorted(outcome.itls_s, reverse=True)
+    if not longest_first:
+        return 0.0
+    return longest_first[allowed_long_gaps(len(longest_first))]
 
 
 def meets(outcome: Outcome, slo: Slo) -> bool:
-    gaps_s = outcome.gaps_s
-    return outcome.error is None and slo.is_met(ttft_s(outcome), len(gaps_s), sum(gap > slo.itl_s for gap in gaps_s))
+    if outcome.error is not None:
+        return False
+    itls_s = outcome.itls_s
+    num_over_target = sum(itl_s > slo.itl_s for itl_s in itls_s)
+    return slo.is_met(ttft_s(outcome), len(itls_s), num_over_target)
 
 
 def judge(outcomes: Sequence[Outcome], slo: Slo) -> Attainment:
-    def share(part: Slo, among: Sequence[Outcome] = outcomes) -> float:
-        return sum(meets(outcome, part) for outcome in among) / len(among) if among else math.nan
-
-    long_from = longest_tenth([outcome.input_tokens for outcome in outcomes]) if outcomes else 0
+    min_long_tokens = longest_tenth([outcome.input_tokens for outcome in outcomes]) if outcomes else 0
+    longest = [outcome for outcome in outcomes if outcome.input_tokens >= min_long_tokens]
     return Attainment(
         ttft_ms=round(1000 * slo.ttft_s, 6),
         itl_ms=round(1000 * slo.itl_s, 6),
         met=sum(meets(outcome, slo) for outcome in outcomes),
-        attainment=share(slo),
-        ttft_attainment=share(Slo(ttft_s=slo.ttft_s)),
-        itl_attainment=share(Slo(itl_s=slo.itl_s)),
-        longest_tenth_attainment=share(slo, [outcome for outcome in outcomes if outcome.input_tokens >= long_from]),
-        longest_tenth_from=long_from,
+        attainment=_share_meeting(outcomes, slo),
+        ttft_attainment=_share_meeting(outcomes, Slo(ttft_s=slo.ttft_s)),
+        itl_attainment=_share_meeting(outcomes, Slo(itl_s=slo.itl_s)),
+        longest_tenth_attainment=_share_meeting(longest, slo),
+        longest_tenth_from=min_long_tokens,
     )
+
+
+def _share_meeting(outcomes: Sequence[Outcome], slo: Slo) -> float:
+    if not outcomes:
+        return math.nan
+    return sum(meets(outcome, slo) for outcome in outcomes) / len(outcomes)

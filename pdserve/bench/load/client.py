@@ -17,28 +17,33 @@ from pdserve.bench.load.target import Target, resolve
 from pdserve.bench.report.wording import printable
 
 ENCODE_AHEAD_BYTES = 128 << 20
+# Nothing is encoded this close to a request's time, since encoding could make the request late.
 _ENCODE_MARGIN_S = 0.02
-# Below uvicorn's 5 s, so that a request is never written to a connection that the server is closing.
+# This is below uvicorn's 5 s, so that a request is never written to a connection that the server is closing.
 _KEEPALIVE_S = 2.0
 
 
-class _Encoded(NamedTuple):
+class _EncodedRequest(NamedTuple):
     at_s: float
     body: bytes
     outcome: Outcome
 
 
-class _Backlog:
-    """The next requests, encoded ahead of their time within a memory budget."""
+class _EncodedQueue:
+    """Encodes the next requests ahead of their time, within a memory budget."""
 
     def __init__(self, target: Target, requests: Sequence[Request]) -> None:
         self._target = target
         self._requests = iter(requests)
-        self._encoded: deque[_Encoded] = deque()
+        self._encoded: deque[_EncodedRequest] = deque()
         self._size_bytes = 0
 
     def encode_one(self) -> bool:
-        if self._size_bytes >= ENCODE_AHEAD_BYTES or (request := next(self._requests, None)) is None:
+        """Returns False if the budget is used up or no request is left."""
+        if self._size_bytes >= ENCODE_AHEAD_BYTES:
+            return False
+        request = next(self._requests, None)
+        if request is None:
             return False
         outcome = Outcome(max_tokens=request.max_tokens, input_tokens=len(request.prompt), due_s=request.at_s)
         body = b""
@@ -46,15 +51,16 @@ class _Backlog:
             body = self._target.encode(request)
         else:
             outcome.error = f"not sent: longer than the server's max_model_len of {self._target.max_model_len}"
-        self._encoded.append(_Encoded(request.at_s, body, outcome))
+        self._encoded.append(_EncodedRequest(at_s=request.at_s, body=body, outcome=outcome))
         self._size_bytes += len(body)
         return True
 
-    def pop(self) -> _Encoded | None:
+    def pop(self) -> _EncodedRequest | None:
         if not self._encoded and not self.encode_one():
             return None
-        self._size_bytes -= len(self._encoded[0].body)
-        return self._encoded.popleft()
+        request = self._encoded.popleft()
+        self._size_bytes -= len(request.body)
+        return request
 
 
 async def drive(
@@ -66,18 +72,18 @@ async def drive(
 ) -> list[Outcome]:
     """Sends `requests`, which are in order of time, and returns an outcome for each, in that order.
 
-    `on_outcome` sees each as it ends, which lets a caller show progress and keep the results of a cancelled run.
+    `on_outcome` is called as each request ends, so a caller can show progress and keep the results of a cancelled run.
     """
     target = await resolve(target)
-    _allow_many_sockets()
-    backlog = _Backlog(target, requests)
-    while backlog.encode_one():
+    _raise_open_file_limit()
+    queue = _EncodedQueue(target, requests)
+    while queue.encode_one():
         await asyncio.sleep(0)
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
         timeout=aiohttp.ClientTimeout(connect=target.timeout_s, sock_read=target.timeout_s),
-        cookie_jar=aiohttp.DummyCookieJar(),  # A balancer's cookie would pin the whole run to one replica.
-        # A compressor on the way would hold chunks back.
+        cookie_jar=aiohttp.DummyCookieJar(),  # A load balancer's cookie would pin the whole run to one replica.
+        # A proxy that compresses the stream would delay its chunks.
         headers={**target.headers, "Content-Type": "application/json", "Accept-Encoding": "identity"},
     )
     slots = asyncio.Semaphore(max_concurrency or len(requests))
@@ -88,36 +94,38 @@ async def drive(
     def clock_s() -> float:
         return time.perf_counter() - start_s
 
-    async def send(request: _Encoded, due_s: float) -> None:
+    async def send(request: _EncodedRequest, due_s: float) -> None:
         outcome = request.outcome
         if outcome.error is None:
             outcome.sent_s = clock_s()
             outcome.late_s = max(0.0, outcome.sent_s - due_s)
-            outcome.error = await _exchange(session, target, request, clock_s)
+            outcome.error = await _stream_answer(session, target, request, clock_s)
         if outcome.error is not None:
             outcome.ended_s = clock_s()
         slots.release()
         on_outcome(outcome)
 
     async with session, asyncio.TaskGroup() as tasks:
-        while request := backlog.pop():
+        while request := queue.pop():
             while request.at_s - clock_s() > _ENCODE_MARGIN_S:
-                await asyncio.sleep(0.001)  # Sending and reading go first.
-                if not backlog.encode_one():
+                await asyncio.sleep(0.001)  # This lets sending and reading go before encoding.
+                if not queue.encode_one():
                     break
-            if (wait_s := request.at_s - clock_s()) > 0:
+            wait_s = request.at_s - clock_s()
+            if wait_s > 0:
                 await asyncio.sleep(wait_s)
             must_wait = slots.locked()
             await slots.acquire()
             if must_wait:
                 slot_freed_s = clock_s()
             outcomes.append(request.outcome)
-            tasks.create_task(send(request, max(request.at_s, slot_freed_s)))
+            # A request that waited for a slot is late only from the moment at which the slot became free.
+            tasks.create_task(send(request, due_s=max(request.at_s, slot_freed_s)))
     return outcomes
 
 
-async def _exchange(
-    session: aiohttp.ClientSession, target: Target, request: _Encoded, clock_s: Callable[[], float]
+async def _stream_answer(
+    session: aiohttp.ClientSession, target: Target, request: _EncodedRequest, clock_s: Callable[[], float]
 ) -> str | None:
     """Streams one answer into its outcome, and returns the cause if it failed."""
     reader = StreamReader(request.outcome)
@@ -141,8 +149,8 @@ async def _exchange(
     return None
 
 
-def _allow_many_sockets() -> None:
+def _raise_open_file_limit() -> None:
     # The usual soft limit of 1,024 open files would fail requests that the server could have served.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

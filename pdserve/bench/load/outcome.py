@@ -8,17 +8,18 @@ from itertools import pairwise
 class Outcome:
     """Times are seconds since the start of the run."""
 
-    sent_s: float | None = None  # None if the request was too long to send
-    late_s: float = 0.0  # delay of the generator's own making; waiting for a concurrency slot is not counted
-    chunks_s: list[float] = field(default_factory=list)  # arrival of each chunk that carried tokens
-    ended_s: float = 0.0  # arrival of finish_reason, or the moment of failure
+    sent_s: float | None = None  # None if the request was too long to send.
+    late_s: float = 0.0  # How late the load generator sent the request. A wait for --max-concurrency does not count.
+    chunks_s: list[float] = field(default_factory=list)  # When each chunk that carried tokens arrived.
+    ended_s: float = 0.0  # When the finish_reason arrived, or when the request failed.
     max_tokens: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     has_usage: bool = False
     error: str | None = None
-    due_s: float = 0.0
+    due_s: float = 0.0  # When the request was scheduled to be sent.
 
     @property
-    def gaps_s(self) -> list[float]:
+    def itls_s(self) -> list[float]:
+        """The inter-token latencies, measured between consecutive chunks."""
         return [later - earlier for earlier, later in pairwise(self.chunks_s)]

@@ -1,4 +1,4 @@
-"""What a run, or a search for goodput, came to."""
+"""The results of one run, and of a search for goodput."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,15 +12,17 @@ from pdserve.bench.load.target import Target
 
 @dataclass(frozen=True)
 class Report:
+    """The result of one run."""
+
     endpoint: str
     model: str | None
     seed: int
-    requests: int
+    requests: int  # How many were planned. A run that stopped early has fewer outcomes.
     interrupted: bool
     summary: Summary
     outcomes: Sequence[Outcome]
     slo: Slo | None
-    attained: Attainment | None
+    attainment: Attainment | None
     simulated: bool = False
 
     @staticmethod
@@ -33,55 +35,59 @@ class Report:
         *,
         interrupted: bool = False,
     ) -> "Report":
-        summary = summarize(outcomes)
-        attained = judge(outcomes, slo) if slo else None
         return Report(
-            target.endpoint,
-            target.model,
-            seed,
-            requests,
-            interrupted,
-            summary,
-            outcomes,
-            slo,
-            attained,
-            target.simulated,
+            endpoint=target.endpoint,
+            model=target.model,
+            seed=seed,
+            requests=requests,
+            interrupted=interrupted,
+            summary=summarize(outcomes),
+            outcomes=outcomes,
+            slo=slo,
+            attainment=judge(outcomes, slo) if slo else None,
+            simulated=target.simulated,
         )
 
 
 @dataclass(frozen=True)
 class Trial:
-    request_rate: float  # as asked for
-    offered_per_s: float  # as it fell in the counted time
-    attained: bool
-    on_time: bool  # whether the generator kept up
+    """One run of a search, at one request rate."""
+
+    request_rate: float  # The mean rate that the search asked for.
+    offered_per_s: float  # The rate at which requests were actually due in the measured window.
+    met_slo: bool
+    generator_kept_up: bool
     report: Report
-    fell_behind: bool = False  # enough requests were in time, but the others waited too long
+    server_fell_behind: bool = False  # Enough requests met the SLO, but the others waited too long.
 
     @property
     def passed(self) -> bool:
-        return self.attained and self.on_time
+        return self.met_slo and self.generator_kept_up
 
     @property
     def stopped_early(self) -> bool:
         return len(self.report.outcomes) < self.report.requests
 
     @property
-    def shares(self) -> Attainment:
-        assert self.report.attained is not None
-        return self.report.attained
+    def attainment(self) -> Attainment:
+        assert self.report.attainment is not None
+        return self.report.attainment
 
     @property
     def verdict(self) -> str:
-        if not self.on_time:
+        if not self.generator_kept_up:
             return "generator too slow"
-        if self.fell_behind:
+        if self.server_fell_behind:
             return "fell behind"
-        return "met" if self.attained else "missed, stopped early" if self.stopped_early else "missed"
+        if self.met_slo:
+            return "met"
+        return "missed, stopped early" if self.stopped_early else "missed"
 
 
 @dataclass(frozen=True)
 class Search:
+    """The result of a search for goodput."""
+
     endpoint: str
     model: str | None
     seed: int
@@ -96,10 +102,11 @@ class Search:
 
     @property
     def best(self) -> Trial | None:
+        """The trial with the highest rate that passed."""
         return next((trial for trial in reversed(self.by_rate) if trial.passed), None)
 
     @property
     def is_lower_bound(self) -> bool:
-        """Whether the search ended for another reason than the server's missing the SLO."""
-        limit = next((trial for trial in self.by_rate if not trial.passed), None)
-        return self.interrupted or limit is None or not limit.on_time
+        """Whether the goodput may be higher than `best`, because the server never missed the SLO just above it."""
+        first_failed = next((trial for trial in self.by_rate if not trial.passed), None)
+        return self.interrupted or first_failed is None or not first_failed.generator_kept_up

@@ -42,12 +42,15 @@ def run(target: Target, load: Load, max_concurrency: int | None, slo: Slo | None
 def send(
     target: Target,
     load: Load,
-    take: Callable[[Outcome], bool | None],
+    on_outcome: Callable[[Outcome], bool | None],
     *,
     expected: int,
     max_concurrency: int | None = None,
 ) -> None:
-    """Gives `take` each outcome as it ends. Once that returns True, what is still in flight is cancelled."""
+    """Calls `on_outcome` as each request ends. Once it returns True, the requests still in flight are cancelled.
+
+    `expected` is the number of requests at which the progress bar is full.
+    """
     console = Console(stderr=True)
     progress = Progress(
         BarColumn(),
@@ -57,36 +60,40 @@ def send(
         console=console,
         disable=not console.is_terminal,
         transient=True,
-        refresh_per_second=2,  # Drawing holds the interpreter, and so delays the timestamps.
+        refresh_per_second=2,  # Drawing holds the GIL, and so delays the timestamps of chunks.
     )
     bar = progress.add_task("", total=expected, failed=0)
-    enough = asyncio.Event()
-    ended = failed = 0
+    should_stop = asyncio.Event()
+    num_ended = 0
+    num_failed = 0
 
     def record(outcome: Outcome) -> None:
-        nonlocal ended, failed
-        ended += 1
-        failed += outcome.error is not None
-        progress.update(bar, completed=min(ended, expected), failed=failed)
-        if take(outcome):
-            enough.set()
+        nonlocal num_ended, num_failed
+        num_ended += 1
+        if outcome.error is not None:
+            num_failed += 1
+        progress.update(bar, completed=min(num_ended, expected), failed=num_failed)
+        if on_outcome(outcome):
+            should_stop.set()
 
-    gc.freeze()  # A full collection over the imported modules would show up as a gap in every stream.
+    gc.freeze()  # A full collection over the imported modules would show up in the ITL of every stream.
     try:
         with progress:
-            uvloop.run(first_of(drive(target, load, max_concurrency=max_concurrency, on_outcome=record), enough.wait()))
+            driving = drive(target, load, max_concurrency=max_concurrency, on_outcome=record)
+            uvloop.run(first_of(driving, should_stop.wait()))
     finally:
         gc.unfreeze()
 
 
 def announce_overlong(target: Target, arrivals: Sequence[Arrival]) -> None:
-    too_long = sum(not target.fits(arrival.input_len, arrival.output_len) for arrival in arrivals)
+    """Warns of the requests that are too long for the server, and raises if all are."""
+    num_too_long = sum(not target.fits(arrival.input_len, arrival.output_len) for arrival in arrivals)
     limit = f"the server's max_model_len of {target.max_model_len} tokens, prompt and answer together"
-    if too_long == len(arrivals):
+    if num_too_long == len(arrivals):
         raise UserError(f"every request is longer than {limit}")
-    if too_long:
+    if num_too_long:
         print(
-            f"Of {len(arrivals):,} requests, {too_long:,} will count as failed without being sent: longer than {limit}."
-            " --max-input-len leaves long prompts out.",
+            f"Of {len(arrivals):,} requests, {num_too_long:,} will count as failed without being sent:"
+            f" longer than {limit}. --max-input-len leaves long prompts out.",
             file=sys.stderr,
         )

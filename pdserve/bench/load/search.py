@@ -18,14 +18,14 @@ from pdserve.bench.load.workload import MAX_REQUESTS, Workload
 from pdserve.bench.report.text import describe_trial
 from pdserve.bench.report.wording import printable
 
-_FEWEST_REQUESTS = 10  # in a trial; fewer cannot show a share of 90%
-_HIGHEST_RATE = 5000.0  # more than one generator can send
-_REST_S = 1.0  # for the server to notice that the last trial's connections are closed
+_MIN_TRIAL_REQUESTS = 10  # Fewer requests cannot show an attainment of 90%.
+_MAX_RATE = 5000.0  # This is more than one load generator can send.
+_REST_S = 1.0  # The pause between trials lets the server notice that the last trial's connections are closed.
 
 
 @dataclass(frozen=True)
-class Trials:
-    """How each trial is run. Only requests that are due in the `duration_s` after the warm-up count."""
+class TrialConfig:
+    """How each trial is run. Only the requests that are due in the `duration_s` after the warm-up are measured."""
 
     target: Target
     workload: Workload
@@ -37,71 +37,91 @@ class Trials:
 
     @property
     def span_s(self) -> float:
-        # The load goes on while counted requests are in flight, or the last of them would have the server alone.
+        """How long the load lasts. It outlasts the measured requests, or the last would have the server alone."""
         return self.warmup_s + 2 * self.duration_s
 
-    def counts(self, due_s: float) -> bool:
+    def is_measured(self, due_s: float) -> bool:
         return self.warmup_s <= due_s < self.warmup_s + self.duration_s
 
 
-def find_goodput(trials: Trials, guess: float | None) -> Search:
-    target = uvloop.run(resolve(trials.target))
-    trials = replace(trials, target=target)
-    floor = _FEWEST_REQUESTS / trials.duration_s
-    ceiling = min(_HIGHEST_RATE, MAX_REQUESTS / trials.span_s)
+def find_goodput(config: TrialConfig, guess: float | None) -> Search:
+    target = uvloop.run(resolve(config.target))
+    config = replace(config, target=target)
     print(
-        f"Finding the goodput of {printable(str(target.model))} at {target.endpoint} (seed {trials.seed}), in about"
-        f" {5 if guess else 10} trials of up to {trials.warmup_s + trials.duration_s:g} s",
+        f"Finding the goodput of {printable(str(target.model))} at {target.endpoint} (seed {config.seed}), in about"
+        f" {5 if guess else 10} trials of up to {config.warmup_s + config.duration_s:g} s",
         file=sys.stderr,
     )
-    done: list[Trial] = []
+    trials: list[Trial] = []
 
     def passes(rate: float) -> bool:
-        arrivals = trials.workload.arrivals(rate, trials.span_s)
-        if not any(trials.counts(arrival.at_s) for arrival in arrivals):
-            return True  # A trace can be silent for a whole trial, which says only that a higher rate is needed.
-        if done:
+        arrivals = config.workload.arrivals(rate, config.span_s)
+        if not any(config.is_measured(arrival.at_s) for arrival in arrivals):
+            return True  # A trace can have no request in a whole trial, which says only that a higher rate is needed.
+        if trials:
             time.sleep(_REST_S)
         else:
             announce_overlong(target, arrivals)
-        # Each trial has prompts of its own, or the prefix cache would answer them.
-        done.append(_try(trials, rate, arrivals, trials.seed + len(done)))
-        print(f"Trial {len(done)}: {describe_trial(done[-1])}", file=sys.stderr)
-        return done[-1].passed
+        # Each trial has its own seed, or its prompts would hit the prefix cache.
+        trial = _run_trial(config, rate, arrivals, seed=config.seed + len(trials))
+        trials.append(trial)
+        print(f"Trial {len(trials)}: {describe_trial(trial)}", file=sys.stderr)
+        return trial.passed
 
     interrupted = False
     try:
-        highest(passes, guess or 1.0, spread=RESOLUTION ** (8 if guess else 48), floor=floor, ceiling=ceiling)
+        highest(
+            passes,
+            guess or 1.0,
+            spread=RESOLUTION ** (8 if guess else 48),  # Without a guess, the first step is much wider.
+            floor=_MIN_TRIAL_REQUESTS / config.duration_s,
+            ceiling=min(_MAX_RATE, MAX_REQUESTS / config.span_s),
+        )
     except KeyboardInterrupt:
         interrupted = True
-    return Search(target.endpoint, target.model, trials.seed, trials.slo, interrupted, done, target.simulated)
+    return Search(
+        endpoint=target.endpoint,
+        model=target.model,
+        seed=config.seed,
+        slo=config.slo,
+        interrupted=interrupted,
+        trials=trials,
+        simulated=target.simulated,
+    )
 
 
-def _try(trials: Trials, rate: float, arrivals: list[Arrival], seed: int) -> Trial:
-    num_counted = sum(trials.counts(arrival.at_s) for arrival in arrivals)
-    counted: list[Outcome] = []
-    misses = 0
-    waited_s = 0.0
+def _run_trial(config: TrialConfig, rate: float, arrivals: list[Arrival], *, seed: int) -> Trial:
+    """Sends the load until every measured request has ended, or until the trial can no longer pass."""
+    num_warmup = sum(arrival.at_s < config.warmup_s for arrival in arrivals)
+    num_measured = sum(config.is_measured(arrival.at_s) for arrival in arrivals)
+    max_misses = allowed_misses(num_measured)
+    max_total_ttft_s = allowed_wait_s(num_measured, config.slo)
+    measured: list[Outcome] = []
+    num_misses = 0
+    total_ttft_s = 0.0
 
     def has_failed() -> bool:
-        return misses > allowed_misses(num_counted) or waited_s > allowed_wait_s(num_counted, trials.slo)
+        return num_misses > max_misses or total_ttft_s > max_total_ttft_s
 
-    def is_decided(outcome: Outcome) -> bool:
-        nonlocal misses, waited_s
-        if trials.counts(outcome.due_s):
-            counted.append(outcome)
-            misses += not meets(outcome, trials.slo)
-            waited_s += ttft_s(outcome) if outcome.error is None else 0
-        return has_failed() or len(counted) == num_counted
+    def record(outcome: Outcome) -> bool:
+        """Returns True once the trial's result is known."""
+        nonlocal num_misses, total_ttft_s
+        if config.is_measured(outcome.due_s):
+            measured.append(outcome)
+            if not meets(outcome, config.slo):
+                num_misses += 1
+            if outcome.error is None:
+                total_ttft_s += ttft_s(outcome)
+        return has_failed() or len(measured) == num_measured
 
-    last_counted = sum(arrival.at_s < trials.warmup_s for arrival in arrivals) + num_counted
-    send(trials.target, Load(arrivals, trials.vocab_size, seed), is_decided, expected=last_counted)
-    report = Report.of(trials.target, seed, num_counted, counted, trials.slo)
+    load = Load(arrivals, config.vocab_size, seed)
+    send(config.target, load, on_outcome=record, expected=num_warmup + num_measured)
+    report = Report.of(config.target, seed=seed, requests=num_measured, outcomes=measured, slo=config.slo)
     return Trial(
         request_rate=rate,
-        offered_per_s=num_counted / trials.duration_s,
-        attained=not has_failed(),
-        on_time=report.summary.sent_late <= allowed_misses(num_counted),
+        offered_per_s=num_measured / config.duration_s,
+        met_slo=not has_failed(),
+        generator_kept_up=report.summary.sent_late <= max_misses,
         report=report,
-        fell_behind=has_failed() and misses <= allowed_misses(num_counted),
+        server_fell_behind=has_failed() and num_misses <= max_misses,
     )

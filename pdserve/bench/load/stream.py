@@ -5,6 +5,8 @@ import msgspec
 from pdserve.bench.load.outcome import Outcome
 from pdserve.bench.report.wording import printable
 
+_MAX_MESSAGE_CHARS = 300
+
 
 class StreamError(Exception):
     """The server's answer is a failure. The message is the cause to report."""
@@ -39,12 +41,12 @@ _NO_DELTA = _Delta()
 
 
 class StreamReader:
-    """Takes the bytes of a stream as they arrive, cut anywhere, each piece with its time."""
+    """Parses a stream from pieces of bytes, which may be cut anywhere, and notes when each chunk arrived."""
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
         self._partial_line = b""
-        self._data: list[bytes] = []
+        self._data_lines: list[bytes] = []
         self._is_error_event = False
         self._finished = False
 
@@ -52,25 +54,25 @@ class StreamReader:
         *lines, self._partial_line = (self._partial_line + piece).split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):
-                self._data.append(line[5:])
+                self._data_lines.append(line.removeprefix(b"data:"))
             elif line.startswith(b"event:"):
-                self._is_error_event = line[6:].strip() == b"error"
-            elif line in (b"", b"\r"):
-                data = b"\n".join(self._data).strip()
-                self._data.clear()
+                self._is_error_event = line.removeprefix(b"event:").strip() == b"error"
+            elif line in (b"", b"\r"):  # A blank line ends an event.
+                data = b"\n".join(self._data_lines).strip()
+                self._data_lines.clear()
                 if self._is_error_event:
                     raise StreamError(f"error event: {error_message(data)}")
                 if data and data != b"[DONE]":
-                    self._take_chunk(data, now_s)
+                    self._record_chunk(data, now_s)
 
     def close(self, now_s: float) -> None:
-        self.feed(b"\n\n", now_s)
+        self.feed(b"\n\n", now_s)  # The last event may lack its blank line.
         if not self._finished:
             raise StreamError("the stream ended with no finish_reason")
         if not self._outcome.has_usage:
             self._outcome.output_tokens = len(self._outcome.chunks_s)
 
-    def _take_chunk(self, data: bytes, now_s: float) -> None:
+    def _record_chunk(self, data: bytes, now_s: float) -> None:
         outcome = self._outcome
         try:
             chunk = _decode_chunk(data)
@@ -89,8 +91,8 @@ class StreamReader:
             raise StreamError(f"the stream ended with finish_reason {choice.finish_reason}")
         delta = choice.delta or _NO_DELTA
         has_text = choice.text or delta.content or delta.reasoning or delta.reasoning_content
-        # A token can have no text (half a character, say), so an empty chunk counts too, except for those that
-        # only open a chat or close an answer.
+        # A token can have no text, as when it is half of a character, so an empty chunk counts as a token too.
+        # The exceptions are the empty chunks that open a chat with its role, or that end an answer.
         if choice.finish_reason:
             self._finished = True
             outcome.ended_s = now_s
@@ -101,13 +103,13 @@ class StreamReader:
 
 
 def error_message(body: bytes) -> str:
-    """The message in an error body of any usual shape, as one short line that is safe to print."""
-    message: object = body.decode(errors="replace")
+    """Returns the message in an error body of any usual shape, as one short line that is safe to print."""
+    text = body.decode(errors="replace")
     try:
-        message = msgspec.json.decode(str(message))
+        message = msgspec.json.decode(text)
     except msgspec.DecodeError:
-        message = message or "no message"
+        message = text or "no message"
     for key in ("error", "detail", "message"):
         if isinstance(message, dict):
             message = message.get(key) or message
-    return printable(str(message))[:300]
+    return printable(str(message))[:_MAX_MESSAGE_CHARS]

@@ -10,7 +10,7 @@ import numpy as np
 
 from pdserve.bench.load.outcome import Outcome
 
-LATE_S = 0.05
+LATE_S = 0.05  # A request that the load generator sends this much after its time counts as late.
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures of a run. These fields are written to the JSON report."""
+
     duration_s: float
     completed: int
     failed: int
@@ -36,7 +38,7 @@ class Summary:
     output_tokens_per_s: float
     ttft_ms: Distribution
     tpot_ms: Distribution
-    gap_ms: Distribution
+    gap_ms: Distribution  # The inter-token latency (ITL).
     errors: dict[str, int]
     sent_late: int
     max_late_ms: float
@@ -46,46 +48,59 @@ class Summary:
 
 def summarize(outcomes: Sequence[Outcome]) -> Summary:
     """Only completed requests give tokens and latencies, but the time that failed ones took is in the duration."""
-    sent = [(outcome.sent_s, outcome) for outcome in outcomes if outcome.sent_s is not None]
-    done = [outcome for _, outcome in sent if outcome.error is None]
-    duration_s = max(outcome.ended_s for _, outcome in sent) - min(sent_s for sent_s, _ in sent) if sent else 0.0
-    input_tokens = sum(outcome.input_tokens for outcome in done)
-    output_tokens = sum(outcome.output_tokens for outcome in done)
+    send_times_s = []
+    end_times_s = []
+    completed = []
+    ttfts_s = []
+    tpots_s = []
+    for outcome in outcomes:
+        if outcome.sent_s is None:
+            continue
+        send_times_s.append(outcome.sent_s)
+        end_times_s.append(outcome.ended_s)
+        if outcome.error is not None:
+            continue
+        completed.append(outcome)
+        first_token_s = outcome.chunks_s[0]
+        ttfts_s.append(first_token_s - outcome.sent_s)
+        if outcome.output_tokens > 1:
+            tpots_s.append((outcome.ended_s - first_token_s) / (outcome.output_tokens - 1))
+    duration_s = max(end_times_s, default=0.0) - min(send_times_s, default=0.0)
+    input_tokens = sum(outcome.input_tokens for outcome in completed)
+    output_tokens = sum(outcome.output_tokens for outcome in completed)
     return Summary(
         duration_s=duration_s,
-        completed=len(done),
-        failed=len(outcomes) - len(done),
+        completed=len(completed),
+        failed=len(outcomes) - len(completed),
         input_tokens=input_tokens,
         output_tokens=output_tokens,
-        requests_per_s=len(done) / duration_s if duration_s else 0.0,
+        requests_per_s=len(completed) / duration_s if duration_s else 0.0,
         input_tokens_per_s=input_tokens / duration_s if duration_s else 0.0,
         output_tokens_per_s=output_tokens / duration_s if duration_s else 0.0,
-        ttft_ms=_in_ms(outcome.chunks_s[0] - sent_s for sent_s, outcome in sent if outcome.error is None),
-        tpot_ms=_in_ms(
-            (outcome.ended_s - outcome.chunks_s[0]) / (outcome.output_tokens - 1)
-            for outcome in done
-            if outcome.output_tokens > 1
-        ),
-        gap_ms=_in_ms(gap_s for outcome in done for gap_s in outcome.gaps_s),
-        errors=_by_cause(outcome.error for outcome in outcomes if outcome.error is not None),
+        ttft_ms=_distribution_ms(ttfts_s),
+        tpot_ms=_distribution_ms(tpots_s),
+        gap_ms=_distribution_ms(itl_s for outcome in completed for itl_s in outcome.itls_s),
+        errors=_count_by_cause(outcome.error for outcome in outcomes if outcome.error is not None),
         sent_late=sum(outcome.late_s > LATE_S for outcome in outcomes),
         max_late_ms=1000 * max((outcome.late_s for outcome in outcomes), default=0.0),
-        ended_early=sum(outcome.has_usage and outcome.output_tokens < outcome.max_tokens for outcome in done),
-        without_usage=sum(not outcome.has_usage for outcome in done),
+        ended_early=sum(outcome.has_usage and outcome.output_tokens < outcome.max_tokens for outcome in completed),
+        without_usage=sum(not outcome.has_usage for outcome in completed),
     )
 
 
-def _in_ms(samples_s: Iterable[float]) -> Distribution:
+def _distribution_ms(samples_s: Iterable[float]) -> Distribution:
     samples_ms = np.fromiter(samples_s, dtype=np.float64) * 1000
     if not samples_ms.size:
-        return Distribution(*[math.nan] * 5)
-    return Distribution(float(samples_ms.mean()), *np.percentile(samples_ms, [50, 90, 99, 100]).tolist())
+        return Distribution(mean=math.nan, p50=math.nan, p90=math.nan, p99=math.nan, max=math.nan)
+    p50, p90, p99 = np.percentile(samples_ms, [50, 90, 99]).tolist()
+    return Distribution(mean=float(samples_ms.mean()), p50=p50, p90=p90, p99=p99, max=float(samples_ms.max()))
 
 
-def _by_cause(errors: Iterable[str]) -> dict[str, int]:
-    """Commonest first. Messages that differ only in lengths or ids are one cause, shown as the first of them."""
+def _count_by_cause(errors: Iterable[str]) -> dict[str, int]:
+    """Counts the errors, commonest first. Messages that differ only in numbers or ids count under the first one."""
     groups = defaultdict(list)
     for error in errors:
         kind, _, detail = error.partition(": ")
-        groups[kind, re.sub(r"[\w-]*\d[\w-]*", "", detail)].append(error)
+        without_numbers = re.sub(r"[\w-]*\d[\w-]*", "", detail)
+        groups[kind, without_numbers].append(error)
     return {group[0]: len(group) for group in sorted(groups.values(), key=len, reverse=True)}

@@ -11,7 +11,7 @@ from pdserve.bench.load.stream import error_message
 from pdserve.bench.report.wording import printable
 from pdserve.common.errors import UserError
 
-# Common enough to be one token each in the usual vocabularies, so that a text prompt has about the length asked for.
+# Each of these words is one token in the usual vocabularies, so a text prompt has about the length asked for.
 _WORDS = (  # noqa: SIM905
     "time year day way man world life hand part child eye place work week case point home water room area money story "
     "fact month book job word side kind head house friend hour game line end law car city name team idea body back "
@@ -29,7 +29,7 @@ class Target:
     text_prompts: bool = False
     timeout_s: float = 600.0
     max_model_len: int | None = None
-    simulated: bool = False  # as a pdserve router says of its nodes
+    simulated: bool = False  # A pdserve router reports this if it has nodes on the sim backend.
 
     @property
     def api_url(self) -> str:
@@ -50,17 +50,19 @@ class Target:
         prompt: list[int] | str = request.prompt
         if self.chat or self.text_prompts:
             prompt = " ".join([_WORDS[token % len(_WORDS)] for token in request.prompt])
-        return msgspec.json.encode(
-            {
-                "model": self.model,
-                **({"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}),
-                "max_tokens": request.max_tokens,
-                "temperature": 0,
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-        )
+        body: dict[str, object] = {"model": self.model}
+        if self.chat:
+            body["messages"] = [{"role": "user", "content": prompt}]
+        else:
+            body["prompt"] = prompt
+        body |= {
+            "max_tokens": request.max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        return msgspec.json.encode(body)
 
 
 class _Model(msgspec.Struct):
@@ -74,7 +76,7 @@ class _Models(msgspec.Struct):
 
 
 async def resolve(target: Target) -> Target:
-    """Checks that the server answers, and fills in the model and its longest length from /v1/models."""
+    """Checks that the server answers, and fills in the model and its max_model_len from /v1/models."""
     _check_flags(target)
     url = target.api_url + "/models"
     try:
@@ -96,15 +98,16 @@ async def resolve(target: Target) -> Target:
     if not target.model and not models:
         raise UserError(f"{url} lists no model (HTTP {status}: {error_message(body)}); check --url or give --model")
     name = target.model or models[0].id
-    longest = next((model.max_model_len for model in models if model.id == name), None)
-    simulated = any(model.simulated for model in models)  # by any name, since 'default' also reaches it
-    return replace(target, model=name, max_model_len=target.max_model_len or longest, simulated=simulated)
+    listed_max_len = next((model.max_model_len for model in models if model.id == name), None)
+    # Every listed model counts, because a name that is not listed, such as "default", can also reach it.
+    simulated = any(model.simulated for model in models)
+    return replace(target, model=name, max_model_len=target.max_model_len or listed_max_len, simulated=simulated)
 
 
 def _check_flags(target: Target) -> None:
     try:
         parts = urlsplit(target.url)
-        _ = parts.port  # Reading it checks it.
+        _ = parts.port  # urlsplit checks the port only when it is read.
     except ValueError as error:
         raise UserError(f"--url is not a URL: {error}") from None
     if parts.username is not None:

@@ -1,4 +1,4 @@
-"""Traffic of a given shape that can be had at any rate, as a search for goodput needs it."""
+"""Workloads, which make arrivals of a given shape at any rate that a search for goodput asks for."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Traced:
 
     def arrivals(self, rate: float, duration_s: float) -> list[Arrival]:
         _check_size(rate, duration_s)
-        return overlay(self.trace, rate / rate_per_s(self.trace), duration_s)
+        return overlay(self.trace, copies=rate / rate_per_s(self.trace), duration_s=duration_s)
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,9 @@ class Poisson:
 
     def arrivals(self, rate: float, duration_s: float) -> list[Arrival]:
         _check_size(rate, duration_s)
-        ample = math.ceil(1.2 * rate * duration_s) + 200
-        drawn = poisson_arrivals(ample, self.input_len, self.output_len, seed=self.seed, rate=rate)
+        # The number of arrivals in the time is random, so more than the mean are drawn and the surplus is dropped.
+        count = math.ceil(1.2 * rate * duration_s) + 200
+        drawn = poisson_arrivals(count, self.input_len, self.output_len, seed=self.seed, rate=rate)
         return [arrival for arrival in drawn if arrival.at_s < duration_s]
 
 
@@ -38,7 +39,7 @@ Workload = Traced | Poisson
 
 
 def read_up_to(path: Path, max_input_len: int | None) -> list[Arrival]:
-    """A trace without its prompts of more than `max_input_len` tokens."""
+    """Reads a trace, and leaves out its prompts of more than `max_input_len` tokens."""
     kept = [arrival for arrival in read_trace(path) if arrival.input_len <= (max_input_len or math.inf)]
     if not kept:
         raise UserError(f"every prompt in {path} is longer than --max-input-len {max_input_len}")

@@ -1,4 +1,4 @@
-"""Builds the self-contained HTML of reports. A document is a tree until it is written, so all text stays text."""
+"""Builds the self-contained HTML of reports. Pages are built as element trees, so all text is escaped."""
 
 import base64
 import hashlib
@@ -12,14 +12,15 @@ from pdserve.common.errors import UserError
 
 
 def tag(name: str, *children: Element | str, **attributes: str | float) -> Element:
-    """`class_` is class, and `text_anchor` text-anchor."""
+    """Makes an element. In attribute names, `class_` stands for `class` and `text_anchor` for `text-anchor`."""
     element = Element(name)
     for key, value in attributes.items():
-        element.set(key.rstrip("_").replace("_", "-"), value if isinstance(value, str) else f"{round(value, 1):g}")
+        text = value if isinstance(value, str) else f"{round(value, 1):g}"
+        element.set(key.rstrip("_").replace("_", "-"), text)
     for child in children:
         if isinstance(child, Element):
             element.append(child)
-        elif len(element):
+        elif len(element):  # ElementTree keeps the text that follows a child in that child's tail.
             element[-1].tail = (element[-1].tail or "") + child
         else:
             element.text = (element.text or "") + child
@@ -27,17 +28,26 @@ def tag(name: str, *children: Element | str, **attributes: str | float) -> Eleme
 
 
 def table(rows: Sequence[Sequence[str]], *, marked: Container[int] = ()) -> Element:
-    """The first row is the header. `marked` counts from the row after it."""
-    head = tag("thead", tag("tr", *(tag("th", cell) for cell in rows[0])))
-    body = [
-        tag("tr", *(tag("td", cell) for cell in row), class_="marked" if number in marked else "")
-        for number, row in enumerate(rows[1:])
-    ]
-    return tag("div", tag("table", head, tag("tbody", *body)), class_="card wide")
+    """The first row is the header. `marked` has the rows to highlight, where 0 is the row under the header."""
+    header, *body_rows = rows
+    head = tag("thead", _table_row("th", header))
+    body = tag("tbody")
+    for number, cells in enumerate(body_rows):
+        body.append(_table_row("td", cells, class_="marked" if number in marked else ""))
+    return tag("div", tag("table", head, body), class_="card wide")
+
+
+def _table_row(cell_tag: str, cells: Sequence[str], **attributes: str) -> Element:
+    return tag("tr", *(tag(cell_tag, cell) for cell in cells), **attributes)
 
 
 def facts(pairs: Iterable[tuple[str, str]]) -> Element:
-    return tag("dl", *(part for name, text in pairs for part in (tag("dt", name), tag("dd", text))), class_="card")
+    """Makes a definition list of names and their values."""
+    element = tag("dl", class_="card")
+    for name, value in pairs:
+        element.append(tag("dt", name))
+        element.append(tag("dd", value))
+    return element
 
 
 def settings_list(settings: dict[str, object]) -> Element:
@@ -61,7 +71,7 @@ def document(title: str, *body: Element) -> str:
 
 
 def check_destination(path: Path, *inputs: Path | None) -> None:
-    """Called before a long run, so that its report is not lost to a typing error."""
+    """Checks that a report can be written to `path`. Call it before a long run, so that a typo does not lose it."""
     if path.is_dir():
         raise UserError(f"--html {path} is a folder; give a file's name")
     if not path.parent.is_dir():

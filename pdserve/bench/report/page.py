@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable
 from xml.etree.ElementTree import Element
 
 from pdserve.bench.goodput import ATTAINMENT, Slo
-from pdserve.bench.load.attainment import meets, p99_gap_s, ttft_s
+from pdserve.bench.load.attainment import meets, p99_itl_s, ttft_s
 from pdserve.bench.load.outcome import Outcome
-from pdserve.bench.load.results import Report, Search
+from pdserve.bench.load.results import Report, Search, Trial
 from pdserve.bench.report.markup import document, facts, settings_list, table, tag
 from pdserve.bench.report.plots import Axis, Series, gallery, plot
 from pdserve.bench.report.text import (
     SIMULATED,
     caveats,
     conclusion,
+    featured_trial,
     latency_rows,
     search_caveats,
-    telling_trial,
     totals,
     trial_rows,
 )
@@ -27,94 +27,115 @@ _RATE_BINS = 60
 
 
 def as_html(result: Report | Search, settings: dict[str, object]) -> str:
-    return document(
-        f"pdctl bench: {result.model}",
-        tag("p", f"Measured at {result.endpoint}", class_="note"),
-        *([tag("p", SIMULATED, class_="card doubt")] if result.simulated else []),
-        *(_run(result) if isinstance(result, Report) else _search(result)),
-        tag("h2", "Settings"),
-        settings_list(settings | {"seed": result.seed}),
-    )
+    parts = [tag("p", f"Measured at {result.endpoint}", class_="note")]
+    if result.simulated:
+        parts.append(_warning(SIMULATED))
+    if isinstance(result, Report):
+        parts += _run_sections(result)
+    else:
+        parts += _search_sections(result)
+    parts.append(tag("h2", "Settings"))
+    parts.append(settings_list(settings | {"seed": result.seed}))
+    return document(f"pdctl bench: {result.model}", *parts)
 
 
-def _search(search: Search) -> list[Element]:
+def _warning(text: str) -> Element:
+    return tag("p", text, class_="card doubt")
+
+
+def _search_sections(search: Search) -> list[Element]:
     trials = search.by_rate
-    rate = Axis("requests/s")
 
-    def shares(name: str, colour: str, field: str) -> Series:
-        points = [(trial.offered_per_s, 100 * getattr(trial.shares, field)) for trial in trials]
-        return Series(name, colour, points, "joined dots")
+    def by_rate(name: str, colour: str, value_of: Callable[[Trial], float]) -> Series:
+        points = [(trial.offered_per_s, value_of(trial)) for trial in trials if not math.isnan(value_of(trial))]
+        return Series(name, colour, points, shape="joined dots")
 
-    def first_tokens(name: str, colour: str) -> Series:
-        points = [(trial.offered_per_s, getattr(trial.report.summary.ttft_ms, name)) for trial in trials]
-        return Series(name, colour, [point for point in points if not math.isnan(point[1])], "joined dots")
-
-    attained = [
-        shares("longest tenth of prompts", "orange", "longest_tenth_attainment"),
-        shares("all requests", "blue", "attainment"),
+    attainment_series = [
+        by_rate("longest tenth of prompts", "orange", lambda trial: 100 * trial.attainment.longest_tenth_attainment),
+        by_rate("all requests", "blue", lambda trial: 100 * trial.attainment.attainment),
     ]
-    ttfts = [first_tokens("p50", "green"), first_tokens("p90", "blue")]
+    ttft_series = [
+        by_rate("p50", "green", lambda trial: trial.report.summary.ttft_ms.p50),
+        by_rate("p90", "blue", lambda trial: trial.report.summary.ttft_ms.p90),
+    ]
+    rate_axis = Axis("requests/s")
+    attainment_axis = Axis("%", target=100 * ATTAINMENT, top=100)
+    ttft_axis = Axis("ms", target=1000 * search.slo.ttft_s)
+    headline = [tag("p", line) for line in [conclusion(search), *search_caveats(search)]]
+    best_rows = [number for number, trial in enumerate(trials) if trial is search.best]
     parts = [
-        tag("div", *(tag("p", line) for line in [conclusion(search), *search_caveats(search)]), class_="card headline"),
+        tag("div", *headline, class_="card headline"),
         gallery(
-            plot("Requests within the SLO, by rate", rate, Axis("%", 100 * ATTAINMENT, top=100), attained),
-            plot("Time to first token, by rate", rate, Axis("ms", 1000 * search.slo.ttft_s), ttfts),
+            plot("Requests within the SLO, by rate", rate_axis, attainment_axis, attainment_series),
+            plot("Time to first token, by rate", rate_axis, ttft_axis, ttft_series),
         ),
-        table(trial_rows(search), marked=[number for number, trial in enumerate(trials) if trial is search.best]),
+        table(trial_rows(search), marked=best_rows),
     ]
-    if shown := telling_trial(search):
-        parts += [tag("h2", f"At {figure(shown.offered_per_s)} requests/s"), *_run(shown.report)]
+    if featured := featured_trial(search):
+        parts.append(tag("h2", f"At {figure(featured.offered_per_s)} requests/s"))
+        parts += _run_sections(featured.report)
     return parts
 
 
-def _run(report: Report) -> list[Element]:
-    parts = [facts(totals(report)), *(tag("p", doubt, class_="card doubt") for doubt in caveats(report))]
-    if errors := report.summary.errors:
-        parts += [tag("p", f"{count:,} failed: {cause}", class_="card doubt") for cause, count in errors.items()]
-    if done := [outcome for outcome in report.outcomes if outcome.error is None]:
-        parts += [table(latency_rows(report.summary)), gallery(*_plots(done, report.slo))]
+def _run_sections(report: Report) -> list[Element]:
+    parts = [facts(totals(report))]
+    parts += [_warning(caveat) for caveat in caveats(report)]
+    parts += [_warning(f"{count:,} failed: {cause}") for cause, count in report.summary.errors.items()]
+    completed = [outcome for outcome in report.outcomes if outcome.error is None]
+    if completed:
+        parts.append(table(latency_rows(report.summary)))
+        parts.append(_run_plots(completed, report.slo))
     return parts
 
 
-def _plots(done: list[Outcome], slo: Slo | None) -> list[Element]:
+def _run_plots(completed: list[Outcome], slo: Slo | None) -> Element:
     targets = slo or Slo()
-    ttft = Axis("ms", 1000 * targets.ttft_s)
-    gap = Axis("ms", 1000 * targets.itl_s)
-    share = Axis("% of completed requests", 100 * ATTAINMENT if slo else math.inf, top=100)
-    groups: dict[bool, list[Outcome]] = {True: [], False: []}
-    for outcome in done:
-        groups[meets(outcome, targets)].append(outcome)
+    met = [outcome for outcome in completed if meets(outcome, targets)]
+    missed = [outcome for outcome in completed if not meets(outcome, targets)]
 
-    def scatter(x: Callable[[Outcome], float], y_s: Callable[[Outcome], float]) -> list[Series]:
+    def scatter(x_of: Callable[[Outcome], float], latency_s_of: Callable[[Outcome], float]) -> list[Series]:
+        def points(outcomes: list[Outcome]) -> list[tuple[float, float]]:
+            return [(x_of(outcome), 1000 * latency_s_of(outcome)) for outcome in outcomes]
+
         return [
-            Series(name, colour, [(x(outcome), 1000 * y_s(outcome)) for outcome in groups[met]], "dots")
-            for met, name, colour in ((True, "within the SLO", "blue"), (False, "missed it", "red"))
+            Series("within the SLO", "blue", points(met), shape="dots"),
+            Series("missed it", "red", points(missed), shape="dots"),
         ]
 
     def sent_s(outcome: Outcome) -> float:
         return outcome.sent_s or 0.0
 
-    when = Axis("sent at, s")
-    length = Axis("prompt tokens", whole=True)
-    return [
-        plot("Time to first token, cumulative", ttft, share, [_cumulative(map(ttft_s, done))]),
-        plot("Each request's p99 gap, cumulative", gap, share, [_cumulative(map(p99_gap_s, done))]),
-        plot("Time to first token, over the run", when, ttft, scatter(sent_s, ttft_s)),
-        plot("Each request's p99 gap, over the run", when, gap, scatter(sent_s, p99_gap_s)),
-        plot("Time to first token, by length", length, ttft, scatter(lambda outcome: outcome.input_tokens, ttft_s)),
-        plot("Output of these requests", Axis("s"), Axis("tokens/s"), [_output_rate(done)]),
-    ]
+    def prompt_tokens(outcome: Outcome) -> float:
+        return outcome.input_tokens
+
+    ttft_axis = Axis("ms", target=1000 * targets.ttft_s)
+    itl_axis = Axis("ms", target=1000 * targets.itl_s)
+    share_axis = Axis("% of completed requests", target=100 * ATTAINMENT if slo else math.inf, top=100)
+    time_axis = Axis("sent at, s")
+    length_axis = Axis("prompt tokens", whole=True)
+    return gallery(
+        plot("Time to first token, cumulative", ttft_axis, share_axis, [_cdf(map(ttft_s, completed))]),
+        plot("Each request's p99 gap, cumulative", itl_axis, share_axis, [_cdf(map(p99_itl_s, completed))]),
+        plot("Time to first token, over the run", time_axis, ttft_axis, scatter(sent_s, ttft_s)),
+        plot("Each request's p99 gap, over the run", time_axis, itl_axis, scatter(sent_s, p99_itl_s)),
+        plot("Time to first token, by length", length_axis, ttft_axis, scatter(prompt_tokens, ttft_s)),
+        plot("Output of these requests", Axis("s"), Axis("tokens/s"), [_output_rate(completed)]),
+    )
 
 
-def _cumulative(samples_s: Iterable[float]) -> Series:
-    ordered = sorted(samples_s)
-    return Series("requests", "blue", [(1000 * at, 100 * rank / len(ordered)) for rank, at in enumerate(ordered, 1)])
+def _cdf(latencies_s: Iterable[float]) -> Series:
+    ordered_s = sorted(latencies_s)
+    points = [(1000 * latency_s, 100 * rank / len(ordered_s)) for rank, latency_s in enumerate(ordered_s, 1)]
+    return Series("requests", "blue", points)
 
 
-def _output_rate(done: list[Outcome]) -> Series:
-    bin_s = max(outcome.ended_s for outcome in done) / _RATE_BINS
-    tokens = [0.0] * _RATE_BINS
-    for outcome in done:
-        for number, chunks in Counter(min(int(at_s / bin_s), _RATE_BINS - 1) for at_s in outcome.chunks_s).items():
-            tokens[number] += chunks * outcome.output_tokens / len(outcome.chunks_s)
-    return Series("output", "blue", [((number + 0.5) * bin_s, count / bin_s) for number, count in enumerate(tokens)])
+def _output_rate(completed: list[Outcome]) -> Series:
+    """Returns the output tokens a second over the run. A request's tokens are spread evenly over its chunks."""
+    bin_s = max(outcome.ended_s for outcome in completed) / _RATE_BINS
+    tokens_in_bin = [0.0] * _RATE_BINS
+    for outcome in completed:
+        chunks_in_bin = Counter(min(int(at_s / bin_s), _RATE_BINS - 1) for at_s in outcome.chunks_s)
+        for index, num_chunks in chunks_in_bin.items():
+            tokens_in_bin[index] += num_chunks * outcome.output_tokens / len(outcome.chunks_s)
+    points = [((index + 0.5) * bin_s, tokens / bin_s) for index, tokens in enumerate(tokens_in_bin)]
+    return Series("output", "blue", points)

@@ -1,4 +1,4 @@
-"""How figures are written, in a terminal and in reports alike."""
+"""Formats numbers, tables and text, for both the terminal and the HTML reports."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,18 @@ from pdserve.bench.goodput import Slo
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that a run which just misses 90% does not read as 90.0%."""
-    return "-" if math.isnan(share) else f"{math.floor(1000 * share + 1e-9) / 10:.1f}%"
+    """Rounds down, so that a run which just misses 90% does not read as 90.0%."""
+    if math.isnan(share):
+        return "-"
+    per_mille = math.floor(1000 * share + 1e-9)
+    return f"{per_mille / 10:.1f}%"
 
 
 def figure(value: float) -> str:
-    """To three significant digits, or whole."""
-    return "-" if math.isnan(value) else f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+    """Formats a number to three significant digits, or as a whole number from 100 up."""
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def describe_slo(slo: Slo) -> str:
@@ -24,9 +29,13 @@ def describe_slo(slo: Slo) -> str:
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column is set to the left, and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]
+    """Returns a table's lines, with the first column aligned left and the others right."""
+    label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for label, *cells in rows:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append("  ".join([label.ljust(label_width), *padded]).rstrip())
+    return lines
 
 
 def json_text(value: object) -> str:
@@ -35,5 +44,6 @@ def json_text(value: object) -> str:
 
 
 def printable(text: str) -> str:
-    """A server's or a file's text, without the line breaks and control codes that a terminal would obey."""
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    """Removes line breaks and terminal control codes from text that came from a server or a file."""
+    visible = "".join(char if char.isprintable() else " " for char in text)
+    return " ".join(visible.split())

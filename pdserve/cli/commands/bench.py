@@ -1,4 +1,4 @@
-"""`pdctl bench`: the flags of the load generator, and its exit status."""
+"""`pdctl bench`: checks the flags, runs the load generator in `pdserve.bench.load`, and sets the exit status."""
 
 import math
 import secrets
@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from pdserve.cli.checks import path_text, refuse, require_finite, require_positive
+from pdserve.cli.flags import refuse_if_given, require_finite, require_positive
+from pdserve.cli.terminal import path_text
 from pdserve.common.errors import UserError
 
 _NUM_PROMPTS = 32
@@ -109,67 +110,91 @@ def bench(
     from pdserve.bench.report import text as report
     from pdserve.bench.report.page import as_html
 
-    targets = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
-    require_positive(request_rate=request_rate, duration=duration, speed=speed, timeout=timeout, **targets)
-    require_finite(timeout=timeout, warmup=warmup, **targets)
+    slo_flags = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms}
+    require_positive(request_rate=request_rate, duration=duration, speed=speed, timeout=timeout, **slo_flags)
+    require_finite(timeout=timeout, warmup=warmup, **slo_flags)
     slo = Slo.from_ms(slo_ttft_ms, slo_itl_ms) if slo_ttft_ms or slo_itl_ms else None
     if find_goodput:
         if slo is None:
             raise UserError("--find-goodput needs --slo-ttft-ms, --slo-itl-ms or both")
         require_finite(request_rate=request_rate, duration=duration)
         reason = "cannot be used with --find-goodput, which sets the load"
-        refuse(reason, num_prompts=num_prompts, speed=speed, max_concurrency=max_concurrency)
+        refuse_if_given(reason, num_prompts=num_prompts, speed=speed, max_concurrency=max_concurrency)
     else:
-        refuse("needs --find-goodput", warmup=warmup)
+        refuse_if_given("needs --find-goodput", warmup=warmup)
     if html:
         markup.check_destination(html, trace)
     if seed is None:
-        seed = secrets.randbits(32)  # Repeated prompts would be served from the prefix cache.
+        seed = secrets.randbits(32)  # With a fixed seed, a second run's prompts would hit the prefix cache.
 
     settings: dict[str, object]
     workload: Traced | Poisson
     if trace is None:
-        refuse("needs --trace", speed=speed, max_input_len=max_input_len)
-        refuse("needs --trace or --find-goodput", duration=None if find_goodput else duration)
-        workload = Poisson(input_len or _INPUT_LEN, output_len or _OUTPUT_LEN, seed)
+        refuse_if_given("needs --trace", speed=speed, max_input_len=max_input_len)
+        if not find_goodput:
+            refuse_if_given("needs --trace or --find-goodput", duration=duration)
+        workload = Poisson(input_len=input_len or _INPUT_LEN, output_len=output_len or _OUTPUT_LEN, seed=seed)
         settings = {"input_len": workload.input_len, "output_len": workload.output_len}
     else:
         reason = "cannot be used with --trace, which gives the times and lengths"
-        refuse(reason, num_prompts=num_prompts, input_len=input_len, output_len=output_len)
-        refuse("and --request-rate both set a trace's rate; give one", speed=request_rate and speed)
+        refuse_if_given(reason, num_prompts=num_prompts, input_len=input_len, output_len=output_len)
+        if request_rate:
+            refuse_if_given("and --request-rate both set a trace's rate; give one", speed=speed)
         require_finite(request_rate=request_rate)
         workload = Traced(read_up_to(trace, max_input_len))
-        settings = {"trace": path_text(trace), "duration_s": duration, "speed": speed or 1.0}
-        settings["max_input_len"] = max_input_len
+        settings = {
+            "trace": path_text(trace),
+            "duration_s": duration,
+            "speed": speed or 1.0,
+            "max_input_len": max_input_len,
+        }
 
     chat = endpoint is Endpoint.CHAT
-    settings |= {"request_rate": request_rate, "max_concurrency": max_concurrency, "vocab_size": vocab_size}
-    settings["text_prompts"] = text_prompts or chat
-    target = Target(url, model, api_key, chat, text_prompts, timeout)
+    settings |= {
+        "request_rate": request_rate,
+        "max_concurrency": max_concurrency,
+        "vocab_size": vocab_size,
+        "text_prompts": text_prompts or chat,
+    }
+    target = Target(url=url, model=model, api_key=api_key, chat=chat, text_prompts=text_prompts, timeout_s=timeout)
     result: Report | Search
     if find_goodput and slo:
-        warmup = _WARMUP_S if warmup is None else warmup
-        duration = duration or _TRIAL_S
-        settings |= {"warmup_s": warmup, "duration_s": duration, **targets}
-        trials = search.Trials(target, workload, slo, warmup, duration, vocab_size, seed)
-        result = search.find_goodput(trials, request_rate)
+        config = search.TrialConfig(
+            target=target,
+            workload=workload,
+            slo=slo,
+            warmup_s=_WARMUP_S if warmup is None else warmup,
+            duration_s=duration or _TRIAL_S,
+            vocab_size=vocab_size,
+            seed=seed,
+        )
+        settings |= {"warmup_s": config.warmup_s, "duration_s": config.duration_s, **slo_flags}
+        result = search.find_goodput(config, guess=request_rate)
+        succeeded = result.best is not None
     else:
         if isinstance(workload, Poisson):
-            lengths = workload.input_len, workload.output_len
-            arrivals = poisson_arrivals(num_prompts or _NUM_PROMPTS, *lengths, seed=seed, rate=request_rate or math.inf)
+            arrivals = poisson_arrivals(
+                count=num_prompts or _NUM_PROMPTS,
+                input_len=workload.input_len,
+                output_len=workload.output_len,
+                seed=seed,
+                rate=request_rate or math.inf,
+            )
             load = Load(arrivals, vocab_size, seed)
         elif request_rate:
-            load = Load(workload.arrivals(request_rate, duration or length_s(workload.trace)), vocab_size, seed)
+            arrivals = workload.arrivals(request_rate, duration or length_s(workload.trace))
+            load = Load(arrivals, vocab_size, seed)
         else:
             load = from_trace(workload.trace, vocab_size=vocab_size, seed=seed, duration_s=duration, speed=speed or 1.0)
         if not load:
             raise UserError("no request of the trace falls in that time; raise --request-rate or --duration")
         result = run(target, load, max_concurrency, slo)
+        succeeded = result.summary.failed == 0
 
     print(report.as_json(result, settings) if as_json else report.as_text(result))
     if html:
         markup.save(html, as_html(result, settings))
     if result.interrupted:
         raise typer.Exit(130)
-    if result.summary.failed if isinstance(result, Report) else result.best is None:
+    if not succeeded:
         raise typer.Exit(1)

@@ -1,8 +1,8 @@
-"""`pdctl doctor`: what this machine has, and the path that KV really takes between each pair of nodes."""
+"""`pdctl doctor`: shows this machine's environment, and probes the KV transfer between each pair of nodes."""
 
 import itertools
 import platform
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,8 @@ from pdserve.cli.terminal import print_table, printable
 
 _PACKAGES = ("pdserve", "paddlepaddle", "paddlepaddle-gpu", "torch", "triton", "flashinfer-python", "grpcio")
 _PROBE_TIMEOUT_S = 300
+_GPU_PROBE_TOKENS = 4096
+_CPU_PROBE_TOKENS = 256
 
 
 @with_admin
@@ -29,7 +31,7 @@ def doctor(
     try:
         nodes = admin.call("status")["nodes"]
     except TransientError as error:
-        if admin.was_named:
+        if admin.has_explicit_target:
             raise
         print(f"No pairs were checked: {error}")
         return
@@ -37,23 +39,23 @@ def doctor(
         print(f"No pairs were checked: the cluster has {len(nodes)} of the two nodes that a pair takes.")
     failed = False
     for lender, borrower in itertools.permutations(nodes, 2):
-        probe = {
-            "lender": lender["id"],
-            "borrower": borrower["id"],
-            "tokens": tokens or (4096 if lender["gpus"] else 256),
-        }
-        result = admin.call("probe", probe, _PROBE_TIMEOUT_S)
+        default_tokens = _GPU_PROBE_TOKENS if lender["gpus"] else _CPU_PROBE_TOKENS
+        probe = {"lender": lender["id"], "borrower": borrower["id"], "tokens": tokens or default_tokens}
+        result = admin.call("probe", probe, timeout_s=_PROBE_TIMEOUT_S)
         if "error" in result:
             failed = True
-            outcome = f"FAILED: {result['error']}"
-        else:
-            size = result["size_bytes"]
-            outcome = f"{result['path']}, {size / result['duration_s'] / 1e9:,.2f} GB/s over {size / 1e6:,.1f} MB"
-        print(
-            printable(f"{lender['id']} ({lender['role']}) -> {borrower['id']} ({borrower['role']}): {outcome}"),
-            flush=True,
-        )
-    raise typer.Exit(int(failed))
+        pair = f"{lender['id']} ({lender['role']}) -> {borrower['id']} ({borrower['role']})"
+        print(printable(f"{pair}: {_describe_probe(result)}"), flush=True)
+    if failed:
+        raise typer.Exit(1)
+
+
+def _describe_probe(result: dict[str, Any]) -> str:
+    if "error" in result:
+        return f"FAILED: {result['error']}"
+    size_bytes = result["size_bytes"]
+    gb_per_s = size_bytes / result["duration_s"] / 1e9
+    return f"{result['path']}, {gb_per_s:,.2f} GB/s over {size_bytes / 1e6:,.1f} MB"
 
 
 def _environment() -> list[tuple[str, object]]:
@@ -63,7 +65,7 @@ def _environment() -> list[tuple[str, object]]:
     from pdserve.common.settings import EngineSettings
     from pdserve.engine.backends.choice import choose_backend, count_gpus
 
-    installed = {found.name.lower().replace("_", "-"): found.version for found in distributions() if found.name}
+    installed = {package.name.lower().replace("_", "-"): package.version for package in distributions() if package.name}
     return [
         ("system", f"{platform.platform()}, Python {platform.python_version()}"),
         *((name, installed[name]) for name in _PACKAGES if name in installed),

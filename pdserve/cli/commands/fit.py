@@ -27,17 +27,17 @@ def fit(
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise UserError(f"cannot write the profile to {output}")
 
-    def show(done: int, total: int) -> None:
+    def show_progress(done: int, total: int) -> None:
         if done % 10 == 0:
             print(f"Timing steps: {done} of {total} shapes", file=sys.stderr, flush=True)
 
-    async def write() -> None:
-        profile, timings = await measure(models, engine, show)
+    async def write_profile() -> None:
+        profile, timings = await measure(models, engine, show_progress)
         output.write_bytes(format_profile(profile))
-        errors = sorted(abs(profile.step_s(work) / time_s - 1) for work, time_s in timings)
+        relative_errors = sorted(abs(profile.step_s(work) / time_s - 1) for work, time_s in timings)
+        median = relative_errors[len(relative_errors) // 2]
+        worst = relative_errors[-1]
         print(f"Wrote {output}: {profile.description}.")
-        print(
-            f"It fits {len(errors)} shapes to {errors[len(errors) // 2]:.1%} at the median, {errors[-1]:.0%} at worst."
-        )
+        print(f"It fits {len(timings)} shapes to {median:.1%} at the median, {worst:.0%} at worst.")
 
-    run_to_exit(unless_stopped(write()))
+    run_to_exit(unless_stopped(write_profile()))

@@ -1,4 +1,4 @@
-"""The commands that start servers."""
+"""The commands that start servers: `up`, `serve`, `router` and `node`, and `warmup`, which prepares for them."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -45,8 +45,9 @@ def up(
 ) -> None:
     """Run a router and its nodes on this machine, until interrupted."""
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * decode + [Role.MIXED] * mixed
-    sizes = {Role.PREFILL: prefill_tensor_parallel_size, Role.DECODE: decode_tensor_parallel_size}
-    _run_locally(roles, NodeConfig(Role.MIXED, models, engine, nodes, cluster), routing, max_nodes, sizes)
+    tp_sizes = {Role.PREFILL: prefill_tensor_parallel_size, Role.DECODE: decode_tensor_parallel_size}
+    template = NodeConfig(role=Role.MIXED, model=models, engine=engine, node=nodes, cluster=cluster)
+    _run_locally(roles, template, routing, max_nodes, tp_sizes)
 
 
 @with_settings()
@@ -65,14 +66,18 @@ def serve(
     cluster: ClusterSettings,
 ) -> None:
     """Run one mixed node behind a router. It takes the usual flags of vLLM and FastDeploy."""
-    # `ServeCommand` has by now turned `config`, and the flags of other servers, into our own.
-    template = NodeConfig(splitwise_role, replace(models, model=name or models.model), engine, nodes, cluster)
+    # `config` is here only for the help. `ServeCommand` has already turned that file into flags, and has translated
+    # the flags of other servers.
+    models = replace(models, model=name or models.model)
+    template = NodeConfig(role=splitwise_role, model=models, engine=engine, node=nodes, cluster=cluster)
     if splitwise_role is Role.MIXED:
         _run_locally([Role.MIXED] * data_parallel_size, template, routing)
         return
     if not cluster.etcd:
         raise UserError(f"--splitwise-role {splitwise_role} needs --etcd; `pdctl up` runs both roles without it")
-    for settings in (routing, replace(models, model=None, revision=None, served_model_name=None)):
+    # Nodes use these three of the model's settings. Only a router uses the others.
+    router_only = replace(models, model=None, revision=None, served_model_name=None)
+    for settings in (routing, router_only):
         for field in fields(settings):
             if getattr(settings, field.name) != field.default:
                 warn(f"ignoring {flag(field.name)}: a {splitwise_role} node serves no API; give it to `pdctl router`")
@@ -109,7 +114,7 @@ def node(
     cluster: ClusterSettings,
 ) -> None:
     """Run a node, which registers in etcd."""
-    _run_nodes(NodeConfig(role, models, engine, nodes, cluster), count)
+    _run_nodes(NodeConfig(role=role, model=models, engine=engine, node=nodes, cluster=cluster), count)
 
 
 @with_settings(without=("served_model_name",))
@@ -127,9 +132,10 @@ def _run_nodes(config: NodeConfig, count: int) -> None:
 
     if count == 1:
         run_to_exit(run_node(config))
-    from pdserve.cli.local.pod import run_pod
+    else:
+        from pdserve.cli.local.pod import run_pod
 
-    run_to_exit(run_pod(config, count))
+        run_to_exit(run_pod(config, count))
 
 
 def _run_locally(
@@ -137,7 +143,7 @@ def _run_locally(
     template: NodeConfig,
     routing: RouterSettings,
     max_nodes: int | None = None,
-    role_sizes: Mapping[Role, int | None] = {},
+    tp_sizes: Mapping[Role, int | None] = {},
 ) -> None:
     if max_nodes and max_nodes < len(roles):
         raise UserError(f"--max-nodes {max_nodes} is less than the {len(roles)} nodes to start with")
@@ -149,4 +155,4 @@ def _run_locally(
         from pdserve.router.server import check_router_settings
 
     check_router_settings(template.model, routing, template.cluster)
-    run_to_exit(run_cluster(roles, template, routing, max_nodes, role_sizes))
+    run_to_exit(run_cluster(roles, template, routing, max_nodes, tp_sizes))

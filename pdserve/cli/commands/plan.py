@@ -1,4 +1,4 @@
-"""`pdctl plan`: its flags, and its exit status."""
+"""`pdctl plan`: checks the flags, runs the capacity planner in `pdserve.bench.plan`, and sets the exit status."""
 
 import sys
 from pathlib import Path
@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from pdserve.cli.checks import path_text, refuse, require_finite, require_positive
+from pdserve.cli.flags import refuse_if_given, require_finite, require_positive
+from pdserve.cli.terminal import path_text
 from pdserve.common.errors import UserError
 
-_LEAST_RATE = 0.001
-_MOST_RATE = 1e7
+_MIN_RATE = 0.001
+_MAX_RATE = 1e7
 
 
 def plan(
@@ -61,9 +62,9 @@ def plan(
     from pdserve.bench.report import markup
     from pdserve.common.profile import DEFAULT_PROFILE, read_profile
 
-    numbers = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms, "link_gb_per_s": link_gb_per_s}
-    require_positive(request_rate=request_rate, duration=duration, **numbers)
-    require_finite(request_rate=request_rate, duration=duration, **numbers)
+    limits = {"slo_ttft_ms": slo_ttft_ms, "slo_itl_ms": slo_itl_ms, "link_gb_per_s": link_gb_per_s}
+    require_positive(request_rate=request_rate, duration=duration, **limits)
+    require_finite(request_rate=request_rate, duration=duration, **limits)
     profile = profile or DEFAULT_PROFILE
     if html:
         markup.check_destination(html, trace, Path(profile))
@@ -71,34 +72,51 @@ def plan(
     settings: dict[str, object]
     workload: Traced | Poisson
     if trace is not None:
-        refuse("cannot be used with --trace, which gives the lengths", input_len=input_len, output_len=output_len)
+        refuse_if_given(
+            "cannot be used with --trace, which gives the lengths", input_len=input_len, output_len=output_len
+        )
         requests = read_up_to(trace, max_input_len)
         workload = Traced(requests)
-        own_rate = rate_per_s(requests)
-        rate = request_rate or own_rate
+        trace_rate = rate_per_s(requests)
+        rate = request_rate or trace_rate
         settings = {"trace": path_text(trace), "max_input_len": max_input_len}
     elif request_rate and input_len and output_len:
-        refuse("needs --trace", max_input_len=max_input_len)
-        requests = [Arrival(0, input_len, output_len)]
+        refuse_if_given("needs --trace", max_input_len=max_input_len)
+        requests = [Arrival(at_s=0, input_len=input_len, output_len=output_len)]
         workload = Poisson(input_len, output_len, seed=0)
         rate = request_rate
         settings = {"input_len": input_len, "output_len": output_len}
     else:
         raise UserError("describe the load with --trace FILE, or with --request-rate, --input-len and --output-len")
-    if not _LEAST_RATE <= rate <= _MOST_RATE:
+    if not _MIN_RATE <= rate <= _MAX_RATE:
         raise UserError(f"the load is {rate:g} requests a second; give a --request-rate from 0.001 to 10,000,000")
-    settings |= {"request_rate": rate, "nodes": nodes, **numbers, "profile": path_text(Path(profile))}
-    settings |= {"remote_prefill_min_tokens": remote_prefill_min_tokens, "duration_s": duration}
+    settings |= {
+        "request_rate": rate,
+        "nodes": nodes,
+        **limits,
+        "profile": path_text(Path(profile)),
+        "remote_prefill_min_tokens": remote_prefill_min_tokens,
+        "duration_s": duration,
+    }
 
-    node = read_profile(profile)
+    node_profile = read_profile(profile)
     slo = Slo.from_ms(slo_ttft_ms, slo_itl_ms)
-    arithmetic = work_out(requests, node, slo)
-    study = Study(workload, rate, node, slo, arithmetic, link_gb_per_s * 1e9, remote_prefill_min_tokens, duration)
+    arithmetic = work_out(requests, node_profile, slo)
+    study = Study(
+        workload=workload,
+        rate_per_s=rate,
+        profile=node_profile,
+        slo=slo,
+        arithmetic=arithmetic,
+        link_bytes_per_s=link_gb_per_s * 1e9,
+        remote_prefill_min_tokens=remote_prefill_min_tokens,
+        duration_s=duration,
+    )
     if not arithmetic.obstacle:
         print("Simulating. This takes from seconds to a few minutes.", file=sys.stderr)
-    made = make_plan(study, nodes)
-    print(report.as_json(made, settings) if as_json else report.as_text(made))
+    result = make_plan(study, nodes)
+    print(report.as_json(result, settings) if as_json else report.as_text(result))
     if html:
-        markup.save(html, page.as_html(made, settings))
-    if made.fewest is None:
+        markup.save(html, page.as_html(result, settings))
+    if result.fewest is None:
         raise typer.Exit(1)

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.admin import Admin, with_admin
-from pdserve.cli.waiting import Timeout, Wait, wait_for
+from pdserve.cli.admin import Admin, Timeout, Wait, wait_for, with_admin
 from pdserve.common.errors import UserError
 from pdserve.common.settings import Role
 from pdserve.common.wording import counted
@@ -24,14 +23,19 @@ def role(
 ) -> None:
     """Give a node another role, or put a drained node back to work. Its streams move or finish."""
 
-    def pending(found: dict[str, Any]) -> str:
-        if found["state"] != "ready":
-            return f"is {found['state']}"
-        if found["reported_role"] != new_role:
+    def pending_reason(status: dict[str, Any]) -> str | None:
+        if status["state"] != "ready":
+            return f"is {status['state']}"
+        if status["reported_role"] != new_role:
             return "has not heard of the change"
-        return f"has {counted(count, 'stream')} moving" if (count := found["streams"]["migrating"]) else ""
+        if num_migrating := status["streams"]["migrating"]:
+            return f"has {counted(num_migrating, 'stream')} moving"
+        return None
 
-    for node_id in _settle(admin, admin.call("role", {"node": node, "role": new_role}), pending, wait, timeout_s):
+    node_ids = admin.call("role", {"node": node, "role": new_role})["ids"]
+    if wait:
+        _wait_for_nodes(admin, node_ids, pending_reason, timeout_s)
+    for node_id in node_ids:
         print(f"{node_id} is {'now' if wait else 'becoming'} a {new_role} node.")
 
 
@@ -39,26 +43,33 @@ def role(
 def drain(admin: Admin, node: Node, wait: Wait = True, timeout_s: Timeout = 120) -> None:
     """Move a node's streams elsewhere. It stays up and idle until `pdctl role` gives it work again."""
 
-    def pending(found: dict[str, Any]) -> str:
-        if found["state"] == "draining":
-            return f"has {counted(found['running'] + found['waiting'], 'sequence')} left"
-        return "" if found["state"] == "drained" else f"is {found['state']}"
+    def pending_reason(status: dict[str, Any]) -> str | None:
+        if status["state"] == "drained":
+            return None
+        if status["state"] == "draining":
+            return f"has {counted(status['running'] + status['waiting'], 'sequence')} left"
+        return f"is {status['state']}"
 
-    for node_id in _settle(admin, admin.call("drain", {"node": node}), pending, wait, timeout_s):
+    node_ids = admin.call("drain", {"node": node})["ids"]
+    if wait:
+        _wait_for_nodes(admin, node_ids, pending_reason, timeout_s)
+    for node_id in node_ids:
         print(f"{node_id} is {'drained' if wait else 'draining'}.")
 
 
-def _settle(
-    admin: Admin, answer: dict[str, Any], pending: Callable[[dict[str, Any]], str], wait: bool, timeout_s: float
-) -> list[str]:
-    ids: list[str] = answer["ids"]
+def _wait_for_nodes(
+    admin: Admin, node_ids: list[str], pending_reason: Callable[[dict[str, Any]], str | None], timeout_s: float
+) -> None:
+    """Waits until `pending_reason` returns None for the status of each of these nodes."""
 
-    def waiting_for() -> list[str]:
-        nodes = {node["id"]: node for node in admin.call("status")["nodes"]}
-        if gone := [name for name in ids if name not in nodes]:
-            raise UserError(f"{gone[0]} has left the cluster")
-        return [f"{name} {reason}" for name in ids if (reason := pending(nodes[name]))]
+    def pending_reasons() -> list[str]:
+        statuses = {status["id"]: status for status in admin.call("status")["nodes"]}
+        reasons = []
+        for node_id in node_ids:
+            if node_id not in statuses:
+                raise UserError(f"{node_id} has left the cluster")
+            if reason := pending_reason(statuses[node_id]):
+                reasons.append(f"{node_id} {reason}")
+        return reasons
 
-    if wait:
-        wait_for(waiting_for, timeout_s)
-    return ids
+    wait_for(pending_reasons, timeout_s)

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.admin import Admin, with_admin
+from pdserve.cli.admin import Admin, Timeout, Wait, wait_for, with_admin
 from pdserve.cli.terminal import printable
-from pdserve.cli.waiting import Timeout, Wait, wait_for
 from pdserve.common.counts import format_counts, parse_counts
 from pdserve.common.errors import UserError
 
@@ -34,64 +33,74 @@ def scale(
     timeout_s: Timeout = 1800,
 ) -> None:
     """Set how many nodes each role has. Roles change first; only then are nodes added or removed."""
-    if not parse_counts(counts or []) and pin is None:  # A typo needs no router to be found.
+    # The counts are parsed here too, so that a typo is reported without looking for a router.
+    if not parse_counts(counts or []) and pin is None:
         raise UserError("give counts such as prefill=4 decode=8, or --pin or --unpin")
     answer = admin.call("scale", {"counts": " ".join(counts or []), "pool": pool, "pin": bool(pin)})
-    stored = answer["pools"]
-    reached = {name: record["counts"] for name, record in stored.items()}
-    said: set[str] = set()
+    records = answer["pools"]
+    desired_counts = {name: record["counts"] for name, record in records.items()}
+    printed_remarks: set[str] = set()
 
-    def waiting_for() -> list[str]:
+    def pending_reasons() -> list[str]:
         progress = admin.call("scale")
         reasons = []
-        for name, record in stored.items():
+        for name, record in records.items():
             if name not in progress and not any(record["counts"].values()):
-                continue  # A pool with no nodes, and none wanted, is no more.
+                continue  # The router forgets a pool that has no nodes and wants none.
             if name not in progress or progress[name]["serial"] < record["serial"]:
-                return ["the router has not heard of the change"]  # Another router may answer, a moment behind.
-            reached[name] = progress[name]["wanted"]  # The planner, or another operator, may have moved on.
-            for remark in set(progress[name]["remarks"]) - said:
+                # This poll may have reached another router, which has not yet seen the new record.
+                return ["the router has not heard of the change"]
+            # The planner or another operator may have changed the counts again.
+            desired_counts[name] = progress[name]["wanted"]
+            for remark in set(progress[name]["remarks"]) - printed_remarks:
                 print(printable(remark), flush=True)
-                said.add(remark)
+                printed_remarks.add(remark)
             reasons += progress[name]["waiting_for"]
         return reasons if wait else []
 
-    wait_for(waiting_for, timeout_s)
-    for name, record in stored.items():
-        outcome = f"{'The wanted counts are' if said or not wait else 'Now at'} {format_counts(reached[name])}."
-        _tell(answer, name, outcome + (f" {_outlook(record)}" if answer["planned"] else ""))
+    wait_for(pending_reasons, timeout_s)
+    opening = "Now at" if wait and not printed_remarks else "The wanted counts are"
+    for name, record in records.items():
+        message = f"{opening} {format_counts(desired_counts[name])}."
+        if answer["planned"]:
+            message += f" {_describe_planner(record)}"
+        _print_for_pool(answer, name, message)
 
 
 @with_admin
 def autoscale(
     admin: Admin,
     switch: Annotated[Switch, typer.Argument(metavar="on|off", help="Whether the planner may add and remove nodes.")],
-    least: Annotated[
+    min_nodes: Annotated[
         int | None, typer.Option("--min", min=1, max=999_999, help="The fewest nodes.", show_default="as before, or 1")
     ] = None,
-    most: Annotated[
+    max_nodes: Annotated[
         int | None,
         typer.Option("--max", min=1, max=999_999, help="The most.", show_default="as before, or all that fit"),
     ] = None,
     pool: Pool = None,
 ) -> None:
     """Let the planner change the number of nodes to meet the SLO, as well as their roles."""
-    if switch is Switch.OFF and (least or most):
+    if switch is Switch.OFF and (min_nodes or max_nodes):
         raise UserError("--min and --max go with `autoscale on`")
-    answer = admin.call("autoscale", {"on": switch is Switch.ON, "least": least, "most": most, "pool": pool})
+    request = {"on": switch is Switch.ON, "least": min_nodes, "most": max_nodes, "pool": pool}
+    answer = admin.call("autoscale", request)
     for name, record in answer["pools"].items():
         if bounds := record["autoscale"]:
-            _tell(answer, name, f"Autoscale is on: the planner keeps {bounds['least']} to {bounds['most']} nodes.")
+            message = f"Autoscale is on: the planner keeps {bounds['least']} to {bounds['most']} nodes."
         else:
-            _tell(answer, name, f"Autoscale is off: the total stays at {sum(record['counts'].values())}.")
+            message = f"Autoscale is off: the total stays at {sum(record['counts'].values())}."
+        _print_for_pool(answer, name, message)
 
 
-def _outlook(record: dict[str, Any]) -> str:
+def _describe_planner(record: dict[str, Any]) -> str:
+    """Says whether the planner will change the counts that the user has just set."""
     if record["frozen"]:
         return "The counts are pinned until `pdctl scale --unpin`."
     moved = "the split and the total" if record["autoscale"] else "the split"
     return f"The planner will move {moved} to meet the SLO; `pdctl scale --pin` stops that."
 
 
-def _tell(answer: dict[str, Any], pool: str, text: str) -> None:
+def _print_for_pool(answer: dict[str, Any], pool: str, text: str) -> None:
+    """Prints `text`, after the pool's name if the cluster has several pools."""
     print(printable(f"Pool {pool}: {text}" if answer["several"] else text))

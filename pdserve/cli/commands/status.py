@@ -1,5 +1,6 @@
-"""`pdctl status`."""
+"""The commands that show what a cluster is doing: `pdctl status`, `pdctl events` and `pdctl ui`."""
 
+import contextlib
 import json
 import sys
 import time
@@ -8,13 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from pdserve.cli.admin import Admin, TransientError, with_admin
-from pdserve.cli.terminal import print_table, printable
+from pdserve.cli.terminal import local_time, print_table, printable
 from pdserve.common.counts import format_counts
 from pdserve.common.errors import UserError
 from pdserve.common.wording import counted, is_called
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _HEADER = ("NODE", "ROLE", "STATE", "POD/HOST", "DEVICE", "RUNNING", "WAITING", "KV BLOCKS", "KV RECEIVED", "PREFILLED")
+_POLL_S = 1.0
+# Each router behind one address records the same event a moment apart. Equal messages within this time are one event.
+_DUPLICATE_WINDOW_S = 2.0
 
 
 @with_admin
@@ -37,68 +41,134 @@ def status(
             print(json.dumps(cluster, indent=None if watch else 2))
         else:
             if watch:
-                print((_CLEAR_SCREEN if sys.stdout.isatty() else "\n") + time.strftime("%H:%M:%S"))
-            _print_cluster(cluster)
+                separator = _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+                print(separator + time.strftime("%H:%M:%S"))
+            _print_nodes(cluster)
+            _print_goals(cluster)
+            _print_node_problems(cluster["nodes"])
         if not watch:
             return
         sys.stdout.flush()
         cluster = _next_status(admin)
 
 
-def _next_status(admin: Admin) -> dict[str, Any]:
+@with_admin
+def events(
+    admin: Admin,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new events.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each event.")] = False,
+) -> None:
+    """Show recent deaths, fallbacks, role changes, scaling, the planner's decisions and why the SLO is missed."""
+    recent = admin.call("events")["events"]
+    newest_seen = 0.0
+    seen_at: dict[str, float] = {}  # The time of each message in the previous poll.
     while True:
-        time.sleep(1)
+        for event in recent:
+            is_duplicate = event["time"] - seen_at.get(event["message"], 0) <= _DUPLICATE_WINDOW_S
+            if event["time"] > newest_seen and not is_duplicate:
+                print(json.dumps(event) if as_json else _event_line(event), flush=True)
+        if not follow:
+            return
+        seen_at = {event["message"]: event["time"] for event in recent}
+        newest_seen = max([newest_seen, *seen_at.values()])
+        time.sleep(_POLL_S)
+        with contextlib.suppress(TransientError):
+            recent = admin.call("events")["events"]
+
+
+@with_admin
+def ui(admin: Admin) -> None:
+    """Print a link to the live page: roles, load, latency and the planner's decisions."""
+    key = admin.call("live/key")["key"]
+    url, port_forward = admin.locate()
+    if port_forward:
+        print(printable(f"Run `{port_forward}`, and open this link:"), file=sys.stderr)
+    print(printable(f"{url}/ui#key={key}"))
+
+
+def _event_line(event: dict[str, Any]) -> str:
+    return printable(f"{local_time(event['time'])}  {event['kind']:8}  {event['message']}")
+
+
+def _next_status(admin: Admin) -> dict[str, Any]:
+    """Polls until a router answers, so that --watch outlasts a restart."""
+    while True:
+        time.sleep(_POLL_S)
         try:
             return admin.call("status")
         except TransientError as error:
             print(printable(error), file=sys.stderr)
 
 
-def _print_cluster(cluster: dict[str, Any]) -> None:
-    several = len(cluster["pools"]) > 1
-    if cluster["nodes"]:
-        rows: list[list[object]] = [[*_HEADER, "POOL"], *([*_row(node), node["pool"]] for node in cluster["nodes"])]
-        print_table([row if several else row[:-1] for row in rows])
-    else:
+def _print_nodes(cluster: dict[str, Any]) -> None:
+    nodes = cluster["nodes"]
+    if not nodes:
         print("There is no node.")
-    if slo := cluster["slo"]:
+    elif len(cluster["pools"]) > 1:
+        rows = [[*_node_row(node), node["pool"]] for node in nodes]
+        print_table([[*_HEADER, "POOL"], *rows])
+    else:
+        rows = [_node_row(node) for node in nodes]
+        print_table([_HEADER, *rows])
+
+
+def _node_row(node: dict[str, Any]) -> list[object]:
+    role = f"{node['role']} (pinned)" if node["pinned"] else node["role"]
+    kv_received = f"{node['kv_bytes_received'] / 1e6:,.1f} MB"
+    if paths := ", ".join(sorted(set(node["paths"].values()))):
+        kv_received += f" ({paths})"
+    return [
+        node["id"],
+        role,
+        node["state"],
+        node["pod"] or node["host"],
+        _describe_devices(node),
+        node["running"],
+        node["waiting"],
+        f"{node['kv_blocks_in_use']}/{node['kv_blocks']}",
+        kv_received,
+        counted(node["prompt_tokens_computed"], "token"),
+    ]
+
+
+def _describe_devices(node: dict[str, Any]) -> str:
+    if node["gpus"]:
+        return ", ".join(node["gpus"])
+    device = "simulated" if node["backend"] == "sim" else "CPU"
+    num_ranks = node["tensor_parallel_size"]
+    return device if num_ranks == 1 else f"{device} x{num_ranks}"
+
+
+def _print_goals(cluster: dict[str, Any]) -> None:
+    """Prints the SLO, and each pool's desired counts and the planner's last decision for it."""
+    slo = cluster["slo"]
+    if slo:
         print(f"SLO: the first token in {slo['ttft_s'] * 1000:g} ms, and the next ones in {slo['gap_s'] * 1000:g} ms")
     for pool in cluster["pools"]:
         if pool["wanted"]:
-            print(printable(f"Wanted{' in pool ' + pool['name'] if several else ''}: {_wanted(pool, bool(slo))}"))
+            label = f"Wanted in pool {pool['name']}" if len(cluster["pools"]) > 1 else "Wanted"
+            print(printable(f"{label}: {_describe_desired_counts(pool, has_planner=bool(slo))}"))
         if slo and (decision := pool["decision"]):
-            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(decision["time"]))
-            print(printable(f"Last decision, {when}: {decision['message']}"))
-    for node in cluster["nodes"]:
+            print(printable(f"Last decision, {local_time(decision['time'])}: {decision['message']}"))
+
+
+def _describe_desired_counts(pool: dict[str, Any], *, has_planner: bool) -> str:
+    notes = []
+    if pool["gpus"] > pool["nodes"]:
+        notes.append(f"{pool['gpus']} GPUs in use")
+    if has_planner and pool["pinned"]:
+        notes.append("pinned")
+    if has_planner and (bounds := pool["autoscale"]):
+        notes.append(f"autoscale {bounds['min']} to {bounds['max']} nodes")
+    counts = format_counts(pool["wanted"])
+    return f"{counts} ({', '.join(notes)})" if notes else counts
+
+
+def _print_node_problems(nodes: list[dict[str, Any]]) -> None:
+    for node in nodes:
         if node["detail"]:
             print(printable(f"{node['id']} is {node['state']}: {node['detail']}"))
-        if node.get("standby"):
+        if node["standby"]:
             print(printable(f"{node['id']} gets no new requests: {node['standby']}"))
         if node["differences"]:
             print(printable(f"{node['id']} cannot share KV with the others: {', '.join(node['differences'])}"))
-
-
-def _wanted(pool: dict[str, Any], planned: bool) -> str:
-    notes = [f"{pool['gpus']} GPUs in use"] if pool["gpus"] > pool["nodes"] else []
-    if planned and pool["pinned"]:
-        notes.append("pinned")
-    if planned and (bounds := pool["autoscale"]):
-        notes.append(f"autoscale {bounds['min']} to {bounds['max']} nodes")
-    return format_counts(pool["wanted"]) + (f" ({', '.join(notes)})" if notes else "")
-
-
-def _row(node: dict[str, Any]) -> list[object]:
-    paths = ", ".join(sorted(set(node["paths"].values())))
-    size = node["tensor_parallel_size"]
-    device = "simulated" if node["backend"] == "sim" else "CPU"
-    return [
-        node["id"],
-        node["role"] + (" (pinned)" if node["pinned"] else ""),
-        node["state"],
-        node["pod"] or node["host"],
-        ", ".join(node["gpus"]) or (device if size == 1 else f"{device} x{size}"),
-        *(node["running"], node["waiting"]),
-        f"{node['kv_blocks_in_use']}/{node['kv_blocks']}",
-        f"{node['kv_bytes_received'] / 1e6:,.1f} MB" + (f" ({paths})" if paths else ""),
-        counted(node["prompt_tokens_computed"], "token"),
-    ]

@@ -1,211 +1,274 @@
-"""Rewrites the arguments of `pdctl serve`, and its config file, as flags of our own."""
+"""Rewrites the arguments and the config file of `pdctl serve` as pdserve's own flags."""
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
 from typer.core import TyperCommand
 
-from pdserve.cli.compat.objects import SPECULATION, as_json, as_object, one_member, overlay
-from pdserve.cli.compat.table import FOREIGN, SYNONYMS, VALUES
+from pdserve.cli.compat.foreign_flags import FLAG_ALIASES, FOREIGN_FLAGS, VALUE_ALIASES
+from pdserve.cli.compat.json_flags import (
+    SPECULATIVE_CONFIG,
+    dotted_member,
+    merge_values,
+    parse_object,
+    pop_value,
+    speculative_config_json,
+)
 from pdserve.cli.flags import refuse_blank_variable
 from pdserve.cli.terminal import printable, warn
 from pdserve.common.errors import UserError
 from pdserve.common.settings import GUARDS, flag, is_blank
 
-Flags = dict[str, Any]  # by name without dashes; a switch is a bool, and a value is text or a file's list or mapping
+# Maps a flag's name, without the leading dashes, to its value: a bool for a switch, or else text, or a list or
+# mapping from a config file.
+Flags = dict[str, Any]
+# Maps the name of each known flag to whether it is a switch, which takes no value.
+KnownFlags = Mapping[str, bool]
 
-_GRAPHS = "graph-optimization-config"
-_LISTS = ("api-key", "served-model-name")  # Elsewhere these take several words.
-_GUARDS = {flag(name).removeprefix("--") for name in GUARDS} | {"ssl-ca-certs"}
-_LIST_BEFORE_MODEL = "list before model"
-_SEVERAL_KEYS = "put them in a file for --api-keys-file"
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_SCALES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_GRAPH_CONFIG = "graph-optimization-config"
+_MULTI_VALUE_FLAGS = ("api-key", "served-model-name")  # Other servers take several words for these, and we take one.
+_NEVER_BLANK = {flag(name).removeprefix("--") for name in GUARDS} | {"ssl-ca-certs"}
+# This key in `Flags` is no flag. It names the multi-value flag that came just before the word taken for the model.
+_FLAG_BEFORE_MODEL = "flag before model"
+_SEVERAL_KEYS_HINT = "put them in a file for --api-keys-file"
+_TOKEN_COUNT_FLAGS = ("max-model-len", "max-num-batched-tokens")
+_SUFFIX_MULTIPLIERS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if {"--help", "-h"} & set(args):
-            args = ["--help"]
-        else:
-            options = [each for each in self.params if each.opts[0].startswith("--")]
-            args = translate(args, {each.opts[0][2:]: bool(each.secondary_opts) for each in options})
-        return super().parse_args(ctx, args)
+        if "--help" in args or "-h" in args:
+            return super().parse_args(ctx, ["--help"])
+        own_flags = {}
+        for parameter in self.params:
+            spelling = parameter.opts[0]
+            if spelling.startswith("--"):
+                has_no_form = bool(parameter.secondary_opts)  # Only switches have a --no- form.
+                own_flags[spelling.removeprefix("--")] = has_no_form
+        return super().parse_args(ctx, translate(args, own_flags))
 
 
-def translate(arguments: list[str], ours: Mapping[str, bool]) -> list[str]:
-    """`ours` says of each of our own flags whether it is a switch."""
-    known = {**{name: each.is_switch for name, each in FOREIGN.items()}, _GRAPHS: False, "use-cudagraph": True, **ours}
-    flags = _with_kv_type(_with_graphs(_gathered(_from_command_line(arguments, known))))
-    list_before_model = flags.pop(_LIST_BEFORE_MODEL, None)
-    if path := flags.pop("config", None):
-        in_file = _with_kv_type(_with_graphs(_gathered(_from_file(path, known))))
-        if list_before_model and "model" in in_file:
-            raise UserError(f"there is a word too many after --{list_before_model}, which takes one value at most")
-        flags = in_file | {name: overlay(name, in_file.get(name), value) for name, value in flags.items()}
-    if not flags.keys() & {"api-key", "api-keys-file"}:
-        flags |= _foreign_key()
+def translate(arguments: list[str], own_flags: KnownFlags) -> list[str]:
+    """Returns arguments that use only `own_flags`. Any other flag is translated, warned of or refused."""
+    flags = _read_flags(arguments, own_flags)
+    if "api-key" not in flags and "api-keys-file" not in flags and (key := _api_key_from_foreign_variable()):
+        flags["api-key"] = key
     if "seed" in flags and flags.get("load-format") != "dummy":
         warn("--seed is only for --load-format dummy; a request's own seed makes its sampling repeatable")
     if flags.get("tokenizer") == flags.get("model"):
         flags.pop("tokenizer", None)
-    if flags.get("splitwise-role") in ("prefill", "decode"):  # as for `pdctl node`
-        flags = {f"node-{name}" if name in ("host", "port") else name: value for name, value in flags.items()}
+    if flags.get("splitwise-role") in ("prefill", "decode"):
+        # These roles run no router, so --host and --port are the node's, as they are for `pdctl node`.
+        renamed = {"host": "node-host", "port": "node-port"}
+        flags = {renamed.get(name, name): value for name, value in flags.items()}
     translated = []
     for name, value in flags.items():
-        if name not in ours:
-            _judge(name, value)
+        if name not in own_flags:
+            _warn_or_refuse(name, value)
         elif isinstance(value, bool):
             translated.append(f"--{name}" if value else f"--no-{name}")
-        elif (text := _our_value(name, value)) is not None:
+        elif (text := _translate_value(name, value)) is not None:
             translated.append(f"--{name}={text}")
     return translated
 
 
-def _gathered(pairs: Iterator[tuple[str, Any]]) -> Flags:
-    """Of a flag that is given again the last counts, but members of one JSON value add up."""
-    flags: Flags = {}
-    for name, value in pairs:
-        if name == "api-key" and flags.get(name, value) != value:
-            raise UserError(f"--api-key is given twice; {_SEVERAL_KEYS}")
-        flags[name] = overlay(name, flags.get(name), value)
+def _read_flags(arguments: list[str], own_flags: KnownFlags) -> Flags:
+    """Reads the command line and the config file that it names. The command line wins."""
+    known = {name: foreign.is_switch for name, foreign in FOREIGN_FLAGS.items()}
+    known |= {_GRAPH_CONFIG: False, "use-cudagraph": True}
+    known |= own_flags
+    from_command_line = _collect(_parse_command_line(arguments, known))
+    flag_before_model = from_command_line.pop(_FLAG_BEFORE_MODEL, None)
+    path = from_command_line.pop("config", None)
+    if not path:
+        return from_command_line
+    flags = _collect(_parse_file(path, known))
+    if flag_before_model and "model" in flags:
+        # The file names the model, so the word that was taken for the model is a second value of that flag.
+        raise _extra_word_error(flag_before_model)
+    for name, value in from_command_line.items():
+        flags[name] = merge_values(name, flags.get(name), value)
     return flags
 
 
-def _foreign_key() -> Flags:
-    """A server that a variable has guarded must not come up open."""
+def _collect(pairs: Iterator[tuple[str, Any]]) -> Flags:
+    """Collects the flags of one source. A repeated flag keeps its last value, except that dotted members add up."""
+    flags: Flags = {}
+    for name, value in pairs:
+        if name == "api-key" and flags.get(name, value) != value:
+            raise UserError(f"--api-key is given twice; {_SEVERAL_KEYS_HINT}")
+        flags[name] = merge_values(name, flags.get(name), value)
+    flags = _translate_graph_flags(flags)
+    return _translate_quantization_object(flags)
+
+
+def _api_key_from_foreign_variable() -> str | None:
+    """Honours vLLM's and FastDeploy's variables, so that a server which they protected does not start without a key."""
     if os.environ.get("PDCTL_API_KEY") or os.environ.get("PDCTL_API_KEYS_FILE"):
-        return {}
+        return None
     if "," in os.environ.get("FD_API_KEY", ""):
-        raise UserError(f"FD_API_KEY has several keys; {_SEVERAL_KEYS}")
+        raise UserError(f"FD_API_KEY has several keys; {_SEVERAL_KEYS_HINT}")
     key = os.environ.get("VLLM_API_KEY") or os.environ.get("FD_API_KEY")
     if key and not is_blank(key):
-        return {"api-key": key}
+        return key
     refuse_blank_variable("VLLM_API_KEY")
     refuse_blank_variable("FD_API_KEY")
-    return {}
+    return None
 
 
-def _from_command_line(arguments: list[str], known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
-    rest = arguments[::-1]
-    name = ""
+def _parse_command_line(arguments: list[str], known: KnownFlags) -> Iterator[tuple[str, Any]]:
+    remaining = deque(arguments)
+    name = ""  # The flag that was read last.
     has_model = False
-    while rest:
-        word = rest.pop()
+    while remaining:
+        word = remaining.popleft()
         if not word.startswith("-"):
-            if has_model:  # The word is not shown, since it may be a second --api-key.
-                raise UserError(f"there is a word too many after --{name}, which takes one value at most")
-            if name in _LISTS:
-                yield _LIST_BEFORE_MODEL, name
+            if has_model:
+                raise _extra_word_error(name)
+            if name in _MULTI_VALUE_FLAGS:
+                yield _FLAG_BEFORE_MODEL, name
             name = "model"
             has_model = True
             yield name, word
             continue
-        spelled, equals, value = re.sub(r"^-O=?(?=\d)", "--optimization-level=", word).partition("=")
-        spelled, dot, member = spelled.partition(".")  # vLLM's way to give one member of a JSON value
-        name, negated = _resolve(spelled, known, "`pdctl serve`")
+        word = re.sub(r"^-O=?(?=\d)", "--optimization-level=", word)  # vLLM allows -O3.
+        spelling, equals, value = word.partition("=")
+        spelling, dot, member = spelling.partition(".")  # vLLM allows --flag.member for one member of a JSON value.
+        name, is_negated = _resolve_name(spelling, known, source="`pdctl serve`")
         if known[name]:
-            yield name, (_truth(name, value) if equals else True) != negated
+            is_on = _parse_bool(name, value) if equals else True
+            yield name, not is_on if is_negated else is_on
             continue
         if not equals:
-            if not rest or rest[-1].startswith("--"):
-                raise UserError(f"--{name} needs a value")
-            value = rest.pop()
-        if name == "model" and has_model:
-            raise UserError("the model is given twice, or a flag before --model has a value too many")
-        if is_blank(value) and (name in _GUARDS or name == "config"):  # The file may be what has the key.
+            value = pop_value(remaining, f"--{name}")
+        if name == "model":
+            if has_model:
+                raise UserError("the model is given twice, or a flag before --model has a value too many")
+            has_model = True
+        # A blank --config is refused too, because the file that was meant may hold the API key.
+        if is_blank(value) and (name in _NEVER_BLANK or name == "config"):
             raise UserError(f"--{name} must not be empty")
-        has_model |= name == "model"
-        yield name, one_member(member, value) if dot else value
+        yield name, dotted_member(member, value) if dot else value
 
 
-def _from_file(path: str, known: Mapping[str, bool]) -> Iterator[tuple[str, Any]]:
+def _extra_word_error(flag_name: str) -> UserError:
+    """The message leaves the word out, since it may be a second API key."""
+    return UserError(f"there is a word too many after --{flag_name}, which takes one value at most")
+
+
+def _parse_file(path: str, known: KnownFlags) -> Iterator[tuple[str, Any]]:
     from pdserve.common.yaml_file import read_yaml
 
     content = read_yaml(path)
-    seen = set()
     if not isinstance(content, dict):
         raise UserError(f"{path} must have a line for each flag, such as 'max-model-len: 8192'")
+    seen = set()
     for key, value in content.items():
-        spelled, dot, member = str(key).partition(".")
-        name, negated = _resolve(spelled, known, path)
+        spelling, dot, member = str(key).partition(".")
+        name, is_negated = _resolve_name(spelling, known, source=path)
         if (name, member) in seen or name == "config":
             raise UserError(f"{path} gives --{name} a second time")
         seen.add((name, member))
-        if name in _GUARDS and is_blank(value):
+        if name in _NEVER_BLANK and is_blank(value):
             raise UserError(f"{path} leaves {name} blank; give it a value in quotes, or remove the line to go without")
-        if dot and not known[name]:
-            yield name, one_member(member, value)
-        elif value is not None:
-            yield name, _truth(name, value) != negated if known[name] else value
+        is_switch = known[name]
+        if dot and not is_switch:
+            yield name, dotted_member(member, value)
+        elif value is None:
+            continue
+        elif is_switch:
+            is_on = _parse_bool(name, value)
+            yield name, not is_on if is_negated else is_on
+        else:
+            yield name, value
 
 
-def _resolve(spelled: str, known: Mapping[str, bool], source: str) -> tuple[str, bool]:
-    """Returns the flag's name, and whether this is its --no- form."""
-    name = spelled.lstrip("-").replace("_", "-")
-    name = SYNONYMS.get(name, name)
+def _resolve_name(spelling: str, known: KnownFlags, *, source: str) -> tuple[str, bool]:
+    """Returns the flag's name, and whether `spelling` is its --no- form."""
+    name = spelling.lstrip("-").replace("_", "-")
+    name = FLAG_ALIASES.get(name, name)
     if name in known:
         return name, False
-    if known.get(name.removeprefix("no-")):
-        return name.removeprefix("no-"), True
+    switch = name.removeprefix("no-")
+    if known.get(switch):
+        return switch, True
     from difflib import get_close_matches
 
-    hint = "".join(f"; did you mean --{close}?" for close in get_close_matches(name, known, 1, 0.85))
-    raise UserError(printable(f"{source}: {spelled} is not a flag that pdserve knows{hint}"))
+    similar = get_close_matches(name, known, n=1, cutoff=0.85)
+    hint = f"; did you mean --{similar[0]}?" if similar else ""
+    raise UserError(printable(f"{source}: {spelling} is not a flag that pdserve knows{hint}"))
 
 
-def _truth(name: str, value: object) -> bool:
-    if (truth := _TRUTHS.get(str(value).lower())) is None:
-        raise UserError(f"{name} must be true or false, not {value!r}")
-    return truth
+def _parse_bool(name: str, value: object) -> bool:
+    text = str(value).lower()
+    if text in ("true", "yes", "on", "1"):
+        return True
+    if text in ("false", "no", "off", "0"):
+        return False
+    raise UserError(f"{name} must be true or false, not {value!r}")
 
 
-def _with_graphs(flags: Flags) -> Flags:
-    """FastDeploy has two ways to say the opposite of --enforce-eager."""
-    config = as_object(_GRAPHS, flags.pop(_GRAPHS, {}))
-    use_graphs = config.pop("use_cudagraph", flags.pop("use-cudagraph", None))
+def _translate_graph_flags(flags: Flags) -> Flags:
+    """Turns FastDeploy's `use_cudagraph`, which is a flag and also a member of a JSON flag, into --enforce-eager."""
+    config = parse_object(_GRAPH_CONFIG, flags.pop(_GRAPH_CONFIG, {}))
+    from_flag = flags.pop("use-cudagraph", None)
+    use_graphs = config.pop("use_cudagraph", from_flag)
     if config:
-        warn(f"--{_GRAPHS}: ignoring {', '.join(map(str, config))}: the backend chooses its kernels and graphs")
-    return flags if use_graphs is None else {"enforce-eager": not _truth("use_cudagraph", use_graphs)} | flags
-
-
-def _with_kv_type(flags: Flags) -> Flags:
-    """FastDeploy's --quantization can be an object, which is where it has the type of KV."""
-    value = flags.get("quantization", "")
-    if not isinstance(value, dict) and not str(value).lstrip().startswith("{"):
+        warn(f"--{_GRAPH_CONFIG}: ignoring {', '.join(map(str, config))}: the backend chooses its kernels and graphs")
+    if use_graphs is None:
         return flags
-    config = {name: each for name, each in as_object("quantization", flags.pop("quantization")).items() if each}
-    kv_type = config.pop("kv_cache_quant_type", None)
-    scheme = config.pop("quantization", "mix_quant")
-    dense = config.pop("dense_quant_type", None if scheme == "mix_quant" else scheme)
-    if config.pop("moe_quant_type", dense) != dense or scheme not in ("mix_quant", dense):
+    return {"enforce-eager": not _parse_bool("use_cudagraph", use_graphs)} | flags
+
+
+def _translate_quantization_object(flags: Flags) -> Flags:
+    """Turns FastDeploy's object form of --quantization into our --quantization and --kv-cache-dtype."""
+    given = flags.get("quantization", "")
+    is_object = isinstance(given, dict) or str(given).lstrip().startswith("{")
+    if not is_object:
+        return flags
+    del flags["quantization"]
+    config = {name: value for name, value in parse_object("quantization", given).items() if value}
+    kv_dtype = config.pop("kv_cache_quant_type", None)
+    scheme = config.pop("quantization", "mix_quant")  # With mix_quant, each kind of layer names its own scheme.
+    dense_scheme = config.pop("dense_quant_type", None if scheme == "mix_quant" else scheme)
+    moe_scheme = config.pop("moe_quant_type", dense_scheme)
+    if moe_scheme != dense_scheme or scheme not in ("mix_quant", dense_scheme):
         raise UserError("--quantization takes one scheme for all layers, so its *_quant_type members must agree")
     if config:
         raise UserError(printable(f"--quantization has members that are not supported: {', '.join(map(str, config))}"))
-    return {name: each for name, each in (("quantization", dense), ("kv-cache-dtype", kv_type)) if each} | flags
+    translated = {}
+    if dense_scheme:
+        translated["quantization"] = dense_scheme
+    if kv_dtype:
+        translated["kv-cache-dtype"] = kv_dtype
+    return translated | flags
 
 
-def _judge(name: str, value: object) -> None:
-    foreign = FOREIGN[name]
-    if str(value).lower() in foreign.met:
+def _warn_or_refuse(name: str, value: object) -> None:
+    """Handles a flag that only vLLM or FastDeploy has."""
+    foreign = FOREIGN_FLAGS[name]
+    if str(value).lower() in foreign.accepted_values:
         return
-    if foreign.refused:
+    if foreign.is_refused:
         raise UserError(f"--{name} is not supported: {foreign.reason}")
-    warn(f"ignoring --{'no-' if value is False else ''}{name}: {foreign.reason}")
+    spelling = f"--no-{name}" if value is False else f"--{name}"
+    warn(f"ignoring {spelling}: {foreign.reason}")
 
 
-def _our_value(name: str, value: object) -> str | None:
+def _translate_value(name: str, value: object) -> str | None:
+    """Returns the text to give one of our own flags, or None to leave the flag out."""
     if name == "allowed-origins" and isinstance(value, list):
         value = ",".join(map(str, value)) or "[]"
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if name == SPECULATION and isinstance(value, dict):
-        value = as_json(value)
+    if name == SPECULATIVE_CONFIG and isinstance(value, dict):
+        value = speculative_config_json(value)
     if not isinstance(value, str):
         raise UserError(f"--{name} takes one plain value")
-    if name in ("max-model-len", "max-num-batched-tokens") and re.fullmatch(r"\d+(\.\d+)?[kKmM]", value):
-        return str(int(Decimal(value[:-1]) * _SCALES[value[-1]]))
-    return VALUES.get(name, {}).get(value, value)
+    if name in _TOKEN_COUNT_FLAGS and re.fullmatch(r"\d+(\.\d+)?[kKmM]", value):
+        return str(int(Decimal(value[:-1]) * _SUFFIX_MULTIPLIERS[value[-1]]))
+    return VALUE_ALIASES.get(name, {}).get(value, value)

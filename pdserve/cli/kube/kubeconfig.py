@@ -1,6 +1,6 @@
 """Reads the current kube context as kubectl does, and logs in with it.
 
-lightkube's own reader merges no files, and silently drops a proxy, a TLS name and impersonation.
+lightkube's own reader is not used, because it merges no files and silently drops proxies, TLS names and impersonation.
 """
 
 import base64
@@ -23,7 +23,7 @@ from msgspec import field
 
 from pdserve.common.errors import UserError
 
-_PLUGIN_TIMEOUT_S = 120  # a plugin may wait for a login in a browser
+_PLUGIN_TIMEOUT_S = 120  # A plugin may wait for the user to log in with a browser.
 _PLUGIN_EXTENSION = "client.authentication.k8s.io/exec"
 
 
@@ -34,7 +34,7 @@ class _Cluster(models.Cluster):
 
 
 class _Plugin(models.UserExec):
-    wants_cluster: bool = field(name="provideClusterInfo", default=False)
+    provide_cluster_info: bool = field(name="provideClusterInfo", default=False)
     interactive_mode: str | None = field(name="interactiveMode", default=None)
 
 
@@ -46,7 +46,7 @@ class _User(models.User):
     as_extra: dict[str, list[str]] | None = field(name="as-user-extra", default=None)
 
 
-_ENTRIES = {"cluster": _Cluster, "context": models.Context, "user": _User}
+_ENTRY_TYPES = {"cluster": _Cluster, "context": models.Context, "user": _User}
 
 
 @dataclass(frozen=True)
@@ -57,119 +57,142 @@ class KubeContext:
     user: _User
 
     def log_in(self) -> httpx2.Client:
-        """Each call runs the user's plugin again, if there is one."""
+        """Returns a client with the user's credentials. Each call runs the login plugin again, if there is one."""
         user = self._run_plugin(self.user.exec) if self.user.exec else self.user
         config = SingleConfig(self.name, models.Context(self.name), self.cluster, user)
         try:
             client = Client(config, ConnectionParams(proxy=self.cluster.proxy_url or None))
-            client.headers.update(self._impersonation())
+            client.headers.update(self._impersonation_headers())
         except (ConfigError, OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
             raise UserError(f"cannot use kube context {self.name}: {error}; repair it, or give --url") from error
         if name := self.cluster.tls_server_name:
             client.event_hooks["request"].append(lambda request: request.extensions.update(sni_hostname=name))
         return client
 
-    def _impersonation(self) -> list[tuple[bytes, bytes]]:
+    def _impersonation_headers(self) -> list[tuple[bytes, bytes]]:
         user = self.user
-        lists: dict[str, Any] = {"User": [user.as_user], "Uid": [user.as_uid], "Group": user.as_groups or []}
-        lists |= {f"Extra-{quote(key, safe='')}": values for key, values in (user.as_extra or {}).items()}
-        return [(f"Impersonate-{name}".encode(), each.encode()) for name in lists for each in lists[name] if each]
+        headers = [("User", user.as_user), ("Uid", user.as_uid)]
+        headers += [("Group", group) for group in user.as_groups or []]
+        for key, values in (user.as_extra or {}).items():
+            headers += [(f"Extra-{quote(key, safe='')}", value) for value in values]
+        return [(f"Impersonate-{name}".encode(), value.encode()) for name, value in headers if value]
 
     def _run_plugin(self, plugin: _Plugin) -> models.User:
-        """lightkube's own runner refuses the v1 protocol, hides a plugin's prompts, and takes no certificates."""
-        interactive = plugin.interactive_mode != "Never" and bool(sys.stdin and sys.stdin.isatty())
-        spec = {"interactive": interactive, **({"cluster": self._cluster_info()} if plugin.wants_cluster else {})}
-        info = json.dumps({"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": spec}, default=str)
+        """Runs a login plugin, and returns a user with the credentials that it prints.
+
+        lightkube's own runner refuses the v1 protocol, hides a plugin's prompts, and takes no certificates.
+        """
+        has_terminal = bool(sys.stdin and sys.stdin.isatty())
+        interactive = has_terminal and plugin.interactive_mode != "Never"
+        spec: dict[str, object] = {"interactive": interactive}
+        if plugin.provide_cluster_info:
+            spec["cluster"] = self._cluster_info()
+        exec_info = json.dumps({"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": spec}, default=str)
         variables = {variable.name: variable.value for variable in plugin.env or []}
-        what = f"{plugin.command}, which logs in to kube context {self.name},"
+        description = f"{plugin.command}, which logs in to kube context {self.name},"
         try:
             output = subprocess.run(
                 [plugin.command, *(plugin.args or [])],
-                env=os.environ | variables | {"KUBERNETES_EXEC_INFO": info},
+                env=os.environ | variables | {"KUBERNETES_EXEC_INFO": exec_info},
                 stdin=None if interactive else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 timeout=_PLUGIN_TIMEOUT_S,
                 check=True,
             ).stdout
             status = msgspec.convert(json.loads(output)["status"], dict[str, str | None])
-            token, cert, key = map(status.get, ("token", "clientCertificateData", "clientKeyData"))
-            if bool(cert) != bool(key) or not (token or cert):
-                raise ValueError
+            token = status.get("token")
+            cert = status.get("clientCertificateData")
+            key = status.get("clientKeyData")
+            if bool(cert) != bool(key):
+                raise ValueError("a certificate and its key must come together")
+            if not token and not cert:
+                raise ValueError("there is neither a token nor a certificate")
         except OSError as error:
             hint = " ".join((plugin.installHint or "install it").split())
-            raise UserError(f"{what} cannot be run ({error.strerror}); {hint}") from error
+            raise UserError(f"{description} cannot be run ({error.strerror}); {hint}") from error
         except (subprocess.SubprocessError, msgspec.ValidationError, ValueError, KeyError, TypeError) as error:
             raise UserError(
-                f"{what} gave no credentials; log in again, so that `kubectl get services` works"
+                f"{description} gave no credentials; log in again, so that `kubectl get services` works"
             ) from error
-        cert, key = (_base64(pem.encode()) if pem else None for pem in (cert, key))
-        return models.User(token=token or None, client_cert_data=cert, client_key_data=key)
+        return models.User(
+            token=token or None,
+            client_cert_data=_base64(cert.encode()) if cert else None,
+            client_key_data=_base64(key.encode()) if key else None,
+        )
 
     def _cluster_info(self) -> dict[str, Any]:
+        """Describes the cluster for a plugin that sets `provideClusterInfo`."""
         info: dict[str, Any] = msgspec.to_builtins(self.cluster) | {"server": self.cluster.server}
         if file := info.pop("certificate-authority", None):
             try:
                 info["certificate-authority-data"] = _base64(Path(file).read_bytes())
             except OSError as error:
                 raise UserError(f"cannot read {file} of kube context {self.name}: {error.strerror}") from error
-        extensions = {each.get("name"): each.get("extension") for each in info.pop("extensions", [])}
+        extensions = {entry.get("name"): entry.get("extension") for entry in info.pop("extensions", [])}
         return info | {"config": extensions.get(_PLUGIN_EXTENSION)}
 
 
-def kubeconfig_places() -> str:
+def kubeconfig_search_path() -> str:
     return os.environ.get("KUBECONFIG") or DEFAULT_KUBECONFIG
 
 
 def kubeconfig_files() -> list[Path]:
-    return [path for place in kubeconfig_places().split(os.pathsep) if (path := Path(place).expanduser()).is_file()]
+    paths = [Path(name).expanduser() for name in kubeconfig_search_path().split(os.pathsep)]
+    return [path for path in paths if path.is_file()]
 
 
 def current_context(files: list[Path]) -> KubeContext:
-    """The first file to define a name wins."""
+    """Merges the files as kubectl does: the first file that defines a name wins."""
     name = ""
-    entries = dict[tuple[str, str], Any]()
+    entries: dict[tuple[str, str], Any] = {}
     for file in files:
-        current, own = _read(file)
-        name = name or current
-        entries = own | entries
+        file_context, file_entries = _read_file(file)
+        name = name or file_context
+        entries = file_entries | entries
     fix = "choose one with `kubectl config use-context`, or give --url"
     if not name:
         raise UserError(f"the kubeconfig has no current context; {fix}")
     try:
         context = entries["context", name]
         user = entries["user", context.user] if context.user else _User()
-        return KubeContext(name, context.namespace or "default", entries["cluster", context.cluster], user)
+        cluster = entries["cluster", context.cluster]
     except KeyError as error:
         kind, missing = error.args[0]
         raise UserError(f"kube context {name} is not fully defined (there is no {kind} {missing!r}); {fix}") from error
+    return KubeContext(name=name, namespace=context.namespace or "default", cluster=cluster, user=user)
 
 
-def _read(file: Path) -> tuple[str, dict[tuple[str, str], Any]]:
+def _read_file(file: Path) -> tuple[str, dict[tuple[str, str], Any]]:
     """Returns the file's current context, and its entries by kind and name."""
     try:
         document = msgspec.yaml.decode(file.read_bytes(), type=dict[str, Any] | None) or {}
-        entries: dict[tuple[str, str], Any] = {
-            (kind, entry["name"]): msgspec.convert(entry[kind], model)
-            for kind, model in _ENTRIES.items()
-            for entry in document.get(f"{kind}s") or []
-        }
+        entries: dict[tuple[str, str], Any] = {}
+        for kind, entry_type in _ENTRY_TYPES.items():
+            for entry in document.get(f"{kind}s") or []:
+                entries[kind, entry["name"]] = msgspec.convert(entry[kind], entry_type)
         current = msgspec.convert(document.get("current-context") or "", str)
     except (OSError, msgspec.MsgspecError, KeyError, TypeError) as error:
         cause = " ".join(str(error).split())
         raise UserError(f"cannot read the kubeconfig {file} ({cause}); repair it, or give --url") from error
-
-    def beside(path: str | None) -> str | None:
-        return path and str(file.absolute().parent / path)
-
     for entry in entries.values():
-        if isinstance(entry, _Cluster):
-            entry.certificate_auth = beside(entry.certificate_auth)
-        elif isinstance(entry, _User):
-            entry.client_cert, entry.client_key = beside(entry.client_cert), beside(entry.client_key)
-            entry.token_file = beside(entry.token_file)
-            if entry.exec and os.sep in entry.exec.command:
-                entry.exec.command = str(beside(entry.exec.command))
+        _make_paths_absolute(entry, file.absolute().parent)
     return current, entries
+
+
+def _make_paths_absolute(entry: object, folder: Path) -> None:
+    """Resolves an entry's paths, which are relative to the folder of the kubeconfig that defines it."""
+
+    def absolute(path: str | None) -> str | None:
+        return str(folder / path) if path else path
+
+    if isinstance(entry, _Cluster):
+        entry.certificate_auth = absolute(entry.certificate_auth)
+    elif isinstance(entry, _User):
+        entry.client_cert = absolute(entry.client_cert)
+        entry.client_key = absolute(entry.client_key)
+        entry.token_file = absolute(entry.token_file)
+        if entry.exec and os.sep in entry.exec.command:  # A bare command is looked up in PATH.
+            entry.exec.command = str(folder / entry.exec.command)
 
 
 def _base64(content: bytes) -> str:

@@ -26,8 +26,9 @@ async def run_pod(template: NodeConfig, count: int) -> None:
     async def run() -> None:
         nonlocal nodes
         membership = Membership.connect(cluster)
-        credentials = Credentials(cluster, await membership.first_contact(cluster.cluster_token))
-        # It watches its nodes as a router would, for their health, metrics and roles.
+        token = await membership.first_contact(cluster.cluster_token)
+        credentials = Credentials(cluster, token)
+        # The pod watches its own nodes as a router would, for their health, metrics and roles.
         fleet = Fleet(membership, credentials, lambda member: member.host == socket.gethostname())
         commit = await running_commit(template.model, membership, credentials)
         config = await asyncio.to_thread(with_model_files, template, count, commit)
@@ -41,4 +42,5 @@ async def run_pod(template: NodeConfig, count: int) -> None:
             if nodes:
                 await nodes.stop(cluster.drain_timeout_s)
 
-    await first_of(run_until_stopped(), serve_probes(template.node, lambda: nodes.reports() if nodes else [], count))
+    probes = serve_probes(template.node, lambda: nodes.reports() if nodes else [], count)
+    await first_of(run_until_stopped(), probes)

@@ -14,6 +14,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.runtime.memfd import make_memfd
 from pdserve.common.runtime.process import describe_exit, spawn
 from pdserve.common.runtime.tasks import first_of
+from pdserve.common.settings import Role
 from pdserve.node.config import NodeConfig
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import NodeView
@@ -21,78 +22,99 @@ from pdserve.router.nodes.view import NodeView
 log = logging.getLogger(__name__)
 
 _MAX_BACKOFF_S = 30.0
-_EXIT_S = 5.0
+_EXIT_TIMEOUT_S = 5.0
 
 
 @dataclass
-class FirstWeights:
-    """What the first node of a `pdctl up` or pod loaded. Every later one must load the same, or it does not start."""
+class ExpectedWeights:
+    """Identifies the weights that the first node of a `pdctl up` or pod loaded. A node with others does not start."""
 
     identity: str = ""
 
 
-class Child:
-    def __init__(self, config: NodeConfig, fleet: Fleet, first_weights: FirstWeights) -> None:
+class NodeProcess:
+    def __init__(self, config: NodeConfig, fleet: Fleet, expected_weights: ExpectedWeights) -> None:
         self.config = config
-        self.view: NodeView | None = None  # of the process that runs now, once it has registered
+        self.view: NodeView | None = None  # It is None until the current process has registered.
         self.failed_starts = 0
-        self.last_ending = ""  # why the process before this one ended
+        self.last_exit_reason = ""
         self._fleet = fleet
-        self._first_weights = first_weights
+        self._expected_weights = expected_weights
         self._process: asyncio.subprocess.Process | None = None
 
+    @property
+    def role(self) -> Role:
+        return self.view.assignment.role if self.view else self.config.role
+
     async def run(self, *, must_start: bool) -> None:
-        """With `must_start`, raises if the node never comes up, since trying again would only repeat its error."""
+        """Keeps the node running, with exponential backoff between failed starts.
+
+        With `must_start`, it raises if the first start fails, since another try would only repeat the error.
+        """
         while True:
-            self.last_ending = await self._run_once()
+            self.last_exit_reason = await self._run_once()
             if self.view:
-                self.config = replace(self.config, role=self.view.assignment.role)
+                self.config = replace(self.config, role=self.role)
                 self.view = None
                 self.failed_starts = 0
                 must_start = False
             elif must_start:
-                raise UserError(f"a node did not start: {self.last_ending}")
+                raise UserError(f"a node did not start: {self.last_exit_reason}")
             else:
                 self.failed_starts += 1
-            log.warning("starting another %s node, since the last one ended: %s", self.config.role, self.last_ending)
-            await asyncio.sleep(min(2 ** min(self.failed_starts, 8) - 1, _MAX_BACKOFF_S))
+            log.warning("starting another %s node, since the last one ended: %s", self.role, self.last_exit_reason)
+            backoff_s = 2 ** min(self.failed_starts, 8) - 1
+            await asyncio.sleep(min(backoff_s, _MAX_BACKOFF_S))
 
     async def stop(self, drain_timeout_s: float) -> None:
-        """To be called once `run` has been cancelled."""
-        if self._process is None:
-            return
-        for how, patience_s in ((signal.SIGTERM, drain_timeout_s + _EXIT_S), (signal.SIGKILL, _EXIT_S)):
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                self._process.send_signal(how)
-                async with asyncio.timeout(patience_s):
-                    await self._process.wait()
+        """Lets the node drain, and kills it if it overruns. Cancel `run` first, or it starts another process."""
+        await self._signal_and_wait(signal.SIGTERM, timeout_s=drain_timeout_s + _EXIT_TIMEOUT_S)
+        await self._signal_and_wait(signal.SIGKILL, timeout_s=_EXIT_TIMEOUT_S)
 
     def memory_bytes(self) -> int:
-        with contextlib.suppress(psutil.Error):
-            if self._process:
-                front = psutil.Process(self._process.pid)
-                return sum(process.memory_info().rss for process in (front, *front.children(recursive=True)))
-        return 0
+        """Returns the resident memory of the node's process and its descendants."""
+        if self._process is None:
+            return 0
+        try:
+            parent = psutil.Process(self._process.pid)
+            processes = [parent, *parent.children(recursive=True)]
+            return sum(process.memory_info().rss for process in processes)
+        except psutil.Error:
+            return 0
+
+    async def _signal_and_wait(self, signal_number: signal.Signals, *, timeout_s: float) -> None:
+        if self._process is None:
+            return
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            self._process.send_signal(signal_number)
+            async with asyncio.timeout(timeout_s):
+                await self._process.wait()
 
     async def _run_once(self) -> str:
-        """Returns why the process ended. Nodes tend to fail for one cause, so the parent is the one to say it."""
-        with os.fdopen(make_memfd("pdserve-error"), "rb") as error:
-            config = replace(self.config, weights=self._first_weights.identity)
-            self._process = await spawn("pdserve.node", config, error_fd=error.fileno())
-            await first_of(self._process.wait(), self._find_in_fleet(self._process.pid))
-            error.seek(0)
-            return error.read().decode() or f"it {describe_exit(await self._process.wait())}"
+        """Runs one process, and returns why it ended.
 
-    async def _find_in_fleet(self, pid: int) -> None:
-        # A dead node's record lasts a few seconds, and in a restarted container it can have this very pid.
-        def find() -> NodeView | None:
-            ours = (
-                view for view in self._fleet.views if (view.member.pid, view.member.host) == (pid, socket.gethostname())
-            )
-            return next((view for view in ours if not view.unreachable), None)
+        The node writes its error to a file and does not print it. Nodes tend to fail for the same cause, which the
+        parent can then report once.
+        """
+        with os.fdopen(make_memfd("pdserve-error"), "rb") as error_file:
+            config = replace(self.config, weights=self._expected_weights.identity)
+            self._process = await spawn("pdserve.node", config, error_fd=error_file.fileno())
+            await first_of(self._process.wait(), self._watch_for_registration(self._process.pid))
+            error_file.seek(0)
+            return error_file.read().decode() or f"it {describe_exit(await self._process.wait())}"
 
-        await self._fleet.wait_until(find)
-        self.view = find()
-        if self.view and not self._first_weights.identity:
-            self._first_weights.identity = self.view.member.fingerprint.weights
+    async def _watch_for_registration(self, pid: int) -> None:
+        """Sets `view` once the process has registered. It never returns, so that only the process ends `_run_once`."""
+        await self._fleet.wait_until(lambda: self._find_view(pid))
+        self.view = self._find_view(pid)
+        if self.view and not self._expected_weights.identity:
+            self._expected_weights.identity = self.view.member.fingerprint.weights
         await asyncio.Future()
+
+    def _find_view(self, pid: int) -> NodeView | None:
+        host = socket.gethostname()
+        for view in self._fleet.views:
+            # A dead node's record lasts a few seconds, and in a restarted container it can have the same pid.
+            if view.member.pid == pid and view.member.host == host and not view.unreachable:
+                return view
+        return None

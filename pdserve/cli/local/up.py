@@ -28,7 +28,7 @@ from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.server import Router
 from pdserve.router.text.model import ServedModel
 
-# Longer than --remote-prefill-min-tokens with any chat template, so that it crosses both nodes.
+# With any chat template this is longer than --remote-prefill-min-tokens, so the example uses both kinds of node.
 _QUESTION = "In two or three short sentences, and in words that a child would understand, explain why the sky is blue."
 
 
@@ -37,7 +37,7 @@ async def run_cluster(
     template: NodeConfig,
     settings: RouterSettings,
     max_nodes: int | None,
-    role_sizes: Mapping[Role, int | None] = {},
+    tp_sizes: Mapping[Role, int | None] = {},
 ) -> None:
     configure_logging(template.cluster.log_level, "router")
     listener = HttpListener(settings)
@@ -45,32 +45,36 @@ async def run_cluster(
     started = asyncio.Event()
     tracing.configure(template.cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
 
-    async def abort_start() -> None:
+    async def stop_during_start() -> None:
+        """Returns if a stop signal comes before the router runs, which cancels the start."""
         await stop.wait()
         if started.is_set():
-            await asyncio.Future()  # From here on the router stops by itself, once its streams have ended.
+            await asyncio.Future()  # The running router handles the signal, and first lets its streams end.
 
     async with contextlib.AsyncExitStack() as cleanup:
 
         async def run() -> None:
-            cluster = await _with_registry(template.cluster, cleanup)
+            cluster = await _start_registry_if_needed(template.cluster, cleanup)
             membership = Membership.connect(cluster)
             cleanup.push_async_callback(membership.close)
             token = await membership.first_contact(cluster.cluster_token)
             credentials = Credentials(cluster, token)
             fleet = Fleet(membership, credentials)
             commit = await running_commit(template.model, membership, credentials)
-            check = partial(ServedModel.load, name="", settings=template.model)
-            config = await asyncio.to_thread(
-                with_model_files, replace(template, cluster=cluster), len(roles), commit, check
+            check_files = partial(ServedModel.load, name="", settings=template.model)
+            config = replace(template, cluster=cluster)
+            config = await asyncio.to_thread(with_model_files, config, len(roles), commit, check_files)
+            nodes = LocalNodes(roles, config, fleet, max_nodes, tp_sizes)
+            # The nodes need no time to drain, because the router has finished its streams by then.
+            cleanup.push_async_callback(nodes.stop, drain_timeout_s=0)
+            cluster_with_token = replace(cluster, cluster_token=token)
+            router_config = RouterConfig(
+                model=config.model, routing=settings, cluster=cluster_with_token, files=config.files
             )
-            nodes = LocalNodes(roles, config, fleet, max_nodes, role_sizes)
-            cleanup.push_async_callback(nodes.stop, 0)  # The router has finished its streams by then.
-            joined = replace(cluster, cluster_token=token)
-            routing = RouterConfig(config.model, settings, joined, config.files)
-            router = Router(listener, routing, membership, fleet, list(nodes.pools.values()), nodes_expected=len(roles))
+            pools = list(nodes.pools.values())
+            router = Router(listener, router_config, membership, fleet, pools, nodes_expected=len(roles))
 
-            async def welcome() -> None:
+            async def announce_when_ready() -> None:
                 model = await router.front.load_model()
                 assert model is not None
                 await fleet.wait_until(lambda: router.front.dispatcher.unready_reason() is None)
@@ -78,31 +82,43 @@ async def run_cluster(
                 exposure = describe_exposure(listener.url, settings)
                 print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n\n{exposure}")
                 print("`pdctl ui` gives a link to the live page.\n", flush=True)
-                await asyncio.Future()
+                await asyncio.Future()  # Returning would stop the cluster.
 
             started.set()
             probes = serve_probes(config.node, nodes.reports, len(roles))
-            await first_of(nodes.run(), router.run(stop, cluster.drain_timeout_s), welcome(), probes)
+            await first_of(nodes.run(), router.run(stop, cluster.drain_timeout_s), announce_when_ready(), probes)
 
-        await first_of(run(), abort_start())
+        await first_of(run(), stop_during_start())
 
 
-async def _with_registry(cluster: ClusterSettings, cleanup: contextlib.AsyncExitStack) -> ClusterSettings:
+async def _start_registry_if_needed(cluster: ClusterSettings, cleanup: contextlib.AsyncExitStack) -> ClusterSettings:
+    """Starts an embedded registry unless --etcd is given, and returns the settings with which to reach the registry."""
     if cluster.etcd:
         return cluster
     password = secrets.token_urlsafe(32)
     endpoint = await cleanup.enter_async_context(embedded_registry(password))
-    cluster = replace(cluster, etcd_ca_file=None, etcd_cert_file=None, etcd_key_file=None)
-    cluster = replace(cluster, cluster_token=cluster.cluster_token or secrets.token_urlsafe(32))
-    return replace(cluster, etcd=endpoint, etcd_user=EMBEDDED_USER, etcd_password=password)
+    return replace(
+        cluster,
+        etcd=endpoint,
+        etcd_user=EMBEDDED_USER,
+        etcd_password=password,
+        etcd_ca_file=None,
+        etcd_cert_file=None,
+        etcd_key_file=None,
+        cluster_token=cluster.cluster_token or secrets.token_urlsafe(32),
+    )
 
 
 def _curl_line(url: str, model: ServedModel, settings: RouterSettings) -> str:
-    body: dict[str, object] = {"messages": [{"role": "user", "content": _QUESTION}]}
-    route = "chat/completions"
+    body: dict[str, object]
     if model.chat_template is None:
+        endpoint = f"{url}/v1/completions"
         body = {"prompt": _QUESTION}
-        route = "completions"
-    data = shlex.quote(json.dumps({**body, "max_tokens": 80, "temperature": 0}))
-    key = ' -H "Authorization: Bearer $PDCTL_API_KEY"' if settings.api_key or settings.api_keys_file else ""
-    return f"  curl {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json'{key} -d {data}"
+    else:
+        endpoint = f"{url}/v1/chat/completions"
+        body = {"messages": [{"role": "user", "content": _QUESTION}]}
+    body |= {"max_tokens": 80, "temperature": 0}
+    headers = "-H 'Content-Type: application/json'"
+    if settings.api_key or settings.api_keys_file:
+        headers += ' -H "Authorization: Bearer $PDCTL_API_KEY"'
+    return f"  curl {shlex.quote(endpoint)} {headers} -d {shlex.quote(json.dumps(body))}"

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from pdserve.cli.address import CaFile
-from pdserve.cli.api_client import Api, ApiKey, Url
+from pdserve.cli.client.address import CaFile
+from pdserve.cli.client.openai_api import ApiKey, OpenAiApi, Url
 from pdserve.common.errors import UserError
 
 
@@ -26,14 +26,14 @@ def run_batch(
     from pdserve.cli.commands.batch.files import Results, read_requests
     from pdserve.cli.commands.batch.sender import send_all
 
-    api = Api(url, api_key, ca_file)
+    api = OpenAiApi(url, api_key, ca_file)
     requests = read_requests(input_file)
     with contextlib.closing(Results(output_file, requests)) as results:
         try:
-            asyncio.run(send_all(api, requests, results, max_concurrency))
+            asyncio.run(send_all(api, requests, results, max_concurrency=max_concurrency))
         finally:
             print(f"{len(results.answered)} of {len(requests)} requests are answered in {output_file}", file=sys.stderr)
-            if len(results.answered) + len(results.failures) < len(requests):
+            if results.num_done < len(requests):
                 print("The same command continues with the rest.", file=sys.stderr)
     if results.failures:
         raise UserError(

@@ -1,11 +1,13 @@
-"""The two files of a batch. The output is also the record of what is done, so there is no state beside it."""
+"""Reads a batch's input file and writes its output file, which is also the only record of what is done."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,19 +15,20 @@ from typing import Any, BinaryIO
 from pdserve.common.errors import UserError
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-_LINE_START = b'{"id": "batch_req_'
+_ID_PREFIX = "batch_req_"
+_OUTPUT_LINE_START = f'{{"id": "{_ID_PREFIX}'.encode()
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    id: str  # a hash of the rest, by which a rerun tells that an answer is to this very request
+    id: str  # A hash of the other fields. A rerun matches saved answers to requests by it.
     custom_id: str | int
     route: str
     body: bytes
 
 
 def read_requests(path: Path) -> list[Request]:
-    """Checks the whole file before anything is sent."""
+    """Reads and checks the whole file, so that a bad line is found before anything is sent."""
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
@@ -35,12 +38,15 @@ def read_requests(path: Path) -> list[Request]:
         line_number = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line_number}: the text is not UTF-8; save the file as UTF-8") from None
     requests: dict[str | int, Request] = {}
-    for number, line in enumerate(text.split("\n"), 1):  # `splitlines` would also split inside strings.
+    # `splitlines` would also split at characters that JSON allows inside strings, such as U+2028.
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                request = _request(json.loads(line))
-                if requests.setdefault(request.custom_id, request) is not request:
-                    raise ValueError(f"an earlier line also has the custom_id {request.custom_id!r}")
+            request = _parse_request(json.loads(line))
+            if request.custom_id in requests:
+                raise ValueError(f"an earlier line also has the custom_id {request.custom_id!r}")
+            requests[request.custom_id] = request
         except json.JSONDecodeError as error:
             problem = f"{error.msg} at column {error.colno}; each line must be one whole JSON object"
             raise UserError(f"{path}, line {number}: {problem}") from None
@@ -51,7 +57,7 @@ def read_requests(path: Path) -> list[Request]:
     return list(requests.values())
 
 
-def _request(line: object) -> Request:
+def _parse_request(line: object) -> Request:
     if not isinstance(line, dict):
         raise ValueError("each line must be one JSON object, with custom_id, method, url and body")
     custom_id = line.get("custom_id")
@@ -67,11 +73,11 @@ def _request(line: object) -> Request:
         raise ValueError("body must be an object, with the request's fields")
     fields = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     digest = hashlib.sha256(json.dumps([custom_id, route, fields], sort_keys=True).encode()).hexdigest()
-    return Request(f"batch_req_{digest[:32]}", custom_id, route, json.dumps(fields).encode())
+    return Request(id=_ID_PREFIX + digest[:32], custom_id=custom_id, route=route, body=json.dumps(fields).encode())
 
 
 class Results:
-    """Keeps the answers that the file has. Lines of failures, and a line cut off by a crash, are dropped."""
+    """The output file. Opening it keeps its answers, and drops its failures and any line that a crash cut off."""
 
     def __init__(self, path: Path, requests: list[Request]) -> None:
         self.answered: set[str] = set()
@@ -79,13 +85,17 @@ class Results:
         self._path = path
         try:
             self._file: BinaryIO = path.open("ab")
-            if path.is_file():  # and not a pipe or a terminal
+            if path.is_file():  # A pipe or a terminal has no earlier answers to read.
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._continue({request.id for request in requests})
+                self._load_earlier_answers({request.id for request in requests})
         except BlockingIOError:
             raise UserError(f"another run is writing {path}") from None
         except OSError as error:
-            raise self._cannot_write(error) from None
+            raise self._write_error(error) from None
+
+    @property
+    def num_done(self) -> int:
+        return len(self.answered) + len(self.failures)
 
     def add(self, request: Request, status: int, body: dict[str, Any]) -> None:
         response = {"status_code": status, "request_id": body.get("id", request.id), "body": body}
@@ -95,7 +105,7 @@ class Results:
             self._file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
             self._file.flush()
         except OSError as cause:
-            raise self._cannot_write(cause) from None
+            raise self._write_error(cause) from None
         if error:
             self.failures.append(f"{request.custom_id!r} got {status}, {error['message']!r}")
         else:
@@ -107,43 +117,56 @@ class Results:
                 if self._path.is_file():
                     os.fsync(self._file)
         except OSError as error:
-            raise self._cannot_write(error) from None
+            raise self._write_error(error) from None
 
-    def _continue(self, wanted: set[str]) -> None:
+    def _load_earlier_answers(self, request_ids: set[str]) -> None:
+        """Adds the file's answers to `answered`, and rewrites the file without its other lines."""
+        keep = []
         with self._path.open("rb") as old:
-            keep = [self._take(line, number, wanted) for number, line in enumerate(old, 1)]
-            if all(keep):
-                return
-            # A copy takes the file's place in one step, so an interruption here loses nothing either.
-            target = self._path.resolve()
-            descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-            new = os.fdopen(descriptor, "ab")
-            try:
-                fcntl.flock(new, fcntl.LOCK_EX)
+            for number, line in enumerate(old, 1):
+                answered_id = self._answered_id(line, number, request_ids)
+                keep.append(answered_id is not None)
+                if answered_id is not None:
+                    self.answered.add(answered_id)
+            if not all(keep):
                 old.seek(0)
-                new.writelines(line for line, kept in zip(old, keep, strict=True) if kept)
-                new.flush()
-                os.fsync(new)
-                shutil.copymode(target, name)
-                Path(name).replace(target)
-            finally:
-                Path(name).unlink(missing_ok=True)
+                self._replace_file(line for line, is_kept in zip(old, keep, strict=True) if is_kept)
+
+    def _answered_id(self, line: bytes, number: int, request_ids: set[str]) -> str | None:
+        """Returns the id of the request that a line answers, or None for a line to drop.
+
+        Raises if this batch cannot have written the line, so that some other file is never overwritten.
+        """
+        is_whole = line.endswith(b"\n")
+        starts_like_ours = _OUTPUT_LINE_START.startswith(line[: len(_OUTPUT_LINE_START)])
+        if not line.strip() or (starts_like_ours and not is_whole):
+            return None
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+            result = json.loads(line)
+            request_id: str = result["id"]
+            if result["response"]["status_code"] != 200 and request_id.startswith(_ID_PREFIX):
+                return None
+            if request_id in request_ids and is_whole:
+                return request_id
+        raise UserError(f"{self._path}, line {number}, is no answer to one of these requests; choose another -o")
+
+    def _replace_file(self, lines: Iterable[bytes]) -> None:
+        """Writes a new file and renames it over the old one, so that an interruption loses no answer."""
+        target = self._path.resolve()
+        descriptor, temporary_name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        temporary = Path(temporary_name)
+        new = os.fdopen(descriptor, "ab")
+        try:
+            fcntl.flock(new, fcntl.LOCK_EX)
+            new.writelines(lines)
+            new.flush()
+            os.fsync(new)
+            shutil.copymode(target, temporary)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
         self._file.close()
         self._file = new
 
-    def _take(self, line: bytes, number: int, wanted: set[str]) -> bool:
-        if not line.strip() or (not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])):
-            return False
-        try:
-            result = json.loads(line)
-            if result["response"]["status_code"] != 200 and result["id"].startswith("batch_req_"):
-                return False
-            if result["id"] in wanted and line.endswith(b"\n"):
-                self.answered.add(result["id"])
-                return True
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
-        raise UserError(f"{self._path}, line {number}, is no answer to one of these requests; choose another -o")
-
-    def _cannot_write(self, error: OSError) -> UserError:
+    def _write_error(self, error: OSError) -> UserError:
         return UserError(f"cannot write {self._path}: {error.strerror}")

@@ -1,11 +1,11 @@
-"""How `pdctl chat` and `pdctl run-batch` reach an OpenAI API."""
+"""The client with which `pdctl chat` and `pdctl run-batch` call an OpenAI API."""
 
 import json
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from pdserve.cli.address import router_url, trusting
+from pdserve.cli.client.address import router_url, tls_context
 from pdserve.cli.terminal import printable
 from pdserve.common.errors import UserError
 from pdserve.common.runtime.local_token import find_routers
@@ -18,17 +18,20 @@ Url = Annotated[
 ]
 ApiKey = Annotated[str | None, Option(envvar="PDCTL_API_KEY", help="Sent as a bearer token.")]
 
-_CONNECT_S = 10
-_SILENCE_S = 3600  # A whole answer comes at once, after its wait in the queue.
+_CONNECT_TIMEOUT_S = 10
+# The server sends nothing of an unstreamed answer until the request has left the queue and finished.
+_READ_TIMEOUT_S = 3600
 
 
-class Api:
-    def __init__(self, url: str | None, key: str | None, ca_file: str | None) -> None:
+class OpenAiApi:
+    def __init__(self, url: str | None, api_key: str | None, ca_file: str | None) -> None:
         self.url = router_url(url, [] if url else find_routers())
-        if key and not key.isprintable():
-            raise UserError("the API key has a control character in it")
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._tls = trusting(ca_file) if ca_file else None
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            if not api_key.isprintable():
+                raise UserError("the API key has a control character in it")
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._tls = tls_context(ca_file) if ca_file else None
 
     def session(self) -> "aiohttp.ClientSession":
         import aiohttp
@@ -36,10 +39,11 @@ class Api:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
             headers=self._headers,
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_SILENCE_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S, sock_read=_READ_TIMEOUT_S),
         )
 
-    def refusal(self, status: int, body: bytes) -> UserError:
+    def response_error(self, status: int, body: bytes) -> UserError:
+        """Returns the error to show for a response that the caller cannot use."""
         if status == 401:
             return UserError(f"the router at {self.url} needs a valid key: give --api-key or set PDCTL_API_KEY")
         try:

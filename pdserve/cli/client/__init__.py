@@ -1,0 +1,1 @@
+"""How `pdctl` finds a router and calls its APIs."""

@@ -1,0 +1,97 @@
+"""Parses flags whose value is a JSON object.
+
+Such a value may come as JSON text, as a mapping in a config file, or one member at a time as `--flag.member=value`.
+"""
+
+import json
+import re
+from collections import deque
+from typing import Any
+
+from typer.core import TyperCommand
+
+from pdserve.common.errors import UserError
+
+SPECULATIVE_CONFIG = "speculative-config"
+
+_JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?")
+_SPECULATIVE_FLAG = re.compile(r"--speculative[-_]config(?:\.(?P<member>[^=]*))?(?:=(?P<value>.*))?", re.DOTALL)
+
+
+class DottedMembers(dict[str, Any]):
+    """Members in vLLM's dotted form. They add to the flag's earlier value, whereas a whole object replaces it."""
+
+
+def dotted_member(name: str, value: object) -> DottedMembers:
+    return DottedMembers({name.replace("-", "_"): value})
+
+
+def merge_values(name: str, earlier: object, later: object) -> object:
+    """Returns the value of a flag that is given twice."""
+    if earlier is None or not isinstance(later, DottedMembers):
+        return later
+    merged = parse_object(name, earlier) | later
+    # Members that have not met a whole object yet stay dotted, so that they can still be added to a config file's.
+    return DottedMembers(merged) if isinstance(earlier, DottedMembers) else merged
+
+
+def parse_object(name: str, value: object) -> dict[str, Any]:
+    """Returns the value of the flag `name`, which is JSON text or a mapping, as a new dict."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"--{name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f'--{name} must be an object, as in {{"member": 1}}')
+    return dict(value)
+
+
+def speculative_config_json(members: dict[str, Any]) -> str:
+    typed = {name: _parse_literal(value) for name, value in members.items()}
+    try:
+        return json.dumps(typed)
+    except (TypeError, ValueError) as error:  # YAML can also make sets, bytes and cycles.
+        raise UserError(f"--{SPECULATIVE_CONFIG} cannot be written as JSON: {error}") from None
+
+
+def _parse_literal(value: object) -> object:
+    """Gives numbers, booleans and null their types, since command lines and our YAML reader leave them as text."""
+    if isinstance(value, str) and _JSON_LITERAL.fullmatch(value.lower()):
+        return json.loads(value.lower())
+    return value
+
+
+def pop_value(remaining: deque[str], flag: str) -> str:
+    """Takes the word after `flag` from the remaining arguments."""
+    if not remaining or remaining[0].startswith("--"):
+        raise UserError(f"{flag} needs a value")
+    return remaining.popleft()
+
+
+class EngineCommand(TyperCommand):
+    """Accepts `--speculative-config.member=value` in the commands that start engines, other than `serve`.
+
+    The dotted form lets the values of a Helm chart do without quoted JSON.
+    """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        remaining = deque(args)
+        rewritten = []
+        config: Any = None
+        while remaining:
+            word = remaining.popleft()
+            match = _SPECULATIVE_FLAG.fullmatch(word)
+            if match is None:
+                rewritten.append(word)
+                continue
+            value: object = match["value"]
+            if value is None:
+                value = pop_value(remaining, word)
+            if match["member"] is not None:
+                value = dotted_member(match["member"], value)
+            config = merge_values(SPECULATIVE_CONFIG, config, value)
+        if config is not None:
+            text = config if isinstance(config, str) else speculative_config_json(config)
+            rewritten.append(f"--{SPECULATIVE_CONFIG}={text}")
+        return super().parse_args(ctx, rewritten)
