@@ -1,11 +1,15 @@
 """The entry point of `pdctl`. It imports the rest inside `try`, so that an early Ctrl-C prints no traceback."""
 
+import io
 import sys
 
 from pdserve.common.errors import UserError
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Answers, names and descriptions can have characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from pdserve.cli.app import make_app
 

@@ -77,6 +77,12 @@ async def test_chat_says_when_its_input_has_another_encoding(start, monkeypatch)
     assert await finish(start("chat"), b"One\n\xe9\n") == (1, "Hello\n", "error: the message is not text in utf-8\n")
 
 
+async def test_text_that_the_terminal_cannot_encode_is_escaped(start, cluster, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    cluster.scripts = [["café".encode(), [EOS]]]
+    assert await finish(start("chat", "-q", "x")) == (0, "caf\\xe9\n", "")
+
+
 async def test_a_batch_answers_each_route_and_a_rerun_sends_only_what_failed(start, cluster, tmp_path):
     chat = line(
         "chat", url="/v1/chat/completions", body={"messages": [{"role": "user", "content": "x"}], "stream": True}
