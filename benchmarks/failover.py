@@ -15,11 +15,11 @@ from pathlib import Path
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import Answer, wait_until
-from tests.support.cluster import ROOT, TINY_FLAGS, Cluster, Endpoint, Process, pdctl, up
+from tests.support.cluster import TINY_FLAGS, Cluster, Endpoint, Process, pdctl, sabotage_env, up
 from tests.support.etcd import Etcd
 
 STREAMS = 16
-PACED = {"PYTHONPATH": str(ROOT / "tests/kube/paced")}
+PACED = sabotage_env("paced")
 
 
 def start_node(cluster: Cluster, env: dict[str, str]) -> Process:

@@ -8,7 +8,10 @@ import signal
 import openai
 import pytest
 
+from tests.engine.test_in_process_rules import KINDS
+from tests.support.backends import CPU
 from tests.support.cluster import TINY_FLAGS, up
+from tests.support.judge import Judge, ScoredAnswer
 from tests.support.rules import write_byte_model
 
 # The model's tokens are bytes, so each answer has over 150.
@@ -68,23 +71,40 @@ def texts_and_counts(call, scored, several, response):
     return [called.function.arguments, *texts, response.output_text], counts
 
 
-def test_calls_schemas_logprobs_choices_and_responses_outlast_the_decode_node(tmp_path):
-    flags = [f"--model={write_byte_model(tmp_path)}", *TINY_FLAGS, "--reasoning-parser=none"]
-    with up(tmp_path, *flags, "--remote-prefill-min-tokens=0", sabotage="slow") as cluster:
-        calm = asyncio.run(read_all(cluster.url, lambda *_: None))
-        decoder, begun = cluster.node("decode"), set()
-        assert decoder["kv_bytes_received"] > 0
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_byte_model(tmp_path_factory.mktemp("bytes"))
 
-        def kill_once_all_have_begun(*choice):
-            if choice not in begun:
-                begun.add(choice)
-                if len(begun) == sum(CHOICES.values()):
-                    os.kill(decoder["pid"], signal.SIGKILL)
 
-        disturbed = asyncio.run(read_all(cluster.url, kill_once_all_have_begun))
-        assert cluster.count("resumed") == sum(CHOICES.values())
-        cluster.settled()
-        assert "Traceback" not in cluster.process.log
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, model):
+    flags = [f"--model={model}", *TINY_FLAGS, "--reasoning-parser=none", "--remote-prefill-min-tokens=0"]
+    with up(tmp_path_factory.mktemp("resume"), *flags, sabotage="slow") as endpoint:
+        yield endpoint
+        assert "Traceback" not in endpoint.process.log
+
+
+def test_the_fields_of_a_request_reach_the_engine_as_its_rules(cluster, model, prompt):
+    answers = [ScoredAnswer(cluster.url, prompt(20), 70, kind, seed) for seed, kind in enumerate(KINDS)]
+    judge = Judge(model, CPU)
+    for answer in answers:
+        judge.check(answer)
+
+
+def test_calls_schemas_logprobs_choices_and_responses_outlast_the_decode_node(cluster):
+    calm = asyncio.run(read_all(cluster.url, lambda *_: None))
+    decoder, begun = cluster.node("decode"), set()
+    assert decoder["kv_bytes_received"] > 0
+
+    def kill_once_all_have_begun(*choice):
+        if choice not in begun:
+            begun.add(choice)
+            if len(begun) == sum(CHOICES.values()):
+                os.kill(decoder["pid"], signal.SIGKILL)
+
+    disturbed = asyncio.run(read_all(cluster.url, kill_once_all_have_begun))
+    assert cluster.count("resumed") == sum(CHOICES.values())
+    cluster.settled()
 
     texts, counts = texts_and_counts(*disturbed)
     assert (texts, counts) == texts_and_counts(*calm)

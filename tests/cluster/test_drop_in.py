@@ -19,6 +19,8 @@ from tests.support.cluster import PDCTL, Process, pdctl
 from tests.support.etcd import Etcd
 from tests.support.processes import start_child
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What is the capital of France? Answer with one short sentence."
 
 

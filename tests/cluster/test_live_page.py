@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, watched_page
@@ -9,6 +10,7 @@ from tests.support.client import wait_until
 from tests.support.cluster import pdctl, up
 
 
+@pytest.mark.slow
 def test_the_link_shows_real_traffic_and_a_role_change_and_can_do_nothing_else(tmp_path, tiny_model):
     flags = [f"--model={tiny_model}", "--backend=sim", "--prefill=1", "--decode=2", "--api-key=for-clients"]
     with up(tmp_path, *flags) as endpoint, chromium() as browser, watched_page(browser) as page:
@@ -39,6 +41,7 @@ def test_the_link_shows_real_traffic_and_a_role_change_and_can_do_nothing_else(t
         assert key not in endpoint.process.log
 
 
+@pytest.mark.slow
 def test_the_latencies_are_those_of_every_worker(tmp_path, tiny_model):
     with up(tmp_path, f"--model={tiny_model}", "--backend=sim", "--workers=3") as endpoint:
         endpoint.process.expect("(?s)is serving, as.*is serving, as")

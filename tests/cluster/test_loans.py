@@ -8,7 +8,23 @@ import pytest
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import wait_until
-from tests.support.cluster import NO_STEPS, pdctl
+from tests.support.cluster import checked_cluster, pdctl
+
+
+@pytest.fixture(scope="module")
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def lending_pair(tmp_path_factory, tiny_model, protocol):
+    """A slow lender, a borrower and their router. The nodes run Paddle, and move KV by the protocol only."""
+    flag = f"--cache-transfer-protocol={protocol}"
+    env = {"UCX_NET_DEVICES": "lo"}
+    with checked_cluster(tmp_path_factory.mktemp("loans"), tiny_model) as cluster:
+        lender = cluster.node("prefill", flag, sabotage="slow", env=env)
+        decoder = cluster.node("decode", flag, env=env)
+        yield lender, decoder, cluster.serve(lender, decoder)
 
 
 def borrows(router, decoder, tokens):
@@ -17,6 +33,7 @@ def borrows(router, decoder, tokens):
     return work[decoder.id][0] == 1
 
 
+@pytest.mark.slow
 def test_a_revoked_loan_is_recomputed_and_would_give_wrong_text_without_the_confirmation(cluster, oracle):
     lender = cluster.node("prefill", "--no-enable-prefix-caching", sabotage="revoke")
     careful, trusting = cluster.node("decode"), cluster.node("decode", sabotage="trusting")
@@ -32,18 +49,49 @@ def test_a_revoked_loan_is_recomputed_and_would_give_wrong_text_without_the_conf
     assert not oracle.agrees(tokens, router.ask(tokens).result())
 
 
-def test_kv_of_other_tokens_is_not_used(cluster, oracle, prompt):
-    lender, decoder = cluster.node("prefill", sabotage="foreign"), cluster.node("decode")
-    router, tokens = cluster.serve(lender, decoder), prompt(60)
-    assert oracle.agrees(tokens, router.ask(tokens).result())
-    assert "it confirmed other tokens" in decoder.log
+def test_a_loan_that_was_revoked_or_is_of_other_tokens_is_computed_again(sim_cluster, sim_oracle, prompt):
+    complaints = {"revoke": "the loan no longer stands", "foreign": "it confirmed other tokens"}
+    lenders = {fault: sim_cluster.node("prefill", sabotage=fault) for fault in complaints}
+    decoder = sim_cluster.node("decode")
+    router = sim_cluster.serve(*lenders.values(), decoder)
+    for lender in lenders.values():
+        router.drain(lender.id)
+
+    for fault, lender in lenders.items():
+        router.set_role(lender.id, "prefill")
+        tokens = prompt(60)
+        with router.measuring() as work:
+            assert sim_oracle.agrees(tokens, router.ask(tokens).result())
+        assert complaints[fault] in decoder.log
+        assert work[decoder.id][0] == len(tokens)
+        router.drain(lender.id)
 
 
-@pytest.mark.parametrize("protocol", ["ipc", "tcp"])
-def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(cluster, oracle, prompt, protocol):
-    flag = f"--cache-transfer-protocol={protocol}"
-    lender, decoder = cluster.node("prefill", flag, sabotage="slow"), cluster.node("decode", flag)
-    router = cluster.serve(lender, decoder)
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["tcp", "ucx"], indirect=True)
+def test_many_transfers_share_their_connections(lending_pair, oracle, prompt, protocol):
+    lender, decoder, router = lending_pair
+    # Each node proves its path to the other, and the one that registered first does so seconds later.
+    for node in (lender, decoder):
+        node.expect("Reading from lender")
+
+    def connections_after(requests):
+        for _ in range(requests):
+            tokens = prompt(100)
+            assert oracle.agrees(tokens, router.ask(tokens, 2).result())
+        time.sleep(0.1)
+        processes = (psutil.Process(decoder.popen.pid), decoder.engine)
+        return {(found.laddr, found.raddr) for process in processes for found in process.net_connections("tcp")}
+
+    assert connections_after(3) == connections_after(40)
+    assert router.settled()[decoder.id]["paths"] == {lender.id: protocol}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("protocol", ["tcp", "ipc"], indirect=True)
+def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(lending_pair, oracle, prompt):
+    """It ends the lender, so it comes last of the tests that share the pair."""
+    lender, decoder, router = lending_pair
 
     def in_transfer():
         wait_until(lambda: borrows(router, decoder, prompt(30)), what="any ban on the lender to expire")
@@ -71,6 +119,7 @@ def test_a_side_frozen_past_every_timeout_costs_no_token_and_no_block(cluster, o
     router.settled()
 
 
+@pytest.mark.slow
 def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, oracle, prompt):
     decoders = [cluster.node("decode"), cluster.node("decode")]
     other_blocks = cluster.node("prefill", "--block-size=32")
@@ -94,30 +143,10 @@ def test_nodes_that_differ_never_pair_and_status_says_why(cluster, tmp_path, ora
     assert router.nodes()[other_weights.id]["prompt_tokens_computed"] == 0
 
 
-def test_a_node_that_no_allowed_path_joins_to_its_peers_is_not_ready(cluster):
-    first, second = (cluster.node("mixed", NO_STEPS, f"--cache-transfer-protocol={path}") for path in ("tcp", "ipc"))
-    router = cluster.router()
+def test_a_node_that_no_allowed_path_joins_to_its_peers_is_not_ready(sim_cluster):
+    first, second = (sim_cluster.node("mixed", f"--cache-transfer-protocol={path}") for path in ("tcp", "ipc"))
+    router = sim_cluster.router()
     router.wait_for_state(second.id, "isolated")
     assert f"no allowed path to {first.id}" in router.nodes()[second.id]["detail"]
     first.popen.terminate()
     router.wait_for_state(second.id)
-
-
-@pytest.mark.parametrize("protocol", ["tcp", "ucx"])
-def test_many_transfers_share_their_connections(cluster, oracle, prompt, protocol):
-    options = {"env": {"UCX_NET_DEVICES": "lo"}}
-    nodes = [cluster.node(role, f"--cache-transfer-protocol={protocol}", **options) for role in ("prefill", "decode")]
-    router = cluster.serve(*nodes)
-    for node in nodes:  # Each proves its path to the other, and the one that registered first does so seconds later.
-        node.expect("Reading from lender")
-
-    def connections_after(requests):
-        for _ in range(requests):
-            tokens = prompt(100)
-            assert oracle.agrees(tokens, router.ask(tokens, 2).result())
-        time.sleep(0.1)
-        processes = (psutil.Process(nodes[1].popen.pid), nodes[1].engine)
-        return {(found.laddr, found.raddr) for process in processes for found in process.net_connections("tcp")}
-
-    assert connections_after(3) == connections_after(40)
-    assert router.settled()[nodes[1].id]["paths"] == {nodes[0].id: protocol}

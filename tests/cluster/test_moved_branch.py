@@ -6,7 +6,7 @@ import pytest
 
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import wait_until
-from tests.support.cluster import NO_STEPS, TINY_FLAGS, pdctl
+from tests.support.cluster import TINY_FLAGS, pdctl
 from tests.support.hub import NAME, running_hub
 
 
@@ -20,29 +20,29 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-def test_members_join_on_the_commit_of_the_running_nodes(cluster, hub, tmp_path):
-    flags = [f"--model={NAME}", NO_STEPS]
+def test_members_join_on_the_commit_of_the_running_nodes(sim_cluster, hub, tmp_path):
+    flags = [f"--model={NAME}"]
     old = hub.push(write_tiny(tmp_path / "repo"))
-    first = cluster.node("mixed", *flags)
-    router = cluster.serve(first)
+    first = sim_cluster.node("mixed", *flags)
+    router = sim_cluster.serve(first)
     new = hub.push(write_tiny(tmp_path / "repo", rope_theta=123.0))
     pull_request = hub.push(write_tiny(tmp_path / "repo", rope_theta=456.0), to_main=False)
     # Records that no node confirms are in the majority, and must not count.
-    record = json.loads(cluster.etcd.control("get", f"/pdserve/default/members/{first.id}", "--print-value-only"))
+    record = json.loads(sim_cluster.etcd.control("get", f"/pdserve/default/members/{first.id}", "--print-value-only"))
     for name in ("false-1", "false-2"):
         forged = record | {"id": name, "revision": pull_request}
-        cluster.etcd.control("put", f"/pdserve/default/members/{name}", json.dumps(forged))
+        sim_cluster.etcd.control("put", f"/pdserve/default/members/{name}", json.dumps(forged))
 
-    joining = cluster.node("mixed", *flags)
-    rolled_out = cluster.node("mixed", *flags, f"--revision={new}")
+    joining = sim_cluster.node("mixed", *flags)
+    rolled_out = sim_cluster.node("mixed", *flags, f"--revision={new}")
     for node in (joining, rolled_out):
         router.wait_for_state(node.id)
     nodes = router.nodes()
     assert [nodes[node.id]["revision"] for node in (first, joining, rolled_out)] == [old, old, new]
     assert [node["id"] for node in nodes.values() if node["standby"]] == [rolled_out.id]
 
-    cluster.node("mixed", *flags, "--count=2").expect(f"at commit {old}")
-    given = cluster.router(f"--model={NAME}")
+    sim_cluster.node("mixed", *flags, "--count=2").expect(f"at commit {old}")
+    given = sim_cluster.router(f"--model={NAME}")
     wait_until(lambda: [node["revision"] for node in given.nodes().values() if node["state"] == "ready"] == [old] * 4)
 
 

@@ -13,9 +13,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.client import wait_until
-from tests.support.cluster import TINY_FLAGS, Process, pdctl, up
+from tests.support.cluster import Process, pdctl, up
+from tests.support.simulated import SIM_BLOCK_BYTES, SIM_FLAGS
 
-BLOCK_BYTES = 2 * 2 * 2 * 16 * 64 * 4
 TRACE = "0af7651916cd43dd8448eb211c80319c"
 
 
@@ -46,7 +46,7 @@ def spans():
 def router(tmp_path_factory, tiny_model, spans):
     flags = [f"--model={tiny_model}", "--served-model-name=tiny", f"--otlp-traces-endpoint=http://127.0.0.1:{spans[0]}"]
     env = {"OTEL_BSP_SCHEDULE_DELAY": "100", "NO_PROXY": "127.0.0.1"}
-    with up(tmp_path_factory.mktemp("observed"), *flags, *TINY_FLAGS, env=env) as endpoint:
+    with up(tmp_path_factory.mktemp("observed"), *flags, *SIM_FLAGS, env=env) as endpoint:
         yield endpoint
 
 
@@ -83,7 +83,7 @@ def test_one_request_shows_in_the_metrics_the_log_and_one_trace(router, spans):
     }.items():
         assert total(router, name, model_name="tiny") == value, name
     assert total(router, "vllm:request_success_total", finished_reason="length") == 1
-    assert total(router, "pdserve:kv_transfer_bytes_total", path="shm") == 3 * BLOCK_BYTES
+    assert total(router, "pdserve:kv_transfer_bytes_total", path="shm") == 3 * SIM_BLOCK_BYTES
 
     (line,) = [line for line in router.process.log.splitlines() if request_id in line]
     times = [float(re.search(rf"{phase}_ms=(\S+)", line)[1]) for phase in ("queue", "prefill", "transfer", "decode")]

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from sentencepiece import SentencePieceProcessor
 
 from tests.common.test_sentencepiece import train
@@ -11,6 +12,7 @@ from tests.support.cluster import TINY_FLAGS, up
 from tests.support.oracle import Oracle
 
 
+@pytest.mark.slow
 def test_a_paddle_folder_answers_as_its_twin_in_the_usual_layout_does(tmp_path):
     model = write_tiny_paddle(tmp_path / "paddle", "ernie4_5_moe")
     (model / "tokenizer.json").unlink()

@@ -23,6 +23,10 @@ HEAD_BYTES = 2 * 2 * 16 * 64 * 4  # of a block of the tiny model, which has two 
 BLOCKS = 96
 
 
+def with_four_ranks(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture
 def prompt(request):
     """Seeded, since these tests allow no near tie to flip."""
@@ -31,9 +35,12 @@ def prompt(request):
 
 
 @pytest.fixture(scope="module")
-def router(tmp_path_factory, tiny_model):
+def router(request, tmp_path_factory, tiny_model):
+    """The node of four ranks costs as much as all the rest, so only the slow tests use it."""
     flags = [f"--num-gpu-blocks-override={BLOCKS}", "--swap-space=0.05"]
-    by_size = {1: flags, 2: flags, 4: [*flags, "--cache-transfer-protocol=tcp"]}
+    by_size = {1: flags, 2: flags}
+    if any(item.path == request.path and item.get_closest_marker("slow") for item in request.session.items):
+        by_size[4] = [*flags, "--cache-transfer-protocol=tcp"]
     with serving(tmp_path_factory.mktemp("sizes"), tiny_model, by_size) as endpoint:
         yield endpoint
     assert not any("Traceback" in node.log for node in endpoint.sized.values())
@@ -47,7 +54,7 @@ def check_greedy(router, oracle, prompts):
     return work
 
 
-@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("size", [1, 2, with_four_ranks(4)])
 def test_every_size_gives_the_same_tokens(router, oracle, prompt, size):
     (node,) = use_only(router, mixed=size)
     assert check_greedy(router, oracle, map(prompt, LENGTHS))[node] == (sum(LENGTHS), 0)
@@ -57,7 +64,10 @@ def test_every_size_gives_the_same_tokens(router, oracle, prompt, size):
     assert router.nodes()[node]["kv_pool_bytes"] == BLOCKS * max(2, size) * HEAD_BYTES
 
 
-@pytest.mark.parametrize(("lender", "borrower"), [(2, 1), (1, 2), (4, 2), (2, 4), (4, 1), (1, 4)])
+@pytest.mark.parametrize(
+    ("lender", "borrower"),
+    [(2, 1), (1, 2), with_four_ranks(4, 2), with_four_ranks(2, 4), with_four_ranks(4, 1), with_four_ranks(1, 4)],
+)
 def test_a_pair_of_unequal_sizes_borrows_and_gives_the_same_tokens(router, oracle, prompt, lender, borrower):
     prefiller, decoder = use_only(router, prefill=lender, decode=borrower)
     work = check_greedy(router, oracle, map(prompt, LENGTHS))
@@ -66,15 +76,17 @@ def test_a_pair_of_unequal_sizes_borrows_and_gives_the_same_tokens(router, oracl
     assert router.nodes()[decoder]["paths"][prefiller] == ("tcp" if 4 in (lender, borrower) else "shm")
 
 
-def test_ranks_score_a_prompt_and_follow_sampling_rules_as_one_process_does(router, prompt):
+@pytest.mark.parametrize("size", [2, with_four_ranks(4)])
+def test_ranks_score_a_prompt_and_follow_sampling_rules_as_one_process_does(router, prompt, size):
     tokens, rules = prompt(150), {"logit_bias": {"7": 100, "200": 100}, "frequency_penalty": 1.5}
     use_only(router, mixed=1)
     logprobs, answer = scored(router, tokens, **rules)
     assert len(logprobs) == 149 + 12 and set(answer) == {7, 200}
-    use_only(router, mixed=4)
+    use_only(router, mixed=size)
     assert scored(router, tokens, **rules) == (pytest.approx(logprobs, abs=1e-3), answer)
 
 
+@pytest.mark.slow
 def test_the_doctor_proves_the_path_of_every_pair(router):
     use_only(router, prefill=4, decode=2, mixed=1)
     result = pdctl("doctor", f"--url={router.url}", "--tokens=32")
@@ -97,9 +109,10 @@ def test_a_stream_migrates_between_sizes(router, oracle, prompt):
     assert router.count("migrated") == before + 1
 
 
-def test_idle_ranks_sleep_and_listen_on_loopback_only(router):
+@pytest.mark.parametrize("size", [2, with_four_ranks(4)])
+def test_idle_ranks_sleep_and_listen_on_loopback_only(router, size):
     router.settled()
-    ranks = ranks_of(router.sized[4])
+    ranks = ranks_of(router.sized[size])
     used_s = -sum(sum(rank.cpu_times()[:2]) for rank in ranks)
     time.sleep(1)
     assert used_s + sum(sum(rank.cpu_times()[:2]) for rank in ranks) < 0.2
@@ -127,7 +140,8 @@ def test_a_rank_that_freezes_while_idle_stalls_its_node(router):
     router.wait_for_state(node)
 
 
-@pytest.mark.parametrize(("size", "rank"), [(4, 2), (2, 0)])  # These end the module's nodes, so they come last.
+# These end the module's nodes, so they come last.
+@pytest.mark.parametrize(("size", "rank"), [with_four_ranks(4, 2), (2, 0)])
 def test_a_killed_rank_ends_its_node_whole_and_the_streams_resume(router, oracle, prompt, size, rank):
     use_only(router, mixed=size)
     node, before = router.sized[size], router.count("resumed")
@@ -142,6 +156,7 @@ def test_a_killed_rank_ends_its_node_whole_and_the_streams_resume(router, oracle
     assert router.count("resumed") == before + 2
 
 
+@pytest.mark.slow
 def test_a_mixture_gives_the_same_tokens_with_experts_sliced_or_whole(tmp_path, prompt):
     model = write_tiny(tmp_path / "model", "ernie4_5_moe")
     with serving(tmp_path, model, {2: [], 4: ["--enable-expert-parallel"]}) as router:
@@ -151,6 +166,7 @@ def test_a_mixture_gives_the_same_tokens_with_experts_sliced_or_whole(tmp_path, 
             assert check_greedy(router, oracle, map(prompt, LENGTHS))[decoder][0] == len(LENGTHS)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_real_model_as_three_ranks_gives_the_tokens_of_transformers(tmp_path):
     expected = json.loads((Path(__file__).parents[1] / "reference" / "smollm2_greedy.json").read_text())["answers"]
@@ -166,7 +182,9 @@ def test_the_real_model_as_three_ranks_gives_the_tokens_of_transformers(tmp_path
     ("flags", "named"),
     [
         ("--tensor-parallel-size=3", "these sizes work: 1, 2, 4"),
-        ("--tensor-parallel-size=2 --device=xpu:0", "needs --backend cuda, or --device cpu"),
+        pytest.param(
+            "--tensor-parallel-size=2 --device=xpu:0", "needs --backend cuda, or --device cpu", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_ranks_that_cannot_start_say_why_once(cluster, flags, named):

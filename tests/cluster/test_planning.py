@@ -2,19 +2,19 @@
 
 import contextlib
 import json
-import os
 import random
 import threading
 import time
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tests.support.client import wait_until
 from tests.support.cluster import pdctl, up
+
+pytestmark = pytest.mark.slow
 
 # The 70B's steps are long, so few streams keep a node busy and the test takes little CPU.
 SIM = ["--backend=sim", "--sim-profile=assumed-70b", "--max-num-seqs=4", "--max-num-batched-tokens=2048"]
@@ -29,7 +29,7 @@ def load(router, clients, make_prompt, max_tokens):
     def run():
         while not stop.is_set():
             answers.append(answer := router.ask(make_prompt(), max_tokens, temperature=0))
-            while not (answer.ended or stop.wait(0.01)):
+            while not (answer.wait(0.2) or stop.is_set()):
                 pass
 
     with ThreadPoolExecutor(clients) as pool:
@@ -86,9 +86,8 @@ def test_a_shift_from_long_prompts_to_long_answers_and_back_moves_a_node_each_wa
 
 
 def test_autoscale_adds_nodes_under_load_and_removes_them_after_it(tmp_path, tiny_model):
-    paths = [str(Path(__file__).with_name("hasty")), *filter(None, [os.environ.get("PYTHONPATH")])]
     flags = [f"--model={tiny_model}", *SIM, *SIM_SLO, "--prefill=0", "--decode=0", "--mixed=1"]
-    with up(tmp_path, *flags, env={"PYTHONPATH": os.pathsep.join(paths)}) as router:
+    with up(tmp_path, *flags, sabotage="hasty") as router:
 
         def run(words):
             done = pdctl(*words.split(), f"--url={router.url}")
@@ -117,7 +116,8 @@ def test_autoscale_adds_nodes_under_load_and_removes_them_after_it(tmp_path, tin
         assert "Traceback" not in router.process.log
 
 
-def test_planning_outlasts_the_leader_and_an_etcd_that_comes_back_empty(cluster, etcd):
+def test_planning_outlasts_the_leader_and_an_etcd_that_comes_back_empty(cluster):
+    etcd = cluster.etcd
     # In a small pool, the blocks that prompts reserve would call for both decode nodes.
     nodes = [cluster.node(role, *SIM, "--num-gpu-blocks-override=20000") for role in ("prefill", "decode", "decode")]
     leader = cluster.serve(*nodes, flags=[*SIM_SLO, "--min-prefill=1"])

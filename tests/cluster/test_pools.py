@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.support.client import steady_traffic
 from tests.support.cluster import TINY_FLAGS, pdctl, up
 
@@ -11,6 +13,7 @@ def layout(router):
     return Counter((node["pool"], node["tensor_parallel_size"], node["role"]) for node in nodes)
 
 
+@pytest.mark.slow
 def test_two_pools_lend_to_each_other_and_scale_apart(tmp_path, tiny_model, oracle):
     flags = ["--prefill-tensor-parallel-size=2", "--max-nodes=3", "--remote-prefill-min-tokens=0"]
     with up(tmp_path, f"--model={tiny_model}", *TINY_FLAGS, *flags, sabotage="slow") as router:

@@ -13,10 +13,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.client import wait_until
-from tests.support.cluster import ROOT, TINY_FLAGS, up
+from tests.support.cluster import ROOT, up
 from tests.support.etcd import BIN
 from tests.support.ports import free_port
 from tests.support.processes import start_child
+from tests.support.simulated import SIM_FLAGS
 
 RULE_FILE = ROOT / "deploy/helm/files/alerts.yaml"
 RULES = [rule for group in yaml.safe_load(RULE_FILE.read_text())["groups"] for rule in group["rules"]]
@@ -120,7 +121,7 @@ def router(tmp_path_factory, tiny_model, prometheus):
     """Starts after Prometheus, so that the seconds before its first scrape pass while the model loads."""
     router_port, node_port = prometheus.scraped_ports
     flags = [f"--model={tiny_model}", f"--port={router_port}", f"--http-port={node_port}", "--node-wait-s=0.5"]
-    with up(tmp_path_factory.mktemp("scraped"), *flags, *TINY_FLAGS) as endpoint:
+    with up(tmp_path_factory.mktemp("scraped"), *flags, *SIM_FLAGS) as endpoint:
         prometheus.wait_until_ready()
         yield endpoint
 

@@ -1,4 +1,7 @@
-"""Rules, logprobs and cache salts across prefill and decode nodes, whatever befalls a stream on its way."""
+"""Rules, logprobs and cache salts across prefill and decode nodes, whatever befalls a stream on its way.
+
+The quick tests of the same behaviour are in tests/engine/test_in_process_rules.py.
+"""
 
 import json
 import random
@@ -7,35 +10,19 @@ from urllib.request import urlopen
 
 import psutil
 import pytest
-from llguidance import LLMatcher
 
-from pdserve.common.sampling import Rules
+from tests.engine.test_in_process_rules import DEAD_ENDS, KINDS, WORDS
 from tests.support.backends import CPU, CUDA, ON_GPUS
 from tests.support.client import post, wait_for_more, wait_until
-from tests.support.cluster import TINY_FLAGS, Cluster, up
+from tests.support.cluster import TINY_FLAGS, checked_cluster, up
 from tests.support.judge import Judge, ScoredAnswer
 from tests.support.rules import END_THINK, THINK, write_byte_model
 
-WORDS = r"([a-z]{1,6} ){300}"
 # The first start on a GPU compiles kernels for minutes.
 ON_CUDA = pytest.param(
     CUDA, id="cuda", marks=[pytest.mark.gpu, pytest.mark.timeout(1500), pytest.mark.xdist_group("rules")]
 )
-BACKENDS = [pytest.param(CPU, id="paddle"), *(ON_CUDA for each in ON_GPUS if each.id == "cuda")]
-# After three letters, it has more alternatives than the parser allows.
-TOO_WIDE = "start: /[a-z]{3}/ (" + "|".join(f"r{n}" for n in range(2500)) + ")"
-TOO_WIDE += "".join(f'\nr{n}: "x" "{n}"' for n in range(2500))
-PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.05}
-# A request's fields, and what they come to.
-KINDS = [
-    ({}, Rules()),
-    (PENALTIES | {"logit_bias": {"65": 3, "66": -100}}, Rules(((65, 3), (66, -100)), **PENALTIES)),
-    (
-        {"ignore_eos": False, "min_tokens": 60, "logit_bias": {"2": 1, "97": 4, "98": 4}, "bad_words": ["ab"]},
-        Rules(((2, 1), (97, 4), (98, 4)), min_tokens=60, bad_words=((97, 98),)),
-    ),
-    (PENALTIES | {"guided_regex": WORDS}, Rules(grammar=LLMatcher.grammar_from_regex(WORDS), **PENALTIES)),
-]
+BACKENDS = [pytest.param(CPU, id="paddle", marks=pytest.mark.slow), *(ON_CUDA for each in ON_GPUS if each.id == "cuda")]
 
 
 @pytest.fixture(scope="module")
@@ -142,23 +129,18 @@ def test_a_grammar_follows_reasoning_that_is_cut_at_its_budget(small_pair):
     assert json.loads(choice["message"]["content"])["sure"] in (True, False) and choice["finish_reason"] == "stop"
 
 
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"guided_regex": "abc", "bad_words": ["bc"]}, "no token is left"),
-        ({"guided_grammar": 'start: "a" <nothing>'}, "the grammar failed"),
-        ({"guided_grammar": TOO_WIDE}, "the grammar failed: Parser Error"),
-    ],
-)
-def test_a_dead_end_fails_its_own_request_and_no_other(small_pair, judge, prompt, fields, message):
+@pytest.mark.parametrize("name", DEAD_ENDS)
+def test_a_dead_end_fails_its_own_request_and_no_other(small_pair, judge, prompt, name):
+    fields, _, message = DEAD_ENDS[name]
     neighbour = ScoredAnswer(small_pair.url, prompt(20), 100, KINDS[3])
     error = complete(small_pair, prompt=prompt(20), max_tokens=800, **fields)["error"]
     assert message in error["message"] and error["type"] == "invalid_request_error"
     judge.check(neighbour)
 
 
-def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp_path, etcd, model):
-    with Cluster(tmp_path, etcd, model) as cluster:
+@pytest.mark.slow
+def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp_path, model):
+    with checked_cluster(tmp_path, model) as cluster:
         prefiller, first, second = (cluster.node(role, sabotage="slow") for role in ("prefill", "decode", "prefill"))
         router = cluster.serve(prefiller, first, second)
         kinds = [KINDS[1], KINDS[3]]
@@ -177,25 +159,29 @@ def test_a_stream_that_migrates_and_resumes_has_the_same_tokens_and_logprobs(tmp
         router.settled()
 
 
-def test_two_ranks_give_the_same_tokens_and_logprobs(tmp_path, model):
-    with up(tmp_path, str(model), *TINY_FLAGS, "--tensor-parallel-size=2", command="serve") as endpoint:
-        judge = Judge(model, CPU)
-        for answer in ask_every_kind(endpoint, 60):
-            judge.check(answer)
+@pytest.fixture(scope="module")
+def sim_router(tmp_path_factory, model):
+    """One node on the sim backend, which like cuda has a step in flight behind the one that waits for masks."""
+    with up(tmp_path_factory.mktemp("sim"), str(model), "--backend=sim", command="serve") as endpoint:
+        yield endpoint
 
 
-def test_a_stream_goes_on_while_its_neighbours_grammar_is_held_up(tmp_path, model):
-    """On the sim backend, which like cuda has a step in flight behind the one that waits for masks."""
-    with up(tmp_path, str(model), "--backend=sim", command="serve") as endpoint:
-        ruled = endpoint.ask([5, 6], 200, guided_regex=WORDS).started(20)
-        (process,) = [
-            child
-            for child in psutil.Process(endpoint.process.popen.pid).children(recursive=True)
-            if "pdserve.engine.logits.matcher" in child.cmdline()
-        ]
-        process.suspend()
-        assert len(endpoint.ask([7, 8], 50).result()) == 50 and not ruled.ended
-        process.kill()
-        assert ruled.result() == endpoint.ask([5, 6], 200, guided_regex=WORDS).result()
-        assert re.fullmatch(r"([a-z]{1,6} )*[a-z]{0,6}", bytes(ruled.tokens).decode())
-        endpoint.settled()
+def test_a_dead_end_reaches_the_client_as_a_fault_of_its_request(sim_router):
+    fields, _, message = DEAD_ENDS["banned"]
+    error = complete(sim_router, prompt=[5, 6], max_tokens=20, **fields)["error"]
+    assert message in error["message"] and error["type"] == "invalid_request_error"
+
+
+def test_a_stream_goes_on_while_its_neighbours_grammar_is_held_up(sim_router):
+    ruled = sim_router.ask([5, 6], 200, guided_regex=WORDS).started(20)
+    (process,) = [
+        child
+        for child in psutil.Process(sim_router.process.popen.pid).children(recursive=True)
+        if "pdserve.engine.logits.matcher" in child.cmdline()
+    ]
+    process.suspend()
+    assert len(sim_router.ask([7, 8], 50).result()) == 50 and not ruled.ended
+    process.kill()
+    assert ruled.result() == sim_router.ask([5, 6], 200, guided_regex=WORDS).result()
+    assert re.fullmatch(r"([a-z]{1,6} )*[a-z]{0,6}", bytes(ruled.tokens).decode())
+    sim_router.settled()

@@ -6,12 +6,14 @@ import urllib.request
 from collections import Counter
 
 import psutil
+import pytest
 
 from tests.reference.checkpoints import write_tiny, write_tokenizer
 from tests.support.client import steady_traffic, wait_until
-from tests.support.cluster import NO_STEPS, TINY_FLAGS, pdctl, up
+from tests.support.cluster import pdctl, up
 from tests.support.oracle import Oracle
 from tests.support.ports import free_port
+from tests.support.simulated import PACED_PROFILE_FLAG, SIM_FLAGS
 
 
 def roles(router):
@@ -24,8 +26,8 @@ def scale(router, *words):
     return run.stdout
 
 
-def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_model, oracle):
-    with up(tmp_path, f"--model={tiny_model}", *TINY_FLAGS, "--max-nodes=3", sabotage="slow") as router:
+def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_model, sim_oracle):
+    with up(tmp_path, f"--model={tiny_model}", *SIM_FLAGS, PACED_PROFILE_FLAG, "--max-nodes=3") as router:
 
         def processes():
             return {child.pid for child in psutil.Process(router.process.popen.pid).children(recursive=True)}
@@ -57,18 +59,20 @@ def test_a_local_cluster_grows_turns_and_shrinks_under_traffic(tmp_path, tiny_mo
             scale(router, "prefill=0", "decode=1")
             assert roles(router) == {"decode": 1}
             wait_until(lambda: len(processes()) == 2)
-        assert all(oracle.agrees(answer.prompt, answer.result()) for answer in answers[:: len(answers) // 20 + 1])
+        assert all(sim_oracle.agrees(answer.prompt, answer.result()) for answer in answers[:: len(answers) // 20 + 1])
         assert router.count("resumed") == 0
         told = pdctl("events", f"--url={router.url}").stdout
         assert "the pool goes from 3 to 1 node\n" in told and f"{chosen} changes from prefill to mixed" in told
         assert told.count("is drained, to be removed") == 2 and "death" not in told
 
 
-def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etcd):
-    nodes = [cluster.node("decode", NO_STEPS) for _ in range(3)]
-    leader = cluster.serve(*nodes)
+@pytest.mark.slow
+def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(sim_cluster):
+    etcd = sim_cluster.etcd
+    nodes = [sim_cluster.node("decode") for _ in range(3)]
+    leader = sim_cluster.serve(*nodes)
     wait_until(lambda: leader.count("leader"))
-    follower = cluster.serve(*nodes)
+    follower = sim_cluster.serve(*nodes)
     assert "Could not add 9 nodes" in (said := scale(follower, "prefill=4", "decode=8"))
     assert "serves as prefill=1 decode=2" in said and roles(follower) == {"prefill": 1, "decode": 2}
 
@@ -77,7 +81,7 @@ def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etc
         leader.process.kill()
     wait_until(lambda: roles(follower) == {"prefill": 2, "mixed": 1})
     wait_until(lambda: "prefill=2" in etcd.control("get", "/pdserve/default/events"))
-    newcomer = cluster.router()
+    newcomer = sim_cluster.router()
     wait_until(lambda: "wanted counts are prefill=4 decode=8" in pdctl("events", f"--url={newcomer.url}").stdout)
     assert "Spare nodes (1) serve as mixed" in scale(follower, "prefill=2")
 
@@ -89,9 +93,9 @@ def test_hand_started_nodes_change_role_and_the_next_leader_goes_on(cluster, etc
     assert roles(follower) == {"prefill": 2, "mixed": 1}
 
 
-def test_nodes_of_one_pod_share_a_probe_port_and_answer_to_its_name(cluster, prompt):
+def test_nodes_of_one_pod_share_a_probe_port_and_answer_to_its_name(sim_cluster, prompt):
     port = free_port()
-    pod = cluster.node("mixed", "--count=2", f"--http-port={port}", env={"POD_NAME": "pool-0"}, sabotage="slow")
+    pod = sim_cluster.node("mixed", "--count=2", f"--http-port={port}", env={"POD_NAME": "pool-0"})
 
     def get(path):
         try:
@@ -102,7 +106,7 @@ def test_nodes_of_one_pod_share_a_probe_port_and_answer_to_its_name(cluster, pro
     wait_until(lambda: get("/live"))
     wait_until(lambda: get("/health"))
     assert get("/metrics").read().decode().count("\nvllm:num_requests_waiting{") == 2
-    router = cluster.router()
+    router = sim_cluster.router()
     wait_until(lambda: roles(router) == {"mixed": 2})
     assert pdctl("role", "pool-0", "decode", f"--url={router.url}").stdout.count("is now a decode node") == 2
     assert pdctl("status", "pool-0", f"--url={router.url}").stdout.count("pool-0") == 2
@@ -113,6 +117,7 @@ def test_nodes_of_one_pod_share_a_probe_port_and_answer_to_its_name(cluster, pro
     assert answer.result() and pod.popen.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_router_follows_its_nodes_to_another_tokenizer_while_the_last_old_node_finishes(cluster, tmp_path, oracle):
     write_tokenizer(new_model := write_tiny(tmp_path / "new", seed=1), 200)
     old = cluster.node("mixed", sabotage="slow")

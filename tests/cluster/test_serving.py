@@ -4,13 +4,25 @@ import itertools
 import json
 import time
 
+import psutil
 import pytest
 
 from pdserve.common.sampling import Sampling
 from tests.support.client import post, wait_until
-from tests.support.cluster import pdctl
+from tests.support.cluster import TINY_FLAGS, pdctl, up
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 64 * 4
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, tiny_model):
+    """`pdctl up` with the tiny model, and every prompt sent to the prefill node."""
+    flags = [f"--model={tiny_model}", *TINY_FLAGS, "--remote-prefill-min-tokens=0", "--max-num-seqs=8"]
+    with up(tmp_path_factory.mktemp("pair"), *flags) as endpoint:
+        endpoint.prefiller = endpoint.node("prefill")["id"]
+        endpoint.decoder = endpoint.node("decode")["id"]
+        yield endpoint
+        assert "Traceback" not in endpoint.process.log
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +184,12 @@ def test_bench_drives_the_cluster(pair):
     run = pdctl("bench", f"--url={pair.url}", "--num-prompts=5", "--input-len=40", "--vocab-size=256", "--json")
     assert run.returncode == 0, run.stderr
     assert '"completed": 5' in run.stdout
+
+
+def test_by_default_everything_listens_on_loopback_and_no_secret_is_an_argument(pair):
+    parent = psutil.Process(pair.process.popen.pid)
+    family = [parent, *parent.children(recursive=True)]
+    listening = [found for process in family for found in process.net_connections() if found.status == "LISTEN"]
+    assert len(listening) >= 6
+    assert {found.laddr.ip.removeprefix("::ffff:") for found in listening} == {"127.0.0.1"}
+    assert all(process.cmdline()[-2] == "-m" for process in family[1:])

@@ -12,6 +12,8 @@ from pdserve.common.runtime.local_token import find_routers
 from tests.reference.checkpoints import write_tiny
 from tests.support.client import wait_until
 from tests.support.cluster import TINY_FLAGS, Process, pdctl, up
+from tests.support.refusals import refused_pdctl
+from tests.support.simulated import SIM_FLAGS
 
 
 def all_gone(processes):
@@ -24,16 +26,17 @@ def all_gone(processes):
     return wait_until(lambda: not any(map(alive, processes)), 20, "every child to end")
 
 
-def test_a_dead_node_is_restarted_in_its_last_role(tmp_path, tiny_model, oracle, prompt):
-    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve", sabotage="slow") as cluster:
+def test_a_dead_node_is_restarted_in_its_last_role(tmp_path, tiny_model, sim_oracle, prompt):
+    with up(tmp_path, tiny_model, *SIM_FLAGS, command="serve") as cluster:
         old = cluster.node("mixed")
         cluster.set_role(old["id"], "decode")
         answer = cluster.ask(prompt(20), 300).started()
         os.kill(old["pid"], signal.SIGKILL)
-        assert oracle.agrees(answer.prompt, answer.result())
+        assert sim_oracle.agrees(answer.prompt, answer.result())
         assert cluster.node("decode")["id"] != old["id"]
 
 
+@pytest.mark.slow
 def test_a_restarted_node_serves_the_model_that_was_started_or_nothing(tmp_path, oracle, prompt):
     model = write_tiny(tmp_path / "model")
     with up(tmp_path, model, *TINY_FLAGS, command="serve") as cluster:
@@ -49,11 +52,15 @@ def test_a_restarted_node_serves_the_model_that_was_started_or_nothing(tmp_path,
         assert oracle.agrees(tokens, cluster.ask(tokens).result())
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, tiny_model, prompt, ending):
+# The node is the one to stop its engine, so one case is enough to show that Paddle leaves no file and no warning.
+@pytest.mark.parametrize(
+    ("ending", "backend"), [(signal.SIGTERM, "paddle"), (signal.SIGINT, "sim"), (signal.SIGKILL, "sim")]
+)
+def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, tiny_model, prompt, ending, backend):
     (scratch := tmp_path / "scratch").mkdir()
     env = {"TMPDIR": str(scratch), "XDG_RUNTIME_DIR": str(scratch)}
-    with up(tmp_path, tiny_model, *TINY_FLAGS, command="serve", env=env, sabotage="slow") as cluster:
+    flags, sabotage = {"paddle": (TINY_FLAGS, "slow"), "sim": (SIM_FLAGS, "")}[backend]
+    with up(tmp_path, tiny_model, *flags, command="serve", env=env, sabotage=sabotage) as cluster:
         children = psutil.Process(cluster.process.popen.pid).children(recursive=True)
         answer = cluster.ask(prompt(20), 300).started()
         cluster.process.popen.send_signal(ending)
@@ -89,7 +96,7 @@ def test_ctrl_c_during_start_up_is_quiet(tmp_path, tiny_model):
         ("--ssl-certfile=a", "go together"),
         ("--backend=cuda", "the cuda backend needs"),
         ("--max-model-len=5000 --prefill=1", "above the model's limit, 4096"),
-        ("--max-model-len=100 --num-gpu-blocks-override=2", "does not fit the KV pool"),
+        ("--backend=sim --max-model-len=100 --num-gpu-blocks-override=2", "does not fit the KV pool"),
         ("--swap-space=1e9", "no room for --swap-space"),
         ("--max-nodes=1 --mixed=1", "less than the 2 nodes"),
         ("--dtype=bfloat16", "float32 only"),
@@ -97,7 +104,9 @@ def test_ctrl_c_during_start_up_is_quiet(tmp_path, tiny_model):
     ],
 )
 def test_a_mistake_is_named(tiny_model, flags, words):
-    run = pdctl("up", "--port=0", "--prefill=0", f"--model={tiny_model}", *flags.split(), CUDA_VISIBLE_DEVICES="")
+    run = refused_pdctl(
+        "up", "--port=0", "--prefill=0", f"--model={tiny_model}", *flags.split(), CUDA_VISIBLE_DEVICES=""
+    )
     (line,) = (line for line in run.stderr.splitlines() if "error" in line)
     assert run.returncode == 1 and words in line and "Traceback" not in run.stderr
 
@@ -109,5 +118,5 @@ def test_a_port_in_use_and_an_unsupported_model_get_one_line(tmp_path):
             pdctl("up", f"--port={port}").stderr
             == f"error: cannot listen on 127.0.0.1:{port}: Address already in use\n"
         )
-    (line,) = pdctl("serve", write_tiny(tmp_path, model_type="mamba"), "--port=0").stderr.splitlines()
+    (line,) = refused_pdctl("serve", write_tiny(tmp_path, model_type="mamba"), "--port=0").stderr.splitlines()
     assert "'mamba') is not supported" in line

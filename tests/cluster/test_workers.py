@@ -1,12 +1,10 @@
 """Routers with several workers, keys and a Redis, in front of simulated nodes."""
 
 import contextlib
-import os
 import re
 import signal
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import psutil
@@ -14,8 +12,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.client import wait_until
-from tests.support.cluster import pdctl, up
+from tests.support.cluster import up
 from tests.support.redis import PASSWORD, RedisServer
+from tests.support.refusals import refused_pdctl
 
 KEYS = "version: 1\nkeys: [{key: sk-limited, requests_per_minute: 4}, {key: sk-one}, {key: sk-two}]"
 
@@ -79,13 +78,13 @@ def test_workers_are_one_router_to_operators_and_end_with_it(tmp_path, tiny_mode
         assert not psutil.wait_procs(everyone, 10)[1] and "Traceback" not in router.process.log
 
 
-def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("patient")), prepend=os.pathsep)
+@pytest.mark.slow
+def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(cluster, tmp_path):
     (tmp_path / "keys.yaml").write_text(KEYS)
     with RedisServer(tmp_path) as redis:
         flags = [f"--api-keys-file={tmp_path / 'keys.yaml'}", f"--redis={redis.url}", "--log-level=debug"]
         node = cluster.node("mixed", "--backend=sim")
-        a, b = (cluster.serve(node, flags=[*flags, f"--workers={workers}"]) for workers in (2, 1))
+        a, b = (cluster.serve(node, flags=[*flags, f"--workers={workers}"], sabotage="patient") for workers in (2, 1))
         worker = worker_of(a)
         # Each client keeps the connection that it has made to one process.
         clients = [openai.OpenAI(base_url=f"{each.url}/v1", api_key="sk-one", max_retries=0) for each in (a, a, b)]
@@ -129,5 +128,5 @@ def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(
 
 
 def test_a_bad_keys_file_stops_the_start_before_any_download():
-    result = pdctl("serve", "no/such-model", "--api-keys-file=/no/keys.yaml")
+    result = refused_pdctl("serve", "no/such-model", "--api-keys-file=/no/keys.yaml")
     assert result.stderr == "error: cannot read /no/keys.yaml: No such file or directory\n"

@@ -3,7 +3,6 @@
 import json
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import httpx2
 import pytest
@@ -17,7 +16,7 @@ from tests.support.cluster import ROOT
 from tests.support.kubernetes import ControlPlane
 from tests.support.network import HUB, make_hub
 
-IMAGE_ENV = {"HOME": "/home/pdserve", "PYTHONPATH": str(Path(__file__).with_name("paced"))}
+IMAGE_ENV = {"HOME": "/home/pdserve", "PYTHONPATH": str(ROOT / "tests/support/sabotage"), "SABOTAGE": "paced"}
 
 
 @pytest.fixture

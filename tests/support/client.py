@@ -94,9 +94,13 @@ class Answer:
         assert len(self.tokens) >= tokens, self.error
         return self
 
+    def wait(self, timeout_s):
+        """Returns whether the stream has ended within that time."""
+        self._thread.join(timeout_s)
+        return self.ended
+
     def join(self):
-        self._thread.join(200)
-        assert self.ended, "the stream never ended"
+        assert self.wait(200), "the stream never ended"
         return self
 
     def result(self):

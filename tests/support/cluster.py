@@ -14,6 +14,7 @@ import psutil
 from pdserve.cli.admin import Admin
 from pdserve.common.runtime.local_token import find_routers
 from tests.support.client import Answer, wait_until
+from tests.support.etcd import Etcd
 from tests.support.processes import start_child
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,12 +26,17 @@ TINY_FLAGS = [
     "--num-gpu-blocks-override=1024",
     "--poison-freed-blocks",
 ]
-NO_STEPS = "--backend=sim"  # for a node that is never sent a request, and so need not load Paddle
 
 
 def pdctl(*arguments, **env):
     command = [*PDCTL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200, env=os.environ | env, check=False)
+
+
+def sabotage_env(faults):
+    """The variables that plant faults from tests/support/sabotage in a process and its children. Commas part them."""
+    paths = [str(ROOT / "tests/support/sabotage"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"SABOTAGE": faults, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 class Process:
@@ -40,8 +46,7 @@ class Process:
         self._log = Path(folder) / f"{arguments[0]}-{time.monotonic_ns()}.log"
         env = os.environ | (env or {})
         if sabotage:
-            paths = [str(ROOT / "tests/support/sabotage"), *filter(None, [env.get("PYTHONPATH")])]
-            env |= {"SABOTAGE": sabotage, "PYTHONPATH": os.pathsep.join(paths)}
+            env |= sabotage_env(sabotage)
         with self._log.open("wb") as log:
             self.popen = start_child([*prefix, *PDCTL, *arguments], stdout=log, stderr=log, env=env)
 
@@ -157,8 +162,11 @@ def up(folder, *flags, command="up", timeout_s=120, **options):
 
 
 class Cluster:
-    def __init__(self, folder, etcd, model, shared_flags=("--cluster-token=shared",)):
-        self.folder, self.etcd, self.model = folder, etcd, model
+    def __init__(self, folder, etcd, model, shared_flags=("--cluster-token=shared",), node_flags=TINY_FLAGS):
+        self.folder = folder
+        self.etcd = etcd
+        self.model = model
+        self._node_flags = node_flags
         self.processes = []
         self._shared = [f"--etcd={etcd.endpoint}", *shared_flags]
 
@@ -169,8 +177,8 @@ class Cluster:
         for process in self.processes:
             process.kill()
 
-    def router(self, *flags):
-        process = self._start(["router", "--port=0", *self._shared, *flags])
+    def router(self, *flags, **options):
+        process = self._start(["router", "--port=0", *self._shared, *flags], **options)
         endpoint = Endpoint(process.expect(r"listening on (\S+)")[1])
         endpoint.process = process
         return endpoint
@@ -178,12 +186,12 @@ class Cluster:
     def node(self, role, *flags, **options):
         """Returns at once, so that several can start side by side."""
         return self._start(
-            ["node", f"--role={role}", f"--model={self.model}", *TINY_FLAGS, *self._shared, *flags], **options
+            ["node", f"--role={role}", f"--model={self.model}", *self._node_flags, *self._shared, *flags], **options
         )
 
-    def serve(self, *nodes, flags=("--remote-prefill-min-tokens=0",)):
+    def serve(self, *nodes, flags=("--remote-prefill-min-tokens=0",), **options):
         """Starts a router, and waits until it has the nodes."""
-        router = self.router(*flags)
+        router = self.router(*flags, **options)
         for node in nodes:
             router.wait_for_state(node.id)
         return router
@@ -191,3 +199,13 @@ class Cluster:
     def _start(self, arguments, **options):
         self.processes.append(Process(self.folder, arguments, **options))
         return self.processes[-1]
+
+
+@contextlib.contextmanager
+def checked_cluster(folder, model, node_flags=TINY_FLAGS):
+    """A cluster with an etcd of its own. A traceback in any of its logs fails the test."""
+    with Etcd(folder) as etcd, Cluster(folder, etcd, model, node_flags=node_flags) as cluster:
+        yield cluster
+        for process in cluster.processes:
+            print(process.log[-3000:])
+        assert not [process for process in cluster.processes if re.search("^Traceback", process.log, re.MULTILINE)]

@@ -1,44 +1,87 @@
-"""Plants faults in a real node's processes, so that the product needs no hooks. Python imports this at start-up."""
+"""Plants faults and delays in real processes, so that the product needs no hooks for them.
+
+Python imports this file at start-up when its folder is on PYTHONPATH, and SABOTAGE names the faults. Each fault is a
+function that takes a `patch(owner, name, value)`, so a test can also plant it in its own process.
+"""
 
 import json
 import os
 import signal
 import sys
+import threading
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CRASH_TOKENS = [250, 251, 252]
 SLOW_TOKEN_S = 0.004
+PACED_STEP_S = 0.06
+
+FAULTS = {}  # by name: the function, and the words of which its process has one on its command line
+_ENGINE = ("pdserve.engine",)
+_NODE = ("node", "pdserve.node")
+_ROUTER = ("router", "up")
 
 
-def crash():
-    """The engine dies of a segmentation fault in any step that computes CRASH_TOKENS."""
+def _planted_in(command_words):
+    def register(fault):
+        FAULTS[fault.__name__] = (fault, command_words)
+        return fault
+
+    return register
+
+
+def _delay_paddle_steps(patch, duration_s_of):
     from pdserve.engine.backends.paddle.backend import PaddleBackend
 
-    run = PaddleBackend._run
+    forward = PaddleBackend.forward
+    sample = PaddleBackend.sample
+    waiter = ThreadPoolExecutor(1)
+    due_at = 0.0
 
-    def run_or_crash(self, step):
+    def forward_and_note_time(self, step):
+        nonlocal due_at
+        due_at = time.monotonic() + duration_s_of(step)
+        forward(self, step)
+
+    def result_at(moment, result):
+        time.sleep(max(0.0, moment - time.monotonic()))
+        return result.result()
+
+    patch(PaddleBackend, "forward", forward_and_note_time)
+    patch(PaddleBackend, "sample", lambda self, edits: waiter.submit(result_at, due_at, sample(self, edits)))
+
+
+@_planted_in(_ENGINE)
+def slow(patch):
+    """Each of Paddle's steps takes time in proportion to its tokens, as with a large model."""
+    _delay_paddle_steps(patch, lambda step: SLOW_TOKEN_S * (1 + sum(len(item.tokens) for item in step)))
+
+
+@_planted_in(_ENGINE)
+def paced(patch):
+    """Each of Paddle's steps takes the same long time, which leaves the cores to the nodes that are starting."""
+    _delay_paddle_steps(patch, lambda step: PACED_STEP_S)
+
+
+@_planted_in(_ENGINE)
+def crash(patch):
+    """A simulated engine dies of a segmentation fault in any step that computes CRASH_TOKENS."""
+    from pdserve.engine.backends.sim import SimBackend
+
+    forward = SimBackend.forward
+
+    def forward_or_crash(self, step):
         if any(item.tokens[:3] == CRASH_TOKENS for item in step):
             os.kill(os.getpid(), signal.SIGSEGV)
-        return run(self, step)
+        forward(self, step)
 
-    PaddleBackend._run = run_or_crash
-
-
-def slow():
-    """Each step takes time in proportion to its tokens, as with a large model."""
-    from pdserve.engine.backends.paddle.backend import PaddleBackend
-
-    run = PaddleBackend._run
-
-    def run_slowly(self, step):
-        time.sleep(SLOW_TOKEN_S * sum(len(item.tokens) for item in step))
-        return run(self, step)
-
-    PaddleBackend._run = run_slowly
+    patch(SimBackend, "forward", forward_or_crash)
 
 
-def revoke():
+@_planted_in(_ENGINE)
+def revoke(patch):
     """The lender takes each loan back as it announces the last blocks, and word of that is slower than the read."""
     from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
     from pdserve.engine.scheduler.sequence import State
@@ -50,55 +93,104 @@ def revoke():
         if sequence.state is State.LENT:
             self.end(sequence)
 
-    SequenceLifecycle.advanced = advance_and_revoke
+    patch(SequenceLifecycle, "advanced", advance_and_revoke)
 
 
-def foreign():
+@_planted_in(_ENGINE)
+def foreign(patch):
     """The lender computes other tokens than it was asked for."""
     from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 
     submit = SequenceLifecycle.submit
 
-    def submit_other_tokens(self, order):
-        order.tokens.reverse()
-        submit(self, order)
+    def submit_other_tokens(self, request):
+        request.tokens.reverse()
+        submit(self, request)
 
-    SequenceLifecycle.submit = submit_other_tokens
+    patch(SequenceLifecycle, "submit", submit_other_tokens)
 
 
-def watched():
-    """Each sample is followed by a draft, however bad those were, and their logits go to the file DRAFT_LOG."""
+@_planted_in(_ENGINE)
+def free_drafts(patch):
+    """The engine checks drafts whatever they cost, so that no test depends on timing."""
+    from pdserve.engine.speculation.draft_time import DraftTime
+
+    patch(DraftTime, "added_s", lambda *arguments, **keywords: 0.0)
+
+
+@_planted_in(_ENGINE)
+def watched(patch):
+    """Each sample is followed by a draft, however bad those were. Their logits go to the file DRAFT_LOG."""
     from pdserve.engine.backends.paddle import drafter
 
-    follow, scores, drawn = drafter.Drafter.follow, drafter.scores, []
+    follow = drafter.Drafter.follow
+    scores = drafter.scores
+    current = threading.local()  # Engines that share a process each run their steps in a thread.
 
     def score_and_keep(logits, sampling, position):
-        drawn.append((position, logits.tolist()))
+        current.drawn.append((position, logits.tolist()))
         return scores(logits, sampling, position)
 
     def follow_and_log(self, step, *arguments):
         for item in step:
             item.propose = max(item.propose, 1 if item.sampling else 0)
-        drawn.clear()
+        current.drawn = []
         drafts = follow(self, step, *arguments)
         with Path(os.environ["DRAFT_LOG"]).open("ab", buffering=0) as log:
-            log.write(json.dumps(drawn).encode() + b"\n")
+            log.write(json.dumps(current.drawn).encode() + b"\n")
         return drafts
 
-    drafter.scores, drafter.Drafter.follow = score_and_keep, follow_and_log
+    patch(drafter, "scores", score_and_keep)
+    patch(drafter.Drafter, "follow", follow_and_log)
 
 
-def trusting():
+@_planted_in(_NODE)
+def trusting(patch):
     """The borrower uses what it has read without the lender's confirmation."""
     from pdserve.decode_node.borrower import Borrower
 
-    async def take_on_trust(self, talk, tokens):
+    async def take_on_trust(*arguments, **keywords):
         return 0
 
-    Borrower._confirm = take_on_trust
+    patch(Borrower, "_confirm", take_on_trust)
 
 
-_FAULTS = (crash, slow, revoke, foreign, watched) if "pdserve.engine" in sys.orig_argv else (trusting,)
-for _fault in _FAULTS:
-    if _fault.__name__ in os.environ.get("SABOTAGE", "").split(","):
-        _fault()
+@_planted_in(_ROUTER)
+def hasty(patch):
+    """Autoscale removes nodes after seconds, not minutes."""
+    from pdserve.router.scaling import bursts, planner
+
+    patch(planner, "_CALM_MEMORY_S", 2.0)
+    patch(planner, "_CALM_WAIT_S", 1.0)
+    patch(planner, "_SHRINK_WAIT_S", 3.0)
+    patch(bursts, "_MAX_MEMORY_S", 3.0)
+    patch(bursts, "_REVIEW_INTERVAL_S", 1.0)
+
+
+@_planted_in(_ROUTER)
+def patient(patch):
+    """A router on a busy machine does not take its own delay for that of Redis."""
+    from pdserve.router.accounts import redis
+
+    patch(redis, "PATIENCE_S", 1.5)
+
+
+def _replace_existing(owner, name, value):
+    getattr(owner, name)  # Setting a name that the product no longer has would change nothing, in silence.
+    setattr(owner, name, value)
+
+
+def _plant_named_faults():
+    try:
+        for name in filter(None, os.environ.get("SABOTAGE", "").split(",")):
+            fault, command_words = FAULTS[name]
+            if any(word in sys.orig_argv for word in command_words):
+                fault(_replace_existing)
+    except Exception:
+        # After an error in this file, Python would print one line and run the program without the fault.
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "sitecustomize":
+    _plant_named_faults()
