@@ -11,7 +11,7 @@ import numpy as np
 from kvtransfer import PROBE_BLOCKS, Agent, HostPool, describe_environment
 from tests.kvtransfer.rig import KEY, TOKEN, LenderProcess, eventually, wrong_blocks
 
-# little enough that an emulated CPU on a busy host is not taken for a stall
+# A read is small enough that an emulated CPU on a busy host is not mistaken for a stall.
 BLOCKS = 32
 BLOCK_BYTES = 64 << 10
 LARGEST_PACKET_BYTES = 4096
@@ -19,7 +19,7 @@ HOLD_S = 8
 
 
 def packets_received() -> int:
-    time.sleep(0.1)  # the kernel caches these counters briefly
+    time.sleep(0.1)  # The kernel caches these counters briefly.
     return int(Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts").read_text())
 
 

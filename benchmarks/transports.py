@@ -2,7 +2,7 @@
 
     python benchmarks/transports.py [--device cuda] [--paths shm tcp ucx]
 
-Ours is timed from the call of `read` to its result. Repeats are interleaved, so that other load hits both alike.
+kvtransfer is timed from the call of `read` to its result. Repeats are interleaved, so that other load hits both alike.
 """
 
 import argparse
@@ -32,7 +32,8 @@ from kvtransfer.transports.nixl import Worker, load_bindings
 TOKEN = "benchmark"
 KEY = b"loan"
 PROTOCOLS = {"cuda_ipc": "ipc", "shm": "ipc", "tcp": "tcp", "ucx": "ucx"}
-DEFAULTS = {  # 2,359,296 bytes are 16 tokens of an 8B model
+# The GPU's block of 2,359,296 bytes holds 16 tokens of an 8B model.
+DEFAULTS = {
     "cpu": {"paths": ["shm", "tcp", "ucx"], "blocks": 512, "block_bytes": 512 << 10},
     "cuda": {"paths": ["cuda_ipc", "swap", "tcp"], "blocks": 256, "block_bytes": 2_359_296},
 }
@@ -42,7 +43,7 @@ Move = Callable[[], object]
 
 @dataclass
 class Side:
-    """A process's pool, of which a scattered half moves."""
+    """One process's pool, and the scattered half of its blocks that is moved. Both processes draw the same lists."""
 
     pool: Any
     source: list[int]
@@ -50,31 +51,36 @@ class Side:
 
     @classmethod
     def make(cls, settings: argparse.Namespace) -> "Side":
-        shape = (2 * settings.blocks + PROBE_BLOCKS, settings.block_bytes)
+        usable_blocks = 2 * settings.blocks
         if settings.device == "cuda":
             from kvtransfer.cuda import CudaPool
 
-            pool = CudaPool(*shape, 0)
+            pool = CudaPool(usable_blocks + PROBE_BLOCKS, settings.block_bytes, device=0)
         else:
-            pool = HostPool(*shape)
+            pool = HostPool(usable_blocks + PROBE_BLOCKS, settings.block_bytes)
         generator = np.random.default_rng(0)
-        return cls(pool, *(generator.permutation(2 * settings.blocks)[: settings.blocks].tolist() for _ in range(2)))
+        source = generator.permutation(usable_blocks)[: settings.blocks].tolist()
+        target = generator.permutation(usable_blocks)[: settings.blocks].tolist()
+        return cls(pool=pool, source=source, target=target)
 
-    def stamp(self, block: int) -> memoryview:
+    def expected_bytes(self, block: int) -> memoryview:
+        """The bytes that the lender keeps in this block."""
         return np.full(self.pool.block_bytes // 4, block + 1, np.uint32).data.cast("B")
 
     def check(self, move: Move) -> None:
+        """Clears the target blocks, runs the move, and checks what arrived."""
         block = memoryview(bytearray(self.pool.block_bytes))
         for target in self.target:
             self.pool.write([target], block)
         move()
         for source, target in zip(self.source, self.target, strict=True):
             self.pool.read([target], block)
-            if block.tobytes() != self.stamp(source).tobytes():
+            if block.tobytes() != self.expected_bytes(source).tobytes():
                 raise SystemExit(f"block {target} does not hold the lender's block {source}")
 
 
-def pump(transfer: Callable[[list[memoryview]], int], side: Side, blocks: list[int]) -> None:
+def transfer_all(transfer: Callable[[list[memoryview]], int], side: Side, blocks: list[int]) -> None:
+    """Calls `transfer`, which sends or receives some bytes, until it has moved all of these blocks."""
     views = [side.pool.array[block].data for block in blocks]
     while views:
         done_bytes = transfer(views[:1024])
@@ -89,7 +95,7 @@ def pump(transfer: Callable[[list[memoryview]], int], side: Side, blocks: list[i
 def lend(settings: argparse.Namespace) -> None:
     side = Side.make(settings)
     for block in side.source:
-        side.pool.write([block], side.stamp(block))
+        side.pool.write([block], side.expected_bytes(block))
     with ExitStack() as stack:
         protocols = [PROTOCOLS[path] for path in settings.paths if path in PROTOCOLS]
         agent = stack.enter_context(Agent(side.pool, token=TOKEN, protocols=protocols or None))
@@ -111,7 +117,7 @@ def serve_bare_tcp(server: socket.socket, side: Side) -> None:
     connection, _ = server.accept()
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while connection.recv(1):
-        pump(connection.sendmsg, side, side.source)
+        transfer_all(connection.sendmsg, side, side.source)
 
 
 def bare_tcp(side: Side, offer: dict[str, Any]) -> Move:
@@ -120,7 +126,7 @@ def bare_tcp(side: Side, offer: dict[str, Any]) -> Move:
 
     def move() -> None:
         connection.sendall(b"?")
-        pump(lambda views: connection.recvmsg_into(views, 0, socket.MSG_WAITALL)[0], side, side.target)
+        transfer_all(lambda views: connection.recvmsg_into(views, 0, socket.MSG_WAITALL)[0], side, side.target)
 
     return move
 
@@ -131,11 +137,11 @@ def bare_shm(side: Side, offer: dict[str, Any]) -> Move:
         lent = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
 
     def move() -> None:
-        here = side.pool.region.address
-        there = lent.ctypes.data
+        local_address = side.pool.region.address
+        lender_address = lent.ctypes.data
         size = side.pool.block_bytes
         for source, target in zip(side.source, side.target, strict=True):
-            ctypes.memmove(here + target * size, there + source * size, size)
+            ctypes.memmove(local_address + target * size, lender_address + source * size, size)
 
     return move
 
@@ -144,13 +150,13 @@ def bare_ucx(side: Side, offer: dict[str, Any]) -> Move:
     """One NIXL READ, prepared beforehand, with a core spinning on it."""
     nixl = importlib.import_module(load_bindings().__package__)
     agent = nixl.nixl_agent("bare", nixl.nixl_agent_config(enable_prog_thread=False))
-    here = side.pool.region.address
-    there = offer["address"]
+    local_address = side.pool.region.address
+    lender_address = offer["address"]
     size = side.pool.block_bytes
-    agent.register_memory([(here, side.pool.num_blocks * size, 0, "")], "DRAM")
+    agent.register_memory([(local_address, side.pool.num_blocks * size, 0, "")], "DRAM")
     lender = agent.add_remote_agent(base64.b64decode(offer["nixl"]))
-    targets = agent.get_xfer_descs([(here + block * size, size, 0) for block in side.target], "DRAM")
-    sources = agent.get_xfer_descs([(there + block * size, size, 0) for block in side.source], "DRAM")
+    targets = agent.get_xfer_descs([(local_address + block * size, size, 0) for block in side.target], "DRAM")
+    sources = agent.get_xfer_descs([(lender_address + block * size, size, 0) for block in side.source], "DRAM")
     read = agent.initialize_xfer("READ", targets, sources, lender)
 
     def move() -> None:
@@ -169,20 +175,30 @@ def bare_gpu_copy(side: Side, *, host: str | None = None) -> Move:
     ends = {"source": side.pool.tensor[:count], "target": side.pool.tensor[count : 2 * count]}
     if host:
         ends[host] = torch.empty(ends[host].shape, dtype=torch.uint8, pin_memory=True)
-    return lambda: (ends["target"].copy_(ends["source"], non_blocking=True), torch.cuda.synchronize())
+
+    def move() -> None:
+        ends["target"].copy_(ends["source"], non_blocking=True)
+        torch.cuda.synchronize()
+
+    return move
 
 
 def compare(name: str, size_bytes: int, repeats: int, ours: Move, bare: Move | None) -> None:
-    moves = {"ours": ours} | ({"bare": bare} if bare else {})
+    moves = {"ours": ours}
+    if bare:
+        moves["bare"] = bare
     rates: dict[str, list[float]] = {label: [] for label in moves}
     for repeat in range(repeats):
         for label in sorted(moves, reverse=repeat % 2 == 1):
             started = time.perf_counter()
             moves[label]()
             rates[label].append(size_bytes / (time.perf_counter() - started) / 1e9)
-    line = "".join(f"  {label} {statistics.median(got):8.2f} (best {max(got):8.2f})" for label, got in rates.items())
+    line = ""
+    for label, measured in rates.items():
+        line += f"  {label} {statistics.median(measured):8.2f} (best {max(measured):8.2f})"
     if bare:
-        line += f"  ours/bare {statistics.median(a / b for a, b in zip(*rates.values(), strict=True)):.2f}"
+        ratios = [our_rate / bare_rate for our_rate, bare_rate in zip(rates["ours"], rates["bare"], strict=True)]
+        line += f"  ours/bare {statistics.median(ratios):.2f}"
     print(f"{name:10}{line}", flush=True)
 
 
@@ -211,11 +227,11 @@ def time_swap(side: Side, repeats: int) -> None:
     swap = SwapSpace(side.pool, 2 * len(side.source))
     size_bytes = len(side.source) * side.pool.block_bytes
 
-    def save():
-        return swap.save(side.target, side.source).result()
+    def save() -> None:
+        swap.save(side.target, side.source).result()
 
-    def load():
-        return swap.load(side.source, side.target).result()
+    def load() -> None:
+        swap.load(side.source, side.target).result()
 
     compare("swap save", size_bytes, repeats, save, bare_gpu_copy(side, host="target"))
     compare("swap load", size_bytes, repeats, load, bare_gpu_copy(side, host="source"))
@@ -248,11 +264,15 @@ def main() -> None:
     defaults = DEFAULTS[parser.parse_args().device]
     parser.set_defaults(**defaults)
     settings = parser.parse_args()
-    if unfit := set(settings.paths) - {*defaults["paths"], "ucx"}:
-        parser.error(f"--device {settings.device} has no {', '.join(unfit)}")
+    unavailable = set(settings.paths) - {*defaults["paths"], "ucx"}
+    if unavailable:
+        parser.error(f"--device {settings.device} has no {', '.join(unavailable)}")
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-    (lend if settings.lend else borrow)(settings)
+    if settings.lend:
+        lend(settings)
+    else:
+        borrow(settings)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Moves blocks of opaque bytes between the pools of different processes, over the best path that each pair has.
 
-`CudaPool` is in `kvtransfer.cuda`, which imports PyTorch.
+`Agent` is the entry point. `CudaPool` is in `kvtransfer.cuda`, because importing it imports PyTorch.
 """
 
 from kvtransfer.agent import Agent

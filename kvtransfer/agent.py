@@ -22,13 +22,13 @@ from kvtransfer.pool import PROBE_BLOCKS, Pool, check_blocks, check_shape
 from kvtransfer.probe import Probe, probe_block
 from kvtransfer.route import Route, Transfer
 from kvtransfer.transports import start_transports
-from kvtransfer.transports.base import Lending, Link
+from kvtransfer.transports.base import Link, TransportContext
 
 T = TypeVar("T")
 
 
 class Agent:
-    """Safe to call from any thread. Only making and closing one can block."""
+    """Any thread may call an agent. Only creating and closing one can block."""
 
     def __init__(
         self,
@@ -48,27 +48,37 @@ class Agent:
             raise ValueError("the token must not be empty")
         self._pool = pool
         self._token = token
-        self._probe = Probe(pool, pool.block_bytes // heads)
+        self._probe = Probe(pool, head_bytes=pool.block_bytes // heads)
         self._loans = Loans(probe_block(pool.num_blocks))
         self._lock = threading.Lock()
-        self._peers: dict[bytes, tuple[Card, Peer]] = {}
-        self._running: set[Peer] = set()  # with those that have retired but still hold a link
+        self._peers: dict[bytes, tuple[Card, Peer]] = {}  # The key is the lender's encoded card.
+        self._running: set[Peer] = set()  # This includes peers that have stopped but still hold a link.
         self._closed = False
         with ExitStack() as resources:
-            self._transports, self._lacking = start_transports(Lending(pool, self._loans, host), protocols, resources)
+            context = TransportContext(pool=pool, loans=self._loans, host=host)
+            self._transports, self._obstacles = start_transports(context, protocols, resources)
             agent_id = secrets.token_hex(16)
             port = 0
             sockets = []
             if any(transport.local for transport in self._transports.values()):
                 sockets.append(resources.enter_context(_listen_unix(agent_id)))
             if not all(transport.local for transport in self._transports.values()):
-                sockets.append(resources.enter_context(_listen_tcp(host)))
-                port = sockets[-1].getsockname()[1]
-            advertised = advertise_host or (socket.gethostname() if host in ("", "0.0.0.0", "::") else host)
-            shape = int(pool.num_blocks), int(pool.block_bytes), int(heads)
-            self._card = card = Card(agent_id, advertised, port, *shape, list(self._transports))
-            self.card = card.encode()
-            resources.callback(Listener(sockets, partial(handshake.admit, card=card, token=token), self._lend).close)
+                tcp_socket = resources.enter_context(_listen_tcp(host))
+                sockets.append(tcp_socket)
+                port = tcp_socket.getsockname()[1]
+            self._card = Card(
+                id=agent_id,
+                host=advertise_host or _reachable_name(host),
+                port=port,
+                num_blocks=int(pool.num_blocks),
+                block_bytes=int(pool.block_bytes),
+                heads=int(heads),
+                paths=list(self._transports),
+            )
+            self.card = self._card.encode()
+            authenticate = partial(handshake.accept, card=self._card, token=token)
+            listener = Listener(sockets, authenticate=authenticate, serve=self._serve_borrower)
+            resources.callback(listener.close)
             self._resources = resources.pop_all()
 
     def grant(self, key: bytes, blocks: Sequence[int]) -> None:
@@ -80,7 +90,7 @@ class Agent:
         self._loans.revoke(key)
 
     def connect(self, card: bytes) -> Future[str]:
-        """Chooses and proves the path to a lender, ahead of the first read, and gives its name."""
+        """Chooses and tests the path to a lender ahead of the first read. The result is the path's name."""
         return self._submit(card, lambda _, route: route.connect())
 
     def read(
@@ -94,17 +104,26 @@ class Agent:
     ) -> Future[Transfer]:
         """Copies the lender's `source` blocks to this pool's `target` blocks: all their heads, or those given.
 
-        Once the future is done, with a result or an error, this read writes the target blocks no more.
+        Once the future is done, with a result or an error, this read never writes to the target blocks again.
         """
-        return self._submit(card, partial(self._read, key, list(source), list(target), source_heads, target_heads))
+        # The read runs later on the lender's thread, and the caller may change its lists before then.
+        source = list(source)
+        target = list(target)
+
+        def job(lender: Card, route: Route) -> Transfer:
+            source_blocks, target_blocks = self._checked_blocks(lender, source, target)
+            span = span_of(lender, source_heads, self._card, target_heads)
+            return route.read(key, source_blocks, target_blocks, span)
+
+        return self._submit(card, job)
 
     def close(self) -> None:
-        """Fails the reads that wait, and returns once nothing here touches the pool."""
+        """Fails the queued reads, and returns once the agent no longer touches the pool."""
         with self._lock:
             self._closed = True
             peers = list(self._running)
         for peer in peers:
-            peer.retire()
+            peer.stop()
         for peer in peers:
             peer.join()
         self._resources.close()
@@ -131,12 +150,15 @@ class Agent:
     def _add_peer(self, card: bytes) -> tuple[Card, Peer]:
         lender = Card.decode(card)
         check_pairing(lender, self._card)
-        paths = {
-            path: lack or (None if path in lender.paths else "the lender does not offer it")
-            for path, lack in self._lacking.items()
-        }
-        make_route = partial(Route, str(lender), paths, partial(self._open_link, lender))
-        peer = Peer(make_route, partial(self._forget_peer, card))
+        obstacles = dict(self._obstacles)
+        for path in self._transports:
+            if path not in lender.paths:
+                obstacles[path] = "the lender does not offer it"
+
+        def make_route(wake: Callable[[], None]) -> Route:
+            return Route(str(lender), obstacles, open_link=partial(self._open_link, lender), wake=wake)
+
+        peer = Peer(make_route, on_exit=partial(self._forget_peer, card))
         self._running.add(peer)
         self._peers[card] = lender, peer
         return lender, peer
@@ -147,16 +169,10 @@ class Agent:
             if card in self._peers and self._peers[card][1] is peer:
                 del self._peers[card]
 
-    def _read(
-        self,
-        key: bytes,
-        source: list[int],
-        target: list[int],
-        source_heads: range | None,
-        target_heads: range | None,
-        lender: Card,
-        route: Route,
-    ) -> Transfer:
+    def _checked_blocks(
+        self, lender: Card, source: Sequence[int], target: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
+        """Returns a read's source and target blocks as Python integers, or raises if they are not valid."""
         source = list(map(operator.index, source))
         target = list(map(operator.index, target))
         if len(source) != len(target):
@@ -165,26 +181,31 @@ class Agent:
             raise TransferError("a target block is named twice")
         check_blocks(source, lender.num_blocks - PROBE_BLOCKS, "source block")
         check_blocks(target, self._pool.num_blocks - PROBE_BLOCKS, "target block")
-        return route.read(key, source, target, span_of(lender, source_heads, self._card, target_heads))
+        return source, target
 
-    def _open_link(self, lender: Card, path: str, patience_s: float) -> Link:
+    def _open_link(self, lender: Card, path: str, timeout_s: float) -> Link:
         transport = self._transports[path]
         with ExitStack() as undo:
-            channel = handshake.dial(lender, self._token, local=transport.local, patience_s=patience_s)
+            channel = handshake.connect(lender, self._token, local=transport.local, timeout_s=timeout_s)
             undo.callback(channel.close)
-            channel.patience_s = STALL_S
+            channel.stall_timeout_s = STALL_S
             channel.send({"path": path})
             probe_digest = channel.receive()["probe"]
             link = transport.open(channel, lender)
             undo.callback(link.close)
-            self._probe.prove(link, lender.num_blocks, probe_digest)
+            self._probe.verify(link, lender.num_blocks, probe_digest)
             undo.pop_all()
         return link
 
-    def _lend(self, channel: Channel) -> None:
+    def _serve_borrower(self, channel: Channel) -> None:
         transport = self._transports[channel.receive()["path"]]
         channel.send({"probe": self._probe.digest})
         transport.serve(channel)
+
+
+def _reachable_name(host: str) -> str:
+    """Peers cannot connect to a wildcard address, so they are given this machine's name instead."""
+    return socket.gethostname() if host in ("", "0.0.0.0", "::") else host
 
 
 def _listen_unix(agent_id: str) -> socket.socket:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, fields
+from typing import get_origin
 
 from kvtransfer.errors import TransferError, explain
 
@@ -11,16 +12,17 @@ VERSION = 3
 
 @dataclass(frozen=True)
 class Card:
-    id: str  # made at each start; also names the agent's Unix socket
+    id: str  # An agent draws a random id when it starts. It also names the agent's Unix socket.
     host: str
-    port: int  # 0 where no path needs the network
+    port: int  # This is 0 if none of the agent's paths uses the network.
     num_blocks: int
     block_bytes: int
     heads: int
     paths: list[str]
 
     def __str__(self) -> str:
-        return f"{self.id[:8]} at {self.host}" + (f":{self.port}" if self.port else "")
+        address = f"{self.host}:{self.port}" if self.port else self.host
+        return f"{self.id[:8]} at {address}"
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}).encode()
@@ -35,7 +37,8 @@ class Card:
             if values["version"] != VERSION:
                 raise TransferError(f"the card has version {values['version']!r}, and this agent speaks {VERSION}")
             for field in fields(cls):
-                if type(values[field.name]) is not getattr(field.type, "__origin__", field.type):
+                expected_type = get_origin(field.type) or field.type
+                if type(values[field.name]) is not expected_type:
                     raise TypeError(f"{field.name} is {values[field.name]!r}")
             return cls(**{field.name: values[field.name] for field in fields(cls)})
         except (ValueError, KeyError, TypeError) as error:
@@ -43,5 +46,5 @@ class Card:
 
 
 def unix_address(agent_id: str) -> str:
-    """In the abstract namespace, so that nothing is left on disk however the agent ends."""
+    """The address is in the abstract namespace, so that nothing is left on disk however the agent ends."""
     return f"\0kvtransfer-{agent_id}"

@@ -17,20 +17,21 @@ STALL_S = 3.0
 
 _MAX_MESSAGE_BYTES = 16 << 20
 _LENGTH = struct.Struct("!I")
-_RECEIVE_TICK = struct.pack("ll", 0, 200_000)  # a timeval
+# A receive returns after 0.2 s at most, so that its deadline can be checked. This is a struct timeval.
+_RECEIVE_TIMEOUT = struct.pack("ll", 0, 200_000)
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
 Message = dict[str, Any]
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, patience_s: float = STALL_S) -> None:
-        self.patience_s = patience_s
+    def __init__(self, connection: socket.socket, stall_timeout_s: float = STALL_S) -> None:
+        self.stall_timeout_s = stall_timeout_s
         self.is_local = connection.family == socket.AF_UNIX
         self._socket = connection
         # A timeout in the kernel, unlike Python's, lets one call receive megabytes without retaking the GIL.
         connection.settimeout(None)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TICK)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _RECEIVE_TIMEOUT)
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -62,19 +63,23 @@ class Channel:
         return bytes(data)
 
     def send_views(self, views: Sequence[memoryview], allowed: Callable[[], bool] = lambda: True) -> int:
-        """Sends while `allowed` holds, asked just before each copy to the kernel. Returns the bytes left unsent."""
-        views = _after(views, 0)
+        """Sends for as long as `allowed` holds, and returns the number of bytes that were left unsent.
+
+        `allowed` is called just before each copy to the kernel.
+        """
+        views = _advance(views, 0)
         while views and allowed():
             try:
-                views = _after(views, self._socket.sendmsg(views, (), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL))
+                sent_bytes = self._socket.sendmsg(views, (), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                views = _advance(views, sent_bytes)
             except BlockingIOError:
-                if not self._poll(select.POLLOUT, self.patience_s):
+                if not self._poll(select.POLLOUT, self.stall_timeout_s):
                     raise self._stalled() from None
         return sum(map(len, views))
 
     def receive_views(self, views: Sequence[memoryview]) -> None:
-        views = _after(views, 0)
-        deadline = time.monotonic() + self.patience_s
+        views = _advance(views, 0)
+        deadline = time.monotonic() + self.stall_timeout_s
         while views:
             try:
                 received_bytes = self._socket.recvmsg_into(views, 0, socket.MSG_WAITALL)[0]
@@ -84,28 +89,28 @@ class Channel:
                 continue
             if not received_bytes:
                 raise TransferError("the peer closed the connection")
-            views = _after(views, received_bytes)
-            deadline = time.monotonic() + self.patience_s
+            views = _advance(views, received_bytes)
+            deadline = time.monotonic() + self.stall_timeout_s
 
     def send_fd(self, fd: int) -> None:
         socket.send_fds(self._socket, [b"\0"], [fd])
 
     def receive_fd(self) -> int:
-        if not self.wait(self.patience_s):
+        if not self.wait(self.stall_timeout_s):
             raise self._stalled()
-        fds = socket.recv_fds(self._socket, 1, 1)[1]
+        _, fds, _, _ = socket.recv_fds(self._socket, bufsize=1, maxfds=1)
         if not fds:
             raise TransferError("the peer's file descriptor did not arrive")
         os.set_inheritable(fds[0], False)
         return fds[0]
 
     def wait(self, timeout_s: float | None = None) -> bool:
-        """Whether the peer has sent something or left, within the time."""
+        """Waits until the peer sends something or leaves. Returns False if the time runs out first."""
         return self._poll(select.POLLIN, timeout_s)
 
-    def hang_up(self) -> None:
+    def shutdown(self) -> None:
         """Ends the connection, waking any thread that is using it."""
-        with contextlib.suppress(OSError):  # already disconnected
+        with contextlib.suppress(OSError):  # It may be disconnected already.
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -117,11 +122,11 @@ class Channel:
         return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))
 
     def _stalled(self) -> StalledError:
-        return StalledError(f"no progress for {self.patience_s:g} s")
+        return StalledError(f"no progress for {self.stall_timeout_s:g} s")
 
 
-def _after(views: Sequence[memoryview], done_bytes: int) -> list[memoryview]:
-    """What remains of the views once their first `done_bytes` are dealt with."""
+def _advance(views: Sequence[memoryview], done_bytes: int) -> list[memoryview]:
+    """Returns the views without their first `done_bytes`, and without leading views that are empty."""
     for index, view in enumerate(views):
         if done_bytes < len(view):
             return [view[done_bytes:], *views[index + 1 :]]

@@ -10,9 +10,9 @@ class StalledError(TransferError):
 
 
 class NotLentError(TransferError):
-    """The lender does not lend these blocks, which says nothing against the path."""
+    """The lender does not lend these blocks. The path itself is working."""
 
 
 def explain(error: BaseException) -> str:
-    """One line on an error, with its type where it is not one of ours."""
+    """Describes an error in one line, which names its type unless it is one of ours."""
     return str(error) if isinstance(error, TransferError) else f"{type(error).__name__}: {error}"

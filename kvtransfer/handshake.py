@@ -1,4 +1,4 @@
-"""Opens a channel: each side proves that it knows the token, which never crosses the wire.
+"""Opens a channel with a mutual HMAC challenge. Each side proves that it knows the token, which is never sent.
 
 The signatures cover both nonces, the lender's card with its address, and the kind of socket. So they are of no use
 on another connection, to another lender, or to a process that takes a remote lender's Unix name and relays over TCP.
@@ -12,19 +12,22 @@ from kvtransfer.card import Card, unix_address
 from kvtransfer.channel import Channel
 from kvtransfer.errors import StalledError, TransferError
 
-_FIELD_BYTES = 32  # of a nonce, a card's digest and a signature alike
+_FIELD_BYTES = 32  # A nonce, a card's digest and a signature all have this size.
 
 
-def dial(card: Card, token: str, *, local: bool, patience_s: float) -> Channel:
-    """The borrower's side, over the lender's Unix socket if `local` and over TCP otherwise."""
-    channel = Channel(_connect_unix(card, patience_s) if local else _connect_tcp(card, patience_s), patience_s)
+def connect(card: Card, token: str, *, local: bool, timeout_s: float) -> Channel:
+    """Runs the borrower's side, over the lender's Unix socket if `local` and over TCP otherwise."""
+    connection = _connect_unix(card, timeout_s) if local else _connect_tcp(card, timeout_s)
+    channel = Channel(connection, timeout_s)
     try:
         if channel.receive_bytes(_FIELD_BYTES) != card.digest():
             raise TransferError("another agent answers at the card's address")
-        own_nonce = secrets.token_bytes(_FIELD_BYTES)
-        transcript = _socket_kind(channel) + card.digest() + channel.receive_bytes(_FIELD_BYTES) + own_nonce
-        channel.send_bytes(own_nonce + _sign(token, b"borrower", transcript))
-        if not hmac.compare_digest(channel.receive_bytes(_FIELD_BYTES), _sign(token, b"lender", transcript)):
+        lender_nonce = channel.receive_bytes(_FIELD_BYTES)
+        borrower_nonce = secrets.token_bytes(_FIELD_BYTES)
+        transcript = _socket_kind(channel) + card.digest() + lender_nonce + borrower_nonce
+        channel.send_bytes(borrower_nonce + _sign(token, b"borrower", transcript))
+        lender_signature = channel.receive_bytes(_FIELD_BYTES)
+        if not hmac.compare_digest(lender_signature, _sign(token, b"lender", transcript)):
             raise TransferError("the two agents have different tokens")
     except BaseException:
         channel.close()
@@ -32,12 +35,14 @@ def dial(card: Card, token: str, *, local: bool, patience_s: float) -> Channel:
     return channel
 
 
-def admit(channel: Channel, card: Card, token: str) -> None:
-    """The lender's side. It signs nothing for a caller who has not signed first."""
-    challenge = card.digest() + secrets.token_bytes(_FIELD_BYTES)
-    channel.send_bytes(challenge)
-    transcript = _socket_kind(channel) + challenge + channel.receive_bytes(_FIELD_BYTES)
-    if not hmac.compare_digest(channel.receive_bytes(_FIELD_BYTES), _sign(token, b"borrower", transcript)):
+def accept(channel: Channel, card: Card, token: str) -> None:
+    """Runs the lender's side. It signs nothing for a caller who has not signed first."""
+    lender_nonce = secrets.token_bytes(_FIELD_BYTES)
+    channel.send_bytes(card.digest() + lender_nonce)
+    borrower_nonce = channel.receive_bytes(_FIELD_BYTES)
+    transcript = _socket_kind(channel) + card.digest() + lender_nonce + borrower_nonce
+    borrower_signature = channel.receive_bytes(_FIELD_BYTES)
+    if not hmac.compare_digest(borrower_signature, _sign(token, b"borrower", transcript)):
         channel.send_bytes(bytes(_FIELD_BYTES))
         raise PermissionError("the caller has a different token")
     channel.send_bytes(_sign(token, b"lender", transcript))
@@ -51,9 +56,9 @@ def _sign(token: str, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest(token.encode(), b"kvtransfer " + role + transcript, "sha256")
 
 
-def _connect_unix(card: Card, patience_s: float) -> socket.socket:
+def _connect_unix(card: Card, timeout_s: float) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(patience_s)
+    connection.settimeout(timeout_s)
     try:
         connection.connect(unix_address(card.id))
     except OSError as error:
@@ -64,8 +69,8 @@ def _connect_unix(card: Card, patience_s: float) -> socket.socket:
     return connection
 
 
-def _connect_tcp(card: Card, patience_s: float) -> socket.socket:
+def _connect_tcp(card: Card, timeout_s: float) -> socket.socket:
     try:
-        return socket.create_connection((card.host, card.port), patience_s)
+        return socket.create_connection((card.host, card.port), timeout_s)
     except TimeoutError:
-        raise StalledError(f"no connection within {patience_s:g} s") from None
+        raise StalledError(f"no connection within {timeout_s:g} s") from None

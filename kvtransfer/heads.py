@@ -1,4 +1,4 @@
-"""The optional head axis: a block is so many equal runs of bytes, and a read may take a range of them."""
+"""The optional head axis: a block consists of equal runs of bytes, its heads, and a read may take some of them."""
 
 from dataclasses import dataclass
 
@@ -29,23 +29,33 @@ def check_heads(heads: int, block_bytes: int) -> None:
 
 
 def check_pairing(lender: Card, borrower: Card) -> None:
+    """Two pools can exchange blocks if their heads have the same size."""
     if lender.block_bytes * borrower.heads != borrower.block_bytes * lender.heads:
-        ours, theirs = (f"{card.block_bytes} bytes in {card.heads}" for card in (borrower, lender))
-        raise TransferError(f"heads differ in size: a block has {ours} here, and {theirs} at {lender}")
+        raise TransferError(
+            f"heads differ in size: a block has {borrower.block_bytes} bytes in {borrower.heads} here, "
+            f"and {lender.block_bytes} bytes in {lender.heads} at {lender}"
+        )
 
 
 def span_of(lender: Card, source_heads: range | None, borrower: Card, target_heads: range | None) -> Span:
-    source = _within(source_heads, lender.heads, "source")
-    target = _within(target_heads, borrower.heads, "target")
+    source = _checked_heads(source_heads, lender.heads, "source")
+    target = _checked_heads(target_heads, borrower.heads, "target")
     if len(source) != len(target):
         raise TransferError(f"{len(source)} source heads do not pair with {len(target)} target heads")
     head_bytes = borrower.block_bytes // borrower.heads
-    return Span(source.start * head_bytes, target.start * head_bytes, len(source) * head_bytes)
+    return Span(
+        source_start=source.start * head_bytes,
+        target_start=target.start * head_bytes,
+        size_bytes=len(source) * head_bytes,
+    )
 
 
-def _within(heads: range | None, count: int, side: str) -> range:
+def _checked_heads(heads: range | None, num_heads: int, side: str) -> range:
+    """Returns the heads that were asked for, or all of them for None."""
     if heads is None:
-        return range(count)
-    if not (isinstance(heads, range) and heads.step == 1 and 0 <= heads.start < heads.stop <= count):
-        raise TransferError(f"{side}_heads must be a range of consecutive heads within 0..{count - 1}, not {heads!r}")
+        return range(num_heads)
+    if not (isinstance(heads, range) and heads.step == 1 and 0 <= heads.start < heads.stop <= num_heads):
+        raise TransferError(
+            f"{side}_heads must be a range of consecutive heads within 0..{num_heads - 1}, not {heads!r}"
+        )
     return heads

@@ -1,4 +1,4 @@
-"""Which blocks a lender has granted, under which key."""
+"""Records which blocks a lender has granted under each key."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ from kvtransfer.errors import NotLentError
 
 
 class Loans:
-    """Each operation is one step on a dict or a set, so the engine's thread never waits for a lock."""
+    """Each change is one atomic operation on a dict or a set, so the lender's own thread never waits for a lock."""
 
     def __init__(self, probe_block: int) -> None:
         self._probe_block = probe_block
@@ -19,7 +19,10 @@ class Loans:
         self._granted.pop(key, None)
 
     def claim(self, key: bytes, blocks: list[int]) -> Callable[[], bool]:
-        """Checks that the blocks are lent under `key`, and returns a test of whether that same loan still stands."""
+        """Checks that the blocks are lent under `key`. Returns a function that tells whether that loan still stands.
+
+        A new loan under the same key does not count. The probe block needs no loan.
+        """
         if blocks == [self._probe_block]:
             return lambda: True
         loan = self._granted.get(key)

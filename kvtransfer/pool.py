@@ -1,4 +1,4 @@
-"""Pools: equal blocks of opaque bytes, and the kind that lives in shareable host memory."""
+"""`Pool`, an array of equal blocks of opaque bytes, and `HostPool`, which keeps them in shareable host memory."""
 
 import ctypes
 import fcntl
@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 PROBE_BLOCKS = 2
-"""The last this-many blocks of a pool belong to its Agent, which proves paths with them."""
+"""This many blocks at the end of a pool belong to its Agent, which tests paths with them."""
 
 Rows = NDArray[np.uint8]  # [rows, block_bytes]
 
-_rewriting = threading.Lock()
+_read_modify_write_lock = threading.Lock()
 
 # Linux's values. A Python built against an old libc, as conda's is, has neither these nor `os.memfd_create`.
 _MFD_CLOEXEC = 1
@@ -36,7 +36,7 @@ class Region:
 
 
 class Pool(ABC):
-    """Block i is the run of `block_bytes` at `i * block_bytes`. With only `read` and `write`, it moves over TCP."""
+    """Block i starts at byte `i * block_bytes`. A subclass that has only `read` and `write` can move over TCP."""
 
     num_blocks: int
     block_bytes: int
@@ -44,22 +44,23 @@ class Pool(ABC):
 
     @abstractmethod
     def read(self, blocks: Sequence[int], out: memoryview) -> None:
-        """Copies the blocks into `out`, end to end. Blocks until done; called from any thread."""
+        """Copies the blocks into `out`, one after another, and returns when done. Any thread may call this."""
 
     @abstractmethod
     def write(self, blocks: Sequence[int], data: memoryview) -> None:
-        """Fills the blocks from `data`. Blocks until done; called from any thread."""
+        """Fills the blocks from `data`, and returns when done. Any thread may call this."""
 
     def read_part(self, blocks: Sequence[int], part: slice, out: memoryview) -> None:
-        """Like `read`, for only those bytes of each block."""
+        """Like `read`, but for only the bytes `part` of each block."""
         whole = np.empty((len(blocks), self.block_bytes), np.uint8)
         self.read(blocks, flat(whole))
         as_rows(out, len(blocks), part.stop - part.start)[:] = whole[:, part]
 
     def write_part(self, blocks: Sequence[int], part: slice, data: memoryview) -> None:
-        """Like `write`, for only those bytes of each block."""
+        """Like `write`, but for only the bytes `part` of each block."""
         whole = np.empty((len(blocks), self.block_bytes), np.uint8)
-        with _rewriting:  # Other parts of the same blocks may be arriving from other lenders.
+        # Other parts of the same blocks may be arriving from other lenders.
+        with _read_modify_write_lock:
             self.read(blocks, flat(whole))
             whole[:, part] = as_rows(data, len(blocks), part.stop - part.start)
             self.write(blocks, flat(whole))
@@ -68,22 +69,22 @@ class Pool(ABC):
         """Gives the memory back. Close the pool's Agent and SwapSpace first."""
 
     def host_rows(self, count: int) -> Rows:
-        """Host memory for `count` blocks, of the kind that this pool copies to and from fastest."""
+        """Allocates host memory for `count` blocks, of the kind that this pool copies to and from fastest."""
         return np.zeros((count, self.block_bytes), np.uint8)
 
     def copy_out(self, blocks: Sequence[int], host: Rows, rows: Sequence[int]) -> None:
-        """Like `read`, into scattered rows."""
-        for start, stop in _stretches(rows):
-            self.read(blocks[start:stop], flat(host[rows[start] : rows[start] + stop - start]))
+        """Like `read`, but into scattered rows of `host`."""
+        for index, row, count in consecutive_runs(range(len(rows)), rows):
+            self.read(blocks[index : index + count], flat(host[row : row + count]))
 
     def copy_in(self, host: Rows, rows: Sequence[int], blocks: Sequence[int]) -> None:
-        """Like `write`, from scattered rows."""
-        for start, stop in _stretches(rows):
-            self.write(blocks[start:stop], flat(host[rows[start] : rows[start] + stop - start]))
+        """Like `write`, but from scattered rows of `host`."""
+        for index, row, count in consecutive_runs(range(len(rows)), rows):
+            self.write(blocks[index : index + count], flat(host[row : row + count]))
 
 
 class HostPool(Pool):
-    """A pool in a memfd: committed page by page as it is touched, and alive for as long as anyone maps it."""
+    """A pool in a memfd. Its pages are committed as they are touched, and live for as long as anyone maps them."""
 
     def __init__(self, num_blocks: int, block_bytes: int) -> None:
         check_shape(num_blocks, block_bytes)
@@ -91,7 +92,8 @@ class HostPool(Pool):
         self.block_bytes = block_bytes
         fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvtransfer-pool", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
         if fd < 0:
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code))
         self._file = os.fdopen(fd, "r+b", buffering=0)
         self._file.truncate(num_blocks * block_bytes)
         # Shrinking the file would kill everyone who maps it with SIGBUS.
@@ -112,7 +114,7 @@ class HostPool(Pool):
 
     def close(self) -> None:
         self._file.close()
-        # The mapping goes with its last view, so a view that outlives the pool stays safe to touch.
+        # The mapping is removed only with its last view, so a view that outlives the pool stays safe to touch.
         self.array = np.empty((0, self.block_bytes), np.uint8)
 
 
@@ -140,8 +142,8 @@ def flat(rows: Rows) -> memoryview:
     return rows.reshape(-1).data
 
 
-def runs(source: Sequence[int], target: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Yields (first source, first target, count) for each stretch that is consecutive on both sides."""
+def consecutive_runs(source: Sequence[int], target: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Yields (first source, first target, count) for each run of indices that is consecutive on both sides."""
     start = 0
     for stop in range(1, len(source) + 1):
         if stop == len(source) or source[stop] != source[stop - 1] + 1 or target[stop] != target[stop - 1] + 1:
@@ -151,9 +153,5 @@ def runs(source: Sequence[int], target: Sequence[int]) -> Iterator[tuple[int, in
 
 def copy_rows(origin: Rows, source: Sequence[int], destination: Rows, target: Sequence[int]) -> None:
     # Indexing with the lists would go through a temporary and copy everything twice.
-    for first_source, first_target, count in runs(source, target):
+    for first_source, first_target, count in consecutive_runs(source, target):
         destination[first_target : first_target + count] = origin[first_source : first_source + count]
-
-
-def _stretches(rows: Sequence[int]) -> Iterator[tuple[int, int]]:
-    return ((start, start + count) for start, _, count in runs(range(len(rows)), rows))

@@ -7,7 +7,7 @@ from kvtransfer.pool import Pool, check_blocks
 
 
 class SwapSpace:
-    """Slots of one block each. Copies run in the order of the calls, so a load sees every earlier save."""
+    """Has slots that each hold one block. Copies run in the order of the calls, so a load sees every earlier save."""
 
     def __init__(self, pool: Pool, num_slots: int) -> None:
         if num_slots < 0:

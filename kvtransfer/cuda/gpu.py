@@ -1,4 +1,4 @@
-"""One GPU through the driver API: its context, and side streams that leave the engine's work alone."""
+"""One GPU through the driver API: its context, and side streams that do not wait for the application's kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +8,15 @@ from cuda.bindings import driver
 
 from kvtransfer.errors import TransferError
 
+# cuMemcpyBatchAsync came with the driver for CUDA 12.8.
 _BATCH_COPY_VERSION = 12080
+
+# A copy is its target address, its source address and its size in bytes.
+Copy = tuple[int, int, int]
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """Calls the driver, and returns its one result, if any."""
+    """Calls a function of the driver, raises if it fails, and returns its first result, if it has any."""
     status, *results = function(*arguments)
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError(f"{function.__name__} ran out of memory")
@@ -22,7 +26,7 @@ def call(function: Any, *arguments: Any) -> Any:
 
 
 def visible_gpus() -> dict[str, int]:
-    """This process's index for each GPU, by UUID, which is the same in every process."""
+    """Maps each GPU's UUID, which is the same in every process, to its index in this process."""
     call(driver.cuInit, 0)
     devices = [call(driver.cuDeviceGet, index) for index in range(call(driver.cuDeviceGetCount))]
     return {bytes(call(driver.cuDeviceGetUuid, device).bytes).hex(): index for index, device in enumerate(devices)}
@@ -36,11 +40,11 @@ class Gpu:
         self.index = index
         self.uuid = uuids[index]
         self._device = call(driver.cuDeviceGet, index)
-        self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)  # the one that PyTorch uses
+        self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)  # PyTorch uses this context too.
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Lets any thread use this GPU, and leaves the thread as it found it."""
+        """Makes this GPU's context current on the calling thread, and restores the thread's own context afterwards."""
         call(driver.cuCtxPushCurrent, self._context)
         try:
             yield
@@ -52,8 +56,8 @@ class Gpu:
         status, value = driver.cuDeviceGetAttribute(name, self._device)
         return bool(status == driver.CUresult.CUDA_SUCCESS and value)
 
-    def check_reach(self, uuid: str) -> None:
-        """Raises unless kernels here can read the memory of that GPU."""
+    def check_peer_access(self, uuid: str) -> None:
+        """Raises unless kernels on this GPU can read the memory of the GPU with that UUID."""
         if uuid == self.uuid:
             return
         other = visible_gpus().get(uuid)
@@ -64,29 +68,31 @@ class Gpu:
 
 
 class SideStream:
-    """A high-priority stream that never waits for the default one. Use it with its GPU current."""
+    """A high-priority stream that never waits for the default one. Its GPU must be current while it is used."""
 
     def __init__(self) -> None:
-        _, _, highest = driver.cuCtxGetStreamPriorityRange()
+        _, _, highest_priority = driver.cuCtxGetStreamPriorityRange()
         non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self.handle = call(driver.cuStreamCreateWithPriority, non_blocking, highest)
+        self.handle = call(driver.cuStreamCreateWithPriority, non_blocking, highest_priority)
         self._has_batch_copy = call(driver.cuDriverGetVersion) >= _BATCH_COPY_VERSION
 
-    def copy(self, pieces: Sequence[tuple[int, int, int]]) -> None:
-        """Copies each (target address, source address, size in bytes), and waits."""
+    def copy(self, copies: Sequence[Copy]) -> None:
+        """Runs the copies, and waits for them."""
         try:
-            if self._has_batch_copy and len(pieces) > 1:
-                self._enqueue_batch(pieces)
+            if self._has_batch_copy and len(copies) > 1:
+                self._enqueue_batch(copies)
             else:
-                for target, source, size_bytes in pieces:
+                for target, source, size_bytes in copies:
                     call(driver.cuMemcpyAsync, target, source, size_bytes, self.handle)
         finally:
-            self.wait()  # also after an error, since some pieces may be under way
+            self.wait()  # Even after an error, some copies may be under way.
 
     @contextmanager
-    def mark(self) -> Iterator[Any]:
-        """An event at the stream's present end. Waiting for it spins without the GIL, since a wake-up from sleep
-        can take longer than the copy."""
+    def record_event(self) -> Iterator[Any]:
+        """Records an event after the work that is in the stream now.
+
+        Waiting for the event spins, without the GIL, because waking from sleep can take longer than the copy.
+        """
         event = call(driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_DEFAULT))
         try:
             call(driver.cuEventRecord, event, self.handle)
@@ -95,17 +101,17 @@ class SideStream:
             call(driver.cuEventDestroy, event)
 
     def wait(self) -> None:
-        with self.mark() as event:
+        with self.record_event() as event:
             call(driver.cuEventSynchronize, event)
 
     def close(self) -> None:
         call(driver.cuStreamDestroy, self.handle)
 
-    def _enqueue_batch(self, pieces: Sequence[tuple[int, int, int]]) -> None:
-        # With a call for each piece, this thread would have to win the GIL back from the engine's as often.
-        targets = [driver.CUdeviceptr(target) for target, _, _ in pieces]
-        sources = [driver.CUdeviceptr(source) for _, source, _ in pieces]
-        sizes = [size_bytes for _, _, size_bytes in pieces]
-        order = driver.CUmemcpyAttributes()
-        order.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-        call(driver.cuMemcpyBatchAsync, targets, sources, sizes, len(pieces), [order], [0], 1, self.handle)
+    def _enqueue_batch(self, copies: Sequence[Copy]) -> None:
+        # With one call for each copy, this thread would have to win the GIL back from the engine's thread each time.
+        targets = [driver.CUdeviceptr(target) for target, _, _ in copies]
+        sources = [driver.CUdeviceptr(source) for _, source, _ in copies]
+        sizes = [size_bytes for _, _, size_bytes in copies]
+        attributes = driver.CUmemcpyAttributes()
+        attributes.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        call(driver.cuMemcpyBatchAsync, targets, sources, sizes, len(copies), [attributes], [0], 1, self.handle)

@@ -38,25 +38,27 @@ class Mapping:
             call(driver.cuMemMap, self.address, size_bytes, 0, handle, 0)
             undo.callback(call, driver.cuMemUnmap, self.address, size_bytes)
             try:
-                self._allow(_READ_WRITE if writable else _READ)
-            except TransferError:  # not every driver and interconnect can map read-only
-                self._allow(_READ_WRITE)
+                self._set_access(_READ_WRITE if writable else _READ)
+            except TransferError:  # Not every driver and interconnect can map memory read-only.
+                self._set_access(_READ_WRITE)
             self._undo = undo.pop_all()
 
     @classmethod
     def allocate(cls, gpu: Gpu, size_bytes: int) -> "Mapping":
-        wanted = driver.CUmemAllocationProp()
-        wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        wanted.location.type = _ON_DEVICE
-        wanted.location.id = gpu.index
+        properties = driver.CUmemAllocationProp()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = _ON_DEVICE
+        properties.location.id = gpu.index
         if gpu.supports("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"):
-            wanted.requestedHandleTypes = _AS_FD
-        wanted.allocFlags.gpuDirectRDMACapable = int(gpu.supports("GPU_DIRECT_RDMA_WITH_CUDA_VMM"))
+            properties.requestedHandleTypes = _AS_FD
+        properties.allocFlags.gpuDirectRDMACapable = int(gpu.supports("GPU_DIRECT_RDMA_WITH_CUDA_VMM"))
         recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         with gpu.current():
-            size_bytes += -size_bytes % call(driver.cuMemGetAllocationGranularity, wanted, recommended)
+            granularity = call(driver.cuMemGetAllocationGranularity, properties, recommended)
+            size_bytes += -size_bytes % granularity
             try:
-                return cls(gpu, call(driver.cuMemCreate, size_bytes, wanted, 0), size_bytes, writable=True)
+                handle = call(driver.cuMemCreate, size_bytes, properties, 0)
+                return cls(gpu, handle, size_bytes, writable=True)
             except MemoryError:
                 free_bytes = call(driver.cuMemGetInfo)
                 raise MemoryError(
@@ -64,12 +66,13 @@ class Mapping:
                 ) from None
 
     @classmethod
-    def borrow(cls, gpu: Gpu, fd: int, size_bytes: int) -> "Mapping":
+    def from_fd(cls, gpu: Gpu, fd: int, size_bytes: int) -> "Mapping":
         with gpu.current():
-            return cls(gpu, call(driver.cuMemImportFromShareableHandle, fd, _AS_FD), size_bytes, writable=False)
+            handle = call(driver.cuMemImportFromShareableHandle, fd, _AS_FD)
+            return cls(gpu, handle, size_bytes, writable=False)
 
     def export(self) -> int:
-        """A descriptor for `borrow`. It too keeps the memory alive, until it is closed."""
+        """Returns a descriptor for `from_fd`. The descriptor also keeps the memory alive until it is closed."""
         with self._gpu.current():
             fd = int(call(driver.cuMemExportToShareableHandle, self._handle, _AS_FD, 0))
         os.set_inheritable(fd, False)
@@ -80,7 +83,7 @@ class Mapping:
         with self._gpu.current():
             self._undo.close()
 
-    def _allow(self, flags: Any) -> None:
+    def _set_access(self, flags: Any) -> None:
         access = driver.CUmemAccessDesc()
         access.location.type = _ON_DEVICE
         access.location.id = self._gpu.index
@@ -89,15 +92,14 @@ class Mapping:
 
 
 def pinned_bytes(gpu: Gpu, size_bytes: int) -> NDArray[np.uint8]:
-    """Page-locked host memory that lasts as long as its views."""
+    """Allocates page-locked host memory, which lasts as long as any view of it."""
     with gpu.current():
         if size_bytes <= _CACHED_PINNED_BYTES:
-            # Freeing pinned memory waits for the whole GPU, so staging buffers come from PyTorch, which keeps them.
-            cached: NDArray[np.uint8] = torch.empty(
-                size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True
-            ).numpy()
+            # Freeing pinned memory waits for the whole GPU, so staging buffers come from PyTorch, which caches them.
+            tensor = torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            cached: NDArray[np.uint8] = tensor.numpy()
             return cached
-        # PyTorch would round this up to a power of two.
+        # Larger buffers come from the driver, because PyTorch would round their size up to a power of two.
         address = int(call(driver.cuMemHostAlloc, size_bytes, 0))
     buffer = (ctypes.c_uint8 * size_bytes).from_address(address)
     weakref.finalize(buffer, _free_pinned, gpu, address).atexit = False

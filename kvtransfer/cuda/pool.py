@@ -7,16 +7,17 @@ from types import SimpleNamespace
 import torch
 from cuda.bindings import driver
 
-from kvtransfer.cuda.gpu import Gpu, SideStream, call
+from kvtransfer.cuda.gpu import Copy, Gpu, SideStream, call
 from kvtransfer.cuda.memory import Mapping, pinned_bytes
-from kvtransfer.pool import Pool, Region, Rows, as_rows, check_blocks, check_shape, runs
+from kvtransfer.pool import Pool, Region, Rows, as_rows, check_blocks, check_shape, consecutive_runs
 
-# Copies to the host queue on one engine, so a long one would hold up the owner's own, such as a step's tokens.
-_OUTWARD_BYTES = 32 << 20
+# All copies to the host queue on one copy engine. Ours are cut to this size, because a long one would hold up the
+# application's own, such as that of a step's tokens.
+_MAX_COPY_TO_HOST_BYTES = 32 << 20
 
 
 class CudaPool(Pool):
-    """Its copies run on side streams, which wait for no other: hand it only blocks whose kernels have finished."""
+    """Its copies run on side streams that wait for no other stream. Name only blocks whose kernels have finished."""
 
     def __init__(self, num_blocks: int, block_bytes: int, device: int) -> None:
         check_shape(num_blocks, block_bytes)
@@ -27,16 +28,21 @@ class CudaPool(Pool):
             self.mapping = Mapping.allocate(self.gpu, num_blocks * block_bytes)
             undo.callback(self.mapping.close)
             self.region = Region(self.mapping.address, device)
-            # One for each direction, since the GPU can copy both ways at once.
-            self._outward = SideStream()
-            self._inward = SideStream()
-            undo.callback(self._outward.close)
-            undo.callback(self._inward.close)
-            call(driver.cuMemsetD32Async, self.mapping.address, 0, self.mapping.size_bytes // 4, self._inward.handle)
-            self._inward.wait()
-            layout = {"shape": (num_blocks, block_bytes), "typestr": "|u1", "data": (self.mapping.address, False)}
-            foreign = SimpleNamespace(__cuda_array_interface__=layout | {"version": 2})
-            self.tensor = torch.as_tensor(foreign, device=torch.device("cuda", device))
+            # There is a stream for each direction, since the GPU can copy both ways at once.
+            self._to_host = SideStream()
+            self._to_device = SideStream()
+            undo.callback(self._to_host.close)
+            undo.callback(self._to_device.close)
+            call(driver.cuMemsetD32Async, self.mapping.address, 0, self.mapping.size_bytes // 4, self._to_device.handle)
+            self._to_device.wait()
+            array_interface = {
+                "shape": (num_blocks, block_bytes),
+                "typestr": "|u1",
+                "data": (self.mapping.address, False),
+                "version": 2,
+            }
+            memory = SimpleNamespace(__cuda_array_interface__=array_interface)
+            self.tensor = torch.as_tensor(memory, device=torch.device("cuda", device))
             self._undo = undo.pop_all()
 
     def read(self, blocks: Sequence[int], out: memoryview) -> None:
@@ -46,14 +52,14 @@ class CudaPool(Pool):
         self.copy_in(as_rows(data, len(blocks), self.block_bytes), range(len(blocks)), blocks)
 
     def read_part(self, blocks: Sequence[int], part: slice, out: memoryview) -> None:
-        pieces = self._part_pieces(blocks, part, out)
+        copies = self._part_copies(blocks, part, out)
         with self.gpu.current():
-            self._outward.copy([(there, here, size_bytes) for here, there, size_bytes in pieces])
+            self._to_host.copy(_reverse(copies))
 
     def write_part(self, blocks: Sequence[int], part: slice, data: memoryview) -> None:
-        pieces = self._part_pieces(blocks, part, data)
+        copies = self._part_copies(blocks, part, data)
         with self.gpu.current():
-            self._inward.copy(pieces)
+            self._to_device.copy(copies)
 
     def host_rows(self, count: int) -> Rows:
         return pinned_bytes(self.gpu, count * self.block_bytes).reshape(count, self.block_bytes)
@@ -63,16 +69,16 @@ class CudaPool(Pool):
             raise ValueError("the buffer is read-only")
         check_blocks(blocks, self.num_blocks)
         check_blocks(rows, len(host), "row")
-        count = max(1, _OUTWARD_BYTES // self.block_bytes)
+        count = max(1, _MAX_COPY_TO_HOST_BYTES // self.block_bytes)
         with self.gpu.current():
             for first in range(0, len(blocks), count):
-                pieces = self._pieces(blocks[first : first + count], host, rows[first : first + count])
-                self._outward.copy([(there, here, size_bytes) for here, there, size_bytes in pieces])
+                copies = self._block_copies(blocks[first : first + count], host, rows[first : first + count])
+                self._to_host.copy(_reverse(copies))
 
     def copy_in(self, host: Rows, rows: Sequence[int], blocks: Sequence[int]) -> None:
-        pieces = self._pieces(blocks, host, rows)
+        copies = self._block_copies(blocks, host, rows)
         with self.gpu.current():
-            self._inward.copy(pieces)
+            self._to_device.copy(copies)
 
     def close(self) -> None:
         """Waits for the GPU, then unmaps the pool. Views of `tensor` must not be used afterwards."""
@@ -82,18 +88,30 @@ class CudaPool(Pool):
             call(driver.cuCtxSynchronize)
             self._undo.close()
 
-    def _pieces(self, blocks: Sequence[int], host: Rows, rows: Sequence[int]) -> list[tuple[int, int, int]]:
-        """(Address in the pool, address on the host, size in bytes) of each run."""
+    def _block_copies(self, blocks: Sequence[int], host: Rows, rows: Sequence[int]) -> list[Copy]:
+        """Returns the copies from these rows of `host` to these blocks, with one for each consecutive run."""
         check_blocks(blocks, self.num_blocks)
         check_blocks(rows, len(host), "row")
-        here = self.mapping.address
-        there = host.ctypes.data
-        size = self.block_bytes
-        return [(here + int(block) * size, there + int(row) * size, n * size) for block, row, n in runs(blocks, rows)]
+        host_address = host.ctypes.data
+        copies = []
+        for block, row, count in consecutive_runs(blocks, rows):
+            target = self.mapping.address + int(block) * self.block_bytes
+            source = host_address + int(row) * self.block_bytes
+            copies.append((target, source, count * self.block_bytes))
+        return copies
 
-    def _part_pieces(self, blocks: Sequence[int], part: slice, host: memoryview) -> list[tuple[int, int, int]]:
+    def _part_copies(self, blocks: Sequence[int], part: slice, host: memoryview) -> list[Copy]:
+        """Returns the copies from `host` to the bytes `part` of each block."""
         check_blocks(blocks, self.num_blocks)
-        size = part.stop - part.start
-        here = self.mapping.address + part.start
-        there = as_rows(host, len(blocks), size).ctypes.data
-        return [(here + int(block) * self.block_bytes, there + row * size, size) for row, block in enumerate(blocks)]
+        part_bytes = part.stop - part.start
+        host_address = as_rows(host, len(blocks), part_bytes).ctypes.data
+        copies = []
+        for row, block in enumerate(blocks):
+            target = self.mapping.address + int(block) * self.block_bytes + part.start
+            source = host_address + row * part_bytes
+            copies.append((target, source, part_bytes))
+        return copies
+
+
+def _reverse(copies: list[Copy]) -> list[Copy]:
+    return [(source, target, size_bytes) for target, source, size_bytes in copies]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from kvtransfer.errors import TransferError, explain
-from kvtransfer.transports.base import Lending, Transport
+from kvtransfer.transports.base import Transport, TransportContext
 from kvtransfer.transports.cuda_ipc import CudaIpcTransport
 from kvtransfer.transports.shm import ShmTransport
 from kvtransfer.transports.tcp import TcpTransport
@@ -14,35 +14,39 @@ TRANSPORTS: list[type[Transport]] = [CudaIpcTransport, ShmTransport, RdmaTranspo
 
 
 def describe_environment() -> dict[str, str]:
-    """What each path has or lacks on this machine."""
-    return {kind.path: kind.describe() for kind in TRANSPORTS}
+    """Says for each path what it has or lacks on this machine."""
+    return {transport_type.path: transport_type.describe() for transport_type in TRANSPORTS}
 
 
 def known_protocols() -> list[str]:
-    return list(dict.fromkeys(kind.protocol for kind in TRANSPORTS))
+    return list(dict.fromkeys(transport_type.protocol for transport_type in TRANSPORTS))
 
 
 def start_transports(
-    lending: Lending, protocols: Sequence[str] | None, resources: ExitStack
+    context: TransportContext, protocols: Sequence[str] | None, resources: ExitStack
 ) -> tuple[dict[str, Transport], dict[str, str | None]]:
-    """Returns the transports that started, and for every path asked for, best first, what it lacks (or None)."""
+    """Starts the transports of these protocols, and has `resources` close them.
+
+    Returns those that started. Also returns every path that was asked for, best first, with the reason why it could
+    not start, or None.
+    """
     known = known_protocols()
     if protocols is None:
-        protocols = [kind.protocol for kind in TRANSPORTS if kind.by_default]
+        protocols = [transport_type.protocol for transport_type in TRANSPORTS if transport_type.by_default]
     if not protocols or not set(protocols) <= set(known):
         raise TransferError(f"protocols must be some of {', '.join(known)}, not {protocols!r}")
     started: dict[str, Transport] = {}
-    lacking: dict[str, str | None] = {}
-    for kind in TRANSPORTS:
-        if kind.protocol in protocols:
+    obstacles: dict[str, str | None] = {}
+    for transport_type in TRANSPORTS:
+        if transport_type.protocol in protocols:
             try:
-                started[kind.path] = kind(lending)
-            except Exception as error:  # drivers and native libraries fail in ways of their own
-                lacking[kind.path] = explain(error)
+                started[transport_type.path] = transport_type(context)
+            except Exception as error:  # Drivers and native libraries raise errors of their own.
+                obstacles[transport_type.path] = explain(error)
             else:
-                resources.callback(started[kind.path].close)
-                lacking[kind.path] = None
+                resources.callback(started[transport_type.path].close)
+                obstacles[transport_type.path] = None
     if not started:
-        reasons = "; ".join(f"{path}: {lack}" for path, lack in lacking.items())
+        reasons = "; ".join(f"{path}: {obstacle}" for path, obstacle in obstacles.items())
         raise TransferError(f"no usable protocol among {', '.join(protocols)} ({reasons})")
-    return started, lacking
+    return started, obstacles

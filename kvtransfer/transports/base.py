@@ -1,4 +1,4 @@
-"""What a transport provides: the lender's half as `serve`, and the borrower's half as a `Link`."""
+"""The interface of a transport: `Transport.serve` is the lender's half, and a `Link` is the borrower's half."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from kvtransfer.pool import Pool
 
 
 @dataclass(frozen=True)
-class Lending:
+class TransportContext:
     """What an agent gives its transports."""
 
     pool: Pool
@@ -22,16 +22,16 @@ class Lending:
 
 
 class Link(ABC):
-    """A borrower's way to one lender's pool, used by one thread at a time. It lasts as long as its channel."""
+    """A borrower's connection to one lender's pool. One thread at a time uses it. It lasts as long as its channel."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
 
     @abstractmethod
     def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
-        """Moves a span of each block, all of it already checked, and returns the seconds that it took.
+        """Copies a span of each block, and returns the seconds that it took. The arguments are already checked.
 
-        Gives up after `STALL_S` without progress. Any error but `NotLentError` is followed by `close`.
+        It must give up after `STALL_S` without progress. After any error but `NotLentError`, the agent calls `close`.
         """
 
     def close(self) -> None:
@@ -43,24 +43,24 @@ class Transport(ABC):
     path: ClassVar[str]  # its name in cards, logs and results
     protocol: ClassVar[str]  # the name by which a user allows it
     local: ClassVar[bool] = False  # whether its channel is a Unix socket
-    by_default: ClassVar[bool] = True
+    by_default: ClassVar[bool] = True  # whether it is used when the user names no protocols
 
     @abstractmethod
-    def __init__(self, lending: Lending) -> None:
-        """Raises, saying why, if this machine or this pool cannot use the transport."""
+    def __init__(self, context: TransportContext) -> None:
+        """Raises an error that says why, if this machine or this pool cannot use the transport."""
 
     @classmethod
     @abstractmethod
     def describe(cls) -> str:
-        """A line on what this machine has or lacks, starting with "available" or "unavailable"."""
+        """Says in one line what this machine has or lacks. The line starts with "available" or "unavailable"."""
 
     @abstractmethod
     def serve(self, channel: Channel) -> None:
-        """Attends to a borrower that has proved the token, until it leaves."""
+        """Serves a borrower that has proved that it knows the token, until the borrower leaves."""
 
     @abstractmethod
     def open(self, channel: Channel, lender: Card) -> Link:
-        """The borrower's answer to `serve`."""
+        """Runs on the borrower, while `serve` runs at the other end of the channel."""
 
     def close(self) -> None:  # noqa: B027 (a transport need not own anything)
-        """Called once no link is open and no borrower is served."""
+        """The agent calls this once no link is open and no borrower is being served."""

@@ -14,16 +14,22 @@ from kvtransfer.errors import TransferError
 from kvtransfer.heads import Span
 from kvtransfer.pool import Pool, Region
 
-_PROGRESS_SLEEP_US = 100_000  # traffic wakes the progress thread; with NIXL's default of 0 it would spin on a core
+# Traffic wakes the progress thread from this sleep. With NIXL's default of 0, the thread would spin on a core.
+_PROGRESS_SLEEP_US = 100_000
 
 
 def load_bindings() -> Any:
-    """Not NIXL's Python wrapper, whose handles keep a worker alive and whose progress thread never sleeps."""
+    """Imports NIXL's low-level bindings.
+
+    We avoid its Python wrapper, whose handles keep a worker alive and whose progress thread never sleeps.
+    """
     # NIXL bundles a libnl, and its EFA module brings in the system's too where rdma-core is installed. Loaded second,
     # the system's binds to the bundled one's symbols, and the process crashes as it exits.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libnl-route-3.so.200")
-    torch_cuda = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None) or ""
+    # If PyTorch is loaded, prefer the build of NIXL for the same CUDA.
+    torch_version = getattr(sys.modules.get("torch"), "version", None)
+    torch_cuda = getattr(torch_version, "cuda", None) or ""
     builds = ["nixl_cu13", "nixl_cu12"] if torch_cuda.startswith("13") else ["nixl_cu12", "nixl_cu13"]
     for build in builds:
         try:
@@ -37,7 +43,8 @@ def load_bindings() -> Any:
 class Worker:
     """One UCX context, with its own connections and registration of the pool.
 
-    One that `lends` has a progress thread. A borrower's is driven by `finish_read`, and is slower with both.
+    A worker that `lends` has a progress thread. A borrower's worker makes progress in `finish_read`, and a thread as
+    well would slow it down.
     """
 
     def __init__(self, pool: Pool, region: Region, settings: dict[str, str], *, lends: bool) -> None:
@@ -52,31 +59,31 @@ class Worker:
         self._reads: set[int] = set()
         try:
             self._agent.createBackend("UCX", settings)
-            whole = (region.address, pool.num_blocks * pool.block_bytes, region.gpu or 0, "")
-            self._agent.registerMem(self._nixl.nixlRegDList(self._segment(region), [whole]), [])
+            whole_pool = (region.address, pool.num_blocks * pool.block_bytes, region.gpu or 0, "")
+            self._agent.registerMem(self._nixl.nixlRegDList(self._memory_type(region), [whole_pool]), [])
         except BaseException:
             self.close()
             raise
 
     def metadata(self) -> bytes:
-        """The worker's address and the pool's remote keys: whoever has these can reach the whole pool."""
+        """Returns the worker's address and the pool's remote keys. Whoever has these can reach the whole pool."""
         return bytes(self._agent.getLocalMD())
 
-    def meet(self, metadata: bytes, region: Region, block_bytes: int) -> None:
+    def add_lender(self, metadata: bytes, region: Region, block_bytes: int) -> None:
         self._lender = self._agent.loadRemoteMD(metadata)
-        self._lent = region
-        self._lent_block_bytes = block_bytes
+        self._lender_region = region
+        self._lender_block_bytes = block_bytes
 
     def start_read(self, source: Sequence[int], target: Sequence[int], span: Span) -> int:
-        here = self._describe(self._region, self._block_bytes, target, span.target)
-        there = self._describe(self._lent, self._lent_block_bytes, source, span.source)
-        read: int = self._agent.createXferReq(self._nixl.NIXL_READ, here, there, self._lender, "", [])
+        local = self._descriptor_list(self._region, self._block_bytes, target, span.target)
+        remote = self._descriptor_list(self._lender_region, self._lender_block_bytes, source, span.source)
+        read: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, self._lender, "", [])
         self._reads.add(read)
         self._agent.postXferReq(read, "")
         return read
 
     def finish_read(self, read: int) -> bool:
-        """False while the read is under way."""
+        """Releases the read and returns True if it has finished. Returns False while it is under way."""
         if self._agent.getXferStatus(read) != self._nixl.NIXL_SUCCESS:
             return False
         self._reads.remove(read)
@@ -91,11 +98,12 @@ class Worker:
         finally:
             self._agent = None
 
-    def _describe(self, region: Region, block_bytes: int, blocks: Sequence[int], part: slice) -> Any:
-        pieces = np.empty((len(blocks), 3), np.uint64)  # [block, address | size in bytes | device]
-        pieces[:, 0] = np.array(blocks, np.uint64) * block_bytes + (region.address + part.start)
-        pieces[:, 1:] = part.stop - part.start, region.gpu or 0
-        return self._nixl.nixlXferDList(self._segment(region), pieces)
+    def _descriptor_list(self, region: Region, block_bytes: int, blocks: Sequence[int], part: slice) -> Any:
+        descriptors = np.empty((len(blocks), 3), np.uint64)  # Each row has an address, a size in bytes and a device.
+        descriptors[:, 0] = np.array(blocks, np.uint64) * block_bytes + (region.address + part.start)
+        descriptors[:, 1] = part.stop - part.start
+        descriptors[:, 2] = region.gpu or 0
+        return self._nixl.nixlXferDList(self._memory_type(region), descriptors)
 
-    def _segment(self, region: Region) -> Any:
+    def _memory_type(self, region: Region) -> Any:
         return self._nixl.DRAM_SEG if region.gpu is None else self._nixl.VRAM_SEG

@@ -12,7 +12,7 @@ from kvtransfer.channel import Channel
 from kvtransfer.errors import TransferError
 from kvtransfer.heads import Span
 from kvtransfer.pool import HostPool, Rows, copy_rows
-from kvtransfer.transports.base import Lending, Link, Transport
+from kvtransfer.transports.base import Link, Transport, TransportContext
 
 
 class ShmTransport(Transport):
@@ -20,11 +20,11 @@ class ShmTransport(Transport):
     protocol = "ipc"
     local = True
 
-    def __init__(self, lending: Lending) -> None:
-        if not isinstance(lending.pool, HostPool):
+    def __init__(self, context: TransportContext) -> None:
+        if not isinstance(context.pool, HostPool):
             raise TransferError("the pool is not a HostPool")
-        self._pool = lending.pool
-        # A duplicate would share the pool's write access; opening the file anew does not.
+        self._pool = context.pool
+        # A duplicated descriptor would share the pool's write access, so the file is opened again.
         self._read_only_fd = os.open(f"/proc/self/fd/{self._pool.fileno()}", os.O_RDONLY)
 
     @classmethod
@@ -45,23 +45,24 @@ class ShmTransport(Transport):
             mapping = mmap.mmap(fd, lender.num_blocks * lender.block_bytes, prot=mmap.PROT_READ)
         finally:
             os.close(fd)
-        return _ShmLink(channel, self._pool, np.frombuffer(mapping, np.uint8).reshape(-1, lender.block_bytes))
+        lender_blocks = np.frombuffer(mapping, np.uint8).reshape(-1, lender.block_bytes)
+        return _ShmLink(channel, self._pool, lender_blocks)
 
     def close(self) -> None:
         os.close(self._read_only_fd)
 
 
 class _ShmLink(Link):
-    def __init__(self, channel: Channel, pool: HostPool, lent: Rows) -> None:
+    def __init__(self, channel: Channel, pool: HostPool, lender_blocks: Rows) -> None:
         super().__init__(channel)
         self._pool = pool
-        self._lent = lent
+        self._lender_blocks = lender_blocks
 
     def read(self, key: bytes, source: Sequence[int], target: Sequence[int], span: Span) -> float:
         started = time.perf_counter()
-        copy_rows(self._lent[:, span.source], source, self._pool.array[:, span.target], target)
+        copy_rows(self._lender_blocks[:, span.source], source, self._pool.array[:, span.target], target)
         return time.perf_counter() - started
 
     def close(self) -> None:
-        self._lent = self._lent[:0].copy()  # the mapping goes with its last view
+        self._lender_blocks = self._lender_blocks[:0].copy()  # Dropping the last view removes the mapping.
         super().close()

@@ -28,6 +28,6 @@ def test_a_local_process_cannot_stand_in_for_a_remote_lender_by_relaying_to_it(n
     with socket.create_server(unix_address(card.id), family=socket.AF_UNIX) as listening, ThreadPoolExecutor() as pool:
         relaying = pool.submit(relay, listening, card)
         with pytest.raises(TransferError, match="different tokens"):
-            handshake.dial(card, TOKEN, local=True, patience_s=60).close()
+            handshake.connect(card, TOKEN, local=True, timeout_s=60).close()
         assert TOKEN.encode() not in relaying.result()
-    handshake.dial(card, TOKEN, local=False, patience_s=60).close()
+    handshake.connect(card, TOKEN, local=False, timeout_s=60).close()
