@@ -1,72 +1,89 @@
-"""Turns a column of dates and times, however a spreadsheet spelled them, into seconds."""
+"""Turns a trace's column of dates and times into seconds.
+
+dateutil reads the text. By itself it would fill in a missing field, and would swap day and month in single rows, both
+in silence. The checks here refuse such a column instead.
+"""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 
+import dateutil.parser
+
 from pdserve.common.errors import UserError
 
-_STAMP = re.compile(
-    r"(?P<date>.+?)[\sT]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d):(?P<second>[0-5]\d(?:[.,]\d+)?)\s*"
-    r"(?P<half>[AP]M)?\s*(?P<zone>Z|UTC|GMT|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?",
+# The seconds are split off, so that dateutil, which is slow, is called once for each minute and not for each row.
+_TIMESTAMP = re.compile(
+    r"(?P<date>.+?)[\sT]+(?P<minute>(?:[01]?\d|2[0-3]):[0-5]\d):(?P<seconds>[0-5]\d(?:[.,]\d+)?)\s*"
+    r"(?P<am_pm>(?:[AP]M)?)\s*(?P<zone>(?:Z|UTC|GMT|[+-][01]\d(?::?[0-5]\d)?)?)",
     re.IGNORECASE,
 )
-_PLAIN_FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%a %d %b %Y")
-# A file keeps to one order of day, month and year, so each order is tried on the whole column.
-_ORDERS = (("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y"), ("%y %m %d",))
+_MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_FIELD_ORDERS = (("day", "month", "year"), ("month", "day", "year"), ("year", "month", "day"))
 _FIX = "write times like 2023-11-16 18:17:03.979"
 
 
 def elapsed_s(cells: Sequence[tuple[int, str]]) -> list[float]:
-    """Seconds from the first of the (line number, text) cells to each.
+    """Returns the seconds from the first cell to each. A cell is a line number and the text on that line.
 
-    01/02/2024 is accepted as long as every way to read the column gives the same intervals.
+    A date such as 01/02/2024 is accepted as long as every order of fields that fits the whole column gives the same
+    intervals.
     """
     stamps = [_split(line, text) for line, text in cells]
     for (line, text), stamp in zip(cells, stamps, strict=True):
         if bool(stamp["zone"]) != bool(stamps[0]["zone"]):
             raise UserError(f"line {line}: some times have a time zone and some have none, such as {text!r}")
 
-    columns = [[_day(stamp["date"], order) for stamp in stamps] for order in _ORDERS]
-    readings = [[day - days[0] for day in days] for days in columns if all(days)]
-    if not readings:
-        line, text = cells[max(days.index(0) for days in columns)]
+    readings = [_read_while_possible(stamps, order) for order in _FIELD_ORDERS]
+    complete = [reading for reading in readings if len(reading) == len(cells)]
+    if not complete:
+        line, text = cells[max(map(len, readings))]
         raise UserError(f"line {line}: cannot read the date in {text!r}; {_FIX}")
-    for (line, text), *days in zip(cells, *readings, strict=True):
-        if len(set(days)) > 1:
+    for (line, text), *candidates_s in zip(cells, *complete, strict=True):
+        if len(set(candidates_s)) > 1:
             raise UserError(f"line {line}: the order of day and month in {text!r} is ambiguous; {_FIX}")
-
-    first_s = _time_of_day_s(stamps[0])
-    return [day * 86_400 + _time_of_day_s(stamp) - first_s for day, stamp in zip(readings[0], stamps, strict=True)]
+    return complete[0]
 
 
 def _split(line: int, text: str) -> re.Match[str]:
-    if stamp := _STAMP.fullmatch(text):
+    if stamp := _TIMESTAMP.fullmatch(text):
         return stamp
     if re.fullmatch(r"[\d.,]+", text):
         cause = "is a number with no unit"
     else:
-        # Unless told otherwise, spreadsheets save these times as 17:04.0 or drop the seconds.
+        # Unless told otherwise, spreadsheets save these times as 17:04.0, or drop the seconds.
         cause = "is not a date with hours, minutes and seconds"
     raise UserError(f"line {line}: the time {text!r} {cause}; {_FIX}")
 
 
+def _read_while_possible(stamps: list[re.Match[str]], order: tuple[str, ...]) -> list[float]:
+    """Returns the seconds from the first stamp to each, and stops at a stamp whose date is not in this order."""
+    times: list[tuple[datetime, float]] = []
+    for stamp in stamps:
+        minute = _parse_minute(stamp["date"], f"{stamp['minute']} {stamp['am_pm']} {stamp['zone']}".upper(), order)
+        if minute is None:
+            break
+        times.append((minute, float(stamp["seconds"].replace(",", "."))))
+    if not times:
+        return []
+    first_minute, first_seconds = times[0]
+    return [(minute - first_minute).total_seconds() + seconds - first_seconds for minute, seconds in times]
+
+
 @lru_cache(maxsize=1024)
-def _day(text: str, order: tuple[str, ...]) -> int:
-    """The ordinal of a date, or 0 if it is no date in this order."""
-    words = " ".join(re.findall(r"[^\W_]+", text))
-    for spelling in _PLAIN_FORMATS + order:
-        with suppress(ValueError):
-            return datetime.strptime(words, spelling).toordinal()
-    return 0
-
-
-def _time_of_day_s(stamp: re.Match[str]) -> float:
-    hour = int(stamp["hour"])
-    if stamp["half"]:
-        hour = hour % 12 + (12 if stamp["half"].upper() == "PM" else 0)
-    zone_s = int(stamp["zone_hour"] or 0) * 3600 + int(stamp["zone_minute"] or 0) * 60
-    local_s = hour * 3600 + int(stamp["minute"]) * 60 + float(stamp["second"].replace(",", "."))
-    return local_s + zone_s if stamp["sign"] == "-" else local_s - zone_s
+def _parse_minute(date: str, time: str, order: tuple[str, ...]) -> datetime | None:
+    """Returns None unless `date` has a day, a month and a year in this order. A month's name may stand anywhere."""
+    try:
+        parsed = dateutil.parser.parse(f"{date} {time}", dayfirst=order[0] == "day", yearfirst=order[0] == "year")
+    except (ValueError, OverflowError):
+        return None
+    # dateutil takes the order only as a hint, so the result is compared with the numbers that were written.
+    written = [int(digits) for digits in re.findall(r"\d+", date)]
+    fields = ("day", "year") if _MONTH_NAME.search(date) else order
+    expected = [getattr(parsed, field) for field in fields]
+    if len(written) != len(expected):
+        return None
+    if any(number not in (value, value % 100) for number, value in zip(written, expected, strict=True)):
+        return None
+    return parsed
