@@ -2,12 +2,12 @@
 
 import pytest
 from llguidance import LLMatcher
-from tests.support.engines import Engines
 
 from pdserve.common.sampling import Rules, Sampling
 from tests.engine.test_in_process_rules import ask_scored, check_scored, load_vocabulary, prompt
 from tests.reference.checkpoints import EOS
 from tests.support.backends import CPU
+from tests.support.engines import Engines
 from tests.support.judge import Judge
 from tests.support.oracle import Oracle
 from tests.support.rules import write_byte_model

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from tests.support.engines import Engines
 
 from pdserve.common.sampling import Sampling
 from pdserve.engine.quantization.schemes import SCHEMES
@@ -10,6 +9,7 @@ from tests.engine.test_backends import item
 from tests.engine.test_in_process_rules import prompt
 from tests.reference.checkpoints import write_tiny, write_tiny_paddle
 from tests.support.backends import CPU, open_backend
+from tests.support.engines import Engines
 from tests.support.oracle import Oracle
 from tests.support.quantized import copy_checkpoint
 

@@ -2,9 +2,8 @@
 
 import random
 
-from tests.support.engines import Engines
-
 from tests.engine.test_in_process_rules import prompt
+from tests.support.engines import Engines
 
 
 def test_engines_with_full_pools_borrow_from_each_other_without_deadlock(tiny_model, oracle):

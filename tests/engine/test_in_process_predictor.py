@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from tests.support.engines import Engines
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
@@ -21,6 +20,7 @@ from tests.reference.drafts import (
     write_predicting_paddle,
 )
 from tests.support.backends import open_backend
+from tests.support.engines import Engines
 from tests.support.oracle import Oracle
 from tests.support.sabotage.sitecustomize import watched
 

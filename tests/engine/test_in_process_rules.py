@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher
-from tests.support.engines import Engines
 
 from pdserve.common.sampling import Reasoning, Rules, Sampling
 from tests.reference.checkpoints import EOS
 from tests.support.backends import CPU
+from tests.support.engines import Engines
 from tests.support.judge import Judge
 from tests.support.rules import END_THINK, THINK, write_byte_model
 
