@@ -1,9 +1,10 @@
-"""What checking drafts adds to a step, on one backend with random weights. It says nothing of how often they are right.
+"""Measures what checking drafts adds to a step, with random weights. It says nothing of how often drafts are right.
 
     python -m benchmarks.checking [--shape qwen3-8b] [--drafts 4] [--method ngram]
 
-Plain steps overlap, as in an engine. A step with drafts is timed both so, which gives the device's share, and with
-each waiting for the last, as an engine has to run them. With --method mtp it also proposes the next drafts.
+Plain steps overlap, as they do in an engine. A step with drafts is timed in two ways: overlapped, which shows the
+device's share, and with each step waiting for the one before, as an engine has to run them. With --method mtp, the step
+also proposes the next drafts.
 """
 
 import argparse
@@ -22,6 +23,13 @@ from pdserve.engine.step import MAX_DRAFTS, Step
 from pdserve.engine.timing import make_step, time_step
 
 LOADS = "1x384,1x4096,1x16384,8x1024,32x1024"
+BLOCK_SIZE = EngineSettings().block_size
+
+
+def read_loads(text: str) -> list[tuple[int, int]]:
+    """Returns the number of sequences and the number of keys of each load."""
+    pairs = (load.split("x") for load in text.split(","))
+    return [(int(num_sequences), int(num_keys)) for num_sequences, num_keys in pairs]
 
 
 def time_in_turn(backend: Backend, step: Step, repeats: int) -> float:
@@ -33,6 +41,17 @@ def time_in_turn(backend: Backend, step: Step, repeats: int) -> float:
     return statistics.median(durations)
 
 
+def make_step_with_drafts(backend: Backend, *, num_sequences: int, num_keys: int, drafts: int, proposes: bool) -> Step:
+    step = make_step(backend, BLOCK_SIZE, [(num_keys - 1, 1 + drafts)] * num_sequences)
+    for number, item in enumerate(step):
+        item.sequence = number
+        item.drafts = drafts
+        if proposes:
+            item.propose = drafts
+            item.blocks.append(item.blocks[-1])  # The next drafts need room, and any block will do for a timing.
+    return step
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
@@ -42,35 +61,33 @@ def main() -> None:
     parser.add_argument("--loads", default=LOADS, help="sequences times keys; default: %(default)s")
     parser.add_argument("--repeats", type=int, default=100)
     options = parser.parse_args()
-    loads = [(int(count), int(keys)) for count, keys in (load.split("x") for load in options.loads.split(","))]
+    loads = read_loads(options.loads)
     drafts = options.drafts
-    size = EngineSettings().block_size
-    if max(count for count, _ in loads) * drafts > MAX_DRAFTS:
+    if max(num_sequences for num_sequences, _ in loads) * drafts > MAX_DRAFTS:
         parser.error(f"a step has at most {MAX_DRAFTS} drafts")
+    blocks_of_loads = [num_sequences * ((num_keys + 2 * drafts) // BLOCK_SIZE + 2) for num_sequences, num_keys in loads]
     settings = EngineSettings(
         backend=options.backend,
         load_format="dummy",
         speculative_config=json.dumps({"method": options.method, "num_speculative_tokens": drafts}),
-        num_gpu_blocks_override=max(count * ((keys + 2 * drafts) // size + 2) for count, keys in loads),
+        num_gpu_blocks_override=max(blocks_of_loads),
     )
-    config = choose_predictor(read_config(SHAPES[options.shape]), settings)
+    spec = choose_predictor(read_config(SHAPES[options.shape]), settings)
     with tempfile.TemporaryDirectory() as folder:
-        backend = load_backend(ModelFiles(write_shape(options.shape, folder), ""), config, settings)
+        backend = load_backend(ModelFiles(write_shape(options.shape, folder), ""), spec, settings)
 
     print(f"{options.shape} on {', '.join(backend.gpus) or 'the CPU'}, {drafts} drafts of each sequence; ms, and ratio")
     print(f"{'sequences':>10}{'keys':>8}{'plain':>9}{'overlapped':>16}{'in turn':>16}")
-    for count, keys in loads:
-        plain, drafted = (make_step(backend, size, [(keys - 1, tokens)] * count) for tokens in (1, 1 + drafts))
-        for number, item in enumerate(drafted):
-            item.sequence = number
-            item.drafts = drafts
-            if config.predicts:  # Any block will do for the time.
-                item.propose = drafts
-                item.blocks += item.blocks[-1:]
+    for num_sequences, num_keys in loads:
+        plain = make_step(backend, BLOCK_SIZE, [(num_keys - 1, 1)] * num_sequences)
+        drafted = make_step_with_drafts(
+            backend, num_sequences=num_sequences, num_keys=num_keys, drafts=drafts, proposes=spec.proposer is not None
+        )
         plain_s = time_step(backend, plain, options.repeats)
-        times_s = time_step(backend, drafted, options.repeats), time_in_turn(backend, drafted, options.repeats)
-        columns = "".join(f"{time_s * 1e3:10.2f}{time_s / plain_s:6.2f}" for time_s in times_s)
-        print(f"{count:10}{keys:8}{plain_s * 1e3:9.2f}{columns}")
+        overlapped_s = time_step(backend, drafted, options.repeats)
+        in_turn_s = time_in_turn(backend, drafted, options.repeats)
+        columns = "".join(f"{time_s * 1e3:10.2f}{time_s / plain_s:6.2f}" for time_s in (overlapped_s, in_turn_s))
+        print(f"{num_sequences:10}{num_keys:8}{plain_s * 1e3:9.2f}{columns}")
 
 
 if __name__ == "__main__":

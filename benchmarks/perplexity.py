@@ -1,4 +1,4 @@
-"""What each quantization scheme costs in perplexity, on real weights.
+"""Measures what each quantization scheme costs in perplexity, on real weights.
 
     python -m benchmarks.perplexity [--backend cuda] [none wint8 fp8+kv ...]
 
@@ -31,7 +31,7 @@ CASES = ["none", *SCHEMES, "none+kv", "fp8+kv"]
 
 
 def cut_windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
-    """Each has one token more than `length`, since nothing predicts its first."""
+    """Each window has one token more than `length`, since nothing predicts its first token."""
     if len(tokens) < count * (length + 1):
         raise UserError(f"the text has {len(tokens)} tokens, too few for {count} windows of {length}")
     stride = len(tokens) // count
@@ -39,10 +39,10 @@ def cut_windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
 
 
 def losses(files: ModelFiles, backend_name: str, case: str, windows: list[list[int]]) -> np.ndarray:
-    """-> [window, token], the negative logprobs, by the path that serves `prompt_logprobs`."""
+    """Returns the negative logprobs as [window, token], from the code that serves `prompt_logprobs`."""
     logging.disable(logging.INFO)
     scheme, _, kv = case.partition("+")
-    blocks = list(range(len(windows[0]) // 16 + 1))
+    blocks = list(range(len(windows[0]) // EngineSettings().block_size + 1))
     settings = EngineSettings(
         backend=backend_name,
         quantization=scheme,
@@ -52,11 +52,13 @@ def losses(files: ModelFiles, backend_name: str, case: str, windows: list[list[i
         num_gpu_blocks_override=len(blocks) + 8,
     )
     backend = load_backend(files, read_config(files.read_json("config.json")), settings)
-    items = (
-        ScheduledSequence(0, 0, tokens[:-1], blocks[: (len(tokens) + 14) // 16], scoring=Scoring(tokens[1:], 0))
-        for tokens in windows
-    )
-    return -np.array([[each.logprob for each in backend.launch([item]).result().prompt_logprobs[0]] for item in items])
+    logprobs = []
+    for tokens in windows:
+        scoring = Scoring(tokens=tokens[1:], top=0)
+        item = ScheduledSequence(sequence=0, start=0, tokens=tokens[:-1], blocks=blocks, scoring=scoring)
+        scored = backend.launch([item]).result().prompt_logprobs[item.sequence]
+        logprobs.append([token.logprob for token in scored])
+    return -np.array(logprobs)
 
 
 def main() -> None:
@@ -73,18 +75,18 @@ def main() -> None:
     text = options.text.read_text("utf-8-sig") if options.text else "".join(topics[name] for name in sorted(topics))
     tokens = Tokenizer.from_str(files.read_tokenizer()).encode(text, add_special_tokens=False).ids
     windows = cut_windows(tokens, options.windows, options.length)
-    first = None
+    baseline = None
     source = options.text or f"pydoc_data.topics of Python {platform.python_version()}"
     print(f"{options.model} at {files.revision[:7]}, on {options.backend}; {len(windows)} windows of {options.length}")
     print(f"tokens from {source}, SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:12]}\n")
     print("| case | perplexity | change | its standard error |\n|---|---|---|---|")
     for case in options.cases:
-        # A process for each, which is the one sure way to get a GPU's memory back.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        # Each case has its own process, because that is the one sure way to get a GPU's memory back.
+        with ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn")) as process:
             loss = process.submit(losses, files, options.backend, case, windows).result()
-        first = loss if first is None else first
-        change = np.expm1((loss - first).mean())
-        error = (loss - first).std() / np.sqrt(loss.size)
+        baseline = loss if baseline is None else baseline
+        change = np.expm1((loss - baseline).mean())
+        error = (loss - baseline).std() / np.sqrt(loss.size)
         print(f"| {case} | {np.exp(loss.mean()):.3f} | {change:+.1%} | {error:.1%} |", flush=True)
 
 

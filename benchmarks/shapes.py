@@ -23,16 +23,16 @@ _QWEN3 = {
 }
 
 
-def _sizes(layers: int, hidden: int, mlp: int, heads: int) -> dict[str, Any]:
+def _sizes(*, layers: int, hidden: int, mlp: int, heads: int) -> dict[str, Any]:
     return {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads}
 
 
 SHAPES: dict[str, dict[str, Any]] = {
-    "qwen3-8b": {**_QWEN3, **_sizes(36, 4096, 12_288, 32)},
-    "qwen3-0.6b": {**_QWEN3, **_sizes(28, 1024, 3072, 16), "tie_word_embeddings": True},
+    "qwen3-8b": {**_QWEN3, **_sizes(layers=36, hidden=4096, mlp=12_288, heads=32)},
+    "qwen3-0.6b": {**_QWEN3, **_sizes(layers=28, hidden=1024, mlp=3072, heads=16), "tie_word_embeddings": True},
     "qwen3-30b-a3b": {
         **_QWEN3,
-        **_sizes(48, 2048, 6144, 32),
+        **_sizes(layers=48, hidden=2048, mlp=6144, heads=32),
         "model_type": "qwen3_moe",
         "architectures": ["Qwen3MoeForCausalLM"],
         "num_key_value_heads": 4,
@@ -42,7 +42,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
     "ernie-4.5-21b-a3b": {
-        **_sizes(28, 2560, 12_288, 20),
+        **_sizes(layers=28, hidden=2560, mlp=12_288, heads=20),
         "model_type": "ernie4_5_moe",
         "vocab_size": 103_424,
         "num_key_value_heads": 4,
@@ -57,12 +57,13 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def write_shape(name: str, parent: str | None = None, **changes: Any) -> Path:
-    """The tokenizer has a word for every id, so that the router pays for detokenizing."""
+    """Returns a new folder. Its tokenizer has a word for every id, so that a router has to detokenize in earnest."""
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | changes))
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     vocabulary = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    tokenizer = Tokenizer(models.BPE(dict(zip(vocabulary, range(SHAPES[name]["vocab_size"]), strict=False)), []))
+    ids_by_word = dict(zip(vocabulary, range(SHAPES[name]["vocab_size"]), strict=False))
+    tokenizer = Tokenizer(models.BPE(ids_by_word, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))

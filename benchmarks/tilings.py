@@ -1,4 +1,4 @@
-"""Times one layer's products on a GPU under a quantization scheme, beside BF16 and under other tilings.
+"""Times one layer's matrix multiplications on a GPU under a quantization scheme, against BF16 and other tilings.
 
     python -m benchmarks.tilings wint4 [--shape qwen3-30b-a3b] [--tokens 1 64]
     python -m benchmarks.tilings wint4 --tokens 1 --vary rows=4,8,16 warps=2,4,8
@@ -23,87 +23,106 @@ import triton
 from benchmarks.shapes import SHAPES
 from pdserve.engine.backends.cuda import experts, routing
 from pdserve.engine.backends.cuda.linear import apply_linear, norm_linear
-from pdserve.engine.backends.cuda.ops import TorchTensors
+from pdserve.engine.backends.cuda.ops import CudaWeightFactory
 from pdserve.engine.backends.cuda.quantized import tilings
-from pdserve.engine.models.config import ModelSpec, read_config
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.grouped_attention import GroupedAttention
+from pdserve.engine.layers.layer import LayerSpec
+from pdserve.engine.layers.mlp import MLPSpec
+from pdserve.engine.layers.moe import MoESpec
+from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.models.config import read_config
 from pdserve.engine.quantization.schemes import SCHEMES
 
-_TENSORS = TorchTensors(torch.bfloat16)
-_COLD_WEIGHTS = 400e6  # Copies of a matrix take turns until they hold so many, or the cache would be measured.
+_FACTORY = CudaWeightFactory(torch.bfloat16)
+# Copies of a matrix take turns until they hold this many weights. With fewer, the GPU's cache would be measured.
+_COLD_WEIGHTS = 400e6
+_REPLAYS = 11
 
-Calls = Callable[[int], list[Callable[[], Any]]]  # from the number of tokens, to one product with each copy
+Call = Callable[[], Any]
+# Takes a number of tokens, and returns a multiplication with each copy of the weights.
+MakeCalls = Callable[[int], list[Call]]
 
 
-def draw(*shape: int) -> Tensor:
+def random_tensor(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def linear_calls(scheme: str | None, outputs: int, inputs: int, normed: bool, gated: bool) -> Calls:
-    weight = draw(outputs, inputs) / 50
-    gain = draw(inputs)
-    copies = range(int(_COLD_WEIGHTS / outputs / inputs) + 1)
+def prepare_linear(
+    scheme: str | None, *, outputs: int, inputs: int, normed: bool = False, gated: bool = False
+) -> MakeCalls:
+    weight = random_tensor(outputs, inputs) / 50
+    norm_weight = random_tensor(inputs)
+    num_copies = int(_COLD_WEIGHTS / outputs / inputs) + 1
     if scheme:
-        matrix = SCHEMES[scheme](weight.float(), _TENSORS)
-        layers = [_TENSORS.make_quantized_linear(matrix, None) for _ in copies]
+        matrix = SCHEMES[scheme](weight.float(), _FACTORY)
+        copies = [_FACTORY.make_quantized_linear(matrix, None) for _ in range(num_copies)]
     else:
-        layers = [_TENSORS.make_linear([weight.clone()], []) for _ in copies]
+        copies = [_FACTORY.make_linear([weight.clone()], []) for _ in range(num_copies)]
 
-    def calls(tokens: int) -> list[Callable[[], Any]]:
-        x = draw(tokens, inputs)
-        if normed:
-            return [partial(norm_linear, x, draw(*x.shape), gain, 1e-6, layer, gated=gated) for layer in layers]
-        return [partial(apply_linear, x, layer) for layer in layers]
+    def make_calls(num_tokens: int) -> list[Call]:
+        x = random_tensor(num_tokens, inputs)
+        if not normed:
+            return [partial(apply_linear, x, linear) for linear in copies]
+        return [
+            partial(norm_linear, x, random_tensor(*x.shape), norm_weight, 1e-6, linear, gated=gated)
+            for linear in copies
+        ]
 
-    return calls
+    return make_calls
 
 
-def expert_calls(scheme: str | None, config: ModelSpec) -> Calls:
-    mixture = config.mixture
-    hidden = config.hidden_size
-    count = mixture.num_experts
-    gate_up = draw(2 * mixture.width, hidden) / 50
-    down = draw(hidden, mixture.width) / 50
+def prepare_experts(scheme: str | None, *, moe: MoESpec) -> MakeCalls:
+    hidden = moe.hidden_size
+    count = moe.config.num_experts
+    gate_up = random_tensor(2 * moe.config.width, hidden) / 50
+    down = random_tensor(hidden, moe.config.width) / 50
     if scheme:
-        stacks = ([SCHEMES[scheme](weight.float(), _TENSORS)] * count for weight in (gate_up, down))
-        mix = partial(_TENSORS.make_quantized_experts(*stacks).mix, shared=None)
+        quantize = SCHEMES[scheme]
+        gate_ups = [quantize(gate_up.float(), _FACTORY)] * count
+        downs = [quantize(down.float(), _FACTORY)] * count
+        mix = _FACTORY.make_quantized_experts(gate_ups, downs).mix
     else:
-        held = _TENSORS.make_experts(*([weight] * count for weight in (*gate_up.chunk(2), down)))
-        mix = partial(experts.mix, experts=held, shared=None)
-    router = _TENSORS.make_router(draw(count, hidden).float() / 50, None, mixture, range(count))
+        gate, up = gate_up.chunk(2)
+        mix = partial(experts.mix, experts=_FACTORY.make_experts([gate] * count, [up] * count, [down] * count))
+    router = _FACTORY.make_router(random_tensor(count, hidden).float() / 50, None, moe.config, range(count))
 
-    def calls(tokens: int) -> list[Callable[[], Any]]:
-        slots = torch.arange(tokens, dtype=torch.int32, device="cuda")
-        inputs = draw(16, tokens, hidden)
-        return [partial(mix, x, routing.route(x, router, slots)) for x in inputs]
+    def make_calls(num_tokens: int) -> list[Call]:
+        slots = torch.arange(num_tokens, dtype=torch.int32, device="cuda")
+        batches = random_tensor(16, num_tokens, hidden)
+        return [partial(mix, x, routing.route(x, router, slots), shared=None) for x in batches]
 
-    return calls
-
-
-def products(config: ModelSpec) -> dict[str, Callable[[str | None], Calls]]:
-    hidden = config.hidden_size
-    width = config.intermediate_size
-    queries = config.num_heads * config.head_dim
-
-    def linear(outputs: int, inputs: int, *, normed: bool = False, gated: bool = False) -> Callable[[Any], Calls]:
-        return lambda scheme: linear_calls(scheme, outputs, inputs, normed, gated)
-
-    qkv = linear(queries + 2 * config.num_kv_heads * config.head_dim, hidden, normed=True)
-    attention = {"qkv": qkv, "out": linear(hidden, queries)}
-    if config.mixture:
-        return attention | {"experts": partial(expert_calls, config=config)}
-    return attention | {"gate_up": linear(2 * width, hidden, normed=True, gated=True), "down": linear(hidden, width)}
+    return make_calls
 
 
-def time_us(calls: list[Callable[[], Any]]) -> float:
-    calls[0]()
+def multiplications(layer: LayerSpec) -> dict[str, Callable[[str | None], MakeCalls]]:
+    """Returns, for each of the layer's multiplications, a function that prepares it under a scheme."""
+    attention = layer.mixer
+    assert isinstance(attention, GroupedAttention)
+    hidden = layer.hidden_size
+    q_width = attention.total_heads * attention.head_dim
+    kv_width = attention.total_kv_heads * attention.head_dim
+    found: dict[str, Callable[[str | None], MakeCalls]] = {
+        "qkv": partial(prepare_linear, outputs=q_width + 2 * kv_width, inputs=hidden, normed=True),
+        "out": partial(prepare_linear, outputs=hidden, inputs=q_width),
+    }
+    if isinstance(layer.mlp, MoESpec):
+        found["experts"] = partial(prepare_experts, moe=layer.mlp)
+    elif isinstance(layer.mlp, MLPSpec):
+        found["gate_up"] = partial(prepare_linear, outputs=2 * layer.mlp.width, inputs=hidden, normed=True, gated=True)
+        found["down"] = partial(prepare_linear, outputs=hidden, inputs=layer.mlp.width)
+    return found
+
+
+def time_us(calls: list[Call]) -> float:
+    calls[0]()  # This compiles the kernels, which must not happen during the capture.
     graph = torch.cuda.CUDAGraph()
-    times_us = []
     with torch.cuda.graph(graph):
         for call in calls:
             call()
-    for _ in range(11):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times_us = []
+    for _ in range(_REPLAYS):
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
@@ -113,9 +132,10 @@ def time_us(calls: list[Callable[[], Any]]) -> float:
 
 
 @contextmanager
-def changed(chooser: str, changes: dict[str, int]) -> Iterator[None]:
-    choose = getattr(tilings, chooser)
-    with patch.object(tilings, chooser, lambda *given, **named: replace(choose(*given, **named), **changes)):
+def changed_tiling(num_tokens: int, changes: dict[str, int]) -> Iterator[None]:
+    chooser_name = "for_vector" if num_tokens == 1 else "for_product"
+    choose = getattr(tilings, chooser_name)
+    with patch.object(tilings, chooser_name, lambda *args, **kwargs: replace(choose(*args, **kwargs), **changes)):
         yield
 
 
@@ -131,23 +151,27 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--vary", nargs="+", type=read_values, default=[], metavar="FIELD=A,B")
     options = parser.parse_args()
-    known = [field.name for field in fields(tilings.VectorTiling if 1 in options.tokens else tilings.Tiling)]
-    if any(values[0][0] not in known for values in options.vary):
-        parser.error(f"--vary takes {', '.join(known)} for these numbers of tokens")
-    variants = [{}, *(dict(each) for each in itertools.product(*options.vary) if each)]
-    for name, make in products(read_config(SHAPES[options.shape])).items():
-        plain = make(None)
-        quantized = make(options.scheme)
-        for tokens in options.tokens:
-            baseline_us = time_us(plain(tokens))
+    known_fields = [field.name for field in fields(tilings.VectorTiling if 1 in options.tokens else tilings.Tiling)]
+    if any(name not in known_fields for values in options.vary for name, _ in values):
+        parser.error(f"--vary takes {', '.join(known_fields)} for these numbers of tokens")
+    variants: list[dict[str, int]] = [{}]
+    if options.vary:
+        variants += [dict(combination) for combination in itertools.product(*options.vary)]
+
+    last_layer = read_config(SHAPES[options.shape]).layers[-1]  # A model's first layers may lack its experts.
+    for name, prepare in multiplications(last_layer).items():
+        make_plain_calls = prepare(None)
+        make_quantized_calls = prepare(options.scheme)
+        for num_tokens in options.tokens:
+            baseline_us = time_us(make_plain_calls(num_tokens))
             for changes in variants:
                 try:
-                    with changed("for_vector" if tokens == 1 else "for_product", changes):
-                        took_us = time_us(quantized(tokens))
+                    with changed_tiling(num_tokens, changes):
+                        took_us = time_us(make_quantized_calls(num_tokens))
                     result = f"{took_us:9.1f} us, {baseline_us / took_us:5.2f} times as fast as BF16"
                 except triton.TritonError as error:
                     result = f"  {type(error).__name__}"
-                print(f"{name:8}{tokens:6} tokens{result}  {changes or ''}", flush=True)
+                print(f"{name:8}{num_tokens:6} tokens{result}  {changes or ''}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,37 +1,38 @@
-"""The description of one step: all that a backend learns from the scheduler. Plain data, so it can be sent."""
+"""The description of one step: all that a backend learns from the scheduler. It is plain data, so it can be sent."""
 
 import msgspec
 
 from pdserve.common.sampling import Logprobs, Sampling
 from pdserve.common.steptime import Work, chunk_pairs
 
-MAX_DRAFTS = 256  # in a step, so that a backend can bound its samples
+MAX_DRAFTS = 256  # The most draft tokens in a step. It lets a backend bound its number of samples.
 
 
 class Scoring(msgspec.Struct, array_like=True, gc=False):
     """Asks for the logprobs of prompt tokens."""
 
-    tokens: list[int]  # those from the item's position `start` + 1 on
-    top: int
+    tokens: list[int]  # The tokens to score, from the position `ScheduledSequence.start` + 1 on.
+    top: int  # How many of the likeliest tokens to list at each position.
 
 
 class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     """The part of one sequence that a step computes."""
 
     sequence: int
-    start: int  # the position of tokens[0]
+    start: int  # The position of tokens[0].
     tokens: list[int]
     # The sequence's block table. It is the scheduler's own list and not a copy, so it may reach past `end`, and may
     # grow while the step runs. It covers the positions below `end + propose - 1` too.
     blocks: list[int]
-    sampling: Sampling | None = None  # set if the token at `end` is wanted
-    feed: int = -1  # if not -1, tokens[0] is still on the device: this sample of the step before
-    seal: bool = False  # the last block is about to be lent, so its unused slots must be wiped
+    sampling: Sampling | None = None  # This is set if the token at position `end` is wanted.
+    # Unless this is -1, tokens[0] is a placeholder for the previous step's sample of this number, still on the device.
+    feed: int = -1
+    seal: bool = False  # The last block is about to be lent, so its unused slots must be wiped.
     scoring: Scoring | None = None
-    drafts: int = 0  # so many of the last tokens are guesses, and the token at each one's position is sampled too
-    # For a model's prediction layer, whose KV at a position depends on the token after it:
-    following: int = -1  # the token at `end`, unless it is sampled
-    propose: int = 0  # how many drafts the outcome should bring
+    drafts: int = 0  # So many of the last tokens are drafts. A token is sampled at each draft's position too.
+    # The token at position `end`, unless that is sampled. An MTP layer's KV at a position depends on the next token.
+    following: int = -1
+    propose: int = 0  # How many drafts the MTP layer should propose.
     # Steps that give the same id give the same block table, which only ever grows. So a backend need copy only what
     # was added since it last saw the id. An id of 0 promises nothing.
     table_id: int = 0
@@ -42,52 +43,61 @@ class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def sampled(self) -> range:
-        """The positions of its samples."""
+        """The positions at which a token is sampled."""
         return range(self.end - self.drafts, self.end + 1) if self.sampling else range(0)
 
+    @property
+    def draft_tokens(self) -> list[int]:
+        return self.tokens[len(self.tokens) - self.drafts :]
+
     def accepted(self, samples: list[int]) -> int:
-        """How many drafts are right, given its samples: all before the first that differs from its position's."""
-        pairs = zip(self.tokens[len(self.tokens) - self.drafts :], samples, strict=False)
-        return next((index for index, (draft, sample) in enumerate(pairs) if draft != sample), self.drafts)
+        """Counts the drafts before the first one that differs from the token sampled at its position."""
+        for index, (draft, sample) in enumerate(zip(self.draft_tokens, samples, strict=False)):
+            if draft != sample:
+                return index
+        return self.drafts
 
 
-# Items of a single token come first, then those with drafts, then chunks. The samples are in the items' order.
+# Sequences with a single token come first, then those with drafts, and then chunks. Samples are in the same order.
 Step = list[ScheduledSequence]
-Shape = list[tuple[int, int]]  # of a step: each item's start, and its number of tokens
+# For each sequence of a step, its start and its number of tokens.
+Shape = list[tuple[int, int]]
+
+
+class StepOutput(msgspec.Struct):
+    tokens: list[int]  # The step's samples. Those after a wrong draft are arbitrary.
+    logprobs: dict[int, Logprobs] = {}  # By the sample's number, for the samples that ask for them.
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # By sequence, for each `Scoring`.
+    drafts: dict[int, list[int]] = {}  # By sequence, for each `propose`. They follow its last accepted sample.
 
 
 def work_of_shape(shape: Shape) -> Work:
-    tokens = keys = 0
+    tokens = 0
+    keys = 0
     pairs = 0.0
     for start, count in shape:
         tokens += count
         keys += start + count
         if count > 1:
             pairs += chunk_pairs(start, count)
-    return Work(tokens, keys, pairs, len(shape))
+    return Work(tokens=tokens, keys=keys, pairs=pairs, sequences=len(shape))
 
 
 def work_of(step: Step) -> Work:
     return work_of_shape([(item.start, len(item.tokens)) for item in step])
 
 
-class StepOutput(msgspec.Struct):
-    tokens: list[int]  # the step's samples; those after a wrong draft are arbitrary
-    logprobs: dict[int, Logprobs] = {}  # by the sample's number, of those that ask for them
-    prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence, for each `Scoring`
-    drafts: dict[int, list[int]] = {}  # by sequence, for each `propose`: they follow the last sample that counts
-
-
 def sampled_rows(step: Step) -> list[int]:
-    """Where the tokens whose successors are scored or sampled lie among all of the step's tokens."""
-    rows = list[int]()
-    first = 0
+    """Returns the indices, among all of the step's tokens, of those whose logits are scored or sampled from."""
+    rows: list[int] = []
+    first_row = 0
     for item in step:
+        end_row = first_row + len(item.tokens)
         if item.scoring:
-            rows += range(first, first + len(item.scoring.tokens))
-        first += len(item.tokens)
+            rows += range(first_row, first_row + len(item.scoring.tokens))
         if item.sampling:
-            rows += range(first - 1 - item.drafts, first)
+            rows += range(end_row - 1 - item.drafts, end_row)
+        first_row = end_row
     return rows
 
 
@@ -96,5 +106,5 @@ def count_samples(step: Step) -> int:
 
 
 def count_decodes(step: Step) -> int:
-    """How many items of a single token the step starts with."""
+    """Counts the sequences with a single token at the start of the step."""
     return next((index for index, item in enumerate(step) if len(item.tokens) > 1), len(step))

@@ -1,21 +1,22 @@
-"""What a hub model's small files already show to be wrong, found before its weights are downloaded."""
+"""Finds the faults that a hub model's small files already show, before its weights are downloaded."""
 
 import re
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
-from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.models.spec import ModelSpec
 
-_LAYER = re.compile(r"(?:model|ernie)\.layers\.(\d{1,9})\.")
+_LAYER_NAME = re.compile(r"(?:model|ernie)\.layers\.(\d{1,9})\.")
 
 
-def check_before_download(files: ModelFiles, model: ModelSpec) -> None:
+def check_before_download(files: ModelFiles, spec: ModelSpec) -> None:
     files.read_tokenizer()
-    # The layers for multi-token prediction may follow the decoder's.
-    names = [name for name in files.weight_index() if not name.startswith(model.unused_prefixes)]
-    layers = {int(found[1]) for name in names if (found := _LAYER.match(name))}
-    if names and layers != set(range(model.num_layers)):
+    # The layers for multi-token prediction may be numbered after the decoder's, and are left out here.
+    names = [name for name in files.weight_index() if not name.startswith(spec.unused_prefixes)]
+    listed_layers = {int(match[1]) for name in names if (match := _LAYER_NAME.match(name))}
+    num_layers = len(spec.layers)
+    if names and listed_layers != set(range(num_layers)):
         raise UserError(
-            f"the checkpoint's index lists tensors of {len(layers)} decoder layers, "
-            f"and its config.json calls for layers 0 to {model.num_layers - 1}"
+            f"the checkpoint's index lists tensors of {len(listed_layers)} decoder layers, "
+            f"and its config.json calls for layers 0 to {num_layers - 1}"
         )

@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _ONLY_FOR = {"pdserve.engine.backends.cuda.gated_product._gated_product": {"9.0"}}
 
 
-def run_apart(capability: str, case: str) -> Result:
+def run_in_new_process(capability: str, case: str) -> Result:
     """A new process knows no earlier card, and a compiler that aborts takes only its own case with it."""
     with ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("forkserver")) as process:
         try:
@@ -41,7 +41,7 @@ def run_all(capabilities: list[str], cases: list[str], jobs: int) -> tuple[dict[
     threads = ThreadPoolExecutor(jobs)
     try:
         running = {
-            threads.submit(run_apart, capability, case): (capability, case)
+            threads.submit(run_in_new_process, capability, case): (capability, case)
             for case, capability in itertools.product(cases, capabilities)
         }
         for future in as_completed(running):
@@ -59,8 +59,8 @@ def run_all(capabilities: list[str], cases: list[str], jobs: int) -> tuple[dict[
 
 
 def describe(launches: set[Launch]) -> str:
-    most_bytes = max((launch.shared_bytes for launch in launches), default=0)
-    return f"{len(launches)} specializations, with up to {most_bytes:,} bytes of shared memory"
+    max_bytes = max((launch.shared_bytes for launch in launches), default=0)
+    return f"{len(launches)} specializations, with up to {max_bytes:,} bytes of shared memory"
 
 
 def find_uncovered(capability: str, launches: set[Launch]) -> list[str]:

@@ -18,7 +18,7 @@ _MAX_THREADS = 1024
 class Card:
     major: int
     minor: int
-    shared_bytes: int  # the most shared memory that one program can have
+    shared_bytes: int  # The most shared memory that one program can have.
     num_sms: int
     examples: str
 
@@ -36,7 +36,7 @@ CARDS = {
 @dataclass(frozen=True)
 class Launch:
     kernel: str
-    digest: str  # Triton's hash of the kernel's source, specialization and options
+    digest: str  # Triton's hash of the kernel's source, specialization and options.
     shared_bytes: int
 
 

@@ -19,8 +19,8 @@ from pdserve.engine.backends.cuda.quantized.experts import make_quantized_expert
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
 from pdserve.engine.backends.cuda.sampler import sample
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit
-from pdserve.engine.layers.moe import MoEConfig
-from pdserve.engine.models.decoder import Linear, Tensor
+from pdserve.engine.layers.ops import Linear, Tensor
+from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Activations, Kind, Quantized
 
 # The sizes of a step lie so close together that none of the tilings falls between two.
@@ -28,7 +28,7 @@ _TOKENS = (*range(1, 16), *range(16, 512, 16), *range(512, 8193, 256))
 _EPS = 1e-6
 _VOCAB = 151_936
 _BLOCK_SIZE = 16
-# Qwen3-8B's MLP.
+# These are the sizes of Qwen3-8B's MLP.
 _HIDDEN = 4096
 _MLP_WIDTH = 12_288
 # A single token's tiling follows from the length of a row. These are from Qwen3-0.6B to Llama-3-70B.
@@ -119,10 +119,10 @@ def _experts(form: Form | None, dtype: torch.dtype) -> None:
         mix(x, routing.route(x, router, slots=_empty(tokens)), shared=torch.empty_like(x))
 
 
-def _router(mixture: MoEConfig, dtype: torch.dtype) -> routing.Router:
-    weight = _empty(mixture.num_experts, _MOE_HIDDEN, dtype=torch.float32)
-    bias = _empty(mixture.num_experts, dtype=torch.float32) if mixture.sigmoid else None
-    return routing.make_router(weight, bias, mixture, held=range(mixture.num_experts), dtype=dtype)
+def _router(config: MoEConfig, dtype: torch.dtype) -> routing.Router:
+    weight = _empty(config.num_experts, _MOE_HIDDEN, dtype=torch.float32)
+    bias = _empty(config.num_experts, dtype=torch.float32) if config.sigmoid else None
+    return routing.make_router(weight, bias, config, held=range(config.num_experts), dtype=dtype)
 
 
 def _grouped_routing(dtype: torch.dtype) -> None:
@@ -136,15 +136,35 @@ def _attention(dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> None:
     qkv = _empty(rows, (heads + 2 * kv_heads) * dim, dtype=dtype)
     rope = _empty(rows, dim, dtype=torch.float32)
     norms = (_empty(dim, dtype=dtype), _empty(dim, dtype=dtype))
-    table = _empty(rows * decode_attention.PART_WORDS)  # stands for each of a step's tables of integers
-    scratch = decode_attention.make_scratch(rows, heads, kv_heads, dim, queries.device)
+    table = _empty(rows * decode_attention.SPLIT_WORDS)  # This stands for each of a step's vectors of integers.
+    scratch = decode_attention.make_scratch(
+        max_decodes=rows, num_heads=heads, num_kv_heads=kv_heads, head_dim=dim, device=queries.device
+    )
     gathered = _empty(2, _BLOCK_SIZE, kv_heads, dim, dtype=dtype)
     for pool_dtype, scales in ((dtype, None), (torch.uint8, (0.5, 0.5))):
         pool = _empty(rows, kv_heads, 36, 2, _BLOCK_SIZE, dim, dtype=pool_dtype)
         keys = pool[:, :, 1, 0]
         kernels.rope_and_store(qkv, table, table, rope, norms, queries, keys, _EPS, scales)
-        decode_attention.attend(queries, keys, table, table, scratch, torch.empty_like(queries), scales)
-        gather(keys, table, table, table, items=range(rows), longest=_BLOCK_SIZE, out=gathered, scales=scales)
+        decode_attention.attend(
+            queries,
+            keys=keys,
+            block_tables=table,
+            kv_splits=table,
+            num_splits=rows,
+            scratch=scratch,
+            out=torch.empty_like(queries),
+            scales=scales,
+        )
+        gather(
+            keys,
+            block_tables=table,
+            table_offsets=table,
+            key_offsets=table,
+            num_sequences=rows,
+            max_length=_BLOCK_SIZE,
+            out=gathered,
+            scales=scales,
+        )
 
 
 def _embedding_and_sampling(dtype: torch.dtype) -> None:

@@ -32,9 +32,9 @@ def find_kernels(root: Path) -> set[str]:
 
 def _imported_names(tree: ast.Module) -> dict[str, str]:
     statements = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    return {alias.asname or alias.name: f"{each.module}.{alias.name}" for each in statements for alias in each.names}
+    return {alias.asname or alias.name: f"{node.module}.{alias.name}" for node in statements for alias in node.names}
 
 
 def _jit_functions(tree: ast.Module) -> list[ast.FunctionDef]:
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    return [each for each in functions if any("jit" in ast.unparse(decorator) for decorator in each.decorator_list)]
+    return [node for node in functions if any("jit" in ast.unparse(decorator) for decorator in node.decorator_list)]

@@ -1,4 +1,4 @@
-"""Each backend against transformers' recorded logits."""
+"""Each backend gives the logits that were recorded from transformers."""
 
 import gc
 from pathlib import Path
@@ -6,18 +6,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.engine.step import ScheduledSequence
-from tests.reference.checkpoints import POSITIONS, TINY, reference_prompt, smollm2_slice, write_tiny
+from tests.reference.checkpoints import POSITIONS, TINY, VOCAB, reference_prompt, smollm2_slice, write_tiny
 from tests.support.backends import CUDA, EVERYWHERE, fill_with_nan, open_backend
 
 REFERENCE = np.load(Path(__file__).parents[1] / "reference" / "logits.npz")
+PROMPT = reference_prompt(VOCAB)
 
 
 def item(tokens, start, end, blocks, block_size=16, **fields):
-    return ScheduledSequence(
-        0, start, tokens[start:end], blocks[: -(-end // block_size)], **{"sampling": Sampling(), **fields}
-    )
+    """Schedules `tokens[start:end]`, with only the blocks that it needs. It samples unless `sampling` is None."""
+    needed_blocks = blocks[: ceil_div(end, block_size)]
+    return ScheduledSequence(0, start, tokens[start:end], needed_blocks, **{"sampling": Sampling(), **fields})
+
+
+def interleaved_tables(num_tables, num_blocks):
+    return [list(range(first, num_blocks, num_tables)) for first in range(num_tables)]
 
 
 def assert_close(logits, name, backend, rows=slice(None)):
@@ -30,7 +36,7 @@ def assert_close(logits, name, backend, rows=slice(None)):
 
 
 def logits_in_chunks(backend, prompt, block_size=16):
-    """Chunks end at each kept position, so the last ones are decode steps. The blocks are scattered and hold NaN."""
+    """A chunk ends at each recorded position, so the last ones are decodes. The blocks are scattered and hold NaN."""
     fill_with_nan(backend.pool, range(backend.capacity.num_blocks))
     blocks = np.random.RandomState(1).permutation(backend.capacity.num_blocks).tolist()
     ends = [position + 1 for position in POSITIONS]
@@ -42,60 +48,83 @@ def logits_in_chunks(backend, prompt, block_size=16):
 @pytest.mark.parametrize("name", [*TINY, "slice"])
 def test_logits_match_transformers(tmp_path, name, where):
     backend = open_backend(smollm2_slice() if name == "slice" else write_tiny(tmp_path, name), where)
-    assert_close(logits_in_chunks(backend, reference_prompt(REFERENCE[name].shape[1])), name, backend)
+    prompt = reference_prompt(vocab_size=REFERENCE[name].shape[1])
+    assert_close(logits_in_chunks(backend, prompt), name, backend)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
 @pytest.mark.parametrize("block_size", [1, 24, 64])
 def test_other_block_sizes_and_shards_give_the_same_logits(tmp_path, where, block_size):
     backend = open_backend(write_tiny(tmp_path, shards=3), where, block_size=block_size, num_gpu_blocks_override=160)
-    assert_close(logits_in_chunks(backend, reference_prompt(256), block_size), "llama", backend)
+    assert_close(logits_in_chunks(backend, PROMPT, block_size), "llama", backend)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
 @pytest.mark.parametrize("name", ["llama", "ernie4_5_moe"])
 def test_decodes_and_chunks_of_different_lengths_share_a_step(tmp_path, name, where):
-    backend, prompt = open_backend(write_tiny(tmp_path, name), where, num_gpu_blocks_override=80), reference_prompt(256)
+    backend = open_backend(write_tiny(tmp_path, name), where, num_gpu_blocks_override=80)
     fill_with_nan(backend.pool, range(80))
-    blocks = [list(range(first, 80, 8)) for first in range(8)]
-    # Rows of the reference, and where each sequence's part of the step starts: four decodes, then two chunks.
+    tables = interleaved_tables(8, num_blocks=80)
+    # The keys are rows of the reference, and the values are where each sequence starts: four decodes, then two chunks.
     starts = {1: 15, 6: 149, 2: 16, 4: 147, 3: 40, 5: 0}
-    backend.logits([item(prompt, 0, start, blocks[row], sampling=None) for row, start in starts.items() if start])
-    step = [item(prompt, start, POSITIONS[row] + 1, blocks[row]) for row, start in starts.items()]
-    step.insert(5, item(prompt, 0, 30, blocks[7], sampling=None))
+    backend.logits([item(PROMPT, 0, start, tables[row], sampling=None) for row, start in starts.items() if start])
+    step = [item(PROMPT, start, POSITIONS[row] + 1, tables[row]) for row, start in starts.items()]
+    step.insert(5, item(PROMPT, 0, 30, tables[7], sampling=None))
     assert_close(backend.logits(step), name, backend, list(starts))
-    # Three decodes leave a graph of four with a row of padding.
+    # Three decodes leave a row of padding in the graph for four.
     assert_close(backend.logits(step[:3]), name, backend, list(starts)[:3])
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
-def test_a_lent_partial_block_carries_nothing_of_its_previous_owner(tmp_path, where):
-    backend = open_backend(write_tiny(tmp_path), where)
+def test_tables_with_ids_give_the_same_logits_as_they_grow_and_take_turns(tiny_model, where):
+    """There are more tables than a backend with this --max-num-seqs keeps on its device."""
+    backend = open_backend(tiny_model, where, max_num_seqs=2)
+    fill_with_nan(backend.pool, range(64))
+    tables = interleaved_tables(6, num_blocks=60)
+    start = 0
+    for row, position in enumerate(POSITIONS):
+        pairs = [(0, 1), (2, 3), (4, 5)] if row % 2 else [(5, 4), (3, 0), (1, 2)]
+        for pair in pairs:
+            step = [item(PROMPT, start, position + 1, tables[number], table_id=number + 1) for number in pair]
+            logits = backend.logits(step)
+            assert_close(logits, "llama", backend, [row, row])
+        start = position + 1
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_a_lent_partial_block_carries_nothing_of_its_previous_owner(tiny_model, where):
+    backend = open_backend(tiny_model, where)
     fill_with_nan(backend.pool, [4, 5])
-    backend.launch([item(reference_prompt(256), 0, 19, [4, 5], sampling=None, seal=True)]).result()
+    backend.launch([item(PROMPT, 0, 19, [4, 5], sampling=None, seal=True)]).result()
     content = bytearray(backend.pool.block_bytes)
     backend.pool.read([5], memoryview(content))
-    by_token = np.frombuffer(content, np.uint8).reshape(2, 2, 2, 16, -1)  # kv_head, layer, k|v, token
+    by_token = np.frombuffer(content, np.uint8).reshape(2, 2, 2, 16, -1)  # [kv_head, layer, k|v, token, byte]
     assert not by_token[..., 3:, :].any()
     assert by_token[..., :3, :].any(axis=-1).all()
 
 
 def test_a_pool_on_a_paddle_device_moves_blocks_through_host_memory():
-    from pdserve.engine.backends.paddle.pool import DevicePool
+    from pdserve.engine.backends.paddle.pool import DevicePool, view_as_rows
 
-    pool, data = DevicePool(6, 4, 8, "float32"), np.arange(64, dtype=np.float32)
+    pool = DevicePool(num_blocks=6, values_per_block=32, dtype="float32")
+    rows = view_as_rows(pool, width=8, fp8=False)
+    data = np.arange(1, 65, dtype=np.float32)
     pool.write([4, 1], memoryview(data).cast("B"))
-    assert pool.rows.numpy().reshape(6, 32)[[4, 1]].reshape(-1).tolist() == data.tolist()
+    assert pool.blocks.numpy()[[4, 1]].reshape(-1).tolist() == data.tolist()
+    rows.wipe(np.array([4]))  # This is the first row of block 1.
     out = bytearray(pool.block_bytes)
     pool.read([1], memoryview(out))
-    assert np.frombuffer(out, np.float32).tolist() == data[32:].tolist()
+    assert np.frombuffer(out, np.float32).tolist() == [0] * 8 + data[40:].tolist()
 
 
 def test_the_tiny_model_changes_its_output_when_any_one_block_is_swapped(tiny_model):
     """Otherwise the tests that compare its text could not notice a wrong block."""
-    backend, prompt = open_backend(tiny_model), reference_prompt(256)[:129]
-    backend.logits([item(prompt[::-1], 0, 128, list(range(20, 28)), sampling=None)])
-    backend.logits([item(prompt, 0, 128, list(range(8)), sampling=None)])
+    backend = open_backend(tiny_model)
+    prompt = PROMPT[:129]
+    right_blocks = list(range(8))
+    wrong_blocks = list(range(20, 28))
+    backend.logits([item(prompt[::-1], 0, 128, wrong_blocks, sampling=None)])
+    backend.logits([item(prompt, 0, 128, right_blocks, sampling=None)])
 
     def answer(blocks):
         tokens = list(prompt)
@@ -103,20 +132,22 @@ def test_the_tiny_model_changes_its_output_when_any_one_block_is_swapped(tiny_mo
             tokens += backend.launch([item(tokens, len(tokens) - 1, len(tokens), [*blocks, 8])]).result().tokens
         return tokens
 
-    right = answer(list(range(8)))
-    for swapped in range(8):
-        assert answer([block + 20 * (block == swapped) for block in range(8)]) != right
+    right_answer = answer(right_blocks)
+    for index in range(8):
+        blocks = list(right_blocks)
+        blocks[index] = wrong_blocks[index]
+        assert answer(blocks) != right_answer
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "ernie4_5_moe"])
 @pytest.mark.parametrize("settings", [{"max_num_seqs": 4}, {"max_num_seqs": 256}, {"enforce_eager": True}], ids=str)
 def test_steps_of_every_size_give_the_same_logits_whichever_graph_takes_them(tmp_path, name, settings):
-    backend, prompt = open_backend(write_tiny(tmp_path, name), CUDA, **settings), reference_prompt(256)
-    blocks = [list(range(first, 64, 4)) for first in range(4)]
+    backend = open_backend(write_tiny(tmp_path, name), CUDA, **settings)
+    tables = interleaved_tables(4, num_blocks=64)
     for rows in ([6, 5, 4, 3], [1], [6], [2, 3], [0, 1, 2], [3, 6, 4]):
         fill_with_nan(backend.pool, range(64))
-        step = [item(prompt, 0, POSITIONS[row] + 1, held) for row, held in zip(rows, blocks, strict=False)]
+        step = [item(PROMPT, 0, POSITIONS[row] + 1, table) for row, table in zip(rows, tables, strict=False)]
         assert_close(backend.logits(step), name, backend, rows)
 
 
@@ -126,42 +157,59 @@ def test_steps_of_every_size_give_the_same_logits_whichever_graph_takes_them(tmp
 def test_gathered_contexts_give_the_logits_of_paged_ones_and_a_bad_one_spoils_only_itself(
     tmp_path, monkeypatch, name, kv_cache_dtype
 ):
-    from pdserve.engine.backends.cuda import attention
+    from pdserve.engine.backends.cuda import grouped_attention
 
-    folder, prompt, results = write_tiny(tmp_path, name), reference_prompt(256), []
-    blocks = [list(range(first, 64, 4)) for first in range(4)]
-    for readers in (0, np.inf):
-        monkeypatch.setattr(attention, "_LEAST_READERS", dict.fromkeys((False, True), readers))
+    folder = write_tiny(tmp_path, name)
+    tables = interleaved_tables(4, num_blocks=64)
+
+    def run(min_reads_to_gather):
+        monkeypatch.setattr(grouped_attention, "_MIN_READS_TO_GATHER", min_reads_to_gather)
+        monkeypatch.setattr(grouped_attention, "_MIN_READS_TO_GATHER_FP8", min_reads_to_gather)
         backend = open_backend(folder, CUDA, kv_cache_dtype=kv_cache_dtype, max_num_seqs=4)
         fill_with_nan(backend.pool, range(64))
-        backend.logits([item(prompt, 0, end, blocks[n], sampling=None) for n, end in enumerate([15, 37])])
+        backend.logits([item(PROMPT, 0, 15, tables[0], sampling=None), item(PROMPT, 0, 37, tables[1], sampling=None)])
         spans = [(15, 16), (37, 150), (0, 100), (16, 50)]  # Nothing has written the last one's first block.
-        *logits, spoiled = backend.logits([item(prompt, *span, held) for span, held in zip(spans, blocks, strict=True)])
-        assert readers or np.isnan(spoiled).all()
-        results.append(np.array(logits))
+        step = [item(PROMPT, start, end, table) for (start, end), table in zip(spans, tables, strict=True)]
+        return backend, backend.logits(step)
+
+    backend, gathered = run(min_reads_to_gather=0)
+    _, paged = run(min_reads_to_gather=np.inf)
+    assert np.isnan(gathered[3]).all()
     if kv_cache_dtype == "auto":
-        assert_close(results[0], name, backend, [1, 6, 3])
-    assert np.linalg.norm(results[0] - results[1]) < 0.05 * np.linalg.norm(results[1])
+        assert_close(gathered[:3], name, backend, [1, 6, 3])
+    assert np.linalg.norm(gathered[:3] - paged[:3]) < 0.05 * np.linalg.norm(paged[:3])
 
 
 @pytest.mark.gpu
 def test_a_backend_loads_while_the_graphs_of_the_last_await_collection(tiny_model, monkeypatch):
-    from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
+    import torch
 
     open_backend(tiny_model, CUDA)
-    enabled, begin = [], PiecewiseGraph._begin
-    monkeypatch.setattr(PiecewiseGraph, "_begin", lambda self: (enabled.append(gc.isenabled()), begin(self)))
+    was_gc_enabled = []
+    capture_begin = torch.cuda.CUDAGraph.capture_begin
+
+    def note_and_begin(graph, **options):
+        was_gc_enabled.append(gc.isenabled())
+        capture_begin(graph, **options)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", note_and_begin)
     open_backend(tiny_model, CUDA)
-    assert enabled and not any(enabled) and gc.isenabled()
+    assert set(was_gc_enabled) == {False}
+    assert gc.isenabled()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("eager", [False, True])
-def test_a_step_launched_before_the_last_has_ended_is_fed_its_token(tmp_path, eager):
-    backend = open_backend(write_tiny(tmp_path), CUDA, enforce_eager=eager)
-    prompts, blocks = [reference_prompt(256)[n : n + 20] for n in range(3)], [[0, 1], [2, 3], [4, 5]]
-    first = [item(prompt, 0, 20, held) for prompt, held in zip(prompts, blocks, strict=True)]
-    fed = [ScheduledSequence(0, 20, [0], blocks[row], Sampling(), feed=row) for row in (2, 0, 1)]
-    samples, overlapped = (future.result().tokens for future in [backend.launch(first), backend.launch(fed)])
-    told = [ScheduledSequence(0, 20, [samples[row]], blocks[row], Sampling()) for row in (2, 0, 1)]
+def test_a_step_launched_before_the_last_has_ended_is_fed_its_token_and_its_new_block(tiny_model, eager):
+    backend = open_backend(tiny_model, CUDA, enforce_eager=eager)
+    fill_with_nan(backend.pool, range(9))
+    tables = interleaved_tables(3, num_blocks=9)
+    prompts = [item(PROMPT[number:], 0, 32, tables[number], table_id=number + 1) for number in range(3)]
+    order = (2, 0, 1)
+    fed = [ScheduledSequence(0, 32, [0], tables[row], Sampling(), feed=row, table_id=row + 1) for row in order]
+    first = backend.launch(prompts)
+    second = backend.launch(fed)
+    samples = first.result().tokens
+    overlapped = second.result().tokens
+    told = [ScheduledSequence(0, 32, [samples[row]], tables[row], Sampling()) for row in order]
     assert overlapped == backend.launch(told).result().tokens

@@ -9,7 +9,8 @@ import pytest
 
 from pdserve.common.sampling import Sampling
 from pdserve.engine.backends.sampling import noise_key, scores
-from pdserve.engine.layers.moe import MoEConfig
+from pdserve.engine.layers.routing import MoEConfig
+from tests.support.decode_attention import prepare_attention, table_offsets
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
@@ -123,18 +124,27 @@ def test_gathering_lays_contexts_end_to_end(torch, draw, kv_heads, dim, block_si
     if scales and DEVICE == "cpu":
         pytest.skip("the interpreter runs no PTX")
     lengths = [40, 1, 100, 17]  # The first is a decode's, and is left out.
-    offsets = np.cumsum([0, *(-(-length // block_size) for length in lengths)])
-    blocks, pool = torch.randperm(offsets[-1], device=DEVICE).int(), draw(offsets[-1], kv_heads, 2, 2, block_size, dim)
+    offsets = table_offsets(lengths, block_size)
+    blocks = torch.randperm(offsets[-1], device=DEVICE).int()
+    pool = draw(offsets[-1], kv_heads, 2, 2, block_size, dim)
     pool[blocks[offsets[2]], 0, 1, 1, 0, 3] = np.nan
     pool = pool.to(torch.float8_e4m3fn) if scales else pool
-    wide = pool[:, :, 1].float()[blocks].permute(2, 0, 3, 1, 4).flatten(1, 2)  # [k|v, key, kv_head, dim]
-    expected = torch.cat([wide[:, offsets[n] * block_size :][:, : lengths[n]] for n in (1, 2, 3)], 1)
+    all_kv = pool[:, :, 1].float()[blocks].permute(2, 0, 3, 1, 4).flatten(1, 2)  # [k|v, key, kv_head, dim]
+    expected = torch.cat([all_kv[:, offsets[n] * block_size :][:, : lengths[n]] for n in (1, 2, 3)], 1)
     expected *= torch.tensor(scales or (1, 1), device=DEVICE)[:, None, None, None]
     expected[:, 1, 0, 3] = torch.tensor([np.nan, 0])
 
-    keys, out = (pool.view(torch.uint8) if scales else pool)[:, :, 1, 0], draw(2, 118, kv_heads, dim)
-    key_offsets = integers(torch, [0, 0, 1, 101, 118])
-    gather(keys, blocks, integers(torch, offsets), key_offsets, range(1, 4), 100, out, scales)
+    out = draw(2, 118, kv_heads, dim)
+    gather(
+        (pool.view(torch.uint8) if scales else pool)[:, :, 1, 0],
+        block_tables=blocks,
+        table_offsets=integers(torch, offsets[1:4]),
+        key_offsets=integers(torch, [0, 1, 101, 118]),
+        num_sequences=3,
+        max_length=100,
+        out=out,
+        scales=scales,
+    )
     torch.testing.assert_close(out, expected.to(out.dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -175,26 +185,21 @@ def test_rope_and_store(torch, draw, heads, kv_heads, dim, normed):
     ("heads", "kv_heads", "dim", "block_size"), [(9, 3, 64, 5), (32, 8, 128, 16), (20, 1, 128, 1), (2, 2, 256, 96)]
 )
 def test_decode_attention(torch, draw, heads, kv_heads, dim, block_size, lengths):
-    from pdserve.engine.backends.cuda.decode_attention import PART_WORDS, attend, cut, make_scratch, most_parts
-
-    offsets = np.cumsum([0, *(-(-length // block_size) for length in lengths)])
+    offsets = table_offsets(lengths, block_size)
     blocks = torch.randperm(offsets[-1], device=DEVICE).int()
-    q, pool = draw(len(lengths), heads, dim) * 2, draw(len(blocks), kv_heads, 2, 2, block_size, dim)
+    queries = draw(len(lengths), heads, dim) * 2
+    pool = draw(len(blocks), kv_heads, 2, 2, block_size, dim)
     expected = []
-    for query, held, length in zip(q.float(), blocks.split(np.diff(offsets).tolist()), lengths, strict=True):
-        pool[held[-1], :, :, :, (length - 1) % block_size + 1 :] = np.nan
-        kv = pool[held, :, 1].float().permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+    for query, table, length in zip(queries.float(), blocks.split(np.diff(offsets).tolist()), lengths, strict=True):
+        first_unused_slot = (length - 1) % block_size + 1
+        pool[table[-1], :, :, :, first_unused_slot:] = np.nan
+        kv = pool[table, :, 1].float().permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
         keys, values = kv.repeat_interleave(heads // kv_heads, 1)
         expected.append((query[:, None] @ keys.mT / dim**0.5).softmax(-1) @ values)
 
-    parts = np.zeros((most_parts(len(q), kv_heads), PART_WORDS), np.int32)
-    used = cut(np.array(lengths), offsets, kv_heads)
-    parts[: len(used)] = used
-    scratch = make_scratch(len(q), heads, kv_heads, dim, q.device)
-    for _ in range(2):  # The first must leave the scratch fit for the second.
-        out = torch.full_like(q, np.nan)
-        attend(q, pool[:, :, 1, 0], blocks, integers(torch, parts.ravel()), scratch, out)
-        for actual, row in zip(out, expected, strict=True):
+    attend = prepare_attention(queries, pool[:, :, 1, 0], blocks, lengths)
+    for _ in range(2):  # The first run must leave the scratch fit for the second.
+        for actual, row in zip(attend(), expected, strict=True):
             assert_close(actual, row[:, 0])
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -17,7 +17,8 @@ from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.client import EngineClient
 from pdserve.engine.distributed.processes import Processes
-from pdserve.engine.models.config import ModelSpec, read_config
+from pdserve.engine.layers.grouped_attention import GroupedAttention
+from pdserve.engine.models.config import read_config
 from pdserve.engine.quantization.choice import choose_quantization
 from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import TINY, write_tiny
@@ -92,17 +93,21 @@ def test_the_identities_of_weights_and_fingerprints_are_pinned():
     assert Fingerprint("w", "c", "bfloat16", 16, protocol=3).digest() == "4165bc5dbdff3813"
 
 
-def test_a_new_field_changes_an_identity_only_where_it_is_set():
+def test_a_new_field_of_a_mixer_changes_its_description_only_where_it_is_set():
     @dataclass(frozen=True)
-    class Later(ModelSpec):
+    class LaterAttention(GroupedAttention):
         sliding_window: int | None = None
 
+    attention = read_config(TINY["glm4_moe"]).layers[0].mixer
+    later = LaterAttention(**vars(attention))
+    assert later.describe() == attention.describe()
+    assert replace(later, sliding_window=128).describe() != attention.describe()
+
+
+def test_a_new_field_of_a_fingerprint_changes_its_digest_only_where_it_is_set():
     class LaterFingerprint(Fingerprint, frozen=True):
         layout: str = ""
 
-    config = read_config(TINY["glm4_moe"])
-    later = Later(**{field.name: getattr(config, field.name) for field in fields(config)})
-    assert later.digest() == config.digest() != replace(later, sliding_window=128).digest()
     plain = Fingerprint("w", "c", "bfloat16", 16).digest()
     assert LaterFingerprint("w", "c", "bfloat16", 16).digest() == plain
     assert LaterFingerprint("w", "c", "bfloat16", 16, layout="x").digest() != plain

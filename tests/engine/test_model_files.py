@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -9,10 +11,12 @@ import numpy as np
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.engine.models import config
+from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.models.config import read_config
+from pdserve.engine.models.families import FAMILIES, all_families
 from tests.reference.checkpoints import TINY, save_bfloat16, write_tiny
 from tests.support.backends import open_backend
+from tests.support.plugins import install_plugin
 
 
 @pytest.mark.parametrize(
@@ -35,6 +39,8 @@ from tests.support.backends import open_backend
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": ["llama"]}, "is not supported"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
     ],
@@ -77,18 +83,32 @@ def test_an_unsupported_mixture_is_refused(name, change, words):
     ],
 )
 def test_each_family_says_in_its_own_way_which_layers_are_sparse(name, change, layers):
-    assert read_config(TINY[name] | {"num_hidden_layers": 6} | change).mixture.layers == layers
+    spec = read_config(TINY[name] | {"num_hidden_layers": 6} | change)
+    assert tuple(index for index, layer in enumerate(spec.layers) if isinstance(layer.mlp, MoESpec)) == layers
 
 
-def test_the_manual_s_example_of_a_family_is_all_that_one_needs(monkeypatch):
-    manual, names = (Path(__file__).parents[2] / "docs/reference/models.md").read_text(), {}
-    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    exec(textwrap.dedent(example), names)
-    monkeypatch.setattr(config, "FAMILIES", (*config.FAMILIES, names["MISTRAL"]))
+def test_the_manual_s_example_of_a_family_is_all_that_one_needs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/design/extending.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (example,) = [code for code in examples if "MISTRAL = Family(" in code]
+    entry_points = {"pdserve.families": {"mistral": "MISTRAL"}}
+    install_plugin(tmp_path, monkeypatch, name="mistral", source=textwrap.dedent(example), entry_points=entry_points)
     raw = TINY["llama"] | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     assert read_config(raw | {"sliding_window": None}) == read_config(TINY["llama"])
     with pytest.raises(UserError, match="sliding_window to 4096"):
         read_config(raw)
+
+
+def test_each_family_is_registered_under_its_model_type():
+    assert [family.model_type for family in all_families()] == FAMILIES.names()
+
+
+def test_describing_a_model_imports_no_tensor_library():
+    code = (
+        "import sys; from pdserve.engine.models import config, families; families.all_families(); "
+        "print({'paddle', 'torch', 'triton'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_only_the_experts_that_a_token_takes_count_as_its_arithmetic():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pdserve.common.sampling import Sampling
-from pdserve.engine.backends.paddle.group import PaddleGroup
+from pdserve.engine.backends.paddle.collectives import PaddleCollectives
 from pdserve.engine.backends.paddle.library import from_host
 from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import write_tiny
@@ -48,7 +48,7 @@ def test_a_step_leaves_nothing(tmp_path, name, settings):
 
 def test_a_collective_leaves_nothing():
     group, x = (
-        PaddleGroup(SimpleNamespace(all_reduce=np.copy, all_gather=np.copy)),
+        PaddleCollectives(SimpleNamespace(all_reduce=np.copy, all_gather=np.copy)),
         from_host(np.ones((2, 3), np.float32)),
     )
     assert lists_left_by(lambda: group.all_gather(group.all_reduce(x))) < ROUNDS

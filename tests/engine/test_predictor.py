@@ -37,11 +37,20 @@ class Text:
         tokens += [(token + 1) % VOCAB for token in (self.tokens[end + right :] * wrong)[:wrong]]
         held = -(-(start + len(tokens)) // 16)
         if end < self.length:
-            return ScheduledSequence(self.number, start, tokens, self.blocks[:held], following=self.tokens[end])
+            return ScheduledSequence(
+                self.number, start, tokens, self.blocks[:held], following=self.tokens[end], table_id=self.number + 1
+            )
         held = max(held, -(-(start + len(tokens) + propose - 1) // 16))
         drafts = right + wrong
         return ScheduledSequence(
-            self.number, start, tokens, self.blocks[:held], Sampling(), drafts=drafts, propose=propose
+            self.number,
+            start,
+            tokens,
+            self.blocks[:held],
+            Sampling(),
+            drafts=drafts,
+            propose=propose,
+            table_id=self.number + 1,
         )
 
 

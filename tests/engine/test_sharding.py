@@ -1,4 +1,4 @@
-"""The model cut into ranks, which are threads here, against transformers and against the whole."""
+"""A model that is cut into ranks gives the logits of transformers and of the whole model. Ranks are threads here."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +11,25 @@ from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.base import load_backend
 from pdserve.engine.models.config import read_config
-from pdserve.engine.models.loader import load_decoder
 from pdserve.engine.models.shard import Shard
 from pdserve.engine.step import ScheduledSequence
 from tests.engine.test_backends import REFERENCE
-from tests.reference.checkpoints import TINY, reference_prompt, write_tiny
+from tests.reference.checkpoints import TINY, VOCAB, reference_prompt, write_tiny
+from tests.support.backends import CPU
+
+WITH_EXPERTS = ["qwen3_moe", "ernie4_5_moe", "glm4_moe"]
+NUM_BLOCKS = 10
 
 
 @dataclass
-class Threads:
+class ThreadRanks:
+    """Stands in for a `HostGroup`."""
+
     rank: int
-    parts: list
+    size: int
+    arrays: list
     barrier: threading.Barrier
 
     def all_reduce(self, x):
@@ -30,78 +37,70 @@ class Threads:
         return sum(others, first)
 
     def all_gather(self, x):
-        from pdserve.engine.backends.paddle.library import paddle
-
-        return paddle.concat(self._exchange(x), axis=1)
+        return np.concatenate(self._exchange(x), axis=1)
 
     def _exchange(self, x):
-        self.parts[self.rank] = x
+        self.arrays[self.rank] = x
         self.barrier.wait()
-        parts = list(self.parts)
+        arrays = list(self.arrays)
         self.barrier.wait()
-        return parts
+        return arrays
 
 
 def run_ranks(folder, size, expert_parallel=False, **settings):
-    """The logits after the reference's prompt, on which the ranks agree, and the identity of the weights."""
-    from pdserve.engine.backends.paddle.library import paddle
-    from pdserve.engine.backends.paddle.ops import PaddleOps, PaddleTensors, apply_linear
-    from pdserve.engine.backends.paddle.pool import Rows
+    """Returns the logits after the reference prompt, on which all ranks agree, and the identity of the weights."""
+    files = ModelFiles(folder, "")
+    spec = read_config(files.read_json("config.json"))
+    settings = EngineSettings(**CPU, num_gpu_blocks_override=NUM_BLOCKS, **settings)
+    arrays = [None] * size
+    barrier = threading.Barrier(size, timeout=60)
+    backends = []
+    for rank in range(size):
+        ranks = ThreadRanks(rank, size, arrays, barrier)
+        backends.append(load_backend(files, spec.sharded(Shard(rank, size, expert_parallel)), settings, ranks))
 
-    files, parts, barrier = ModelFiles(folder, ""), [None] * size, threading.Barrier(size, timeout=60)
-    step = [ScheduledSequence(0, 0, reference_prompt(256), list(range(10)), Sampling())]
-    configs = [
-        read_config(files.read_json("config.json")).sharded(Shard(n, size, expert_parallel)) for n in range(size)
-    ]
-    groups = [Threads(rank, parts, barrier) if size > 1 else None for rank in range(size)]
-    loaded = [
-        load_decoder(files, config, EngineSettings(**settings), PaddleTensors("float32"), group)
-        for config, group in zip(configs, groups, strict=True)
-    ]
-
-    def run(rank):
-        config, (decoder, _) = configs[rank], loaded[rank]
-        rows = Rows(paddle.zeros([10 * np.prod(config.block_shape(16)[:-1]), config.head_dim]))
-        ops = PaddleOps(step, config, config.rope.table(config.head_dim, 160), rows, 16)
-        return decoder.logits(decoder.forward(ops, sample=True), apply_linear).numpy()[0]
-
-    with ThreadPoolExecutor(size) as pool:
-        first, *others = pool.map(run, range(size))
+    step = [ScheduledSequence(0, 0, reference_prompt(VOCAB), list(range(NUM_BLOCKS)), Sampling())]
+    with ThreadPoolExecutor(size) as threads:
+        first, *others = threads.map(lambda backend: backend.logits(step)[0], backends)
     assert all((first == other).all() for other in others)
-    return first, loaded[0][1]
+    return first, backends[0].weights
 
 
 def distance(logits, expected):
     return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
 
 
-SPARSE = ["qwen3_moe", "ernie4_5_moe", "glm4_moe"]
-
-
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(
-    ("name", "whole_experts"), [("llama-biased", False), *((name, whole) for name in SPARSE for whole in (False, True))]
+    ("name", "expert_parallel"),
+    [("llama-biased", False), *((name, parallel) for name in WITH_EXPERTS for parallel in (False, True))],
 )
-def test_ranks_match_transformers(tmp_path, name, whole_experts, size):
-    logits, weights = run_ranks(write_tiny(tmp_path, name), size, whole_experts)
+def test_ranks_match_transformers(tmp_path, name, expert_parallel, size):
+    logits, weights = run_ranks(write_tiny(tmp_path, name), size, expert_parallel)
     assert distance(logits, REFERENCE[name][-1]) < 1e-4
-    assert weights == run_ranks(tmp_path, 1)[1]
+    _, weights_of_one_rank = run_ranks(tmp_path, size=1)
+    assert weights == weights_of_one_rank
 
 
-@pytest.mark.parametrize(("size", "whole_experts", "vocab_size"), [(2, False, 256), (4, True, 258)])
-def test_dummy_weights_are_one_model_at_every_size(tmp_path, size, whole_experts, vocab_size):
+@pytest.mark.parametrize(("size", "expert_parallel", "vocab_size"), [(2, False, 256), (4, True, 258)])
+def test_dummy_weights_are_one_model_at_every_size(tmp_path, size, expert_parallel, vocab_size):
     folder = write_tiny(tmp_path, "glm4_moe", vocab_size=vocab_size)
-    whole, identity = run_ranks(folder, 1, load_format="dummy")
-    logits, weights = run_ranks(folder, size, whole_experts, load_format="dummy")
-    assert distance(logits, whole) < 1e-5
-    assert weights == identity
+    expected_logits, expected_weights = run_ranks(folder, size=1, load_format="dummy")
+    logits, weights = run_ranks(folder, size, expert_parallel, load_format="dummy")
+    assert distance(logits, expected_logits) < 1e-5
+    assert weights == expected_weights
 
 
 def test_a_rank_has_its_own_heads_and_the_whole_model_s_digest():
     whole = read_config(TINY["llama"] | {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536})
-    part = whole.sharded(Shard(2, 3))
-    assert (part.num_heads, part.block_shape(16)) == (3, (1, 2, 2, 16, 64))
-    assert (part.digest(), part.attention_share) == (whole.digest(), whole.attention_share)
+    part = whole.sharded(Shard(rank=2, size=3))
+    (group,) = part.cache_groups()
+    assert group.layers == (0, 1)
+    assert group.cache.shards == range(2, 3)
+    assert group.block_bytes(block_size=16, value_bytes=2) == 2 * 2 * 16 * 64 * 2
+    assert part.layers[0].mixer.num_heads(part.shard) == 3
+    assert part.digest() == whole.digest()
+    assert part.attention_share == whole.attention_share
 
 
 @pytest.mark.parametrize(

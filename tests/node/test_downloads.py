@@ -1,9 +1,7 @@
 """What a node fetches from the hub, and what it refuses before it fetches any weights."""
 
 import json
-import re
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +9,6 @@ from huggingface_hub import constants
 
 from pdserve.common.errors import UserError
 from pdserve.common.settings import ClusterSettings, EngineSettings, ModelSettings, NodeSettings, Role
-from pdserve.engine.backends import choice
 from pdserve.node import model_files
 from pdserve.node.config import NodeConfig
 from tests.reference.checkpoints import write_tiny
@@ -132,8 +129,3 @@ def test_what_a_backend_cannot_run_is_found_before_the_download(hub, repo, tmp_p
     monkeypatch.setattr(model_files, "choose_backend", lambda _: "cuda")
     assert_refused(hub, repo, "not float32", dtype="float32")
     assert_refused(hub, write_tiny(tmp_path / "narrow", head_dim=80), "this model's is 80")
-
-
-def test_the_early_check_knows_the_cuda_backend_s_head_sizes():
-    source = (Path(choice.__file__).parent / "cuda" / "attention.py").read_text()  # Importing it needs PyTorch.
-    assert re.search(r"^HEAD_DIMS = (.*)", source, re.MULTILINE)[1] == str(choice.CUDA_HEAD_DIMS)

@@ -9,7 +9,7 @@ from pdserve.common.settings import ClusterSettings, EngineSettings, ModelSettin
 from pdserve.engine.models.config import read_config
 from pdserve.node import model_files
 from pdserve.node.config import NodeConfig
-from pdserve.node.model_files import count_weights, with_model_files
+from pdserve.node.model_files import with_model_files
 from tests.reference.checkpoints import TINY, write_tiny
 
 
@@ -17,7 +17,7 @@ from tests.reference.checkpoints import TINY, write_tiny
 def test_the_count_of_weights_is_just_under_the_checkpoints(tmp_path, name):
     with safe_open(write_tiny(tmp_path, name) / "model.safetensors", "numpy") as file:
         stored = sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-    assert 0.98 * stored < count_weights(read_config(TINY[name])) <= stored
+    assert 0.98 * stored < read_config(TINY[name]).num_weights <= stored
 
 
 def test_nodes_whose_weights_cannot_fit_a_cpus_memory_are_refused(tmp_path, monkeypatch):

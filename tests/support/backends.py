@@ -1,5 +1,6 @@
-"""Loads backends in the test's own process, and names the ones that this machine has."""
+"""Loads backends in the test's own process, and lists the ones that this machine has."""
 
+import importlib.metadata
 import importlib.util
 
 import pytest
@@ -13,28 +14,20 @@ from pdserve.engine.models.predictor_choice import choose_predictor
 CPU = {"backend": "paddle", "device": "cpu"}
 CUDA = {"backend": "cuda"}
 
-
-def _paddle_gpu_is_installed():
-    from importlib.metadata import distributions
-
-    return any(found.name == "paddlepaddle-gpu" for found in distributions())
-
-
-ON_GPUS = [
-    *([pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu)] if importlib.util.find_spec("flashinfer") else []),
-    *(
-        [pytest.param({"backend": "paddle", "device": "gpu:0"}, id="paddle-gpu", marks=pytest.mark.gpu)]
-        if _paddle_gpu_is_installed()
-        else []
-    ),
-]
+# These are values for a test's parameter `where`.
+ON_GPUS = []
+if importlib.util.find_spec("flashinfer"):
+    ON_GPUS.append(pytest.param(CUDA, id="cuda", marks=pytest.mark.gpu))
+if any(importlib.metadata.distributions(name="paddlepaddle-gpu")):
+    ON_GPUS.append(pytest.param({"backend": "paddle", "device": "gpu:0"}, id="paddle-gpu", marks=pytest.mark.gpu))
 EVERYWHERE = [pytest.param(CPU, id="paddle"), *ON_GPUS]
 
 
 def open_backend(folder, where=CPU, **settings):
     files = ModelFiles(folder, "")
     settings = EngineSettings(**{"num_gpu_blocks_override": 64, "max_num_seqs": 16, **where, **settings})
-    return load_backend(files, choose_predictor(read_config(files.read_json("config.json")), settings), settings)
+    spec = choose_predictor(read_config(files.read_json("config.json")), settings)
+    return load_backend(files, spec, settings)
 
 
 def fill_with_nan(pool, blocks):

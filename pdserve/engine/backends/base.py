@@ -1,5 +1,6 @@
-"""What the engine needs of a backend. A backend is imported only once it is chosen."""
+"""What the engine needs of a backend, and the registry of backends. A backend is imported only once it is chosen."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -8,13 +9,14 @@ from numpy.typing import NDArray
 
 from kvtransfer import Pool
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.lazy_registry import LazyRegistry
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.capacity import Capacity
 from pdserve.engine.backends.choice import choose_backend
 from pdserve.engine.backends.step_output import LogitsEdits
 from pdserve.engine.distributed.host_group import ALONE, HostGroup
 from pdserve.engine.models.checkpoint import WeightsIdentity
-from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.step import Step, StepOutput
 
 
@@ -25,13 +27,13 @@ class Backend(Protocol):
     weights: WeightsIdentity
     capacity: Capacity
     pool: Pool
-    depth: int  # how many steps may be in flight
+    depth: int  # How many steps may be in flight.
 
     def forward(self, step: Step) -> None:
-        """Starts a step, which runs after those before it. `sample` must follow before the next."""
+        """Starts a step, which runs after the earlier ones. `sample` must be called before the next `forward`."""
 
     def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
-        """Has the latest step finish. The time since `forward` can go into making the edits."""
+        """Finishes the latest step. The caller can prepare the edits while the forward pass runs."""
 
     def launch(self, step: Step) -> Future[StepOutput]:
         self.forward(step)
@@ -41,15 +43,17 @@ class Backend(Protocol):
         """Runs a step with nothing else in flight, and returns [sample, vocabulary] instead of sampling."""
 
 
-def load_backend(files: ModelFiles, config: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE) -> Backend:
-    if settings.backend == "sim":
-        from pdserve.engine.backends.sim import SimBackend
+BACKENDS = LazyRegistry[Callable[[ModelFiles, ModelSpec, EngineSettings, HostGroup], Backend]](
+    what="backend",
+    entry_point_group="pdserve.backends",
+    built_in={
+        "paddle": "pdserve.engine.backends.paddle.backend:PaddleBackend",
+        "cuda": "pdserve.engine.backends.cuda.backend:CudaBackend",
+        "sim": "pdserve.engine.backends.sim:SimBackend",
+    },
+)
 
-        return SimBackend(config, settings)
-    if choose_backend(settings) == "cuda":
-        from pdserve.engine.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(files, config, settings, ranks)
-    from pdserve.engine.backends.paddle.backend import PaddleBackend
-
-    return PaddleBackend(files, config, settings, ranks)
+def load_backend(files: ModelFiles, spec: ModelSpec, settings: EngineSettings, ranks: HostGroup = ALONE) -> Backend:
+    backend_class = BACKENDS.load(choose_backend(settings))
+    return backend_class(files, spec, settings, ranks)

@@ -8,17 +8,18 @@ import psutil
 from kvtransfer import PROBE_BLOCKS, HostPool
 from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.cache.groups import CacheGroup
+from pdserve.engine.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-_LEAST_BLOCKS = 2
+_MIN_BLOCKS = 2
 
 
 @dataclass(frozen=True)
 class Capacity:
-    num_blocks: int  # for sequences; the pool has kvtransfer's probe blocks after these
+    num_blocks: int  # The blocks for sequences. The pool has kvtransfer's probe blocks after these.
     max_model_len: int
     max_step_tokens: int
 
@@ -27,34 +28,43 @@ class Capacity:
         return self.num_blocks + PROBE_BLOCKS
 
 
-def wanted_model_len(config: ModelSpec, settings: EngineSettings) -> int:
-    if settings.max_model_len and settings.max_model_len > config.max_positions:
-        raise UserError(f"--max-model-len {settings.max_model_len} is above the model's limit, {config.max_positions}")
-    return settings.max_model_len or config.max_positions
+def only_cache_group(spec: ModelSpec) -> CacheGroup:
+    """A step gives each sequence one block table, so all of a model's caches must be alike."""
+    groups = spec.cache_groups()
+    if len(groups) != 1:
+        raise UserError(f"this model's layers have {len(groups)} kinds of cache, and the engine supports exactly one")
+    return groups[0]
+
+
+def wanted_model_len(spec: ModelSpec, settings: EngineSettings) -> int:
+    if settings.max_model_len and settings.max_model_len > spec.max_positions:
+        raise UserError(f"--max-model-len {settings.max_model_len} is above the model's limit, {spec.max_positions}")
+    return settings.max_model_len or spec.max_positions
 
 
 def fit_capacity(
-    config: ModelSpec, settings: EngineSettings, block_bytes: int, spare_bytes: float, max_step_tokens: int
+    spec: ModelSpec, settings: EngineSettings, block_bytes: int, spare_bytes: float, max_step_tokens: int
 ) -> Capacity:
     num_blocks = settings.num_gpu_blocks_override or int(spare_bytes // block_bytes) - PROBE_BLOCKS
-    if num_blocks < _LEAST_BLOCKS:
-        lacking_gib = max(0.1, ((_LEAST_BLOCKS + PROBE_BLOCKS) * block_bytes - spare_bytes) / GIB)
+    if num_blocks < _MIN_BLOCKS:
+        min_pool_bytes = (_MIN_BLOCKS + PROBE_BLOCKS) * block_bytes
+        lacking_gib = max(0.1, (min_pool_bytes - spare_bytes) / GIB)
         raise UserError(
             f"no memory is left for KV: the model needs {lacking_gib:.1f} GiB more than this node's share. "
             "Raise --gpu-memory-utilization or --tensor-parallel-size, or run fewer nodes on the device"
         )
     pool_tokens = num_blocks * settings.block_size
-    wanted = wanted_model_len(config, settings)
+    wanted = wanted_model_len(spec, settings)
     if pool_tokens < wanted:
         if settings.max_model_len:
             raise UserError(f"--max-model-len {wanted} does not fit the KV pool, which holds {pool_tokens} tokens")
-        if config.shard.rank == 0:
+        if spec.shard.rank == 0:
             log.warning("sequences are limited to the %d tokens that the KV pool holds, not %d", pool_tokens, wanted)
-    return Capacity(num_blocks, min(wanted, pool_tokens), max_step_tokens)
+    return Capacity(num_blocks=num_blocks, max_model_len=min(wanted, pool_tokens), max_step_tokens=max_step_tokens)
 
 
 def host_pool(capacity: Capacity, block_bytes: int) -> HostPool:
-    """Its pages are committed only as the cache fills them, so one that is too large would fail much later."""
+    """A host pool's pages are committed only as they fill, so without this check one too large would fail late."""
     size_bytes = capacity.pool_blocks * block_bytes
     total_bytes = psutil.virtual_memory().total
     if size_bytes > total_bytes:

@@ -1,51 +1,57 @@
-"""What a step asks of the prediction layer, in terms that every backend shares."""
+"""What a step asks of the MTP layer, in terms that every backend shares."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pdserve.common.sampling import Sampling
 from pdserve.engine.step import ScheduledSequence, Step
 
+# The MTP layer's output at a position predicts the token this many positions later.
+DRAFT_DISTANCE = 2
+
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """An item that wants drafts. Its first one starts from the row and the sample of its last right token."""
+    """A sequence that wants drafts. They start from the hidden state and the sample of its last accepted token."""
 
     item: ScheduledSequence
     sampling: Sampling
-    first_row: int  # among the step's tokens: the one that gives its first sample
-    first_sample: int
+    index: int  # Among the step's sequences.
+    first_row: int  # Among the step's tokens, the one that gives its first sample.
+    first_sample: int  # Among the step's samples.
 
     @property
     def positions(self) -> range:
-        """Those at which the layer may have to run. It starts at the one whose index is the number of right drafts."""
-        return range(self.item.end - 1 - self.item.drafts, self.item.end - 1 + self.item.propose)
-
-    @property
-    def blocks(self) -> list[int]:
-        return self.item.blocks
+        """The positions at which the layer may have to run. If n drafts are accepted, it starts at index n."""
+        last_position = self.item.end - 1
+        return range(last_position - self.item.drafts, last_position + self.item.propose)
 
 
-def proposals_of(step: Step) -> Iterator[Proposal]:
-    rows = samples = 0
-    for item in step:
-        rows += len(item.tokens)
+def proposals_of(step: Step) -> list[Proposal]:
+    proposals = []
+    num_rows = 0
+    num_samples = 0
+    for index, item in enumerate(step):
+        num_rows += len(item.tokens)
         if item.sampling and item.propose:
-            yield Proposal(item, item.sampling, rows - 1 - item.drafts, samples)
-        samples += len(item.sampled)
+            first_row = num_rows - 1 - item.drafts
+            proposals.append(Proposal(item, item.sampling, index=index, first_row=first_row, first_sample=num_samples))
+        num_samples += len(item.sampled)
+    return proposals
 
 
-def following_tokens(step: Step) -> tuple[list[int], list[int]]:
-    """The token after each of the step's, and the number of the sample that takes its place, or -1.
+def next_tokens(step: Step) -> tuple[list[int], list[int]]:
+    """Returns the token after each of the step's tokens, and the number of the sample that replaces it, or -1.
 
-    A right draft equals its sample. What is written after a wrong one is written again before it is read.
+    An accepted draft equals its sample. The KV that follows a rejected draft is written again before it is read.
     """
-    tokens = list[int]()
-    feeds = list[int]()
-    samples = 0
+    tokens: list[int] = []
+    feeds: list[int] = []
+    first_sample = 0
     for item in step:
-        count = len(item.sampled)
-        tokens += [*item.tokens[1:], max(0, item.following)]
-        feeds += [-1] * (len(item.tokens) - count) + list(range(samples, samples + count))
-        samples += count
+        num_samples = len(item.sampled)
+        tokens += item.tokens[1:]
+        tokens.append(max(0, item.following))
+        feeds += [-1] * (len(item.tokens) - num_samples)
+        feeds += range(first_sample, first_sample + num_samples)
+        first_sample += num_samples
     return tokens, feeds

@@ -1,4 +1,4 @@
-"""A backend with no model, for load tests: steps take the time that a profile gives, and the text is nonsense."""
+"""A backend with no model, for load tests. Steps take the time that a profile gives, and the text is nonsense."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvtransfer import Pool
 from pdserve.common.errors import UserError
+from pdserve.common.hub.download import ModelFiles
 from pdserve.common.profile import read_profile
 from pdserve.common.sampling import MIN_LOGPROB, Logprobs
 from pdserve.common.settings import EngineSettings
@@ -15,8 +16,9 @@ from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.capacity import fit_capacity, host_pool
 from pdserve.engine.backends.sampling import gumbel_noise, noise_key
 from pdserve.engine.backends.step_output import LogitsEdit, LogitsEdits, apply_edit
+from pdserve.engine.distributed.host_group import HostGroup
 from pdserve.engine.models.checkpoint import WeightsIdentity
-from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.step import Step, StepOutput, work_of
 
@@ -28,67 +30,76 @@ class SimBackend(Backend):
     weights = WeightsIdentity("sim")
     dtype = "simulated time"
 
-    def __init__(self, config: ModelSpec, settings: EngineSettings) -> None:
-        if (speculation := read_speculation(settings.speculative_config)) and speculation.in_model:
+    def __init__(self, files: ModelFiles, spec: ModelSpec, settings: EngineSettings, ranks: HostGroup) -> None:
+        speculation = read_speculation(settings.speculative_config)
+        if speculation and speculation.in_model:
             raise UserError(f"--speculative-config: {speculation.method} needs a model, and the sim backend runs none")
-        self._profile = profile = read_profile(settings.sim_profile)
+        self._profile = read_profile(settings.sim_profile)
         self.gpus: list[str] = []
-        self.depth = profile.steps_in_flight
-        spare_bytes = profile.kv_tokens // settings.block_size * _BLOCK_BYTES
-        step_tokens = settings.max_num_batched_tokens or profile.max_step_tokens
-        self.capacity = fit_capacity(config, settings, _BLOCK_BYTES, spare_bytes, step_tokens)
+        self.depth = self._profile.steps_in_flight
+        self.capacity = fit_capacity(
+            spec,
+            settings,
+            block_bytes=_BLOCK_BYTES,
+            spare_bytes=self._profile.kv_tokens // settings.block_size * _BLOCK_BYTES,
+            max_step_tokens=settings.max_num_batched_tokens or self._profile.max_step_tokens,
+        )
         self.pool: Pool = host_pool(self.capacity, _BLOCK_BYTES)
-        self._quarter = max(1, config.vocab_size // 4)
-        self._vocabulary = np.arange(config.vocab_size, dtype=np.uint32)
+        self._vocabulary = np.arange(spec.vocab_size, dtype=np.uint32)
+        self._quarter_of_vocabulary = max(1, spec.vocab_size // 4)
         self._step: Step = []
-        self._samples: list[int] = []
+        self._previous_samples: list[int] = []
         self._busy_until = 0.0
-        self._device = ThreadPoolExecutor(1, "step")
+        self._device = ThreadPoolExecutor(max_workers=1, thread_name_prefix="step")
 
     def forward(self, step: Step) -> None:
         self._step = step
         self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work_of(step))
 
     def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
-        outcome = StepOutput([])
+        output = StepOutput(tokens=[])
         for item in self._step:
             if item.scoring:
-                outcome.prompt_logprobs[item.sequence] = [
-                    self._certain(t, item.scoring.top) for t in item.scoring.tokens
-                ]
+                scored = [self._logprobs(token, item.scoring.top) for token in item.scoring.tokens]
+                output.prompt_logprobs[item.sequence] = scored
             for position in item.sampled:
-                number = len(outcome.tokens)
-                index = position - 1 - item.start
-                previous = self._samples[item.feed] if item.feed >= 0 and not index else item.tokens[index]
-                outcome.tokens.append(token := self._draw(previous, position, edits.get(number)))
+                number = len(output.tokens)
+                input_index = position - 1 - item.start
+                is_fed = input_index == 0 and item.feed >= 0
+                previous = self._previous_samples[item.feed] if is_fed else item.tokens[input_index]
+                token = self._next_token(previous, position, edits.get(number))
+                output.tokens.append(token)
                 if item.sampling and item.sampling.logprobs is not None:
-                    outcome.logprobs[number] = self._certain(token, item.sampling.logprobs)
-        self._samples = outcome.tokens
-        return self._device.submit(_yield_at, self._busy_until, outcome)
+                    output.logprobs[number] = self._logprobs(token, item.sampling.logprobs)
+        self._previous_samples = output.tokens
+        return self._device.submit(_return_at, self._busy_until, output)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         raise NotImplementedError("the sim backend has no model")
 
-    def _certain(self, token: int, top: int) -> Logprobs:
-        """As many tokens as were asked for, so that a router has the work that a real model would give it."""
+    def _logprobs(self, token: int, top: int) -> Logprobs:
+        """Makes `token` certain, but lists `top` tokens, so that a router has as much work as with a real model."""
         vocab_size = len(self._vocabulary)
-        likeliest = [(token + place) % vocab_size for place in range(min(top, vocab_size))]
-        return Logprobs(0.0, 1, likeliest, [0.0, *[MIN_LOGPROB] * top][: len(likeliest)])
+        top_tokens = [(token + rank) % vocab_size for rank in range(min(top, vocab_size))]
+        top_logprobs = [0.0 if each == token else MIN_LOGPROB for each in top_tokens]
+        return Logprobs(logprob=0.0, rank=1, top_tokens=top_tokens, top_logprobs=top_logprobs)
 
-    def _draw(self, previous: int, position: int, edit: LogitsEdit | None) -> int:
-        """A token follows from the one before it, so a resumed stream has the same text."""
-        # Special tokens lie at either end of a vocabulary, so these come from its second quarter.
-        token = self._quarter + hash((previous, position)) % self._quarter
+    def _next_token(self, previous: int, position: int, edit: LogitsEdit | None) -> int:
+        """A token follows from its position and the token before it, so a resumed stream has the same text."""
+        # Special tokens lie at either end of a vocabulary, so tokens come from its second quarter.
+        quarter = self._quarter_of_vocabulary
+        token = quarter + hash((previous, position)) % quarter
         if edit is None:
             return token
-        is_allowed = edit.allowed is None or int(edit.allowed[token // 32]) >> token % 32 & 1
-        if is_allowed and not edit.adjustments["bias"].any():  # A row of logits would take longer than the step.
+        is_allowed = edit.allowed is None or (int(edit.allowed[token // 32]) >> (token % 32)) & 1
+        # Making a row of logits takes longer than a step, so it is done only if the edit may change the token.
+        if is_allowed and not edit.adjustments["bias"].any():
             return token
         logits = gumbel_noise(noise_key(previous, position), self._vocabulary)
         logits[token] = logits.max() + 1
         return int(apply_edit(logits, edit).argmax())
 
 
-def _yield_at(moment: float, outcome: StepOutput) -> StepOutput:
+def _return_at(moment: float, output: StepOutput) -> StepOutput:
     time.sleep(max(0.0, moment - time.monotonic()))
-    return outcome
+    return output

@@ -1,57 +1,93 @@
-"""Mixtures of experts: one description for every family, and the choice of experts that follows from it."""
+"""A mixture of experts, which takes the place of a layer's MLP."""
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
+from pdserve.engine.layers.layer import MLP_NORM, HiddenState
+from pdserve.engine.layers.mlp import DOWN, GATE_UP, MLPSpec
+from pdserve.engine.layers.ops import Ops, Tensor
+from pdserve.engine.layers.routing import MoEConfig
+from pdserve.engine.layers.weights import WHOLE, ExpertsTarget, RouterTarget, WeightMap, Weights, whole_tensor
+from pdserve.engine.models.shard import Shard
 
-from pdserve.common.errors import UserError
+__all__ = ["MoEConfig", "MoESpec"]
+
+_EXPERTS = ExpertsTarget("experts")
+_ROUTER_NAME = "router"
 
 
 @dataclass(frozen=True)
-class MoEConfig:
-    """A router scores the experts, and each token takes the weighted sum of its `top_k` best and the shared ones."""
+class MoESpec:
+    hidden_size: int
+    config: MoEConfig
 
-    layers: tuple[int, ...]  # the others have a dense MLP
-    num_experts: int
-    top_k: int
-    width: int  # of one expert's MLP
-    num_shared: int = 0
-    sigmoid: bool = False  # else softmax
-    # A bias that is added to the scores for choosing, but not for weighting: its name in the MLP, and its shape.
-    bias: tuple[str, tuple[int, ...]] | None = None
-    # Only experts of the `top_groups` best groups are chosen. A group scores the sum of its two best.
-    num_groups: int = 1
-    top_groups: int = 1
-    least_sum: float | None = None  # If set, weights are divided by their sum, or by this if it is more.
-    scale: float = 1.0
+    @property
+    def expert_weights(self) -> int:
+        """The number of values in one expert's matrices."""
+        return 3 * self.config.width * self.hidden_size
 
-    def __post_init__(self) -> None:
-        members, rest = divmod(self.num_experts, self.num_groups)
-        if rest or self.top_groups > self.num_groups or members < min(2, self.num_groups):
-            raise UserError(
-                f"config.json cannot pick {self.top_groups} of {self.num_groups} equal groups of two or more "
-                f"from {self.num_experts} experts"
-            )
-        if self.top_k > members * self.top_groups:
-            raise UserError(f"config.json gives a token {self.top_k} experts out of {members * self.top_groups}")
+    @property
+    def num_weights(self) -> int:
+        """It leaves out the router, which is small."""
+        return (self.config.num_experts + self.config.num_shared) * self.expert_weights
 
-    def choose(
-        self, logits: NDArray[np.float32], bias: NDArray[np.float32] | None
-    ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
-        """[token, expert] -> the experts and their weights, each [token, top_k]. Of equals, the first is taken."""
-        if self.sigmoid:
-            scores = np.exp(-np.logaddexp(0, -logits))
+    @property
+    def num_active_weights(self) -> int:
+        router_weights = self.config.num_experts * self.hidden_size
+        return router_weights + (self.config.top_k + self.config.num_shared) * self.expert_weights
+
+    def divided_sizes(self, shard: Shard) -> dict[str, int]:
+        config = self.config
+        shared_width = config.num_shared * config.width
+        if shard.expert_parallel:
+            sizes = {f"{config.num_experts} experts": config.num_experts}
         else:
-            scores = np.exp(logits - logits.max(-1, keepdims=True))
-            scores /= scores.sum(-1, keepdims=True)
-        merits = scores if bias is None else scores + bias
-        if self.top_groups < self.num_groups:
-            grouped = merits.reshape(len(merits), self.num_groups, -1)
-            ranks = np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable").argsort()
-            merits = np.where(ranks[..., None] < self.top_groups, grouped, -np.inf).reshape(merits.shape)
-        chosen = np.argsort(-merits, kind="stable")[:, : self.top_k]
-        weights = np.take_along_axis(scores, chosen, -1)
-        if self.least_sum is not None:
-            weights /= np.maximum(weights.sum(-1, keepdims=True), self.least_sum)
-        return chosen, weights * np.float32(self.scale)
+            sizes = {f"expert width of {config.width}": config.width}
+        return sizes | {f"shared experts' width of {shared_width}": shared_width}
+
+    def weights(self, shard: Shard) -> list[WeightMap]:
+        config = self.config
+        if shard.expert_parallel:
+            local_experts = shard.indices(config.num_experts)
+            local_width = WHOLE
+        else:
+            local_experts = range(config.num_experts)
+            local_width = shard.part(config.width)
+
+        maps = []
+        for expert in range(config.num_experts):
+            maps += self._expert_maps(f"mlp.experts.{expert}", local_width, is_local=expert in local_experts)
+
+        router = RouterTarget(_ROUTER_NAME, config, local_experts)
+        maps.append(whole_tensor("mlp.gate.weight", (config.num_experts, self.hidden_size), router))
+        if config.bias:
+            bias_name, bias_shape = config.bias
+            maps.append(whole_tensor(f"mlp.{bias_name}", bias_shape, router))
+
+        if config.num_shared:
+            shared_width = config.num_shared * config.width
+            shared = MLPSpec(self.hidden_size, shared_width, has_bias=False, module="mlp.shared_experts")
+            maps += shared.weights(shard)
+        return maps
+
+    def forward(self, ops: Ops, weights: Weights, x: Tensor, residual: Tensor | None) -> HiddenState:
+        x, residual = ops.add_norm(x, residual, weights[MLP_NORM.name])
+        shared = None
+        if self.config.num_shared:
+            shared = ops.linear(x, weights[GATE_UP.name], gated=True)
+            shared = ops.linear(shared, weights[DOWN.name])
+        routes = ops.route(x, weights[_ROUTER_NAME])
+        x = ops.run_experts(x, routes, weights[_EXPERTS.name], shared)
+        if ops.collectives:
+            x = ops.collectives.all_reduce(x)
+        return x, residual
+
+    def _expert_maps(self, module: str, local_width: slice, *, is_local: bool) -> list[WeightMap]:
+        def matrix(name: str, shape: tuple[int, int], *, rows: slice = WHOLE, columns: slice = WHOLE) -> WeightMap:
+            return WeightMap(f"{module}.{name}.weight", shape, _EXPERTS, rows=rows, columns=columns, is_local=is_local)
+
+        width = self.config.width
+        return [
+            matrix("gate_proj", (width, self.hidden_size), rows=local_width),
+            matrix("up_proj", (width, self.hidden_size), rows=local_width),
+            matrix("down_proj", (self.hidden_size, width), columns=local_width),
+        ]

@@ -15,43 +15,55 @@ Floats = NDArray[np.floating[Any]]
 
 
 class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """RoPE without scaling. Each scaling scheme is a subclass."""
+
     rope_theta: Positive
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
 
     def describe(self) -> dict[str, Any]:
-        """What decides the table, for the model's identity."""
-        scheme = next(name for name, kind in _SCHEMES.items() if kind is type(self))
+        """Returns everything that decides the table. The model's identity is hashed from it."""
+        scheme = next(name for name, rope_class in _SCHEMES.items() if rope_class is type(self))
         return set_fields(self, without=["finetuned"]) | {"scheme": scheme}
 
-    def reach(self, max_positions: int) -> int:
-        return max_positions
+    def context_length(self, max_position_embeddings: int) -> int:
+        return max_position_embeddings
 
-    def rotated(self, head_dim: int) -> int:
+    def rotary_dim(self, head_dim: int) -> int:
         return int(head_dim * self.partial_rotary_factor)
 
-    def order(self, head_dim: int, *, interleaved: bool) -> list[int]:
-        """A head's dimensions, in the order that makes a pair of each in the first half and that in the second."""
-        turning = range(self.rotated(head_dim))
-        still = range(self.rotated(head_dim), head_dim)
-        half = len(turning) // 2
-        low, high = (turning[::2], turning[1::2]) if interleaved else (turning[:half], turning[half:])
-        return [*low, *still[::2], *high, *still[1::2]]
+    def permutation(self, head_dim: int, *, interleaved: bool) -> tuple[int, ...] | None:
+        """Returns the order of a head's dimensions in which dimension i is rotated together with i + head_dim / 2.
+
+        Returns None if they are in that order already.
+        """
+        rotary_dim = self.rotary_dim(head_dim)
+        rotated = range(rotary_dim)
+        unrotated = range(rotary_dim, head_dim)
+        if interleaved:
+            first_of_pairs = rotated[::2]
+            second_of_pairs = rotated[1::2]
+        else:
+            first_of_pairs = rotated[: rotary_dim // 2]
+            second_of_pairs = rotated[rotary_dim // 2 :]
+        order = (*first_of_pairs, *unrotated[::2], *second_of_pairs, *unrotated[1::2])
+        return None if order == tuple(range(head_dim)) else order
 
     def table(self, head_dim: int, num_positions: int) -> NDArray[np.float32]:
-        """[position, cos|sin, head_dim / 2]. Pairs that do not rotate come last, and turn by an angle of 0."""
-        rotated = self.rotated(head_dim)
-        frequencies = self._stretch(self.rope_theta ** (-np.arange(0, rotated, 2) / rotated))
+        """Returns [position, cos|sin, head_dim / 2]. Pairs that are not rotated come last, with an angle of 0."""
+        rotary_dim = self.rotary_dim(head_dim)
+        frequencies = self._scale_frequencies(self.rope_theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
         # Angles are rounded to FP32 because that is what the models were trained with.
         angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies.astype(np.float32))
         table = np.zeros((num_positions, 2, head_dim // 2), np.float32)
         table[:, 0] = 1
-        table[:, :, : rotated // 2] = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._gain()
+        table[:, :, : rotary_dim // 2] = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._magnitude()
         return table
 
-    def _stretch(self, frequencies: Floats) -> Floats:
+    def _scale_frequencies(self, frequencies: Floats) -> Floats:
         return frequencies
 
-    def _gain(self) -> float:
+    def _magnitude(self) -> float:
+        """Returns the factor on the cosines and sines."""
         return 1.0
 
 
@@ -61,10 +73,11 @@ class Llama3Rope(Rope, frozen=True):
     low_freq_factor: Positive
     high_freq_factor: Positive
 
-    def _stretch(self, frequencies: Floats) -> Floats:
-        turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
-        kept = np.clip((turns - self.low_freq_factor) / max(self.high_freq_factor - self.low_freq_factor, 1e-9), 0, 1)
-        return np.asarray(frequencies * (kept + (1 - kept) / self.factor))
+    def _scale_frequencies(self, frequencies: Floats) -> Floats:
+        rotations = frequencies * self.original_max_position_embeddings / (2 * math.pi)
+        ramp_width = max(self.high_freq_factor - self.low_freq_factor, 1e-9)
+        unscaled_share = np.clip((rotations - self.low_freq_factor) / ramp_width, 0, 1)
+        return np.asarray(frequencies * (unscaled_share + (1 - unscaled_share) / self.factor))
 
 
 class YarnRope(Rope, frozen=True):
@@ -76,28 +89,30 @@ class YarnRope(Rope, frozen=True):
     mscale: float = 0
     mscale_all_dim: float = 0
     truncate: bool = True
-    finetuned: bool = False  # found in published configs; it has no effect on static YaRN
+    finetuned: bool = False  # Published configs have this key. It has no effect on static YaRN.
 
-    def reach(self, max_positions: int) -> int:
+    def context_length(self, max_position_embeddings: int) -> int:
         # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
-        return max(max_positions, int(self.original_max_position_embeddings * self.factor))
+        return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
 
-    def _stretch(self, frequencies: Floats) -> Floats:
-        half = len(frequencies)
-        # The indices of the frequencies that turn beta_fast and beta_slow times over the original context.
-        first, last = (
-            half * math.log(self.original_max_position_embeddings / (2 * math.pi * turns), self.rope_theta)
-            for turns in (self.beta_fast, self.beta_slow)
-        )
+    def _scale_frequencies(self, frequencies: Floats) -> Floats:
+        num_pairs = len(frequencies)
+        ramp_start = self._index_of_frequency(num_pairs, rotations=self.beta_fast)
+        ramp_end = self._index_of_frequency(num_pairs, rotations=self.beta_slow)
         if self.truncate:
-            first = math.floor(first)
-            last = math.ceil(last)
-        first = max(first, 0)
-        last = min(last, 2 * half - 1)
-        stretched = np.clip((np.arange(half) - first) / ((last - first) or 1e-3), 0, 1)
-        return np.asarray(frequencies * (1 - stretched + stretched / self.factor))
+            ramp_start = math.floor(ramp_start)
+            ramp_end = math.ceil(ramp_end)
+        ramp_start = max(ramp_start, 0)
+        ramp_end = min(ramp_end, 2 * num_pairs - 1)
+        ramp_width = (ramp_end - ramp_start) or 1e-3
+        scaled_share = np.clip((np.arange(num_pairs) - ramp_start) / ramp_width, 0, 1)
+        return np.asarray(frequencies * (1 - scaled_share + scaled_share / self.factor))
 
-    def _gain(self) -> float:
+    def _index_of_frequency(self, num_pairs: int, *, rotations: float) -> float:
+        """Returns the index of the frequency that rotates so many times over the original context."""
+        return num_pairs * math.log(self.original_max_position_embeddings / (2 * math.pi * rotations), self.rope_theta)
+
+    def _magnitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
         slope = 0.1 * math.log(max(self.factor, 1))
@@ -109,22 +124,28 @@ class YarnRope(Rope, frozen=True):
 _SCHEMES: dict[str, type[Rope]] = {"default": Rope, "llama3": Llama3Rope, "yarn": YarnRope}
 
 
-def read_rope(raw: dict[str, Any], max_positions: int) -> Rope:
-    """Takes both spellings: `rope_theta` with `rope_scaling`, and transformers 5's `rope_parameters`."""
+def read_rope(raw: dict[str, Any], max_position_embeddings: int) -> Rope:
+    """Takes both spellings in config.json: `rope_theta` with `rope_scaling`, and transformers 5's `rope_parameters`."""
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
-    given = raw.get(key) or {}
-    if not isinstance(given, dict):
+    nested = raw.get(key) or {}
+    if not isinstance(nested, dict):
         raise UserError(f"config.json has no valid {key}: it must be an object")
-    outer = {name: raw.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    parameters = {name: value for source in (outer, given) for name, value in source.items() if value is not None}
-    name = str(parameters.pop("rope_type", parameters.pop("type", "default")))
-    if name not in _SCHEMES:
+    top_level = {name: raw.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    parameters = _without_nulls(top_level) | _without_nulls(nested)
+
+    older_spelling = parameters.pop("type", "default")
+    scheme = str(parameters.pop("rope_type", older_spelling))
+    if scheme not in _SCHEMES:
         known = ", ".join(_SCHEMES)
-        raise UserError(f"config.json asks for {name!r} RoPE scaling, which is not supported; these are: {known}")
-    if name != "default":
+        raise UserError(f"config.json asks for {scheme!r} RoPE scaling, which is not supported; these are: {known}")
+    if scheme != "default":
         original = "original_max_position_embeddings"
-        parameters[original] = raw.get(original) or parameters.get(original, max_positions)
+        parameters[original] = raw.get(original) or parameters.get(original, max_position_embeddings)
     try:
-        return msgspec.convert(parameters, _SCHEMES[name])
+        return msgspec.convert(parameters, _SCHEMES[scheme])
     except msgspec.ValidationError as error:
         raise UserError(f"config.json has a {key} that is not supported: {error}") from error
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,1 +1,1 @@
-"""The one decoder, and how a checkpoint's config and weights map onto it."""
+"""Models as data: `config.py` reads a `ModelSpec`, `loader.py` gives it weights, and `decoder.py` runs it."""

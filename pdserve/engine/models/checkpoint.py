@@ -1,4 +1,4 @@
-"""Where weights come from, and the usual such place: a safetensors checkpoint, in one file or several."""
+"""Sources of weights, and the usual one: a safetensors checkpoint in one file or several."""
 
 import json
 from collections.abc import Iterable
@@ -14,11 +14,13 @@ from safetensors import SafetensorError, safe_open
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.models.weights_hash import hash_weight_file
 
-Part = tuple[slice, ...]  # of a tensor's leading axes
+Part = tuple[slice, ...]  # A slice for each of a tensor's leading axes.
 
 _LFS_POINTER = b"version https://git-lfs"
+_HASHING_THREADS = 4
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 # NumPy has no BF16 or FP8, so it gets their bits.
 _NUMPY_TYPES = {
@@ -32,21 +34,23 @@ _NUMPY_TYPES = {
     "I8": "i1",
     "I32": "<i4",
 }
+# The bits of these types are some of the bits of an FP32, from this position upward.
+_SHIFTS_TO_FP32 = {"BF16": 16, "F8_E8M0": 23}
 
 
 @dataclass(frozen=True)
 class WeightsIdentity:
     decoder: str
-    predictor: str = ""  # It is empty unless the layer for multi-token prediction runs.
+    predictor: str = ""  # This is empty unless the layer for multi-token prediction runs.
 
 
 class Tensors(Protocol):
-    """How a backend makes its weights."""
+    """How a backend makes tensors for its weights."""
 
-    framework: str  # as safetensors names it
+    framework: str  # As safetensors names it.
 
     def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
-        """A contiguous copy on the backend's device, in its dtype or, if `wide`, in FP32."""
+        """Returns a contiguous copy on the backend's device, in the backend's dtype or, if `wide`, in FP32."""
 
     def bfloat16(self, bits: NDArray[np.uint16]) -> Tensor: ...
 
@@ -57,84 +61,95 @@ class Source(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False) -> Tensor:
-        """`shape` is that of the whole tensor, of which only `part` is read."""
+        """Reads `part` of a tensor whose whole has the given `shape`. With `wide`, the result is in FP32."""
 
     def skip(self, names: Iterable[str]) -> None:
-        """Leaves these to other ranks."""
+        """Counts these tensors as read, since they are not needed or belong to other ranks."""
 
     def finish(self, unused_prefixes: tuple[str, ...]) -> str:
-        """Checks that nothing else was left unread, and returns what identifies these weights."""
+        """Checks that no other tensor was left unread, and returns what identifies these weights."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
-    file: Any  # opened for the backend
+    file: Any  # Opened by safetensors for the backend's framework.
     path: Path
-    start: int
+    offset: int
     dtype: str
     shape: tuple[int, ...]
+
+    def memory_map(self) -> NDArray[Any]:
+        dtype = _NUMPY_TYPES[self.dtype]
+        return np.asarray(np.memmap(self.path, dtype, mode="r", offset=self.offset, shape=self.shape))
 
 
 class Checkpoint:
     def __init__(self, files: ModelFiles, tensors: Tensors, *, identify: bool) -> None:
         self._tensors = tensors
         self._entries: dict[str, _Entry] = {}
-        if not (paths := files.weight_files()):
+        paths = files.weight_files()
+        if not paths:
             raise UserError(f"{files.folder} has neither model.safetensors nor an index of safetensors shards")
         for path in paths:
             try:
-                self._entries |= _open(path, tensors.framework)
+                self._entries |= _read_entries(path, tensors.framework)
             except SafetensorError as error:
-                raise UserError(f"cannot read {path}: {_fault_of(path, error)}") from error
+                raise UserError(f"cannot read {path}: {_diagnose(path, error)}") from error
             except OSError as error:
                 raise UserError(f"cannot read {path}: {error}") from error
         self.names = self._entries.keys()
         self._unread = set(self.names)
-        # Every byte is hashed, beside the load, since a fine-tune may differ from its base in a single tensor.
-        hashers = ThreadPoolExecutor(4)
-        self._hashes = hashers.map(_hash_file, paths) if identify else None
+        # A fine-tune may differ from its base in a single tensor, so every byte is hashed. That runs beside the load.
+        hashers = ThreadPoolExecutor(_HASHING_THREADS)
+        self._file_hashes = hashers.map(hash_weight_file, paths) if identify else None
         hashers.shutdown(wait=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
     def read(
-        self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False, bits: bool = False
+        self, name: str, shape: tuple[int, ...], part: Part = (), *, wide: bool = False, u16_is_bf16: bool = False
     ) -> Tensor:
-        """With `bits`, a tensor of uint16 is taken to be BF16."""
-        entry = self._take(name, (*_FLOAT_TYPES, "U16") if bits else _FLOAT_TYPES, shape)
+        dtypes = (*_FLOAT_TYPES, "U16") if u16_is_bf16 else _FLOAT_TYPES
+        entry = self._take(name, dtypes, shape)
         part = part or (slice(None),)
         if entry.dtype == "U16":
-            return self._tensors.adopt(self._tensors.bfloat16(np.array(_map(entry)[part])), wide=wide)
-        return self._tensors.adopt(entry.file.get_slice(name)[part], wide=wide)
+            tensor = self._tensors.bfloat16(np.array(entry.memory_map()[part]))
+        else:
+            tensor = entry.file.get_slice(name)[part]
+        return self._tensors.adopt(tensor, wide=wide)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
 
     def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
-        """A read-only view of the file. `dtype` is as safetensors names it."""
-        return _map(self._take(name, (dtype,), shape))
+        """Returns a read-only view of the file. `dtype` is as safetensors names it."""
+        return self._take(name, (dtype,), shape).memory_map()
 
     def floats(self, name: str, shape: tuple[int, ...], *, peek: bool = False) -> NDArray[np.float32]:
         """With `peek`, the tensor does not count as read."""
-        entry = (self._check if peek else self._take)(name, (*_FLOAT_TYPES, "F8_E8M0"), shape)
-        if shift := {"BF16": 16, "F8_E8M0": 23}.get(entry.dtype):  # Each is some of FP32's bits.
-            return np.asarray(_map(entry).astype(np.uint32) << shift).view(np.float32)
-        return _map(entry).astype(np.float32)
+        dtypes = (*_FLOAT_TYPES, "F8_E8M0")
+        entry = self._check(name, dtypes, shape) if peek else self._take(name, dtypes, shape)
+        if entry.dtype in _SHIFTS_TO_FP32:
+            bits = entry.memory_map().astype(np.uint32) << _SHIFTS_TO_FP32[entry.dtype]
+            return np.asarray(bits).view(np.float32)
+        return entry.memory_map().astype(np.float32)
 
     def skip(self, names: Iterable[str]) -> None:
         self._unread.difference_update(names)
 
     def finish(self, unused_prefixes: tuple[str, ...]) -> str:
-        # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
-        unread = [
-            n for n in self._unread if not n.startswith(unused_prefixes) and not n.endswith("rotary_emb.inv_freq")
+        unexpected = [
+            name
+            for name in self._unread
+            # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
+            if not name.startswith(unused_prefixes) and not name.endswith("rotary_emb.inv_freq")
         ]
-        if unread:
+        if unexpected:
             raise UserError(
-                f"the checkpoint has {len(unread)} tensors that config.json does not call for: {min(unread)}"
+                f"the checkpoint has {len(unexpected)} tensors that config.json does not call for: {min(unexpected)}"
             )
-        return xxhash.xxh3_128_hexdigest(b"".join(self._hashes)) if self._hashes else ""
+        return xxhash.xxh3_128_hexdigest(b"".join(self._file_hashes)) if self._file_hashes else ""
 
     def _find(self, name: str) -> _Entry:
         if name not in self.names:
@@ -150,42 +165,36 @@ class Checkpoint:
         if entry.dtype not in dtypes:
             wanted = " or ".join(dtypes)
             raise UserError(f"the checkpoint's {name} is of type {entry.dtype}; config.json implies {wanted}")
-        if (found := entry.shape) != shape:
-            hint = ". It is transposed, so its layout is not the one that its name belongs to" * (found[::-1] == shape)
-            raise UserError(f"the checkpoint's {name} has shape {list(found)}; config.json implies {list(shape)}{hint}")
+        if entry.shape != shape:
+            message = f"the checkpoint's {name} has shape {list(entry.shape)}; config.json implies {list(shape)}"
+            if entry.shape[::-1] == shape:
+                message += ". It is transposed, so its layout is not the one that its name belongs to"
+            raise UserError(message)
         return entry
 
 
-def _map(entry: _Entry) -> NDArray[Any]:
-    return np.asarray(np.memmap(entry.path, _NUMPY_TYPES[entry.dtype], "r", entry.start, entry.shape))
-
-
-def _open(path: Path, framework: str) -> dict[str, _Entry]:
-    # It checks the header, which is read again for types that it gives no array of.
+def _read_entries(path: Path, framework: str) -> dict[str, _Entry]:
+    # The library checks the header. We read it again for the offsets, because it gives no arrays of some types.
     opened = safe_open(path, framework)
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+        data_offset = file.tell()
     header.pop("__metadata__", None)
     return {
-        name: _Entry(opened, path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
+        name: _Entry(
+            file=opened,
+            path=path,
+            offset=data_offset + fields["data_offsets"][0],
+            dtype=fields["dtype"],
+            shape=tuple(fields["shape"]),
+        )
+        for name, fields in header.items()
     }
 
 
-def _fault_of(path: Path, error: SafetensorError) -> str:
+def _diagnose(path: Path, error: SafetensorError) -> str:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             return "it is only a Git LFS pointer; run `git lfs pull` in its folder"
     return f"it is damaged or incomplete, so download it again ({error})"
-
-
-def _hash_file(path: Path) -> bytes:
-    digest = xxhash.xxh3_128()
-    try:
-        with path.open("rb") as file:
-            while chunk := file.read(8 << 20):
-                digest.update(chunk)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    return digest.digest()

@@ -1,4 +1,4 @@
-"""Whether a model's layer for multi-token prediction runs, and where its weights are."""
+"""Decides whether a model's layer for multi-token prediction (MTP) runs, and finds that layer's weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,74 +7,95 @@ from pathlib import Path
 from pdserve.common.hub.download import PREDICTOR_FOLDER, ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.models.checkpoint import Source
-from pdserve.engine.models.config import ModelSpec
-from pdserve.engine.models.families import FAMILIES
+from pdserve.engine.models.families import all_families
+from pdserve.engine.models.proposer import ProposerSpec
+from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.speculation.keys import refusal
 from pdserve.engine.speculation.mtp import Mtp
 
 
-def choose_predictor(config: ModelSpec, settings: EngineSettings) -> ModelSpec:
-    if not isinstance(read_speculation(settings.speculative_config), Mtp):
-        return config
-    if config.predictor is None:
-        kinds = " and ".join(family.model_type for family in FAMILIES if family.predictor)
+def choose_predictor(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
+    """Returns the spec with its proposer turned on, if the settings ask for MTP."""
+    if _read_mtp(settings) is None:
+        return spec
+    if spec.available_proposer is None:
+        model_types = " and ".join(family.model_type for family in all_families() if family.make_proposer)
         raise refusal(
-            f"mtp needs a layer for multi-token prediction, and this model has none: only {kinds} do, unless their "
-            "num_nextn_predict_layers is 0. The method ngram works with any model"
+            f"mtp needs a layer for multi-token prediction, and this model has none: only {model_types} do, unless "
+            "their num_nextn_predict_layers is 0. The method ngram works with any model"
         )
-    return replace(config, predicts=True)
+    return replace(spec, proposer=spec.available_proposer)
 
 
-def needs_predictor_folder(files: ModelFiles, config: ModelSpec, settings: EngineSettings) -> bool:
-    """Whether the layer may have to come from the checkpoint's folder for it. This needs no weights at hand."""
-    speculation = read_speculation(settings.speculative_config)
-    if not isinstance(speculation, Mtp):
+def needs_mtp_folder(files: ModelFiles, spec: ModelSpec, settings: EngineSettings) -> bool:
+    """Says whether the MTP layer may have to come from the checkpoint's folder for it. This reads no weights."""
+    mtp = _read_mtp(settings)
+    if mtp is None or spec.proposer is None:
         return False
-    if speculation.model:
-        if Path(speculation.model) == Path(PREDICTOR_FOLDER):
+    if mtp.model:
+        if Path(mtp.model) == Path(PREDICTOR_FOLDER):
             return True
-        _given_folder(speculation.model, files)
+        _find_given_folder(mtp.model, files)  # This refuses a folder that does not exist.
         return False
-    sign = _sign_of_predictor(config).removeprefix("model")  # Paddle's layout has another first word.
-    return not any(name.endswith(sign) for name in files.weight_index())
+    # In Paddle's layout, names begin with another word than "model".
+    suffix = _marker_tensor(spec.proposer).removeprefix("model")
+    return not any(name.endswith(suffix) for name in files.weight_index())
 
 
-def find_predictor(
+def possible_mtp_folders(files: ModelFiles, settings: EngineSettings) -> list[Path]:
+    """Returns every existing folder, other than the model's own, in which `find_mtp_source` may look."""
+    mtp = _read_mtp(settings)
+    if mtp is None:
+        return []
+    folders = _meanings_of(mtp.model, files) if mtp.model else [files.folder / PREDICTOR_FOLDER]
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def find_mtp_source(
     files: ModelFiles,
-    own: Source,
+    model_source: Source,
     open_source: Callable[[ModelFiles], Source],
-    config: ModelSpec,
+    proposer: ProposerSpec,
     settings: EngineSettings,
 ) -> Source:
-    """The model's `own` source, or that of a folder for the layer alone, as FastDeploy has it for ERNIE."""
-    speculation = read_speculation(settings.speculative_config)
-    assert isinstance(speculation, Mtp)
+    """Returns `model_source`, or the source of a folder for the MTP layer alone, as FastDeploy has for ERNIE."""
+    mtp = _read_mtp(settings)
+    assert mtp
     if settings.load_format == "dummy":
-        return own
-    sign = _sign_of_predictor(config)
+        return model_source
+    marker = _marker_tensor(proposer)
     folder = files.folder
-    if speculation.model:
-        folder = _given_folder(speculation.model, files)
-    elif sign not in own and (folder / PREDICTOR_FOLDER).is_dir():
+    if mtp.model:
+        folder = _find_given_folder(mtp.model, files)
+    elif marker not in model_source and (folder / PREDICTOR_FOLDER).is_dir():
         folder /= PREDICTOR_FOLDER
-    source = own if folder.samefile(files.folder) else open_source(ModelFiles(folder, ""))
-    if sign not in source:
+    source = model_source if folder.samefile(files.folder) else open_source(ModelFiles(folder, ""))
+    if marker not in source:
         raise refusal(
-            f"mtp needs a layer for multi-token prediction, and {folder} has no tensor {sign}. "
+            f"mtp needs a layer for multi-token prediction, and {folder} has no tensor {marker}. "
             "If the layer has a folder of its own, give that as the key model"
         )
     return source
 
 
-def _sign_of_predictor(config: ModelSpec) -> str:
-    """The name of a tensor that only the layer has."""
-    assert config.predictor
-    return f"{config.predictor.token_norm.format(config.num_layers)}.weight"
+def _read_mtp(settings: EngineSettings) -> Mtp | None:
+    speculation = read_speculation(settings.speculative_config)
+    return speculation if isinstance(speculation, Mtp) else None
 
 
-def _given_folder(name: str, files: ModelFiles) -> Path:
-    for path in (Path(name).expanduser(), files.folder / name):
+def _marker_tensor(proposer: ProposerSpec) -> str:
+    """Returns the name of a tensor that only the MTP layer has."""
+    return f"{proposer.token_norm}.weight"
+
+
+def _meanings_of(name: str, files: ModelFiles) -> list[Path]:
+    """A given folder may be relative to the working directory or to the model's folder."""
+    return [Path(name).expanduser(), files.folder / name]
+
+
+def _find_given_folder(name: str, files: ModelFiles) -> Path:
+    for path in _meanings_of(name, files):
         if path.is_dir():
             return path
     raise refusal(f"the model {name!r} is not a folder. Without that key, mtp uses the checkpoint's own layer")

@@ -1,28 +1,20 @@
-"""Tensor parallelism as the model sees it: which part is this rank's, and how the ranks join their results."""
+"""Tensor parallelism as the model sees it: which part of each layer belongs to this rank."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int = 0
     size: int = 1
-    expert_parallel: bool = False  # whole experts to each rank, instead of a slice of every expert
+    expert_parallel: bool = False  # Each rank has whole experts, instead of a slice of every expert.
+
+    def indices(self, count: int) -> range:
+        """Returns this rank's share of `count` things. If there are fewer than ranks, neighbouring ranks share one."""
+        first = count * self.rank // self.size
+        return range(first, first + max(1, count // self.size))
 
     def part(self, count: int, unit: int = 1) -> slice:
-        """This rank's share of `count` things, each `unit` long. If they are fewer than the ranks, neighbours share."""
-        first = count * self.rank // self.size
-        return slice(first * unit, (first + max(1, count // self.size)) * unit)
-
-
-class Group(Protocol[T]):
-    """A node's ranks. All make the same calls in the same order, and each must get the same bits back."""
-
-    def all_reduce(self, x: T) -> T:
-        """The sum over the ranks. It may overwrite `x`."""
-
-    def all_gather(self, x: T) -> T:
-        """[row, width] -> [row, size * width], in the order of the ranks."""
+        """Returns `indices(count)` as a slice of an axis along which each thing is `unit` long."""
+        indices = self.indices(count)
+        return slice(indices.start * unit, indices.stop * unit)

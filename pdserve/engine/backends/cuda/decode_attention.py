@@ -1,9 +1,10 @@
-"""Attention for rows of one query each, straight from the pool.
+"""Attention for decodes, which have one query each, straight from the pool.
 
-A row's keys are cut into *parts*, so that a few long rows still occupy the whole GPU. The cut is data and not a
-launch argument, so one graph serves every length.
+It uses split-KV: a decode's keys are cut into splits, so that a few long decodes still occupy the whole GPU. The splits
+are data and not a launch argument, so one CUDA graph serves every length.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,92 +13,111 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from pdserve.engine.backends.cuda.fp8_attention import sum_fp8
+from pdserve.engine.backends.cuda.fp8_attention import attend_fp8_split
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
-# A part is these 32-bit words: its row, where the row's blocks start, its first key, the end of its keys, the row's
-# first part, and the row's number of parts. A part of zeros does nothing.
-PART_WORDS = 6
-_PROGRAMS = 512  # what the cut aims at
-_GRAIN = 64  # keys
-
-
-def most_parts(rows: int, kv_heads: int) -> int:
-    return rows + _PROGRAMS // kv_heads
+# A split is described by six 32-bit words: its decode, where that decode's block table begins, its first key, the end
+# of its keys, the decode's first split, and the decode's number of splits. A split of all zeros does nothing.
+SPLIT_WORDS = 6
+SPLIT_END_WORD = 3
+_TARGET_PROGRAMS = 512
+_KEYS_PER_UNIT = 64  # Splits are made of whole units.
 
 
-def cut(lengths: NDArray[np.int32], block_offsets: NDArray[np.int32], kv_heads: int) -> NDArray[np.int64]:
-    """-> [part, word], for rows with these numbers of keys."""
-    grains = (lengths.astype(np.int64) + _GRAIN - 1) // _GRAIN
-    counts = np.minimum(np.maximum(grains * (_PROGRAMS // kv_heads) // max(1, grains.sum()), 1), grains)
-    rows = np.repeat(np.arange(len(lengths)), counts)
-    firsts = (counts.cumsum() - counts)[rows]
-    counts = counts[rows]
-    grains = grains[rows]
-    numbers = np.arange(len(rows)) - firsts
-    starts = grains * numbers // counts * _GRAIN
-    ends = grains * (numbers + 1) // counts * _GRAIN
-    return np.array([rows, block_offsets[rows], starts, np.minimum(ends, lengths[rows]), firsts, counts]).T
+def max_kv_splits(num_decodes: int, num_kv_heads: int) -> int:
+    return num_decodes + _TARGET_PROGRAMS // num_kv_heads
+
+
+def plan_kv_splits(
+    lengths: NDArray[np.int32], table_offsets: NDArray[np.int32], num_kv_heads: int
+) -> NDArray[np.int64]:
+    """Returns [split, word] for decodes with these numbers of keys. Each gets splits in proportion to its length."""
+    units = (lengths.astype(np.int64) + _KEYS_PER_UNIT - 1) // _KEYS_PER_UNIT
+    fair_shares = units * (_TARGET_PROGRAMS // num_kv_heads) // max(1, units.sum())
+    splits_per_decode = np.minimum(np.maximum(fair_shares, 1), units)
+
+    # From here on, each array has an element for each split.
+    decodes = np.repeat(np.arange(len(lengths)), splits_per_decode)
+    first_splits = (splits_per_decode.cumsum() - splits_per_decode)[decodes]
+    num_splits = splits_per_decode[decodes]
+    num_units = units[decodes]
+    numbers = np.arange(len(decodes)) - first_splits
+    starts = num_units * numbers // num_splits * _KEYS_PER_UNIT
+    ends = np.minimum(num_units * (numbers + 1) // num_splits * _KEYS_PER_UNIT, lengths[decodes])
+    return np.array([decodes, table_offsets[decodes], starts, ends, first_splits, num_splits]).T
 
 
 @dataclass(frozen=True, slots=True)
 class Scratch:
-    outputs: Tensor  # [part, head, dim]
-    masses: Tensor  # [part, head]: the base-2 logarithm of the sum of the part's weights
-    arrivals: Tensor  # [row, kv_head]: how many parts are done. Zero between launches.
+    """Holds the splits' results until they are merged."""
+
+    outputs: Tensor  # [split, head, dim]
+    log_sums: Tensor  # [split, head]: the base-2 logarithm of the sum of the split's weights.
+    finished_splits: Tensor  # [decode, kv_head]: a count, which is zero between launches.
 
 
-def make_scratch(rows: int, heads: int, kv_heads: int, dim: int, device: torch.device) -> Scratch:
-    outputs = torch.empty(most_parts(rows, kv_heads), heads, dim, dtype=torch.float32, device=device)
-    return Scratch(outputs, torch.empty_like(outputs[..., 0]), outputs.new_zeros(rows, kv_heads, dtype=torch.int32))
+def make_scratch(
+    *, max_decodes: int, num_heads: int, num_kv_heads: int, head_dim: int, device: torch.device
+) -> Scratch:
+    max_splits = max_kv_splits(max_decodes, num_kv_heads)
+    return Scratch(
+        outputs=torch.empty(max_splits, num_heads, head_dim, dtype=torch.float32, device=device),
+        log_sums=torch.empty(max_splits, num_heads, dtype=torch.float32, device=device),
+        finished_splits=torch.zeros(max_decodes, num_kv_heads, dtype=torch.int32, device=device),
+    )
 
 
 def attend(
-    q: Tensor,
+    queries: Tensor,
+    *,
     keys: Tensor,
-    blocks: Tensor,
-    parts: Tensor,
+    block_tables: Tensor,
+    kv_splits: Tensor,
+    num_splits: int,
     scratch: Scratch,
     out: Tensor,
     scales: tuple[float, float] | None = None,
 ) -> None:
-    """`q` and `out` are [row, head, dim], `keys` and `scales` are as in `rope_and_store`, and `parts` is flat."""
-    heads = q.shape[1]
-    (_, kv_heads, block_size, dim) = keys.shape
-    _attend[(len(parts) // PART_WORDS * kv_heads,)](
-        q,
+    """`queries` and `out` are [decode, head, dim]. `keys` and `scales` are as in `rope_and_store`."""
+    _, num_kv_heads, block_size, head_dim = keys.shape
+    group_size = queries.shape[1] // num_kv_heads
+    key_scale, value_scale = scales or (None, None)
+    _attend[(num_splits * num_kv_heads,)](
+        queries,
         keys,
-        blocks,
-        parts,
+        block_tables,
+        kv_splits,
         scratch.outputs,
-        scratch.masses,
-        scratch.arrivals,
+        scratch.log_sums,
+        scratch.finished_splits,
         out,
-        *(scales or (None, None)),
-        kv_heads,
-        heads // kv_heads,
-        triton.next_power_of_2(heads // kv_heads),
-        dim,
-        dim**-0.5 / np.log(2).item(),
-        block_size,
-        keys.stride(1),
-        min(_GRAIN, 8192 // dim),
+        key_scale,
+        value_scale,
+        KV_HEADS=num_kv_heads,
+        GROUP=group_size,
+        GROUP_BLOCK=triton.next_power_of_2(group_size),
+        DIM=head_dim,
+        SCALE=head_dim**-0.5 / math.log(2),
+        BLOCK_SIZE=block_size,
+        HEAD_STRIDE=keys.stride(1),
+        TILE=min(_KEYS_PER_UNIT, 8192 // head_dim),
         num_warps=2,
-        num_stages=3 if scales else 2,  # Tiles of half the size need one more to keep as many bytes on their way.
+        # FP8 tiles have half the bytes, so they need one more stage to keep as many bytes in flight.
+        num_stages=3 if scales else 2,
         launch_pdl=overlaps(),
     )
 
 
 @triton.jit
 def _attend(
-    q: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
-    blocks: tl.tensor,
-    parts: tl.tensor,
-    outputs: tl.tensor,
-    masses: tl.tensor,
-    arrivals: tl.tensor,
+    block_tables: tl.tensor,
+    kv_splits: tl.tensor,
+    split_outputs: tl.tensor,
+    log_sums: tl.tensor,
+    finished_splits: tl.tensor,
     out: tl.tensor,
     key_scale: tl.tensor | None,
     value_scale: tl.tensor | None,
@@ -110,34 +130,35 @@ def _attend(
     HEAD_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program takes one part, for the GROUP of query heads that share a KV head. The last one of a row merges."""
-    part = tl.program_id(0) // KV_HEADS
+    """A program takes one split, for the GROUP query heads that share a KV head. A decode's last to finish merges."""
+    split = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
-    words = parts + part * 6
-    row = tl.load(words)
-    table = blocks + tl.load(words + 1)
+    words = kv_splits + split * 6
+    decode = tl.load(words)
+    table = block_tables + tl.load(words + 1)
     start = tl.load(words + 2)
     end = tl.load(words + 3)
-    first = tl.load(words + 4)
-    count = tl.load(words + 5)
+    first_split = tl.load(words + 4)
+    num_splits = tl.load(words + 5)
     offsets = tl.arange(0, TILE)
-    ahead = tl.load(table + (start + offsets) // BLOCK_SIZE, start + offsets < end, 0)
+    # A tile's blocks are read one iteration early, so that the loads of its keys need not wait for them.
+    next_blocks = tl.load(table + (start + offsets) // BLOCK_SIZE, start + offsets < end, 0)
     await_inputs()
-    if count > 0:
+    if num_splits > 0:
         HEADS: tl.constexpr = KV_HEADS * GROUP
-        PADDED: tl.constexpr = max(16, GROUP_BLOCK)  # the least that tensor cores take
-        members = tl.arange(0, PADDED)
+        ROWS: tl.constexpr = max(16, GROUP_BLOCK)  # Tensor cores take no fewer than 16 rows.
+        members = tl.arange(0, ROWS)
         columns = tl.arange(0, DIM)[None, :]
         heads = kv_head * GROUP + members
-        real = members < GROUP
-        query = tl.load(q + (row * HEADS + heads[:, None]) * DIM + columns, real[:, None], 0.0)
+        is_head = members < GROUP
+        query = tl.load(queries + (decode * HEADS + heads[:, None]) * DIM + columns, is_head[:, None], 0.0)
         if key_scale is not None:
-            total, top, mass = sum_fp8(
+            total, max_score, weight_sum = attend_fp8_split(
                 query,
                 SCALE * key_scale,
                 keys + kv_head * HEAD_STRIDE,
                 table,
-                ahead,
+                next_blocks,
                 start,
                 end,
                 KV_HEADS * HEAD_STRIDE,
@@ -145,65 +166,75 @@ def _attend(
             )
             total *= value_scale
         else:
-            top = tl.full([PADDED], float("-inf"), tl.float32)
-            mass = tl.zeros([PADDED], tl.float32)
-            total = tl.zeros([PADDED, DIM], tl.float32)
+            max_score = tl.full([ROWS], float("-inf"), tl.float32)
+            weight_sum = tl.zeros([ROWS], tl.float32)
+            total = tl.zeros([ROWS, DIM], tl.float32)
             for tile in range(start, end, TILE):
                 positions = tile + offsets
-                inside = positions < end
-                block = ahead.to(tl.int64)  # Read a pass early, so that the keys' loads need not wait for it.
-                ahead = tl.load(table + (positions + TILE) // BLOCK_SIZE, positions + TILE < end, 0)
-                places = (block * KV_HEADS + kv_head) * HEAD_STRIDE + positions % BLOCK_SIZE * DIM
-                at = keys + places[:, None] + columns
-                key = tl.load(at, inside[:, None], 0.0)
-                value = tl.load(at + BLOCK_SIZE * DIM, inside[:, None], 0.0)
-                scores = tl.where(inside[None, :], tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
-                higher = tl.maximum(top, tl.max(scores, 1))
-                weights = tl.exp2(scores - higher[:, None])
-                fade = tl.exp2(top - higher)
-                total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
-                top = higher
-                mass = mass * fade + tl.sum(weights, 1)
-        total /= mass[:, None]
-        if count == 1:
-            tl.store(out + (row * HEADS + heads[:, None]) * DIM + columns, total, real[:, None])
+                is_key = positions < end
+                blocks = next_blocks.to(tl.int64)
+                next_blocks = tl.load(table + (positions + TILE) // BLOCK_SIZE, positions + TILE < end, 0)
+                key_offsets = (blocks * KV_HEADS + kv_head) * HEAD_STRIDE + positions % BLOCK_SIZE * DIM
+                key_pointers = keys + key_offsets[:, None] + columns
+                key = tl.load(key_pointers, is_key[:, None], 0.0)
+                value = tl.load(key_pointers + BLOCK_SIZE * DIM, is_key[:, None], 0.0)
+                scores = tl.where(is_key[None, :], tl.dot(query, tl.trans(key)) * SCALE, float("-inf"))
+                new_max = tl.maximum(max_score, tl.max(scores, 1))
+                weights = tl.exp2(scores - new_max[:, None])
+                rescale = tl.exp2(max_score - new_max)
+                total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None])
+                max_score = new_max
+                weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+        total /= weight_sum[:, None]
+        if num_splits == 1:
+            tl.store(out + (decode * HEADS + heads[:, None]) * DIM + columns, total, is_head[:, None])
         else:
-            tl.store(outputs + (part * HEADS + heads[:, None]) * DIM + columns, total, real[:, None])
-            tl.store(masses + part * HEADS + heads, top + tl.log2(mass), real)
-            tl.debug_barrier()  # Every thread's stores come before the one thread's announcement.
-            if tl.atomic_add(arrivals + row * KV_HEADS + kv_head, 1, sem="acq_rel") == count - 1:
-                tl.store(arrivals + row * KV_HEADS + kv_head, 0)
-                at_head = first * HEADS + kv_head * GROUP
-                merged = out + (row * HEADS + kv_head * GROUP) * DIM
-                _merge(outputs + at_head * DIM, masses + at_head, count, merged, HEADS, GROUP, GROUP_BLOCK, DIM)
+            tl.store(split_outputs + (split * HEADS + heads[:, None]) * DIM + columns, total, is_head[:, None])
+            tl.store(log_sums + split * HEADS + heads, max_score + tl.log2(weight_sum), is_head)
+            tl.debug_barrier()  # Every thread's stores must be done before one thread counts the split as finished.
+            counter = finished_splits + decode * KV_HEADS + kv_head
+            if tl.atomic_add(counter, 1, sem="acq_rel") == num_splits - 1:
+                tl.store(counter, 0)
+                first_head = first_split * HEADS + kv_head * GROUP
+                merged = out + (decode * HEADS + kv_head * GROUP) * DIM
+                _merge_splits(
+                    split_outputs + first_head * DIM,
+                    log_sums + first_head,
+                    num_splits,
+                    merged,
+                    HEADS,
+                    GROUP,
+                    GROUP_BLOCK,
+                    DIM,
+                )
 
 
 @triton.jit
-def _merge(
-    outputs: tl.tensor,
-    masses: tl.tensor,
-    count: tl.tensor,
+def _merge_splits(
+    split_outputs: tl.tensor,
+    log_sums: tl.tensor,
+    num_splits: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = max(1, 8192 // (GROUP_BLOCK * DIM))
+    SPLITS_AT_ONCE: tl.constexpr = max(1, 8192 // (GROUP_BLOCK * DIM))
     members = tl.arange(0, GROUP_BLOCK)[:, None]
     columns = tl.arange(0, DIM)[None, :]
-    top = tl.full([GROUP_BLOCK, 1], float("-inf"), tl.float32)
-    mass = tl.zeros([GROUP_BLOCK, 1], tl.float32)
+    max_log_sum = tl.full([GROUP_BLOCK, 1], float("-inf"), tl.float32)
+    weight_sum = tl.zeros([GROUP_BLOCK, 1], tl.float32)
     total = tl.zeros([GROUP_BLOCK, DIM], tl.float32)
-    for start in range(0, count, PARTS):
-        numbers = start + tl.arange(0, PARTS)[:, None, None]
-        at = numbers * HEADS + members[None] % GROUP
-        logs = tl.load(masses + at, numbers < count, float("-inf"), cache_modifier=".cg")
-        values = tl.load(outputs + at * DIM + columns[None], numbers < count, 0.0, cache_modifier=".cg")
-        higher = tl.maximum(top, tl.max(logs, 0))
-        weights = tl.exp2(logs - higher[None])
-        fade = tl.exp2(top - higher)
-        total = total * fade + tl.sum(weights * values, 0)
-        top = higher
-        mass = mass * fade + tl.sum(weights, 0)
-    tl.store(out + members * DIM + columns, total / mass, members < GROUP)
+    for start in range(0, num_splits, SPLITS_AT_ONCE):
+        splits = start + tl.arange(0, SPLITS_AT_ONCE)[:, None, None]
+        rows = splits * HEADS + members[None] % GROUP
+        logs = tl.load(log_sums + rows, splits < num_splits, float("-inf"), cache_modifier=".cg")
+        values = tl.load(split_outputs + rows * DIM + columns[None], splits < num_splits, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(max_log_sum, tl.max(logs, 0))
+        weights = tl.exp2(logs - new_max[None])
+        rescale = tl.exp2(max_log_sum - new_max)
+        total = total * rescale + tl.sum(weights * values, 0)
+        max_log_sum = new_max
+        weight_sum = weight_sum * rescale + tl.sum(weights, 0)
+    tl.store(out + members * DIM + columns, total / weight_sum, members < GROUP)

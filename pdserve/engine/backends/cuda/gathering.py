@@ -1,6 +1,6 @@
 """Copies the contexts of a step's chunks out of the pool, end to end and in 16 bits.
 
-Hopper's attention kernel is faster on such runs than on blocks, and reads no FP8 KV for queries in 16 bits.
+Hopper's attention kernel is faster on contiguous KV than on blocks, and it reads no FP8 KV for 16-bit queries.
 """
 
 import triton
@@ -8,60 +8,64 @@ import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.e4m3 import split_e4m3
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
-_TILE = 16  # keys
+_TILE_KEYS = 16
 
 
 def gather(
     keys: Tensor,
-    blocks: Tensor,
-    block_offsets: Tensor,
+    *,
+    block_tables: Tensor,
+    table_offsets: Tensor,
     key_offsets: Tensor,
-    items: range,
-    longest: int,
+    num_sequences: int,
+    max_length: int,
     out: Tensor,
     scales: tuple[float, float] | None = None,
 ) -> None:
-    """`keys` and `scales` are as in `rope_and_store`, and `out` is [k|v, key, kv_head, dim]."""
-    _, kv_heads, block_size, dim = keys.shape
-    _gather[(ceil_div(longest, _TILE) * kv_heads, len(items))](
+    """`keys` and `scales` are as in `rope_and_store`.
+
+    `out` is [k|v, key, kv_head, dim], and sequence i goes to its keys from `key_offsets[i]` to `key_offsets[i + 1]`.
+    """
+    _, num_kv_heads, block_size, head_dim = keys.shape
+    key_scale, value_scale = scales or (None, None)
+    _gather[(ceil_div(max_length, _TILE_KEYS) * num_kv_heads, num_sequences)](
         keys,
-        blocks,
-        block_offsets,
+        block_tables,
+        table_offsets,
         key_offsets,
-        items.start,
         out[0],
         out[1],
-        *(scales or (None, None)),
-        kv_heads,
-        dim,
-        block_size,
-        keys.stride(1),
-        _TILE,
+        key_scale,
+        value_scale,
+        KV_HEADS=num_kv_heads,
+        DIM=head_dim,
+        BLOCK_SIZE=block_size,
+        HEAD_STRIDE=keys.stride(1),
+        TILE=_TILE_KEYS,
     )
 
 
 @triton.jit
-def _load(
-    keys: tl.tensor, places: tl.tensor, inside: tl.tensor, scale: tl.tensor | None, DIM: tl.constexpr
+def _load_rows(
+    pool: tl.tensor, rows: tl.tensor, mask: tl.tensor, scale: tl.tensor | None, DIM: tl.constexpr
 ) -> tl.tensor:
     if scale is not None:
-        pairs = keys.to(tl.pointer_type(tl.int16)) + places * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
-        even, odd = split_e4m3(tl.load(pairs, inside, 0))
-        rows = tl.interleave(even, odd).to(tl.float32) * scale
+        pairs = pool.to(tl.pointer_type(tl.int16)) + rows * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
+        even, odd = split_e4m3(tl.load(pairs, mask, 0))
+        values = tl.interleave(even, odd).to(tl.float32) * scale
     else:
-        rows = tl.load(keys + places * DIM + tl.arange(0, DIM)[None, :], inside, 0.0).to(tl.float32)
-    return rows
+        values = tl.load(pool + rows * DIM + tl.arange(0, DIM)[None, :], mask, 0.0).to(tl.float32)
+    return values
 
 
-@triton.jit(do_not_specialize=["first_item"])
+@triton.jit
 def _gather(
     keys: tl.tensor,
-    blocks: tl.tensor,
-    block_offsets: tl.tensor,
+    block_tables: tl.tensor,
+    table_offsets: tl.tensor,
     key_offsets: tl.tensor,
-    first_item: int,
     out_keys: tl.tensor,
     out_values: tl.tensor,
     key_scale: tl.tensor | None,
@@ -72,19 +76,20 @@ def _gather(
     HEAD_STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    item = first_item + tl.program_id(1)
+    sequence = tl.program_id(1)
     kv_head = tl.program_id(0) % KV_HEADS
     positions = tl.program_id(0) // KV_HEADS * TILE + tl.arange(0, TILE)
-    start = tl.load(key_offsets + item)
-    inside = positions < tl.load(key_offsets + item + 1) - start
-    block = tl.load(blocks + tl.load(block_offsets + item) + positions // BLOCK_SIZE, inside, 0).to(tl.int64)
-    places = ((block * KV_HEADS + kv_head) * (HEAD_STRIDE // DIM) + positions % BLOCK_SIZE)[:, None]
-    inside = inside[:, None]
-    key = _load(keys, places, inside, key_scale, DIM)
-    value = _load(keys, places + BLOCK_SIZE, inside, value_scale, DIM).to(out_values.dtype.element_ty)
-    at = ((start + positions[:, None]) * KV_HEADS + kv_head) * DIM + tl.arange(0, DIM)[None, :]
-    # Attention reads on into the next sequence with weights of 0, which would not cancel a value that overflowed.
-    # The key takes the fault over, and so spoils only its own sequence.
-    finite = tl.abs(value) < float("inf")
-    tl.store(out_keys + at, tl.where(finite, key, float("nan")), inside)
-    tl.store(out_values + at, tl.where(finite, value, 0.0), inside)
+    first_key = tl.load(key_offsets + sequence)
+    is_key = positions < tl.load(key_offsets + sequence + 1) - first_key
+    table = block_tables + tl.load(table_offsets + sequence)
+    blocks = tl.load(table + positions // BLOCK_SIZE, is_key, 0).to(tl.int64)
+    key_rows = ((blocks * KV_HEADS + kv_head) * (HEAD_STRIDE // DIM) + positions % BLOCK_SIZE)[:, None]
+    mask = is_key[:, None]
+    key = _load_rows(keys, key_rows, mask, key_scale, DIM)
+    value = _load_rows(keys, key_rows + BLOCK_SIZE, mask, value_scale, DIM).to(out_values.dtype.element_ty)
+    out_offsets = ((first_key + positions[:, None]) * KV_HEADS + kv_head) * DIM + tl.arange(0, DIM)[None, :]
+    # Attention reads on into the next sequence with weights of 0, which would not cancel a value that is not finite.
+    # So the fault is moved from the value to its key, where it spoils only its own sequence.
+    is_finite = tl.abs(value) < float("inf")
+    tl.store(out_keys + out_offsets, tl.where(is_finite, key, float("nan")), mask)
+    tl.store(out_values + out_offsets, tl.where(is_finite, value, 0.0), mask)

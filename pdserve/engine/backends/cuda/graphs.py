@@ -1,31 +1,37 @@
-"""Captures the decoder as CUDA graphs, with gaps for the calls whose launch differs from step to step."""
+"""Captures a forward pass as CUDA graphs, with gaps for the calls whose launches differ from step to step."""
 
 from collections.abc import Callable
 
 import torch
 
 from pdserve.common.runtime.gc import no_collection
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 
 class PiecewiseGraph:
-    """Recordings that share `memory` may be replayed in any order, and each overwrites the others' results."""
+    """Graphs that share a memory pool may be replayed in any order, and each overwrites the others' results."""
 
-    def __init__(self, memory: tuple[int, int]) -> None:
-        self._memory = memory
-        self._calls: list[Callable[[], None]] = []
+    def __init__(self, memory_pool: tuple[int, int]) -> None:
+        self._memory_pool = memory_pool
+        self._calls: list[Callable[[], object]] = []
 
-    def capture(self, work: Callable[[], Tensor]) -> None:
-        with no_collection():  # One may free the graphs of an earlier backend, which spoils a capture.
+    def capture(self, forward: Callable[[], Tensor]) -> None:
+        # A garbage collection may free the graphs of an earlier backend, which would spoil the capture.
+        with no_collection():
             self._begin()
-            self._result = work()
+            self._result = forward()
             self._end()
 
-    def leave_out(self, call: Callable[[], None]) -> None:
-        """Within `capture`: each replay makes this call here. Its tensors must not be the recording's own."""
+    def leave_out(self, call: Callable[[], Tensor]) -> Tensor:
+        """Makes a call outside the capture, both now and at this point of each replay.
+
+        The tensors that the call reads and returns must stay where they are, and not be in the graphs' memory pool.
+        """
         self._end()
         self._calls.append(call)
+        result = call()
         self._begin()
+        return result
 
     def replay(self) -> Tensor:
         for call in self._calls:
@@ -34,7 +40,8 @@ class PiecewiseGraph:
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
-        self._graph.capture_begin(pool=self._memory, capture_error_mode="thread_local")  # NCCL has threads of its own.
+        # NCCL has threads of its own, whose calls must not count as errors of the capture.
+        self._graph.capture_begin(pool=self._memory_pool, capture_error_mode="thread_local")
 
     def _end(self) -> None:
         self._graph.capture_end()

@@ -1,4 +1,4 @@
-"""The decoder's operations on an NVIDIA GPU."""
+"""The layers' operations on an NVIDIA GPU, and the forms of the weights that they take."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,18 +9,18 @@ import torch
 from numpy.typing import NDArray
 
 from pdserve.engine.backends.cuda import experts, kernels, routing
-from pdserve.engine.backends.cuda.attention import Attention, LayerKv
 from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.inputs import Inputs
 from pdserve.engine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
+from pdserve.engine.backends.cuda.mixer_kernel import CudaMixerKernel
 from pdserve.engine.backends.cuda.quantized.experts import QuantizedExperts, make_quantized_experts
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
-from pdserve.engine.layers.moe import MoEConfig
-from pdserve.engine.models.decoder import Experts, Layer, Linear, Tensor
+from pdserve.engine.layers.ops import Collectives, Experts, Linear, Tensor
+from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
 
 
-class TorchTensors:
+class CudaWeightFactory:
     framework = "pt"
     make_linear = staticmethod(make_linear)
     make_experts = staticmethod(experts.make_experts)
@@ -28,7 +28,7 @@ class TorchTensors:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._scratch = torch.empty(0, dtype=dtype, device="cuda")
+        self._scratch = torch.empty(0, dtype=dtype, device="cuda")  # All quantized layers share this.
 
     def adopt(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
         dtype = torch.float32 if wide else self._dtype
@@ -53,61 +53,57 @@ class TorchTensors:
     def make_quantized_experts(self, gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
         return make_quantized_experts(gate_ups, downs, self._dtype)
 
-    def make_router(self, weight: Tensor, bias: Tensor | None, mixture: MoEConfig, held: range) -> routing.Router:
-        return routing.make_router(weight, bias, mixture, held, self._dtype)
+    def make_router(
+        self, weight: Tensor, bias: Tensor | None, config: MoEConfig, local_experts: range
+    ) -> routing.Router:
+        return routing.make_router(weight, bias, config, local_experts, self._dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, kw_only=True)
 class CudaOps:
     inputs: Inputs
-    attention: Attention
-    kv: list[LayerKv]
-    rope: Tensor
-    samples: Tensor  # those of the step before
-    eps: float
+    mixer_kernels: list[CudaMixerKernel]  # By layer.
+    collectives: Collectives | None
+    previous_samples: Tensor
+    norm_eps: float
     num_tokens: int
-    num_samples: int | None  # None keeps every row
-    recording: PiecewiseGraph | None = None  # one that attention is to be left out of
+    num_kept_rows: int | None  # How many of the staged `sampled_rows` are kept. None keeps every row.
+    piecewise_graph: PiecewiseGraph | None  # A graph that is being captured, and that leaves the mixers out.
 
     linear = staticmethod(apply_linear)
     linear_onto = staticmethod(linear_onto)
 
     def embed(self, table: Tensor) -> Tensor:
-        device = self.inputs.device
-        return kernels.embed(table, device["tokens"][: self.num_tokens], device["feeds"], self.samples)
+        tokens = self.inputs.tokens.device[: self.num_tokens]
+        return kernels.embed(table, tokens, self.inputs.feeds.device, self.previous_samples)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return kernels.add_norm(x, residual, weight, self.eps)
+        return kernels.add_norm(x, residual, weight, self.norm_eps)
 
     def norm_linear(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
     ) -> tuple[Tensor, Tensor]:
-        return norm_linear(x, residual, weight, self.eps, linear, gated=gated)
+        return norm_linear(x, residual, weight, self.norm_eps, linear, gated=gated)
 
-    def rope_and_store(self, qkv: Tensor, layer: Layer, index: int) -> Tensor:
-        positions = self.inputs.device["positions"]
-        slots = self.inputs.device["slots"]
-        q = self.attention.queries
-        norms = (layer.q_norm, layer.k_norm)
-        kv = self.kv[index]
-        kernels.rope_and_store(qkv, positions, slots, self.rope, norms, q, kv.keys, self.eps, kv.scales)
-        return q
+    def store(self, layer: int, projected: Tensor) -> Tensor:
+        return self.mixer_kernels[layer].store(layer, projected)
 
-    def attend(self, q: Tensor, index: int) -> Tensor:
-        if self.recording:
-            self.recording.leave_out(partial(self.attention.run, self.kv[index]))
-        else:
-            self.attention.run(self.kv[index])
-        return self.attention.outputs[: self.num_tokens].flatten(1)
+    def run_mixer(self, layer: int, queries: Tensor) -> Tensor:
+        run = partial(self.mixer_kernels[layer].run, layer, queries)
+        outputs = self.piecewise_graph.leave_out(run) if self.piecewise_graph else run()
+        return outputs[: self.num_tokens]
 
     def route(self, x: Tensor, router: routing.Router) -> routing.Routes:
-        # Padding comes last and a step has no more samples than tokens, so a sampled row's slot is never -1.
-        return routing.route(x, router, self.inputs.device["slots"])
+        # The slots tell the router which rows are padding. They serve for the last layer's sampled rows too: padding
+        # comes last and a step has no more samples than tokens, so the slot in a sampled row's place is never -1.
+        return routing.route(x, router, self.inputs.slots.device)
 
-    def mix(self, x: Tensor, routes: routing.Routes, held: Experts, shared: Tensor | None) -> Tensor:
-        if isinstance(held, QuantizedExperts):
-            return held.mix(x, routes, shared)
-        return experts.mix(x, routes, held, shared)
+    def run_experts(self, x: Tensor, routes: routing.Routes, layer_experts: Experts, shared: Tensor | None) -> Tensor:
+        if isinstance(layer_experts, QuantizedExperts):
+            return layer_experts.mix(x, routes, shared)
+        return experts.mix(x, routes, layer_experts, shared)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
-        return x if self.num_samples is None else x.index_select(0, self.inputs.device["sampled"][: self.num_samples])
+        if self.num_kept_rows is None:
+            return x
+        return x.index_select(0, self.inputs.sampled_rows.device[: self.num_kept_rows])

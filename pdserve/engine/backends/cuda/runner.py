@@ -1,152 +1,189 @@
 """Queues steps on the GPU without waiting for it.
 
-Decodes replay one CUDA graph, in which a draft is one more row. Steps with chunks replay a graph from each layer's
-attention to the next, and those that are long enough to hide their launches go kernel by kernel.
+A step of decodes replays one full CUDA graph, in which a draft is one more row. A step with chunks replays a piecewise
+graph, which leaves the mixers out. A step that is long enough to hide its launches runs without a graph.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.backends.cuda.attention import Attention, LayerKv
-from pdserve.engine.backends.cuda.drafter import Drafter, Drafts
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.capacity import only_cache_group, wanted_model_len
 from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.head import Head
-from pdserve.engine.backends.cuda.inputs import Inputs
+from pdserve.engine.backends.cuda.inputs import Batch, Inputs
 from pdserve.engine.backends.cuda.linear import apply_linear
+from pdserve.engine.backends.cuda.mixer_kernel import CudaKernelContext, CudaMixerKernel
 from pdserve.engine.backends.cuda.ops import CudaOps
-from pdserve.engine.models.config import ModelSpec
-from pdserve.engine.models.decoder import Decoder, Tensor
+from pdserve.engine.backends.cuda.proposer import CudaProposer, Drafts
+from pdserve.engine.backends.mixer_kernels import MixerKernels
+from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.models.decoder import Decoder
+from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.step import ScheduledSequence, Step, count_samples
 
-_WHOLE_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
-_PIECEWISE_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
-# Tokens times the hidden size, above which a layer takes an H100 longer than its launches take the host.
+# The numbers of rows that graphs are captured for.
+_FULL_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
+_PIECEWISE_GRAPH_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
+# With more tokens times hidden size than this, a layer takes an H100 longer than its launches take the host.
 _MAX_PIECEWISE_ELEMENTS = 3 << 20
-# A short chunk replays a decode graph too, a row for each token. Each row reads its context anew, and up to this
-# many keys that costs less than a replay in pieces. Drafts do not count: their few rows read the same keys at once.
+# A short chunk replays a full graph too, with a row for each token. Each row reads the context anew, and up to this
+# many keys that costs less than a piecewise replay. Drafts do not count, as their few rows read the same keys at once.
 _MAX_REREAD_KEYS = 1 << 14
 
 
 class Runner:
     def __init__(
-        self,
-        decoder: Decoder,
-        config: ModelSpec,
-        block_size: int,
-        max_len: int,
-        max_tokens: int,
-        max_items: int,
-        fp8_kv: bool,
+        self, decoder: Decoder, spec: ModelSpec, settings: EngineSettings, *, max_tokens: int, max_samples: int
     ) -> None:
         self._decoder = decoder
-        self._config = config
-        self._block_size = block_size
+        self._spec = spec
+        self._cache_group = only_cache_group(spec)
+        self._block_size = settings.block_size
         self._max_tokens = max_tokens
-        self._max_items = max_items
-        self._fp8_kv = fp8_kv
-        self._inputs = Inputs(config, max_tokens, max_items, ceil_div(max_len, block_size), block_size)
-        self._rope = torch.from_numpy(config.rope.table(config.head_dim, max_len)).cuda()
-        self.head = Head(lambda rows: decoder.logits(rows, apply_linear), self._inputs.device["sampling"], max_items)
-        self._attention = Attention(config, block_size, decoder.embedding.dtype, self._inputs, fp8_kv)
-        self._whole: dict[int, PiecewiseGraph] = {}  # by tokens, the most first
-        self._piecewise: dict[int, PiecewiseGraph] = {}
-        self._staged = torch.cuda.Event()
-        self._drafter = Drafter(decoder, self._inputs, self._ops, self.head.samples, block_size)
-        self._undrafted: tuple[Step, Tensor] | None = None
+        self._max_samples = max_samples
+        max_model_len = wanted_model_len(spec, settings)
+        self._inputs = Inputs(
+            max_tokens=max_tokens,
+            max_samples=max_samples,
+            max_blocks=ceil_div(max_model_len, settings.block_size),
+            block_size=settings.block_size,
+            vocab_size=spec.vocab_size,
+        )
+        context = CudaKernelContext(
+            shard=spec.shard,
+            cache_group=self._cache_group,
+            block_size=settings.block_size,
+            max_model_len=max_model_len,
+            norm_eps=spec.norm_eps,
+            fp8_kv=settings.fp8_kv,
+            dtype=decoder.embedding.dtype,
+            inputs=self._inputs,
+        )
+        self._kernels = MixerKernels[CudaMixerKernel]("cuda", decoder.running_layers, context)
+        self._inputs.buffer.allocate()
+        self._uploaded = torch.cuda.Event()
+
+        self.head = Head(
+            lambda hidden: decoder.logits(hidden, apply_linear),
+            sampling_parameters=self._inputs.sampling.device,
+            max_samples=max_samples,
+        )
+        # Graphs are kept by their number of rows, with the largest first.
+        self._full_graphs: dict[int, PiecewiseGraph] = {}
+        self._piecewise_graphs: dict[int, PiecewiseGraph] = {}
+
+        self._proposer = None
+        self._pending_proposal: Callable[[], Callable[[], Drafts]] | None = None
+        if decoder.proposer:
+            self._proposer = CudaProposer(
+                decoder,
+                inputs=self._inputs,
+                mixer_kernels=self._kernels.by_layer,
+                make_ops=self._make_ops,
+                samples=self.head.samples,
+            )
 
     def use_pool(self, blocks: Tensor) -> None:
-        """`blocks` is [block, bytes]. Graphs are captured after this, since they keep its address."""
-        shape = self._config.block_shape(self._block_size)
-        self._pool = blocks.view(torch.uint8 if self._fp8_kv else self._decoder.embedding.dtype).view(-1, *shape)
-        self._kv = [
-            LayerKv(self._pool[:, :, layer, 0], self._pool[:, :, layer, 1], scales if self._fp8_kv else None)
-            for layer, scales in enumerate(self._decoder.kv_scales)
-        ]
+        """`blocks` is uint8 [block, byte]. Graphs keep its address, so they must be captured after this."""
+        group = self._cache_group
+        self._kernels.use_pool(blocks.view(len(blocks), len(group.cache.shards), len(group.layers), -1))
 
-    def warm_up_attention(self) -> None:
-        """Reads the pool's first block."""
+    def warm_up_mixers(self) -> None:
+        """This reads the pool's first block."""
         if self._max_tokens > 1:
-            step = [ScheduledSequence(0, 0, [0, 0], [0] * ceil_div(2, self._block_size))]
-            self._inputs.stage(step)
-            self._attention.warm_up(step, self._kv[0])
+            chunk = ScheduledSequence(sequence=0, start=0, tokens=[0, 0], blocks=[0] * ceil_div(2, self._block_size))
+            batch = self._stage([chunk], padded_rows=0, as_decodes=False)
+            for kernel in self._kernels.distinct:
+                kernel.warm_up(batch)
             torch.cuda.synchronize()
 
     def capture_graphs(self) -> None:
-        most_tokens = min(self._max_tokens, _MAX_PIECEWISE_ELEMENTS // self._config.hidden_size)
-        memory = torch.cuda.graph_pool_handle()
+        max_piecewise_tokens = min(self._max_tokens, _MAX_PIECEWISE_ELEMENTS // self._spec.hidden_size)
+        memory_pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
-            self._inputs.stage([], max(most_tokens, self._max_items))
-            for size in _up_to(_PIECEWISE_SIZES, most_tokens):  # The largest first, so that others reuse its memory.
-                self._attention.plan_decodes(0)
-                self._piecewise[size] = self._record(memory, size, piecewise=True)
-            for size in _up_to(_WHOLE_SIZES, self._max_items):
-                self._attention.plan_decodes(size)
-                self._whole[size] = self._record(memory, size, piecewise=False)
+            for size in _descending_sizes(_PIECEWISE_GRAPH_SIZES, limit=max_piecewise_tokens):
+                self._piecewise_graphs[size] = self._capture(memory_pool, size, piecewise=True)
+            for size in _descending_sizes(_FULL_GRAPH_SIZES, limit=self._max_samples):
+                self._full_graphs[size] = self._capture(memory_pool, size, piecewise=False)
 
     def forward(self, step: Step) -> Tensor | None:
-        """Returns the logits, if the step samples. `head.sample` finishes the step."""
-        # The pinned buffers, ours and FlashInfer's, are about to be rewritten.
-        self._staged.synchronize()
-        for item in step:
-            if item.seal:
-                self._pool[item.blocks[item.end // self._block_size], :, :, :, item.end % self._block_size :].zero_()
+        """Returns the logits, if the step samples. `head.sample` and then `propose` finish the step."""
         num_tokens = sum(len(item.tokens) for item in step)
         num_scored = sum(len(item.scoring.tokens) for item in step if item.scoring)
-        num_samples = num_scored + count_samples(step)
+        num_logit_rows = num_scored + count_samples(step)
+        # A proposer needs the hidden state of every token.
+        num_kept_rows = num_tokens if self._proposer else num_logit_rows
+
         reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
-        kept = num_tokens if self._decoder.predictor else num_samples  # It needs every token's hidden state.
-        if not num_scored and reread_keys <= _MAX_REREAD_KEYS and (size := _fitting(self._whole, num_tokens)):
-            self._inputs.stage(step, size, as_decodes=True)
-            self._staged.record()
-            hidden = self._whole[size].replay()[:num_tokens]
-            hidden = self._ops(num_tokens, kept).sampled_rows(hidden)
+        suits_full_graph = not num_scored and reread_keys <= _MAX_REREAD_KEYS
+        if suits_full_graph and (size := _smallest_size(self._full_graphs, num_tokens)):
+            batch = self._stage(step, padded_rows=size, as_decodes=True)
+            hidden = self._full_graphs[size].replay()[:num_tokens]
+            hidden = self._make_ops(num_tokens, num_kept_rows).sampled_rows(hidden)
+        elif not num_scored and (size := _smallest_size(self._piecewise_graphs, num_tokens)):
+            batch = self._stage(step, padded_rows=size, as_decodes=False)
+            hidden = self._piecewise_graphs[size].replay()[:num_kept_rows]
         else:
-            size = 0 if num_scored else _fitting(self._piecewise, num_tokens)
-            self._inputs.stage(step, size)
-            self._attention.plan(step)
-            self._staged.record()
-            if size:
-                hidden = self._piecewise[size].replay()[:kept]
-            else:
-                hidden = self._decoder.forward(self._ops(num_tokens, kept), sample=kept > 0)
-        if self._decoder.predictor:
-            self._undrafted = step, hidden
-            hidden = self._ops(num_tokens, num_samples).sampled_rows(hidden)
-        return self.head.forward(step, hidden if num_samples else None)
+            batch = self._stage(step, padded_rows=0, as_decodes=False)
+            hidden = self._decoder.forward(self._make_ops(num_tokens, num_kept_rows), sample=num_kept_rows > 0)
 
-    def draft(self) -> Callable[[], Drafts]:
-        """With a prediction layer, this ends each step, once `head.samples` has its samples."""
-        assert self._undrafted
-        (step, hidden) = self._undrafted
-        self._undrafted = None
-        return self._drafter.follow(step, hidden)
+        if self._proposer:
+            self._pending_proposal = partial(self._proposer.propose, batch, hidden)
+            hidden = self._make_ops(num_tokens, num_logit_rows).sampled_rows(hidden)
+        return self.head.forward(step, hidden if num_logit_rows else None)
 
-    def _record(self, memory: tuple[int, int], size: int, *, piecewise: bool) -> PiecewiseGraph:
-        """A whole graph yields every row. One in pieces yields those that are needed, followed by spare ones."""
-        recording = PiecewiseGraph(memory)
-        ops = self._ops(size, size)
-        if piecewise and not self._decoder.predictor:
-            ops = replace(ops, num_samples=min(size, self._max_items))
-        self._decoder.forward(ops, sample=True)  # Whatever is loaded on first use must not be captured.
+    def propose(self) -> Callable[[], Drafts]:
+        """With a proposer, this ends every step, once `head.samples` holds the step's samples."""
+        propose = self._pending_proposal
+        assert propose
+        self._pending_proposal = None
+        return propose()
+
+    def _stage(self, step: Step, *, padded_rows: int, as_decodes: bool) -> Batch:
+        # The pinned buffers, both ours and FlashInfer's, are about to be written again.
+        self._uploaded.synchronize()
+        batch = self._inputs.stage(step, padded_rows=padded_rows, as_decodes=as_decodes)
+        self._kernels.plan(batch)
+        self._inputs.buffer.upload()
+        self._uploaded.record()
+        return batch
+
+    def _capture(self, memory_pool: tuple[int, int], size: int, *, piecewise: bool) -> PiecewiseGraph:
+        """A full graph yields every row. A piecewise one yields the rows that are kept, followed by spare ones."""
+        self._stage([], padded_rows=size, as_decodes=not piecewise)
+        ops = self._make_ops(size)
+        if piecewise and not self._proposer:
+            ops.num_kept_rows = min(size, self._max_samples)
+        # Whatever is compiled or loaded on first use must not be captured.
+        self._decoder.forward(ops, sample=True)
         torch.cuda.current_stream().synchronize()
-        ops = replace(ops, recording=recording if piecewise else None)
-        recording.capture(partial(self._decoder.forward, ops, sample=True))
-        return recording
+        graph = PiecewiseGraph(memory_pool)
+        ops.piecewise_graph = graph if piecewise else None
+        graph.capture(partial(self._decoder.forward, ops, sample=True))
+        return graph
 
-    def _ops(self, num_tokens: int, num_samples: int | None = None) -> CudaOps:
-        shared = (self._inputs, self._attention, self._kv, self._rope, self.head.samples, self._config.norm_eps)
-        return CudaOps(*shared, num_tokens, None if num_samples == num_tokens else num_samples)
+    def _make_ops(self, num_tokens: int, num_kept_rows: int | None = None) -> CudaOps:
+        return CudaOps(
+            inputs=self._inputs,
+            mixer_kernels=self._kernels.by_layer,
+            collectives=self._decoder.group,
+            previous_samples=self.head.samples,
+            norm_eps=self._spec.norm_eps,
+            num_tokens=num_tokens,
+            num_kept_rows=None if num_kept_rows == num_tokens else num_kept_rows,
+            piecewise_graph=None,
+        )
 
 
-def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
-    return sorted({min(size, most) for size in sizes}, reverse=True)
+def _descending_sizes(sizes: tuple[int, ...], *, limit: int) -> list[int]:
+    """The largest graph is captured first, so that the others can reuse its memory."""
+    return sorted({min(size, limit) for size in sizes}, reverse=True)
 
 
-def _fitting(recordings: dict[int, PiecewiseGraph], num_tokens: int) -> int:
-    """The smallest size that holds so many tokens, or 0."""
-    return next((size for size in reversed(recordings) if size >= num_tokens), 0)
+def _smallest_size(graphs: dict[int, PiecewiseGraph], num_tokens: int) -> int | None:
+    return next((size for size in reversed(graphs) if size >= num_tokens), None)

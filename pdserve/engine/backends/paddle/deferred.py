@@ -1,4 +1,4 @@
-"""Puts off imports that a library makes at its start, but needs only for work that we never give it."""
+"""Defers modules that a library imports at its start, but needs only for work that we never give it."""
 
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _StandIn(ModuleType):
-    """`importlib.util.LazyLoader` will not do: its modules load at the next `import` statement that names them."""
+    """A lazy module. One from `importlib.util.LazyLoader` would load at the next `import` statement that names it."""
 
     def __getattr__(self, attribute: str) -> Any:
         _withdraw(self)

@@ -1,4 +1,4 @@
-"""Mixtures of experts in Paddle. The host chooses, and each expert then takes its tokens in two matrix products."""
+"""Mixtures of experts in Paddle. The host chooses the experts, and each expert then runs once for all its tokens."""
 
 from dataclasses import dataclass
 
@@ -7,46 +7,61 @@ from numpy.typing import NDArray
 
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.quantized import Packed, product
-from pdserve.engine.layers.moe import MoEConfig
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
-
-Routes = list[tuple[int, NDArray[np.intp], NDArray[np.float32]]]  # an expert, its tokens and their weights
-Experts = list[tuple[Tensor, Tensor]]  # [gate|up * width, hidden] and [hidden, width]
 
 
 @dataclass(frozen=True, slots=True)
 class Router:
     weight: Tensor
     bias: Tensor | None
-    mixture: MoEConfig
-    held: range
+    config: MoEConfig
+    local_experts: range
 
 
-def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
-    return [(paddle.concat([gate, up]), down) for gate, up, down in zip(gates, ups, downs, strict=True)]
+@dataclass(frozen=True, slots=True)
+class Expert:
+    gate_up: Tensor | Packed  # [gate|up * width, hidden]
+    down: Tensor | Packed  # [hidden, width]
 
 
-def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
-    return [(Packed.of(gate_up), Packed.of(down)) for gate_up, down in zip(gate_ups, downs, strict=True)]
+@dataclass(frozen=True, slots=True)
+class Route:
+    """The tokens that chose one expert, and the weights that they give it."""
+
+    expert: int  # Among this rank's experts.
+    tokens: NDArray[np.intp]
+    weights: NDArray[np.float32]
 
 
-def route(x: Tensor, router: Router) -> Routes:
+def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> list[Expert]:
+    return [Expert(paddle.concat([gate, up]), down) for gate, up, down in zip(gates, ups, downs, strict=True)]
+
+
+def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized]) -> list[Expert]:
+    return [Expert(Packed.of(gate_up), Packed.of(down)) for gate_up, down in zip(gate_ups, downs, strict=True)]
+
+
+def route(x: Tensor, router: Router) -> list[Route]:
     logits = paddle.matmul(x.astype("float32"), router.weight, transpose_y=True).numpy()
-    chosen, weights = router.mixture.choose(logits, None if router.bias is None else router.bias.numpy())
-    return [
-        (expert - router.held.start, np.nonzero(chosen == expert)[0], weights[chosen == expert])
-        for expert in np.unique(chosen).tolist()
-        if expert in router.held
-    ]
+    bias = None if router.bias is None else router.bias.numpy()
+    chosen, weights = router.config.choose(logits, bias)
+    routes = []
+    for expert in np.unique(chosen).tolist():
+        if expert in router.local_experts:
+            is_chosen = chosen == expert
+            tokens, _ = np.nonzero(is_chosen)
+            routes.append(Route(expert=expert - router.local_experts.start, tokens=tokens, weights=weights[is_chosen]))
+    return routes
 
 
-def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+def run_experts(x: Tensor, routes: list[Route], experts: list[Expert], shared: Tensor | None) -> Tensor:
     total = paddle.zeros(x.shape, "float32") if shared is None else shared.astype("float32")
-    for expert, tokens, weights in routes:
-        (gate_up, down) = experts[expert]
-        rows = from_host(tokens)
-        inner = paddle.nn.functional.swiglu(product(paddle.gather(x, rows), gate_up))
-        out = product(inner, down).astype("float32")
-        paddle.index_add_(total, rows, 0, out.multiply_(from_host(weights[:, None])))
+    for each_route in routes:
+        expert = experts[each_route.expert]
+        rows = from_host(each_route.tokens)
+        activations = paddle.nn.functional.swiglu(product(paddle.gather(x, rows), expert.gate_up))
+        outputs = product(activations, expert.down).astype("float32")
+        paddle.index_add_(total, rows, 0, outputs.multiply_(from_host(each_route.weights[:, None])))
     return total.astype(x.dtype)

@@ -1,6 +1,7 @@
-"""The KV pool as flat rows, one for each head, layer, k|v and token of a block."""
+"""The KV pool on the paddle backend, and the views through which attention reads and writes it."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,80 +9,99 @@ from numpy.typing import NDArray
 from kvtransfer import HostPool, Pool
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.quantized import PaddleCodes
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import E4M3, LARGEST
 
-
-class Rows:
-    """How attention reaches the pool. Here KV is kept in the type that it is computed in."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self._rows = rows
-        self.dtype = rows.dtype
-
-    def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
-        """`kv` is [token, k|v, kv_head, dim], and `rows` is flat and in that order."""
-        paddle.scatter_(self._rows, rows, kv.reshape([-1, self._rows.shape[1]]))
-
-    def gather(self, key_rows: Tensor, value_rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        return paddle.gather(self._rows, key_rows), paddle.gather(self._rows, value_rows)
-
-    def wipe(self, rows: NDArray[np.int64]) -> None:
-        paddle.scatter_(self._rows, from_host(rows), paddle.zeros([len(rows), self._rows.shape[1]], self.dtype))
-
-
-class Fp8Rows(Rows):
-    """E4M3 in host memory, divided by each layer's scales. Paddle cannot scatter bytes, so NumPy moves them."""
-
-    def __init__(self, pool: HostPool, head_dim: int, scales: list[tuple[float, float]]) -> None:
-        self._rows = pool.array.reshape(-1, head_dim)
-        self.dtype = paddle.float32
-        self._scales = scales
-        # A look-up of two values at a time is many times faster than Paddle's conversion.
-        self._pairs = E4M3[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
-
-    def store(self, rows: Tensor, kv: Tensor, layer: int) -> None:
-        factors = from_host([1 / scale for scale in self._scales[layer]], "float32").reshape([2, 1, 1])
-        codes = PaddleCodes().cast((kv * factors).clip(-LARGEST["fp8"], LARGEST["fp8"]), "fp8")  # Beyond, it is NaN.
-        self._rows[rows.numpy()] = codes.numpy().reshape(-1, self._rows.shape[1])
-
-    def gather(self, key_rows: Tensor, value_rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        key_scale, value_scale = self._scales[layer]
-        return self._widen(key_rows, key_scale), self._widen(value_rows, value_scale)
-
-    def wipe(self, rows: NDArray[np.int64]) -> None:
-        self._rows[rows] = 0
-
-    def _widen(self, rows: Tensor, scale: float) -> Tensor:
-        codes = self._rows.take(rows.numpy(), axis=0)
-        return from_host(self._pairs.take(codes.view(np.uint16)).view(np.float32)).scale_(scale)
-
-
-def host_rows(pool: HostPool, head_dim: int, fp8_scales: list[tuple[float, float]] | None) -> Rows:
-    """No copy: steps write straight into the memory that borrowers map."""
-    if fp8_scales:
-        return Fp8Rows(pool, head_dim, fp8_scales)
-    return Rows(paddle.from_dlpack(pool.array.view(np.float32).reshape(-1, head_dim)))
+KVScales = tuple[float, float]  # What a layer's keys and values are divided by, if the pool is FP8.
 
 
 class DevicePool(Pool):
     """A pool on one of Paddle's accelerators. Its blocks reach other nodes through host memory and TCP."""
 
-    def __init__(self, num_blocks: int, block_rows: int, head_dim: int, dtype: str) -> None:
-        self.rows = paddle.zeros([num_blocks * block_rows, head_dim], dtype)
-        self._block_rows = block_rows
-        self._numpy_dtype = self.rows[:1].numpy().dtype  # uint16 for bfloat16, which Paddle reads back as such
+    def __init__(self, num_blocks: int, values_per_block: int, dtype: str) -> None:
+        self.blocks = paddle.zeros([num_blocks, values_per_block], dtype)
+        # For bfloat16 this is uint16, which Paddle reads back as bfloat16.
+        self._numpy_dtype = self.blocks[:1].numpy().dtype
         self.num_blocks = num_blocks
-        self.block_bytes = block_rows * head_dim * self._numpy_dtype.itemsize
+        self.block_bytes = values_per_block * self._numpy_dtype.itemsize
 
     def read(self, blocks: Sequence[int], out: memoryview) -> None:
-        rows = paddle.gather(self.rows, self._rows_of(blocks)).numpy()
-        np.frombuffer(out, self._numpy_dtype)[:] = rows.reshape(-1)
+        values = paddle.gather(self.blocks, self._to_device(np.asarray(blocks, np.int64))).numpy()
+        np.frombuffer(out, self._numpy_dtype)[:] = values.reshape(-1)
 
     def write(self, blocks: Sequence[int], data: memoryview) -> None:
-        rows = np.frombuffer(data, self._numpy_dtype).reshape(-1, self.rows.shape[1])
-        paddle.scatter_(self.rows, self._rows_of(blocks), paddle.to_tensor(rows, place=self.rows.place))
+        values = np.frombuffer(data, self._numpy_dtype).reshape(-1, self.blocks.shape[1])
+        paddle.scatter_(self.blocks, self._to_device(np.asarray(blocks, np.int64)), self._to_device(values))
 
-    def _rows_of(self, blocks: Sequence[int]) -> Tensor:
-        rows = np.asarray(blocks, np.int64)[:, None] * self._block_rows + np.arange(self._block_rows)
-        return paddle.to_tensor(rows.reshape(-1), place=self.rows.place)
+    def _to_device(self, array: NDArray[Any]) -> Tensor:
+        return paddle.to_tensor(array, place=self.blocks.place)
+
+
+class KVRows(Protocol):
+    """The pool as a matrix whose rows are keys and values."""
+
+    dtype: Any  # The type of what `store` takes and `gather` returns.
+
+    def store(self, rows: Tensor, kv: Tensor, scales: KVScales) -> None:
+        """`kv` is [token, k|v, kv_head, dim]. `rows` is flat, and in the same order."""
+
+    def gather(self, key_rows: Tensor, value_rows: Tensor, scales: KVScales) -> tuple[Tensor, Tensor]: ...
+
+    def wipe(self, rows: NDArray[np.int64]) -> None: ...
+
+
+def view_as_rows(pool: HostPool | DevicePool, *, width: int, fp8: bool) -> KVRows:
+    """Nothing is copied, so steps write straight into the memory that borrowers read."""
+    if isinstance(pool, DevicePool):
+        return _PlainRows(pool.blocks.reshape([-1, width]))
+    if fp8:
+        return _Fp8Rows(pool.array.reshape(-1, width))
+    return _PlainRows(paddle.from_dlpack(pool.array.view(np.float32).reshape(-1, width)))
+
+
+class _PlainRows:
+    """Keeps KV in the type that it is computed in."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = matrix
+        self._width = matrix.shape[1]
+        self.dtype = matrix.dtype
+
+    def store(self, rows: Tensor, kv: Tensor, scales: KVScales) -> None:
+        paddle.scatter_(self._matrix, rows, kv.reshape([-1, self._width]))
+
+    def gather(self, key_rows: Tensor, value_rows: Tensor, scales: KVScales) -> tuple[Tensor, Tensor]:
+        return paddle.gather(self._matrix, key_rows), paddle.gather(self._matrix, value_rows)
+
+    def wipe(self, rows: NDArray[np.int64]) -> None:
+        paddle.scatter_(self._matrix, from_host(rows), paddle.zeros([len(rows), self._width], self.dtype))
+
+
+class _Fp8Rows:
+    """Keeps KV as E4M3 in host memory. Paddle cannot scatter bytes, so NumPy moves them."""
+
+    def __init__(self, matrix: NDArray[np.uint8]) -> None:
+        self._matrix = matrix
+        self.dtype = paddle.float32
+        # This maps two codes to their two FP32 values. Looking pairs up is many times faster than Paddle's conversion.
+        all_pairs_of_codes = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
+        self._values_of_pairs = E4M3[all_pairs_of_codes].view(np.uint64)
+
+    def store(self, rows: Tensor, kv: Tensor, scales: KVScales) -> None:
+        factors = from_host([1 / scale for scale in scales], "float32").reshape([2, 1, 1])
+        # The cast would turn a value beyond E4M3's range into NaN.
+        clipped = (kv * factors).clip(-LARGEST["fp8"], LARGEST["fp8"])
+        codes = PaddleCodes().cast(clipped, "fp8")
+        self._matrix[rows.numpy()] = codes.numpy().reshape(-1, self._matrix.shape[1])
+
+    def gather(self, key_rows: Tensor, value_rows: Tensor, scales: KVScales) -> tuple[Tensor, Tensor]:
+        key_scale, value_scale = scales
+        return self._dequantize(key_rows, key_scale), self._dequantize(value_rows, value_scale)
+
+    def wipe(self, rows: NDArray[np.int64]) -> None:
+        self._matrix[rows] = 0
+
+    def _dequantize(self, rows: Tensor, scale: float) -> Tensor:
+        codes = self._matrix.take(rows.numpy(), axis=0)
+        values = self._values_of_pairs.take(codes.view(np.uint16)).view(np.float32)
+        return from_host(values).scale_(scale)

@@ -1,6 +1,6 @@
-"""Quantized matrices in Paddle: the plain form, which kernels are held to.
+"""Quantized matrices in Paddle. This is the plain form, against which the cuda backend's kernels are tested.
 
-The codes stay small in memory, and a product widens a few rows at a time to FP32. That saves memory and costs time.
+The codes stay small in memory, and a multiplication dequantizes a few rows at a time. That saves memory and costs time.
 """
 
 from dataclasses import dataclass, replace
@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdserve.engine.backends.paddle.library import from_host, paddle
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import E2M1, E4M3, INT4_MIDDLE, Quantized
 from pdserve.engine.quantization.rounding import in_groups, round_symmetric
 
-_WIDE_VALUES = 1 << 21  # that exist at a time
+_WIDE_VALUES = 1 << 21  # So many weights exist in FP32 at a time.
+_FOUR_BIT_KINDS = ("int4", "fp4")
 
 
 class PaddleCodes:
@@ -29,7 +30,7 @@ class PaddleCodes:
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    """Runs of a matrix's rows. Codes of 4 bits share a byte: the row's first half has the low bits."""
+    """A matrix cut into runs of rows. Two 4-bit codes share a byte, and a row's first half has the low bits."""
 
     pieces: list[Quantized]
     columns: int
@@ -37,46 +38,54 @@ class Packed:
 
     @classmethod
     def of(cls, matrix: Quantized) -> "Packed":
-        (outputs, columns) = matrix.shape
-        order = matrix.order
-        if matrix.kind in ("int4", "fp4"):
-            low, high = np.split(np.pad(matrix.codes.numpy(), ((0, 0), (0, columns % 2))), 2, 1)
-            matrix = replace(matrix, codes=paddle.to_tensor(low | high << 4))
-        rows = max(1, _WIDE_VALUES // columns)
-        pieces = [
-            matrix[first : first + rows].apply(lambda t: t.contiguous().clone()) for first in range(0, outputs, rows)
-        ]
-        return cls(pieces, columns, None if order is None else paddle.to_tensor(order))
+        num_rows, columns = matrix.shape
+        if matrix.kind in _FOUR_BIT_KINDS:
+            even_width_codes = np.pad(matrix.codes.numpy(), ((0, 0), (0, columns % 2)))
+            low, high = np.split(even_width_codes, 2, axis=1)
+            matrix = replace(matrix, codes=paddle.to_tensor(low | (high << 4)))
+        piece_rows = max(1, _WIDE_VALUES // columns)
+        pieces = [matrix[first : first + piece_rows].apply(_copy) for first in range(0, num_rows, piece_rows)]
+        order = None if matrix.order is None else paddle.to_tensor(matrix.order)
+        return cls(pieces=pieces, columns=columns, order=order)
 
 
 def product(x: Tensor, matrix: Tensor | Packed) -> Tensor:
-    """[token, in] times [out, in]."""
+    """Multiplies [token, in] with the transpose of [out, in]."""
     if not isinstance(matrix, Packed):
         return paddle.matmul(x, matrix, transpose_y=True)
-    wide = x.astype("float32")
-    first = matrix.pieces[0]
-    group = matrix.columns // first.scales.shape[1]
+    inputs = x.astype("float32")
     if matrix.order is not None:
-        wide = paddle.index_select(wide, matrix.order, 1)
-    if first.activations:
-        codes, scales = round_symmetric(wide, first.activations, group, PaddleCodes())
-        wide = _weights(Quantized(first.activations, codes, scales), matrix.columns)
-    products = [paddle.matmul(wide, _weights(piece, matrix.columns), transpose_y=True) for piece in matrix.pieces]
-    return paddle.concat(products, axis=1).astype(x.dtype)
+        inputs = paddle.index_select(inputs, matrix.order, 1)
+    first_piece = matrix.pieces[0]
+    if first_piece.activations:
+        group_size = matrix.columns // first_piece.scales.shape[1]
+        codes, scales = round_symmetric(inputs, first_piece.activations, group_size, PaddleCodes())
+        inputs = _dequantize(Quantized(first_piece.activations, codes, scales), matrix.columns)
+    outputs = [paddle.matmul(inputs, _dequantize(piece, matrix.columns), transpose_y=True) for piece in matrix.pieces]
+    return paddle.concat(outputs, axis=1).astype(x.dtype)
 
 
-def _weights(piece: Quantized, columns: int) -> Tensor:
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().clone()
+
+
+def _dequantize(piece: Quantized, columns: int) -> Tensor:
     codes = piece.codes
+    if piece.kind in _FOUR_BIT_KINDS:
+        low = codes & from_host(15, "uint8")
+        high = codes >> from_host(4, "uint8")
+        codes = paddle.concat([low, high], axis=1)[:, :columns]
+
     scales = piece.scales
-    if piece.kind in ("int4", "fp4"):
-        codes = paddle.concat([codes & _byte(15), codes >> _byte(4)], axis=1)[:, :columns]
     if piece.kind == "fp4":
-        scales = _look_up(E4M3, scales) * piece.factors.unsqueeze(-1)  # type: ignore[union-attr]
-    values = (
-        codes.astype("float32")
-        if piece.kind.startswith("int")
-        else _look_up(E4M3 if piece.kind == "fp8" else E2M1, codes)
-    )
+        assert piece.factors is not None
+        scales = _look_up(E4M3, scales) * piece.factors.unsqueeze(-1)
+        values = _look_up(E2M1, codes)
+    elif piece.kind == "fp8":
+        values = _look_up(E4M3, codes)
+    else:
+        values = codes.astype("float32")
+
     values = in_groups(values, columns // scales.shape[1])
     if piece.zeros is not None:
         values = values - piece.zeros.astype("float32").unsqueeze(-1)
@@ -87,7 +96,3 @@ def _weights(piece: Quantized, columns: int) -> Tensor:
 
 def _look_up(table: NDArray[np.float32], codes: Tensor) -> Tensor:
     return paddle.gather(from_host(table), codes.astype("int32").flatten()).reshape(codes.shape)
-
-
-def _byte(value: int) -> Tensor:
-    return from_host(value, "uint8")

@@ -1,14 +1,23 @@
-"""The model families. A new one is a file in this folder and an entry in `FAMILIES`."""
+"""The model families. A new one is a file in this folder and a line in `FAMILIES`."""
 
-from pdserve.engine.models.families import ernie, glm, llama, qwen
+from pdserve.common.lazy_registry import LazyRegistry
 from pdserve.engine.models.families.base import Family
 
-FAMILIES: tuple[Family, ...] = (
-    llama.LLAMA,
-    qwen.QWEN2,
-    qwen.QWEN3,
-    qwen.QWEN3_MOE,
-    ernie.ERNIE,
-    ernie.ERNIE_MOE,
-    glm.GLM_MOE,
+# The keys are values of `model_type` in config.json.
+FAMILIES = LazyRegistry[Family](
+    what="model family",
+    entry_point_group="pdserve.families",
+    built_in={
+        "llama": f"{__name__}.llama:LLAMA",
+        "qwen2": f"{__name__}.qwen:QWEN2",
+        "qwen3": f"{__name__}.qwen:QWEN3",
+        "qwen3_moe": f"{__name__}.qwen:QWEN3_MOE",
+        "ernie4_5": f"{__name__}.ernie:ERNIE",
+        "ernie4_5_moe": f"{__name__}.ernie:ERNIE_MOE",
+        "glm4_moe": f"{__name__}.glm:GLM_MOE",
+    },
 )
+
+
+def all_families() -> list[Family]:
+    return [FAMILIES.load(name) for name in FAMILIES.names()]

@@ -1,39 +1,30 @@
-"""What a family is: a few switches on the one decoder, and how its config.json is read."""
+"""A family says how the config.json of one `model_type` becomes layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdserve.engine.layers.moe import MoEConfig
+from pdserve.engine.layers.grouped_attention import GroupedAttentionReader
+from pdserve.engine.layers.layer import LayerSpec, MixerSpec
+from pdserve.engine.layers.rope import Rope
+from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.models.options import Options
-
-
-@dataclass(frozen=True)
-class PredictorNames:
-    """The parts of the first layer for multi-token prediction. {} stands for the decoder's number of layers."""
-
-    token_norm: str
-    hidden_norm: str
-    projection: str  # of those two norms side by side
-    layer: str
-    final_norm: str | None  # None shares the decoder's
-    like_layer: int | None  # It has experts if this layer of the decoder has; with None, always.
+from pdserve.engine.models.proposer import ProposerSpec
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     architectures: tuple[str, ...]
-    defaults: dict[str, Any]  # of the keys that its config may leave out
-    # Keys of its own that would change the result and are not implemented, with the values under which they don't.
+    defaults: dict[str, Any]  # The values of the keys that its config.json may leave out.
+    # Its keys that would change the result and are not implemented, with the values under which they do not change it.
     must_be: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    # Each of these is fixed, or follows the config key named here.
-    qkv_bias: str | bool = False
-    out_bias: str | bool = False
-    mlp_bias: str | bool = False
-    qk_norm: str | bool = False
-    rope_interleaved: bool = False
-    read_mixture: Callable[[Options, int], MoEConfig] | None = None  # given the number of layers
-    # How the names of multi-token prediction's tensors begin, which may go unread. {} counts on from the last layer.
-    draft_prefix: str | None = None
-    predictor: PredictorNames | None = None
+    # Takes the number of layers as its last argument, and returns a mixer for each layer.
+    read_mixers: Callable[[Options, Rope, int], Sequence[MixerSpec]] = field(default=GroupedAttentionReader())
+    mlp_bias: str | bool = False  # A fixed value, or the name of the key that sets it.
+    # Takes the number of layers as its last argument. It is None for a dense family.
+    read_moe: Callable[[Options, int], MoEConfig] | None = None
+    # Describes the first layer for multi-token prediction (MTP), given the decoder's layers.
+    make_proposer: Callable[[Sequence[LayerSpec], MoEConfig | None], ProposerSpec] | None = None
+    # How the names of the MTP layers' tensors begin. They may be left unread. {} counts on from the decoder's layers.
+    mtp_prefix: str | None = None

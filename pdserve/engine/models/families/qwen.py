@@ -1,17 +1,19 @@
-"""Qwen2, Qwen2.5 and Qwen3, dense or mixtures of experts."""
+"""Qwen2, Qwen2.5 and Qwen3, both dense and with experts."""
 
-from pdserve.engine.layers.moe import MoEConfig
+from pdserve.engine.layers.grouped_attention import GroupedAttentionReader
+from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.models.families.base import Family
 from pdserve.engine.models.options import Options
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768, "num_key_value_heads": 32}
+_QWEN3_ATTENTION = GroupedAttentionReader(qkv_bias="attention_bias", out_bias="attention_bias", qk_norm=True)
 
 
-def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
-    every = options.count("decoder_sparse_step", 1)
-    dense = options.read("mlp_only_layers", list[int], [])
+def _read_moe(options: Options, num_layers: int) -> MoEConfig:
+    interval = options.count("decoder_sparse_step", 1)
+    dense_layers = options.read("mlp_only_layers", list[int], [])
     return MoEConfig(
-        layers=tuple(index for index in range(every - 1, num_layers, every) if index not in dense),
+        layers=tuple(index for index in range(interval - 1, num_layers, interval) if index not in dense_layers),
         num_experts=options.count("num_experts", options.count("num_local_experts", 128)),
         top_k=options.count("num_experts_per_tok", 8),
         width=options.count("moe_intermediate_size"),
@@ -19,21 +21,22 @@ def _read_mixture(options: Options, num_layers: int) -> MoEConfig:
     )
 
 
-QWEN2 = Family("qwen2", ("Qwen2ForCausalLM",), _DEFAULTS, qkv_bias=True)
+QWEN2 = Family(
+    model_type="qwen2",
+    architectures=("Qwen2ForCausalLM",),
+    defaults=_DEFAULTS,
+    read_mixers=GroupedAttentionReader(qkv_bias=True),
+)
 QWEN3 = Family(
-    "qwen3",
-    ("Qwen3ForCausalLM",),
-    {**_DEFAULTS, "head_dim": 128},
-    qkv_bias="attention_bias",
-    out_bias="attention_bias",
-    qk_norm=True,
+    model_type="qwen3",
+    architectures=("Qwen3ForCausalLM",),
+    defaults={**_DEFAULTS, "head_dim": 128},
+    read_mixers=_QWEN3_ATTENTION,
 )
 QWEN3_MOE = Family(
-    "qwen3_moe",
-    ("Qwen3MoeForCausalLM",),
-    {**_DEFAULTS, "num_key_value_heads": 4},
-    qkv_bias="attention_bias",
-    out_bias="attention_bias",
-    qk_norm=True,
-    read_mixture=_read_mixture,
+    model_type="qwen3_moe",
+    architectures=("Qwen3MoeForCausalLM",),
+    defaults={**_DEFAULTS, "num_key_value_heads": 4},
+    read_mixers=_QWEN3_ATTENTION,
+    read_moe=_read_moe,
 )

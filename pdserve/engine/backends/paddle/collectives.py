@@ -1,11 +1,11 @@
-"""The ranks' collectives on a CPU. Paddle's own take 1.4 ms a call, and its store listens on every interface."""
+"""Collectives among ranks on a CPU. Paddle's own take 1.4 ms a call, and its store listens on every interface."""
 
 from pdserve.engine.backends.paddle.library import from_host
 from pdserve.engine.distributed.host_group import HostGroup
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 
-class PaddleGroup:
+class PaddleCollectives:
     def __init__(self, ranks: HostGroup) -> None:
         self._ranks = ranks
 

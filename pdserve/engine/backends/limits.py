@@ -1,0 +1,34 @@
+"""What each backend cannot run. It imports no tensor library, so a node can refuse a model before the download."""
+
+from pdserve.common.errors import UserError
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.capacity import only_cache_group
+from pdserve.engine.backends.mixer_kernels import MIXER_KERNELS, kernel_name
+from pdserve.engine.layers.grouped_attention import GroupedAttention
+from pdserve.engine.models.spec import ModelSpec
+
+_CUDA_HEAD_DIMS = (64, 128, 256)
+
+
+def check_mixers(backend: str, spec: ModelSpec) -> None:
+    only_cache_group(spec)
+    for mixer in {layer.mixer for layer in spec.running_layers}:
+        if kernel_name(backend, mixer) not in MIXER_KERNELS:
+            raise UserError(f"the {backend} backend has no kernel for this model's {mixer.kind} layers")
+
+
+def check_cuda_limits(spec: ModelSpec, settings: EngineSettings) -> None:
+    if settings.dtype == "float32":
+        raise UserError("the cuda backend runs --dtype bfloat16 or float16, not float32")
+    for mixer in {layer.mixer for layer in spec.running_layers}:
+        if isinstance(mixer, GroupedAttention) and mixer.head_dim not in _CUDA_HEAD_DIMS:
+            raise UserError(
+                f"the cuda backend takes a head_dim among {_CUDA_HEAD_DIMS}, and this model's is {mixer.head_dim}"
+            )
+
+
+def check_paddle_limits(settings: EngineSettings, *, on_cpu: bool) -> None:
+    if on_cpu and settings.dtype not in ("auto", "float32"):
+        raise UserError(f"--dtype {settings.dtype} is not supported on a CPU, where Paddle computes in float32 only")
+    if settings.fp8_kv and not on_cpu:
+        raise UserError("--kv-cache-dtype fp8 needs --backend cuda, or --device cpu on the paddle backend")

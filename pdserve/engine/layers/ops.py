@@ -1,0 +1,69 @@
+"""The operations that a backend provides, against which every layer's forward pass is written once."""
+
+from typing import Any, Protocol
+
+# A backend's own tensor type.
+Tensor = Any
+# A backend's own forms of a linear layer, of a router, of a router's choices and of a layer's experts.
+Linear = Any
+Router = Any
+Routes = Any
+Experts = Any
+
+
+class Collectives(Protocol):
+    """Joins the results of a node's ranks. All ranks make the same calls in the same order, and get the same bits."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Returns the sum over the ranks. It may overwrite `x`."""
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Turns [row, width] into [row, rank * width], in the order of the ranks."""
+
+
+class Ops(Protocol):
+    """The operations of one step. They know the step's tokens, positions and blocks."""
+
+    @property
+    def collectives(self) -> Collectives | None:
+        """None if this process has the whole model."""
+
+    def embed(self, table: Tensor) -> Tensor:
+        """Returns the embeddings of the step's tokens, as [token, hidden]."""
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the RMS norm of x + residual, and that sum. It may overwrite both inputs."""
+
+    def linear(self, x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
+        """If `gated`, the result is the SiLU of the first half of the outputs, times their second half."""
+
+    def linear_onto(self, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the layer's output and `residual`, or else their sum and None. It may overwrite `residual`."""
+
+    def norm_linear(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Does `add_norm`, and then applies `linear` to the norm."""
+
+    def store(self, layer: int, projected: Tensor) -> Tensor:
+        """Has a layer's mixer kernel write the step's tokens to the cache. Returns what `run_mixer` takes."""
+
+    def run_mixer(self, layer: int, queries: Tensor) -> Tensor:
+        """Has a layer's mixer kernel combine each token with those before it. Returns [token, width]."""
+
+    def route(self, x: Tensor, router: Router) -> Routes:
+        """Chooses each token's experts and their weights."""
+
+    def run_experts(self, x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> Tensor:
+        """Returns the weighted sum of the outputs of each token's experts on this rank, plus `shared`."""
+
+    def sampled_rows(self, x: Tensor) -> Tensor:
+        """Takes [token, width], and keeps the rows whose hidden state is needed after the last layer."""
+
+
+def row_parallel_linear(ops: Ops, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Applies a layer whose inputs are divided among the ranks. The result is that of `Ops.linear_onto`."""
+    if ops.collectives:
+        # The residual must be added once, and not by every rank.
+        return ops.collectives.all_reduce(ops.linear(x, linear)), residual
+    return ops.linear_onto(x, linear, residual)
