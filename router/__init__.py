@@ -1,1 +1,1 @@
-"""The HTTP API, text in and out, placement and stream recovery. Internal."""
+"""The router: the HTTP API, text in and out, placement, stream recovery and scaling. This package is internal."""

@@ -1,4 +1,4 @@
-"""The admin API, which pdctl calls. It always needs the admin token. Internal: pdctl is its public form."""
+"""The admin API, which pdctl calls. It always needs the admin token, and is internal: pdctl is its public form."""
 
 import contextlib
 import random
@@ -31,7 +31,7 @@ Text = Annotated[str, Body(embed=True)]
 PoolName = Annotated[str | None, Body()]
 Bound = Annotated[int | None, Body(gt=0, lt=1_000_000)]
 
-_PROBE_VOCABULARY = 100  # ids that every model has
+_PROBE_VOCABULARY = 100  # Every model has the token ids below this.
 
 
 def admin_routes(
@@ -39,7 +39,7 @@ def admin_routes(
     dispatcher: Dispatcher,
     scaler: Scaler,
     token: str,
-    in_workers: Callable[[], Awaitable[Counter[str]]],
+    count_worker_streams: Callable[[], Awaitable[Counter[str]]],
 ) -> APIRouter:
     routes = APIRouter(prefix="/admin", dependencies=[Depends(require_admin(token))])
 
@@ -47,14 +47,14 @@ def admin_routes(
         if not await fleet.assign(view, change):
             raise ApiError(409, f"{view.member.id} is not in the registry just now; it may have died")
 
-    def stored(records: dict[str, Wanted]) -> dict[str, Any]:
+    def describe_records(records: dict[str, Wanted]) -> dict[str, Any]:
         pools = msgspec.to_builtins(records)
         return {"pools": pools, "several": len(scaler.pools()) > 1, "planned": scaler.slo is not None}
 
     @routes.get("/status")
     async def status() -> dict[str, Any]:
-        streams = await in_workers()
-        return describe_cluster(fleet.views, dispatcher, scaler, streams)
+        worker_streams = await count_worker_streams()
+        return describe_cluster(fleet.views, dispatcher, scaler, worker_streams)
 
     @routes.get("/events")
     async def events() -> dict[str, Any]:
@@ -62,8 +62,8 @@ def admin_routes(
 
     @routes.post("/role")
     async def set_role(node: Text, role: Annotated[Role, Body()]) -> dict[str, list[str]]:
-        views = _find(fleet, node)
-        with _reported():
+        views = _find_nodes(fleet, node)
+        with _as_api_errors():
             for view in views:
                 await scaler.pin(view, role)
                 await assign(view, lambda _: Assignment(role))
@@ -71,64 +71,78 @@ def admin_routes(
 
     @routes.post("/drain")
     async def drain(node: Text) -> dict[str, list[str]]:
-        views = _find(fleet, node)
-        with _reported():
+        views = _find_nodes(fleet, node)
+        with _as_api_errors():
             for view in views:
                 await assign(view, lambda old: Assignment(old.role, drained=True))
         return {"ids": [view.member.id for view in views]}
 
     @routes.post("/scale")
     async def scale(counts: Text, pool: PoolName = None, pin: Annotated[bool, Body()] = False) -> dict[str, Any]:
-        with _reported():
-            return stored(await scaler.scale(parse_counts([counts]), pool, pin))
+        with _as_api_errors():
+            return describe_records(await scaler.scale(parse_counts([counts]), pool, pin))
 
     @routes.post("/autoscale")
     async def autoscale(
         on: Annotated[bool, Body()], least: Bound = None, most: Bound = None, pool: PoolName = None
     ) -> dict[str, Any]:
-        with _reported():
-            return stored(await (scaler.start_autoscale(least, most, pool) if on else scaler.stop_autoscale(pool)))
+        with _as_api_errors():
+            if on:
+                return describe_records(await scaler.start_autoscale(min_nodes=least, max_nodes=most, name=pool))
+            return describe_records(await scaler.stop_autoscale(pool))
 
     @routes.get("/scale")
     async def progress() -> dict[str, Any]:
-        with _reported():
+        with _as_api_errors():
             return await scaler.progress()
 
     @routes.post("/probe")
     async def probe(borrower: Text, lender: Text, tokens: Annotated[int, Body(gt=0)]) -> dict[str, Any]:
-        """Sends a random prompt through the pair, so that the path and its rate are those that requests get."""
-        pair = _find(fleet, borrower)[0], _find(fleet, lender)[0]
-        if unready := [view for view in pair if view.state is not NodeState.READY]:
-            return {"error": f"{unready[0].member.id} is {unready[0].state}"}
-        if differences := pair[0].member.fingerprint.differences(pair[1].member.fingerprint):
-            return {"error": f"they never pair: {', '.join(differences)}"}
-        length = min(tokens + 1, *(view.member.max_model_len - 1 for view in pair))
-        origin = Origin("doctor", pair[0].member.served_model_name, pair[0].model_key)
-        request = GenerationRequest(random.choices(range(_PROBE_VOCABULARY), k=length), 1, Sampling(), origin=origin)
-        with contextlib.closing(dispatcher.start_at(request, Placement(*pair))) as stream:
-            await stream.read()
-        if (loan := stream.loan) is None or loan.detail:
-            return {"error": loan.detail if loan else "the request was served without a loan"}
-        return {"path": loan.path, "size_bytes": loan.size_bytes, "duration_s": loan.duration_s}
+        return await _probe_loan(dispatcher, _find_nodes(fleet, borrower)[0], _find_nodes(fleet, lender)[0], tokens)
 
     return routes
 
 
-def _find(fleet: Fleet, name: str) -> list[NodeView]:
-    """The live nodes of the pod with that name, or the one node whose id starts so."""
+async def _probe_loan(dispatcher: Dispatcher, borrower: NodeView, lender: NodeView, tokens: int) -> dict[str, Any]:
+    """Sends a random prompt through the two nodes, so that the path and its rate are those that requests get."""
+    for view in (borrower, lender):
+        if view.state is not NodeState.READY:
+            return {"error": f"{view.member.id} is {view.state}"}
+    if differences := borrower.member.fingerprint.differences(lender.member.fingerprint):
+        return {"error": f"they never pair: {', '.join(differences)}"}
+    # The borrower computes the prompt's last token itself, and needs room for one token of output.
+    prompt_len = min(tokens + 1, borrower.member.max_model_len - 1, lender.member.max_model_len - 1)
+    request = GenerationRequest(
+        prompt=random.choices(range(_PROBE_VOCABULARY), k=prompt_len),
+        max_tokens=1,
+        sampling=Sampling(),
+        origin=Origin(request_id="doctor", model_name=borrower.member.served_model_name, model_key=borrower.model_key),
+    )
+    with contextlib.closing(dispatcher.start_at(request, Placement(decoder=borrower, prefiller=lender))) as stream:
+        await stream.read()
+    loan = stream.loan
+    if loan is None:
+        return {"error": "the request was served without a loan"}
+    if loan.detail:
+        return {"error": loan.detail}
+    return {"path": loan.path, "size_bytes": loan.size_bytes, "duration_s": loan.duration_s}
+
+
+def _find_nodes(fleet: Fleet, name: str) -> list[NodeView]:
+    """Returns the reachable nodes of the pod called `name`, or else the one node whose id starts with `name`."""
     found = [view for view in fleet.views if is_called(name, view.member.id, view.member.pod)]
     if in_pod := [view for view in found if view.member.pod == name and not view.unreachable]:
         return in_pod
     if len(found) == 1:
         return found
     known = ", ".join(sorted(view.name for view in found or fleet.views)) or "none"
-    raise ApiError(
-        404, f"{name!r} matches several nodes: {known}" if found else f"no node {name!r}; there are: {known}"
-    )
+    if found:
+        raise ApiError(404, f"{name!r} matches several nodes: {known}")
+    raise ApiError(404, f"no node {name!r}; there are: {known}")
 
 
 @contextlib.contextmanager
-def _reported() -> Iterator[None]:
+def _as_api_errors() -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""All that a router is started with."""
+"""Everything that a router is started with."""
 
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ class RouterConfig:
     model: ModelSettings
     routing: RouterSettings
     cluster: ClusterSettings
-    files: ModelFiles | None = None  # Without them, the router follows its nodes' model.
+    files: ModelFiles | None = None  # Without files, the router serves whichever model its nodes have.
 
     def __post_init__(self) -> None:
         # Workers are handed the template's text, so one that starts later does not read its file again.

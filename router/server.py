@@ -8,7 +8,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fastapi import Response
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from pdserve.common.hub.download import find_model
@@ -24,8 +24,8 @@ from pdserve.common.wire.channels import Credentials
 from pdserve.router.accounts.accounts import HeldAccounts
 from pdserve.router.admin import admin_routes
 from pdserve.router.api.guards.cors import parse_origins
+from pdserve.router.api_server import ApiServer
 from pdserve.router.config import RouterConfig
-from pdserve.router.front import Front
 from pdserve.router.http.exposure import describe_exposure
 from pdserve.router.http.listener import HttpListener
 from pdserve.router.nodes.fleet import Fleet
@@ -34,14 +34,14 @@ from pdserve.router.scaling.gauges import ScalingGauges
 from pdserve.router.scaling.provisioner import Provisioner
 from pdserve.router.scaling.scaler import Scaler
 from pdserve.router.text.model import check_settings
-from pdserve.router.workers.sums import Summed
+from pdserve.router.workers.summed_metrics import SummedMetrics
 from pdserve.router.workers.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
 
 class Router:
-    """The first process. `config` has the cluster's token, and the registry's address, for the workers."""
+    """A router's first process. The workers get `config`, so it must have the cluster's token and etcd's address."""
 
     def __init__(
         self,
@@ -56,19 +56,30 @@ class Router:
         self._listener = listener
         self._fleet = fleet
         self._membership = membership
-        self._accounts = _accounts(settings, config.cluster)
-        self.front = Front(config, fleet, self._accounts, nodes_expected)
-        app = self.front.app
-        dispatcher = self.front.dispatcher
-        self._crew = crew = WorkerPool(config, listener, app, self._accounts, fleet.metrics.latencies)
-        me = Leader(os.environ.get("POD_NAME") or socket.gethostname(), secrets.token_hex(8))
-        self._scaler = scaler = Scaler(fleet, membership, provisioners, me, settings)
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)
-        self._live = LivePage(lambda: fleet.views, fleet.events, fleet.metrics.latencies, settings)
-        app.include_router(admin_routes(fleet, dispatcher, scaler, self._admin_token, lambda: crew.count("streams")))
-        app.include_router(self._live.routes(self._admin_token))
+        self._accounts = _open_accounts(settings, config.cluster)
+        self.front = ApiServer(config, fleet, self._accounts, nodes_expected)
+        latencies = fleet.metrics.latencies
+        self._worker_pool = WorkerPool(config, listener, self.front.app, self._accounts, latencies)
+        candidate = Leader(name=os.environ.get("POD_NAME") or socket.gethostname(), id=secrets.token_hex(8))
+        self._scaler = Scaler(fleet, membership, provisioners, candidate, settings)
+        self._live_page = LivePage(lambda: fleet.views, fleet.events, latencies, settings)
         fleet.metrics.watch(lambda: fleet.views)
-        fleet.metrics.registry.register(ScalingGauges(scaler))
+        fleet.metrics.registry.register(ScalingGauges(self._scaler))
+        self._add_routes(self.front.app)
+
+    def _add_routes(self, app: FastAPI) -> None:
+        """Adds the routes that only the first process answers."""
+        app.include_router(
+            admin_routes(
+                fleet=self._fleet,
+                dispatcher=self.front.dispatcher,
+                scaler=self._scaler,
+                token=self._admin_token,
+                count_worker_streams=self._worker_pool.sum_streams,
+            )
+        )
+        app.include_router(self._live_page.routes(self._admin_token))
 
         @app.get("/live")
         async def live() -> dict[str, str]:
@@ -76,23 +87,26 @@ class Router:
 
         @app.get("/metrics")
         async def metrics() -> Response:
-            summed = Summed(fleet.metrics.registry, await crew.count("metrics"))
+            summed = SummedMetrics(self._fleet.metrics.registry, await self._worker_pool.sum_metrics())
             return Response(generate_latest(summed), media_type=CONTENT_TYPE_LATEST)
 
     async def run(self, stop: asyncio.Event, drain_timeout_s: float) -> None:
         async def serve() -> None:
-            own = self._listener.serve(self.front.app, stop, drain_timeout_s, self.front.dispatcher.give_up)
-            await asyncio.gather(own, self._crew.run(stop))
+            await asyncio.gather(
+                self._listener.serve(self.front.app, stop, drain_timeout_s, self.front.dispatcher.give_up),
+                self._worker_pool.run(stop),
+            )
 
         async def lead_until_stopped() -> None:
-            await first_of(self._scaler.run(), stop.wait())  # Another router leads while this one's streams end.
+            # The lead is given up at once, so that another router leads while this one's streams end.
+            await first_of(self._scaler.run(), stop.wait())
             await asyncio.Future()
 
         await first_of(
             serve(),
             self.front.run(),
             self._accounts.run(),
-            self._live.run(),
+            self._live_page.run(),
             lead_until_stopped(),
             self._fleet.events.share(self._membership, lambda: self._scaler.leads),
             offer(LocalRouter(self._listener.url, self._admin_token)),
@@ -100,13 +114,13 @@ class Router:
 
 
 def check_router_settings(model: ModelSettings, settings: RouterSettings, cluster: ClusterSettings) -> None:
-    """Raises for what is wrong with them before anything is downloaded or started."""
+    """Raises `UserError` for a bad setting, so that it is reported before anything is downloaded or started."""
     check_settings(model)
     parse_origins(settings.allowed_origins)
-    _accounts(settings, cluster)
+    _open_accounts(settings, cluster)
 
 
-def _accounts(settings: RouterSettings, cluster: ClusterSettings) -> HeldAccounts:
+def _open_accounts(settings: RouterSettings, cluster: ClusterSettings) -> HeldAccounts:
     return HeldAccounts(settings.api_key, settings.api_keys_file, settings.redis, cluster.cluster_name)
 
 
@@ -124,7 +138,7 @@ async def run_router(
     async def start() -> None:
         nonlocal router
         token = await membership.first_contact(cluster.cluster_token)
-        config = RouterConfig(model, settings, replace(cluster, cluster_token=token))
+        config = RouterConfig(model=model, routing=settings, cluster=replace(cluster, cluster_token=token))
         credentials = Credentials(cluster, token)
         provisioners = []
         if statefulset:

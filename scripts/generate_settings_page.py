@@ -1,6 +1,6 @@
 """Writes docs/reference/settings.md from the settings' declarations."""
 
-from dataclasses import fields
+from dataclasses import Field, fields
 from pathlib import Path
 
 from pdserve.common import settings
@@ -26,20 +26,23 @@ GROUPS = {
 }
 
 
+def render_row(field: Field) -> str:
+    name = settings.flag(field.name)
+    default = "" if field.default is None else str(field.default)
+    if isinstance(field.default, bool):
+        name = f"--[no-]{name.removeprefix('--')}"
+        default = "on" if field.default else "off"
+    meaning = field.metadata["help"]
+    if choices := field.metadata["choices"]:
+        meaning = f"One of {', '.join(choices)}. {meaning}"
+    return f"| `{name}` | {default} | {meaning} |"
+
+
 def render() -> str:
     lines = [INTRODUCTION]
     for title, group in GROUPS.items():
         lines += [f"## {title}\n", "| flag | default | meaning |", "|---|---|---|"]
-        for field in fields(group):
-            if field.metadata["internal"]:
-                continue
-            name = settings.flag(field.name)
-            default = "" if field.default is None else str(field.default)
-            if isinstance(field.default, bool):
-                name = f"--[no-]{name[2:]}"
-                default = "on" if field.default else "off"
-            choices = f"One of {', '.join(field.metadata['choices'])}. " if field.metadata["choices"] else ""
-            lines.append(f"| `{name}` | {default} | {choices}{field.metadata['help']} |")
+        lines += [render_row(field) for field in fields(group) if not field.metadata["internal"]]
         lines.append("")
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""What routers and nodes share: wire types, the registry, settings and block hashes. Internal."""
+"""What routers and nodes share: wire types, the registry, settings and block hashes. This package is internal."""
 
 import os
 

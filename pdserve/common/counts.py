@@ -11,14 +11,14 @@ Counts = dict[Role, int]
 
 
 def parse_counts(words: Iterable[str]) -> Counts:
-    """Only the roles that are named."""
+    """The result has only the roles that the words name."""
     counts: Counts = {}
     for word in " ".join(words).replace(",", " ").split():
         name, equals, number = word.lower().partition("=")
         if not equals:
             raise UserError(f"{word!r} is not ROLE=COUNT, as in prefill=4 decode=8")
         if name not in list(Role):
-            close = difflib.get_close_matches(name, list(Role), 1)
+            close = difflib.get_close_matches(name, list(Role), n=1)
             hint = f"did you mean {close[0]}?" if close else "the roles are prefill, decode and mixed"
             raise UserError(f"{name!r} is not a role; {hint}")
         if not re.fullmatch(r"[0-9]{1,6}", number):
@@ -30,4 +30,6 @@ def parse_counts(words: Iterable[str]) -> Counts:
 
 
 def format_counts(counts: Mapping[Role, int]) -> str:
-    return " ".join(f"{role}={counts.get(role, 0)}" for role in Role if role is not Role.MIXED or counts.get(role))
+    """Always names prefill and decode, and names mixed only if there are such nodes."""
+    roles = [role for role in Role if role is not Role.MIXED or counts.get(role)]
+    return " ".join(f"{role}={counts.get(role, 0)}" for role in roles)

@@ -1,6 +1,7 @@
 """A node's Prometheus metrics. They come from its reports, so a router can show them as well as the node itself."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -9,37 +10,17 @@ from pdserve.common.registry.records import Member
 from pdserve.common.wire import node_pb2 as pb
 
 Nodes = Callable[[], Iterable[tuple[Member, pb.Report]]]
-Reading = Callable[[Member, pb.Report], float]
 
 _LABELS = ["model_name", "node"]
-_GAUGES: list[tuple[str, str, Reading]] = [
-    ("vllm:num_requests_running", "Sequences and loans that have their blocks.", lambda _, r: r.running),
-    ("vllm:num_requests_waiting", "Sequences and loans that wait for blocks.", lambda _, r: r.waiting),
-    (
-        "vllm:kv_cache_usage_perc",
-        "The share of the pool in use, 0 to 1.",
-        lambda m, r: r.kv_blocks_in_use / m.kv_blocks,
-    ),
-    ("pdserve:backlog_tokens", "Prompt tokens that the node has yet to compute.", lambda _, r: r.backlog_tokens),
-    ("pdserve:late_backlog_tokens", "Those of prompts that miss the TTFT target.", lambda _, r: r.late_tokens),
-]
-_COUNTERS: list[tuple[str, str, Reading]] = [
-    ("vllm:num_preemptions", "Sequences that gave up their blocks.", lambda _, r: r.preemptions),
-    ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", lambda _, r: r.cache_queried_tokens),
-    ("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", lambda _, r: r.cache_hit_tokens),
-    ("pdserve:prompt_tokens_computed", "Prompt tokens that the node computed.", lambda _, r: r.prompt_tokens_computed),
-    ("pdserve:loan_failures", "Loans that failed, so that the KV was computed.", lambda _, r: r.loan_failures),
-]
-_OF_DRAFTS: list[tuple[str, str, Reading]] = [
-    ("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.", lambda _, r: r.drafts),
-    ("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", lambda _, r: r.draft_tokens),
-    ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right.", lambda _, r: sum(r.accepted_drafts)),
-]
-_BY_PATH = [
-    ("pdserve:kv_transfers", "Loans that were read and confirmed.", "loans"),
-    ("pdserve:kv_transfer_bytes", "Their bytes.", "size_bytes"),
-    ("pdserve:kv_transfer_seconds", "The time that their bytes took to move.", "duration_s"),
-]
+
+
+class _Node(NamedTuple):
+    member: Member
+    report: pb.Report
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.member.served_model_name, self.member.id]
 
 
 class NodeMetrics(Collector):
@@ -47,29 +28,79 @@ class NodeMetrics(Collector):
         self._nodes = nodes
 
     def collect(self) -> Iterator[Metric]:
-        nodes = [([member.served_model_name, member.id], member, report) for member, report in self._nodes()]
-        drafting = [node for node in nodes if node[2].accepted_drafts]
-        tables = [(GaugeMetricFamily, _GAUGES, nodes), (CounterMetricFamily, _COUNTERS, nodes)]
-        for kind, table, those in [*tables, (CounterMetricFamily, _OF_DRAFTS, drafting)]:
-            for name, meaning, read in table:
-                family = kind(name, meaning, labels=_LABELS)
-                for labels, member, report in those:
-                    family.add_metric(labels, read(member, report))
-                yield family
-        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
-        meaning = "The same, by their place among the drafts."
-        family = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
-        for labels, _, report in drafting:
-            for position, count in enumerate(report.accepted_drafts):
-                family.add_metric([*labels, str(position)], count)
-        yield family
-        for name, meaning, field in _BY_PATH:
-            family = CounterMetricFamily(name, meaning, labels=[*_LABELS, "path"])
-            for labels, _, report in nodes:
-                for path, totals in report.transfers.items():
-                    family.add_metric([*labels, path], getattr(totals, field))
-            yield family
+        nodes = [_Node(member, report) for member, report in self._nodes()]
+        yield from _load_metrics(nodes)
+        yield from _work_metrics(nodes)
+        yield from _speculation_metrics([node for node in nodes if node.report.accepted_drafts])
+        yield from _transfer_metrics(nodes)
         info = GaugeMetricFamily("pdserve:node_info", "1, with the node's role.", labels=[*_LABELS, "role"])
-        for labels, _, report in nodes:
-            info.add_metric([*labels, report.role], 1)
+        for node in nodes:
+            info.add_metric([*node.labels, node.report.role], 1)
         yield info
+
+
+def _load_metrics(nodes: list[_Node]) -> list[Metric]:
+    running = _gauge("vllm:num_requests_running", "Sequences and loans that have their blocks.")
+    waiting = _gauge("vllm:num_requests_waiting", "Sequences and loans that wait for blocks.")
+    kv_usage = _gauge("vllm:kv_cache_usage_perc", "The share of the pool in use, 0 to 1.")
+    backlog = _gauge("pdserve:backlog_tokens", "Prompt tokens that the node has yet to compute.")
+    late_backlog = _gauge("pdserve:late_backlog_tokens", "Backlog tokens of prompts that miss the TTFT target.")
+    for node in nodes:
+        running.add_metric(node.labels, node.report.running)
+        waiting.add_metric(node.labels, node.report.waiting)
+        kv_usage.add_metric(node.labels, node.report.kv_blocks_in_use / node.member.kv_blocks)
+        backlog.add_metric(node.labels, node.report.backlog_tokens)
+        late_backlog.add_metric(node.labels, node.report.late_tokens)
+    return [running, waiting, kv_usage, backlog, late_backlog]
+
+
+def _work_metrics(nodes: list[_Node]) -> list[Metric]:
+    preemptions = _counter("vllm:num_preemptions", "Sequences that gave up their blocks.")
+    queries = _counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.")
+    hits = _counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
+    computed = _counter("pdserve:prompt_tokens_computed", "Prompt tokens that the node computed.")
+    loan_failures = _counter("pdserve:loan_failures", "Loans that failed, so that the KV was computed.")
+    for node in nodes:
+        preemptions.add_metric(node.labels, node.report.preemptions)
+        queries.add_metric(node.labels, node.report.cache_queried_tokens)
+        hits.add_metric(node.labels, node.report.cache_hit_tokens)
+        computed.add_metric(node.labels, node.report.prompt_tokens_computed)
+        loan_failures.add_metric(node.labels, node.report.loan_failures)
+    return [preemptions, queries, hits, computed, loan_failures]
+
+
+def _speculation_metrics(nodes: list[_Node]) -> list[Metric]:
+    drafts = _counter("vllm:spec_decode_num_drafts", "Times that a sequence had drafts checked.")
+    draft_tokens = _counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
+    accepted = _counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right.")
+    accepted_by_position = _counter(
+        "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens that were right, by position.", "position"
+    )
+    for node in nodes:
+        drafts.add_metric(node.labels, node.report.drafts)
+        draft_tokens.add_metric(node.labels, node.report.draft_tokens)
+        accepted.add_metric(node.labels, sum(node.report.accepted_drafts))
+        for position, count in enumerate(node.report.accepted_drafts):
+            accepted_by_position.add_metric([*node.labels, str(position)], count)
+    return [drafts, draft_tokens, accepted, accepted_by_position]
+
+
+def _transfer_metrics(nodes: list[_Node]) -> list[Metric]:
+    transfers = _counter("pdserve:kv_transfers", "Loans that were read and confirmed.", "path")
+    size = _counter("pdserve:kv_transfer_bytes", "The bytes of confirmed loans.", "path")
+    duration = _counter("pdserve:kv_transfer_seconds", "The time that the bytes of confirmed loans took.", "path")
+    for node in nodes:
+        for path, totals in node.report.transfers.items():
+            labels = [*node.labels, path]
+            transfers.add_metric(labels, totals.loans)
+            size.add_metric(labels, totals.size_bytes)
+            duration.add_metric(labels, totals.duration_s)
+    return [transfers, size, duration]
+
+
+def _gauge(name: str, documentation: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(name, documentation, labels=_LABELS)
+
+
+def _counter(name: str, documentation: str, *more_labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(name, documentation, labels=[*_LABELS, *more_labels])

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -24,22 +24,32 @@ def setting(
     default: T,
     help: str,
     *,
-    least: float | None = None,
-    most: float = math.inf,
+    minimum: float | None = None,
+    maximum: float = math.inf,
     choices: tuple[str, ...] = (),
     internal: bool = False,
     guard: bool = False,
 ) -> T:
-    """An `internal` setting is left out of the help and the docs, and may change in any release.
+    """Declares a field of a `Settings` class. `maximum` is checked only together with a `minimum`.
+
+    An `internal` setting is left out of the help and the docs, and may change in any release.
 
     A `guard` is a secret, or a file that keeps others out. A blank one is an error and never counts as unset, because
     it usually comes from a template or a variable that was not filled in.
     """
-    metadata = {"help": help, "least": least, "most": most, "choices": choices, "internal": internal, "guard": guard}
+    metadata = {
+        "help": help,
+        "minimum": minimum,
+        "maximum": maximum,
+        "choices": choices,
+        "internal": internal,
+        "guard": guard,
+    }
     return field(default=default, metadata=metadata)
 
 
 def flag(name: str) -> str:
+    """Returns the command-line flag of the setting with this name."""
     return "--" + name.replace("_", "-")
 
 
@@ -52,24 +62,27 @@ def is_blank(value: object) -> bool:
     return value is None or value == {}
 
 
+def _check_value(declared: Field[Any], value: Any) -> None:
+    name = flag(declared.name)
+    if value == "" or (declared.metadata["guard"] and is_blank(value)):
+        raise UserError(f"{name} must not be empty")
+    minimum = declared.metadata["minimum"]
+    maximum = declared.metadata["maximum"]
+    if minimum is not None and not (minimum <= value <= maximum and math.isfinite(value)):
+        allowed = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise UserError(f"{name} must be {allowed}, not {value}")
+    choices = declared.metadata["choices"]
+    if choices and value not in choices:
+        raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
 @dataclass(frozen=True)
 class Settings:
     def __post_init__(self) -> None:
         for declared in fields(self):
             value = getattr(self, declared.name)
-            limits = declared.metadata
-            if value is None:
-                continue
-            if value == "" or (limits["guard"] and is_blank(value)):
-                raise UserError(f"{flag(declared.name)} must not be empty")
-            least = limits["least"]
-            most = limits["most"]
-            choices = limits["choices"]
-            if least is not None and not (least <= value <= most and math.isfinite(value)):
-                allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-                raise UserError(f"{flag(declared.name)} must be {allowed}, not {value}")
-            if choices and value not in choices:
-                raise UserError(f"{flag(declared.name)} must be one of {', '.join(choices)}, not {value!r}")
+            if value is not None:
+                _check_value(declared, value)
 
     def _require_together(self, *names: str) -> None:
         given: list[Any] = [getattr(self, name) for name in names]
@@ -122,24 +135,29 @@ class EngineSettings(Settings):
         choices=("auto", "fp8", "fp8_e4m3"),
     )
     load_format: str = setting("auto", "dummy makes random weights, for benchmarks.", choices=("auto", "dummy"))
-    seed: int = setting(0, "The seed of dummy weights.", least=0, most=2**31 - 1)
+    seed: int = setting(0, "The seed of dummy weights.", minimum=0, maximum=2**31 - 1)
     max_model_len: int | None = setting(
-        None, "The most tokens in a sequence. Default: the model's limit, or what the KV pool holds.", least=2
+        None, "The most tokens in a sequence. Default: the model's limit, or what the KV pool holds.", minimum=2
     )
-    max_num_seqs: int = setting(256, "The most sequences that a node decodes at once.", least=1, most=4096)
+    max_num_seqs: int = setting(256, "The most sequences that a node decodes at once.", minimum=1, maximum=4096)
     max_num_batched_tokens: int | None = setting(
-        None, "The most tokens in a step. Default: 8192 on cuda, 512 on paddle.", least=1
+        None, "The most tokens in a step. Default: 8192 on cuda, 512 on paddle.", minimum=1
     )
-    block_size: int = setting(16, "Tokens in a KV block.", least=1, most=1024)
+    block_size: int = setting(16, "Tokens in a KV block.", minimum=1, maximum=1024)
     gpu_memory_utilization: float = setting(
-        0.9, "The share of a GPU's memory to use. Nodes of one `pdctl up` on one GPU divide it.", least=0.01, most=1
+        0.9,
+        "The share of a GPU's memory to use. Nodes of one `pdctl up` on one GPU divide it.",
+        minimum=0.01,
+        maximum=1,
     )
     num_gpu_blocks_override: int | None = setting(
-        None, "Blocks in the KV pool, on any device. Default: what the memory profile leaves room for.", least=2
+        None, "Blocks in the KV pool, on any device. Default: what the memory profile leaves room for.", minimum=2
     )
     enable_prefix_caching: bool = setting(True, "Keep finished sequences' KV for prompts that start the same way.")
-    swap_space: float = setting(0.0, "GiB of host memory, per node, for prefix blocks evicted from the pool.", least=0)
-    tensor_parallel_size: int = setting(1, "GPUs, or CPU processes, that share a node's model.", least=1, most=64)
+    swap_space: float = setting(
+        0.0, "GiB of host memory, per node, for prefix blocks evicted from the pool.", minimum=0
+    )
+    tensor_parallel_size: int = setting(1, "GPUs, or CPU processes, that share a node's model.", minimum=1, maximum=64)
     enable_expert_parallel: bool = setting(False, "Give each rank whole experts, not a slice of every expert.")
     enforce_eager: bool = setting(False, "Do not use CUDA graphs.")
     speculative_config: str | None = setting(
@@ -148,13 +166,14 @@ class EngineSettings(Settings):
     cache_transfer_protocol: str | None = setting(
         None, "The transports that KV may take, from ipc, rdma, ucx and tcp, with commas. Default: ipc,rdma,tcp."
     )
-    nodes_on_device: int = setting(1, "How many nodes divide this device.", least=1, internal=True)
+    nodes_on_device: int = setting(1, "How many nodes divide this device.", minimum=1, internal=True)
     poison_freed_blocks: bool = setting(False, "Fill freed blocks with NaN, to expose their misuse.", internal=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.backend == "sim":
-            object.__setattr__(self, "load_format", "dummy")  # It has no use for weights, so none are downloaded.
+            # The sim backend has no use for weights, so none are downloaded.
+            object.__setattr__(self, "load_format", "dummy")
             if self.swap_space:
                 raise UserError("--swap-space is not supported on the sim backend, whose blocks hold no KV")
             if self.fp8_kv:
@@ -168,21 +187,21 @@ class EngineSettings(Settings):
 @dataclass(frozen=True)
 class NodeSettings(Settings):
     node_host: str = setting("127.0.0.1", "The address on which a node listens for routers and other nodes.")
-    node_port: int = setting(0, "A node's gRPC port; 0 takes a free one.", least=0, most=65535)
+    node_port: int = setting(0, "A node's gRPC port; 0 takes a free one.", minimum=0, maximum=65535)
     advertise_host: str | None = setting(
         None, "The address at which others reach a node. Default: --node-host, or the host's own for 0.0.0.0."
     )
     advertise_interface: str | None = setting(None, "Advertise the address of this network interface instead.")
     rdma_devices: str | None = setting(None, "The RDMA device for each GPU in turn, such as mlx5_0,mlx5_1.")
     http_port: int | None = setting(
-        None, "Serve the nodes' /live, /health and /metrics on this port. Default: off.", least=1, most=65535
+        None, "Serve the nodes' /live, /health and /metrics on this port. Default: off.", minimum=1, maximum=65535
     )
 
 
 @dataclass(frozen=True)
 class RouterSettings(Settings):
     host: str = setting("127.0.0.1", "The address on which the router listens for HTTP.")
-    port: int = setting(8000, "The router's port; 0 takes a free one.", least=0, most=65535)
+    port: int = setting(8000, "The router's port; 0 takes a free one.", minimum=0, maximum=65535)
     api_key: str | None = setting(None, "The bearer token that /v1 requires. Default: none is required.", guard=True)
     api_keys_file: str | None = setting(
         None, "A YAML file of keys, each with its request and token limits.", guard=True
@@ -193,25 +212,25 @@ class RouterSettings(Settings):
     redis: str | None = setting(
         None, "A Redis URL, through which routers share key limits and stored responses.", guard=True
     )
-    workers: int = setting(1, "Processes that serve the router's port.", least=1, most=64)
+    workers: int = setting(1, "Processes that serve the router's port.", minimum=1, maximum=64)
     admin_token: str | None = setting(
         None, "The bearer token of the admin API. Default: a random one, which the same user's pdctl finds.", guard=True
     )
     ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate.", guard=True)
     ssl_keyfile: str | None = setting(None, "The key of --ssl-certfile.", guard=True)
     remote_prefill_min_tokens: int = setting(
-        16, "How many uncached tokens make a prompt worth a prefill node; 0 sends every prompt there.", least=0
+        16, "How many uncached tokens make a prompt worth a prefill node; 0 sends every prompt there.", minimum=0
     )
-    max_waiting: int = setting(1024, "Requests that may wait for a first token, per node; then comes 429.", least=1)
+    max_waiting: int = setting(1024, "Requests that may wait for a first token, per node; then comes 429.", minimum=1)
     request_memory_mib: int = setting(
-        DEFAULT_REQUEST_MEMORY_MIB, "Memory for the requests in flight, in each worker; then comes 429.", least=1
+        DEFAULT_REQUEST_MEMORY_MIB, "Memory for the requests in flight, in each worker; then comes 429.", minimum=1
     )
-    node_wait_s: float = setting(30.0, "How long a request waits when there is no node; then comes 503.", least=0)
-    slo_ttft_ms: float | None = setting(None, "The target for the first token. It turns the planner on.", least=1)
-    slo_itl_ms: float | None = setting(None, "The target for the gap between tokens.", least=1)
-    min_prefill: int = setting(0, "The fewest prefill nodes that the planner leaves.", least=0)
-    min_decode: int = setting(0, "The fewest decode nodes that the planner leaves.", least=0)
-    min_mixed: int = setting(0, "The fewest mixed nodes that the planner leaves.", least=0)
+    node_wait_s: float = setting(30.0, "How long a request waits when there is no node; then comes 503.", minimum=0)
+    slo_ttft_ms: float | None = setting(None, "The target for the first token. It turns the planner on.", minimum=1)
+    slo_itl_ms: float | None = setting(None, "The target for the gap between tokens.", minimum=1)
+    min_prefill: int = setting(0, "The fewest prefill nodes that the planner leaves.", minimum=0)
+    min_decode: int = setting(0, "The fewest decode nodes that the planner leaves.", minimum=0)
+    min_mixed: int = setting(0, "The fewest mixed nodes that the planner leaves.", minimum=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -238,7 +257,7 @@ class ClusterSettings(Settings):
     grpc_cert_file: str | None = setting(None, "This member's PEM certificate for gRPC.", guard=True)
     grpc_key_file: str | None = setting(None, "The key of --grpc-cert-file.", guard=True)
     grpc_server_name: str | None = setting(None, "The name in the nodes' certificates. Default: each one's address.")
-    drain_timeout_s: float = setting(120.0, "How long a stopping router or node gives its streams.", least=0)
+    drain_timeout_s: float = setting(120.0, "How long a stopping router or node gives its streams.", minimum=0)
     otlp_traces_endpoint: str | None = setting(None, "Send OpenTelemetry spans to this OTLP/HTTP URL.")
     log_level: str = setting("info", "The least level to log.", choices=("debug", "info", "warning", "error"))
 
@@ -253,6 +272,7 @@ class ClusterSettings(Settings):
             raise UserError("--cluster-name may have only letters, digits, '.', '_' and '-'")
 
 
+# The names of all settings that are declared with `guard`.
 GUARDS = frozenset(
     declared.name for kind in Settings.__subclasses__() for declared in fields(kind) if declared.metadata["guard"]
 )

@@ -9,16 +9,16 @@ import yaml
 from pdserve.common.errors import UserError
 
 
-class _RepeatedError(yaml.MarkedYAMLError):
+class _RepeatedKeyError(yaml.MarkedYAMLError):
     pass
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for name, _ in node.value:
+        for name, _value in node.value:
             if str(name.value) in seen:  # PyYAML would keep the last, and say nothing.
-                raise _RepeatedError(problem_mark=name.start_mark)
+                raise _RepeatedKeyError(problem_mark=name.start_mark)
             seen.add(str(name.value))
         return super().construct_mapping(node, deep)
 
@@ -28,7 +28,7 @@ for _kind in ("bool", "int", "float", "timestamp"):
 
 
 def read_yaml(path: str) -> Any:
-    """Scalars stay text, so that a key of 0123 or a revision of 1.10 is not changed by passing for a number.
+    """Reads a file whose scalars all stay text, so that a key of 0123 or a revision of 1.10 is not changed.
 
     Errors give the place but never quote the file, which may hold secrets.
     """
@@ -39,7 +39,7 @@ def read_yaml(path: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else "its start"
-        problem = "repeats a name" if isinstance(error, _RepeatedError) else "is not valid YAML"
+        problem = "repeats a name" if isinstance(error, _RepeatedKeyError) else "is not valid YAML"
         hint = "; indent with spaces, not tabs" if "'\\t'" in (error.problem or "") else ""
         raise UserError(f"{path} {problem} at {place}{hint}") from None
     except yaml.YAMLError:

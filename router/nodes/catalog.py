@@ -25,12 +25,12 @@ from pdserve.router.nodes.versions import (
     what_differs,
 )
 from pdserve.router.nodes.view import CONNECTING, NodeView
-from pdserve.router.observability.events import Kind
+from pdserve.router.observability.events import EventKind
 from pdserve.router.text.model import ServedModel
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 5.0
+_LOAD_RETRY_S = 5.0
 LOADING = "the router is loading its tokenizer"
 _CHOOSING = "the router is connecting to nodes that have another model under this name"
 
@@ -40,9 +40,10 @@ class GivenModel:
     """The router's --model. It may lack the weights, so it knows its checkpoint by where that came from."""
 
     model: ServedModel
-    source: str  # as a node's record spells it
+    source: str  # the hub name or the folder, as a node's record spells it
     commit: str  # empty for a folder
-    commit_is_fixed: bool  # It came from --revision, and not from wherever the main branch stood.
+    commit_is_fixed: bool  # The commit came from --revision, and not from wherever the main branch stood.
+    # These two are hashes, as in `Member`.
     config_file: str
     prompt_files: str
 
@@ -82,16 +83,21 @@ class GivenModel:
 
 class Catalog:
     def __init__(self, fleet: Fleet, served_model_name: str | None = None) -> None:
-        """It must be made after whatever else sets `fleet.on_change`, which is to see its judgements."""
+        """Make the catalog after the dispatcher. It wraps `fleet.on_change`, so that its review comes first."""
         self._fleet = fleet
         self._served_model_name = served_model_name
         self._given: GivenModel | None = None
+        # By model key, the nodes' models that the router has loaded, and why it could not load the others.
         self._followed: dict[str, ServedModel] = {}
         self._failures: dict[str, str] = {}
-        self._serving: dict[str, list[NodeView]] = {}  # by name, the ready nodes that take its new requests
-        self._last_served_by: dict[str, Member] = {}  # by name; it outlasts the node, to compare its successor with
-        self._on_standby: set[str] = set()  # the ids of the ready nodes that have been announced as set aside
-        self._names_heard_out: set[str] = set()  # those whose first nodes have all answered or failed to
+        # By name, the ready nodes that take its new requests.
+        self._serving: dict[str, list[NodeView]] = {}
+        # By name, the last node that served it. The record outlasts the node, to be compared with its successor's.
+        self._last_served_by: dict[str, Member] = {}
+        # The ids of the ready nodes that have been announced as getting no new requests.
+        self._on_standby: set[str] = set()
+        # The names whose first nodes have all either answered or failed to.
+        self._settled_names: set[str] = set()
         notify = fleet.on_change
 
         def on_change() -> None:
@@ -105,7 +111,7 @@ class Catalog:
         self._fleet.reconcile()
 
     def choose(self, name: str) -> ServedModel | None:
-        """The one of that name if it is being served, else the one with the most ready nodes."""
+        """Returns the model of that name if it is being served, and else the model with the most ready nodes."""
         if self._given:
             return self._given.model
         nodes = self._serving.get(name)
@@ -113,25 +119,34 @@ class Catalog:
             nodes = max(self._serving.values(), key=len, default=[])
         return self._followed[nodes[0].model_key] if nodes else None
 
-    async def follow_nodes(self, settings: ModelSettings) -> None:
+    async def follow_nodes(self, settings: ModelSettings, *, retry_s: float = _LOAD_RETRY_S) -> None:
+        """Loads the tokenizer and templates of each model that a node brings, and drops those that no node has."""
         while True:
-            await self._fleet.wait_until(self._unknown)
-            # One try for each place: a hundred nodes may have the same model, which the router cannot load.
-            for member in {(self._key(each), each.model): each for each in self._unknown()}.values():
-                if (key := self._key(member)) not in self._followed:
-                    try:
-                        model = await asyncio.to_thread(_load, member, self._name(member), settings)
-                        self._followed[key] = replace(model, key=key, source=member.model)
-                    except UserError as error:
-                        if self._failures.get(key) != str(error):
-                            log.warning("cannot use the nodes of %s: %s", member.model, error)
-                        self._failures[key] = str(error)
-            served = {self._key(view.member) for view in self._fleet.views}
-            self._followed = {key: model for key, model in self._followed.items() if key in served}
-            self._failures = {key: why for key, why in self._failures.items() if key in served - self._followed.keys()}
+            await self._fleet.wait_until(self._members_with_unloaded_model)
+            # Each source is tried once, since a hundred nodes may have the same model that the router cannot load.
+            by_source = {(self._key(member), member.model): member for member in self._members_with_unloaded_model()}
+            for member in by_source.values():
+                await self._try_to_load(member, settings)
+            served_keys = {self._key(view.member) for view in self._fleet.views}
+            self._followed = {key: model for key, model in self._followed.items() if key in served_keys}
+            missing_keys = served_keys - self._followed.keys()
+            self._failures = {key: reason for key, reason in self._failures.items() if key in missing_keys}
             self._fleet.reconcile()
             if self._failures:
-                await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(retry_s)
+
+    async def _try_to_load(self, member: Member, settings: ModelSettings) -> None:
+        key = self._key(member)
+        if key in self._followed:
+            return
+        try:
+            model = await asyncio.to_thread(_load, member, self._name(member), settings)
+        except UserError as error:
+            if self._failures.get(key) != str(error):
+                log.warning("cannot use the nodes of %s: %s", member.model, error)
+            self._failures[key] = str(error)
+        else:
+            self._followed[key] = replace(model, key=key, source=member.model)
 
     def _name(self, member: Member) -> str:
         if self._given:
@@ -145,12 +160,13 @@ class Catalog:
     def _key(self, member: Member) -> str:
         return key_of(member, self._name(member))
 
-    def _unknown(self) -> list[Member]:
-        """A record alone does not make the router fetch or read anything: its node must have answered."""
+    def _members_with_unloaded_model(self) -> list[Member]:
+        """Only nodes that have answered count, because a record alone must not make the router fetch or read files."""
         members = (view.member for view in self._fleet.views if not view.unreachable)
         return [member for member in members if self._key(member) not in self._followed]
 
     def _review(self) -> None:
+        """Works out each node's model key, whether it is compatible, and which nodes answer to each name."""
         by_name = defaultdict[str, list[NodeView]](list)
         for view in self._fleet.views:
             view.model_key = "" if self._given else self._key(view.member)
@@ -160,7 +176,7 @@ class Catalog:
         self._serving = {}
         standby: dict[NodeView, str] = {}
         for name, views in by_name.items():
-            standby |= self._settle(name, views)
+            standby |= self._choose_version(name, views)
         for view, reason in standby.items():
             if view.member.id not in self._on_standby:
                 self._warn(f"{view.name} gets no new requests: {reason}")
@@ -176,27 +192,29 @@ class Catalog:
             return ""
         return self._failures.get(view.model_key, LOADING)
 
-    def _settle(self, name: str, views: list[NodeView]) -> dict[NodeView, str]:
+    def _choose_version(self, name: str, views: list[NodeView]) -> dict[NodeView, str]:
         """Chooses the version that answers to `name`. Returns the ready nodes of other versions, each with why."""
         ready = [view for view in views if view.state is NodeState.READY]
         voters = ready
-        if name not in self._names_heard_out:  # A new router must not go by whichever nodes answer first.
+        if name not in self._settled_names:  # A new router must not go by whichever nodes answer first.
             joining = [view for view in views if _is_joining(view)]
             voters = ready + joining
             if ready and not joining:
-                self._names_heard_out.add(name)
+                self._settled_names.add(name)
         if self._given:
             voters = [view for view in voters if self._given.is_source_of(view.member)] or voters
-        if not (elected := elect(voters, self._version)):
+        elected = elect(voters, self._version)
+        if not elected:
             return {}
         winner = elected[0].member
-        serving = self._serving[name] = [view for view in elected if view.state is NodeState.READY]
+        serving = [view for view in elected if view.state is NodeState.READY]
+        self._serving[name] = serving
         others = [view for view in ready if self._version(view.member) != self._version(winner)]
         standby = {}
         if serving:
             self._announce_change(name, serving[0].member)
             standby = {view: standby_reason(view.member, winner, name) for view in others}
-        if self._given:  # All of its requests have one key, so only a node's state can keep them away.
+        if self._given:  # All requests then have one model key, so only a node's state can keep them away from it.
             for view in others:
                 view.incompatible = standby.get(view, _CHOOSING)
         return standby
@@ -217,7 +235,7 @@ class Catalog:
             )
 
     def _warn(self, message: str) -> None:
-        self._fleet.events.add(Kind.NODE, message, warn=True)
+        self._fleet.events.add(EventKind.NODE, message, warn=True)
 
 
 def _is_joining(view: NodeView) -> bool:

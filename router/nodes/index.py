@@ -1,4 +1,4 @@
-"""The nodes, sorted so that one placement need look at only a few of them. Pure."""
+"""Sorts the nodes into groups, so that one placement need look at only a few of them. Pure."""
 
 import random
 from collections.abc import Iterable
@@ -20,15 +20,19 @@ class Group:
     decoders: list[NodeView] = field(default_factory=list)
     prefillers: list[NodeView] = field(default_factory=list)
     _nodes: list[NodeView] = field(default_factory=list)
-    _caches: list[set[int]] = field(default_factory=list)  # theirs, so that a search need not touch the nodes
+    # Each node's set of cached blocks, in the order of `_nodes`, so that a search need not touch the nodes.
+    _caches: list[set[int]] = field(default_factory=list)
 
     def add(self, node: NodeView) -> None:
-        (self.prefillers if node.assignment.role is Role.PREFILL else self.decoders).append(node)
+        if node.assignment.role is Role.PREFILL:
+            self.prefillers.append(node)
+        else:
+            self.decoders.append(node)
         self._nodes.append(node)
         self._caches.append(node.cached)
 
     def longest_prefix(self, hashes: Iterable[bytes], rng: random.Random) -> tuple[list[int], NodeView | None]:
-        """The short hashes of the longest prefix that any node has, and such a node.
+        """Returns the short hashes of the longest prefix that any node has cached, and one such node.
 
         It follows one node for as long as that has the next block, and hashes no further than someone has it. So a
         prompt costs about one look at each node, whether none or all of them have seen its start.
@@ -37,18 +41,20 @@ class Group:
         holders = self._nodes
         caches = self._caches
         holder = rng.choice(self._nodes)
-        for short in map(short_hash, hashes):
-            if short not in holder.cached:
-                if not (holders := list(compress(holders, map(contains, caches, repeat(short))))):
+        for block_hash in map(short_hash, hashes):
+            if block_hash not in holder.cached:
+                # This keeps the nodes that have the block. It runs in C, which matters with a thousand nodes.
+                holders = list(compress(holders, map(contains, caches, repeat(block_hash))))
+                if not holders:
                     break
                 caches = [node.cached for node in holders]
                 holder = rng.choice(holders)
-            prefix.append(short)
+            prefix.append(block_hash)
         return prefix, holder if prefix else None
 
 
 class NodeIndex:
-    """It must be made anew whenever a node comes, goes, or changes its state or role."""
+    """A snapshot, which must be made anew whenever a node comes, goes, or changes its state or role."""
 
     def __init__(self, nodes: Iterable[NodeView]) -> None:
         self.ready: list[NodeView] = []
@@ -57,13 +63,18 @@ class NodeIndex:
             state = node.state
             fingerprint = node.member.fingerprint
             groups = self._groups.setdefault((state, node.model_key), {})
-            group = groups.get(fingerprint) or groups.setdefault(fingerprint, Group(fingerprint))
+            group = groups.get(fingerprint)
+            if group is None:
+                group = Group(fingerprint)
+                groups[fingerprint] = group
             group.add(node)
             if state is NodeState.READY:
                 self.ready.append(node)
         self.decoders = [node for node in self.ready if node.assignment.role is not Role.PREFILL]
-        self.takers = self.decoders or self.ready  # of new streams
+        # These nodes take new streams. Prefill nodes do so only when no other node is ready.
+        self.takers = self.decoders or self.ready
 
     def groups(self, state: NodeState, model_key: str, model: Fingerprint | None) -> list[Group]:
+        """Returns the groups in this state. With `model`, only those that have the same weights and config."""
         groups = self._groups.get((state, model_key), {}).values()
         return [group for group in groups if model is None or model.same_model(group.fingerprint)]

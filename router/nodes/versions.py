@@ -12,7 +12,7 @@ from pdserve.router.nodes.view import NodeView
 
 
 def engine_version_of(member: Member) -> str:
-    """Nodes that agree on this go on from the same tokens in the same way."""
+    """Nodes with the same engine version continue the same tokens in the same way."""
     return f"{member.fingerprint.weights}/{member.fingerprint.config}"
 
 
@@ -22,8 +22,12 @@ def version_of(member: Member) -> str:
 
 
 def key_of(member: Member, name: str) -> str:
-    """The `model_key` of a node under a router that follows its nodes. A version has no space in it."""
+    """The `model_key` of a node under a router that follows its nodes."""
     return f"{version_of(member)} {name}"
+
+
+def _name_in(model_key: str) -> str:
+    return model_key.partition(" ")[2]  # A version has no space in it.
 
 
 def model_id(member: Member) -> str:
@@ -47,7 +51,7 @@ def what_differs(one: Member, other: Member) -> str:
 
 
 def elect(views: Iterable[NodeView], version_of: Callable[[Member], str] = version_of) -> list[NodeView]:
-    """Returns the nodes of the version that most have. Of equals it takes the one that has run the longest."""
+    """Returns the nodes of the version that most nodes have. In a tie, the version that has run the longest wins."""
     by_version = defaultdict[str, list[NodeView]](list)
     for view in views:
         by_version[version_of(view.member)].append(view)
@@ -67,11 +71,11 @@ def standby_reason(member: Member, winner: Member, name: str) -> str:
 
 
 def on_standby(views: Iterable[NodeView]) -> dict[str, str]:
-    """By id, why a ready node gets no new requests from a router that follows its nodes."""
+    """Returns, by node id, why a ready node gets no new requests from a router that follows its nodes."""
     by_name = defaultdict[str, list[NodeView]](list)
     for view in views:
         if view.model_key and view.state is NodeState.READY:
-            by_name[view.model_key.partition(" ")[2]].append(view)
+            by_name[_name_in(view.model_key)].append(view)
     reasons = {}
     for name, ready in by_name.items():
         winner = elect(ready)[0].member

@@ -1,4 +1,4 @@
-"""What a router knows of one node: its record, its last report, and the work sent since."""
+"""What a router knows of one node: its record, its last report, and the work work since."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ _REPORT_LAG_S = 0.03
 CONNECTING = "connecting"
 
 
-class _Sent(NamedTuple):
+class _PlacedWork(NamedTuple):
     at: float
     sequences: int
     wait_s: float
@@ -26,25 +26,26 @@ class NodeView:
     member: Member
     assignment: Assignment
     report: pb.Report = field(default_factory=pb.Report)
-    unreachable: str = CONNECTING  # why, or empty
+    # These two give the reason why the node cannot be used, and are empty if it can.
+    unreachable: str = CONNECTING
     incompatible: str = ""
     model_key: str = ""
-    cached: set[int] = field(default_factory=set)
+    cached: set[int] = field(default_factory=set)  # the short hashes of the blocks in its prefix cache
     overruns: Overruns = field(default_factory=Overruns)
-    # From the report, which is slow to read for every node in every placement.
+    # These are worked out from each report, because a protobuf is slow to read for every node in every placement.
     prompt_token_s: float = 0.0
     step_floor_s: float = 0.0
     free_tokens: int = 0
     sequences: int = 0
     wait_s: float = 0.0  # how long a new prompt would wait behind those that the node has yet to compute
-    late_wait_s: float = 0.0  # how much longer if it were late, and so came after the other late ones
+    late_wait_s: float = 0.0  # how much longer it would wait if it were late, and so came after the other late ones
     held_back: int = 0
-    _pair_share: float = 0.0  # the cost of attending to one earlier token, in tokens
-    # Reports count the work of every router, but only up to a moment ago.
-    _unreported: deque[_Sent] = field(default_factory=deque)
+    _pair_cost_tokens: float = 0.0  # the cost of attending to one earlier token, in units of computing one token
+    # Reports count the work of every router, but only up to a moment ago. This is what this router has placed since.
+    _unreported: deque[_PlacedWork] = field(default_factory=deque)
 
     def __post_init__(self) -> None:
-        self._digest()
+        self._recompute_load()
 
     @property
     def name(self) -> str:
@@ -66,19 +67,24 @@ class NodeView:
 
     @property
     def free_share(self) -> float:
-        """Of its KV pool."""
+        """The share of the node's KV pool that is free."""
         return self.free_tokens / (self.member.kv_blocks * self.member.fingerprint.block_size)
 
     def prefill_s(self, start: int, tokens: int) -> float:
         """How long the node would take for this part of a prompt, at its present pace."""
-        return (tokens + chunk_pairs(start, tokens) * self._pair_share) * self.prompt_token_s
+        return (tokens + chunk_pairs(start, tokens) * self._pair_cost_tokens) * self.prompt_token_s
 
     def note_work(self, now: float, sequences: int, prefill_s: float, *, late: bool = False) -> None:
-        self._unreported.append(sent := _Sent(now, sequences, 0 if late else prefill_s, prefill_s if late else 0))
-        self._count(sent)
+        """Counts work that was just placed on the node, until the node's reports include it."""
+        if late:
+            work = _PlacedWork(at=now, sequences=sequences, wait_s=0, late_wait_s=prefill_s)
+        else:
+            work = _PlacedWork(at=now, sequences=sequences, wait_s=prefill_s, late_wait_s=0)
+        self._unreported.append(work)
+        self._add_to_load(work)
 
     def take_report(self, report: pb.Report, now: float) -> None:
-        if report.number == 0:
+        if report.number == 0:  # The first report of a call starts a new snapshot of the cache.
             self.cached.clear()
         self.cached.update(report.cached)
         self.cached.difference_update(report.evicted)
@@ -86,23 +92,23 @@ class NodeView:
         self.unreachable = ""
         while self._unreported and self._unreported[0].at < now - _REPORT_LAG_S:
             self._unreported.popleft()
-        self._digest()
+        self._recompute_load()
 
-    def _digest(self) -> None:
+    def _recompute_load(self) -> None:
         report = self.report
         self.prompt_token_s = report.prompt_token_s
         self.step_floor_s = report.step_floor_s
         self.free_tokens = (self.member.kv_blocks - report.kv_blocks_in_use) * self.member.fingerprint.block_size
         self.sequences = report.running + report.waiting
         self.held_back = report.held_back
-        self._pair_share = report.step_pair_s / report.step_token_s if report.step_token_s else 0.0
+        self._pair_cost_tokens = report.step_pair_s / report.step_token_s if report.step_token_s else 0.0
         on_time_tokens = report.backlog_tokens - report.late_tokens
-        self.wait_s = (on_time_tokens + report.backlog_pairs * self._pair_share) * self.prompt_token_s
+        self.wait_s = (on_time_tokens + report.backlog_pairs * self._pair_cost_tokens) * self.prompt_token_s
         self.late_wait_s = report.late_tokens * self.prompt_token_s
-        for sent in self._unreported:
-            self._count(sent)
+        for work in self._unreported:
+            self._add_to_load(work)
 
-    def _count(self, sent: _Sent) -> None:
-        self.sequences += sent.sequences
-        self.wait_s += sent.wait_s
-        self.late_wait_s += sent.late_wait_s
+    def _add_to_load(self, work: _PlacedWork) -> None:
+        self.sequences += work.sequences
+        self.wait_s += work.wait_s
+        self.late_wait_s += work.late_wait_s

@@ -14,51 +14,54 @@ from pdserve.common.registry.store import RegistryError
 
 log = logging.getLogger(__name__)
 
-_KEPT = 1000
-_STORED = 200
+_MAX_EVENTS = 1000
+_MAX_STORED_EVENTS = 200
+_STORE_INTERVAL_S = 1.0
 
 
-class Kind(StrEnum):
-    NODE = "node"  # it joined, left, or changed its state
+class EventKind(StrEnum):
+    NODE = "node"  # A node joined, left, or changed its state.
     DEATH = "death"
     FALLBACK = "fallback"
     ROLE = "role"
     SCALE = "scale"
     PLAN = "plan"
-    SLO = "slo"  # it has been missed for long, or is no longer
+    SLO = "slo"  # The SLO has been missed for long, or is met again.
 
 
 class Events:
     def __init__(self) -> None:
-        self.recent: deque[Event] = deque(maxlen=_KEPT)
+        self.recent: deque[Event] = deque(maxlen=_MAX_EVENTS)
 
-    def add(self, kind: Kind, message: str, *, warn: bool = False) -> None:
-        self._append(Event(time.time(), kind, message), warn=warn or kind in (Kind.DEATH, Kind.FALLBACK))
+    def add(self, kind: EventKind, message: str, *, warn: bool = False) -> None:
+        event = Event(time=time.time(), kind=kind, message=message)
+        self._append(event, warn=warn or kind in (EventKind.DEATH, EventKind.FALLBACK))
 
     def in_order(self) -> list[Event]:
-        """Those of earlier leaders may have come after this router's own."""
+        """Sorts the events by time, since those of a leader may have arrived after later ones of this router's own."""
         return sorted(self.recent, key=lambda event: event.time)
 
     def adopt(self, event: Event) -> None:
-        """For one that came from the leader, and may have come with its history too."""
+        """Adds an event that came from the leader, unless it has already come with the leader's history."""
         if event not in self.recent:
             self._append(event)
 
     async def share(self, membership: Membership, leads: Callable[[], bool]) -> None:
         """Starts from the events that a leader has stored, and stores the latest while this router leads."""
-        inherited = False
-        stored = None
+        has_history = False
+        last_stored = None
         while True:
             with contextlib.suppress(RegistryError):
-                if not inherited:
-                    earlier = await membership.history() or History([])
-                    own = [event for event in self.recent if event not in earlier.events]
-                    self.recent = deque([*earlier.events, *own], _KEPT)
-                    inherited = True
-                if leads() and self.recent and (newest := self.recent[-1]) is not stored:
-                    await membership.set_history(History(list(self.recent)[-_STORED:]))
-                    stored = newest
-            await asyncio.sleep(1)
+                if not has_history:
+                    history = await membership.history() or History([])
+                    own = [event for event in self.recent if event not in history.events]
+                    self.recent = deque([*history.events, *own], maxlen=_MAX_EVENTS)
+                    has_history = True
+                newest = self.recent[-1] if self.recent else None
+                if leads() and newest is not last_stored:
+                    await membership.set_history(History(list(self.recent)[-_MAX_STORED_EVENTS:]))
+                    last_stored = newest
+            await asyncio.sleep(_STORE_INTERVAL_S)
 
     def _append(self, event: Event, *, warn: bool = False) -> None:
         log.log(logging.WARNING if warn else logging.INFO, "%s", event.message)

@@ -1,6 +1,6 @@
 """The router's Prometheus metrics. They have vLLM's names where vLLM measures the same thing."""
 
-from collections import Counter as Tally
+import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +13,9 @@ from pdserve.common.registry.records import NodeState
 from pdserve.common.settings import Role
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.observability.live.latency import Latencies
-from pdserve.router.observability.token_metrics import GAP_SECONDS, TokenMetrics
+from pdserve.router.observability.token_metrics import ITL_BUCKETS_S, TokenMetrics
 
-_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -24,13 +24,13 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.latencies = Latencies()
-        self.first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.ttft = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self.tokens = TokenMetrics()
         self.registry.register(self.tokens)
-        self.per_token = self._histogram(
-            "vllm:request_time_per_output_token_seconds", "A request's mean gap between tokens.", GAP_SECONDS
+        self.tpot = self._histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean gap between tokens.", ITL_BUCKETS_S
         )
-        self.whole = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.e2e_latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
         self.phases = {
             "queue": self._histogram("vllm:request_queue_time_seconds", "Waiting for a node and for its blocks."),
             "prefill": self._histogram("vllm:request_prefill_time_seconds", "Waiting for the KV to be computed."),
@@ -47,14 +47,17 @@ class Metrics:
             self.failed.labels(cause)
 
     def watch(self, views: Callable[[], list[NodeView]]) -> None:
-        self.registry.register(NodeMetrics(lambda: [(v.member, v.report) for v in views() if not v.unreachable]))
+        """Adds the metrics of the nodes, which only the first process shows."""
+        self.registry.register(
+            NodeMetrics(lambda: [(view.member, view.report) for view in views() if not view.unreachable])
+        )
         self.registry.register(_FleetMetrics(views))
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Any:
-        return Histogram(name, meaning, ["model_name"], buckets=buckets, registry=self.registry)
+    def _histogram(self, name: str, documentation: str, buckets: tuple[float, ...] = _BUCKETS_S) -> Any:
+        return Histogram(name, documentation, ["model_name"], buckets=buckets, registry=self.registry)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Any:
-        return Counter(name, meaning, labels, registry=self.registry)
+    def _counter(self, name: str, documentation: str, *labels: str) -> Any:
+        return Counter(name, documentation, labels, registry=self.registry)
 
 
 class _FleetMetrics(Collector):
@@ -62,14 +65,14 @@ class _FleetMetrics(Collector):
         self._views = views
 
     def collect(self) -> Iterator[Metric]:
-        tally = Tally((view.assignment.role, view.state) for view in self._views())
+        counts = collections.Counter((view.assignment.role, view.state) for view in self._views())
         nodes = GaugeMetricFamily("pdserve:nodes", "Nodes, as this router sees them.", labels=["role", "state"])
         for role in Role:
             for state in NodeState:
-                nodes.add_metric([role, state], tally[role, state])
+                nodes.add_metric([role, state], counts[role, state])
         yield nodes
-        meaning = "How much later than planned a node's tokens reach this router."
-        overruns = GaugeMetricFamily("pdserve:step_overrun_seconds", meaning, labels=["node"])
+        documentation = "How much later than planned a node's tokens reach this router."
+        overruns = GaugeMetricFamily("pdserve:step_overrun_seconds", documentation, labels=["node"])
         for view in self._views():
             overruns.add_metric([view.member.id], view.overruns.usual_worst_s)
         yield overruns

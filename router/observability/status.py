@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from pdserve.common.registry.records import Fingerprint, Wanted
+from pdserve.common.registry.records import Wanted
 from pdserve.common.settings import Role
 from pdserve.router.nodes.versions import model_id, on_standby
 from pdserve.router.nodes.view import NodeView
@@ -21,25 +21,33 @@ _MILESTONES = (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
 
 
 def describe_cluster(
-    views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, in_workers: Counter[str]
+    views: list[NodeView], dispatcher: Dispatcher, scaler: Scaler, worker_streams: Counter[str]
 ) -> dict[str, Any]:
-    streams = count_streams(dispatcher) + in_workers
+    streams = count_streams(dispatcher) + worker_streams
     pools = scaler.pools()
     # Pools hold only proved nodes. The others are listed, but have no say in which fingerprint is the usual one.
     fingerprints = Counter(view.member.fingerprint for pool in pools for view in pool.views)
-    usual = max(fingerprints, key=fingerprints.__getitem__, default=None)
-    pinned = {node_id for pool in pools if pool.wanted for node_id in pool.wanted.pinned}
-    nodes = [_describe_node(view, scaler.pool_of(view.member), pinned, usual, streams) for view in views]
-    standby = on_standby(views)
-    for node in nodes:
-        node["standby"] = standby.get(node["id"], "")
-    counts = {name: streams[name] for name in ("streams", *(milestone.value for milestone in _MILESTONES))}
+    usual_fingerprint = max(fingerprints, key=fingerprints.__getitem__, default=None)
+    pinned_ids = {node_id for pool in pools if pool.wanted for node_id in pool.wanted.pinned}
+    standby_reasons = on_standby(views)
+    nodes = [
+        {
+            **_describe_node(view),
+            "pool": scaler.pool_of(view.member),
+            "pinned": view.member.id in pinned_ids,
+            "differences": view.member.fingerprint.differences(usual_fingerprint) if usual_fingerprint else [],
+            "streams": {phase.value: streams[_phase_key(view, phase)] for phase in Phase},
+            "standby": standby_reasons.get(view.member.id, ""),
+        }
+        for view in views
+    ]
+    counts = {milestone.value: streams[milestone.value] for milestone in _MILESTONES}
     return {
         "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
         "wanted": scaler.wanted_counts() or None,
         "pools": [_describe_pool(pool) for pool in pools],
         "slo": scaler.slo and {"ttft_s": scaler.slo.ttft_s, "gap_s": scaler.slo.gap_s},
-        "router": {"leader": scaler.leader and scaler.leader.name, **counts},
+        "router": {"leader": scaler.leader and scaler.leader.name, "streams": streams["streams"], **counts},
     }
 
 
@@ -57,30 +65,29 @@ def _describe_pool(pool: PoolScaler) -> dict[str, Any]:
     }
 
 
-def _describe_node(
-    view: NodeView, pool_name: str, pinned: set[str], usual: Fingerprint | None, streams: Counter[str]
-) -> dict[str, Any]:
+def _describe_node(view: NodeView) -> dict[str, Any]:
+    member = view.member
     return {
-        **{name: getattr(view.member, name) for name in _FROM_MEMBER},
-        "model_id": model_id(view.member),
-        "tensor_parallel_size": view.member.tensor_parallel_size,
-        "pool": pool_name,
-        "pinned": view.member.id in pinned,
+        **{name: getattr(member, name) for name in _FROM_MEMBER},
+        "model_id": model_id(member),
+        "tensor_parallel_size": member.tensor_parallel_size,
         "role": view.assignment.role,
         "reported_role": view.report.role,
         "state": view.state,
         "detail": view.detail,
-        "differences": view.member.fingerprint.differences(usual) if usual else [],
         **{name: getattr(view.report, name) for name in _FROM_REPORT},
-        "kv_blocks": view.member.kv_blocks,
-        "kv_pool_bytes": view.member.kv_blocks * view.member.kv_block_bytes,
+        "kv_blocks": member.kv_blocks,
+        "kv_pool_bytes": member.kv_blocks * member.kv_block_bytes,
         "paths": dict(view.report.paths),
-        "streams": {phase.value: streams[f"{view.member.id} {phase.value}"] for phase in Phase},
     }
 
 
+def _phase_key(view: NodeView, phase: Phase) -> str:
+    return f"{view.member.id} {phase.value}"
+
+
 def count_streams(dispatcher: Dispatcher) -> Counter[str]:
-    """This process's streams: in all, by what has befallen them, and at each node that they depend on just now."""
+    """Counts this process's streams: in all, by milestone, and by their phase at each node that they depend on."""
     counts = Counter({milestone.value: dispatcher.milestones[milestone] for milestone in _MILESTONES})
     counts["streams"] = len(dispatcher.streams)
     for stream in dispatcher.streams:
@@ -92,5 +99,5 @@ def count_streams(dispatcher: Dispatcher) -> Counter[str]:
                 nodes.append(stream.successor.link.view)
             elif phase in (Phase.PREFILLING, Phase.TRANSFERRING) and attempt.placement.prefiller:
                 nodes.append(attempt.placement.prefiller)
-            counts.update(f"{node.member.id} {phase.value}" for node in nodes)
+            counts.update(_phase_key(node, phase) for node in nodes)
     return counts

@@ -1,5 +1,7 @@
-"""The two metrics that change with every token. The library's own types take a lock for each change, and the two
-together would be a tenth of the router's work."""
+"""The two metrics that change with every token.
+
+The library's own types take a lock for each change, which for these two would be a tenth of the router's work.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -10,22 +12,22 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-GAP_SECONDS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0, 2.5, 5.0, 10.0)
+ITL_BUCKETS_S = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0, 2.5, 5.0, 10.0)
 
-_BOUNDS = [*map(floatToGoString, GAP_SECONDS), "+Inf"]
+_BUCKET_LABELS = [*map(floatToGoString, ITL_BUCKETS_S), "+Inf"]
 
 
 class TokenCounts:
-    __slots__ = ("gaps", "gaps_s", "without_gap")
+    __slots__ = ("itl_buckets", "itl_sum_s", "without_itl")
 
     def __init__(self) -> None:
-        self.without_gap = 0  # first tokens, and those after a pause
-        self.gaps = [0] * len(_BOUNDS)
-        self.gaps_s = 0.0
+        self.without_itl = 0  # First tokens, and those after a pause, have no ITL.
+        self.itl_buckets = [0] * len(_BUCKET_LABELS)
+        self.itl_sum_s = 0.0
 
-    def add_after(self, gap_s: float) -> None:
-        self.gaps[bisect_left(GAP_SECONDS, gap_s)] += 1
-        self.gaps_s += gap_s
+    def add_itl(self, itl_s: float) -> None:
+        self.itl_buckets[bisect_left(ITL_BUCKETS_S, itl_s)] += 1
+        self.itl_sum_s += itl_s
 
 
 class TokenMetrics(Collector):
@@ -33,9 +35,10 @@ class TokenMetrics(Collector):
         self.by_model: defaultdict[str, TokenCounts] = defaultdict(TokenCounts)
 
     def collect(self) -> Iterator[Metric]:
-        gaps = HistogramMetricFamily("vllm:inter_token_latency_seconds", "Between two tokens.", labels=["model_name"])
+        itl = HistogramMetricFamily("vllm:inter_token_latency_seconds", "Between two tokens.", labels=["model_name"])
         tokens = CounterMetricFamily("vllm:generation_tokens", "Tokens generated.", labels=["model_name"])
         for model, counts in self.by_model.items():
-            gaps.add_metric([model], list(zip(_BOUNDS, accumulate(counts.gaps), strict=True)), counts.gaps_s)
-            tokens.add_metric([model], counts.without_gap + sum(counts.gaps))
-        yield from (gaps, tokens)
+            buckets = list(zip(_BUCKET_LABELS, accumulate(counts.itl_buckets), strict=True))
+            itl.add_metric([model], buckets, counts.itl_sum_s)
+            tokens.add_metric([model], counts.without_itl + sum(counts.itl_buckets))
+        yield from (itl, tokens)

@@ -1,4 +1,4 @@
-"""Asks the planner about one pool, and leaves it only the choices that operators have left. Pure."""
+"""Asks the planner for one pool's counts, within what operators have pinned, drained or bounded. Pure."""
 
 import math
 from collections import Counter
@@ -13,23 +13,30 @@ from pdserve.router.scaling.planner import Decision, Others, Planner
 from pdserve.router.scaling.provisioner import Provisioner
 from pdserve.router.scaling.roles import most_expendable_first, share_out
 
-_INTERVAL_S = 0.9  # A pass comes every second, and more often while nodes drain.
-_NO_ROOM_S = 60.0
+_NO_ROOM_S = 60.0  # how long the pool does not try to grow after it has found no room
 
 
 class Autoscaler:
-    def __init__(self, slo: Slo, settings: RouterSettings, provisioner: Provisioner | None) -> None:
-        self.caution = ""  # what is amiss with the minimums, at the last count of nodes
+    def __init__(
+        self, slo: Slo, settings: RouterSettings, provisioner: Provisioner | None, *, min_interval_s: float
+    ) -> None:
+        self.warning = ""  # why the minimums cannot be kept with the present number of nodes, if so
         self._slo = slo
         self._strict = settings.remote_prefill_min_tokens == 0
         self._provisioner = provisioner
-        self._minimums: Counts = {role: getattr(settings, f"min_{role}") for role in Role}
+        self._min_interval_s = min_interval_s
+        self._minimums: Counts = {
+            Role.PREFILL: settings.min_prefill,
+            Role.DECODE: settings.min_decode,
+            Role.MIXED: settings.min_mixed,
+        }
         self._planner: Planner | None = None
-        self._serial = 0
-        self._asked_at = self._no_room_at = -math.inf
+        self._planner_serial = 0  # the record's serial when the planner was made
+        self._asked_at = -math.inf
+        self._no_room_at = -math.inf
 
-    def forget(self) -> None:
-        """The planner's history is of no use once it has a hole."""
+    def reset_planner(self) -> None:
+        """Call it when the leader changes. The planner's history is of no use once it has a hole."""
         self._planner = None
 
     def found_no_room(self, now: float) -> None:
@@ -37,40 +44,51 @@ class Autoscaler:
         self._no_room_at = now
 
     def decide(self, goal: Goal, others: Others, now: float, miss: Miss | None = None) -> Decision | None:
-        if goal.wanted.frozen or now - self._asked_at < _INTERVAL_S:
+        """Returns new counts for the pool, or None if they should stay as they are."""
+        if goal.wanted.frozen or now - self._asked_at < self._min_interval_s:
             return None
         self._asked_at = now
         counts = share_out(goal.wanted.counts, goal.size)
-        sizes = self._sizes(goal, now)
+        sizes = self._allowed_sizes(goal, now)
         if sizes and goal.size not in sizes:
-            resized = _resized(counts, min(sizes, key=lambda size: abs(size - goal.size)))
+            nearest_size = min(sizes, key=lambda size: abs(size - goal.size))
+            resized = _resized(counts, nearest_size)
             change = f"{format_counts(counts)} becomes {format_counts(resized)}"
-            return Decision(resized, f"{change}: autoscale keeps to {goal.wanted.autoscale}", {})
-        if self._planner is None or goal.wanted.serial != self._serial:
-            # What an operator has just set gets as long to prove itself as the first split did.
+            return Decision(counts=resized, reason=f"{change}: autoscale keeps to {goal.wanted.autoscale}", figures={})
+        if self._planner is None or goal.wanted.serial != self._planner_serial:
+            # Counts that an operator has just set get as long to prove themselves as the first counts did.
             self._planner = Planner(self._slo, self._minimums, strict=self._strict)
-            self._serial = goal.wanted.serial
-        if not (nodes := [view for view in goal.staying if view.state is NodeState.READY]):
+            self._planner_serial = goal.wanted.serial
+        nodes = [view for view in goal.staying if view.state is NodeState.READY]
+        if not nodes:
             return None
 
-        # A drained node keeps its place in the counts, but is nothing that the planner can use or move.
+        pinned_roles = goal.wanted.pinned
+        pinned = Counter(pinned_roles[view.member.id] for view in nodes if view.member.id in pinned_roles)
+        # The minimums are the whole cluster's, so the nodes of other pools count towards them.
+        self._planner.minimums = {role: max(self._minimums[role] - others.counts[role], pinned[role]) for role in Role}
+        # A drained node keeps its place in the counts, but the planner can neither use nor move it.
         drained = goal.drained() & Counter(counts)
-        pinned = Counter(goal.wanted.pinned[view.member.id] for view in nodes if view.member.id in goal.wanted.pinned)
-        elsewhere = others.counts
-        self._planner.minimums = {role: max(self._minimums[role] - elsewhere[role], pinned[role]) for role in Role}
+        num_drained = drained.total()
         working = {role: counts[role] - drained[role] for role in Role}
         if not any(working.values()):  # The nodes that are ready were started by hand, beyond the counts.
             return None
-        self.caution = _caution(self._minimums, sum(working.values()) + elsewhere.total())
-        totals = sizes and range(sizes.start - drained.total(), sizes.stop - drained.total(), sizes.step)
-        decision = self._planner.decide(nodes, working, now, totals or None, others, miss)
-        if decision is None or decision.counts == working or any(decision.counts[r] < pinned[r] for r in Role):
-            return None
-        reason = decision.reason + (f"; these counts leave out {drained.total()} drained" if drained else "")
-        return Decision({role: decision.counts[role] + drained[role] for role in Role}, reason, decision.figures)
+        self.warning = _check_minimums(self._minimums, nodes=sum(working.values()) + others.counts.total())
+        working_sizes = range(sizes.start - num_drained, sizes.stop - num_drained, sizes.step) if sizes else None
 
-    def _sizes(self, goal: Goal, now: float) -> range | None:
-        """The totals that autoscale allows just now. None of them removes a node that was drained or pinned by hand."""
+        decision = self._planner.decide(nodes, working, now, working_sizes, others, miss)
+        if decision is None or decision.counts == working:
+            return None
+        if any(decision.counts[role] < pinned[role] for role in Role):
+            return None
+        reason = decision.reason
+        if num_drained:
+            reason += f"; these counts leave out {num_drained} drained"
+        with_drained = {role: decision.counts[role] + drained[role] for role in Role}
+        return Decision(counts=with_drained, reason=reason, figures=decision.figures)
+
+    def _allowed_sizes(self, goal: Goal, now: float) -> range | None:
+        """The pool's sizes that autoscale allows now. None of them removes a node that was drained or pinned."""
         wanted = goal.wanted
         provisioner = self._provisioner
         if not (wanted.autoscale and goal.pool and provisioner):
@@ -78,18 +96,22 @@ class Autoscaler:
         sizes = allowed_sizes(wanted.autoscale, goal.pool)
         if now - self._no_room_at < _NO_ROOM_S:
             sizes = range(sizes.start, min(sizes.stop, goal.size + 1), sizes.step)
-        drained = {view.member.id for view in goal.staying if view.assignment.drained}
-        if held := drained | wanted.pinned.keys():
-            order = [view.member for view in most_expendable_first(goal.staying, wanted.counts, wanted.pinned)]
+        drained_ids = {view.member.id for view in goal.staying if view.assignment.drained}
+        protected_ids = drained_ids | wanted.pinned.keys()
+        if protected_ids:
+            members = [view.member for view in most_expendable_first(goal.staying, wanted.counts, wanted.pinned)]
             while len(sizes) > 1 and sizes[0] < goal.size:
-                if sizes[0] > len(drained) and not provisioner.leaving(order, sizes[0]) & held:
+                has_working_node = sizes[0] > len(drained_ids)
+                if has_working_node and not provisioner.leaving(members, sizes[0]) & protected_ids:
                     break
                 sizes = sizes[1:]
         return sizes
 
 
-def _caution(minimums: Counts, nodes: int) -> str:
-    if (prefill := minimums[Role.PREFILL]) >= nodes:
+def _check_minimums(minimums: Counts, nodes: int) -> str:
+    """Returns a warning if the minimums do not fit this many nodes, and else an empty string."""
+    prefill = minimums[Role.PREFILL]
+    if prefill >= nodes:
         return (
             f"--min-prefill {prefill} leaves none of the {nodes} nodes to decode, so the prefill nodes must do that "
             "too; lower it, or add nodes"
@@ -100,5 +122,5 @@ def _caution(minimums: Counts, nodes: int) -> str:
 
 
 def _resized(counts: Counts, total: int) -> Counts:
-    """In about the same proportions."""
+    """Returns counts that add up to `total`, in about the same proportions."""
     return share_out({role: count * total for role, count in counts.items()}, total)

@@ -1,4 +1,4 @@
-"""The Prometheus gauges of what is wanted of the cluster, and of what the planner last went by."""
+"""The Prometheus gauges of the cluster's desired state, and of the figures behind the planner's last decision."""
 
 from collections.abc import Iterator
 
@@ -24,11 +24,12 @@ class ScalingGauges(Collector):
             slo.add_metric(["ttft"], scaler.slo.ttft_s)
             slo.add_metric(["itl"], scaler.slo.gap_s)
         for pool in scaler.pools():
-            if pool.wanted and pool.wanted.autoscale:
-                bounds.add_metric([pool.name, "min"], pool.wanted.autoscale.least)
-                bounds.add_metric([pool.name, "max"], pool.wanted.autoscale.most)
-            if pool.wanted and pool.wanted.decision:
-                for name, value in pool.wanted.decision.figures.items():
+            wanted = pool.wanted
+            if wanted and wanted.autoscale:
+                bounds.add_metric([pool.name, "min"], wanted.autoscale.least)
+                bounds.add_metric([pool.name, "max"], wanted.autoscale.most)
+            if wanted and wanted.decision:
+                for name, value in wanted.decision.figures.items():
                     figures.add_metric([pool.name, name], value)
         yield from (counts, slo, bounds, figures)
         yield GaugeMetricFamily("pdserve:leader", "1 on the leading router.", scaler.leads)

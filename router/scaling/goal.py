@@ -1,9 +1,9 @@
-"""Sets the wanted counts against the nodes that there are: what the leader has to do, and how far it has got."""
+"""Works out which of a pool's nodes to add, remove or switch, and how far the leader has got with that. Pure."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-from pdserve.common.arithmetic import ceil_div
+from pdserve.common.arithmetic import round_up
 from pdserve.common.counts import Counts, format_counts
 from pdserve.common.registry.records import NodeState, Wanted
 from pdserve.common.settings import Role
@@ -12,56 +12,68 @@ from pdserve.router.nodes.view import NodeView
 from pdserve.router.scaling.provisioner import Pool, Provisioner
 from pdserve.router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
 
+_HEALTHY_STATES = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
+
 
 def pool_size(counts: Counts, pool: Pool) -> int:
-    return ceil_div(sum(counts.values()), pool.step) * pool.step
+    """How many nodes the pool needs for these counts, in whole pods."""
+    return round_up(sum(counts.values()), pool.step)
 
 
 @dataclass(frozen=True)
 class Goal:
     wanted: Wanted
     pool: Pool | None  # None where nodes are started by hand
-    size: int
+    size: int  # how many nodes the pool is to have
     staying: list[NodeView]
     leaving: list[NodeView]
-    changes: dict[NodeView, Role]
+    changes: dict[NodeView, Role]  # the new role of each node that is to switch
 
     @classmethod
     def of(cls, wanted: Wanted, views: list[NodeView], pool: Pool | None, provisioner: Provisioner | None) -> "Goal":
         present = [view for view in views if not view.unreachable]
         size = len(present)
-        going = set()
+        leaving_ids = set()
         if pool and provisioner:
             size = pool_size(wanted.counts, pool)
-            order = most_expendable_first(present, wanted.counts, wanted.pinned)
-            going = provisioner.leaving([view.member for view in order], size)
-        leaving = [view for view in present if view.member.id in going]
-        staying = [view for view in present if view.member.id not in going and view.report.state != NodeState.STOPPING]
-        return cls(wanted, pool, size, staying, leaving, choose_changes(staying, wanted.counts, wanted.pinned))
+            candidates = most_expendable_first(present, wanted.counts, wanted.pinned)
+            leaving_ids = provisioner.leaving([view.member for view in candidates], size)
+        leaving = [view for view in present if view.member.id in leaving_ids]
+        staying = [
+            view for view in present if view.member.id not in leaving_ids and view.report.state != NodeState.STOPPING
+        ]
+        changes = choose_changes(staying, wanted.counts, wanted.pinned)
+        return cls(wanted=wanted, pool=pool, size=size, staying=staying, leaving=leaving, changes=changes)
 
     def drained(self) -> Counter[Role]:
+        """Counts, by role, the drained nodes that stay in the pool."""
         return Counter(view.assignment.role for view in self.staying if view.assignment.drained)
 
     def waiting_for(self) -> list[str]:
-        """Empty once the goal is reached."""
+        """Says what has yet to happen. The list is empty once the goal is reached."""
         reasons = [f"{view.name} is leaving, with {counted(view.sequences, 'sequence')} left" for view in self.leaving]
-        changing = {*self.changes, *(view for view in self.staying if view.report.role != view.assignment.role)}
-        if changing := changing | {view for view in self.staying if view.assignment.retiring}:
+        changing = [
+            view
+            for view in self.staying
+            if view in self.changes or view.report.role != view.assignment.role or view.assignment.retiring
+        ]
+        if changing:
             reasons.append(f"{counted(len(changing), 'node')} changing role")
-        working = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
-        reasons += [f"{v.name} is {v.state}: {v.detail}" for v in self.staying if v.state not in working]
+        for view in self.staying:
+            if view.state not in _HEALTHY_STATES:
+                reasons.append(f"{view.name} is {view.state}: {view.detail}")
         if self.pool and (self.pool.size != self.size or len(self.staying) < self.size):
             reasons += [f"{len(self.staying)} of {self.size} nodes are up", *self.pool.pending]
         return reasons
 
     def remarks(self) -> list[str]:
-        """Where the outcome will differ from what was asked for."""
+        """Says where the outcome will differ from what was asked for."""
         total = sum(self.wanted.counts.values())
         if self.size < total:
-            now = format_counts(Counter(self.changes.get(view, view.assignment.role) for view in self.staying))
+            roles = Counter(self.changes.get(view, view.assignment.role) for view in self.staying)
             return [
                 f"Could not add {counted(total - self.size, 'node')}, since this pool was started by hand. It serves "
-                f"as {now}. Start more with `pdctl node`, and they will be given their roles."
+                f"as {format_counts(roles)}. Start more with `pdctl node`, and they will be given their roles."
             ]
         if self.size == total:
             return []

@@ -21,6 +21,7 @@ def _containers(pod: Manifest) -> list[Manifest]:
 
 
 def is_being_set_up(pod: Manifest) -> bool:
+    """Whether the pod has a machine, but none of its containers has started."""
     return "nodeName" in pod["spec"] and all("waiting" in status.get("state", {}) for status in _containers(pod))
 
 
@@ -40,8 +41,9 @@ def why_unready(pod: Manifest, failed_mounts: list[Manifest]) -> str:
     if "nodeName" not in pod["spec"]:
         message = _condition(pod, "PodScheduled").get("message")
         return f"cannot be scheduled: {message}" if message else "waits for the scheduler"
-    if fault := next(filter(None, map(_container_fault, _containers(pod))), None):
-        return fault
+    for status in _containers(pod):
+        if fault := _container_fault(status):
+            return fault
     if not is_being_set_up(pod):
         return "is starting: it runs, but is not ready yet"
     for event in failed_mounts:
@@ -57,10 +59,17 @@ def _container_fault(status: Manifest) -> str | None:
     if reason in _PULL_FAILURES:
         return f"cannot pull its image: {detail}"
     if reason == "CrashLoopBackOff" or state.get("terminated", {}).get("exitCode"):
-        end = state.get("terminated") or status.get("lastState", {}).get("terminated", {})
-        how = f"code {end.get('exitCode', 'unknown')}" + (", out of memory" if end.get("reason") == "OOMKilled" else "")
-        last_words = "".join(f": {line}" for line in end.get("message", "").strip().splitlines()[-1:])
-        return f"is crashing: {status['name']} ended with {how} (restarts: {status['restartCount']}){last_words}"
+        return _describe_crash(status)
     if reason not in (None, "ContainerCreating", "PodInitializing"):
         return f"cannot start {status['name']}: {detail}"
     return None
+
+
+def _describe_crash(status: Manifest) -> str:
+    termination = status["state"].get("terminated") or status.get("lastState", {}).get("terminated", {})
+    cause = f"code {termination.get('exitCode', 'unknown')}"
+    if termination.get("reason") == "OOMKilled":
+        cause += ", out of memory"
+    lines = termination.get("message", "").strip().splitlines()
+    last_line = f": {lines[-1]}" if lines else ""
+    return f"is crashing: {status['name']} ended with {cause} (restarts: {status['restartCount']}){last_line}"

@@ -13,18 +13,20 @@ class ProvisionError(Exception):
 
 @dataclass(frozen=True)
 class Pool:
-    size: int  # the nodes that it is set to have, running or not
-    first_counts: str  # as the deployment declares them, such as "prefill=1 decode=2 mixed=0"
-    step: int = 1  # nodes come and go this many at a time
-    pending: list[str] = field(default_factory=list)  # why some are not running yet, a line for each
-    most: int | None = None  # the nodes that it has room for, if that is fixed
+    """A pool of nodes, as its provisioner finds it at one moment."""
+
+    size: int  # how many nodes it is set to have, running or not
+    first_counts: str  # the counts that the deployment declares, such as "prefill=1 decode=2 mixed=0"
+    step: int = 1  # Nodes come and go this many at a time.
+    pending: list[str] = field(default_factory=list)  # Each line says why some nodes are not running yet.
+    most: int | None = None  # how many nodes it has room for, if that is fixed
     tensor_parallel_size: int = 1
-    first_autoscale: Bounds | None = None
-    roles: Counts | None = None  # where its nodes bring their own, and so need no counts
+    first_autoscale: Bounds | None = None  # the bounds that the deployment declares
+    roles: Counts | None = None  # This is set where nodes are started with their roles, and so need no counts.
 
 
 def pool_name(tensor_parallel_size: int) -> str:
-    """For nodes that no deployment has put in a named pool."""
+    """The name of the pool of those nodes that no deployment has put in a named one."""
     return f"tp{tensor_parallel_size}"
 
 
@@ -42,7 +44,7 @@ class Provisioner(Protocol):
         """Why this many nodes cannot fit, if that is known beforehand."""
 
     def leaving(self, members: list[Member], size: int) -> set[str]:
-        """The ids of those that the pool loses at `size`. Where there is a choice, earlier members go first."""
+        """The ids of the members that the pool loses at `size`. Where there is a choice, earlier members go first."""
 
     async def resize(self, size: int, leaving: list[Member]) -> None:
-        """`leaving` have been drained. Returns without waiting for nodes to start or end."""
+        """The members in `leaving` have been drained. It returns without waiting for nodes to start or end."""

@@ -8,18 +8,19 @@ from lightkube.utils.quantity import parse_quantity
 from pdserve.router.scaling.pods import Manifest
 
 
-def quota_objection(quota: Manifest, pod_spec: Manifest, more: int) -> str | None:
+def quota_objection(quota: Manifest, pod_spec: Manifest, new_pods: int) -> str | None:
+    """Says why the quota has no room for this many more pods, or returns None if it has."""
     usage = _pod_usage(pod_spec)
     if not _in_scope(quota["spec"], pod_spec, usage):
         return None
     for resource, hard in quota["spec"].get("hard", {}).items():
-        each = usage[resource] or usage[f"requests.{resource}"]  # a bare "cpu" means "requests.cpu"
+        per_pod = usage[resource] or usage[f"requests.{resource}"]  # A bare "cpu" means "requests.cpu".
         used = quota.get("status", {}).get("used", {}).get(resource, "0")
         left = max(_thousandths(hard) - _thousandths(used), 0)
-        if each * more > left:
+        if per_pod * new_pods > left:
             return (
-                f"ResourceQuota {quota['metadata']['name']} has room for {left // each} of the {more} more pods "
-                f"needed: {used} of {hard} {resource} are in use"
+                f"ResourceQuota {quota['metadata']['name']} has room for {left // per_pod} of the {new_pods} more "
+                f"pods needed: {used} of {hard} {resource} are in use"
             )
     return None
 
@@ -29,7 +30,7 @@ def _pod_usage(pod_spec: Manifest) -> Counter[str]:
     running = Counter[str]()
     peak = Counter[str]()
     for container in pod_spec.get("initContainers", []):
-        if container.get("restartPolicy") == "Always":  # a sidecar, which stays
+        if container.get("restartPolicy") == "Always":  # This one is a sidecar, which keeps running.
             running += _container_usage(container)
         else:
             peak |= running + _container_usage(container)
@@ -50,13 +51,20 @@ def _in_scope(quota_spec: Manifest, pod_spec: Manifest, usage: Iterable[str]) ->
     """A scope that isn't known here counts as not matching, so that it never causes a wrong refusal."""
     best_effort = not any(resource.endswith((".cpu", ".memory")) for resource in usage)
     priority = pod_spec.get("priorityClassName")
-    holds = {"NotTerminating": True, "BestEffort": best_effort, "NotBestEffort": not best_effort}
+    simple_scopes = {"NotTerminating": True, "BestEffort": best_effort, "NotBestEffort": not best_effort}
 
     def matches(term: Manifest) -> bool:
         if term["scopeName"] != "PriorityClass":
-            return holds.get(term["scopeName"], False)
-        listed = priority in term.get("values", [])
-        return {"In": listed, "NotIn": not listed, "Exists": bool(priority)}.get(term["operator"], not priority)
+            return simple_scopes.get(term["scopeName"], False)
+        match term["operator"]:
+            case "In":
+                return priority in term.get("values", [])
+            case "NotIn":
+                return priority not in term.get("values", [])
+            case "Exists":
+                return bool(priority)
+            case _:  # DoesNotExist
+                return not priority
 
     terms = [{"scopeName": scope, "operator": "Exists"} for scope in quota_spec.get("scopes", [])]
     return all(map(matches, terms + quota_spec.get("scopeSelector", {}).get("matchExpressions", [])))

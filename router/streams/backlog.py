@@ -7,21 +7,20 @@ from collections.abc import Callable
 
 Job = Callable[[], None]
 
-_CPU_PER_TURN_S = 0.005
-
 
 class Backlog:
-    """A job runs at once while this turn has time left. Otherwise it waits, and the tenants that wait take turns."""
+    """A job runs at once while this turn has CPU time left. Otherwise it waits, and the waiting tenants take turns."""
 
-    def __init__(self) -> None:
-        self._waiting: dict[int, deque[Job]] = {}  # by tenant
+    def __init__(self, cpu_per_turn_s: float) -> None:
+        self._cpu_per_turn_s = cpu_per_turn_s
+        self._jobs_by_tenant: dict[int, deque[Job]] = {}
         self._spent_s = 0.0
         self._next_turn: asyncio.Handle | None = None
 
     def run(self, tenant: int, job: Job) -> None:
         """`job` must not raise."""
-        if self._waiting or self._spent_s >= _CPU_PER_TURN_S:
-            self._waiting.setdefault(tenant, deque()).append(job)
+        if self._jobs_by_tenant or self._spent_s >= self._cpu_per_turn_s:
+            self._jobs_by_tenant.setdefault(tenant, deque()).append(job)
         else:
             self._run_now(job)
 
@@ -35,10 +34,10 @@ class Backlog:
     def _begin_turn(self) -> None:
         self._spent_s = 0.0
         self._next_turn = None
-        while self._waiting and self._spent_s < _CPU_PER_TURN_S:
-            tenant = next(iter(self._waiting))
-            jobs = self._waiting.pop(tenant)
+        while self._jobs_by_tenant and self._spent_s < self._cpu_per_turn_s:
+            tenant = next(iter(self._jobs_by_tenant))
+            jobs = self._jobs_by_tenant.pop(tenant)
             job = jobs.popleft()
             if jobs:
-                self._waiting[tenant] = jobs  # now the last in line
+                self._jobs_by_tenant[tenant] = jobs  # Adding the tenant again makes it the last in line.
             self._run_now(job)

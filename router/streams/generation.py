@@ -16,7 +16,7 @@ MAX_UNREAD_TOKENS = 1024
 class ClusterError(Exception):
     """A foreseen reason why a request has no answer."""
 
-    cause = "error"  # its word in the metrics and the log
+    cause = "error"  # The metrics and the log name the failure with this word.
 
 
 class OverloadedError(ClusterError):
@@ -37,16 +37,16 @@ class GenerationError(ClusterError):
 
 
 class RulesError(GenerationError):
-    """The request's own fault: its grammar failed, or its rules left no token to choose."""
+    """The request itself is at fault: its grammar failed, or its rules left no token to choose."""
 
     cause = "unsatisfiable"
 
 
 class TokenBudget(Protocol):
-    """The tokens that one key may still have made."""
+    """Limits how many tokens are generated for one API key."""
 
     def spend_one(self) -> bool:
-        """Charges a token that was made. Returns whether there may be more."""
+        """Charges one generated token. Returns whether the stream may go on."""
 
     def when_refilled(self, resume: Callable[[], None]) -> None: ...
 
@@ -55,35 +55,38 @@ class TokenBudget(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """Who sent a request, and for which model."""
+
     request_id: str = ""
     model_name: str = ""
-    model_key: str = ""  # only nodes with this key know what the tokens mean
+    model_key: str = ""  # Only nodes with this key know what the request's token ids mean.
     traceparent: str = ""
-    tenant: int = 0  # stands for the API key; 0 where none is required
-    budget: TokenBudget | None = None  # None for a key with no limit on tokens
+    tenant: int = 0  # The tenant stands for the API key. It is 0 where no key is required.
+    budget: TokenBudget | None = None  # A key with no limit on tokens has no budget.
 
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
-    prompt: Sequence[int]  # not empty, and every id is in the vocabulary
-    max_tokens: int  # fits the context together with the prompt; 0 only computes the prompt
+    prompt: Sequence[int]  # The prompt is not empty, and every id is in the vocabulary.
+    max_tokens: int  # These fit the context together with the prompt. With 0, only the prompt is computed.
     sampling: Sampling
     stop_token_ids: tuple[int, ...] = ()
-    choice: int = 0  # above 0, it has the prompt of the request before it
+    choice: int = 0  # A request whose choice is above 0 has the same prompt as the request before it.
     origin: Origin = field(default_factory=Origin)
     rules: Rules = NO_RULES
-    prompt_logprobs: int | None = None  # like `Sampling.logprobs`, for the prompt; choices can share the first's
-    cache_salt: str = ""  # cached KV is shared only between requests with the same salt
-    priority: int = 0  # among its tenant's sequences, the lowest goes first
+    # This is `Sampling.logprobs` for the prompt. A prompt's other choices can share the first choice's result.
+    prompt_logprobs: int | None = None
+    cache_salt: str = ""  # Cached KV is shared only between requests with the same salt.
+    priority: int = 0  # Among one tenant's sequences, the lowest priority goes first.
     max_unread_tokens: int = MAX_UNREAD_TOKENS
 
 
 class Generation(Protocol):
     """One running sequence. Whoever starts it must close it."""
 
-    # Both are final once `read` has returned.
-    cached_tokens: int  # of the prompt, found in a cache and not computed for this request
-    prompt_logprobs: ScoreTable  # if asked for, those of prompt[1:]
+    # These two are final once `read` has returned.
+    cached_tokens: int  # the prompt's tokens that were found in a cache, and not computed for this request
+    prompt_logprobs: ScoreTable  # the logprobs of prompt[1:], if the request asked for them
 
     async def read(self) -> tuple[list[int], FinishReason | None]:
         """Waits for at least one new token, and returns a bounded number of new ones. Safe to cancel: no token is lost.
@@ -93,10 +96,10 @@ class Generation(Protocol):
         """
 
     def take_logprobs(self) -> list[Logprobs]:
-        """If asked for, one for each token that `read` has returned since the last call."""
+        """If the request asked for logprobs, returns those of the tokens that were read since the last call."""
 
     def close(self, *, completed: bool = False) -> None:
-        """Stops the work if it is still going: `completed` after a stop string. May be called more than once."""
+        """Stops the work if it is still going. Give `completed` after a stop string. It may be called repeatedly."""
 
 
 class Cluster(Protocol):
@@ -110,7 +113,7 @@ class Cluster(Protocol):
         """Whether any of the model's nodes has the sim backend."""
 
     async def max_model_len(self, model_key: str) -> int:
-        """The same, after waiting a bounded time for a node. Raises `UnavailableError` or `OverloadedError`."""
+        """Like `known_max_model_len`, but waits a while for a node. Raises `UnavailableError` or `OverloadedError`."""
 
     def start(self, requests: list[GenerationRequest]) -> list[Generation]:
         """Starts all of the sequences, or raises `OverloadedError` and starts none."""

@@ -1,4 +1,4 @@
-"""What can befall a stream, and the one count of that which both the status and the metrics show."""
+"""The events in a stream's life that the router counts. The status and the metrics show the same counts."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 
 class Milestone(StrEnum):
-    ANSWERED = "answered"  # it has its first token
+    ANSWERED = "answered"  # The stream has its first token.
     RESUMED = "resumed"
     MIGRATED = "migrated"
     PAUSED = "paused"

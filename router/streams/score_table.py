@@ -11,7 +11,8 @@ class ScoreTable(Sequence[Logprobs]):
     def __init__(self) -> None:
         self._logprobs = array("d")
         self._ranks = array("I")
-        self._top_starts = array("I", [0])  # where each row begins in the next two, and where the last ends
+        # Row i's top tokens and their logprobs lie from _top_starts[i] up to _top_starts[i + 1].
+        self._top_starts = array("I", [0])
         self._top_tokens = array("I")
         self._top_logprobs = array("d")
 

@@ -15,10 +15,9 @@ from pdserve.common.sampling import Logprobs
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.sampling import write_sampling
 from pdserve.common.wire.tokens import TOKEN_BYTES, pack_tokens
-from pdserve.router.nodes.link import Link
+from pdserve.router.nodes.link import NodeLink
 from pdserve.router.nodes.placement import Job, Placement
 from pdserve.router.nodes.view import NodeView
-from pdserve.router.streams import backoff
 from pdserve.router.streams.generation import (
     ClusterError,
     FinishReason,
@@ -28,14 +27,13 @@ from pdserve.router.streams.generation import (
     UnavailableError,
 )
 from pdserve.router.streams.milestones import Milestone
-from pdserve.router.streams.record import Record
+from pdserve.router.streams.record import DelayedWrite, RequestRecord
+from pdserve.router.streams.retries import MAX_RESUMES_WITHOUT_PROGRESS, Backoff, MigrationBackoff, ResumeCounter
 from pdserve.router.streams.score_table import ScoreTable
 
 log = logging.getLogger(__name__)
 
-MAX_FRUITLESS_RESUMES = 16  # in a row, with no token between them
-_RECORD_DELAY_S = 0.01
-_MAX_READ_TOKENS = 128  # Turning them into text holds the event loop.
+_MAX_READ_TOKENS = 128  # Turning the tokens of one read into text holds the event loop.
 
 
 class Phase(StrEnum):
@@ -46,36 +44,39 @@ class Phase(StrEnum):
     MIGRATING = "migrating"
 
 
-class Owner(Protocol):
+class StreamOwner(Protocol):
+    """What a stream needs of the dispatcher."""
+
     def place(self, stream: "Stream") -> None:
         """Starts the stream on a node, now or when there is one."""
 
     def note(self, stream: "Stream", milestone: Milestone) -> None: ...
 
-    def soon(self, stream: "Stream", job: Callable[[], None]) -> None:
-        """Does work for the stream, at once unless the event loop is crowded. If it raises, the stream fails."""
+    def run_soon(self, stream: "Stream", job: Callable[[], None]) -> None:
+        """Runs a job for the stream, at once unless the event loop is crowded. If the job raises, the stream fails."""
 
 
 class Attempt:
-    """One node's turn at a stream. A link calls it for all of its streams, so no exception may leave it."""
+    """One node's turn at a stream. A link calls the attempts of all of its streams, so no method here may raise."""
 
-    def __init__(self, stream: "Stream", link: Link, placement: Placement, start: pb.Start) -> None:
+    def __init__(self, stream: "Stream", link: NodeLink, placement: Placement, start: pb.Start) -> None:
         self.link = link
         self.placement = placement
         self.phase = Phase.MIGRATING if start.held and stream.tokens_left else Phase.QUEUED
-        self.known_tokens = len(start.tokens) // TOKEN_BYTES
+        self.num_sent_tokens = len(start.tokens) // TOKEN_BYTES
         self._stream = stream
         self.number = link.start(start, self)
 
     def on_token(self, position: int, token: int) -> None:
         self.phase = Phase.DECODING
+        # This runs for every token, so it spells out what `Stream.guard` does.
         try:
             self._stream.take_token(position, token)
         except Exception:
-            self._stream.fail_unforeseen()
+            self._stream.fail_with_internal_error()
 
     def on_logprobs(self, position: int, logprobs: Logprobs) -> None:
-        self._stream.guard(partial(self._stream.take_scores, position, logprobs))
+        self._stream.guard(partial(self._stream.take_position_logprobs, position, logprobs))
 
     def on_notice(self, notice: pb.Notice) -> None:
         if self.phase is not Phase.MIGRATING:
@@ -90,47 +91,52 @@ class Attempt:
 
 
 class Stream:
-    def __init__(self, request: GenerationRequest, owner: Owner, record: Record) -> None:
-        self.attempt: Attempt | None = None  # the only one whose tokens count
-        self.successor: Attempt | None = None  # held on another node, where it is getting the KV
-        self.loan: pb.Notice | None = None  # how the last one went
+    """Implements `Generation` for the API, and takes what its attempts receive from their nodes."""
+
+    def __init__(self, request: GenerationRequest, owner: StreamOwner, record: RequestRecord, backoff: Backoff) -> None:
+        self.attempt: Attempt | None = None  # Only this attempt's tokens count.
+        self.successor: Attempt | None = None  # During a migration, this attempt gets the KV on another node.
+        self.loan: pb.Notice | None = None  # The node's notice of how the last loan went.
         self.cached_tokens = 0
         self.prompt_logprobs = ScoreTable()
         self.tenant = request.origin.tenant
-        self.may_migrate_at = 0.0  # by the monotonic clock
-        self._failed_migrations = 0
-        self._fruitless_resumes = 0
-        self._length_at_resume = 0
-        self._budget = request.origin.budget
-        self._is_behind = False  # the last read left tokens
+        self.migration_backoff = MigrationBackoff(backoff)
+        self._resumes = ResumeCounter(backoff)
         self._request = request
         self._owner = owner
         self._record = record
+        self._record_write: DelayedWrite | None = None
+        self._budget = request.origin.budget
+        self._salt = short_salt(request.cache_salt)
         self._tokens = array("I", request.prompt)  # A list would grow by 40 bytes a token.
         self._max_len = len(request.prompt) + request.max_tokens
-        self._num_read = len(request.prompt)
-        self._logprobs: dict[int, Logprobs] = {}  # by position, until they are taken
-        self._num_taken = len(request.prompt)
-        self._salt = short_salt(request.cache_salt)
-        self._model: Fingerprint | None = None
-        self._suspect_until = 0  # the length at which a suspect is cleared
-        self._waits_for_reader = False
+        self._fingerprint: Fingerprint | None = None  # It is that of the node that made the first token.
+        self._suspect_until = 0  # A stream that may have crashed an engine is a suspect until it has this length.
         self._ending: FinishReason | ClusterError | None = None
-        self._record_timer: asyncio.TimerHandle | None = None
-        self._reader: asyncio.Future[None] | None = None  # An `Event` would cost three times as much a token.
+
+        # The reader's side.
+        self._num_read = len(request.prompt)
+        self._num_logprobs_taken = len(request.prompt)
+        self._logprobs_by_position: dict[int, Logprobs] = {}
+        self._reader_is_behind = False
+        self._is_paused_for_reader = False
+        self._reader: asyncio.Future[None] | None = None  # An `Event` would cost three times as much for each token.
         self._new_future = asyncio.get_running_loop().create_future
 
     @property
     def job(self) -> Job:
-        """For use at once: it shares the tokens, since a stream with nowhere to go is asked ten times a second."""
+        """What placement needs to know of the stream. Use it at once, since it shares the tokens.
+
+        They are not copied because a stream with nowhere to go is looked at ten times a second.
+        """
         return Job(
-            self._tokens,
-            self._max_len,
-            model=self._model,
+            tokens=self._tokens,
+            max_len=self._max_len,
+            model=self._fingerprint,
             model_key=self._request.origin.model_key,
             suspect=self._is_suspect,
             salt=self._salt,
-            local=self._scores_prompt,
+            local=self._needs_prompt_logprobs,
             waited_s=self._record.age_s,
         )
 
@@ -143,80 +149,87 @@ class Stream:
         return len(self._tokens) < self._suspect_until
 
     @property
-    def _scores_prompt(self) -> bool:
-        return self._request.prompt_logprobs is not None and self._model is None
+    def _has_output(self) -> bool:
+        return self._fingerprint is not None
+
+    @property
+    def _needs_prompt_logprobs(self) -> bool:
+        return self._request.prompt_logprobs is not None and not self._has_output
 
     async def read(self) -> tuple[list[int], FinishReason | None]:
-        if self._is_behind:
-            await asyncio.sleep(0)
+        if self._reader_is_behind:
+            await asyncio.sleep(0)  # Other streams get a turn between the pieces of a long read.
         while self._num_read == len(self._tokens) and self._ending is None:
             self._reader = self._new_future()
             await self._reader
         start = self._num_read
-        self._num_read = end = len(self._tokens)
-        self._is_behind = end - start > _MAX_READ_TOKENS
-        if self._is_behind:
+        end = len(self._tokens)
+        self._reader_is_behind = end - start > _MAX_READ_TOKENS
+        if self._reader_is_behind:
             self._num_read = start + _MAX_READ_TOKENS
             return self._tokens[start : self._num_read].tolist(), None
+        self._num_read = end
         tokens = self._tokens[start:].tolist()
         if isinstance(self._ending, ClusterError):
             if not tokens:
                 raise self._ending
             return tokens, None
-        if self._waits_for_reader and self._ending is None:
-            self._waits_for_reader = False
-            self._go_on()
+        if self._is_paused_for_reader and self._ending is None:
+            self._is_paused_for_reader = False
+            self._resume()
         return tokens, self._ending
 
     def take_logprobs(self) -> list[Logprobs]:
-        positions = range(self._num_taken, self._num_read)
-        self._num_taken = self._num_read
-        return [self._logprobs.pop(position) for position in positions] if self._logprobs else []
+        positions = range(self._num_logprobs_taken, self._num_read)
+        self._num_logprobs_taken = self._num_read
+        if not self._logprobs_by_position:
+            return []
+        return [self._logprobs_by_position.pop(position) for position in positions]
 
     def close(self, *, completed: bool = False) -> None:
         if self._ending is None:
             self._end(GenerationError("the request was cancelled"), outcome="stop" if completed else "abort")
-        elif not completed:
-            self._record_success()
+        elif self._record_write and not completed:
+            self._record_write.flush()
 
     def fail(self, error: ClusterError) -> None:
         if self._ending is None:
             self._end(error)
 
     def guard(self, job: Callable[[], None]) -> None:
+        """Runs a job. If it raises, this stream fails, and the router and its other streams go on."""
         try:
             job()
         except Exception:
-            self.fail_unforeseen()
+            self.fail_with_internal_error()
 
-    def fail_unforeseen(self) -> None:
-        """For an `except` block: a fault of ours ends this stream, and leaves the router and its other streams."""
+    def fail_with_internal_error(self) -> None:
+        """Call it from an `except` block, whose exception it logs."""
         log.exception("the request %s failed in the router", self._request.origin.request_id)
         self.fail(GenerationError("internal error; the router's log has the cause"))
 
     def count_resume(self) -> bool:
         """Fails the stream and returns False if it has been resumed too often with no token in between."""
-        if len(self._tokens) > self._length_at_resume:
-            self._fruitless_resumes = 0
-        self._length_at_resume = len(self._tokens)
-        if self._fruitless_resumes == MAX_FRUITLESS_RESUMES:
-            self.fail(UnavailableError(f"the request lost its node {MAX_FRUITLESS_RESUMES + 1} times with no progress"))
+        if not self._resumes.admit(len(self._tokens)):
+            losses = MAX_RESUMES_WITHOUT_PROGRESS + 1
+            self.fail(UnavailableError(f"the request lost its node {losses} times with no progress"))
             return False
-        self._fruitless_resumes += 1
         self._owner.note(self, Milestone.RESUMED)
         return True
 
-    def start(self, link: Link, placement: Placement) -> None:
+    def start(self, link: NodeLink, placement: Placement) -> None:
         """Continues on a node, from the tokens so far. Any earlier attempt is cancelled."""
-        self._stop()
-        if self._model is None:  # The new node may have other weights, so it does the prompt from the beginning.
+        self._end_attempts()
+        if not self._has_output:  # The new node may have other weights, so it does the prompt from the beginning.
             self.cached_tokens = 0
             self.prompt_logprobs = ScoreTable()
-        self.attempt = Attempt(self, link, placement, self._order(placement, held=not self.tokens_left))
-        self._record.placed(link.view.member.id)
+        # A request that wants no tokens is held, so that the node only computes its prompt.
+        self.attempt = Attempt(self, link, placement, self._build_start(placement, held=not self.tokens_left))
+        self._record.note_placement(link.view.member.id)
 
-    def migrate(self, link: Link, placement: Placement) -> None:
-        self.successor = Attempt(self, link, placement, self._order(placement, held=True))
+    def migrate(self, link: NodeLink, placement: Placement) -> None:
+        """Has another node get the KV while the present one decodes on."""
+        self.successor = Attempt(self, link, placement, self._build_start(placement, held=True))
 
     def take_token(self, position: int, token: int) -> None:
         assert self.attempt is not None
@@ -224,47 +237,42 @@ class Stream:
             self.lose(self.attempt)
             return
         self._tokens.append(token)
-        self._record.token()
+        self._record.note_token()
         self._wake_reader()
-        may_go_on = self._budget is None or self._budget.spend_one()
-        if self._model is None:
-            self._model = self.attempt.link.view.member.fingerprint
+        is_within_budget = self._budget is None or self._budget.spend_one()
+        if self._fingerprint is None:
+            self._fingerprint = self.attempt.link.view.member.fingerprint
             self._owner.note(self, Milestone.ANSWERED)
-        if token in self._request.stop_token_ids or len(self._tokens) == self._max_len:
+        is_stop_token = token in self._request.stop_token_ids
+        if is_stop_token or len(self._tokens) == self._max_len:
             self.attempt.end(finished=True)
-            self._end("stop" if token in self._request.stop_token_ids else "length")
-        elif not may_go_on:
+            self._end("stop" if is_stop_token else "length")
+        elif not is_within_budget:
             assert self._budget is not None
             self._pause()
-            self._budget.when_refilled(self._go_on)
+            self._budget.when_refilled(self._resume)
         elif len(self._tokens) - self._num_read >= self._request.max_unread_tokens:
             self._pause()
-            self._waits_for_reader = True
+            self._is_paused_for_reader = True
 
-    def take_scores(self, position: int, logprobs: Logprobs) -> None:
-        """They come before their token. If it never does, those of the next attempt replace them."""
+    def take_position_logprobs(self, position: int, logprobs: Logprobs) -> None:
+        """Logprobs come before their token. If that token never comes, those of the next attempt replace them."""
+        next_prompt_position = len(self.prompt_logprobs) + 1  # The prompt's first token has none.
         if position >= len(self._tokens):
-            self._logprobs[position] = logprobs
-        elif position == len(self.prompt_logprobs) + 1 < len(self._request.prompt):
+            self._logprobs_by_position[position] = logprobs
+        elif position == next_prompt_position and position < len(self._request.prompt):
             self.prompt_logprobs.append(logprobs)
 
     def take_notice(self, attempt: Attempt, notice: pb.Notice) -> None:
-        self._record.noticed(notice)
+        self._record.note_notice(notice)
         match notice.kind:
             case pb.Notice.BORROWED:
                 self.loan = notice
             case pb.Notice.HELD if attempt is self.successor:
-                self.successor = None
-                self._failed_migrations = 0
-                self._stop()
-                self.attempt = attempt
-                attempt.phase = Phase.DECODING
-                attempt.link.release(attempt.number, self._tokens[attempt.known_tokens :].tolist())
-                self._record.placed(attempt.link.view.member.id)
-                self._owner.note(self, Milestone.MIGRATED)
-            case pb.Notice.HELD:  # It wants no tokens.
+                self._complete_migration(attempt)
+            case pb.Notice.HELD:  # The request wants no tokens, and its prompt has been computed.
                 self._end("length")
-            case pb.Notice.CACHED if self._model is None:
+            case pb.Notice.CACHED if not self._has_output:
                 self.cached_tokens = notice.tokens
             case pb.Notice.DEAD_END:
                 self.fail(RulesError(notice.detail))
@@ -275,69 +283,79 @@ class Stream:
             case pb.Notice.CRASHED_ALONE if self._is_suspect:
                 self.fail(GenerationError("this request crashed an engine again when it was retried alone"))
             case pb.Notice.CRASHED | pb.Notice.CRASHED_ALONE:
-                # It is resumed with the rest when the node's call ends, a moment from now.
+                # The stream is resumed with the node's other streams when the call ends, a moment from now.
                 self._suspect_until = len(self._tokens) + SUSPECT_TOKENS
 
     def lose(self, attempt: Attempt) -> None:
+        """Gives an attempt up. The stream is resumed elsewhere, unless the attempt was only a migration's target."""
         if attempt is self.successor:
             attempt.end()
             self.successor = None
-            self._failed_migrations += 1
-            self.may_migrate_at = time.monotonic() + backoff.delay_s(self._failed_migrations)
+            self.migration_backoff.note_failure(time.monotonic())
         elif attempt is self.attempt:
-            self._stop()
+            self._end_attempts()
             if not self.count_resume():
                 return
-            if delay_s := backoff.delay_s(self._fruitless_resumes):
-                asyncio.get_running_loop().call_later(delay_s, self._go_on)
+            if delay_s := self._resumes.delay_s():
+                asyncio.get_running_loop().call_later(delay_s, self._resume)
             else:
-                self._go_on()
+                self._resume()
+
+    def _complete_migration(self, successor: Attempt) -> None:
+        """Cancels the old attempt, and sends the new node the tokens that were made meanwhile."""
+        self.successor = None
+        self.migration_backoff.note_success()
+        self._end_attempts()
+        self.attempt = successor
+        successor.phase = Phase.DECODING
+        successor.link.release(successor.number, self._tokens[successor.num_sent_tokens :].tolist())
+        self._record.note_placement(successor.link.view.member.id)
+        self._owner.note(self, Milestone.MIGRATED)
 
     def _pause(self) -> None:
-        self._stop()
-        self._record.paused()
+        self._end_attempts()
+        self._record.note_pause()
         self._owner.note(self, Milestone.PAUSED)
 
-    def _go_on(self) -> None:
+    def _resume(self) -> None:
         self._owner.place(self)
 
     def _wake_reader(self) -> None:
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
-    def _stop(self) -> None:
+    def _end_attempts(self) -> None:
         for attempt in (self.attempt, self.successor):
             if attempt:
                 attempt.end()
-        self.attempt = self.successor = None
+        self.attempt = None
+        self.successor = None
 
     def _end(self, ending: FinishReason | ClusterError, outcome: str | None = None) -> None:
+        """The reader gets `ending`. The record gets it too, unless it is given another `outcome`."""
         self._ending = ending
+
+        def write_record() -> None:
+            self._owner.run_soon(self, partial(self._record.write, outcome or ending))
+
         if isinstance(ending, ClusterError):
-            self._owner.soon(self, partial(self._record.end, outcome or ending))
+            write_record()
         else:
-            # The last token goes out first. Its log line and metrics follow when the response closes the stream.
-            self._record_timer = asyncio.get_running_loop().call_later(_RECORD_DELAY_S, self._record_success)
+            self._record_write = DelayedWrite(write_record)
         if self._budget:
-            self._budget.stop_waiting(self._go_on)
-        self._stop()
+            self._budget.stop_waiting(self._resume)
+        self._end_attempts()
         self._wake_reader()
         self._owner.note(self, Milestone.ENDED)
 
-    def _record_success(self) -> None:
-        if self._record_timer and self._ending:
-            self._record_timer.cancel()
-            self._record_timer = None
-            self._owner.soon(self, partial(self._record.end, self._ending))
-
-    def _order(self, placement: Placement, *, held: bool) -> pb.Start:
+    def _build_start(self, placement: Placement, *, held: bool) -> pb.Start:
         request = self._request
         start = pb.Start(
             tokens=pack_tokens(self._tokens),
             prompt_len=len(request.prompt),
             max_len=self._max_len,
             stop_token_ids=request.stop_token_ids,
-            prompt_logprobs=request.prompt_logprobs if self._scores_prompt else None,
+            prompt_logprobs=request.prompt_logprobs if self._needs_prompt_logprobs else None,
             salt=self._salt,
             tenant=self.tenant,
             priority=request.priority,

@@ -1,11 +1,13 @@
-"""The first process's hold on its workers: starts, replaces and stops them, and sums their counts."""
+"""Starts, replaces and stops a router's workers, and sums their counts. It runs in the first process."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import signal
-import socket
-from collections import Counter
+from asyncio.subprocess import Process
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp
@@ -18,115 +20,174 @@ from pdserve.router.config import RouterConfig
 from pdserve.router.http.listener import HttpListener
 from pdserve.router.observability.live.latency import Latencies
 from pdserve.router.streams.milestones import Milestone
-from pdserve.router.workers.accounts import answer_accounts
-from pdserve.router.workers.pipe import Pipe
-from pdserve.router.workers.relay import answer_relayed
+from pdserve.router.workers import private_socket, worker_pb2_grpc
+from pdserve.router.workers import worker_pb2 as pb
+from pdserve.router.workers.accounts import AccountsService
+from pdserve.router.workers.relay import RelayService
+from pdserve.router.workers.supervisor import HEARTBEAT_INTERVAL_S, SupervisorService
 
 log = logging.getLogger(__name__)
-
-_ANSWER_S = 1.0
-_EXIT_S = 5.0
-_RETRY_S = 5.0
-_BEAT_S = 1.0
-# The beats that a worker may take to answer. Its first answer waits for its imports and its tokenizer.
-_FIRST_ANSWER_BEATS = 300
-_ANSWER_BEATS = 30
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
     router: RouterConfig
-    number: int
-    listener_fd: int
-    pipe_fd: int
+    number: int  # The first process is number 1.
+    listener_fd: int  # the HTTP socket
+    socket_fd: int  # the socket of the first process's gRPC server for this worker
+
+
+@dataclass(frozen=True)
+class WorkerTimings:
+    counts_timeout_s: float = 1.0
+    exit_timeout_s: float = 5.0  # how long a worker may take to exit once its drain has timed out
+    restart_delay_s: float = 5.0  # after a worker that ended before it served
+    check_interval_s: float = HEARTBEAT_INTERVAL_S
+    max_silent_checks: int = 30
+    max_silent_checks_at_start: int = 300  # The first heartbeat waits for the worker's imports and its tokenizer.
+
+
+DEFAULT_TIMINGS = WorkerTimings()
 
 
 class WorkerPool:
     def __init__(
-        self, config: RouterConfig, listener: HttpListener, app: ASGIApp, accounts: Accounts, latencies: Latencies
+        self,
+        config: RouterConfig,
+        listener: HttpListener,
+        app: ASGIApp,
+        accounts: Accounts,
+        latencies: Latencies,
+        *,
+        timings: WorkerTimings = DEFAULT_TIMINGS,
+        module: str = "pdserve.router.workers",
     ) -> None:
-        self._latencies = latencies
         self._config = config
         self._listener = listener
         self._app = app
         self._accounts = accounts
-        self._counts: dict[Pipe, dict[str, Counter[str]]] = {}  # the last heard from each serving worker
-        # What workers that have ended had counted stays in the sums, which must never fall.
-        self._of_ended: dict[str, Counter[str]] = {"metrics": Counter(), "streams": Counter()}
+        self._latencies = latencies
+        self._timings = timings
+        self._module = module
+        self._workers: list[SupervisorService] = []
+        # The counts of workers that have ended stay in the sums, which must never fall.
+        self._ended_metrics: dict[str, float] = {}
+        self._ended_streams: Counter[str] = Counter()
 
     async def run(self, stop: asyncio.Event) -> None:
-        """After `stop`, returns once the workers' responses have ended."""
-        await asyncio.gather(*(self._keep(number, stop) for number in range(2, self._config.routing.workers + 1)))
+        """After `stop`, it returns once the workers' responses have ended."""
+        numbers = range(2, self._config.routing.workers + 1)
+        await asyncio.gather(*(self._keep_running(number, stop) for number in numbers))
 
-    async def count(self, kind: str) -> Counter[str]:
-        """The sum of the workers' "metrics" or "streams". A worker that is slow to answer counts as it did before."""
+    async def sum_metrics(self) -> dict[str, float]:
+        """Returns the sum of `count_metrics` over the workers."""
+        await self._refresh_counts(pb.CountsRequest(kind=pb.CountsRequest.METRICS))
+        return _add_up(self._ended_metrics, *(worker.metrics for worker in self._workers))
 
-        async def ask(pipe: Pipe, counts: dict[str, Counter[str]]) -> None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_ANSWER_S):
-                    if (answer := await pipe.call(kind)) is not None:
-                        counts[kind] = Counter(answer)
+    async def sum_streams(self) -> Counter[str]:
+        """Returns the sum of `count_streams` over the workers."""
+        await self._refresh_counts(pb.CountsRequest(kind=pb.CountsRequest.STREAMS))
+        return sum((worker.streams for worker in self._workers), self._ended_streams.copy())
 
-        await asyncio.gather(*(ask(pipe, counts) for pipe, counts in self._counts.items()))
-        total = self._of_ended[kind].copy()
-        for counts in self._counts.values():
-            total.update(counts[kind])  # Unlike +, this keeps the zeros, such as a histogram's empty buckets.
-        return total
+    async def _refresh_counts(self, request: pb.CountsRequest) -> None:
+        timeout_s = self._timings.counts_timeout_s
+        await asyncio.gather(*(worker.refresh_counts(request, timeout_s) for worker in self._workers))
 
-    async def _keep(self, number: int, stop: asyncio.Event) -> None:
-        is_first = True
+    async def _keep_running(self, number: int, stop: asyncio.Event) -> None:
+        is_first_start = True
         while not stop.is_set():
-            status, has_served = await self._run_one(number, stop)
+            worker = SupervisorService(self._latencies)
+            status = await self._run_worker(number, worker, stop)
             if stop.is_set():
                 return
-            if is_first and not has_served:
+            has_served = worker.serving.is_set()
+            if is_first_start and not has_served:
                 raise UserError(f"worker {number} did not start")
-            is_first = False
+            is_first_start = False
             log.warning("worker %d ended with status %s; starting another", number, status)
-            await first_of(stop.wait(), asyncio.sleep(0 if has_served else _RETRY_S))
+            if not has_served:
+                await first_of(stop.wait(), asyncio.sleep(self._timings.restart_delay_s))
 
-    async def _run_one(self, number: int, stop: asyncio.Event) -> tuple[int, bool]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            config = WorkerConfig(self._config, number, self._listener.fileno(), theirs.fileno())
-            fds = (config.listener_fd, config.pipe_fd)
-            process = await spawn("pdserve.router.workers", config, pass_fds=fds)
-        pipe = await Pipe.open(ours)
+    async def _run_worker(self, number: int, worker: SupervisorService, stop: asyncio.Event) -> int:
+        """Runs one worker process to its end, and returns its exit status."""
+        async with self._serving(worker) as socket_fd:
+            config = WorkerConfig(
+                router=self._config, number=number, listener_fd=self._listener.fileno(), socket_fd=socket_fd
+            )
+            process = await spawn(self._module, config, pass_fds=(config.listener_fd, config.socket_fd))
 
-        async def serving() -> None:
-            self._counts[pipe] = {kind: Counter() for kind in self._of_ended}
-            log.info("worker %d is serving, as process %d", number, process.pid)
+            async def announce() -> None:
+                await worker.serving.wait()
+                log.info("worker %d is serving, as process %d", number, process.pid)
+                await asyncio.Future()
 
-        async def end_when_stopped() -> None:
-            await stop.wait()
-            for how, wait_s in ((signal.SIGTERM, self._config.cluster.drain_timeout_s), (signal.SIGKILL, 0)):
-                with contextlib.suppress(ProcessLookupError):
-                    process.send_signal(how)
-                await asyncio.sleep(wait_s + _EXIT_S)
+            self._workers.append(worker)
+            try:
+                await first_of(
+                    process.wait(),
+                    announce(),
+                    self._end_when_stopped(process, stop),
+                    self._kill_if_hung(number, worker, process),
+                )
+            finally:
+                self._retire(worker)
+            return await process.wait()
 
-        async def end_if_hung() -> None:
-            log.warning("worker %d has not answered for %g s, so it is killed", number, await _silence_s(pipe))
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
+    @contextlib.asynccontextmanager
+    async def _serving(self, worker: SupervisorService) -> AsyncIterator[int]:
+        """Serves the calls of one worker. Yields the descriptor through which that worker connects."""
+        server, socket_fd = private_socket.listen()
+        try:
+            stubs = worker_pb2_grpc
+            stubs.add_SupervisorServicer_to_server(worker, server)  # type: ignore[no-untyped-call]
+            stubs.add_AccountsServicer_to_server(AccountsService(self._accounts), server)  # type: ignore[no-untyped-call]
+            stubs.add_HttpServicer_to_server(RelayService(self._app), server)  # type: ignore[no-untyped-call]
+            await server.start()
+            yield socket_fd
+        finally:
+            os.close(socket_fd)
+            await server.stop(grace=None)
 
-        handlers = {"serving": serving, **answer_accounts(self._accounts), **answer_relayed(pipe, self._app)}
-        handlers["latencies"] = self._latencies.take_over
-        await first_of(pipe.run(handlers), end_when_stopped(), end_if_hung())
-        if counts := self._counts.pop(pipe, None):
-            self._of_ended["metrics"].update(counts["metrics"])
-            self._of_ended["streams"].update({name: counts["streams"][name] for name in map(str, Milestone)})
-        return await process.wait(), counts is not None
+    def _retire(self, worker: SupervisorService) -> None:
+        self._workers.remove(worker)
+        self._ended_metrics = _add_up(self._ended_metrics, worker.metrics)
+        # Its other counts of streams describe the moment, and those streams have ended with it.
+        for milestone in Milestone:
+            self._ended_streams[milestone.value] += worker.streams[milestone.value]
+
+    async def _end_when_stopped(self, process: Process, stop: asyncio.Event) -> None:
+        await stop.wait()
+        _send_signal(process, signal.SIGTERM)
+        await asyncio.sleep(self._config.cluster.drain_timeout_s + self._timings.exit_timeout_s)
+        _send_signal(process, signal.SIGKILL)
+
+    async def _kill_if_hung(self, number: int, worker: SupervisorService, process: Process) -> None:
+        """Counts checks instead of reading a clock, so that a pause of this process is not held against the worker."""
+        timings = self._timings
+        max_silent_checks = timings.max_silent_checks_at_start
+        silent_checks = 0
+        while silent_checks < max_silent_checks:
+            heartbeats = worker.heartbeats
+            await asyncio.sleep(timings.check_interval_s)
+            if worker.heartbeats == heartbeats:
+                silent_checks += 1
+            else:
+                silent_checks = 0
+                max_silent_checks = timings.max_silent_checks
+        silence_s = silent_checks * timings.check_interval_s
+        log.warning("worker %d has not answered for %g s, so it is killed", number, silence_s)
+        _send_signal(process, signal.SIGKILL)
 
 
-async def _silence_s(pipe: Pipe) -> float:
-    """Returns once the worker is taken to hang. It counts beats, so a pause of this process is not held against it."""
-    beats_allowed = _FIRST_ANSWER_BEATS
-    while True:
-        answer = pipe.call("ping")
-        for _ in range(beats_allowed):
-            await asyncio.sleep(_BEAT_S)
-            if answer.done():
-                break
-        else:
-            return beats_allowed * _BEAT_S
-        beats_allowed = _ANSWER_BEATS
+def _send_signal(process: Process, number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        process.send_signal(number)
+
+
+def _add_up(*shares: dict[str, float]) -> dict[str, float]:
+    """Unlike the sum of `Counter`s, this keeps the zeros, such as a histogram's empty buckets."""
+    total: defaultdict[str, float] = defaultdict(float)
+    for share in shares:
+        for key, value in share.items():
+            total[key] += value
+    return dict(total)

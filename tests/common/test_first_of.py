@@ -23,6 +23,22 @@ async def test_a_clean_ups_failure_is_raised():
         await first_of(asyncio.sleep(0), failing_clean_up())
 
 
+async def test_a_failure_arrives_as_itself_and_cuts_no_other_clean_up_short():
+    cleaned = []
+
+    async def slow_clean_up():
+        try:
+            await asyncio.Future()
+        finally:
+            for _ in range(10):
+                await asyncio.sleep(0)
+            cleaned.append(True)
+
+    with pytest.raises(KeyError):
+        await first_of(slow_clean_up(), failing_clean_up(), fail())
+    assert cleaned and not asyncio.current_task().cancelling()
+
+
 async def test_it_is_logged_beside_the_failure_that_came_first(caplog):
     with pytest.raises(KeyError):
         await first_of(fail(), failing_clean_up())

@@ -22,7 +22,6 @@ from pdserve.common.wire.conversation import PeerLostError, converse
 from pdserve.decode_node.borrower import LoanError
 from pdserve.decode_node.lenders import Lenders
 from pdserve.node.lifecycle import NodeLifecycle
-from pdserve.router.nodes import link
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import CONNECTING
 from pdserve.router.observability.status import describe_cluster
@@ -129,7 +128,7 @@ class Relay(node_pb2_grpc.NodeServicer):
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    for module in (channels, conversation, link):
+    for module in (channels, conversation):
         monkeypatch.setattr(module, "SILENCE_S", 60)
 
 
@@ -139,7 +138,7 @@ async def cluster():
     async with embedded_registry("password") as endpoint:
         store = EtcdStore(endpoint, user=EMBEDDED_USER, password="password")
         membership = Membership(store, "test")
-        fleet = Fleet(membership, CREDENTIALS)
+        fleet = Fleet(membership, CREDENTIALS, silence_s=60)
 
         async def register(member, key=None):
             key = key or member.id
@@ -219,7 +218,8 @@ async def test_a_recorded_call_has_no_token_in_it_and_convinces_neither_side_aga
         assert TOKEN not in repr([tap.openings, tap.replies, tap.messages])
 
         async with grpc.aio.insecure_channel(address, NO_PROXY) as channel:
-            call = node_pb2_grpc.NodeStub(channel).Borrow(iter(tap.messages[:2]), metadata=tap.openings[0])
+            call = node_pb2_grpc.NodeStub(channel).Borrow(metadata=tap.openings[0])
+            await call.write(tap.messages[0])  # A further write could meet the refusal, and gRPC would hide its code.
             assert await call.code() == grpc.StatusCode.UNAUTHENTICATED
         assert node.prompts == [PROMPT]
 
@@ -232,7 +232,7 @@ async def test_a_recorded_call_has_no_token_in_it_and_convinces_neither_side_aga
 async def test_a_stranger_gets_no_signature_to_test_guesses_against():
     async with serving(Node()) as node, grpc.aio.insecure_channel(node.member.address, NO_PROXY) as channel:
         opening = (("node-bin", b"node"), ("address-bin", node.member.address.encode()))
-        call = node_pb2_grpc.NodeStub(channel).Watch(iter(()), metadata=opening)
+        call = node_pb2_grpc.NodeStub(channel).Watch(metadata=opening)
         assert await call.code() == grpc.StatusCode.UNAUTHENTICATED
         assert not await call.initial_metadata()
 

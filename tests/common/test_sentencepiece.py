@@ -98,7 +98,7 @@ def test_other_kinds_of_model_are_refused(tmp_path, change, words):
         convert(train(tmp_path, **change), {}, {})
 
 
-@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n"])
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n", b"\n\x03\n\x01\xff"])
 def test_a_file_that_is_no_model_is_named(tmp_path, content):
     (tmp_path / "tokenizer.model").write_bytes(content)
     with pytest.raises(UserError, match=r"tokenizer\.model"):

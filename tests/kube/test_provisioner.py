@@ -239,12 +239,13 @@ async def test_refusals_and_bad_annotations_name_their_cause(namespace):
 
 async def test_a_silent_or_absent_api_server_is_an_error(namespace, monkeypatch):
     (namespace.account / "token").write_text("unused")
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.MonkeyPatch.context() as briefly:
-        briefly.setattr(kubernetes, "_TIMEOUT_S", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(silent.getsockname()[1]))
-        provisioner = KubernetesProvisioner("nodes")
+        impatient = KubernetesProvisioner("nodes", timeout_s=0.2)
         with pytest.raises(ProvisionError, match="did not answer within"):
-            await provisioner.inspect()
+            await impatient.inspect()
+        await impatient.close()
+    provisioner = KubernetesProvisioner("nodes")
     with pytest.raises(ProvisionError, match="failed: "):
         await provisioner.resize(2, [])
     await provisioner.close()

@@ -3,19 +3,18 @@
 import asyncio
 import itertools
 from contextlib import asynccontextmanager
-from unittest.mock import patch
 
 from pdserve.common.registry.records import Assignment, Fingerprint, Member
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import Role, RouterSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.tokens import TOKEN_BYTES
-from pdserve.router.nodes import link
 from pdserve.router.nodes.fleet import Fleet
-from pdserve.router.streams import dispatcher
+from pdserve.router.streams.dispatcher import Dispatcher, DispatchTimings
 from pdserve.router.streams.generation import GenerationRequest
 
 PROMPT = [1, 2, 3]
+TIMINGS = DispatchTimings(review_interval_s=0)
 
 
 def token_at(position):
@@ -104,11 +103,11 @@ class Node:
 class Rig:
     """It stands in for the fleet's membership and credentials."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, timings):
         self.nodes, self._members, self._assignments = {}, {}, {}
         self._member_views, self._assignment_views = asyncio.Queue(), asyncio.Queue()
-        self.fleet = Fleet(self, self)
-        self.dispatcher = dispatcher.Dispatcher(self.fleet, settings)
+        self.fleet = Fleet(membership=self, credentials=self, silence_s=3600, reconnect_delay_s=0)
+        self.dispatcher = Dispatcher(self.fleet, settings, timings=timings)
 
     async def add(self, role="mixed"):
         name, fingerprint = f"node-{len(self.nodes)}", Fingerprint("w", "c", "f", 16)
@@ -153,11 +152,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def running_rig(**settings):
-    rig = Rig(RouterSettings(**{"node_wait_s": 3600, **settings}))
-    with patch.multiple(link, SILENCE_S=3600, _RETRY_S=0), patch.object(dispatcher, "_REVIEW_INTERVAL_S", 0):
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in (rig.fleet.run(), rig.dispatcher.run())]
-            yield rig
-            for task in tasks:
-                task.cancel()
+async def running_rig(timings=TIMINGS, **settings):
+    rig = Rig(RouterSettings(**{"node_wait_s": 3600, **settings}), timings)
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job) for job in (rig.fleet.run(), rig.dispatcher.run())]
+        yield rig
+        for task in tasks:
+            task.cancel()

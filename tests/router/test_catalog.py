@@ -104,14 +104,13 @@ async def test_a_model_that_cannot_be_loaded_is_tried_once_for_all_of_its_nodes_
         return load(*arguments)
 
     monkeypatch.setattr(catalog, "_load", load_at_the_second_try)
-    monkeypatch.setattr(catalog, "_RETRY_S", 0)
     async with running_rig() as rig:
         router = Routing(rig)
         nodes = [router.register(folder) for _ in range(3)]
         rig._member_views.put_nowait(dict(rig._members))
         for node_id in nodes:
             await rig.give(node_id, "mixed")
-        following = asyncio.create_task(router.catalog.follow_nodes(ModelSettings()))
+        following = asyncio.create_task(router.catalog.follow_nodes(ModelSettings(), retry_s=0))
         await rig.fleet.wait_until(lambda: router.catalog.choose("m"))
         following.cancel()
     assert tries == [[catalog.LOADING] * 3, ["the hub is down"] * 3]

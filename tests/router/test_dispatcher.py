@@ -2,15 +2,16 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.router.observability.status import count_streams
-from pdserve.router.streams import backoff
 from pdserve.router.streams.generation import GenerationError
 from pdserve.router.streams.milestones import Milestone
-from tests.router.rig import PROMPT, request, running_rig, settle, token_at
+from pdserve.router.streams.retries import Backoff
+from tests.router.rig import PROMPT, TIMINGS, request, running_rig, settle, token_at
 
 
 def answer(count):
@@ -70,8 +71,7 @@ async def test_no_stream_is_looked_at_while_all_are_on_nodes_that_suit_them():
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_left(seed, monkeypatch):
-    monkeypatch.setattr(backoff, "_FIRST_DELAY_S", 0)
+async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_left(seed):
     rng, got, endings = random.Random(seed), {}, {}
 
     async def read(stream):
@@ -82,7 +82,7 @@ async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_l
             got[stream] += tokens
         reading.cancel()
 
-    async with running_rig() as rig:
+    async with running_rig(replace(TIMINGS, backoff=Backoff(first_delay_s=0))) as rig:
         while min(rig.dispatcher.milestones[each] for each in Milestone) < 5:
             alive = [name for name, node in rig.nodes.items() if node.state]
             unfinished = [stream for stream in got if not endings.get(stream)]
@@ -123,7 +123,7 @@ async def test_whatever_befalls_the_nodes_every_answer_is_whole_and_nothing_is_l
             assert tokens == answer(len(tokens) if endings[stream] == "closed" else 24)
         dispatcher = rig.dispatcher
         assert not (
-            dispatcher.streams or dispatcher._unanswered.in_cluster or dispatcher._followers or dispatcher._parked
+            dispatcher.streams or dispatcher._waiting.in_cluster or dispatcher._other_choices or dispatcher._parked
         )
         assert not any(link.has_attempts for link in rig.fleet.links.values())
         assert not any(node.connection.lengths for node in rig.nodes.values())

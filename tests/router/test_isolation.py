@@ -1,16 +1,17 @@
 """One stream's trouble, and one key's flood, stay their own."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.router.streams import backlog, backoff
 from pdserve.router.streams.generation import GenerationError, Origin, OverloadedError, UnavailableError
 from pdserve.router.streams.milestones import Milestone
-from pdserve.router.streams.record import Record
-from pdserve.router.streams.stream import MAX_FRUITLESS_RESUMES, Stream
-from tests.router.rig import PROMPT, request, running_rig, settle, token_at
+from pdserve.router.streams.record import RequestRecord
+from pdserve.router.streams.retries import MAX_RESUMES_WITHOUT_PROGRESS, Backoff, MigrationBackoff
+from pdserve.router.streams.stream import Stream
+from tests.router.rig import PROMPT, TIMINGS, request, running_rig, settle, token_at
 
 
 async def send_a_wrong_position(node):
@@ -20,39 +21,49 @@ async def send_a_wrong_position(node):
 
 
 async def test_resumes_with_no_progress_back_off_and_end():
-    async with running_rig() as rig:
+    async with running_rig(replace(TIMINGS, backoff=Backoff(first_delay_s=3600, max_delay_s=3600))) as rig:
         node = await rig.add()
         (stream,) = rig.dispatcher.start([request()])
         await settle()
         for _ in range(2):
             await send_a_wrong_position(node)
             assert stream.attempt
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(backoff, "_FIRST_DELAY_S", 1.0)
+        while stream in rig.dispatcher.streams:
             await send_a_wrong_position(node)
             assert not stream.attempt
-            rig.dispatcher.place(stream)
-            patch.setattr(backoff, "_FIRST_DELAY_S", 0)
-            while stream in rig.dispatcher.streams:
-                await settle()
-                await send_a_wrong_position(node)
+            rig.dispatcher.place(stream)  # The test does not wait for the delay.
+            await settle()
         with pytest.raises(UnavailableError, match="no progress"):
             await stream.read()
-        assert rig.dispatcher.milestones[Milestone.RESUMED] == MAX_FRUITLESS_RESUMES
+        assert rig.dispatcher.milestones[Milestone.RESUMED] == MAX_RESUMES_WITHOUT_PROGRESS
+
+
+def test_migrations_that_keep_failing_are_spaced_out_until_one_succeeds():
+    migrations = MigrationBackoff(Backoff(immediate_tries=1, first_delay_s=1, max_delay_s=4))
+
+    def wait_after_a_failure(now):
+        migrations.note_failure(now)
+        return next(wait_s for wait_s in range(10) if migrations.allows_try(now + wait_s))
+
+    assert [wait_after_a_failure(now) for now in range(0, 50, 10)] == [0, 1, 2, 4, 4]
+    migrations.note_success()
+    assert wait_after_a_failure(50) == 0
 
 
 async def test_a_stream_that_makes_progress_is_resumed_any_number_of_times():
     async with running_rig() as rig:
         node = await rig.add()
         (stream,) = rig.dispatcher.start([request()])
-        for _ in range(2 * MAX_FRUITLESS_RESUMES):
+        for _ in range(2 * MAX_RESUMES_WITHOUT_PROGRESS):
             await rig.step()
             await send_a_wrong_position(node)
         tokens, _ = await stream.read()
-        assert len(tokens) == 2 * MAX_FRUITLESS_RESUMES and stream.attempt
+        assert len(tokens) == 2 * MAX_RESUMES_WITHOUT_PROGRESS and stream.attempt
 
 
-@pytest.mark.parametrize(("kind", "method"), [(Record, "token"), (Record, "placed"), (Stream, "take_notice")])
+@pytest.mark.parametrize(
+    ("kind", "method"), [(RequestRecord, "note_token"), (RequestRecord, "note_placement"), (Stream, "take_notice")]
+)
 async def test_an_exception_fails_its_own_stream_and_no_other(kind, method, monkeypatch, caplog):
     original = getattr(kind, method)
 
@@ -88,9 +99,8 @@ async def test_a_key_that_fills_the_queue_is_refused_and_another_is_not():
             rig.dispatcher.start([other])
 
 
-async def test_a_burst_of_starts_is_spread_over_turns_and_another_key_does_not_wait_for_it(monkeypatch):
-    monkeypatch.setattr(backlog, "_CPU_PER_TURN_S", 1e-9)
-    async with running_rig() as rig:
+async def test_a_burst_of_starts_is_spread_over_turns_and_another_key_does_not_wait_for_it():
+    async with running_rig(replace(TIMINGS, cpu_per_turn_s=1e-9)) as rig:
         await rig.add()
         flood = rig.dispatcher.start([request(origin=Origin(tenant=1))] * 200)
         (other,) = rig.dispatcher.start([request(origin=Origin(tenant=2))])

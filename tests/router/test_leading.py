@@ -17,13 +17,14 @@ from pdserve.common.registry.records import Assignment, Bounds, Fingerprint, Lea
 from pdserve.common.settings import Role, RouterSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.router.nodes import fleet
-from pdserve.router.scaling import autoscaler as steering
-from pdserve.router.scaling import misses, pool_scaler, scaler
+from pdserve.router.scaling import autoscaler, misses, scaler
 from pdserve.router.scaling.planner import Decision
 from pdserve.router.scaling.provisioner import Pool
+from tests.router.rig import Node
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
 SLO = RouterSettings(slo_ttft_ms=1000, slo_itl_ms=30)
+TIMINGS = scaler.ScalingTimings(pass_interval_s=0.01, min_plan_interval_s=0)
 EVENT_WARNING = ("pdserve.router.observability.events", "WARNING")
 
 
@@ -40,12 +41,10 @@ async def until(condition):
 
 
 class AlwaysUp:
-    def __init__(self, view, *_):
-        self.view = view
-        view.take_report(pb.Report(state="ready"), 0)
+    """Credentials with which every node answers, and is ready."""
 
-    async def run(self):
-        await asyncio.Future()
+    def connect(self, node_id, address, record):
+        return Node().connect()
 
 
 class Pods:
@@ -115,11 +114,12 @@ class Rig:
             member = Member(name, "a", "h", None, 1, "sim", [], "m", "m", "", "t", fingerprint, 99, 9, 1, size)
             self._start(self.membership.stay_registered(member, lambda role=role: Assignment(role)))
 
-    async def router(self, *provisioners, settings=SLO):
-        nodes = fleet.Fleet(self.membership, None)
+    async def router(self, *provisioners, settings=SLO, timings=TIMINGS):
+        nodes = fleet.Fleet(self.membership, AlwaysUp(), silence_s=3600)
         self._start(nodes.run())
         await until(lambda: len(nodes.ready) == self._nodes)
-        router = scaler.Scaler(nodes, self.membership, provisioners, Leader("r", str(len(self.tasks))), settings)
+        candidate = Leader("r", str(len(self.tasks)))
+        router = scaler.Scaler(nodes, self.membership, provisioners, candidate, settings, timings=timings)
         router.fleet, router.task = nodes, self._start(router.run())
         await until(lambda: router.leader)
         return router
@@ -131,12 +131,9 @@ class Rig:
 
 @pytest.fixture
 async def rig(monkeypatch):
-    monkeypatch.setattr(fleet, "Link", AlwaysUp)
-    monkeypatch.setattr(scaler, "_PASS_INTERVAL_S", 0.01)
-    monkeypatch.setattr(steering, "_INTERVAL_S", 0)
     async with embedded_registry("secret") as endpoint:
         made = Rig(Membership(EtcdStore(endpoint, user=EMBEDDED_USER, password="secret"), "test"))
-        monkeypatch.setattr(steering, "Planner", made.planner)
+        monkeypatch.setattr(autoscaler, "Planner", made.planner)
         yield made
         for task in made.tasks:
             task.cancel()
@@ -308,10 +305,12 @@ async def test_each_size_of_node_is_a_pool_whose_roles_switch_among_themselves(r
         await router.scale({P: 4}, "tp4", pin=False)
 
 
-async def test_a_pool_s_planner_counts_on_what_another_has_just_decided_until_those_nodes_are_overdue(rig, monkeypatch):
+@pytest.mark.parametrize("overdue", [False, True])
+async def test_a_pool_s_planner_counts_on_what_another_has_just_decided_until_those_nodes_are_overdue(rig, overdue):
     rig.add(M, M)
     rig.add(M, size=2)
-    router = await rig.router(pods := Pods(Pool(2, "mixed=2")))
+    pods = Pods(Pool(2, "mixed=2"))
+    router = await rig.router(pods, timings=replace(TIMINGS, max_start_s=0.05 if overdue else 600))
     await router.start_autoscale(1, 8, "tp1")
     await rig.question()
 
@@ -322,9 +321,10 @@ async def test_a_pool_s_planner_counts_on_what_another_has_just_decided_until_th
     rig.decide("prefill=1 decode=3", nodes=2)
     await until(lambda: pods.pool.size == 4)
     await rig.question()
-    assert seen_by_tp2().count({M: 2}) <= 1 and seen_by_tp2()[-1] == {P: 1, D: 3}
-    monkeypatch.setattr(pool_scaler, "_LONGEST_START_S", 0.05)
-    await until(lambda: seen_by_tp2()[-1] == {P: 1, D: 1})
+    if overdue:
+        await until(lambda: seen_by_tp2()[-1] == {P: 1, D: 1})
+    else:
+        assert seen_by_tp2().count({M: 2}) <= 1 and seen_by_tp2()[-1] == {P: 1, D: 3}
 
 
 @pytest.mark.parametrize(

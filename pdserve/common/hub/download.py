@@ -52,7 +52,8 @@ class ModelFiles:
     def __post_init__(self) -> None:
         if not self.contents:
             for name in _TEXT_FILES:
-                if (content := _read_file(self.folder / name)) is not None:
+                content = _read_file(self.folder / name)
+                if content is not None:
                     self.contents[name] = content
 
     def read_text(self, name: str) -> str | None:
@@ -68,7 +69,8 @@ class ModelFiles:
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.folder / name
-        if (text := self.read_text(name)) is None:
+        text = self.read_text(name)
+        if text is None:
             if required:
                 raise UserError(f"cannot read {path}: {os.strerror(errno.ENOENT)}")
             return {}
@@ -81,7 +83,7 @@ class ModelFiles:
         return content
 
     def weight_index(self) -> dict[str, str]:
-        """The file of each tensor, relative to the folder. It is empty for a model that has no index."""
+        """Maps each tensor to its file, relative to the folder. The map is empty for a model that has no index."""
         index = self.read_json(_INDEX, required=False).get("weight_map")
         if not isinstance(index, dict):
             return {}
@@ -93,7 +95,7 @@ class ModelFiles:
         return {tensor: str(paths[name]) for tensor, name in index.items()}
 
     def weight_files(self) -> list[Path]:
-        """They need not exist. A single file wins over an index, which quantizers often leave behind."""
+        """The files need not exist. A single file wins over an index, which quantizers often leave behind."""
         if (self.folder / _SINGLE_FILE).exists():
             return [self.folder / _SINGLE_FILE]
         return [self.folder / name for name in sorted(set(self.weight_index().values()))]
@@ -104,21 +106,29 @@ class ModelFiles:
 
     def read_tokenizer(self) -> str:
         """The text of tokenizer.json, which is made from a SentencePiece model if there is only that."""
-        if (text := self.read_text("tokenizer.json")) is not None:
+        text = self.read_text("tokenizer.json")
+        if text is not None:
             return text
         if "tokenizer.model" not in self.contents:
             path = self.folder / "tokenizer.json"
             raise UserError(f"{path} is missing; a tokenizer in another format must be converted to it first")
         from pdserve.common.hub.sentencepiece import convert  # It loads libraries that most commands do without.
 
-        names = ("special_tokens_map.json", "tokenizer_config.json", "added_tokens.json")
-        special, settings, added = (self.read_json(name, required=False) for name in names)
-        return convert(self.contents["tokenizer.model"], self.folder / "tokenizer.model", special | settings, added)
+        special_tokens = self.read_json("special_tokens_map.json", required=False)
+        tokenizer_config = self.read_json("tokenizer_config.json", required=False)
+        return convert(
+            content=self.contents["tokenizer.model"],
+            path=self.folder / "tokenizer.model",
+            settings=special_tokens | tokenizer_config,
+            added_ids=self.read_json("added_tokens.json", required=False),
+        )
 
     def tokenizer_hash(self) -> str:
         """Identifies what token ids mean, whatever the file's spacing and key order."""
-        given = "tokenizer.json" in self.contents
-        content = self.read_json("tokenizer.json") if given else json.loads(self.read_tokenizer())
+        if "tokenizer.json" in self.contents:
+            content = self.read_json("tokenizer.json")
+        else:
+            content = json.loads(self.read_tokenizer())
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
     def config_hash(self) -> str:
@@ -152,7 +162,7 @@ def find_model(
     # Unlike those of `Path`, these calls do not raise for an unknown user, a long name or a closed folder.
     folder = os.path.expanduser(model)  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
-        return ModelFiles(Path(folder).resolve(), "")
+        return ModelFiles(Path(folder).resolve(), revision="")
     if os.path.exists(folder) or model.startswith(("/", ".", "~")):  # noqa: PTH110
         raise UserError(f"the model {model!r} is not a folder; give the one that has config.json, or a hub name")
 
@@ -160,13 +170,13 @@ def find_model(
     if not weights:
         log.info("looking up %s on the hub", model)
     snapshot = Path(_download(model, revision, [*_TEXT_FILES, f"{PREDICTOR_FOLDER}/{_INDEX}"]))
-    files = ModelFiles(snapshot, snapshot.name)
+    files = ModelFiles(snapshot, revision=snapshot.name)
     if weights:
         parts = [files]
         if predictor:
-            layer = ModelFiles(snapshot / PREDICTOR_FOLDER, files.revision)
-            if files.weight_index() or layer.weight_index():
-                parts.append(layer)
+            mtp_files = ModelFiles(snapshot / PREDICTOR_FOLDER, files.revision)
+            if files.weight_index() or mtp_files.weight_index():
+                parts.append(mtp_files)
             else:  # The model's single file may hold the layer itself, so the folder is optional.
                 _download(model, files.revision, [f"{PREDICTOR_FOLDER}/{_SINGLE_FILE}"])
         if missing := [part for part in parts if not part.has_weights()]:
@@ -175,16 +185,20 @@ def find_model(
 
 
 def _download_weights(model: str, files: ModelFiles, parts: list[ModelFiles]) -> None:
-    """Fetches what each part's index names, from the index's own commit. It first asks whether that can work."""
+    """Fetches what each part's index names, from the index's own commit.
+
+    It first checks that the hub has all of those files, and that the disk has room for them.
+    """
     wanted = {}
     for part in parts:
-        place = part.folder.relative_to(files.folder)
-        single = str(place / _SINGLE_FILE)
-        shards = sorted({str(place / name) for name in part.weight_index().values()})
+        subfolder = part.folder.relative_to(files.folder)
+        single = str(subfolder / _SINGLE_FILE)
+        shards = sorted({str(subfolder / name) for name in part.weight_index().values()})
         offered = {file.filename: file for file in _download(model, files.revision, [single, *shards], dry_run=True)}
         if single not in offered and not shards:
             raise UserError(f"the model {model!r} has neither {single} nor an index of safetensors shards")
-        for name in [single] if single in offered else shards:
+        names = [single] if single in offered else shards
+        for name in names:
             if name not in offered:
                 raise UserError(f"the index of the model {model!r} names {name!r}, which the hub does not have")
             wanted[name] = offered[name]
@@ -224,24 +238,30 @@ def _prepare_client(*, progress: bool) -> None:
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-        (enable_progress_bars if progress else disable_progress_bars)()
-    logging.getLogger("huggingface_hub").handlers.clear()  # Beside ours, its own would print each warning twice.
-    if _limit_wait not in (hooks := get_session().event_hooks["request"]):
-        hooks.append(_limit_wait)
+        if progress:
+            enable_progress_bars()
+        else:
+            disable_progress_bars()
+    # With the client's own handler beside ours, each of its warnings would be printed twice.
+    logging.getLogger("huggingface_hub").handlers.clear()
+    request_hooks = get_session().event_hooks["request"]
+    if _add_timeout not in request_hooks:
+        request_hooks.append(_add_timeout)
 
 
 def drop_partial_downloads() -> None:
-    """For a process that exits without waiting for its threads.
+    """Removes the files that this process is downloading. Call it before an exit that does not wait for threads.
 
-    A download's file has a random name, so no later one would resume or remove it, and it can be gigabytes.
+    A download's file has a random name, so no later download would resume or remove it, and it can be gigabytes.
     """
     for descriptor in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
-            if re.search(r"/blobs/\w+\.\w+\.incomplete$", str(path := descriptor.readlink())):
+            path = descriptor.readlink()
+            if re.search(r"/blobs/\w+\.\w+\.incomplete$", str(path)):
                 path.unlink()
 
 
-def _limit_wait(request: Any) -> None:
+def _add_timeout(request: Any) -> None:
     """The client's look-ups have no timeout, so a firewall that drops packets would hold up even a cached model."""
     from huggingface_hub.constants import HF_HUB_DOWNLOAD_TIMEOUT
 
@@ -250,7 +270,7 @@ def _limit_wait(request: Any) -> None:
 
 
 def _explain(error: BaseException, model: str, revision: str | None) -> str:
-    """The client's own messages run to paragraphs, and advise on its Python arguments."""
+    """Says in one line why a download failed. The client's own messages are long, and advise on Python arguments."""
     from huggingface_hub import constants, errors
 
     chain = [error]
@@ -267,11 +287,12 @@ def _explain(error: BaseException, model: str, revision: str | None) -> str:
         (errors.OfflineModeIsEnabled, "is not a folder or in the cache, and HF_HUB_OFFLINE forbids its download"),
     ]
     for kind, problem in advice:
-        if any(isinstance(each, kind) for each in chain):
+        if any(isinstance(cause, kind) for cause in chain):
             return f"the model {model!r} {problem}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
         return f"cannot keep the model {model!r} in {constants.HF_HUB_CACHE} ({error.strerror}); set HF_HOME elsewhere"
     reason = " ".join(str(chain[-1]).split())[:200] or type(chain[-1]).__name__
-    if refusal := next((each.response for each in chain if isinstance(each, errors.HfHubHTTPError)), None):
-        reason = f"it answered {refusal.status_code} {refusal.reason_phrase}"
+    responses = [cause.response for cause in chain if isinstance(cause, errors.HfHubHTTPError)]
+    if responses:
+        reason = f"it answered {responses[0].status_code} {responses[0].reason_phrase}"
     return f"the model {model!r} is not a folder, and cannot be downloaded from the hub: {reason}"

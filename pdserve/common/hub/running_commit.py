@@ -1,4 +1,4 @@
-"""Keeps a member that starts on the hub commit that its cluster serves, even if the branch has moved since."""
+"""Finds the hub commit that a cluster serves, so that a new member takes it even if the branch has moved since."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ _NODES_ASKED_AT_ONCE = 16
 
 
 async def running_commit(settings: ModelSettings, membership: Membership, credentials: Credentials) -> str | None:
-    """The commit of most nodes that were started with the same --model and --revision, if any is running."""
+    """Returns the most common commit among the running nodes that have the same --model and --revision, if any."""
     model = settings.model or DEFAULT_MODEL
     try:
         members = await membership.members()
@@ -29,7 +29,8 @@ async def running_commit(settings: ModelSettings, membership: Membership, creden
     ]
     counts = Counter(peer.revision for peer in peers)
     peers.sort(key=lambda peer: (-counts[peer.revision], peer.started_at))
-    # A record alone must not choose the weights: a repository also holds strangers' pull requests.
+    # A node must confirm its record. A record alone must not choose the weights, because a repository on the hub also
+    # holds strangers' pull requests.
     for first in range(0, len(peers), _NODES_ASKED_AT_ONCE):
         batch = peers[first : first + _NODES_ASKED_AT_ONCE]
         verdicts = await asyncio.gather(*(credentials.is_genuine(peer) for peer in batch))

@@ -17,7 +17,7 @@ HISTORY_REVISIONS = 1024
 
 _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
-    # As often as etcd lets its clients ping.
+    # Clients may ping as often as etcd lets them.
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
 ]
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -60,7 +60,8 @@ class _Keyspace:
         self._changed = asyncio.Event()
 
     def range(self, request: Any) -> Any:
-        found = [self._entries[key] for key in sorted(key for key in self._entries if _covers(request, key))]
+        keys = sorted(key for key in self._entries if _covers(request, key))
+        found = [self._entries[key] for key in keys]
         header = rpc.ResponseHeader(revision=self._revision)
         return rpc.RangeResponse(header=header, count=len(found), kvs=[] if request.count_only else found)
 
@@ -70,18 +71,19 @@ class _Keyspace:
             raise _NoSuchLease
         entry = rpc.KeyValue(key=request.key, value=request.value, lease=lease, mod_revision=self._revision + 1)
         self._entries[request.key] = entry
-        self._record([rpc.Event(type=rpc.Event.PUT, kv=entry)])
+        self._commit_revision([rpc.Event(type=rpc.Event.PUT, kv=entry)])
         return rpc.PutResponse()
 
     def transact(self, request: Any) -> Any:
-        holds = all(map(self._holds, request.compare))
-        responses = [
-            rpc.ResponseOp(response_put=self.put(operation.request_put))
-            if operation.HasField("request_put")
-            else rpc.ResponseOp(response_range=self.range(operation.request_range))
-            for operation in (request.success if holds else request.failure)
-        ]
-        return rpc.TxnResponse(succeeded=holds, responses=responses)
+        succeeded = all(self._holds(compare) for compare in request.compare)
+        operations = request.success if succeeded else request.failure
+        responses = []
+        for operation in operations:
+            if operation.HasField("request_put"):
+                responses.append(rpc.ResponseOp(response_put=self.put(operation.request_put)))
+            else:
+                responses.append(rpc.ResponseOp(response_range=self.range(operation.request_range)))
+        return rpc.TxnResponse(succeeded=succeeded, responses=responses)
 
     def grant(self, request: Any) -> Any:
         lease = secrets.randbits(62) + 1
@@ -99,7 +101,7 @@ class _Keyspace:
     def revoke(self, request: Any) -> Any:
         if request.ID not in self._leases:
             raise _NoSuchLease
-        self._end(request.ID)
+        self._end_lease(request.ID)
         return rpc.LeaseRevokeResponse()
 
     async def watch(self, request: Any) -> AsyncIterator[Any]:
@@ -112,7 +114,8 @@ class _Keyspace:
             if revision < oldest:
                 yield rpc.WatchResponse(canceled=True, compact_revision=oldest)
                 return
-            if events := [event for event in self._history[revision - oldest] if _covers(request, event.kv.key)]:
+            events = [event for event in self._history[revision - oldest] if _covers(request, event.kv.key)]
+            if events:
                 yield rpc.WatchResponse(events=events)
             revision += 1
 
@@ -128,18 +131,19 @@ class _Keyspace:
         return entry is None
 
     def _start_countdown(self, lease: int, ttl_s: int) -> None:
-        self._leases[lease] = _Lease(ttl_s, asyncio.get_running_loop().call_later(ttl_s, self._end, lease))
+        expiry = asyncio.get_running_loop().call_later(ttl_s, self._end_lease, lease)
+        self._leases[lease] = _Lease(ttl_s=ttl_s, expiry=expiry)
 
-    def _end(self, lease: int) -> None:
+    def _end_lease(self, lease: int) -> None:
         self._leases.pop(lease).expiry.cancel()
         gone = [key for key, entry in self._entries.items() if entry.lease == lease]
         for key in gone:
             del self._entries[key]
         if gone:
             entries = [rpc.KeyValue(key=key, mod_revision=self._revision + 1) for key in gone]
-            self._record([rpc.Event(type=rpc.Event.DELETE, kv=entry) for entry in entries])
+            self._commit_revision([rpc.Event(type=rpc.Event.DELETE, kv=entry) for entry in entries])
 
-    def _record(self, events: list[Any]) -> None:
+    def _commit_revision(self, events: list[Any]) -> None:
         self._revision += 1
         self._history.append(events)
         self._changed.set()
@@ -171,7 +175,9 @@ class _Service:
                 "Watch": grpc.unary_stream_rpc_method_handler(self._watch, rpc.WatchRequest.FromString, _serialize)
             },
         }
-        return [grpc.method_handlers_generic_handler(f"etcdserverpb.{name}", each) for name, each in services.items()]
+        return [
+            grpc.method_handlers_generic_handler(f"etcdserverpb.{name}", methods) for name, methods in services.items()
+        ]
 
     async def _authenticate(self, request: Any, context: _Context) -> Any:
         if request.name != EMBEDDED_USER or not secrets.compare_digest(request.password.encode(), self._password):
@@ -208,7 +214,7 @@ def _serialize(message: Any) -> bytes:
 
 
 def _covers(request: Any, key: bytes) -> bool:
-    """In etcd's ranges, no end means one key, and an end of one zero byte means no upper bound."""
+    """Whether the key is in the request's range. No end means one key, and an end of a zero byte means no bound."""
     if not request.range_end:
         return bool(key == request.key)
     return bool(request.key <= key and (request.range_end == b"\0" or key < request.range_end))

@@ -37,18 +37,19 @@ class EtcdStore:
         if bool(user) != bool(password):
             raise UserError("an etcd user and password must be given together")
         login = rpc.AuthenticateRequest(name=user, password=password) if user else None
-        addresses = [parse_endpoint(endpoint.strip()) for endpoint in endpoints.split(",")]
+        parsed = [parse_endpoint(endpoint.strip()) for endpoint in endpoints.split(",")]
         credentials = tls_credentials(ca_file, cert_file, key_file)
         self._servers: list[Server] = []
         # The endpoints at which others may read what we store, on the wire or by asking for it.
         self.exposed_endpoints: list[str] = []
-        for address, https in addresses:
-            uses_tls = https or ca_file or cert_file
+        for address, is_https in parsed:
+            uses_tls = is_https or ca_file or cert_file
             self._servers.append(Server(address, credentials if uses_tls else None, login))
-            if not is_loopback(address) and not (uses_tls and (user or cert_file)):
+            is_private = is_loopback(address) or (uses_tls and (user or cert_file))
+            if not is_private:
                 self.exposed_endpoints.append(address)
         self._current = self._servers[0]
-        self._name = "etcd at " + ",".join(address for address, _ in addresses)
+        self._name = "etcd at " + ",".join(server.address for server in self._servers)
 
     async def get(self, key: str) -> bytes | None:
         found = await self._call(rpc.RangeRequest(key=key.encode()))
@@ -63,34 +64,39 @@ class EtcdStore:
     async def create(self, key: str, value: bytes, lease: int = 0) -> bytes:
         put = rpc.RequestOp(request_put=rpc.PutRequest(key=key.encode(), value=value, lease=lease))
         get = rpc.RequestOp(request_range=rpc.RangeRequest(key=key.encode()))
-        absent = await self._call(rpc.TxnRequest(compare=[_is_absent(key)], success=[put], failure=[get]))
-        return value if absent.succeeded else bytes(absent.responses[0].response_range.kvs[0].value)
+        response = await self._call(rpc.TxnRequest(compare=[_is_absent(key)], success=[put], failure=[get]))
+        if response.succeeded:
+            return value
+        return bytes(response.responses[0].response_range.kvs[0].value)
 
     async def replace(self, key: str, value: bytes, expected: bytes) -> bool:
-        holds = rpc.Compare(key=key.encode(), target=rpc.Compare.VALUE, result=rpc.Compare.EQUAL, value=expected)
+        has_expected = rpc.Compare(key=key.encode(), target=rpc.Compare.VALUE, result=rpc.Compare.EQUAL, value=expected)
         put = rpc.RequestOp(request_put=rpc.PutRequest(key=key.encode(), value=value, ignore_lease=True))
-        held = await self._call(rpc.TxnRequest(compare=[holds], success=[put]))
+        response = await self._call(rpc.TxnRequest(compare=[has_expected], success=[put]))
         # A request that was sent twice fails the second time because it succeeded the first.
-        return held.succeeded or await self.get(key) == value
+        return response.succeeded or await self.get(key) == value
 
     async def grant(self, ttl_s: int) -> int:
-        return int((await self._call(rpc.LeaseGrantRequest(TTL=ttl_s))).ID)
+        response = await self._call(rpc.LeaseGrantRequest(TTL=ttl_s))
+        return int(response.ID)
 
     async def refresh(self, lease: int) -> bool:
-        return bool((await self._call(rpc.LeaseKeepAliveRequest(ID=lease))).TTL > 0)
+        response = await self._call(rpc.LeaseKeepAliveRequest(ID=lease))
+        return bool(response.TTL > 0)
 
     async def revoke(self, lease: int) -> None:
         try:
             await self._call(rpc.LeaseRevokeRequest(ID=lease))
         except RegistryError as error:
             cause = error.__cause__
-            if not (isinstance(cause, ServerError) and cause.code is grpc.StatusCode.NOT_FOUND):
+            is_already_gone = isinstance(cause, ServerError) and cause.code is grpc.StatusCode.NOT_FOUND
+            if not is_already_gone:
                 raise
 
     async def watch(self, prefix: str) -> AsyncGenerator[Mapping[str, bytes], None]:
-        # Every break ends in a fresh list. Resuming from a revision would be cheaper, but is wrong if etcd lost its
-        # data and has since counted past that revision, which a client cannot tell.
-        shown = None
+        # A watch that broke starts again with a fresh list. Resuming from a revision would be cheaper, but is wrong if
+        # etcd lost its data and has since counted past that revision, which a client cannot tell.
+        last_view = None
         failures = 0
         while True:
             server = self._current
@@ -100,8 +106,8 @@ class EtcdStore:
                         if failures:
                             log.info("watching %s on %s again", prefix, server.address)
                         failures = 0
-                        if view != shown:
-                            shown = view
+                        if view != last_view:
+                            last_view = view
                             yield view
             except ServerError as failure:
                 if not failures:
@@ -115,7 +121,7 @@ class EtcdStore:
             await server.close()
 
     async def _call(self, request: Any) -> Any:
-        """Any of our requests may be sent twice: at worst that leaves an unused lease to expire."""
+        """Tries the servers in turn. Any of our requests may be sent twice: at worst an unused lease expires."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + CALL_TIMEOUT_S
         first = self._servers.index(self._current)

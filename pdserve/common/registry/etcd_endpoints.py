@@ -19,7 +19,8 @@ def parse_endpoint(endpoint: str) -> tuple[str, bool]:
     if "@" in endpoint:
         raise UserError("an etcd endpoint cannot hold a user or password; give them separately")
     match = _ENDPOINT.fullmatch(endpoint)
-    if not match or not 0 < (port := int(match["port"] or DEFAULT_PORT)) < 65536:
+    port = int(match["port"] or DEFAULT_PORT) if match else 0
+    if not match or not 0 < port < 65536:
         raise UserError(f"etcd endpoint {endpoint!r} is not HOST:PORT, http://HOST:PORT or https://HOST:PORT")
     return f"{match['host']}:{port}", match["scheme"] == "https"
 
@@ -37,7 +38,9 @@ def tls_credentials(ca_file: str | None, cert_file: str | None, key_file: str | 
     if bool(cert_file) != bool(key_file):
         raise UserError("an etcd client certificate and its key must be given together")
     try:
-        contents = [Path(file).read_bytes() if file else None for file in (ca_file, key_file, cert_file)]
+        authority = Path(ca_file).read_bytes() if ca_file else None
+        key = Path(key_file).read_bytes() if key_file else None
+        certificate = Path(cert_file).read_bytes() if cert_file else None
     except OSError as error:
         raise UserError(f"cannot read the etcd TLS file {error.filename}: {error.strerror}") from error
     # gRPC accepts any bytes here, and later fails every call without saying why.
@@ -52,4 +55,4 @@ def tls_credentials(ca_file: str | None, cert_file: str | None, key_file: str | 
             checker.load_cert_chain(cert_file, key_file, password="")
     except ssl.SSLError as error:
         raise UserError(f"{cert_file} and {key_file} are not a PEM certificate and its unencrypted key") from error
-    return grpc.ssl_channel_credentials(*contents)
+    return grpc.ssl_channel_credentials(root_certificates=authority, private_key=key, certificate_chain=certificate)

@@ -48,11 +48,12 @@ _REFUSALS = {
     grpc.StatusCode.RESOURCE_EXHAUSTED,
     grpc.StatusCode.UNAUTHENTICATED,
 }
-# A learner's answer, and that of a server which is still joining. From etcd 3.6 on they have a refusal's code.
-_OWN_STATE = re.compile(r"not supported for learner|not capable")
-# Only the first of these has a status code of its own.
+# A learner, or a server that is still joining, answers with these words. From etcd 3.6 on they have a refusal's code,
+# although another server would serve the call.
+_NOT_SERVING_YET = re.compile(r"not supported for learner|not capable")
+# These mean that we must log in again. Only the first of them has a status code of its own.
 _STALE_LOGIN = re.compile(r"invalid auth token|user name is empty|revision .* is old")
-# gRPC's account of a failure to connect, around the words that say why.
+# These match gRPC's long accounts of a failure to connect, and capture the words that say why.
 _CONNECT_FAILURE = re.compile(
     r"failed to connect to all addresses; last error: \w+: ipv[46]:\S+ (?:Failed.*?host: )?(.+)"
 )
@@ -69,7 +70,7 @@ class ServerError(Exception):
     @property
     def is_refusal(self) -> bool:
         """Whether every server of the cluster would answer alike."""
-        return self.code in _REFUSALS and not _OWN_STATE.search(str(self))
+        return self.code in _REFUSALS and not _NOT_SERVING_YET.search(str(self))
 
 
 class Server:
@@ -115,7 +116,7 @@ class Server:
         )
         stream = method(rpc.WatchRequest(create_request=create), metadata=_metadata(self._token))
         try:
-            await self._next_response(stream, prefix, revision)
+            await self._next_response(stream, prefix, revision)  # The first response only confirms the watch.
             while True:
                 yield dict(view)
                 response = await self._next_response(stream, prefix, revision)
@@ -139,14 +140,20 @@ class Server:
         # The read is a task because a timeout around it would cancel the whole stream.
         read = asyncio.create_task(stream.read())
         try:
-            while not (await asyncio.wait([read], timeout=WATCH_PROBE_INTERVAL_S))[0]:
+            while True:
+                await asyncio.wait([read], timeout=WATCH_PROBE_INTERVAL_S)
+                if read.done():
+                    break
                 # A quiet prefix and a frozen or cut-off server look alike. Only the first can answer a quorum read.
                 probe = rpc.RangeRequest(key=key_range(prefix)["key"], count_only=True)
-                if (await self.call(probe)).header.revision < revision:
+                answer = await self.call(probe)
+                if answer.header.revision < revision:
                     raise ServerError("the revision went backwards")
         finally:
-            if not read.cancel() and not read.cancelled():
-                read.exception()  # Or asyncio logs a read that failed together with its probe.
+            if not read.done():
+                read.cancel()
+            elif not read.cancelled():
+                read.exception()  # Otherwise asyncio would log a read that failed together with its probe.
         try:
             response: Any = grpc.aio.EOF if read.cancelled() else read.result()
         except grpc.aio.AioRpcError as error:
@@ -164,7 +171,8 @@ class Server:
         async with self._logging_in:
             if self._token is None or self._token == stale:
                 try:
-                    self._token = str((await self._send(self._login, None)).token)
+                    response = await self._send(self._login, token=None)
+                    self._token = str(response.token)
                 except ServerError as failure:
                     if "authentication is not enabled" not in str(failure):
                         raise
@@ -180,7 +188,8 @@ class Server:
             return await method(request, metadata=_metadata(token))
         except asyncio.CancelledError:
             # Closing a channel cancels its calls, which must not look like a cancellation of their callers.
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             raise ServerError("the store is closed") from None
         except grpc.aio.AioRpcError as error:
@@ -188,7 +197,7 @@ class Server:
 
 
 def plain_cause(details: str | None) -> str | None:
-    """Wording that another release of gRPC has changed stays whole."""
+    """Cuts gRPC's account of a failure down to its cause. An account that is worded otherwise stays whole."""
     if found := _CONNECT_FAILURE.fullmatch(details or ""):
         return found[1]
     if found := _LOOKUP_FAILURE.fullmatch(details or ""):
@@ -202,6 +211,7 @@ def _metadata(token: str | None) -> tuple[tuple[str, str], ...]:
 
 
 def key_range(prefix: str) -> dict[str, bytes]:
+    """Returns the fields of a request for every key that starts with `prefix`."""
     if not prefix:
         return {"key": b"\0", "range_end": b"\0"}
     start = prefix.encode()

@@ -58,24 +58,25 @@ class Membership:
 
     async def first_contact(self, token: str | None) -> str:
         """Waits briefly for the registry. Returns `token`, or else the one that members share through it."""
-        deadline = asyncio.get_running_loop().time() + _FIRST_CONTACT_S
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + _FIRST_CONTACT_S
         key = self._prefix + "token"
-        failing = False
+        is_failing = False
         while True:
             try:
                 if token:
-                    await self._store.get(key)
+                    await self._store.get(key)  # This only shows that the registry answers.
                     return token
                 if await self._store.get(key) is None:
                     await asyncio.sleep(_TOKEN_GRACE_S)
                 proposal = msgspec.json.encode(SharedToken(secrets.token_urlsafe(32)))
                 self._shared_token = await self._store.create(key, proposal)
             except RegistryError as error:
-                if asyncio.get_running_loop().time() > deadline:
+                if loop.time() > deadline:
                     raise UserError(str(error)) from error
-                if not failing:
+                if not is_failing:
                     log.warning("waiting up to %g s for etcd", _FIRST_CONTACT_S)
-                failing = True
+                is_failing = True
                 await asyncio.sleep(0.5)
                 continue
             shared = _decode(key, self._shared_token, SharedToken)
@@ -84,9 +85,9 @@ class Membership:
             raise UserError(f"the registry's key {key} is not in a format that this release reads")
 
     async def members(self) -> list[Member]:
-        prefix = self._prefix + "members/"
-        found = (_decode(key, value, Member) for key, value in (await self._store.list(prefix)).items())
-        return [member for member in found if member]
+        values = await self._store.list(self._prefix + "members/")
+        members = [_decode(key, value, Member) for key, value in values.items()]
+        return [member for member in members if member]
 
     def watch_members(self) -> AsyncGenerator[dict[str, Member], None]:
         return self._watch("members/", Member)
@@ -95,7 +96,7 @@ class Membership:
         return self._watch("roles/" + node_id, Assignment)
 
     async def assign(self, node_id: str, change: Callable[[Assignment], Assignment]) -> Assignment | None:
-        """Returns what stands afterwards, or None if the node is not registered."""
+        """Changes a node's assignment. Returns the one that is stored then, or None if the node is not registered."""
         return await self._update(f"roles/{node_id}", Assignment, lambda stored: stored and change(stored))
 
     async def wanted(self, pool: str) -> Wanted | None:
@@ -114,14 +115,18 @@ class Membership:
         return self._watch("wanted/", Wanted)
 
     async def campaign(self, me: Leader, on_leader: Callable[[Leader | None], None]) -> None:
-        """Takes the leader's key whenever it is free, and says who has it; None while the registry is down."""
+        """Takes the leader's key whenever it is free, and tells `on_leader` who has it.
+
+        While the registry is down, and when this ends, `on_leader` is given None.
+        """
         key = self._prefix + "leader"
 
         async def claim(lease: int, is_new: bool) -> None:
-            on_leader(_decode(key, await self._store.create(key, msgspec.json.encode(me), lease), Leader))
+            holder = await self._store.create(key, msgspec.json.encode(me), lease)
+            on_leader(_decode(key, holder, Leader))
 
         try:
-            await self._hold_lease(claim, lambda: on_leader(None))
+            await self._hold_lease(claim, on_failure=lambda: on_leader(None))
         finally:
             on_leader(None)
 
@@ -133,30 +138,33 @@ class Membership:
                 await self._store.put(f"{self._prefix}roles/{member.id}", msgspec.json.encode(assignment()), lease)
                 await self._store.put(f"{self._prefix}members/{member.id}", msgspec.json.encode(member), lease)
 
-        await self._hold_lease(register, lambda: None)
+        await self._hold_lease(register, on_failure=lambda: None)
 
     async def _hold_lease(self, use: Callable[[int, bool], Awaitable[None]], on_failure: Callable[[], None]) -> None:
-        """Calls `use` after each refresh. A lease replaces one that is gone, and is new until `use` has succeeded."""
+        """Keeps a lease until cancelled, and calls `use(lease, is_new)` after each refresh.
+
+        A lease that is gone is replaced. Its replacement counts as new until `use` has succeeded with it.
+        """
         lease = 0
         is_new = True
-        failing = False
+        is_failing = False
         try:
             while True:
                 try:
                     if not (lease and await self._store.refresh(lease)):
-                        if self._shared_token:
+                        if self._shared_token:  # The registry may have lost the token together with the lease.
                             await self._store.create(self._prefix + "token", self._shared_token)
                         lease = await self._store.grant(LEASE_TTL_S)
                         is_new = True
                     await use(lease, is_new)
                     is_new = False
-                    if failing:
+                    if is_failing:
                         log.info("the registry is back")
-                    failing = False
+                    is_failing = False
                 except RegistryError as error:
-                    if not failing:
+                    if not is_failing:
                         log.warning("serving goes on without the registry: %s", error)
-                    failing = True
+                    is_failing = True
                     on_failure()
                 # Jitter keeps a large cluster from registering all at once after an outage.
                 await asyncio.sleep(random.uniform(0.15, 0.3) * LEASE_TTL_S)
@@ -178,27 +186,34 @@ class Membership:
         while True:
             old = await self._store.get(key)
             stored = None if old is None else _decode(key, old, kind)
-            if (changed := change(stored)) is None or changed == stored:
+            changed = change(stored)
+            if changed is None or changed == stored:
                 return stored
             new = msgspec.json.encode(changed)
-            if await self._store.create(key, new) == new if old is None else await self._store.replace(key, new, old):
+            if old is None:
+                is_stored = await self._store.create(key, new) == new
+            else:
+                is_stored = await self._store.replace(key, new, expected=old)
+            if is_stored:
                 return changed
 
     async def _watch(self, prefix: str, kind: type[Record]) -> AsyncGenerator[dict[str, Record], None]:
+        """Yields the records under `prefix`, by the last part of their keys. Only changed values are decoded again."""
         folder = self._prefix + prefix.partition("/")[0] + "/"
-        before: Mapping[str, bytes] = {}
+        last_view: Mapping[str, bytes] = {}
         records: dict[str, Record | None] = {}
         async with contextlib.aclosing(self._store.watch(self._prefix + prefix)) as views:
             async for view in views:
                 records = {
-                    key: records[key] if before.get(key) == value else _decode(key, value, kind)
+                    key: records[key] if last_view.get(key) == value else _decode(key, value, kind)
                     for key, value in view.items()
                 }
-                before = dict(view)
+                last_view = dict(view)
                 yield {key.removeprefix(folder): record for key, record in records.items() if record}
 
 
 def _decode(key: str, value: bytes, kind: type[Record]) -> Record | None:
+    """Returns None, with a warning, for a value that this release cannot use."""
     try:
         record = msgspec.json.decode(value, type=kind)
     except msgspec.DecodeError as error:
@@ -207,7 +222,8 @@ def _decode(key: str, value: bytes, kind: type[Record]) -> Record | None:
     if record.version != FORMAT_VERSION:
         log.warning("ignoring the registry's key %r: it has format %d, not %d", key, record.version, FORMAT_VERSION)
         return None
-    if isinstance(record, Member) and key.split("/", 4)[-1] != record.id:
+    node_id = key.split("/", maxsplit=4)[-1]  # A member's key is /pdserve/CLUSTER_NAME/members/ID.
+    if isinstance(record, Member) and node_id != record.id:
         # A copy of a node's record would pass that node's proof, and the node would count twice.
         log.warning("ignoring the registry's key %r: it holds the record of %r", key, record.id)
         return None

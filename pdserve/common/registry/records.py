@@ -9,7 +9,8 @@ from pdserve.common.settings import Role
 
 FORMAT_VERSION = 1
 PROTOCOL_VERSION = 3
-# Routers and nodes clear a suspect after this many tokens: one from its prefill, and one from a decode step.
+# A sequence that was running when an engine crashed is a suspect. Routers and nodes clear it after this many tokens:
+# one from its prefill, and one from a decode step.
 SUSPECT_TOKENS = 2
 
 
@@ -17,11 +18,11 @@ class NodeState(StrEnum):
     """Only a ready node is given work. A node reports the first four itself; routers conclude the rest."""
 
     READY = "ready"
-    STALLED = "stalled"  # its engine is overdue
+    STALLED = "stalled"  # The node's engine is overdue.
     STOPPING = "stopping"
-    ISOLATED = "isolated"  # no transport that it may use reaches its peers
+    ISOLATED = "isolated"  # No transport that the node may use reaches its peers.
     UNREACHABLE = "unreachable"
-    INCOMPATIBLE = "incompatible"  # it has another model or protocol
+    INCOMPATIBLE = "incompatible"  # The node has another model or protocol.
     DRAINING = "draining"
     DRAINED = "drained"
 
@@ -30,8 +31,8 @@ class Fingerprint(msgspec.Struct, frozen=True):
     """All that decides a block's bytes. Nodes lend to each other only if the whole of it agrees."""
 
     # These two decide the text.
-    weights: str  # the files' bytes, and their quantization
-    config: str  # shapes, norms and RoPE
+    weights: str  # the hash of the weight files' bytes, and of their quantization
+    config: str  # the hash of the shapes, norms and RoPE
     # The rest decide only how KV is laid out and moved.
     kv_dtype: str
     block_size: int
@@ -47,8 +48,14 @@ class Fingerprint(msgspec.Struct, frozen=True):
         return (self.weights, self.config) == (other.weights, other.config)
 
     def differences(self, other: "Fingerprint") -> list[str]:
-        pairs = ((name, getattr(self, name), getattr(other, name)) for name in self.__struct_fields__)
-        return [f"{name} {ours or 'none'} against {theirs or 'none'}" for name, ours, theirs in pairs if ours != theirs]
+        """Describes each field in which the two differ."""
+        differences = []
+        for name in self.__struct_fields__:
+            ours = getattr(self, name)
+            theirs = getattr(other, name)
+            if ours != theirs:
+                differences.append(f"{name} {ours or 'none'} against {theirs or 'none'}")
+        return differences
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -73,28 +80,28 @@ class Member(msgspec.Struct, frozen=True):
     requested_revision: str = ""  # its --revision, which led to the commit in `revision`
     config_file: str = ""  # the hash of its config.json
     prompt_files: str = ""  # the hash of its chat templates, special tokens and sampling defaults
-    started_at: float = 0.0  # since the epoch; it only breaks ties between versions of a model
+    started_at: float = 0.0  # In seconds since the epoch. It only breaks ties between versions of a model.
     version: int = FORMAT_VERSION
 
 
 class Assignment(msgspec.Struct, frozen=True):
-    """What is wanted of a node."""
+    """The role that a node is to have, and whether it is to get work."""
 
     role: Role
     drained: bool = False
-    retiring: bool = False  # drained by the leader, in order to be removed
+    retiring: bool = False  # The leader has drained the node in order to remove it.
     version: int = FORMAT_VERSION
 
 
 class Event(msgspec.Struct, frozen=True):
-    time: float  # since the epoch; only ever shown to people
+    time: float  # In seconds since the epoch. It is only ever shown to people.
     kind: str
     message: str
-    figures: dict[str, float] = {}  # those behind a decision of the planner
+    figures: dict[str, float] = {}  # For a decision of the planner, these are the figures behind it.
 
 
 class Bounds(msgspec.Struct, frozen=True):
-    """How few and how many nodes the planner may give a pool."""
+    """The minimum and the maximum number of nodes that the planner may give a pool."""
 
     least: int
     most: int
@@ -108,17 +115,18 @@ class Bounds(msgspec.Struct, frozen=True):
 
 
 class Wanted(msgspec.Struct, frozen=True):
-    """What is wanted of one pool. Operators and the planner both change it, so each write names what it replaces."""
+    """One pool's desired state. Operators and the planner both change it, so each write is a compare-and-swap."""
 
     counts: dict[Role, int]
-    pinned: dict[str, Role] = {}  # roles that an operator has given to single nodes since the last scale
-    frozen: bool = False  # the planner leaves the counts alone
+    pinned: dict[str, Role] = {}  # by node id, the roles that operators have given since the last `pdctl scale`
+    frozen: bool = False  # While this is set, the planner leaves the counts alone.
     autoscale: Bounds | None = None
-    # What the deployment declared when the counts, and the bounds, were set. A change of that replaces them.
+    # These are the counts and the bounds that the deployment last declared. When it declares others, those replace
+    # `counts` or `autoscale`.
     first_counts: str = ""
     first_autoscale: Bounds | None = None
-    serial: int = 0  # rises with each change that is not the planner's
-    decision: Event | None = None  # the planner's last
+    serial: int = 0  # This rises with each change that is not the planner's.
+    decision: Event | None = None  # the planner's last decision
     version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ class Store(Protocol):
     async def put(self, key: str, value: bytes, lease: int = 0) -> None: ...
 
     async def create(self, key: str, value: bytes, lease: int = 0) -> bytes:
-        """Stores `value` unless the key exists. Returns whichever value stands."""
+        """Stores `value` unless the key exists. Returns the value that the key has afterwards."""
 
     async def replace(self, key: str, value: bytes, expected: bytes) -> bool:
         """Changes a key that holds `expected`, and leaves its lease as it is. Returns whether it now holds `value`."""

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    collecting = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For large imports. What they make lives as long as the process, so no collection need ever walk it."""
+    """Wraps large imports. Their objects live as long as the process, so no collection need ever visit them."""
     with no_collection():
         yield
         gc.freeze()

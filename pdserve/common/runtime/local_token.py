@@ -12,6 +12,8 @@ import struct
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+_PEER_CREDENTIALS = struct.Struct("iII")  # the kernel's struct ucred
+
 
 @dataclass(frozen=True)
 class LocalRouter:
@@ -20,11 +22,13 @@ class LocalRouter:
 
 
 def _is_same_user(connection: socket.socket) -> bool:
-    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(user == os.geteuid())
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    _pid, user_id, _group_id = _PEER_CREDENTIALS.unpack(credentials)
+    return bool(user_id == os.geteuid())
 
 
 async def offer(router: LocalRouter) -> None:
+    """Gives the router's URL and token to each process of the same user that connects, until it is cancelled."""
     import asyncio  # Commands that only call `find_routers` start faster without it.
 
     with socket.socket(socket.AF_UNIX) as listener:
@@ -52,5 +56,5 @@ def find_routers() -> list[LocalRouter]:
                 if _is_same_user(connection):
                     routers.append(LocalRouter(**json.loads(connection.recv(1 << 16))))
             except (OSError, ValueError):
-                continue  # It has just ended, or is frozen.
+                continue  # That router has just ended, or is frozen.
     return routers

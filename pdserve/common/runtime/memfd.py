@@ -7,8 +7,9 @@ _MFD_CLOEXEC = 1
 
 
 def make_memfd(label: str) -> int:
-    """`os.memfd_create`, which a Python built against an old libc lacks, as conda's does."""
+    """Does what `os.memfd_create` does. A Python built against an old libc, such as conda's, lacks that function."""
     fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _MFD_CLOEXEC)
     if fd < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return fd

@@ -1,4 +1,4 @@
-"""What every long-running process of ours does at its start: logging, signals, and dying with its parent."""
+"""The life of a long-running process: how it is started, logs, takes signals and ends, alone or with its parent."""
 
 import asyncio
 import ctypes
@@ -43,7 +43,8 @@ def on_stop_signal() -> asyncio.Event:
         stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup's wish stands
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             asyncio.get_running_loop().add_signal_handler(number, handle, number)
     return stop
 
@@ -54,6 +55,12 @@ async def unless_stopped(job: Coroutine[Any, Any, object]) -> None:
     await first_of(job, stop.wait())
     if stop.is_set():
         raise UserError("stopped before the end")
+
+
+def raise_open_file_limit() -> None:
+    """The usual limit of 1,024 open files is too few for a router's streams."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
@@ -75,14 +82,13 @@ def run_to_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
         sys.stdout.flush()
         _exit_now(status)
 
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 is too few for streams.
+    raise_open_file_limit()
     uvloop.run(run())
     raise AssertionError("unreachable")
 
 
 def _exit_now(status: int) -> NoReturn:
-    """Children die with their parent, and nothing but a download is on disk."""
+    """Little needs cleaning up: children die with their parent, and nothing but a download is on disk."""
     try:
         drop_partial_downloads()
     finally:
@@ -92,15 +98,15 @@ def _exit_now(status: int) -> NoReturn:
 async def spawn(
     module: str, config: object, *, pass_fds: tuple[int, ...] = (), error_fd: int | None = None
 ) -> asyncio.subprocess.Process:
-    """Runs a module that calls `read_parent_config`. The config has secrets, so it is not an argument.
+    """Runs a module that calls `read_parent_config`. The config has secrets, so it goes through standard input.
 
     A `UserError` that ends the child's `run_to_exit` is written to `error_fd`, for the parent to report.
     """
     process = await asyncio.create_subprocess_exec(
         sys.executable,
-        "-P",
+        "-P",  # The working directory must not shadow our packages.
         "-m",
-        module,  # -P: the working directory must not shadow our packages
+        module,
         stdin=asyncio.subprocess.PIPE,
         pass_fds=pass_fds if error_fd is None else (*pass_fds, error_fd),
         env={**os.environ, _PARENT_VARIABLE: str(os.getpid()), _ERROR_FD_VARIABLE: str(error_fd or "")},
@@ -115,12 +121,13 @@ async def spawn(
 def read_parent_config(kind: type[Config]) -> Config:
     """Returns what `spawn` passed. From here on, the kernel kills this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(os.environ[_PARENT_VARIABLE]):
+    if os.getppid() != int(os.environ[_PARENT_VARIABLE]):  # The parent ended before the call above.
         sys.exit(1)
     return msgspec.json.decode(sys.stdin.buffer.read(), type=kind, dec_hook=lambda _, text: Path(text))
 
 
 def describe_exit(status: int) -> str:
+    """Says how a child ended, in words that follow its name in a sentence."""
     if status == -signal.SIGKILL:
         return "was killed (SIGKILL, which is also what running out of memory looks like)"
     if status < 0:

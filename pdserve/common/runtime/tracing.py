@@ -21,7 +21,7 @@ def configure(endpoint: str | None, service: str, instance: str) -> None:
 
 def flush() -> None:
     if _provider:
-        _provider.force_flush(2000)
+        _provider.force_flush(timeout_millis=2000)
 
 
 class Span:
@@ -36,7 +36,8 @@ class Span:
 
             propagator = TraceContextTextMapPropagator()
             carrier = dict[str, str]()
-            self._span = _provider.get_tracer("pdserve").start_span(name, propagator.extract({"traceparent": parent}))
+            parent_context = propagator.extract({"traceparent": parent})
+            self._span = _provider.get_tracer("pdserve").start_span(name, parent_context)
             propagator.inject(carrier, set_span_in_context(self._span))
             self.traceparent = carrier.get("traceparent", "")
 

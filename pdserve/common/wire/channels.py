@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -16,7 +16,7 @@ from pdserve.common.wire import node_pb2_grpc
 from pdserve.common.wire.proof import CallerProof, NodeProof, ProofError
 
 HEARTBEAT_S = 0.5
-SILENCE_S = 3.0  # a peer that has sent nothing for this long is taken for lost
+SILENCE_S = 3.0  # A peer that has sent nothing for this long is taken for lost.
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -55,7 +55,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """One line on why a call ended."""
+    """Says in one line why a call ended."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, grpc.aio.AioRpcError):
@@ -124,7 +124,7 @@ class NodeCall:
 
 
 class NodeChannel:
-    """Calls to one node. They name it, so a later node at the same address turns them down."""
+    """Opens calls to one node. Each call names that node, so a later node at the same address turns it down."""
 
     def __init__(self, channel: grpc.aio.Channel, new_proof: Callable[[], CallerProof]) -> None:
         self._channel = channel
@@ -150,19 +150,31 @@ class NodeChannel:
         await self._channel.close()
 
 
+class _TlsFiles(NamedTuple):
+    authority: bytes
+    key: bytes
+    certificate: bytes
+
+
 class Credentials:
     """What a member needs to call nodes, or to be called as one."""
 
     def __init__(self, settings: ClusterSettings, token: str) -> None:
         self.token = token
         self._server_name = settings.grpc_server_name
-        self._tls: list[bytes] | None = None
+        self._tls: _TlsFiles | None = None
         if settings.grpc_ca_file and settings.grpc_cert_file and settings.grpc_key_file:
-            files = (settings.grpc_ca_file, settings.grpc_key_file, settings.grpc_cert_file)
-            self._tls = [_read_pem(name) for name in files]
+            self._tls = _TlsFiles(
+                authority=_read_pem(settings.grpc_ca_file),
+                key=_read_pem(settings.grpc_key_file),
+                certificate=_read_pem(settings.grpc_cert_file),
+            )
 
     def connect(self, node_id: str, address: str, record: Member | None = None) -> NodeChannel:
-        """Give the `record` that the id and address came from, unless a member that has checked it passed them on."""
+        """Opens a channel to a node. With a `record`, each call also checks that the record is the node's own.
+
+        Give the record that the id and the address came from, unless a member that has checked it passed them on.
+        """
         options: list[tuple[str, Any]] = list(_CLIENT_OPTIONS)
         target = f"dns:///{address}"  # Otherwise an address could name another of gRPC's schemes, such as unix:.
         if self._tls is None:
@@ -170,7 +182,12 @@ class Credentials:
         else:
             if self._server_name:
                 options.append(("grpc.ssl_target_name_override", self._server_name))
-            channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*self._tls), options)
+            tls = grpc.ssl_channel_credentials(
+                root_certificates=self._tls.authority,
+                private_key=self._tls.key,
+                certificate_chain=self._tls.certificate,
+            )
+            channel = grpc.aio.secure_channel(target, tls, options)
         return NodeChannel(channel, lambda: CallerProof(self.token, node_id, address, record))
 
     async def is_genuine(self, member: Member) -> bool:
@@ -185,13 +202,17 @@ class Credentials:
         return True
 
     def listen(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
+        """Returns a server that has yet to be started, and the port that it is bound to."""
         server = grpc.aio.server(options=_SERVER_OPTIONS)
         address = join_address(host, port)
         try:
             if self._tls is None:
                 return server, server.add_insecure_port(address)
-            authority, key, certificate = self._tls
-            tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
+            tls = grpc.ssl_server_credentials(
+                [(self._tls.key, self._tls.certificate)],
+                root_certificates=self._tls.authority,
+                require_client_auth=True,
+            )
             return server, server.add_secure_port(address, tls)
         except RuntimeError as error:
             causes = "the port is in use, or the address is not this machine's"

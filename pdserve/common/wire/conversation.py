@@ -1,4 +1,4 @@
-"""One side of a two-way gRPC call in which each side shows that it is alive, and gives up on a silent other."""
+"""One side of a two-way gRPC call with heartbeats: each side sends them, and gives up on a peer that is silent."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ _CALL_ERRORS = (grpc.RpcError, grpc.aio.BaseError, ConnectionError, TimeoutError
 
 
 class PeerLostError(Exception):
-    pass
+    """The peer hung up or fell silent, or the call failed. The message says which."""
 
 
 class Conversation:
@@ -31,11 +31,13 @@ class Conversation:
 
 @contextlib.asynccontextmanager
 async def converse(stream: Any, blank: object, is_alive: Callable[[], bool]) -> AsyncIterator[Conversation]:
-    """`stream` is a call or a servicer's context. `blank` is the message that only shows life, while `is_alive`.
+    """Reads and writes `stream`, which is a call or a servicer's context, through a `Conversation`'s queues.
+
+    `blank` is the heartbeat: an empty message, which is sent when there is nothing else to send and `is_alive` holds.
 
     A call may be opened ahead of need, so for the servicer the conversation begins with the caller's first message.
     """
-    talk = Conversation()
+    conversation = Conversation()
     begun = asyncio.Event()
     if isinstance(stream, NodeCall):
         begun.set()
@@ -47,7 +49,7 @@ async def converse(stream: Any, blank: object, is_alive: Callable[[], bool]) -> 
             while True:
                 try:
                     async with asyncio.timeout(HEARTBEAT_S):
-                        message = await talk.outbox.get()
+                        message = await conversation.outbox.get()
                 except TimeoutError:
                     if not is_alive():
                         continue
@@ -63,16 +65,16 @@ async def converse(stream: Any, blank: object, is_alive: Callable[[], bool]) -> 
                 begun.set()
                 if message is grpc.aio.EOF:
                     break
-                if message.WhichOneof("message"):
-                    talk.inbox.put_nowait(message)
+                if message.WhichOneof("message"):  # A heartbeat has no content.
+                    conversation.inbox.put_nowait(message)
         except _CALL_ERRORS as error:
             reason = describe(error)
         finally:
-            talk.inbox.put_nowait(PeerLostError(reason))
+            conversation.inbox.put_nowait(PeerLostError(reason))
 
     tasks = [asyncio.create_task(write()), asyncio.create_task(read())]
     try:
-        yield talk
+        yield conversation
     finally:
         for task in tasks:
             task.cancel()

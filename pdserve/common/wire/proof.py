@@ -51,7 +51,8 @@ class CallerProof:
         transcript = self._fields + node_fields
         if not hmac.compare_digest(signature, _sign(self._token, "node", transcript)):
             raise ProofError("it did not prove that it knows the cluster token")
-        if self._record and not _is_same_record(node_fields[0], self._record):
+        node_record, _nonce = node_fields
+        if self._record and not _is_same_record(node_record, self._record):
             raise ProofError("its record in the registry is not the one that it wrote")
         return _sign(self._token, "caller", transcript)
 
@@ -63,13 +64,14 @@ class NodeProof:
         caller_fields, signature = _read_metadata(_CALLER_FIELDS, opening)
         if not hmac.compare_digest(signature, _sign(token, "opening", caller_fields)):
             raise ProofError(WRONG_TOKEN)
-        node_id, address, wants_record, _ = caller_fields
+        node_id, address, wants_record, _nonce = caller_fields
         if node_id != member.id.encode():
             raise ProofError("another node has this address now")
         if address != member.address.encode():
             raise ProofError("the node was called at an address that is not its own")
         self._token = token
-        self._fields = [msgspec.json.encode(member) if wants_record else b"", secrets.token_bytes(_NONCE_BYTES)]
+        record = msgspec.json.encode(member) if wants_record else b""
+        self._fields = [record, secrets.token_bytes(_NONCE_BYTES)]
         self._transcript = caller_fields + self._fields
 
     def reply(self) -> Metadata:
@@ -98,6 +100,6 @@ def _write_metadata(names: tuple[str, ...], fields: list[bytes], signature: byte
 
 
 def _read_metadata(names: tuple[str, ...], metadata: Iterable[tuple[str, Any]]) -> tuple[list[bytes], bytes]:
-    """Returns the named fields and the signature. One that is missing is empty."""
+    """Returns the named fields and the signature. A missing one comes back as empty bytes."""
     values = dict(tuple(metadata))
     return [values.get(name, b"") for name in names], values.get(_SIGNATURE_FIELD, b"")

@@ -1,11 +1,11 @@
-"""Sampling, rules and logprobs, to and from their form on the wire."""
+"""Converts sampling parameters, rules and logprobs to and from their protobuf messages."""
 
 from functools import lru_cache
 
 from pdserve.common.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampling
 from pdserve.common.wire import node_pb2 as pb
 
-# The largest rules take milliseconds to convert, and all choices of a request have the same.
+# The largest rules take milliseconds to convert, and all choices of a request have the same rules.
 _RECENT_RULES = 8
 
 
@@ -23,7 +23,7 @@ def write_sampling(start: pb.Start, sampling: Sampling, rules: Rules) -> None:
 
 @lru_cache(_RECENT_RULES)
 def _encode_rules(rules: Rules) -> bytes:
-    sent = pb.Rules(
+    message = pb.Rules(
         biased_tokens=[token for token, _ in rules.logit_bias],
         biases=[bias for _, bias in rules.logit_bias],
         repetition_penalty=rules.repetition_penalty,
@@ -34,29 +34,43 @@ def _encode_rules(rules: Rules) -> bytes:
         grammar=rules.grammar,
     )
     if reasoning := rules.reasoning:
-        sent.reasoning.CopyFrom(pb.Reasoning(start=reasoning.start, end=reasoning.end, max_tokens=reasoning.max_tokens))
-    return sent.SerializeToString()
+        message.reasoning.CopyFrom(
+            pb.Reasoning(start=reasoning.start, end=reasoning.end, max_tokens=reasoning.max_tokens)
+        )
+    return message.SerializeToString()
 
 
 def read_sampling(start: pb.Start) -> Sampling:
-    logprobs = start.logprobs if start.HasField("logprobs") else None
-    return Sampling(start.temperature, start.top_k, start.top_p, start.seed, start.min_p, logprobs)
+    return Sampling(
+        temperature=start.temperature,
+        top_k=start.top_k,
+        top_p=start.top_p,
+        seed=start.seed,
+        min_p=start.min_p,
+        logprobs=start.logprobs if start.HasField("logprobs") else None,
+    )
 
 
 @lru_cache(_RECENT_RULES)
 def read_rules(data: bytes) -> Rules:
     rules = pb.Rules.FromString(data)
-    reasoning = rules.reasoning
-    budget = reasoning.max_tokens if reasoning.HasField("max_tokens") else None
     return Rules(
-        tuple(zip(rules.biased_tokens, rules.biases, strict=False)),
-        rules.repetition_penalty,
-        rules.presence_penalty,
-        rules.frequency_penalty,
-        rules.min_tokens,
-        tuple(tuple(word.tokens) for word in rules.bad_words),
-        rules.grammar,
-        Reasoning(tuple(reasoning.end), tuple(reasoning.start), budget) if rules.HasField("reasoning") else None,
+        logit_bias=tuple(zip(rules.biased_tokens, rules.biases, strict=False)),
+        repetition_penalty=rules.repetition_penalty,
+        presence_penalty=rules.presence_penalty,
+        frequency_penalty=rules.frequency_penalty,
+        min_tokens=rules.min_tokens,
+        bad_words=tuple(tuple(word.tokens) for word in rules.bad_words),
+        grammar=rules.grammar,
+        reasoning=_read_reasoning(rules.reasoning) if rules.HasField("reasoning") else None,
+    )
+
+
+def _read_reasoning(reasoning: pb.Reasoning) -> Reasoning:
+    return Reasoning(
+        end=tuple(reasoning.end),
+        start=tuple(reasoning.start),
+        max_tokens=reasoning.max_tokens if reasoning.HasField("max_tokens") else None,
     )
 
 
@@ -71,6 +85,11 @@ def write_logprobs(progress: pb.Progress, attempt: int, position: int, logprobs:
     )
 
 
-def read_logprobs(sent: pb.Logprobs) -> Logprobs:
+def read_logprobs(message: pb.Logprobs) -> Logprobs:
     # The garbage collector stops visiting a tuple of numbers, unlike a list.
-    return Logprobs(sent.logprob, sent.rank, tuple(sent.top_tokens[:]), tuple(sent.top_logprobs[:]))
+    return Logprobs(
+        logprob=message.logprob,
+        rank=message.rank,
+        top_tokens=tuple(message.top_tokens[:]),
+        top_logprobs=tuple(message.top_logprobs[:]),
+    )

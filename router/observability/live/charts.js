@@ -15,18 +15,19 @@ const svg = (tag, attributes, ...children) =>
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 const whole = new Intl.NumberFormat("en").format;
-const percent = (share) => `${Math.floor(1000 * share + 1e-6) / 10}%`; // down, so that a miss never reads 90%
+const percent = (share) => `${Math.floor(1000 * share + 1e-6) / 10}%`; // It rounds down, or a miss could read 90%.
 const duration = (ms) => (ms < 999.5 ? `${+ms.toPrecision(3)} ms` : `${+(ms / 1000).toPrecision(3)} s`);
 const timeOfDay = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" }).format;
 const clock = (time) => timeOfDay(time * 1000);
 
-function roundStep(least) {
-  const power = 10 ** Math.floor(Math.log10(least));
-  return power * [1, 2, 5, 10].find((factor) => power * factor >= least);
+// The smallest step of 1, 2 or 5 times a power of ten that is no less than `minimum`.
+function roundStep(minimum) {
+  const power = 10 ** Math.floor(Math.log10(minimum));
+  return power * [1, 2, 5, 10].find((factor) => power * factor >= minimum);
 }
 
 // A chart has a `title`, a `note`, a `format` for values and `series` of { name, style, value(sample) }, where a value
-// may be null. Optional are `stacked`, a `target`, a fixed `top`, the `leastStep` of the axis and `marks` in time.
+// may be null. Optional are `stacked`, a `target`, a fixed `top`, the `minStep` of the axis and `marks` in time.
 class Chart {
   constructor(chart) {
     this.chart = chart;
@@ -38,15 +39,16 @@ class Chart {
   }
 
   draw(samples, start, end, breakS) {
-    const { series, stacked, target, format, marks, leastStep = 1 } = this.chart;
+    const { series, stacked, target, format, marks, minStep = 1 } = this.chart;
     const { width, height } = this.plot.getBoundingClientRect();
-    const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
+    const right = width - MARGIN.right;
+    const bottom = height - MARGIN.bottom;
     const rows = samples.map((sample) => {
       let sum = 0;
       return series.map(({ value }) => (stacked ? (sum += value(sample)) : (value(sample) ?? null)));
     });
-    const highest = this.chart.top ?? Math.max(1.15 * (target ?? 0), leastStep, ...rows.flat());
-    const step = this.chart.top ? highest / 4 : Math.max(leastStep, roundStep(highest / 4));
+    const highest = this.chart.top ?? Math.max(1.15 * (target ?? 0), minStep, ...rows.flat());
+    const step = this.chart.top ? highest / 4 : Math.max(minStep, roundStep(highest / 4));
     const top = Math.ceil(highest / step) * step;
     const x = (time) => +(MARGIN.left + ((right - MARGIN.left) * (time - start)) / (end - start)).toFixed(1);
     const y = (value) => +(bottom - ((bottom - MARGIN.top) * value) / top).toFixed(1);

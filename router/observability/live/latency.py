@@ -10,72 +10,81 @@ import msgspec
 
 WINDOW_S = 10.0
 MISSES_WINDOW_S = 20.0
-_KEPT = 4096
+_MAX_SAMPLES = 4096
 
-_First = tuple[float, float]  # when, and the TTFT
-_End = tuple[float, float, float | None]  # when, the TTFT, and the 99th-percentile gap
+FirstToken = tuple[float, float]  # the time, and the TTFT
+RequestEnd = tuple[float, float, float | None]  # the time, the TTFT, and the 99th-percentile ITL
 
 
 class Window(msgspec.Struct, gc=False):
-    """Percentiles are the 50th and the 90th. A figure with nothing to measure is None."""
+    """Each pair is the 50th and the 90th percentile. A figure with nothing to measure is None."""
 
     ttft_ms: tuple[float, float] | None
-    gap_ms: tuple[float, float] | None  # over requests, of each one's own 99th percentile
+    # The percentiles are over requests, each of which counts with its own 99th percentile.
+    itl_ms: tuple[float, float] | None = msgspec.field(name="gap_ms")
     ended: int
-    attainment: float | None
+    attainment: float | None  # the share of the ended requests that met both targets
 
 
 class Misses(NamedTuple):
     first_tokens: int
-    late_first_tokens: int
+    late_first_tokens: int  # those that missed the TTFT target
     answers: int
-    slow_answers: int  # that missed the ITL target
+    slow_answers: int  # those that missed the ITL target
 
 
 class Latencies:
     def __init__(self) -> None:
-        self._firsts: deque[_First] = deque(maxlen=_KEPT)
-        self._ends: deque[_End] = deque(maxlen=_KEPT)
+        self._first_tokens: deque[FirstToken] = deque(maxlen=_MAX_SAMPLES)
+        self._ends: deque[RequestEnd] = deque(maxlen=_MAX_SAMPLES)
 
     def first_token(self, now: float, ttft_s: float) -> None:
-        self._firsts.append((now, ttft_s))
+        self._first_tokens.append((now, ttft_s))
 
     def ended(self, now: float, ttft_s: float, gaps_s: Sequence[float], *, failed: bool) -> None:
-        """`ttft_s` is the whole wait, for a request that never had a token."""
-        gap_s = heapq.nlargest(len(gaps_s) // 100 + 1, gaps_s)[-1] if gaps_s else None
-        self._ends.append((now, math.inf if failed else ttft_s, gap_s))
+        """`gaps_s` are the request's ITLs. For a request that never had a token, `ttft_s` is its whole wait."""
+        p99_itl_s = heapq.nlargest(len(gaps_s) // 100 + 1, gaps_s)[-1] if gaps_s else None
+        self._ends.append((now, math.inf if failed else ttft_s, p99_itl_s))
 
-    def hand_over(self) -> tuple[list[_First], list[_End]]:
-        """Empties a worker's, for the first process to `take_over`. Their monotonic clock is the same."""
-        recent = list(self._firsts), list(self._ends)
-        self._firsts.clear()
+    def take_samples(self) -> tuple[list[FirstToken], list[RequestEnd]]:
+        """Removes and returns all samples. A worker sends them to the first process, whose monotonic clock it has."""
+        first_tokens = list(self._first_tokens)
+        ends = list(self._ends)
+        self._first_tokens.clear()
         self._ends.clear()
-        return recent
+        return first_tokens, ends
 
-    async def take_over(self, firsts: list[_First], ends: list[_End]) -> None:
-        self._firsts.extend(firsts)
+    def add_samples(self, first_tokens: list[FirstToken], ends: list[RequestEnd]) -> None:
+        self._first_tokens.extend(first_tokens)
         self._ends.extend(ends)
 
     def misses(self, now: float, ttft_target_s: float, itl_target_s: float) -> Misses:
         since = now - MISSES_WINDOW_S
-        late = [ttft_s > ttft_target_s for when, ttft_s in self._firsts if when >= since]
-        slow = [gap_s > itl_target_s for when, _, gap_s in self._ends if when >= since and gap_s is not None]
+        late = [ttft_s > ttft_target_s for at, ttft_s in self._first_tokens if at >= since]
+        slow = [itl_s > itl_target_s for at, _, itl_s in self._ends if at >= since and itl_s is not None]
         return Misses(first_tokens=len(late), late_first_tokens=sum(late), answers=len(slow), slow_answers=sum(slow))
 
     def window(self, now: float, slo_ttft_ms: float | None, slo_itl_ms: float | None) -> Window:
-        ttfts_s = [ttft_s for when, ttft_s in self._firsts if when >= now - WINDOW_S]
-        ends = [(ttft_s, gap_s) for when, ttft_s, gap_s in self._ends if when >= now - WINDOW_S]
+        since = now - WINDOW_S
+        ttfts_s = [ttft_s for at, ttft_s in self._first_tokens if at >= since]
+        ends = [(ttft_s, itl_s) for at, ttft_s, itl_s in self._ends if at >= since]
+        itls_s = [itl_s for _, itl_s in ends if itl_s is not None]
         attainment = None
         if ends and slo_ttft_ms and slo_itl_ms:
-            met = sum(1000 * ttft_s <= slo_ttft_ms and 1000 * (gap_s or 0) <= slo_itl_ms for ttft_s, gap_s in ends)
+            met = sum(1000 * ttft_s <= slo_ttft_ms and 1000 * (itl_s or 0) <= slo_itl_ms for ttft_s, itl_s in ends)
             attainment = round(met / len(ends), 4)
-        gaps_s = [gap_s for _, gap_s in ends if gap_s is not None]
-        return Window(_percentiles_ms(ttfts_s), _percentiles_ms(gaps_s), len(ends), attainment)
+        return Window(
+            ttft_ms=_percentiles_ms(ttfts_s), itl_ms=_percentiles_ms(itls_s), ended=len(ends), attainment=attainment
+        )
 
 
 def _percentiles_ms(samples_s: list[float]) -> tuple[float, float] | None:
     if not samples_s:
         return None
-    samples_s.sort()
-    p50, p90 = (round(1000 * samples_s[math.ceil(len(samples_s) * rank / 100) - 1], 1) for rank in (50, 90))
-    return p50, p90
+    ordered_s = sorted(samples_s)
+
+    def percentile_ms(percent: int) -> float:
+        rank = math.ceil(len(ordered_s) * percent / 100)
+        return round(1000 * ordered_s[rank - 1], 1)
+
+    return percentile_ms(50), percentile_ms(90)

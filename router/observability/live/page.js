@@ -1,4 +1,4 @@
-// Polls the router for what is new, and shows it. It follows charts.js in one module.
+// Polls the router for what is new, and shows it. The router serves this file and charts.js as one module.
 
 const ROLES = ["prefill", "decode", "mixed"];
 const FAULTS = ["unreachable", "stalled", "isolated", "incompatible"];
@@ -91,12 +91,13 @@ function describeCharts({ slo, window_s }) {
       title: "KV in use",
       note: "Held by requests and loans; idle cache does not count",
       series: byRole((pool) => (pool.kv_blocks ? pool.kv_blocks_in_use / pool.kv_blocks : null)),
-      leastStep: 0.01,
+      minStep: 0.01,
       format: percent,
     },
   ].filter(Boolean);
 }
 
+// Joins the router's answer, which has only what is new, to the state so far.
 function take(answer) {
   if (!state) {
     charts = describeCharts(answer).map((chart) => new Chart(chart));
@@ -158,7 +159,8 @@ function drawTiles(sample) {
   };
   const roles = ROLES.filter((role) => pools[role].ready).map((role) => `${whole(pools[role].ready)} ${role}`);
   if (sample.unready) roles.push(`${whole(sample.unready)} not ready`);
-  const [met, blocks] = [latency.attainment, total(sample, "kv_blocks")];
+  const met = latency.attainment;
+  const blocks = total(sample, "kv_blocks");
   byId("tiles").replaceChildren(
     tile("Nodes ready", whole(total(sample, "ready")), roles.join(", ")),
     tile(
@@ -217,7 +219,8 @@ function drawNodes() {
 function nodeRow(node, start) {
   const end = state.time + state.interval_s;
   const spans = node.spans.flatMap(([time, label], index) => {
-    const [from, to] = [Math.max(time, start), node.spans[index + 1]?.[0] ?? end];
+    const from = Math.max(time, start);
+    const to = node.spans[index + 1]?.[0] ?? end;
     const box = { class: `area ${styleOf(label)}`, x: from - start, width: to - from, height: 1 };
     return to > from ? [svg("rect", box, svg("title", {}, `${label} from ${clock(time)}`))] : [];
   });

@@ -1,4 +1,4 @@
-"""The part of a router that each of its processes has: the API, and the streams behind it."""
+"""The part of a router that each of its processes has: the model's API, and the streams behind it."""
 
 import asyncio
 import gc
@@ -15,16 +15,15 @@ from pdserve.router.streams.dispatcher import Dispatcher
 from pdserve.router.text.model import ServedModel
 
 
-class Front:
+class ApiServer:
     def __init__(self, config: RouterConfig, fleet: Fleet, accounts: Accounts, nodes_expected: int = 1) -> None:
         self.dispatcher = Dispatcher(fleet, config.routing, nodes_expected)
         self.catalog = Catalog(fleet, config.model.served_model_name)
-        origins = parse_origins(config.routing.allowed_origins)
         self.app = create_app(
             self.dispatcher,
-            self._get_model,
+            self._wait_for_model,
             accounts=accounts,
-            origins=origins,
+            origins=parse_origins(config.routing.allowed_origins),
             request_memory_mib=config.routing.request_memory_mib,
         )
         self._config = config
@@ -43,11 +42,12 @@ class Front:
 
     async def run(self) -> None:
         gc.freeze()  # A full collection over the libraries' objects would pause every stream.
-        config = self._config
-        following = [] if config.files else [self.catalog.follow_nodes(config.model)]
-        await first_of(self._fleet.run(), self.dispatcher.run(), *following)
+        jobs = [self._fleet.run(), self.dispatcher.run()]
+        if self._config.files is None:
+            jobs.append(self.catalog.follow_nodes(self._config.model))
+        await first_of(*jobs)
 
-    async def _get_model(self, name: str) -> ServedModel:
+    async def _wait_for_model(self, name: str) -> ServedModel:
         while (model := self.catalog.choose(name)) is None:
             await self.dispatcher.wait_for(lambda: self.catalog.choose(name))
         return model
