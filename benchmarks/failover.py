@@ -39,9 +39,9 @@ def end_load(router: Endpoint, answers: list[Answer]) -> None:
 
 
 def show(name: str, durations_s: list[float]) -> None:
-    median = statistics.median(durations_s) * 1000
-    most = max(durations_s) * 1000
-    print(f"{name:58}median {median:7.1f} ms, most {most:7.1f} ms, of {len(durations_s)}")
+    median_ms = statistics.median(durations_s) * 1000
+    max_ms = max(durations_s) * 1000
+    print(f"{name:58}median {median_ms:7.1f} ms, max {max_ms:7.1f} ms, of {len(durations_s)}")
 
 
 def switch_roles(router: Endpoint, node_id: str) -> None:

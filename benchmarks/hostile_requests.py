@@ -21,14 +21,14 @@ class Case:
     body: dict | bytes
     status: int = 200
     stall_s: float = 0.0  # how long the client reads nothing after the headers
-    leaves: bool = False  # it then hangs up
-    is_long: bool = False  # it takes many minutes
-    follows: bool = False  # it goes on from the response before it
+    leaves: bool = False  # The client hangs up after its stall.
+    is_long: bool = False  # The case takes many minutes.
+    follows: bool = False  # The request continues the response of the case before it.
     headers: bytes = b""
 
 
 def letters(count: int) -> str:
-    """One token each."""
+    """Returns random letters, each of which is one token."""
     return "".join(random.choices(string.ascii_lowercase, k=count))
 
 
@@ -80,16 +80,16 @@ def within_limits() -> Iterator[Case]:
 
 
 def past_limits() -> Iterator[Case]:
-    yield Case("50 MB of headers", CHAT, chat(), 431, headers=b"cookie: " + b"a" * 50_000_000 + b"\r\n")
-    yield Case("a body of 9 MB", CHAT, chat("a" * 9_000_000), 413)
-    yield Case("9 MB to /admin", "/admin/role", {"node": "a" * 9_000_000}, 413)
-    yield Case("n=1025", CHAT, chat(n=1025), 400)
-    yield Case("over 2**23 tokens", CHAT, chat(n=1024, max_tokens=8193), 400)
-    yield Case("over 2**23 scores", CHAT, chat(n=1024, max_tokens=391, logprobs=True, top_logprobs=20), 400)
-    yield Case("n times the prompt", COMPLETIONS, completion(random_prompt(2049), n=1024), 400)
-    yield Case("8 MB of text", CHAT, chat(letters(8_000_000)), 400)
-    yield Case("4 million token ids", COMPLETIONS, b'{"prompt":[' + b"1," * 4_000_000 + b"1]}", 400)
-    yield Case("2 million strings", COMPLETIONS, b'{"prompt":[' + b'"a",' * 2_000_000 + b'"a"]}', 400)
-    yield Case("deep nesting", CHAT, b"[" * 8_000_000, 400)
+    yield Case("50 MB of headers", CHAT, chat(), status=431, headers=b"cookie: " + b"a" * 50_000_000 + b"\r\n")
+    yield Case("a body of 9 MB", CHAT, chat("a" * 9_000_000), status=413)
+    yield Case("9 MB to /admin", "/admin/role", {"node": "a" * 9_000_000}, status=413)
+    yield Case("n=1025", CHAT, chat(n=1025), status=400)
+    yield Case("over 2**23 tokens", CHAT, chat(n=1024, max_tokens=8193), status=400)
+    yield Case("over 2**23 scores", CHAT, chat(n=1024, max_tokens=391, logprobs=True, top_logprobs=20), status=400)
+    yield Case("n times the prompt", COMPLETIONS, completion(random_prompt(2049), n=1024), status=400)
+    yield Case("8 MB of text", CHAT, chat(letters(8_000_000)), status=400)
+    yield Case("4 million token ids", COMPLETIONS, b'{"prompt":[' + b"1," * 4_000_000 + b"1]}", status=400)
+    yield Case("2 million strings", COMPLETIONS, b'{"prompt":[' + b'"a",' * 2_000_000 + b'"a"]}', status=400)
+    yield Case("deep nesting", CHAT, b"[" * 8_000_000, status=400)
     ids = json.dumps(completion(random_prompt(2**20))).encode()
-    yield Case("NaN after 2**20 ids", COMPLETIONS, ids[:-1] + b', "temperature": NaN}', 400)
+    yield Case("NaN after 2**20 ids", COMPLETIONS, ids[:-1] + b', "temperature": NaN}', status=400)

@@ -20,7 +20,9 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -32,6 +34,7 @@ from benchmarks.hostile_requests import CHAT, COMPLETIONS, CONTEXT, Case, chat, 
 from benchmarks.router import TEMPLATE
 from benchmarks.shapes import random_prompt, write_shape
 from pdserve.common.profile import format_profile, read_profile
+from pdserve.common.runtime.process import raise_open_file_limit
 from tests.support.cluster import up
 
 MEMORY_CAP_BYTES = 2**30
@@ -56,22 +59,33 @@ def send(port: int, case: Case, body: bytes) -> tuple[int, bytes, int]:
                 first += more[: max(0, 4096 - len(first))]
                 last = last[-500:] + more[-500:]
     has_failed_late = first.startswith(b"HTTP/1.1 200") and b'{"error":{"message"' in last
-    return 500 if has_failed_late else int(first.split()[1]), first, size_bytes
+    status = 500 if has_failed_late else int(first.split()[1])
+    return status, first, size_bytes
 
 
 def peak_memory_mb(pid: int) -> float:
-    """Since the last call."""
+    """Returns the process's peak of resident memory since the last call."""
     peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     return peak_kb * 1024 / 1e6
 
 
 def requests(folder: Path, options: argparse.Namespace) -> bool:
-    flat = dict.fromkeys(("key_s", "pair_s", "sequence_s"), 0.0)
-    sizes = {"kv_tokens": 9_000_000, "max_model_len": CONTEXT, "max_step_tokens": 2**14}
-    profile = msgspec.structs.replace(read_profile(), curve_tokens=[1, 2], curve_s=[0.008, 0.008], **flat, **sizes)
+    profile = msgspec.structs.replace(
+        read_profile(),
+        curve_tokens=[1, 2],
+        curve_s=[0.008, 0.008],
+        key_s=0.0,
+        pair_s=0.0,
+        sequence_s=0.0,
+        kv_tokens=9_000_000,
+        max_model_len=CONTEXT,
+        max_step_tokens=2**14,
+    )
     (folder / "profile.json").write_bytes(format_profile(profile))
-    (watch := folder / "longest-hold").write_bytes(bytes(8))
+    # benchmarks/loop_watch keeps the longest hold on the router's event loop in this file, as one double.
+    watch = folder / "longest-hold"
+    watch.write_bytes(bytes(8))
     with watch.open("r+b") as file:
         longest_s = memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
     env = {"PYTHONPATH": str(Path(__file__).with_name("loop_watch")), "LOOP_WATCH": str(watch)}
@@ -109,18 +123,24 @@ def requests(folder: Path, options: argparse.Namespace) -> bool:
     return is_met
 
 
-def floods() -> dict[str, tuple[int, str, object]]:
-    """For each, how many requests are in flight at once, their route, and what makes a body."""
+class Flood(NamedTuple):
+    concurrency: int
+    route: str
+    make_body: Callable[[], dict]
+
+
+def floods() -> dict[str, Flood]:
+    long_text = letters(400_000)
 
     def prompt_of(tokens: int, max_tokens: int) -> dict:
         return {"prompt": random_prompt(tokens), "max_tokens": max_tokens, "ignore_eos": True}
 
     return {
-        "n=1024": (4, CHAT, lambda: chat(n=1024, max_tokens=600)),
-        "long answers": (1200, CHAT, lambda: chat(letters(100), max_tokens=4000, stream=True, priority=-(2**63))),
-        "long prompts": (400, COMPLETIONS, lambda: prompt_of(4000, 2000)),
-        "longest prompts": (40, COMPLETIONS, lambda: prompt_of(32_000, 2000)),
-        "tokenizing": (16, "/tokenize", lambda text=letters(400_000): {"prompt": text}),  # noqa: B008
+        "n=1024": Flood(4, CHAT, lambda: chat(n=1024, max_tokens=600)),
+        "long answers": Flood(1200, CHAT, lambda: chat(letters(100), max_tokens=4000, stream=True, priority=-(2**63))),
+        "long prompts": Flood(400, COMPLETIONS, lambda: prompt_of(4000, max_tokens=2000)),
+        "longest prompts": Flood(40, COMPLETIONS, lambda: prompt_of(32_000, max_tokens=2000)),
+        "tokenizing": Flood(16, "/tokenize", lambda: {"prompt": long_text}),
     }
 
 
@@ -162,7 +182,7 @@ async def measure_floods(router, layout: str, only: str) -> bool:
     async with aiohttp.ClientSession(router.url) as http:
         alone_s = {tokens: min([await first_token_s(http, tokens) for _ in range(3)]) for tokens in (4, 2000)}
         for name in [name for name in floods() if only in name]:
-            # In a process of its own, or its streams would delay this client's reading of its first token.
+            # The flood has a process of its own, or its streams would delay this client's reading of its first token.
             flooding = multiprocessing.get_context("spawn").Process(target=flood_until_killed, args=(router.url, name))
             flooding.start()
             try:
@@ -171,8 +191,8 @@ async def measure_floods(router, layout: str, only: str) -> bool:
                 is_met &= flooding.is_alive() and max(added_s) <= MAX_ADDED_S
             finally:
                 flooding.kill()
-            middle_s = statistics.median(added_s)
-            print(f"{layout}, {name}: adds {middle_s:.2f} s at the median, {max(added_s):.2f} s at most", flush=True)
+            median_s = statistics.median(added_s)
+            print(f"{layout}, {name}: adds {median_s:.2f} s at the median, {max(added_s):.2f} s at most", flush=True)
             await asyncio.to_thread(router.settled)
     return is_met
 
@@ -182,8 +202,11 @@ def flood(folder: Path, options: argparse.Namespace) -> bool:
     flags = [f"--model={write_shape('qwen3-8b', folder)}", "--backend=sim", f"--chat-template={TEMPLATE}"]
     flags.append(f"--api-keys-file={folder / 'keys.yaml'}")
     is_met = True
-    for layout, counts in {"one mixed node": (0, 0, 1), "prefill and decode": (1, 1, 0)}.items():
-        roles = [f"--{role}={count}" for role, count in zip(("prefill", "decode", "mixed"), counts, strict=True)]
+    layouts = {
+        "one mixed node": ["--prefill=0", "--decode=0", "--mixed=1"],
+        "prefill and decode": ["--prefill=1", "--decode=1", "--mixed=0"],
+    }
+    for layout, roles in layouts.items():
         with up(folder, *flags, *roles) as router:
             is_met &= uvloop.run(measure_floods(router, layout, options.only))
     return is_met
@@ -198,7 +221,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()
     with tempfile.TemporaryDirectory() as folder:
         missed = [name for name in options.parts or parts if not parts[name](Path(folder), options)]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)

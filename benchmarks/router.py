@@ -3,8 +3,8 @@
     python -m benchmarks.router [chunks] [latency] [memory] [workers] [--minutes 10]
     python -m benchmarks.router against --checkout FOLDER
 
-It exits with 1 if a target is missed. Rates are per CPU second of the server's process, and rivals take turns, so that
-other load on the machine matters little.
+It exits with 1 if a target is missed. Rates are per CPU second of the server's process, and the servers that are
+compared take turns, so that other load on the machine matters little. The checkout for `against` needs its own `.venv`.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import json
 import os
 import random
 import re
-import resource
 import socket
 import statistics
 import string
@@ -23,6 +22,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import msgspec
@@ -31,11 +32,12 @@ import uvloop
 
 from benchmarks.shapes import random_prompt, write_shape
 from pdserve.common.profile import format_profile, read_profile
+from pdserve.common.runtime.process import raise_open_file_limit
 from pdserve.common.settings import ClusterSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Credentials
 from pdserve.common.wire.tokens import pack_tokens
-from tests.support.cluster import up
+from tests.support import cluster
 from tests.support.memory import own_memory_mb
 from tests.support.processes import start_child
 
@@ -69,6 +71,17 @@ async def app(scope, receive, send):
 config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
 uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 """
+
+
+class Server(NamedTuple):
+    port: int
+    process: psutil.Process
+
+
+class Round(NamedTuple):
+    chunks: int
+    cpu_s: list[float]  # for each process that was watched
+    sample_chunk: bytes
 
 
 class Client(asyncio.Protocol):
@@ -120,23 +133,31 @@ def pin(process: psutil.Process, cores: list[int]) -> None:
 
 
 @contextlib.contextmanager
-def simulated(folder: Path, step_s: float, *flags: str, **options):
-    """`pdctl serve`, with a node whose every step takes `step_s`."""
-    flat = dict.fromkeys(("key_s", "pair_s", "sequence_s"), 0.0)
-    curve = {"curve_tokens": [1, 2], "curve_s": [step_s, step_s], "kv_tokens": 1_500_000, "max_step_tokens": 2**17}
-    (folder / "profile.json").write_bytes(format_profile(msgspec.structs.replace(read_profile(), **flat, **curve)))
+def simulated(folder: Path, step_s: float, *flags: str):
+    """Runs `pdctl serve` with a node whose every step takes `step_s`. The endpoint's `server` is its first process."""
+    profile = msgspec.structs.replace(
+        read_profile(),
+        curve_tokens=[1, 2],
+        curve_s=[step_s, step_s],
+        key_s=0.0,
+        pair_s=0.0,
+        sequence_s=0.0,
+        kv_tokens=1_500_000,
+        max_step_tokens=2**17,
+    )
+    (folder / "profile.json").write_bytes(format_profile(profile))
     flags += ("--backend=sim", f"--sim-profile={folder / 'profile.json'}", "--max-num-seqs=4096", "--max-waiting=4096")
     flags += (f"--chat-template={TEMPLATE}", f"--cluster-token={TOKEN}")
-    with up(folder, write_shape("qwen3-8b", folder), *flags, command="serve", **options) as router:
-        router.port, router.first = urlsplit(router.url).port, psutil.Process(router.process.popen.pid)
+    with cluster.up(folder, write_shape("qwen3-8b", folder), *flags, command="serve") as router:
+        router.server = Server(port=urlsplit(router.url).port, process=psutil.Process(router.process.popen.pid))
         yield router
 
 
-async def stream_round(port: int, processes: list[psutil.Process]) -> tuple[int, list[float], bytes]:
-    """The chunks of STREAMS chats in one round, the CPU seconds of each process meanwhile, and a sample chunk."""
+async def stream_round(port: int, processes: list[psutil.Process]) -> Round:
+    """Streams STREAMS chats for ROUND_S, and counts their chunks and the CPU time of each process meanwhile."""
     clients = await asyncio.gather(*(connect(port) for _ in range(STREAMS)))
     for client in clients:
-        client.chat(32, 4000)
+        client.chat(prompt_tokens=32, max_tokens=4000)
     while not all(client.chunks for client in clients):
         await asyncio.sleep(0.1)
     chunks_before = sum(client.chunks for client in clients)
@@ -146,7 +167,28 @@ async def stream_round(port: int, processes: list[psutil.Process]) -> tuple[int,
     count = sum(client.chunks for client in clients) - chunks_before
     for client in clients:
         client.transport.close()
-    return count, spent_s, b"data: " + clients[0].last.split(b"data: ")[1].partition(b"\r\n")[0]
+    sample_chunk = b"data: " + clients[0].last.split(b"data: ")[1].partition(b"\r\n")[0]
+    return Round(chunks=count, cpu_s=spent_s, sample_chunk=sample_chunk)
+
+
+async def chunk_rates(servers: list[Server], rounds: int, settle=lambda: None) -> list[float]:
+    """Returns each server's median of chunks per CPU second. The servers take turns on a core of their own."""
+    cores = sorted(os.sched_getaffinity(0))
+    # A client on the server's core would interrupt it at every other chunk.
+    *other_cores, server_core = cores
+    pin(psutil.Process(), other_cores)
+    for server in servers:
+        for child in server.process.children(recursive=True):
+            pin(child, other_cores)
+    rates = {server: [] for server in servers}
+    for _ in range(rounds):
+        for server in servers:
+            pin(server.process, [server_core])
+            result = await stream_round(server.port, [server.process])
+            rates[server].append(result.chunks / result.cpu_s[0])
+            await asyncio.to_thread(settle)
+    pin(psutil.Process(), cores)
+    return [statistics.median(rates[server]) for server in servers]
 
 
 @contextlib.contextmanager
@@ -155,31 +197,23 @@ def bare(chunk: bytes, step_s: float):
         command = [sys.executable, "-P", "-c", BARE, listener.fileno(), chunk.decode(), step_s]
         process = start_child(command, pass_fds=[listener.fileno()])
         try:
-            yield listener.getsockname()[1], psutil.Process(process.pid)
+            yield Server(port=listener.getsockname()[1], process=psutil.Process(process.pid))
         finally:
             process.kill()
 
 
 async def chunks(folder: Path, _: argparse.Namespace) -> bool:
-    """The target is held against a bare handler with the node's steps, which like the router sends a packet for each
-    chunk. With no steps it outruns the client, and the kernel then puts several chunks in a packet."""
+    """Compares the router's rate of chunks with that of a bare ASGI handler.
+
+    The target is held against a handler with the node's steps, which like the router sends a packet for each chunk.
+    With no steps the handler outruns the client, and the kernel then puts several chunks in a packet.
+    """
     with simulated(folder, STEP_S) as router:
-        *_, sample = await stream_round(router.port, [])
-        with bare(sample, STEP_S) as stepping, bare(sample, 0) as flat_out:
-            rates = {server: [] for server in ((router.port, router.first), stepping, flat_out)}
-            # A client on the server's core would interrupt it at every other chunk.
-            *rest, own = cores = sorted(os.sched_getaffinity(0))
-            for process in (psutil.Process(), *router.first.children(recursive=True)):
-                pin(process, rest)
-            for _ in range(ROUNDS):
-                for (port, process), found in rates.items():
-                    pin(process, [own])
-                    count, (spent_s,), _ = await stream_round(port, [process])
-                    found.append(count / spent_s)
-            pin(psutil.Process(), cores)
-    ours, theirs, most = map(statistics.median, rates.values())
+        chunk = (await stream_round(router.server.port, [])).sample_chunk
+        with bare(chunk, STEP_S) as stepping, bare(chunk, 0) as unpaced:
+            ours, theirs, peak = await chunk_rates([router.server, stepping, unpaced], ROUNDS)
     print(f"chunks: {ours:,.0f} a CPU second, against {theirs:,.0f} of bare ASGI: {ours / theirs:.2f}; target 0.5")
-    print(f"chunks: bare ASGI with no steps sends {most:,.0f}: {ours / most:.2f}")
+    print(f"chunks: bare ASGI with no steps sends {peak:,.0f}: {ours / peak:.2f}")
     return ours / theirs >= 0.5
 
 
@@ -187,7 +221,7 @@ async def latency(folder: Path, _: argparse.Namespace) -> bool:
     """A one-token chat over HTTP, against the same tokens sent straight to the node over gRPC."""
     with simulated(folder, 0.001) as router:
         node = router.node("mixed")
-        client = await connect(router.port)
+        client = await connect(router.server.port)
         channel = Credentials(ClusterSettings(), TOKEN).connect(node["id"], node["address"])
         call = channel.call("Generate")
 
@@ -197,7 +231,10 @@ async def latency(folder: Path, _: argparse.Namespace) -> bool:
             while not (await call.read()).tokens:
                 pass
 
-        times_ms = {direct: [], (lambda _: client.chat(111, 1)): []}  # The template adds 17 tokens.
+        async def through_router(_attempt: int) -> None:
+            await client.chat(prompt_tokens=111, max_tokens=1)  # The template adds 17 tokens.
+
+        times_ms = {direct: [], through_router: []}
         for attempt in range(1, 301):
             for send, found in times_ms.items():
                 await asyncio.sleep(0.01)
@@ -210,47 +247,52 @@ async def latency(folder: Path, _: argparse.Namespace) -> bool:
     return routed - alone <= 3
 
 
+def added_latency_ms(checkout: Path, python: Path) -> float:
+    """Runs a checkout's own `latency`, because only its own code can call its node directly."""
+    command = [python, "-m", "benchmarks.router", "latency"]
+    run = subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=False)
+    found = re.search(r"(-?[\d.]+) more", run.stdout)
+    if not found:
+        sys.exit(f"`latency` failed in {checkout}:\n{run.stderr}")
+    return float(found[1])
+
+
 async def against(folder: Path, options: argparse.Namespace) -> bool:
-    """This checkout's router and another's, in turns."""
-    other = {"PYTHONPATH": str(options.checkout.resolve()), "PYTHONSAFEPATH": "1"}
-    # Slow enough that neither router falls behind, since one that does sends several tokens in a chunk.
+    """Compares this checkout's router with another's, in turns."""
+    checkout = options.checkout.resolve()
+    programs = checkout / ".venv" / "bin"
+    # The steps are slow enough that neither router falls behind, since one that does sends several tokens in a chunk.
     step_s = 2 * STEP_S
-    with simulated(folder, step_s) as ours, simulated(folder, step_s, env=other) as theirs:
-        rates = {ours: [], theirs: []}
-        *rest, own = cores = sorted(os.sched_getaffinity(0))
-        for process in (psutil.Process(), *ours.first.children(recursive=True), *theirs.first.children(recursive=True)):
-            pin(process, rest)
-        for _ in range(3 * ROUNDS):
-            for router, found in rates.items():
-                pin(router.first, [own])
-                count, (spent_s,), _ = await stream_round(router.port, [router.first])
-                found.append(count / spent_s)
-                await asyncio.to_thread(router.settled)
-        pin(psutil.Process(), cores)
-    our_rate, their_rate = map(statistics.median, rates.values())
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(simulated(folder, step_s))
+        with patch.object(cluster, "PDCTL", [programs / "pdctl"]):
+            theirs = stack.enter_context(simulated(folder, step_s))
+
+        def settle() -> None:
+            ours.settled()
+            theirs.settled()
+
+        our_rate, their_rate = await chunk_rates([ours.server, theirs.server], 3 * ROUNDS, settle)
     print(f"chunks: {our_rate:,.0f} a CPU second, against {their_rate:,.0f}: {our_rate / their_rate:.3f}; target 0.95")
 
-    # Only a checkout's own code can call its node directly, so each runs its own `latency`.
-    added_ms = {Path(__file__).parents[1]: [], options.checkout.resolve(): []}
+    our_times_ms = []
+    their_times_ms = []
     for _ in range(ROUNDS):
-        for checkout, found in added_ms.items():
-            command = [sys.executable, "-m", "benchmarks.router", "latency"]
-            env = os.environ | {"PYTHONPATH": str(checkout)}
-            run = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True, check=False)
-            found.append(float(re.search(r"([\d.]+) more", run.stdout)[1]))
-    our_ms, their_ms = map(statistics.median, added_ms.values())
+        our_times_ms.append(added_latency_ms(cluster.ROOT, Path(sys.executable)))
+        their_times_ms.append(added_latency_ms(checkout, programs / "python"))
+    our_ms = statistics.median(our_times_ms)
+    their_ms = statistics.median(their_times_ms)
     print(f"latency: {our_ms:.2f} ms added, against {their_ms:.2f}: {our_ms / their_ms:.3f}; target 1.05")
     return our_rate >= 0.95 * their_rate and our_ms <= 1.05 * their_ms
 
 
 async def memory(folder: Path, options: argparse.Namespace) -> bool:
     """Each stream that ends is replaced at once. A tenth are cut off by their client."""
-
     minutes = options.minutes
 
     async def hold() -> None:
         nonlocal ended
-        client = await connect(router.port)
+        client = await connect(router.server.port)
         while True:
             tokens = random.randint(10, 90)
             is_cut = random.random() < 0.1
@@ -259,7 +301,7 @@ async def memory(folder: Path, options: argparse.Namespace) -> bool:
                     await client.chat(500, tokens)
             except TimeoutError:
                 client.transport.close()
-                client = await connect(router.port)
+                client = await connect(router.server.port)
             ended += 1
 
     with simulated(folder, 1.0) as router:
@@ -271,8 +313,8 @@ async def memory(folder: Path, options: argparse.Namespace) -> bool:
             holders = [group.create_task(hold()) for _ in range(HELD_STREAMS)]
             for _ in range(20):
                 await asyncio.sleep(minutes * 3)
-                sizes_mb.append(router.first.memory_info().rss / 1e6)
-                own_mb.append(own_memory_mb(router.first.pid))
+                sizes_mb.append(router.server.process.memory_info().rss / 1e6)
+                own_mb.append(own_memory_mb(router.server.process.pid))
                 counts.append(await asyncio.to_thread(router.count, "streams"))
             for holder in holders:
                 holder.cancel()
@@ -287,48 +329,50 @@ async def memory(folder: Path, options: argparse.Namespace) -> bool:
 
 
 async def workers(folder: Path, _: argparse.Namespace) -> bool:
-    """Tokenizing short prompts, which needs no node and so leaves the cores to the router; and streams' spread."""
+    """Measures /tokenize, which needs no node and so leaves the cores to the router, and how streams spread."""
+
+    async def tokenize(port: int, body: dict, until: float) -> int:
+        client = await connect(port)
+        done = 0
+        while time.monotonic() < until:
+            await client.post("/tokenize", body)
+            done += 1
+        return done
+
     rates = []
     for count in (1, 2):
         with simulated(folder, 0.03, f"--workers={count}") as router:
             others = [router.process.expect(r"worker 2 is serving, as process (\d+)")[1]] if count > 1 else []
-            processes = [router.first, *(psutil.Process(int(pid)) for pid in others)]
+            processes = [router.server.process, *(psutil.Process(int(pid)) for pid in others)]
             began = time.monotonic()
             before_s = sum(map(cpu_s, processes))
             body = {"prompt": text(900)}
-
-            async def tokenize(port: int = router.port, until: float = began + 3, body: dict = body) -> int:
-                client = await connect(port)
-                done = 0
-                while time.monotonic() < until:
-                    await client.post("/tokenize", body)
-                    done += 1
-                return done
-
-            rates.append(sum(await asyncio.gather(*(tokenize() for _ in range(64)))) / (time.monotonic() - began))
-            cores = (sum(map(cpu_s, processes)) - before_s) / (time.monotonic() - began)
-            _, spent_s, _ = await stream_round(router.port, processes)
-            shares = " and ".join(f"{each / sum(spent_s):.0%}" for each in spent_s)
+            requests = await asyncio.gather(*(tokenize(router.server.port, body, until=began + 3) for _ in range(64)))
+            elapsed_s = time.monotonic() - began
+            rates.append(sum(requests) / elapsed_s)
+            cores = (sum(map(cpu_s, processes)) - before_s) / elapsed_s
+            spent_s = (await stream_round(router.server.port, processes)).cpu_s
+            shares = " and ".join(f"{process_s / sum(spent_s):.0%}" for process_s in spent_s)
             print(f"workers {count}: {rates[-1]:,.0f} /tokenize a second on {cores:.2f} cores; streams' CPU: {shares}")
     return rates[1] > 1.2 * rates[0]
 
 
 def main() -> None:
     parts = {part.__name__: part for part in (chunks, latency, memory, workers)}
-    usual = list(parts)
+    default_parts = list(parts)
     parts["against"] = against
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Default: {' '.join(usual)}")
+    parser.add_argument("parts", nargs="*", help=f"Default: {' '.join(default_parts)}")
     parser.add_argument("--minutes", type=float, default=10, help="How long `memory` holds its streams.")
-    parser.add_argument("--checkout", type=Path, help="Another commit's files, for `against`.")
+    parser.add_argument("--checkout", type=Path, help="Another commit's files with their .venv, for `against`.")
     options = parser.parse_args()
-    if "against" in options.parts and not options.checkout:
-        parser.error("against needs --checkout")
+    if "against" in options.parts and not (options.checkout and (options.checkout / ".venv/bin/pdctl").exists()):
+        parser.error("against needs --checkout, a folder that has .venv/bin/pdctl")
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()
     with tempfile.TemporaryDirectory() as folder:
-        missed = [name for name in options.parts or usual if not uvloop.run(parts[name](Path(folder), options))]
+        missed = [name for name in options.parts or default_parts if not uvloop.run(parts[name](Path(folder), options))]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 
 
