@@ -44,7 +44,7 @@ def _load_metrics(nodes: list[_Node]) -> list[Metric]:
     waiting = _gauge("vllm:num_requests_waiting", "Sequences and loans that wait for blocks.")
     kv_usage = _gauge("vllm:kv_cache_usage_perc", "The share of the pool in use, 0 to 1.")
     backlog = _gauge("pdserve:backlog_tokens", "Prompt tokens that the node has yet to compute.")
-    late_backlog = _gauge("pdserve:late_backlog_tokens", "Backlog tokens of prompts that miss the TTFT target.")
+    late_backlog = _gauge("pdserve:late_backlog_tokens", "Those of prompts that miss the TTFT target.")
     for node in nodes:
         running.add_metric(node.labels, node.report.running)
         waiting.add_metric(node.labels, node.report.waiting)
@@ -74,7 +74,7 @@ def _speculation_metrics(nodes: list[_Node]) -> list[Metric]:
     draft_tokens = _counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
     accepted = _counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right.")
     accepted_by_position = _counter(
-        "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens that were right, by position.", "position"
+        "vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by their place among the drafts.", "position"
     )
     for node in nodes:
         drafts.add_metric(node.labels, node.report.drafts)
@@ -87,8 +87,8 @@ def _speculation_metrics(nodes: list[_Node]) -> list[Metric]:
 
 def _transfer_metrics(nodes: list[_Node]) -> list[Metric]:
     transfers = _counter("pdserve:kv_transfers", "Loans that were read and confirmed.", "path")
-    size = _counter("pdserve:kv_transfer_bytes", "The bytes of confirmed loans.", "path")
-    duration = _counter("pdserve:kv_transfer_seconds", "The time that the bytes of confirmed loans took.", "path")
+    size = _counter("pdserve:kv_transfer_bytes", "Their bytes.", "path")
+    duration = _counter("pdserve:kv_transfer_seconds", "The time that their bytes took to move.", "path")
     for node in nodes:
         for path, totals in node.report.transfers.items():
             labels = [*node.labels, path]

@@ -1,4 +1,4 @@
-"""What a router knows of one node: its record, its last report, and the work work since."""
+"""What a router knows of one node: its record, its last report, and the work placed on it since."""
 
 from collections import deque
 from dataclasses import dataclass, field

@@ -72,7 +72,7 @@ class Dispatcher:
         # A stream that no node can take is parked, with the timer that will fail it.
         self._parked: dict[Stream, asyncio.TimerHandle] = {}
         # These are the timeouts of the requests in `wait_for`, which have no stream yet.
-        self._node_waits: set[asyncio.Timeout] = set()
+        self._awaiting_node: set[asyncio.Timeout] = set()
         self._has_given_up = False
         fleet.metrics.registry.register(MilestoneMetrics(self.milestones))
         fleet.on_change = self._on_fleet_change
@@ -103,17 +103,17 @@ class Dispatcher:
         """Lets a request wait for what the first node will bring, within --node-wait-s and --max-waiting."""
         if condition():
             return
-        if len(self._node_waits) >= self._settings.max_waiting:
+        if len(self._awaiting_node) >= self._settings.max_waiting:
             raise self._count_refusal(OverloadedError("too many requests are waiting for a node"))
         timeout = asyncio.timeout(0 if self._has_given_up else self._settings.node_wait_s)
-        self._node_waits.add(timeout)
+        self._awaiting_node.add(timeout)
         try:
             async with timeout:
                 await self._fleet.wait_until(condition)
         except TimeoutError:
             raise self._count_refusal(self._unavailable_error()) from None
         finally:
-            self._node_waits.remove(timeout)
+            self._awaiting_node.remove(timeout)
 
     def start(self, requests: list[GenerationRequest]) -> list[Generation]:
         if self._has_given_up:
@@ -169,7 +169,7 @@ class Dispatcher:
         self._other_choices.clear()  # Otherwise the end of a first choice would start them.
         for stream in list(self.streams):
             stream.fail(self._unavailable_error())
-        for timeout in self._node_waits:
+        for timeout in self._awaiting_node:
             if not timeout.expired():
                 timeout.reschedule(0)
 
