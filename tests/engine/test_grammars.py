@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import os
+import shutil
 import signal
 import threading
-from multiprocessing.connection import Pipe
 from unittest.mock import Mock
 
 import msgspec
@@ -16,9 +17,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from pdserve.common.hub.download import ModelFiles
 from pdserve.engine.logits import grammars as module
-from pdserve.engine.logits.grammars import Grammars, Question
+from pdserve.engine.logits.grammars import GrammarClient, MaskRequest
 from pdserve.engine.logits.matcher import Matchers, Server
-from pdserve.engine.logits.matching import Advance, Match, Orders
+from pdserve.engine.logits.matching import Advance, Batch, Match
+from pdserve.engine.peer_socket import PeerSocket, make_endpoints
 from tests.reference.checkpoints import VOCAB
 from tests.support.client import wait_until
 from tests.support.rules import THINK, write_byte_model
@@ -29,7 +31,7 @@ ALPHABET = LLMatcher.grammar_from_regex("abcdef")
 @pytest.fixture
 def open_grammars():
     before = psutil.Process().children()
-    yield lambda folder: Grammars(ModelFiles(folder, ""), VOCAB)
+    yield lambda folder: GrammarClient(ModelFiles(folder, ""), VOCAB)
     for child in set(psutil.Process().children()) - set(before):
         child.kill()
     wait_until(lambda: not its_process())
@@ -41,9 +43,9 @@ def grammars(open_grammars, tmp_path):
 
 
 def ask(grammars, sequence, source, text=b""):
-    question = Question(sequence, source, list(text), range(len(text)))
-    grammars.ask([question])
-    return question.answer
+    request = MaskRequest(sequence, source, list(text), range(len(text)))
+    grammars.request([request])
+    return request.reply
 
 
 def next_tokens(match):
@@ -65,7 +67,7 @@ def its_process():
     return found
 
 
-def test_the_process_starts_at_the_first_question_and_its_death_loses_nothing(grammars):
+def test_the_process_starts_at_the_first_request_and_its_death_loses_nothing(grammars):
     assert not its_process()
     assert [next_bytes(ask(grammars, number, ALPHABET, b"ab")) for number in (1, 2)] == [b"c", b"c"]
     (process,) = its_process()
@@ -74,6 +76,21 @@ def test_the_process_starts_at_the_first_question_and_its_death_loses_nothing(gr
     process.kill()
     assert next_bytes(unanswered) == b"d"
     assert next_bytes(ask(grammars, 2, ALPHABET, b"abcd")) == b"e"
+
+
+def test_a_process_that_dies_before_it_connects_is_noticed(grammars, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(module.sys, "executable", shutil.which("false"))
+        assert ask(grammars, 1, ALPHABET).result(20).error
+    assert next_bytes(ask(grammars, 2, ALPHABET)) == b"a"
+
+
+def test_the_process_ends_with_its_engine():
+    ours, theirs = make_endpoints()
+    process = module._spawn(theirs)
+    os.close(theirs.lifeline_fd)
+    os.close(ours.lifeline_fd)
+    assert process.wait(100) == 0
 
 
 def test_every_process_has_the_tokenizer_that_the_node_started_with(grammars, tmp_path):
@@ -88,7 +105,7 @@ def test_every_process_has_the_tokenizer_that_the_node_started_with(grammars, tm
     assert next_bytes(ask(grammars, 2, ALPHABET)) == b"a"
 
 
-def test_a_question_that_cannot_be_sent_fails_and_the_others_go_on(grammars):
+def test_a_request_that_cannot_be_sent_fails_and_the_others_go_on(grammars):
     assert next_bytes(ask(grammars, 1, ALPHABET, b"a")) == b"b"
     its_process()[0].suspend()
     waiting = ask(grammars, 1, ALPHABET, b"ab")
@@ -96,7 +113,7 @@ def test_a_question_that_cannot_be_sent_fails_and_the_others_go_on(grammars):
     assert next_bytes(waiting) == b"c"
 
 
-def test_a_process_that_cannot_start_fails_the_question_and_is_tried_again(grammars, monkeypatch):
+def test_a_process_that_cannot_start_fails_the_request_and_is_tried_again(grammars, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(module.subprocess, "Popen", Mock(side_effect=MemoryError))
         assert "MemoryError" in ask(grammars, 1, ALPHABET).result(20).error
@@ -107,7 +124,7 @@ def test_a_process_that_hangs_is_replaced(grammars, monkeypatch):
     assert next_bytes(ask(grammars, 1, ALPHABET)) == b"a"
     (process,) = its_process()
     process.send_signal(signal.SIGSTOP)
-    monkeypatch.setattr(module, "_MAX_ANSWER_S", 0.5)
+    monkeypatch.setattr(module, "_MAX_REPLY_S", 0.5)
     answer = ask(grammars, 1, ALPHABET, b"a")
     wait_until(lambda: not process.is_running(), what="its end")
     monkeypatch.undo()
@@ -174,7 +191,7 @@ def test_a_tokenizer_whose_tokens_have_no_bytes_is_named(open_grammars, tiny_mod
 
 @pytest.mark.parametrize("stuck_in", ["start", "advance"])
 def test_one_tenants_slow_grammars_hold_up_no_other_tenants(tmp_path, stuck_in):
-    ours, theirs = Pipe()
+    ours, theirs = map(PeerSocket, make_endpoints())
     server = Server(theirs, ModelFiles(write_byte_model(tmp_path), ""), VOCAB)
     released = threading.Event()
     slow = LLMatcher.grammar_from_regex("a+")
@@ -190,13 +207,13 @@ def test_one_tenants_slow_grammars_hold_up_no_other_tenants(tmp_path, stuck_in):
     def serve():
         with contextlib.suppress(EOFError):
             server.run()
+        theirs.close()
 
     def exchange(advances, expected):
-        ours.send_bytes(msgspec.msgpack.encode(Orders(advances, [])))
+        ours.send(msgspec.msgpack.encode(Batch(advances, [])))
         answered = []
         while len(answered) < expected:
-            assert ours.poll(30)
-            answered += msgspec.msgpack.decode(ours.recv_bytes(), type=list[Match])
+            answered += msgspec.msgpack.decode(ours.receive(30), type=list[Match])
         return [match.sequence for match in answered]
 
     threading.Thread(target=serve, daemon=True).start()

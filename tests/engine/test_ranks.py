@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from msgspec import ValidationError
 from msgspec.msgpack import Decoder, encode
+from msgspec.structs import replace
 
 from kvtransfer import Agent, HostPool, SwapSpace, TransferError
 from pdserve.common.errors import UserError
@@ -20,14 +22,14 @@ from pdserve.common.settings import ClusterSettings, EngineSettings, ModelSettin
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.client import EngineClient
 from pdserve.engine.distributed import host_group
-from pdserve.engine.distributed.blocks import Holder, RankBlocks, node_card
+from pdserve.engine.distributed.blocks import RankBlocks, RankCard, node_card
 from pdserve.engine.distributed.commands import Channel, Connect
 from pdserve.engine.distributed.follower import Follower
-from pdserve.engine.distributed.futures import Joined
+from pdserve.engine.distributed.futures import JoinedFuture
 from pdserve.engine.distributed.host_group import HostGroup
 from pdserve.engine.distributed.layout import gpu_indices
 from pdserve.engine.distributed.leader import Followers, LeadingBackend, LeadingBlocks
-from pdserve.engine.distributed.rank_info import make_seats
+from pdserve.engine.distributed.rank_info import make_rank_infos
 from pdserve.engine.models.shard import Shard
 from pdserve.engine.step import ScheduledSequence
 from pdserve.engine.vitals import Vitals
@@ -39,8 +41,8 @@ HEADS, HEAD_BYTES, BLOCKS = 6, 64, 10
 
 
 def on_each_rank(size, job):
-    with make_seats(size) as seats, ThreadPoolExecutor(size) as pool:
-        return list(pool.map(job, [HostGroup(seat) for seat in seats], timeout=60))
+    with make_rank_infos(size) as rank_infos, ThreadPoolExecutor(size) as pool:
+        return list(pool.map(job, [HostGroup(rank_info) for rank_info in rank_infos], timeout=60))
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])
@@ -62,17 +64,34 @@ def test_collectives_give_every_rank_the_same_bits_however_the_ranks_race(monkey
 
 def test_work_in_parts_fails_if_their_results_cannot_be_combined():
     parts = [Future(), Future()]
-    joined = Joined(parts, sum)
+    joined = JoinedFuture(parts, sum)
     parts[0].set_result(1)
     parts[1].set_result(None)
     assert isinstance(joined.exception(0), TypeError)
 
 
-def test_a_follower_that_cannot_answer_ends():
-    with make_seats(2) as seats, ThreadPoolExecutor(1) as pool:
-        leader, own = (Channel(os.dup(seat.lines[0])) for seat in seats)
+@pytest.fixture
+def open_channels():
+    """Returns each rank's channels. After the test they hang up, which makes their receiving threads close them."""
+
+    def open_channel(endpoint):
+        lifeline = stack.enter_context(socket.socket(fileno=os.dup(endpoint.lifeline_fd)))
+        stack.callback(lifeline.shutdown, socket.SHUT_RDWR)
+        return Channel(replace(endpoint, lifeline_fd=os.dup(endpoint.lifeline_fd)))
+
+    def open_all(size):
+        with make_rank_infos(size) as rank_infos:
+            return [[open_channel(endpoint) for endpoint in rank_info.lines] for rank_info in rank_infos]
+
+    with ExitStack() as stack:
+        yield open_all
+
+
+def test_a_follower_that_cannot_answer_ends(open_channels):
+    with ThreadPoolExecutor(1) as pool:
+        (leader,), (own,) = open_channels(2)
         later = Future()
-        blocks = SimpleNamespace(holder=Holder(0, 1, b""), connect=lambda card: later)
+        blocks = SimpleNamespace(rank_card=RankCard(0, 1, b""), connect=lambda card: later)
         follower = Follower(SimpleNamespace(gpus=[]), blocks, own, Vitals())
         running = pool.submit(follower.run)
         try:
@@ -119,8 +138,8 @@ class HeldBackend(Backend):
 
 
 @pytest.fixture
-def new_node():
-    """Real agents, lines and followers, with threads for processes. Head h of block b is filled with 10 h + b."""
+def new_node(open_channels):
+    """Real agents, channels and followers, with threads for processes. Head h of block b is filled with 10 h + b."""
 
     def make(size, protocol="ipc", *, filled=False, make_pool=HostPool):
         node = SimpleNamespace(pools=[], ranks=[], heads=[], backends=[HeldBackend() for _ in range(size)])
@@ -133,12 +152,11 @@ def new_node():
             node.pools.append(pool)
             node.heads.append(heads)
             node.ranks.append(RankBlocks(pool, agent, SwapSpace(pool, 4), heads, rank))
-        with make_seats(size) as seats:
-            lines = [[Channel(os.dup(fd)) for fd in seat.lines] for seat in seats]
+        channels = open_channels(size)
         for rank in range(1, size):
-            follower = Follower(node.backends[rank], node.ranks[rank], lines[rank][0], Vitals())
+            follower = Follower(node.backends[rank], node.ranks[rank], channels[rank][0], Vitals())
             threading.Thread(target=follower.run, daemon=True).start()
-        followers = Followers(lines[0])
+        followers = Followers(channels[0])
         node.backend = LeadingBackend(node.backends[0], followers)
         node.blocks = LeadingBlocks(node.ranks[0], followers) if size > 1 else node.ranks[0]
         return node
@@ -219,7 +237,19 @@ def test_a_step_is_finished_when_its_last_rank_is_but_fails_with_its_leader(new_
     assert isinstance(second.exception(0), MemoryError)
 
 
-@pytest.mark.parametrize(("card", "named"), [(b"{}", "malformed"), (node_card([Holder(0, 3, b"")]), "KV head 3")])
+def test_followers_get_the_leader_s_block_tables_and_ids_even_after_an_eviction(new_node):
+    node = new_node(3)
+    tables = {table_id: [] for table_id in range(6)}
+    # Steps have one sequence, so the mirrors hold two tables. Table 1 is evicted twice, and 0 is no id.
+    for number, table_id in enumerate([1, 1, 2, 3, 1, 0, 0, 1, 4, 5, 1]):
+        tables[table_id] = [*tables[table_id], number] if table_id else [number]
+        step = [ScheduledSequence(7, number, [5], tables[table_id], table_id=table_id)]
+        node.backend.launch(step)
+        assert eventually(lambda count=number + 1: all(len(backend.steps) == count for backend in node.backends))
+        assert [backend.steps[-1][0] for backend in node.backends] == [step] * 3
+
+
+@pytest.mark.parametrize(("card", "named"), [(b"{}", "malformed"), (node_card([RankCard(0, 3, b"")]), "KV head 3")])
 def test_a_card_that_cannot_be_read_from_fails_the_read(new_node, card, named):
     assert named in str(new_node(1).blocks.read(card, b"key", [0], [0]).exception(10))
 

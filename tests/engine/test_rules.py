@@ -32,12 +32,12 @@ def matchers(tmp_path_factory):
 
 
 def rows_under(rules, *, resumed):
-    """With one guide throughout, or a new one at each position."""
-    guide = None
+    """With one processor throughout, or a new one at each position."""
+    processor = None
     for length, logits in enumerate(p.make_logits(), p.PROMPT_LEN):
-        if resumed or not guide:
-            guide = guide_for(rules, p.TOKENS[: p.PROMPT_LEN], p.STOPS, p.VOCAB)
-        yield edited(logits, guide, p.TOKENS[:length])
+        if resumed or not processor:
+            processor = guide_for(rules, p.TOKENS[: p.PROMPT_LEN], p.STOPS, p.VOCAB)
+        yield edited(logits, processor, p.TOKENS[:length])
 
 
 @pytest.mark.parametrize("resumed", [False, True])
@@ -77,10 +77,10 @@ def test_presence_and_frequency_count_only_the_answer_and_come_last(resumed):
 
 
 def test_penalties_keep_count_through_a_long_answer():
-    guide, tokens, logits = guide_for(Rules(frequency_penalty=1.0), [9]), [9], np.zeros(VOCAB, np.float32)
+    processor, tokens, logits = guide_for(Rules(frequency_penalty=1.0), [9]), [9], np.zeros(VOCAB, np.float32)
     for token in random.Random(0).choices(range(VOCAB), k=900):
         tokens.append(token)
-        assert (edited(logits, guide, tokens) == -np.bincount(tokens[1:], minlength=VOCAB)).all()
+        assert (edited(logits, processor, tokens) == -np.bincount(tokens[1:], minlength=VOCAB)).all()
 
 
 def test_logprobs_are_the_log_softmax():
@@ -150,18 +150,18 @@ def test_the_end_of_reasoning_is_forced_at_the_budget(matchers, answer, forced):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_guide_that_has_just_come_says_the_same_as_one_that_was_there_throughout(matchers, seed):
+def test_a_processor_that_has_just_come_says_the_same_as_one_that_was_there_throughout(matchers, seed):
     rng, schema = np.random.default_rng(seed), {"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3}
     reasoning = Reasoning((10, 10, 11), [(), (THINK,), (10, 12)][seed % 3], seed)
     grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
     rules = Rules(((10, 4.0), (THINK, 3.0)), 1.1, 0.2, 0.1, 4, ((10, 13), (14,)), grammar, reasoning)
-    guide, tokens = guide_for(rules, PROMPT), list(PROMPT)
+    processor, tokens = guide_for(rules, PROMPT), list(PROMPT)
     while tokens[-1] != EOS:
         logits = rng.standard_normal(VOCAB, np.float32)
-        row = edited(logits, guide, tokens, matchers)
+        row = edited(logits, processor, tokens, matchers)
         assert (row == edited(logits, guide_for(rules, PROMPT), tokens, matchers)).all()
         tokens.append(int(row.argmax()))
-    start = guide.grammar_span(tokens).start
+    start = processor.grammar_span(tokens).start
     assert set(json.loads(bytes(tokens[start:-1]))) <= {"a", 1}
     assert start - len(PROMPT) <= len(reasoning.start) + seed + len(reasoning.end)
 
@@ -180,13 +180,16 @@ def test_the_edits_after_drafts_are_those_after_the_same_tokens_and_leave_no_tra
     rng, logits, compared = random.Random(0), np.linspace(-1, 1, VOCAB, dtype=np.float32), 0
     alphabet = [97, 97, 98, THINK, END_THINK]
     for _ in range(30):
-        guide, tokens = guide_for(rules, PROMPT), list(PROMPT)
+        processor, tokens = guide_for(rules, PROMPT), list(PROMPT)
         for _ in range(10):
-            drafts, span, match = rng.choices(alphabet, k=4), guide.grammar_span(tokens), None
+            drafts, span, match = rng.choices(alphabet, k=4), processor.grammar_span(tokens), None
             if rules.grammar:
                 advance = Advance(0, "", tokens[span.start : span.stop], drafts if span.stop == len(tokens) else [])
                 match = matchers.advance(matchers.start(rules.grammar), advance)
-            edits = [guide.edit(tokens, match), *guide.edits_ahead(tokens, drafts, match, match.ahead if match else [])]
+            edits = [
+                processor.edit(tokens, match),
+                *processor.edits_ahead(tokens, drafts, match, match.ahead if match else []),
+            ]
             assert rules.grammar or len(edits) == 5
             rows = [apply_edit(logits, edit) if edit else logits for edit in edits]
             for count, row in enumerate(rows):

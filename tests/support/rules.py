@@ -34,17 +34,19 @@ def write_byte_model(folder, name="llama"):
 
 
 def guide_for(rules, prompt, stops=(EOS,), vocab_size=VOCAB):
-    order = m.Submit(0, m.Purpose.GENERATE, prompt, len(prompt), stop_token_ids=frozenset(stops), rules=rules)
-    return LogitsProcessor(order, vocab_size)
+    submit = m.Submit(0, m.Purpose.GENERATE, prompt, len(prompt), stop_token_ids=frozenset(stops), rules=rules)
+    return LogitsProcessor(submit, vocab_size)
 
 
-def edited(logits, guide, tokens, matchers=None):
+def edited(logits, processor, tokens, matchers=None):
     """The grammar is matched from its beginning, as on a node that has just been given the sequence."""
     match = None
-    if guide.rules.grammar:
-        span = guide.grammar_span(tokens)
-        match = matchers.advance(matchers.start(guide.rules.grammar), Advance(0, "", tokens[span.start : span.stop]))
-    edit = guide.edit(tokens, match)
+    if processor.rules.grammar:
+        span = processor.grammar_span(tokens)
+        match = matchers.advance(
+            matchers.start(processor.rules.grammar), Advance(0, "", tokens[span.start : span.stop])
+        )
+    edit = processor.edit(tokens, match)
     return apply_edit(logits, edit) if edit else logits
 
 

@@ -1,5 +1,5 @@
-"""Tensor parallelism: a node's engine as one process for each rank.
+"""Tensor parallelism, in which a node's engine is one process for each rank.
 
-Rank 0, the leader, runs the engine's loop against a backend and blocks that pass each call on to the followers. So
-the loop and the scheduler never learn of ranks.
+Rank 0 is the leader, and the others are its followers. The leader runs the engine with a backend and blocks that pass
+each call on to the followers, so the engine and the scheduler know nothing of ranks.
 """

@@ -1,15 +1,14 @@
-"""What the leader and its followers say to each other. A follower takes its orders in the order sent."""
+"""The messages between the leader and its followers. A follower receives its commands in the order they were sent."""
 
-import contextlib
 import threading
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import msgspec
 
 from kvtransfer import Transfer
-from pdserve.engine.distributed.blocks import Holder
-from pdserve.engine.step import Step
+from pdserve.engine.distributed.block_tables import StepDelta
+from pdserve.engine.distributed.blocks import RankCard
+from pdserve.engine.peer_socket import Endpoint, PeerSocket
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -17,7 +16,7 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class Run(Message):
-    step: Step
+    delta: StepDelta
 
 
 class Read(Message):
@@ -50,52 +49,50 @@ class Poison(Message):
     block: int
 
 
-class Abandon(Message):
-    number: int  # of a `Read`
+class CancelRead(Message):
+    request_id: int
 
 
-Question = Run | Read | Connect | Swap | Grant  # answered by `Done`
-Notice = Revoke | Poison | Abandon
-Order = tuple[int, Question | Notice]  # with its number
+# A follower answers each request with a `Reply`. It does not answer a notification.
+Request = Run | Read | Connect | Swap | Grant
+Notification = Revoke | Poison | CancelRead
+# A command is sent together with its request id, which is 0 for a notification.
+Command = tuple[int, Request | Notification]
 
 
 class Started(Message):
-    """A follower's first words."""
+    """A follower's first message, which it sends once it has loaded its shard."""
 
-    holder: Holder
+    rank_card: RankCard
     gpus: list[str]
 
 
-class Done(Message):
-    number: int
+class Reply(Message):
+    request_id: int
     result: Transfer | str | None = None
     error: str = ""
 
 
 class Channel:
-    """One end of the socket between the leader and a follower. Any thread may send, and one receives.
+    """One end of the connection between the leader and a follower. Any thread may send, and one thread receives."""
 
-    The front sees a rank end, reports how, and kills the others. Until then they wait, and add no error of their own.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self._connection = Connection(fd)
-        self._sending = threading.Lock()
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._socket = PeerSocket(endpoint)
 
     def send(self, data: bytes) -> None:
-        with self._sending, contextlib.suppress(ConnectionError):
-            self._connection.send_bytes(data)
+        self._socket.send(data)
 
-    def wait(self, timeout_s: float) -> bool:
-        return self._connection.poll(timeout_s)
-
-    def receive(self, kind: Any) -> Any:
+    def receive(self, message_type: Any, timeout_s: float | None = None) -> Any:
+        """Returns the next message, or None if none came in time. If the other rank has ended, this never returns."""
         try:
-            return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)
-        except (EOFError, OSError):
+            data = self._socket.receive(timeout_s)
+        except EOFError:
+            self._socket.close()
             _wait_to_be_killed()
+        return None if data is None else msgspec.msgpack.decode(data, type=message_type)
 
 
 def _wait_to_be_killed() -> NoReturn:
+    """The node sees a rank end, reports how it did, and kills the others. An error of ours would hide that cause."""
     while True:
         threading.Event().wait()

@@ -1,4 +1,4 @@
-"""Work that is done in parts, as one future."""
+"""Joins the futures of work that is done in parts, such as one part on each rank, into one future."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,8 +10,11 @@ from kvtransfer import TransferError
 T = TypeVar("T")
 
 
-class Joined(Future[T], Generic[T]):
-    """Done once every part is. Unless it `fails_fast`, that holds after an error too: others may still write blocks."""
+class JoinedFuture(Future[T], Generic[T]):
+    """This is done once every part is done.
+
+    Unless `fail_fast` is set, that holds after an error too, because the other parts may still be writing to blocks.
+    """
 
     def __init__(
         self,
@@ -19,40 +22,49 @@ class Joined(Future[T], Generic[T]):
         combine: Callable[[list[T]], T],
         on_cancel: Callable[[], None] = lambda: None,
         *,
-        fails_fast: bool = False,
+        fail_fast: bool = False,
     ) -> None:
         super().__init__()
         self._parts = parts
         self._combine = combine
         self._on_cancel = on_cancel
-        self._fails_fast = fails_fast
-        self._unfinished = len(parts)
-        self._counting = threading.Lock()
+        self._fail_fast = fail_fast
+        self._num_unfinished = len(parts)
+        self._lock = threading.Lock()
         self.set_running_or_notify_cancel()
         for part in parts:
             part.add_done_callback(self._part_done)
 
     def cancel(self) -> bool:
-        """Drops the parts that have not started. It then ends with an error, once the rest have ended."""
+        """Cancels the parts that have not started. The future then fails, but only once the other parts have ended."""
         for part in self._parts:
             part.cancel()
         self._on_cancel()
         return False
 
     def _part_done(self, part: Future[T]) -> None:
-        with self._counting:
-            self._unfinished -= 1
-            if not self._parts or (self._unfinished and not (self._fails_fast and error_of(part))):
+        with self._lock:
+            self._num_unfinished -= 1
+            if not self._parts:  # An earlier part has failed fast.
                 return
-            # They refer back to this, and a cycle would wait for the collector.
+            fails_now = self._fail_fast and error_of(part) is not None
+            if self._num_unfinished and not fails_now:
+                return
+            # The parts refer back to this future, and such a cycle would have to wait for the garbage collector.
             parts = self._parts
             self._parts = ()
-        if error := next(filter(None, (error_of(each) for each in parts if each.done())), None):
-            self.set_exception(error)
-            return
+        self._finish(parts)
+
+    def _finish(self, parts: Sequence[Future[T]]) -> None:
+        for part in parts:
+            error = error_of(part) if part.done() else None
+            if error:
+                self.set_exception(error)
+                return
         try:
-            result = self._combine([each.result() for each in parts])
-        except Exception as failure:  # Raised from a callback, it would leave this future pending for ever.
+            result = self._combine([part.result() for part in parts])
+        except Exception as failure:
+            # An error that escaped this callback would leave the future pending for ever.
             self.set_exception(failure)
         else:
             self.set_result(result)

@@ -1,4 +1,4 @@
-"""Collectives among a node's ranks over shared memory. A rank that waits sleeps in the kernel."""
+"""Collectives among a node's ranks over shared memory. A rank that waits sleeps in the kernel and does not spin."""
 
 import mmap
 import os
@@ -12,63 +12,70 @@ from pdserve.engine.distributed.rank_info import RankInfo
 
 Floats = NDArray[np.float32]
 
-_SLOT_BYTES = 1 << 20  # stays in the CPU's cache; a larger array takes several turns
+# Each rank has a slot of this size, which stays in the CPU's cache. A larger array is exchanged in chunks.
+_SLOT_BYTES = 1 << 20
+_NUM_BUFFERS = 2
 
 
 class HostGroup:
-    """Every rank makes the same calls in the same order, one at a time."""
+    """Every rank must make the same calls in the same order, one at a time."""
 
-    def __init__(self, seat: RankInfo) -> None:
-        self.rank = seat.rank
-        self.size = seat.size
-        self._seat = seat
-        self._turn = 0
-        if self.size > 1:
-            os.ftruncate(seat.memory[0], 2 * self.size * _SLOT_BYTES)
-            self._slots = np.frombuffer(mmap.mmap(seat.memory[0], 0), np.uint8).reshape(2, self.size, _SLOT_BYTES)
+    def __init__(self, rank_info: RankInfo) -> None:
+        self.rank = rank_info.rank
+        self.size = rank_info.size
+        self._rank_info = rank_info
+        self._buffer_index = 0
+        if rank_info.buffers_fd is not None:
+            os.ftruncate(rank_info.buffers_fd, _NUM_BUFFERS * self.size * _SLOT_BYTES)
+            memory = np.frombuffer(mmap.mmap(rank_info.buffers_fd, 0), np.uint8)
+            self._buffers = memory.reshape(_NUM_BUFFERS, self.size, _SLOT_BYTES)
 
     @property
     def rendezvous_path(self) -> str:
-        """A file that is the same for all ranks, and at first empty."""
-        return f"/proc/self/fd/{self._seat.memory[1]}"
+        """The path of a file that all ranks share, and that is empty at first."""
+        return f"/proc/self/fd/{self._rank_info.rendezvous_fd}"
 
     def all_reduce(self, x: Floats) -> Floats:
-        """All ranks add in one order, so all get the same bits."""
+        """Sums `x` over the ranks. They all add in the same order, so they all get the same bits."""
         total = np.empty(x.size, x.dtype)
-        for span, parts in self._in_turns(x):
-            parts.sum(axis=0, out=total[span])
+        for chunk, rank_values in self._exchange_in_chunks(x):
+            rank_values.sum(axis=0, out=total[chunk])
         return total.reshape(x.shape)
 
     def all_gather(self, x: Floats) -> Floats:
-        """[row, width] -> [row, size * width]"""
+        """Concatenates each rank's [row, width] into [row, size * width]."""
         gathered = np.empty((self.size, x.size), x.dtype)
-        for span, parts in self._in_turns(x):
-            gathered[:, span] = parts
+        for chunk, rank_values in self._exchange_in_chunks(x):
+            gathered[:, chunk] = rank_values
         return np.concatenate(gathered.reshape(self.size, *x.shape), axis=1)
 
     def least(self, number: int) -> int:
-        return number if self.size == 1 else int(self._exchange(np.array([number], np.int64)).min())
+        """Returns the minimum of `number` over the ranks."""
+        if self.size == 1:
+            return number
+        return int(self._exchange(np.array([number], np.int64)).min())
 
-    def _in_turns(self, x: Floats) -> Iterator[tuple[slice, Floats]]:
+    def _exchange_in_chunks(self, x: Floats) -> Iterator[tuple[slice, Floats]]:
         values = x.reshape(-1)
-        count = _SLOT_BYTES // x.itemsize
-        for start in range(0, len(values), count):
-            span = slice(start, start + count)
-            yield span, self._exchange(values[span])
+        chunk_size = _SLOT_BYTES // x.itemsize
+        for start in range(0, len(values), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            yield chunk, self._exchange(values[chunk])
 
     def _exchange(self, values: NDArray[Any]) -> NDArray[Any]:
-        """-> [rank, value], good until the next call."""
-        # Slots and bells alternate. No rank can be two turns ahead of another, so one wait in each turn is enough.
-        self._turn = turn = 1 - self._turn
-        slots = self._slots[turn, :, : values.nbytes].view(values.dtype)
-        bells = self._seat.bells[turn::2]
+        """Returns every rank's values as [rank, value], in a view that is valid until the next call."""
+        # Exchanges alternate between the two buffers and their eventfds. No rank can be two exchanges ahead of another,
+        # so a single barrier in each exchange is enough.
+        self._buffer_index = 1 - self._buffer_index
+        slots = self._buffers[self._buffer_index, :, : values.nbytes].view(values.dtype)
+        eventfds = self._rank_info.eventfds[self._buffer_index]
         slots[self.rank] = values
-        for rank, bell in enumerate(bells):
+        for rank, eventfd in enumerate(eventfds):
             if rank != self.rank:
-                os.eventfd_write(bell, 1)
-        missing = self.size - 1
-        while missing:
-            missing -= os.eventfd_read(bells[self.rank])
+                os.eventfd_write(eventfd, 1)
+        num_missing = self.size - 1
+        while num_missing:
+            num_missing -= os.eventfd_read(eventfds[self.rank])
         return slots
 
 

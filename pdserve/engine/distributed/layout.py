@@ -1,4 +1,4 @@
-"""What the settings say of the ranks: how many there are, and the shard and GPU of each."""
+"""Reads from the settings how many ranks there are, and which shard and GPU each has."""
 
 from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings
@@ -6,22 +6,22 @@ from pdserve.engine.models.shard import Shard
 
 
 def shard_of(settings: EngineSettings, rank: int = 0) -> Shard:
-    if settings.backend == "sim":  # It has no model to divide, so it is one process at any size.
+    if settings.backend == "sim":  # The simulator has no model to divide, so it is one process at any size.
         return Shard()
     return Shard(rank, settings.tensor_parallel_size, settings.enable_expert_parallel)
 
 
 def gpu_indices(settings: EngineSettings) -> list[int] | None:
-    """By rank. None if `--device` is a Paddle device's name."""
+    """Returns each rank's GPU, or None if `--device` is the name of a Paddle device."""
     size = settings.tensor_parallel_size
     if settings.device is None:
         return list(range(size))
-    words = [word.strip() for word in settings.device.split(",")]
-    if len(words) == 1 and not words[0].isdecimal():
+    names = [name.strip() for name in settings.device.split(",")]
+    if len(names) == 1 and not names[0].isdecimal():
         return None
-    if len(words) != size or not all(word.isdecimal() for word in words):
+    if len(names) != size or not all(name.isdecimal() for name in names):
         raise UserError(
             f"--device {settings.device} does not fit --tensor-parallel-size {size}: "
             f"give a GPU's index for each rank, such as {','.join(map(str, range(size)))}"
         )
-    return list(map(int, words))
+    return list(map(int, names))

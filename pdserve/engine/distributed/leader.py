@@ -1,128 +1,158 @@
-"""Rank 0's backend and blocks, which have every follower do the same, and finish only when all have."""
+"""Rank 0's backend and blocks. They pass each call on to every follower, and finish only when all ranks have."""
 
 import itertools
 import os
 import threading
 import traceback
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
-from msgspec.msgpack import encode
 from numpy.typing import NDArray
 
 from kvtransfer import Transfer, TransferError
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.step_output import LogitsEdits
-from pdserve.engine.distributed import commands as o
-from pdserve.engine.distributed.blocks import RankBlocks, add_transfers, name_paths, node_card
-from pdserve.engine.distributed.futures import Joined
+from pdserve.engine.distributed import commands
+from pdserve.engine.distributed.block_tables import TableSender
+from pdserve.engine.distributed.blocks import RankBlocks, merge_paths, merge_transfers, node_card
+from pdserve.engine.distributed.futures import JoinedFuture
 from pdserve.engine.step import Step, StepOutput
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class _SentRequest:
+    id: int
+    replies: list[Future[Any]]  # There is one for each follower.
+
+    def wait(self) -> None:
+        for reply in self.replies:
+            reply.result()
 
 
 class Followers:
-    def __init__(self, lines: list[o.Channel]) -> None:
-        """Waits until all have loaded their shards."""
-        self.started: list[o.Started] = [line.receive(o.Started) for line in lines]
-        self._lines = lines
-        self._numbers = itertools.count(1)
-        self._unanswered: dict[tuple[int, int], Future[Any]] = {}  # by rank and number
-        for rank, line in enumerate(lines, 1):
-            threading.Thread(target=self._take_answers, args=(rank, line), name=f"rank-{rank}", daemon=True).start()
+    """Broadcasts commands to the followers, and turns their replies into futures."""
 
-    def ask(self, question: o.Question) -> tuple[int, list[Future[Any]]]:
-        """Returns the order's number, and each follower's answer."""
-        number = next(self._numbers)
-        answers = [Future[Any]() for _ in self._lines]
-        for rank, answer in enumerate(answers, 1):
-            answer.set_running_or_notify_cancel()  # Only the follower knows whether it has begun.
-            self._unanswered[rank, number] = answer
-        self._send((number, question))
-        return number, answers
+    def __init__(self, channels: list[commands.Channel]) -> None:
+        """Waits until every follower has loaded its shard."""
+        self.started: list[commands.Started] = [channel.receive(commands.Started) for channel in channels]
+        self._channels = channels
+        self._request_ids = itertools.count(1)
+        self._pending: dict[tuple[int, int], Future[Any]] = {}  # By rank and request id.
+        for rank, channel in enumerate(channels, start=1):
+            thread = threading.Thread(target=self._receive, args=(rank, channel), name=f"rank-{rank}", daemon=True)
+            thread.start()
 
-    def tell(self, notice: o.Notice) -> None:
-        self._send((0, notice))
+    def request(self, request: commands.Request) -> _SentRequest:
+        request_id = next(self._request_ids)
+        replies = [Future[Any]() for _ in self._channels]
+        for rank, reply in enumerate(replies, start=1):
+            # Only the follower knows whether it has begun, so this future must not be cancellable.
+            reply.set_running_or_notify_cancel()
+            self._pending[rank, request_id] = reply
+        self._broadcast((request_id, request))
+        return _SentRequest(id=request_id, replies=replies)
 
-    def _send(self, order: o.Order) -> None:
-        data = encode(order)
-        for line in self._lines:
-            line.send(data)
+    def notify(self, notification: commands.Notification) -> None:
+        self._broadcast((0, notification))
 
-    def _take_answers(self, rank: int, line: o.Channel) -> None:
+    def _broadcast(self, command: commands.Command) -> None:
+        data = msgspec.msgpack.encode(command)
+        for channel in self._channels:
+            channel.send(data)
+
+    def _receive(self, rank: int, channel: commands.Channel) -> None:
         try:
             while True:
-                done: o.Done = line.receive(o.Done)
-                answer = self._unanswered.pop((rank, done.number))
-                if done.error:
-                    answer.set_exception(TransferError(f"rank {rank}: {done.error}"))
+                reply: commands.Reply = channel.receive(commands.Reply)
+                future = self._pending.pop((rank, reply.request_id))
+                if reply.error:
+                    future.set_exception(TransferError(f"rank {rank}: {reply.error}"))
                 else:
-                    answer.set_result(done.result)
-        except Exception:  # Without this thread no step would finish again, so the engine ends.
+                    future.set_result(reply.result)
+        except Exception:
+            # Without this thread no step would finish again, so the engine ends.
             traceback.print_exc()
             os._exit(1)
 
 
 class LeadingBackend(Backend):
-    def __init__(self, own: Backend, followers: Followers) -> None:
-        self._own = own
+    def __init__(self, local: Backend, followers: Followers) -> None:
+        self._local = local
         self._followers = followers
-        self.name = own.name
-        self.dtype = own.dtype
-        self.weights = own.weights
-        self.capacity = own.capacity
-        self.pool = own.pool
-        self.depth = own.depth
-        self.gpus = own.gpus + [gpu for started in followers.started for gpu in started.gpus]
+        self._tables = TableSender()
+        self._step_replies: list[Future[Any]] = []  # These are the followers' replies to the latest step.
+        self.name = local.name
+        self.dtype = local.dtype
+        self.weights = local.weights
+        self.capacity = local.capacity
+        self.pool = local.pool
+        self.depth = local.depth
+        self.gpus = local.gpus + [gpu for started in followers.started for gpu in started.gpus]
 
     def forward(self, step: Step) -> None:
-        _, self._answers = self._followers.ask(o.Run(step))
-        self._own.forward(step)
+        self._step_replies = self._send_step(step).replies
+        self._local.forward(step)
 
     def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
-        # If the step fails here, the followers wait in a collective for ever.
-        return Joined([self._own.sample(edits), *self._answers], itemgetter(0), fails_fast=True)
+        # If the step fails on this rank, the followers wait in a collective for ever, so we must not wait for them.
+        parts = [self._local.sample(edits), *self._step_replies]
+        return JoinedFuture(parts, combine=_result_of_leader, fail_fast=True)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
-        _, answers = self._followers.ask(o.Run(step))
-        logits = self._own.logits(step)
-        for answer in answers:
-            answer.result()
+        request = self._send_step(step)
+        logits = self._local.logits(step)
+        request.wait()
         return logits
+
+    def _send_step(self, step: Step) -> _SentRequest:
+        return self._followers.request(commands.Run(self._tables.encode(step)))
 
 
 class LeadingBlocks:
-    def __init__(self, own: RankBlocks, followers: Followers) -> None:
-        self._own = own
+    def __init__(self, local: RankBlocks, followers: Followers) -> None:
+        self._local = local
         self._followers = followers
-        self.card = node_card([own.holder, *(started.holder for started in followers.started)])
+        self.card = node_card([local.rank_card, *(started.rank_card for started in followers.started)])
 
     def read(self, card: bytes, key: bytes, source: list[int], target: list[int]) -> Future[Transfer]:
-        number, answers = self._followers.ask(o.Read(card, key, source, target))
-        parts = [self._own.read(card, key, source, target), *answers]
-        return Joined(parts, partial(add_transfers, duration=max), partial(self._followers.tell, o.Abandon(number)))
+        request = self._followers.request(commands.Read(card=card, key=key, source=source, target=target))
+        parts = [self._local.read(card, key, source, target), *request.replies]
+        # The ranks read in parallel, so the read takes as long as its slowest rank.
+        return JoinedFuture(
+            parts,
+            combine=partial(merge_transfers, merge_durations=max),
+            on_cancel=lambda: self._followers.notify(commands.CancelRead(request.id)),
+        )
 
     def connect(self, card: bytes) -> Future[str]:
-        _, answers = self._followers.ask(o.Connect(card))
-        return Joined([self._own.connect(card), *answers], name_paths)
+        request = self._followers.request(commands.Connect(card))
+        return JoinedFuture([self._local.connect(card), *request.replies], combine=merge_paths)
 
     def grant(self, key: bytes, blocks: list[int]) -> None:
-        """Waits, because the borrower is told next, and may ask any rank at once."""
-        _, answers = self._followers.ask(o.Grant(key, blocks))
-        self._own.grant(key, blocks)
-        for answer in answers:
-            answer.result()
+        """Waits for every rank, because the borrower is told next, and may read from any rank at once."""
+        request = self._followers.request(commands.Grant(key=key, blocks=blocks))
+        self._local.grant(key, blocks)
+        request.wait()
 
     def revoke(self, key: bytes) -> None:
-        """Need not wait: only a later order can make a follower write those blocks again."""
-        self._followers.tell(o.Revoke(key))
-        self._own.revoke(key)
+        """Need not wait for the followers, because only a later command can make one write those blocks again."""
+        self._followers.notify(commands.Revoke(key))
+        self._local.revoke(key)
 
     def swap(self, to_host: bool, blocks: list[int], slots: list[int]) -> Future[None]:
-        _, answers = self._followers.ask(o.Swap(to_host, blocks, slots))
-        return Joined([self._own.swap(to_host, blocks, slots), *answers], itemgetter(0))
+        request = self._followers.request(commands.Swap(to_host=to_host, blocks=blocks, slots=slots))
+        return JoinedFuture([self._local.swap(to_host, blocks, slots), *request.replies], combine=_result_of_leader)
 
     def poison(self, block: int) -> None:
-        self._followers.tell(o.Poison(block))
-        self._own.poison(block)
+        self._followers.notify(commands.Poison(block))
+        self._local.poison(block)
+
+
+def _result_of_leader(results: list[T]) -> T:
+    return results[0]

@@ -1,4 +1,4 @@
-"""The engine's processes, one for each rank, as their front sees them. They stand or fall together."""
+"""Starts, watches and kills the engine's processes, one for each rank. When one ends, the node kills the others."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,10 @@ import msgspec
 
 from pdserve.common.runtime.process import describe_exit, spawn
 from pdserve.engine.distributed.layout import shard_of
-from pdserve.engine.distributed.rank_info import make_seats
+from pdserve.engine.distributed.rank_info import make_rank_infos
 from pdserve.engine.messages import Launch
 
-_LAST_WORDS_S = 0.1
+_WAIT_FOR_CAUSE_S = 0.1
 
 
 class Processes:
@@ -19,25 +19,28 @@ class Processes:
         self._processes: list[asyncio.subprocess.Process] = []
 
     async def start(self, launch: Launch, rdma_devices: Sequence[str]) -> None:
-        with make_seats(shard_of(launch.settings).size) as seats:
-            for seat in seats:
+        with make_rank_infos(shard_of(launch.settings).size) as rank_infos:
+            for rank_info in rank_infos:
                 if rdma_devices:
-                    seat = msgspec.structs.replace(seat, rdma_device=rdma_devices[seat.rank])
-                self._processes.append(
-                    await spawn("pdserve.engine", (launch, seat), pass_fds=(launch.vitals_fd, *seat.fds))
+                    rank_info = msgspec.structs.replace(rank_info, rdma_device=rdma_devices[rank_info.rank])
+                process = await spawn(
+                    "pdserve.engine", (launch, rank_info), pass_fds=(launch.vitals_fd, *rank_info.fds)
                 )
+                self._processes.append(process)
 
     async def wait_for_end(self) -> tuple[int, str]:
-        """Returns the exit status of the first rank to end, and what became of the engine in words."""
-        ranks = {asyncio.create_task(process.wait()): rank for rank, process in enumerate(self._processes)}
-        ended, _ = await asyncio.wait(ranks, return_when=asyncio.FIRST_COMPLETED)
+        """Returns the exit status of the first rank to end, and a description of how the engine ended."""
+        rank_by_task = {asyncio.create_task(process.wait()): rank for rank, process in enumerate(self._processes)}
+        ended, _ = await asyncio.wait(rank_by_task, return_when=asyncio.FIRST_COMPLETED)
         first = next(iter(ended))
-        if len(ranks) == 1:
+        if len(rank_by_task) == 1:
             return first.result(), f"the engine {describe_exit(first.result())}"
-        if first.result() > 0:  # A collective can fail, and end its rank, before the signal that caused it shows.
-            ended, _ = await asyncio.wait(ranks, timeout=_LAST_WORDS_S)
-            first = next((each for each in ended if each.result() < 0), first)
-        return first.result(), f"rank {ranks[first]} of the engine {describe_exit(first.result())}"
+        if first.result() > 0:
+            # When a signal ends one rank, another rank's collective can fail and end that rank before we see the first.
+            # So if a rank turns out to have been ended by a signal, it is reported as the cause.
+            ended, _ = await asyncio.wait(rank_by_task, timeout=_WAIT_FOR_CAUSE_S)
+            first = next((task for task in ended if task.result() < 0), first)
+        return first.result(), f"rank {rank_by_task[first]} of the engine {describe_exit(first.result())}"
 
     async def kill(self) -> None:
         for process in self._processes:

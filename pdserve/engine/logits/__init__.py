@@ -1,1 +1,1 @@
-"""Turns the `Rules` of each sequence, with its tokens, into the edit of its next logits."""
+"""Logits processors, which turn a sequence's `Rules` and its tokens so far into an edit of its next logits."""

@@ -1,12 +1,11 @@
-"""The engine's end of the grammar process, which is started at the first question and again if it dies.
+"""The engine's client for the grammar process, which starts at the first request and starts again if it dies.
 
-No call waits. One thread sends, and is the only one to start processes; another takes the answers.
+No call blocks. One thread sends the requests, and is the only one that starts processes. Another receives the matches.
 """
 
 import contextlib
 import logging
 import os
-import select
 import subprocess
 import sys
 import threading
@@ -15,152 +14,185 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
-from multiprocessing.connection import Pipe
 from typing import Any
 
 import msgspec
 
 from pdserve.common.hub.download import ModelFiles
-from pdserve.engine.logits.matching import Advance, Match, Opening, Orders
+from pdserve.engine.logits.matching import Advance, Batch, Match, Setup
+from pdserve.engine.peer_socket import Endpoint, PeerSocket, make_endpoints
 
 log = logging.getLogger(__name__)
 
-_MAX_ANSWER_S = 30.0  # llguidance's own limits end a question long before
+# A process that takes longer over a request has hung, because llguidance's own limits end a request long before.
+_MAX_REPLY_S = 30.0
+_HANG_CHECK_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
-    """What can follow `span` of a sequence's tokens. A sequence asks one at a time, and its span only grows."""
+class MaskRequest:
+    """Asks which tokens can follow `span` of a sequence's tokens.
+
+    A sequence has one request at a time, and its span only grows from one request to the next.
+    """
 
     sequence: int
-    source: str
+    source: str  # The grammar.
     tokens: list[int]
     span: range
-    drafts: list[int] = field(default_factory=list)  # to follow the span
+    drafts: list[int] = field(default_factory=list)  # These may follow the span.
     tenant: int = 0
-    answer: Future[Match] = field(default_factory=Future)
+    reply: Future[Match] = field(default_factory=Future)
 
-    def settle(self, match: Match) -> None:
-        """The first answer stands: a question that failed on its way out may still be answered by the process."""
+    def resolve(self, match: Match) -> None:
+        """The first reply counts. A request that failed while it was being sent may still get one from the process."""
         with contextlib.suppress(InvalidStateError):
-            self.answer.set_result(match)
+            self.reply.set_result(match)
 
     def fail(self, reason: str) -> None:
-        self.settle(Match(self.sequence, error=reason))
+        self.resolve(Match(self.sequence, error=reason))
 
 
-class _Process:
-    def __init__(self, opening: Opening) -> None:
-        self._opening: Opening | None = opening  # until it is sent
-        self.unanswered: dict[int, tuple[Question, float]] = {}  # the oldest first
-        self._num_sent: dict[int, int] = {}
-        self._line, far = Pipe()
-        with far:
-            command = [sys.executable, "-P", "-m", "pdserve.engine.logits.matcher", str(far.fileno())]
-            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far.fileno()])
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    request: MaskRequest
+    sent_at: float
+
+
+class _GrammarProcess:
+    def __init__(self, setup: Setup) -> None:
+        self.pending: dict[int, _Pending] = {}  # By sequence, with the oldest first.
         self.ended = Future[None]()
-        try:
-            threading.Thread(target=self._take_answers, name="matches", daemon=True).start()
-        except RuntimeError:
-            self._popen.kill()
-            self._popen.wait()
-            raise
+        self._num_sent_tokens: dict[int, int] = {}  # By sequence.
+        own_end, child_end = make_endpoints()
+        with contextlib.ExitStack() as undo:
+            try:
+                self._socket = PeerSocket(own_end)
+                undo.callback(self._socket.close)
+                self._popen = _spawn(child_end)
+            finally:
+                os.close(child_end.lifeline_fd)
+            undo.callback(self._popen.wait)
+            undo.callback(self._popen.kill)
+            self._socket.send(msgspec.msgpack.encode(setup, enc_hook=os.fspath))
+            threading.Thread(target=self._receive_matches, name="matches", daemon=True).start()
+            undo.pop_all()
 
     def kill(self) -> None:
         self._popen.kill()
 
-    def send(self, questions: list[Question], ended: list[int]) -> None:
-        advances = []
+    def send(self, requests: list[MaskRequest], ended: list[int]) -> None:
+        """If the process has died, the requests stay pending, and its client sends them to the next process."""
         now = time.monotonic()
-        for question in questions:
-            number = question.sequence
-            span = question.span
-            sent = self._num_sent.get(number)
-            self._num_sent[number] = len(span)
-            tokens = question.tokens[span.start + (sent or 0) : span.stop]
-            source = question.source if sent is None else ""
-            advances.append(Advance(number, source, tokens, question.drafts, question.tenant))
-            self.unanswered[number] = question, now
-        for number in ended:
-            self._num_sent.pop(number, None)
-        with contextlib.suppress(OSError):  # It has died, which `_take_answers` sees too.
-            # The opening is large, so sending it blocks. The questions above put a limit on how long.
-            if self._opening:
-                self._line.send_bytes(msgspec.msgpack.encode(self._opening, enc_hook=os.fspath))
-                self._opening = None
-            self._line.send_bytes(msgspec.msgpack.encode(Orders(advances, ended)))
+        advances = []
+        for request in requests:
+            advances.append(self._make_advance(request))
+            self.pending[request.sequence] = _Pending(request, sent_at=now)
+        for sequence in ended:
+            self._num_sent_tokens.pop(sequence, None)
+        self._socket.send(msgspec.msgpack.encode(Batch(advances=advances, ended=ended)))
 
-    def _take_answers(self) -> None:
+    def _make_advance(self, request: MaskRequest) -> Advance:
+        """Returns the part of the request that this process has not been told yet."""
+        is_new = request.sequence not in self._num_sent_tokens
+        num_sent = self._num_sent_tokens.get(request.sequence, 0)
+        self._num_sent_tokens[request.sequence] = len(request.span)
+        return Advance(
+            sequence=request.sequence,
+            source=request.source if is_new else "",
+            tokens=request.tokens[request.span.start + num_sent : request.span.stop],
+            drafts=request.drafts,
+            tenant=request.tenant,
+        )
+
+    def _receive_matches(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Match])
-        line = self._line
-        poller = select.poll()
-        poller.register(line, select.POLLIN)
         try:
-            while all(time.monotonic() - since < _MAX_ANSWER_S for _, since in list(self.unanswered.values())[:1]):
-                for match in decoder.decode(line.recv_bytes()) if poller.poll(1000) else ():
-                    self.unanswered.pop(match.sequence)[0].settle(match)
-        except (EOFError, OSError):
+            while not self._has_hung():
+                data = self._socket.receive(_HANG_CHECK_S)
+                if data is not None:
+                    for match in decoder.decode(data):
+                        self.pending.pop(match.sequence).request.resolve(match)
+        except EOFError:
             pass
         finally:
             self._popen.kill()
+            self._socket.close()
             log.warning("the grammar process ended with status %d", self._popen.wait())
             self.ended.set_result(None)
 
+    def _has_hung(self) -> bool:
+        pending = list(self.pending.values())  # This is a copy, because the sending thread adds to the dict.
+        return bool(pending) and time.monotonic() - pending[0].sent_at >= _MAX_REPLY_S
 
-class Grammars:
+
+def _spawn(endpoint: Endpoint) -> subprocess.Popen[bytes]:
+    """The endpoint goes through the standard input, because any user can read a command line."""
+    command = [sys.executable, "-P", "-m", "pdserve.engine.logits.matcher"]
+    popen = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[endpoint.lifeline_fd])
+    assert popen.stdin
+    # If the process has died already, the thread that receives from it finds out.
+    with contextlib.suppress(BrokenPipeError), popen.stdin:
+        popen.stdin.write(msgspec.json.encode(endpoint))
+    return popen
+
+
+class GrammarClient:
     def __init__(self, files: ModelFiles, vocab_size: int) -> None:
-        self._opening = Opening(files, vocab_size)
+        self._setup = Setup(files=files, vocab_size=vocab_size)
         self._sender = ThreadPoolExecutor(1, "grammars")
-        self._process: _Process | None = None
+        self._process: _GrammarProcess | None = None
 
-    def ask(self, questions: list[Question]) -> None:
-        if questions:
-            self._submit(lambda: self._send(questions), questions)
+    def request(self, requests: list[MaskRequest]) -> None:
+        if requests:
+            self._submit(partial(self._send, requests), requests)
 
     def forget(self, sequences: list[int]) -> None:
         if sequences:
-            self._submit(lambda: self._send_ended(sequences), [])
+            self._submit(partial(self._send_ended, sequences), requests=[])
 
-    def _submit(self, job: Callable[[], None], questions: list[Question]) -> None:
-        self._sender.submit(self._attempt, job, questions)
+    def _submit(self, job: Callable[[], None], requests: list[MaskRequest]) -> None:
+        self._sender.submit(self._run_job, job, requests)
 
-    def _attempt(self, job: Callable[[], None], questions: list[Question]) -> None:
-        """If the job fails, so do its questions, whose sequences would otherwise wait for ever."""
+    def _run_job(self, job: Callable[[], None], requests: list[MaskRequest]) -> None:
+        """If the job fails, so do its requests, whose sequences would otherwise wait for ever."""
         try:
             job()
         except Exception as error:
             log.exception("cannot talk to the grammar process")
-            for question in questions:
-                question.fail(f"its process cannot be asked: {error!r}")
-            if self._process:  # What it has been told is unknown. Its successor gets the other questions again.
+            for request in requests:
+                request.fail(f"its process cannot be asked: {error!r}")
+            # We no longer know what the process has been told, so we replace it and send the other requests again.
+            if self._process:
                 self._process.kill()
                 self._process.ended.result()
                 self._recover(self._process)
 
-    def _send(self, questions: list[Question]) -> None:
+    def _send(self, requests: list[MaskRequest]) -> None:
         if not self._process:
-            self._process = process = _Process(self._opening)
-            process.ended.add_done_callback(lambda _: self._submit(lambda: self._recover(process), []))
-        self._process.send(questions, [])
+            process = _GrammarProcess(self._setup)
+            self._process = process
+            process.ended.add_done_callback(lambda _: self._submit(partial(self._recover, process), requests=[]))
+        self._process.send(requests, ended=[])
 
     def _send_ended(self, sequences: list[int]) -> None:
         if self._process:
-            self._process.send([], sequences)
+            self._process.send(requests=[], ended=sequences)
 
-    def _recover(self, dead: _Process) -> None:
-        """Asks again what was unanswered, one question at a time: only one that does it again alone is to blame."""
+    def _recover(self, dead: _GrammarProcess) -> None:
+        """Retries a dead process's requests one at a time. A request fails only if it also kills a process alone."""
         if dead is not self._process:
             return
         self._process = None
-        for question, _ in dead.unanswered.values():
-            if not question.answer.done():
-                self._attempt(partial(self._ask_alone, question), [question])
+        for pending in dead.pending.values():
+            if not pending.request.reply.done():
+                self._run_job(partial(self._retry_alone, pending.request), [pending.request])
 
-    def _ask_alone(self, question: Question) -> None:
-        self._send([question])
+    def _retry_alone(self, request: MaskRequest) -> None:
+        self._send([request])
         assert self._process
-        outcomes: list[Future[Any]] = [question.answer, self._process.ended]
+        outcomes: list[Future[Any]] = [request.reply, self._process.ended]
         wait(outcomes, return_when=FIRST_COMPLETED)
-        if not question.answer.done():
+        if not request.reply.done():
             self._process = None
-            question.fail("it takes too much time or memory")
+            request.fail("it takes too much time or memory")

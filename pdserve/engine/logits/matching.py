@@ -1,13 +1,14 @@
-"""What the engine and its grammar process say to each other."""
+"""The messages between the engine and its grammar process."""
 
 import msgspec
 
 from pdserve.common.hub.download import ModelFiles
 
-AHEAD_S = 0.001  # of processor time, after which no further mask is begun for a sequence's drafts
+# After this much CPU time on the masks that follow a sequence's drafts, no further one is begun.
+AHEAD_S = 0.001
 
 
-class Opening(msgspec.Struct, array_like=True):
+class Setup(msgspec.Struct, array_like=True):
     """The first message. It carries the tokenizer that the node started with, whatever is on disk by now."""
 
     files: ModelFiles
@@ -15,21 +16,26 @@ class Opening(msgspec.Struct, array_like=True):
 
 
 class Advance(msgspec.Struct, array_like=True):
+    """Feeds tokens to a sequence's matcher, and asks for the mask of the next token."""
+
     sequence: int
-    source: str  # empty after the first time
-    tokens: list[int]  # since the last time
-    drafts: list[int] = []  # what may follow them
+    source: str  # The grammar. Only the first message for a sequence has it, and in later ones it is empty.
+    tokens: list[int]  # The tokens since the previous message.
+    drafts: list[int] = []  # Tokens that may follow those. They do not change the matcher.
     tenant: int = 0
 
 
-class Orders(msgspec.Struct, array_like=True):
-    advances: list[Advance]  # Each is answered by a `Match` in some list of them.
-    ended: list[int]
+class Batch(msgspec.Struct, array_like=True):
+    """Each advance is answered by one `Match`. The process sends matches in lists, as they become ready."""
+
+    advances: list[Advance]
+    ended: list[int]  # The sequences whose matchers can be dropped.
 
 
 class Match(msgspec.Struct, array_like=True):
     sequence: int
-    allowed: bytes = b""  # a bit for each token that can come next, in whole 32-bit words
+    allowed: bytes = b""  # A bit for each token that can come next, in whole 32-bit words.
     may_end: bool = False
     error: str = ""
-    ahead: list["Match"] = []  # after each draft, for as long as they fit the grammar and there was time
+    # The match after each draft, for as long as the drafts fit the grammar and there was time.
+    ahead: list["Match"] = []

@@ -1,13 +1,12 @@
-"""The engine's side of rules: a guide for each sequence that has any, and the edits for each step."""
+"""Keeps a logits processor for each sequence that has rules, and collects their edits for each step."""
 
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from pdserve.common.hub.download import ModelFiles
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.backends.step_output import LogitsEdit, LogitsEdits
-from pdserve.engine.logits.grammars import Grammars, Question
+from pdserve.engine.logits.grammars import GrammarClient, MaskRequest
 from pdserve.engine.logits.matching import AHEAD_S, Match
 from pdserve.engine.logits.processor import DeadEndError, LogitsProcessor
 from pdserve.engine.mailbox import Mailbox
@@ -15,35 +14,46 @@ from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.step import Step
 
-# How long a step waits for its masks, while its forward pass runs. A sequence whose mask is later misses the step.
-_PATIENCE_S = 0.004
-_PATIENCE_PER_MASK_S = 0.0002
+# How long a step waits for its masks while its forward pass runs. A sequence whose mask is later misses the step.
+_BASE_WAIT_S = 0.004
+_WAIT_PER_MASK_S = 0.0002
 
 
 @dataclass(slots=True)
-class _Guided:
+class _SequenceState:
     sequence: Sequence
-    guide: LogitsProcessor
-    question: Question | None = None  # the latest to its grammar
-    drafts: list[int] = field(default_factory=list)  # in the latest step
+    processor: LogitsProcessor
+    request: MaskRequest | None = None  # The latest request to its grammar.
+    drafts: list[int] = field(default_factory=list)  # Its drafts in the latest step.
 
     @property
-    def has_its_match(self) -> bool:
-        question = self.question
-        return not question or (question.answer.done() and question.span == self.guide.grammar_span(question.tokens))
+    def mask_is_current(self) -> bool:
+        """Whether the reply to the latest request has come, and is for the tokens that the sequence has now."""
+        request = self.request
+        if request is None:
+            return True
+        return request.reply.done() and request.span == self.processor.grammar_span(request.tokens)
 
     def edits(self) -> list[LogitsEdit | None]:
-        """For its samples in the latest step, as far as they are known. Raises `DeadEndError`."""
+        """Returns the edits for its samples in the latest step, as far as they are known. Raises `DeadEndError`."""
         tokens = self.sequence.tokens
-        question = self.question
-        match = question.answer.result() if question else None
-        edits = [self.guide.edit(tokens, match)]
+        match = self.request.reply.result() if self.request else None
+        edits = [self.processor.edit(tokens, match)]
         if self.drafts:
-            # After a step that it missed, the question was about that step's drafts.
-            asked = zip(match.ahead, question.drafts, self.drafts, strict=False) if question and match else ()
-            ahead = [each for each, _, _ in takewhile(lambda entry: entry[1] == entry[2], asked)]
-            edits += self.guide.edits_ahead(tokens, self.drafts, match, ahead)
+            edits += self.processor.edits_ahead(tokens, self.drafts, match, self._matches_after_drafts())
         return edits
+
+    def _matches_after_drafts(self) -> list[Match]:
+        """If the sequence missed a step, the request was for that step's drafts, so only a common prefix is of use."""
+        if self.request is None:
+            return []
+        matches = []
+        ahead = self.request.reply.result().ahead
+        for match, requested_draft, draft in zip(ahead, self.request.drafts, self.drafts, strict=False):
+            if requested_draft != draft:
+                break
+            matches.append(match)
+        return matches
 
 
 class LogitsProcessors:
@@ -51,71 +61,89 @@ class LogitsProcessors:
         self._lifecycle = lifecycle
         self._mailbox = mailbox
         self._vocab_size = vocab_size
-        self._grammars = Grammars(files, vocab_size)
-        self._guided: dict[int, _Guided] = {}
+        self._grammars = GrammarClient(files, vocab_size)
+        self._states: dict[int, _SequenceState] = {}  # By sequence id.
 
-    def open(self, order: m.Submit) -> None:
-        """Follows a submission, so that a grammar compiles while the sequence gets its KV."""
-        if order.rules:
-            guided = self._guided[order.id] = _Guided(
-                self._lifecycle.sequences[order.id], LogitsProcessor(order, self._vocab_size)
-            )
-            self._ask([guided])
+    def open(self, submit: messages.Submit) -> None:
+        """Call this as soon as a sequence is submitted, so that its grammar compiles while it gets its KV."""
+        if submit.rules:
+            state = _SequenceState(self._lifecycle.sequences[submit.id], LogitsProcessor(submit, self._vocab_size))
+            self._states[submit.id] = state
+            self._request_masks([state])
 
     def drop_ended(self) -> None:
-        if self._guided and (ended := self._guided.keys() - self._lifecycle.sequences.keys()):
-            self._grammars.forget([number for number in ended if self._guided.pop(number).question])
+        if not self._states:
+            return
+        ended_with_grammar = []
+        for sequence_id in self._states.keys() - self._lifecycle.sequences.keys():
+            if self._states.pop(sequence_id).request:
+                ended_with_grammar.append(sequence_id)
+        self._grammars.forget(ended_with_grammar)
 
     def concern(self, step: Step) -> bool:
-        return bool(self._guided) and any(item.sampling and item.sequence in self._guided for item in step)
+        """Whether the step samples for a sequence that has a processor."""
+        return bool(self._states) and any(item.sampling and item.sequence in self._states for item in step)
 
     def edits(self, step: Step) -> LogitsEdits:
-        """If guides `concern` the step, every step before it must have settled."""
-        if not self._guided:
+        """If the processors `concern` this step, the results of all earlier steps must have been applied."""
+        if not self._states:
             return {}
-        rows = dict[int, _Guided]()
+        state_by_row = self._find_rows(step)
+        requests = self._request_masks(list(state_by_row.values()))
+        if requests:
+            masks_s = sum(_WAIT_PER_MASK_S + (AHEAD_S if request.drafts else 0) for request in requests)
+            wait([request.reply for request in requests], timeout=_BASE_WAIT_S + masks_s)
+
+        edits: LogitsEdits = {}
+        for first_row, state in state_by_row.items():
+            sequence = state.sequence
+            if state.request and not state.mask_is_current:
+                self._pause(sequence, until=state.request.reply)
+                continue
+            try:
+                sequence_edits = state.edits()
+            except DeadEndError as error:
+                self._lifecycle.events.append(messages.DeadEnd(sequence.order.id, str(error)))
+                self._lifecycle.end(sequence)
+                continue
+            edits.update((row, edit) for row, edit in enumerate(sequence_edits, start=first_row) if edit)
+            sequence.checkable = len(sequence_edits) - 1
+        return edits
+
+    def _find_rows(self, step: Step) -> dict[int, _SequenceState]:
+        """Returns the live sequences with a processor, by the row of their first sample, and records their drafts."""
+        state_by_row = {}
         row = 0
         for item in step:
             if item.sampling:
-                if (guided := self._guided.get(item.sequence)) and guided.sequence.state is not State.ENDED:
-                    rows[row] = guided
-                    guided.drafts = item.tokens[len(item.tokens) - item.drafts :]
+                state = self._states.get(item.sequence)
+                if state and state.sequence.state is not State.ENDED:
+                    state_by_row[row] = state
+                    state.drafts = item.tokens[len(item.tokens) - item.drafts :]
                 row += 1 + item.drafts
-        if questions := self._ask(list(rows.values())):
-            patience_s = sum(_PATIENCE_PER_MASK_S + (AHEAD_S if each.drafts else 0) for each in questions)
-            wait([question.answer for question in questions], _PATIENCE_S + patience_s)
-        edits: LogitsEdits = {}
-        for row, guided in rows.items():
-            sequence = guided.sequence
-            question = guided.question
-            if question and not guided.has_its_match:
-                self._pause(sequence, question.answer)
+        return state_by_row
+
+    def _request_masks(self, states: list[_SequenceState]) -> list[MaskRequest]:
+        """Brings each grammar up to its sequence's tokens, unless it is still at work on an earlier request."""
+        requests = []
+        for state in states:
+            grammar = state.processor.rules.grammar
+            if not grammar:
                 continue
-            try:
-                known = guided.edits()
-                edits |= {number: edit for number, edit in enumerate(known, row) if edit}
-                sequence.checkable = len(known) - 1
-            except DeadEndError as error:
-                self._lifecycle.events.append(m.DeadEnd(sequence.order.id, str(error)))
-                self._lifecycle.end(sequence)
-        return edits
+            if state.request and (not state.request.reply.done() or state.mask_is_current):
+                continue
+            tokens = state.sequence.tokens
+            span = state.processor.grammar_span(tokens)
+            # During reasoning the span stops short of the tokens, and the drafts are no concern of the grammar.
+            drafts = state.drafts if span.stop == len(tokens) else []
+            submit = state.sequence.order
+            state.request = MaskRequest(
+                sequence=submit.id, source=grammar, tokens=tokens, span=span, drafts=drafts, tenant=submit.tenant
+            )
+            requests.append(state.request)
+        self._grammars.request(requests)
+        return requests
 
-    def _ask(self, all_guided: list[_Guided]) -> list[Question]:
-        """Brings each grammar up to its sequence's tokens, unless it is still at work on earlier ones."""
-        questions = []
-        for guided in all_guided:
-            source = guided.guide.rules.grammar
-            tokens = guided.sequence.tokens
-            last = guided.question
-            if source and (not last or (last.answer.done() and not guided.has_its_match)):
-                span = guided.guide.grammar_span(tokens)
-                drafts = guided.drafts if span.stop == len(tokens) else []  # Reasoning is not the grammar's concern.
-                order = guided.sequence.order
-                guided.question = Question(order.id, source, tokens, span, drafts, order.tenant)
-                questions.append(guided.question)
-        self._grammars.ask(questions)
-        return questions
-
-    def _pause(self, sequence: Sequence, until: Future[Match]) -> None:
+    def _pause(self, sequence: Sequence, *, until: Future[Match]) -> None:
         sequence.pause()
         self._mailbox.when_done(until, lambda _: sequence.unpause())

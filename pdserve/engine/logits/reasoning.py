@@ -1,4 +1,4 @@
-"""Follows a sequence into its reasoning and out of it."""
+"""Tracks whether a sequence is reasoning, from the markers that start and end reasoning, and enforces its budget."""
 
 from enum import Enum, auto
 
@@ -6,7 +6,7 @@ from pdserve.common.sampling import Reasoning
 
 
 class Stage(Enum):
-    OPENING = auto()  # what there is of the answer may yet become the start of reasoning
+    OPENING = auto()  # The output so far may still turn out to be the start marker.
     REASONING = auto()
     ANSWERING = auto()
 
@@ -14,36 +14,40 @@ class Stage(Enum):
 class ReasoningTracker:
     def __init__(self, reasoning: Reasoning, prompt_len: int) -> None:
         self.stage = Stage.OPENING
-        self.since = prompt_len  # the position at which the stage began
-        self._start = list(reasoning.start)
-        self._end = list(reasoning.end)
+        self.stage_start = prompt_len  # The position at which the stage began.
+        self._start_marker = list(reasoning.start)
+        self._end_marker = list(reasoning.end)
         self._max_tokens = reasoning.max_tokens
-        self._searched = 0  # the end begins at no position before this one
+        self._search_from = 0  # The end marker begins at no position before this one.
 
-    def follow(self, tokens: list[int]) -> None:
-        """`tokens` only grow from call to call."""
+    def update(self, tokens: list[int]) -> None:
+        """`tokens` may only grow from call to call."""
         if self.stage is Stage.OPENING:
-            head = tokens[self.since : self.since + len(self._start)]
-            if head == self._start:
-                self.stage, self.since = Stage.REASONING, self.since + len(head)
-            elif head != self._start[: len(head)]:
+            opening = tokens[self.stage_start : self.stage_start + len(self._start_marker)]
+            if opening == self._start_marker:
+                self.stage = Stage.REASONING
+                self.stage_start += len(opening)
+            elif opening != self._start_marker[: len(opening)]:
                 self.stage = Stage.ANSWERING
         if self.stage is Stage.REASONING:
-            size = len(self._end)
-            for position in range(max(self.since, self._searched), len(tokens) - size + 1):
-                if tokens[position : position + size] == self._end:
+            marker_len = len(self._end_marker)
+            for position in range(max(self.stage_start, self._search_from), len(tokens) - marker_len + 1):
+                if tokens[position : position + marker_len] == self._end_marker:
                     self.stage = Stage.ANSWERING
-                    self.since = position + size
+                    self.stage_start = position + marker_len
                     return
-                self._searched = position + 1
+                self._search_from = position + 1
 
-    def next_of_start(self, tokens: list[int]) -> int:
-        return self._start[len(tokens) - self.since]
+    def next_start_token(self, tokens: list[int]) -> int:
+        """While the stage is OPENING, returns the token that would continue the start marker."""
+        return self._start_marker[len(tokens) - self.stage_start]
 
-    def forced(self, tokens: list[int]) -> int | None:
-        """Once the budget is spent, the next token of the end, which the model may have begun by itself."""
-        length = len(tokens) - self.since
-        if self.stage is not Stage.REASONING or self._max_tokens is None or length < self._max_tokens:
+    def forced_token(self, tokens: list[int]) -> int | None:
+        """Once the budget is spent, returns the next token of the end marker, which the model may have begun itself."""
+        reasoning_len = len(tokens) - self.stage_start
+        if self.stage is not Stage.REASONING or self._max_tokens is None or reasoning_len < self._max_tokens:
             return None
-        begun = (size for size in range(min(length, len(self._end) - 1), 0, -1) if tokens[-size:] == self._end[:size])
-        return self._end[next(begun, 0)]
+        for num_written in range(min(reasoning_len, len(self._end_marker) - 1), 0, -1):
+            if tokens[-num_written:] == self._end_marker[:num_written]:
+                return self._end_marker[num_written]
+        return self._end_marker[0]
