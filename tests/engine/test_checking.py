@@ -7,7 +7,7 @@ from pdserve.common.sampling import Sampling
 from pdserve.engine.backends.sampling import scores
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, apply_edit, logprobs_of
 from pdserve.engine.step import ScheduledSequence
-from tests.engine.test_backends import assert_close, item
+from tests.engine.test_backends import assert_close, interleaved_tables, item
 from tests.reference.checkpoints import VOCAB, reference_prompt, write_tiny
 from tests.support.backends import CUDA, EVERYWHERE, fill_with_nan, open_backend
 
@@ -24,9 +24,9 @@ def forcing(token):
 def test_the_logits_at_drafts_match_transformers(tmp_path, name, where):
     backend = open_backend(write_tiny(tmp_path, name), where, max_num_seqs=4, speculative_config=NGRAM)
     fill_with_nan(backend.pool, range(64))
-    blocks = [list(range(first, 64, 4)) for first in range(4)]
+    blocks = interleaved_tables(4, num_blocks=64)
     backend.logits([item(PROMPT, 0, end, blocks[n], sampling=None) for n, end in enumerate([99, 147, 15])])
-    # More samples than --max-num-seqs, and a draft in the next block. Then the same beside a chunk.
+    # The step has more samples than --max-num-seqs, and a draft in the next block. It then runs beside a chunk too.
     step = [item(PROMPT, 99, 100, blocks[0]), item(PROMPT, 147, 150, blocks[1], drafts=2)]
     step.append(item(PROMPT, 15, 17, blocks[2], drafts=1))
     assert_close(backend.logits(step), name, backend, [3, 4, 5, 6, 1, 2])
@@ -37,7 +37,8 @@ def test_the_logits_at_drafts_match_transformers(tmp_path, name, where):
 @pytest.mark.parametrize("chunk_tokens", [0, 100])
 def test_each_draft_s_position_has_its_own_noise_edit_and_logprobs(tiny_model, where, chunk_tokens):
     backend = open_backend(tiny_model, where, speculative_config=NGRAM)
-    sampling, tokens = Sampling(1.5, seed=7, logprobs=2), PROMPT[:30]
+    sampling = Sampling(1.5, seed=7, logprobs=2)
+    tokens = PROMPT[:30]
     backend.logits([item(tokens, 0, 29, [1, 2], sampling=None)])
     penalty = LogitsEdit(np.array([(token, 0, 1, 30) for token in range(0, VOCAB, 2)], ADJUSTMENT))
     edits = {2: penalty, 4: forcing(8)}
@@ -47,14 +48,19 @@ def test_each_draft_s_position_has_its_own_noise_edit_and_logprobs(tiny_model, w
         step = [ScheduledSequence(1, 0, [5], [0], Sampling()), drafted, *chunks]
         logits = backend.logits(step)[number]
         backend.forward(step)
-        outcome = backend.sample(edits).result()
-        token, found = outcome.tokens[number], outcome.logprobs[number]
+        output = backend.sample(edits).result()
+        token = output.tokens[number]
+        found = output.logprobs[number]
         scored = scores(apply_edit(logits, edits[number]) if number in edits else logits, sampling, len(tokens))
-        assert scored.max() - scored[token] < 1e-3 and outcome.tokens[1:number] == tokens[30:]
+        assert scored.max() - scored[token] < 1e-3
+        assert output.tokens[1:number] == tokens[30:]
         expected = logprobs_of(logits, token, 2)
-        assert found.logprob == pytest.approx(expected.logprob, abs=1e-3) and found.top_tokens == expected.top_tokens
+        assert found.logprob == pytest.approx(expected.logprob, abs=1e-3)
+        assert found.top_tokens == expected.top_tokens
         tokens.append(token)
-    assert tokens[31] % 2 and tokens[33] == 8 and set(outcome.logprobs) == {1, 2, 3, 4, 5}
+    assert tokens[31] % 2 == 1
+    assert tokens[33] == 8
+    assert set(output.logprobs) == {1, 2, 3, 4, 5}
 
 
 @pytest.mark.gpu
@@ -70,11 +76,17 @@ def test_only_the_token_before_the_drafts_is_fed(tiny_model, eager):
 
 @pytest.mark.gpu
 def test_drafts_replay_one_graph_however_long_the_context(tiny_model, monkeypatch):
-    from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
+    import torch
 
+    replayed = []
+    replay = torch.cuda.CUDAGraph.replay
+
+    def note_and_replay(graph):
+        replayed.append(graph)
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", note_and_replay)
     backend = open_backend(tiny_model, CUDA, max_num_seqs=1, num_gpu_blocks_override=256, speculative_config=NGRAM)
-    replayed, replay = [], PiecewiseGraph.replay
-    monkeypatch.setattr(PiecewiseGraph, "replay", lambda self: (replayed.append(len(self._calls)), replay(self))[1])
     backend.pool.write(list(range(256)), memoryview(bytes(256 * backend.pool.block_bytes)))
     backend.launch([ScheduledSequence(0, 4091, [1, 2, 3, 4, 5], list(range(256)), Sampling(), drafts=4)]).result()
-    assert replayed == [1]
+    assert len(replayed) == 1

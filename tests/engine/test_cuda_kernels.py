@@ -1,4 +1,4 @@
-"""The Triton kernels against plain FP32, on random inputs and odd sizes. TRITON_INTERPRET=1 runs them on a CPU."""
+"""The Triton kernels agree with plain FP32, on random inputs and odd sizes. TRITON_INTERPRET=1 runs them on a CPU."""
 
 import os
 import struct
@@ -49,7 +49,9 @@ def rms_norm(x, weight):
 def test_add_norm(draw, width, added):
     from pdserve.engine.backends.cuda.kernels import add_norm
 
-    x, residual, weight = draw(7, width), draw(7, width), draw(width)
+    x = draw(7, width)
+    residual = draw(7, width)
+    weight = draw(width)
     total = x.float() + residual.float() * added
     normed, summed = add_norm(x, residual if added else None, weight, 1e-5)
     assert_close(summed, total)
@@ -73,23 +75,27 @@ def test_embed_takes_a_fed_token_from_the_samples(torch, draw):
 def test_linear(torch, draw, tokens, outputs, inputs, biased, gated, before):
     from pdserve.engine.backends.cuda.linear import apply_linear, make_linear, norm_linear
 
-    x, weight, bias = draw(tokens, inputs), draw(outputs, inputs) / inputs**0.5, draw(outputs)
-    linear, wide = make_linear([weight], [bias] if biased else []), x.float()
+    x = draw(tokens, inputs)
+    weight = draw(outputs, inputs) / inputs**0.5
+    bias = draw(outputs)
+    linear = make_linear([weight], [bias] if biased else [])
+    x_fp32 = x.float()
     if before:
-        gain, residual = draw(inputs), draw(tokens, inputs) if before == "sum and norm" else None
-        summed = wide if residual is None else wide + residual.float()
-        actual, total = norm_linear(x, residual, gain, 1e-5, linear, gated=gated)
+        norm_weight = draw(inputs)
+        residual = draw(tokens, inputs) if before == "sum and norm" else None
+        summed = x_fp32 if residual is None else x_fp32 + residual.float()
+        actual, total = norm_linear(x, residual, norm_weight, 1e-5, linear, gated=gated)
         assert_close(total, summed)
-        wide = rms_norm(summed, gain)
+        x_fp32 = rms_norm(summed, norm_weight)
     else:
         actual = apply_linear(x, linear, gated=gated)
-    expected = wide @ weight.float().T + bias.float() * biased
+    expected = x_fp32 @ weight.float().T + bias.float() * biased
     if gated:
         expected = torch.nn.functional.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
-    assert_close(actual, expected, 8e-3 if gated and tokens > 1 else 4e-3)  # There the steps between are rounded.
+    assert_close(actual, expected, 8e-3 if gated and tokens > 1 else 4e-3)  # Those round the values in between.
 
 
-# Partial tiles on every side, a last band of fewer tiles, and several rounds.
+# These sizes give partial tiles on every side, a last band of fewer tiles, and several rounds.
 @pytest.mark.parametrize(
     ("draw", "tokens", "outputs", "inputs"),
     [("bfloat16", 65, 8, 8), ("float16", 1, 136, 200), ("bfloat16", 1301, 3400, 328)],
@@ -100,7 +106,8 @@ def test_gated_product(torch, draw, tokens, outputs, inputs):
 
     if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper runs this kernel")
-    x, weight = draw(tokens, inputs), draw(2 * outputs, inputs) / inputs**0.5
+    x = draw(tokens, inputs)
+    weight = draw(2 * outputs, inputs) / inputs**0.5
     gates, ups = (x.float() @ weight.float().T).chunk(2, -1)
     assert_close(multiply(x, weight), torch.nn.functional.silu(gates) * ups)
 
@@ -110,7 +117,10 @@ def test_gated_product(torch, draw, tokens, outputs, inputs):
 def test_a_product_and_its_residual_sum_up_wherever_they_are_added(draw, tokens, biased):
     from pdserve.engine.backends.cuda.linear import linear_onto, make_linear
 
-    x, weight, bias, residual = draw(tokens, 100), draw(70, 100) / 10, draw(70), draw(tokens, 70)
+    x = draw(tokens, 100)
+    weight = draw(70, 100) / 10
+    bias = draw(70)
+    residual = draw(tokens, 70)
     expected = x.float() @ weight.float().T + bias.float() * biased + residual.float()
     parts = linear_onto(x, make_linear([weight], [bias] * biased), residual)
     assert_close(sum(part.float() for part in parts if part is not None), expected)
@@ -160,7 +170,8 @@ def test_silu_mul(torch, draw):
 def test_rope_and_store(torch, draw, heads, kv_heads, dim, normed):
     from pdserve.engine.backends.cuda.kernels import rope_and_store
 
-    qkv, rope = draw(4, (heads + 2 * kv_heads) * dim), draw(9, 2, dim // 2).float()
+    qkv = draw(4, (heads + 2 * kv_heads) * dim)
+    rope = draw(9, 2, dim // 2).float()
     norms = (draw(dim), draw(dim)) if normed else (None, None)
     positions, slots = (torch.tensor(v, dtype=torch.int32, device=DEVICE) for v in ([8, 0, 3, 1], [13, 2, 24, -1]))
     pool = torch.zeros_like(draw(5, kv_heads, 3, 2, 5, dim))
@@ -207,26 +218,27 @@ def slots_of(torch, tokens, padding=0):
     return torch.tensor([*range(tokens - padding), *[-1] * padding], dtype=torch.int32, device=DEVICE)
 
 
-def router_of(draw, mixture, hidden, held=None):
-    """The router, and the FP32 weight that it was made from."""
+def router_of(draw, moe, hidden, held=None):
+    """Returns a router, and the FP32 weight that it was made from."""
     from pdserve.engine.backends.cuda.routing import make_router
 
-    coarse = draw(mixture.num_experts, hidden)
+    coarse = draw(moe.num_experts, hidden)
     weight = coarse.float() * 1.001 / hidden**0.5
-    bias = draw(mixture.num_experts).float() * 0.02 if mixture.bias else None
-    return make_router(weight, bias, mixture, held or range(mixture.num_experts), coarse.dtype), weight
+    bias = draw(moe.num_experts).float() * 0.02 if moe.bias else None
+    return make_router(weight, bias, moe, held or range(moe.num_experts), coarse.dtype), weight
 
 
 @pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (2, 1), (19, 4)])
-@pytest.mark.parametrize(("mixture", "held"), [(SOFTMAX, range(11)), (BIASED, range(16, 32)), (GROUPED, range(15))])
-def test_the_device_routes_as_the_host_does_and_padding_takes_no_expert(torch, draw, mixture, held, tokens, padding):
+@pytest.mark.parametrize(("moe", "held"), [(SOFTMAX, range(11)), (BIASED, range(16, 32)), (GROUPED, range(15))])
+def test_the_device_routes_as_the_host_does_and_padding_takes_no_expert(torch, draw, moe, held, tokens, padding):
     from pdserve.engine.backends.cuda.routing import route
 
     torch.manual_seed(tokens)  # A near tie could go either way.
-    x, (router, weight) = draw(tokens, 200), router_of(draw, mixture, 200, held)
+    x = draw(tokens, 200)
+    router, weight = router_of(draw, moe, 200, held)
     routes = route(x, router, slots_of(torch, tokens, padding))
     bias = None if router.bias is None else router.bias.cpu().numpy()
-    chosen, weights = mixture.choose((x.float() @ weight.T).cpu().numpy(), bias)
+    chosen, weights = moe.choose((x.float() @ weight.T).cpu().numpy(), bias)
     expected = np.where(np.isin(chosen, held), chosen - held.start, -1)
     expected[tokens - padding :] = -1
     assert routes.experts.tolist() == expected.tolist()
@@ -236,17 +248,19 @@ def test_the_device_routes_as_the_host_does_and_padding_takes_no_expert(torch, d
         assert listed == [np.flatnonzero(expected == expert).tolist() for expert in range(len(held))]
 
 
-@pytest.mark.parametrize("mixture", [SOFTMAX, GROUPED])
-def test_a_token_chooses_distinct_experts_whatever_its_values(torch, draw, mixture):
+@pytest.mark.parametrize("moe", [SOFTMAX, GROUPED])
+def test_a_token_chooses_distinct_experts_whatever_its_values(torch, draw, moe):
     from pdserve.engine.backends.cuda.routing import route
 
     x = draw(19, 200)
-    x[:5], x[5:10, 3], x[10:] = np.nan, np.inf, 0
-    routes = route(x, router_of(draw, mixture, 200)[0], slots_of(torch, 19))
-    assert all(len({*row} & {*range(mixture.num_experts)}) == mixture.top_k for row in routes.experts.tolist())
+    x[:5] = np.nan
+    x[5:10, 3] = np.inf
+    x[10:] = 0
+    routes = route(x, router_of(draw, moe, 200)[0], slots_of(torch, 19))
+    assert all(len({*row} & {*range(moe.num_experts)}) == moe.top_k for row in routes.experts.tolist())
 
 
-# The numbers of tokens meet each tiling.
+# Each tiling is chosen for one of these numbers of tokens.
 @pytest.mark.parametrize("draw", ["bfloat16", "float16"], indirect=True)
 @pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (2, 1), (19, 4), (70, 0), (300, 0)])
 @pytest.mark.parametrize(
@@ -259,7 +273,8 @@ def test_mix(torch, draw, hidden, width, held, with_shared, tokens, padding):
     router, _ = router_of(draw, replace(SOFTMAX, num_experts=7), hidden, held)
     gates, ups = ([draw(width, hidden) / hidden**0.5 for _ in router.held] for _ in range(2))
     downs = [draw(hidden, width) / width**0.5 for _ in router.held]
-    x, shared = draw(tokens, hidden), draw(tokens, hidden) / 8 if with_shared else None
+    x = draw(tokens, hidden)
+    shared = draw(tokens, hidden) / 8 if with_shared else None
     routes = route(x, router, slots_of(torch, tokens, padding))
     expected = shared.float() if with_shared else torch.zeros_like(x).float()
     for expert, (gate, up, down) in enumerate(zip(gates, ups, downs, strict=True)):
@@ -284,7 +299,7 @@ def test_the_sampler_picks_what_the_numpy_form_picks(torch, draw, vocab):
     kinds = [(0, 0, 1), (1, 0, 1), (0.7, 0, 0.9), (1.5, 0, 0.1), (1, 1, 1), (2, 40, 1), (1, 900, 0.5), (1e-4, 0, 0.9)]
     samplings = [Sampling(*kind, seed=seed * 2**62 + 5) for kind in kinds for seed in range(4)]
     logits = draw(len(samplings), vocab) * 3
-    logits[1::2] -= 20  # negative all through
+    logits[1::2] -= 20  # These rows are negative throughout.
     rows = logits.float().cpu().numpy()
     for row, sampling, token in zip(rows, samplings, sample_on_device(torch, logits, samplings), strict=True):
         scored = scores(row, sampling, 7)
@@ -293,6 +308,9 @@ def test_the_sampler_picks_what_the_numpy_form_picks(torch, draw, vocab):
 
 def test_the_sampler_ends_with_a_valid_token_whatever_the_logits(torch, draw):
     logits = draw(12, 1001)
-    logits[:3], logits[3:6, 5], logits[6:9], logits[9:] = np.nan, np.inf, -np.inf, 0
+    logits[:3] = np.nan
+    logits[3:6, 5] = np.inf
+    logits[6:9] = -np.inf
+    logits[9:] = 0
     samplings = [Sampling(), Sampling(1.0, 5, 0.5), Sampling(1.0, 0, 0.5)] * 4
     assert all(0 <= token < 1001 for token in sample_on_device(torch, logits, samplings))

@@ -1,4 +1,4 @@
-"""The kernels that finish a step, against the NumPy form. TRITON_INTERPRET=1 runs them on a CPU."""
+"""The kernels that finish a step agree with the NumPy form. TRITON_INTERPRET=1 runs them on a CPU."""
 
 import os
 import struct
@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import MIN_LOGPROB, Sampling
 from pdserve.engine.backends.sampling import noise_key, scores
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, apply_edit, logprobs_of
@@ -33,7 +34,7 @@ def random_edit(rng, vocab, adjusted, allowed_share=None):
         adjustments[name] = rng.uniform(low, 3, adjusted)
     if allowed_share is None:
         return LogitsEdit(adjustments)
-    bits = rng.random(-(-vocab // 32) * 32) < allowed_share
+    bits = rng.random(ceil_div(vocab, 32) * 32) < allowed_share
     bits[vocab - 1] = True
     return LogitsEdit(adjustments, np.packbits(bits, bitorder="little").view(np.uint32))
 
@@ -42,7 +43,8 @@ def random_edit(rng, vocab, adjusted, allowed_share=None):
 def test_edits_give_the_logits_of_the_numpy_form(draw, vocab):
     from pdserve.engine.backends.cuda.edits import apply_edits
 
-    rng, logits = np.random.default_rng(0), draw(7, vocab)
+    rng = np.random.default_rng(0)
+    logits = draw(7, vocab)
     kinds = {0: (0, None), 2: (vocab, None), 3: (0, 0.5), 5: (700, 0.5), 6: (1, 0.0)}
     edits = {row: random_edit(rng, vocab, *kind) for row, kind in kinds.items()}
     before = logits.float().cpu().numpy()
@@ -84,8 +86,11 @@ def score_on_device(torch, logits, tokens, tops):
 
 @pytest.mark.parametrize("vocab", VOCABS)
 def test_logprobs_are_those_of_the_numpy_form_ties_included(torch, draw, vocab):
-    logits, tokens, tops = draw(6, vocab), [0, vocab - 1, 5, 6, 7, 8], [0, 1, -1, 20, 20, 5]
-    logits[4], logits[5, 8] = logits[4].round(), -np.inf
+    logits = draw(6, vocab)
+    tokens = [0, vocab - 1, 5, 6, 7, 8]
+    tops = [0, 1, -1, 20, 20, 5]
+    logits[4] = logits[4].round()
+    logits[5, 8] = -np.inf
     asked = [row for row in zip(logits.float().cpu().numpy(), tokens, tops, strict=True) if row[2] >= 0]
     for actual, row in zip(score_on_device(torch, logits, tokens, tops), asked, strict=True):
         expected = logprobs_of(*row)
@@ -98,7 +103,9 @@ def test_logprobs_are_those_of_the_numpy_form_ties_included(torch, draw, vocab):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_logprobs_are_finite_and_of_valid_tokens_whatever_the_logits(torch, draw):
     logits = draw(3, 1001)
-    logits[0], logits[1, 5], logits[2] = np.nan, np.inf, -np.inf
+    logits[0] = np.nan
+    logits[1, 5] = np.inf
+    logits[2] = -np.inf
     for each in score_on_device(torch, logits, [1, 2, 3], [3, 3, 3]):
         assert all(MIN_LOGPROB <= value <= 0 for value in [each.logprob, *each.top_logprobs])
         assert all(0 <= token < 1001 for token in each.top_tokens)

@@ -1,4 +1,4 @@
-"""A pool of FP8 KV, on each backend that has one."""
+"""Tests a pool of FP8 KV on each backend that has one."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,8 @@ from tests.support.backends import EVERYWHERE, fill_with_nan, open_backend
 pytestmark = pytest.mark.parametrize("where", [each for each in EVERYWHERE if each.id != "paddle-gpu"])
 
 PROMPT = reference_prompt(256)
-POWERS = [(10, -12), (-9, 11)]  # of two, for each layer's keys and values: all far outside E4M3's range
+# These are powers of two for each layer's keys and values. They all lie far outside E4M3's range.
+POWERS = [(10, -12), (-9, 11)]
 
 
 def open_fp8(folder, where, **settings):
@@ -19,7 +20,7 @@ def open_fp8(folder, where, **settings):
 
 
 def write_stretched(folder, *, with_scales):
-    """The tiny model with its keys and values multiplied by `POWERS`, which its other weights undo exactly."""
+    """Writes the tiny model with its keys and values multiplied by `POWERS`. Its other weights undo that exactly."""
 
     def change(tensors):
         for layer, (keys, values) in enumerate(POWERS):
@@ -36,10 +37,17 @@ def write_stretched(folder, *, with_scales):
 
 
 def read_block(backend, block, dtype=np.uint8):
-    """[kv_head, layer, k|v, token, dim]"""
+    """Returns [kv_head, layer, k|v, token, dim]"""
     content = bytearray(backend.pool.block_bytes)
     backend.pool.read([block], memoryview(content))
     return np.frombuffer(content, dtype).reshape(2, 2, 2, 16, 64)
+
+
+def read_floats(backend, block):
+    if backend.dtype == "float32":
+        return read_block(backend, block, np.float32)
+    bfloat16_bits = read_block(backend, block, np.uint16)
+    return (bfloat16_bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def distance(logits, expected):
@@ -49,19 +57,23 @@ def distance(logits, expected):
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
 def test_logits_stay_near_those_of_transformers(tmp_path, where, name):
     logits = logits_in_chunks(open_fp8(write_tiny(tmp_path, name), where), PROMPT)
-    print(error := distance(logits, REFERENCE[name]))
+    error = distance(logits, REFERENCE[name])
     assert 0.01 < error < 0.11  # Three bits of mantissa cost these random models about 0.07.
 
 
 def test_the_pool_has_a_byte_for_each_value_and_a_sealed_block_nothing_else(tiny_model, where):
-    exact, backend = open_backend(tiny_model), open_fp8(tiny_model, where)
+    exact = open_backend(tiny_model, where)
+    backend = open_fp8(tiny_model, where)
     for each in (exact, backend):
         fill_with_nan(each.pool, [4, 5])
         each.launch([item(PROMPT, 0, 19, [4, 5], sampling=None, seal=True)]).result()
-    # Only the first layer's KV owes nothing to that before it. The slack is for a backend that computes in 16 bits.
-    wanted, stored = read_block(exact, 4, np.float32)[:, 0], E4M3[read_block(backend, 4)[:, 0]]
-    least = np.nanmin(np.abs(wanted[..., None] - E4M3), axis=-1)
-    assert (np.abs(stored - wanted) <= least + (1e-6 if backend.dtype == "float32" else 0.05 * wanted.std())).all()
+    # Only the first layer's KV depends on no rounded KV. The slack is for a backend that computes in 16 bits.
+    wanted = read_floats(exact, 4)[:, 0]
+    stored = E4M3[read_block(backend, 4)[:, 0]]
+    nearest_error = np.nanmin(np.abs(wanted[..., None] - E4M3), axis=-1)
+    assert (
+        np.abs(stored - wanted) <= nearest_error + (1e-6 if backend.dtype == "float32" else 0.05 * wanted.std())
+    ).all()
     assert not read_block(backend, 5)[..., 3:, :].any()
 
 
@@ -76,7 +88,7 @@ def test_each_layer_takes_the_checkpoints_scales_and_without_them_saturates(tmp_
     assert distance(run(scaled), usual) < 1e-6
     assert 0.5 < distance(run(unscaled), usual) < np.inf
     assert np.abs(E4M3[read_block(unscaled, 2)]).max() == 448
-    assert scaled.weights != unscaled.weights  # which is how they are in the fingerprint
+    assert scaled.weights != unscaled.weights  # This is how the scales get into the fingerprint.
 
 
 def test_a_poisoned_block_shows(tiny_model, where):

@@ -127,7 +127,8 @@ def test_the_fingerprint_follows_rope_and_every_weight(tmp_path):
     assert plain.digest() != read_config(TINY["llama"] | {"rope_theta": 2e4}).digest()
     assert plain.digest() == read_config(TINY["llama"] | {"_name_or_path": "x", "rope_theta": 10000}).digest()
 
-    one, two = write_tiny(tmp_path / "one"), write_tiny(tmp_path / "two")
+    one = write_tiny(tmp_path / "one")
+    two = write_tiny(tmp_path / "two")
     assert open_backend(one).weights == open_backend(two).weights
     content = bytearray((two / "model.safetensors").read_bytes())
     content[len(content) // 2] ^= 1

@@ -1,10 +1,11 @@
-"""Each backend finishes a step with the edits and logprobs that belong to each of its items."""
+"""Each backend finishes a step with the edits and logprobs that belong to each of its sequences."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, logprobs_of
 from pdserve.engine.step import ScheduledSequence, Scoring
@@ -23,7 +24,7 @@ def backend(request, tiny_model):
 
 def prompt_item(number, tokens, sampling=None, top=None):
     first = 20 * number
-    item = ScheduledSequence(number, 0, tokens, list(range(first, first + -(-len(tokens) // 16))), sampling)
+    item = ScheduledSequence(number, 0, tokens, list(range(first, first + ceil_div(len(tokens), 16))), sampling)
     item.scoring = None if top is None else Scoring(tokens[1:], top)
     return item
 
@@ -38,11 +39,12 @@ def test_edits_and_logprobs_go_to_the_samples_that_ask(backend):
     logits = backend.logits(step)
     only_77 = np.packbits(np.arange(256) == 77, bitorder="little").view(np.uint32)
     edits = {0: LogitsEdit(np.array([(200, 100, 1, 0)], ADJUSTMENT)), 2: LogitsEdit(np.empty(0, ADJUSTMENT), only_77)}
-    outcome = run(backend, step, edits)
-    assert outcome.tokens == [200, logits[1].argmax(), 77]
-    assert list(outcome.logprobs) == [1, 2]
+    output = run(backend, step, edits)
+    assert output.tokens == [200, logits[1].argmax(), 77]
+    assert list(output.logprobs) == [1, 2]
     for number, top in ((1, 3), (2, 0)):
-        actual, expected = outcome.logprobs[number], logprobs_of(logits[number], outcome.tokens[number], top)
+        actual = output.logprobs[number]
+        expected = logprobs_of(logits[number], output.tokens[number], top)
         assert (actual.rank, actual.top_tokens) == (expected.rank, expected.top_tokens)
         assert actual.logprob == pytest.approx(expected.logprob, abs=1e-3)
 
@@ -52,16 +54,16 @@ def test_edits_and_logprobs_go_to_the_samples_that_ask(backend):
 def test_prompt_logprobs_are_those_of_one_token_at_a_time(backend, length, sampling):
     long, short, plain = (np.random.default_rng(n).integers(256, size=n).tolist() for n in (length, 7, 5))
     step = [prompt_item(0, long, sampling, 2), prompt_item(1, plain, sampling), prompt_item(2, short, None, 0)]
-    outcome = run(backend, step)
-    assert len(outcome.tokens) == len(outcome.logprobs) == (2 if sampling else 0)
-    assert {n: len(rows) for n, rows in outcome.prompt_logprobs.items()} == {0: length - 1, 2: 6}
+    output = run(backend, step)
+    assert len(output.tokens) == len(output.logprobs) == (2 if sampling else 0)
+    assert {n: len(rows) for n, rows in output.prompt_logprobs.items()} == {0: length - 1, 2: 6}
     for item in step:
-        scored = dict(enumerate(outcome.prompt_logprobs.get(item.sequence, []), 1))
-        tokens = item.tokens + outcome.tokens[item.sequence :][:1]
+        scored = dict(enumerate(output.prompt_logprobs.get(item.sequence, []), 1))
+        tokens = item.tokens + output.tokens[item.sequence :][:1]
         if item.sampling:
-            scored[item.end] = outcome.logprobs[item.sequence]
+            scored[item.end] = output.logprobs[item.sequence]
         for position in list(scored)[::-23]:
-            blocks = item.blocks[: -(-position // 16)]
+            blocks = item.blocks[: ceil_div(position, 16)]
             (row,) = backend.logits([ScheduledSequence(0, position - 1, [tokens[position - 1]], blocks, Sampling())])
             expected = logprobs_of(row, tokens[position], len(scored[position].top_tokens))
             actual = [scored[position].logprob, *scored[position].top_logprobs]

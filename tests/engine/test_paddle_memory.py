@@ -1,4 +1,4 @@
-"""Steps on Paddle leave nothing behind. Its own ways to make a tensor from an array each leave a list."""
+"""Steps on Paddle leak nothing, although each of Paddle's own ways to make a tensor from an array leaks a list."""
 
 import gc
 from types import SimpleNamespace
@@ -47,8 +47,6 @@ def test_a_step_leaves_nothing(tmp_path, name, settings):
 
 
 def test_a_collective_leaves_nothing():
-    group, x = (
-        PaddleCollectives(SimpleNamespace(all_reduce=np.copy, all_gather=np.copy)),
-        from_host(np.ones((2, 3), np.float32)),
-    )
+    group = PaddleCollectives(SimpleNamespace(all_reduce=np.copy, all_gather=np.copy))
+    x = from_host(np.ones((2, 3), np.float32))
     assert lists_left_by(lambda: group.all_gather(group.all_reduce(x))) < ROUNDS

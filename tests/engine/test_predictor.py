@@ -1,10 +1,11 @@
-"""The drafts of multi-token prediction against transformers' recorded logits. Wrong wiring shows in no text."""
+"""The MTP layer's drafts have the logits that were recorded from transformers. No text would show wrong wiring."""
 
 import json
 
 import numpy as np
 import pytest
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.errors import UserError
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
@@ -26,74 +27,84 @@ class Text:
     """A prompt and its recorded answer, in scattered blocks."""
 
     def __init__(self, name, case):
-        self.number, self.length = list(PROMPTS).index(case), len(PROMPTS[case])
+        self.number = list(PROMPTS).index(case)
+        self.prompt_len = len(PROMPTS[case])
         self.tokens = PROMPTS[case] + REFERENCE[f"{name}.{case}.answer"].tolist()
         self.blocks = list(range(self.number, BLOCKS, len(PROMPTS)))[::-1]
-        self.logits = REFERENCE[f"{name}.{case}"]
+        self.draft_logits = REFERENCE[f"{name}.{case}"]
 
     def item(self, start, end, propose=DRAFTS, right=0, wrong=0):
-        """It samples if it reaches the prompt's end. Its drafts are so many `right` ones, then `wrong` ones."""
+        """It samples if it reaches the prompt's end. It brings so many `right` drafts, followed by `wrong` ones."""
         tokens = self.tokens[start : end + right]
-        tokens += [(token + 1) % VOCAB for token in (self.tokens[end + right :] * wrong)[:wrong]]
-        held = -(-(start + len(tokens)) // 16)
-        if end < self.length:
-            return ScheduledSequence(
-                self.number, start, tokens, self.blocks[:held], following=self.tokens[end], table_id=self.number + 1
-            )
-        held = max(held, -(-(start + len(tokens) + propose - 1) // 16))
-        drafts = right + wrong
-        return ScheduledSequence(
-            self.number,
-            start,
-            tokens,
-            self.blocks[:held],
-            Sampling(),
-            drafts=drafts,
-            propose=propose,
-            table_id=self.number + 1,
-        )
+        # The wrong drafts may reach past the recorded answer, whose end is then repeated.
+        recorded = (self.tokens[end + right :] * wrong)[:wrong]
+        tokens += [(token + 1) % VOCAB for token in recorded]
+        item = ScheduledSequence(self.number, start, tokens, blocks=[], table_id=self.number + 1)
+        if end < self.prompt_len:
+            item.following = self.tokens[end]
+        else:
+            item.sampling = Sampling()
+            item.drafts = right + wrong
+            item.propose = propose
+        item.blocks = self.blocks[: ceil_div(item.end + max(0, item.propose - 1), 16)]
+        return item
+
+    def decode(self, answer_tokens, propose=DRAFTS, right=0, wrong=0):
+        """Returns the decode that follows so many tokens of the answer."""
+        start = self.prompt_len + answer_tokens
+        return self.item(start, start + 1, propose, right, wrong)
 
 
 class Rig:
-    """Forces the recorded answers on a backend, and gathers the logits of its drafts beside those expected."""
+    """Forces the recorded answers on a backend, and collects the logits of its drafts beside the expected ones."""
 
     def __init__(self, monkeypatch, name, folder, where=CPU, **settings):
         self.backend = open_backend(folder, where, **{"speculative_config": MTP, "max_num_seqs": 4, **settings})
         fill_with_nan(self.backend.pool, range(BLOCKS))
-        self.texts, self._name = [Text(name, case) for case in PROMPTS], name
-        self.projected, self._pairs, project = [], [], Decoder.logits
+        self.texts = [Text(name, case) for case in PROMPTS]
+        self.projected = []  # The results of the latest step's calls of `Decoder.logits`.
+        self._name = name
+        self._found_and_expected = []
+        project = Decoder.logits
 
-        def watched(*arguments):
+        def project_and_keep(*arguments):
             logits = project(*arguments)
             self.projected.append(np.array(logits.tolist(), np.float32))
             return logits
 
-        monkeypatch.setattr(Decoder, "logits", watched)
+        monkeypatch.setattr(Decoder, "logits", project_and_keep)
 
     def start(self, *step):
         self.projected.clear()
         self.backend.forward(list(step))
-        texts = [(self.texts[item.sequence].tokens, at) for item in step for at in item.sampled]
-        return self.backend.sample({row: forcing(text[at]) for row, (text, at) in enumerate(texts) if at < len(text)})
+        samples = [(self.texts[item.sequence].tokens, position) for item in step for position in item.sampled]
+        edits = {
+            number: forcing(tokens[position])
+            for number, (tokens, position) in enumerate(samples)
+            if position < len(tokens)
+        }
+        return self.backend.sample(edits)
 
     def run(self, *step):
-        """Items that want more drafts must come before those that want fewer."""
-        outcome, wanting = self.start(*step).result(), [item for item in step if item.propose]
-        rounds = self.projected[len(self.projected) - max(item.propose for item in step) :]
-        assert outcome.drafts.keys() == {item.sequence for item in wanting}
-        for row, item in enumerate(wanting):
+        """Sequences that want more drafts must come before those that want fewer."""
+        output = self.start(*step).result()
+        proposing = [item for item in step if item.propose]
+        max_depth = max(item.propose for item in step)
+        logits_by_depth = self.projected[len(self.projected) - max_depth :]
+        assert output.drafts.keys() == {item.sequence for item in proposing}
+        for row, item in enumerate(proposing):
             text = self.texts[item.sequence]
-            last = item.sampled[item.accepted(text.tokens[item.sampled.start :])]
-            found = [logits[row] for logits in rounds[: item.propose]]
-            assert outcome.drafts[item.sequence] == [logits.argmax() for logits in found]
-            for logits, expected in zip(found, text.logits[last - text.length], strict=False):
-                self._pairs.append((logits, expected))
+            last_position = item.sampled[item.accepted(text.tokens[item.sampled.start :])]
+            found = [logits[row] for logits in logits_by_depth[: item.propose]]
+            assert output.drafts[item.sequence] == [logits.argmax() for logits in found]
+            for logits, expected in zip(found, text.draft_logits[last_position - text.prompt_len], strict=False):
+                self._found_and_expected.append((logits, expected))
                 if logits.argmax() != expected.argmax():  # 16 bits may flip a near tie, and the rest then differs.
                     break
 
     def error(self):
-        """Of the worst draft."""
-        found, expected = np.array(self._pairs).transpose(1, 0, 2)
+        """Returns the relative error of the worst draft."""
+        found, expected = np.array(self._found_and_expected).transpose(1, 0, 2)
         return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
 
     def assert_close(self):
@@ -102,7 +113,7 @@ class Rig:
         assert self.error() <= tolerance
 
     def prefill(self, propose=DRAFTS):
-        self.run(*(text.item(0, text.length, propose) for text in self.texts))
+        self.run(*(text.item(0, text.prompt_len, propose) for text in self.texts))
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
@@ -117,7 +128,7 @@ def test_drafts_match_transformers_after_chunks_and_decodes(tmp_path, monkeypatc
     rig.run(long.item(99, 100), scored)
     for done, wanted in enumerate([(3, 3, 2, 1), (0, 0, 0, 0), (3, 1, 0, 0), (3, 3, 3, 3)]):
         texts = zip(rig.texts, wanted, strict=True)
-        rig.run(*(text.item(text.length + done, text.length + done + 1, propose) for text, propose in texts))
+        rig.run(*(text.decode(done, propose) for text, propose in texts))
     rig.assert_close()
 
 
@@ -126,16 +137,17 @@ def test_drafts_match_transformers_after_chunks_and_decodes(tmp_path, monkeypatc
 def test_drafts_match_transformers_after_right_and_wrong_ones(tmp_path, monkeypatch, name, where):
     rig = Rig(monkeypatch, name, write_predicting(tmp_path, name), where)
     rig.prefill()
-    # Of each sequence: the drafts that it wants, and the right and wrong ones that it brings.
+    # Each sequence has the number of drafts that it wants, and the numbers of right and wrong ones that it brings.
     cases = list(zip(rig.texts, [(3, 0, 3), (3, 1, 2), (2, 2, 1), (1, 2, 0)], strict=True))
-    rig.run(*(text.item(text.length, text.length + 1, *case) for text, case in cases))
-    rig.run(*(text.item(text.length + 1 + right, text.length + 2 + right) for text, (_, right, _) in cases))
+    rig.run(*(text.decode(0, *case) for text, case in cases))
+    rig.run(*(text.decode(1 + right) for text, (_, right, _) in cases))
     rig.assert_close()
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
 def test_a_draft_is_drawn_with_the_noise_of_its_position(tmp_path, monkeypatch, where):
-    rig, sampling = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), where), Sampling(3.0, seed=5)
+    rig = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), where)
+    sampling = Sampling(3.0, seed=5)
     edge = rig.texts[1]
     rig.run(edge.item(0, 31, 0))
     item = edge.item(31, 32, right=1, wrong=1)
@@ -152,9 +164,10 @@ def test_steps_that_are_fed_on_the_device_keep_the_layer_s_kv(tmp_path, monkeypa
     rig = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), CUDA, **settings)
     rig.prefill(0)
     for done, (launch, propose) in enumerate([(rig.start, 0), (rig.start, 0), (rig.run, DRAFTS)]):
-        step = [text.item(text.length + done, text.length + done + 1, propose) for text in rig.texts]
+        step = [text.decode(done, propose) for text in rig.texts]
         for row, item in enumerate(step):
-            item.tokens, item.feed = [0], row
+            item.tokens = [0]
+            item.feed = row
         launch(*step)
     rig.assert_close()
 
@@ -178,9 +191,8 @@ def test_the_layer_changes_no_logit_of_the_decoder_with_dummy_weights_too(tmp_pa
     )
     step = [Text(name, "edge").item(0, 31)]
     expected = plain.logits(step)
-    assert np.linalg.norm(drafting.logits(step) - expected) / np.linalg.norm(expected) < (
-        1e-5 if where is CPU else 0.02
-    )
+    tolerance = 1e-5 if where is CPU else 0.02
+    assert np.linalg.norm(drafting.logits(step) - expected) / np.linalg.norm(expected) < tolerance
     assert len(drafting.launch(step).result().drafts[step[0].sequence]) == DRAFTS
     assert drafting.pool.block_bytes * 3 == plain.pool.block_bytes * 4
 
@@ -200,7 +212,8 @@ def test_the_fingerprint_covers_the_layer_and_the_weights_in_its_folder(tmp_path
     before = open_backend(write_predicting_paddle(tmp_path), speculative_config=MTP).weights
     path = tmp_path / "mtp" / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-2] + bytes(2))
-    after, plain = open_backend(tmp_path, speculative_config=MTP).weights, open_backend(tmp_path).weights
+    after = open_backend(tmp_path, speculative_config=MTP).weights
+    plain = open_backend(tmp_path).weights
     assert len({before.predictor, after.predictor, plain.predictor}) == 3
     assert before.decoder == after.decoder == plain.decoder  # Drafts never change the text.
 

@@ -25,7 +25,8 @@ LOGITS = np.log(np.array([0.4, 0.25, 0.2, 0.1, 0.05], np.float32))
 def test_tokens_come_with_their_probabilities(temperature, top_k, top_p, weights, vary):
     draws = [(n, 9) if vary == "seed" else (9, n) for n in range(4000)]
     tokens = [scores(LOGITS, Sampling(temperature, top_k, top_p, seed), position).argmax() for seed, position in draws]
-    shares, expected = np.bincount(tokens, minlength=5) / len(draws), np.array(weights) / sum(weights)
+    shares = np.bincount(tokens, minlength=5) / len(draws)
+    expected = np.array(weights) / sum(weights)
     assert np.abs(shares - expected).max() < 0.025
     assert not shares[expected == 0].any()
 
@@ -42,9 +43,11 @@ def test_the_oracle_forgives_a_tie_at_the_edge_of_top_k_and_nothing_else():
     for seed in range(300):
         sampling = Sampling(1.0, top_k=3, seed=seed)
         choice, other = (int(scores(each, sampling, 0).argmax()) for each in (logits, nudged))
-        gaps = [shortfall(logits, sampling, 0, token) for token in range(5)]
-        assert gaps[choice] == 0 and gaps[other] <= 0.0101 and gaps[4] >= 3
-        assert choice > 1 or all(gap > 0 for token, gap in enumerate(gaps) if token != choice)
+        shortfalls = [shortfall(logits, sampling, 0, token) for token in range(5)]
+        assert shortfalls[choice] == 0
+        assert shortfalls[other] <= 0.0101
+        assert shortfalls[4] >= 3
+        assert choice > 1 or all(found > 0 for token, found in enumerate(shortfalls) if token != choice)
         flips += choice != other
     assert flips > 10
 
@@ -53,8 +56,8 @@ def test_the_oracle_forgives_a_tie_at_the_edge_of_top_k_and_nothing_else():
 def test_the_oracle_forgives_a_mass_at_the_edge_of_top_p(top_p, forgiven):
     """The three likeliest have 0.85, so the fourth is cut, but at 0.849 only just."""
     seeds = [seed for seed in range(200) if scores(LOGITS, Sampling(1.0, seed=seed), 0).argmax() == 3]
-    gaps = [shortfall(LOGITS, Sampling(1.0, top_p=top_p, seed=seed), 0, 3) for seed in seeds]
-    assert gaps and all(0 < gap < 0.01 if forgiven else gap > 0.5 for gap in gaps)
+    shortfalls = [shortfall(LOGITS, Sampling(1.0, top_p=top_p, seed=seed), 0, 3) for seed in seeds]
+    assert shortfalls and all(0 < found < 0.01 if forgiven else found > 0.5 for found in shortfalls)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

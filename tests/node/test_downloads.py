@@ -16,7 +16,8 @@ from tests.reference.drafts import PREDICTING, write_predicting_paddle
 from tests.support.hub import NAME, running_hub
 
 MTP = '{"method": "mtp"}'
-FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+FIRST = "model-00001-of-00002.safetensors"
+SECOND = "model-00002-of-00002.safetensors"
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 256
 EOS = 2
-SLICE_LAYERS, SLICE_VOCAB = 3, 2048
+SLICE_LAYERS = 3
+SLICE_VOCAB = 2048
 
 _SHAPE = {
     "vocab_size": VOCAB,
@@ -125,34 +126,40 @@ def reference_prompt(vocab_size):
 
 
 def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, change=dict, **overrides) -> Path:
-    """`change` may alter the tensors."""
-    config = TINY[name] | overrides
+    """`change` takes the tensors, and returns those to write. `overrides` go into config.json only."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    tensors = change({key: _draw(key, shape, seed) for key, shape in _shapes(TINY[name]).items()})
+    (folder / "config.json").write_text(json.dumps(TINY[name] | overrides))
+    tensors = change(seeded_tensors(TINY[name], seed))
     if shards == 1:
         save_bfloat16(folder / "model.safetensors", tensors)
     else:
-        where = {key: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors" for index, key in enumerate(tensors)}
-        for file in set(where.values()):
-            save_bfloat16(folder / file, {key: tensors[key] for key in tensors if where[key] == file})
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": where}))
+        files = {key: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors" for index, key in enumerate(tensors)}
+        for file in set(files.values()):
+            save_bfloat16(folder / file, {key: bits for key, bits in tensors.items() if files[key] == file})
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     write_tokenizer(folder, VOCAB)
     return folder
 
 
 def write_tiny_paddle(folder: Path, name, *, stored_as="U16", change=dict, **overrides) -> Path:
-    """The same ERNIE model in the layout of the -Paddle checkpoints. `change` may alter the tensors."""
+    """Writes the same ERNIE model as `write_tiny`, in the layout of the -Paddle checkpoints."""
     write_tiny(folder, name, **{"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True, **overrides})
-    usual, tensors = {key: _draw(key, shape, 0) for key, shape in _shapes(TINY[name]).items()}, {}
-    for key, bits in usual.items():
-        kind = key.split(".")[-2]
-        if kind in ("q_proj", "gate_proj"):
-            members = ("q_proj", "k_proj", "v_proj") if kind == "q_proj" else ("gate_proj", "up_proj")
-            bits = np.concatenate([usual[key.replace(kind, member)] for member in members])
-            key = key.replace(kind, "qkv_proj" if kind == "q_proj" else "up_gate_proj")
-        if kind not in ("k_proj", "v_proj", "up_proj"):
-            tensors[key.replace("model.", "ernie.")] = bits if kind in ("embed_tokens", "moe_statics") else bits.T
+    fusions = {
+        "q_proj": ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+        "gate_proj": ("up_gate_proj", ("gate_proj", "up_proj")),
+    }
+    unfused = seeded_tensors(TINY[name])
+    tensors = {}
+    for key, bits in unfused.items():
+        module = key.split(".")[-2]
+        if module in ("k_proj", "v_proj", "up_proj"):
+            continue
+        if module in fusions:
+            fused_module, members = fusions[module]
+            bits = np.concatenate([unfused[key.replace(module, member)] for member in members])
+            key = key.replace(module, fused_module)
+        is_transposed = module not in ("embed_tokens", "moe_statics")
+        tensors[key.replace("model.", "ernie.")] = bits.T if is_transposed else bits
     save_bfloat16(folder / "model.safetensors", change(tensors), stored_as)
     return folder
 
@@ -167,7 +174,7 @@ def write_tokenizer(folder: Path, vocab_size):
 
 
 def smollm2_slice() -> Path:
-    """The first layers and tokens of the real weights, whose outliers are what make 16-bit arithmetic hard."""
+    """Returns the first layers and tokens of the real model, whose outliers are what make 16-bit arithmetic hard."""
     folder = Path(__file__).resolve().parents[2] / ".tools" / "smollm2-slice"
     if (folder / "config.json").exists():
         return folder
@@ -177,7 +184,8 @@ def smollm2_slice() -> Path:
     config = files.read_json("config.json") | {"num_hidden_layers": SLICE_LAYERS, "vocab_size": SLICE_VOCAB}
     content = np.memmap(files.folder / "model.safetensors", np.uint8, "r")
     (header_size,) = struct.unpack("<Q", content[:8])
-    header, tensors = json.loads(bytes(content[8 : 8 + header_size])), {}
+    header = json.loads(bytes(content[8 : 8 + header_size]))
+    tensors = {}
     for key, shape in _shapes(config).items():
         start, end = (8 + header_size + offset for offset in header[key]["data_offsets"])
         tensors[key] = content[start:end].view(np.uint16).reshape(header[key]["shape"])[: shape[0]]
@@ -190,7 +198,8 @@ def smollm2_slice() -> Path:
 
 def save_bfloat16(path, tensors, stored_as="BF16"):
     """`tensors` hold the bits as uint16. NumPy has no bfloat16, so the safetensors library cannot write them."""
-    header, offset = {"__metadata__": {"format": "pt"}}, 0
+    header = {"__metadata__": {"format": "pt"}}
+    offset = 0
     for key, bits in tensors.items():
         header[key] = {"dtype": stored_as, "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
         offset += bits.nbytes
@@ -199,8 +208,14 @@ def save_bfloat16(path, tensors, stored_as="BF16"):
     path.write_bytes(struct.pack("<Q", len(encoded)) + encoded + b"".join(bits.tobytes() for bits in tensors.values()))
 
 
-def _draw(key, shape, seed):
-    return _draw_once(key, shape, seed).copy()  # A test may alter it.
+def to_bfloat16(values):
+    """Returns the bits, truncated and not rounded."""
+    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def seeded_tensors(config, seed=0):
+    """Returns the BF16 bits of every tensor of a model. They are copies, which a test may alter."""
+    return {key: _draw_once(key, shape, seed).copy() for key, shape in _shapes(config).items()}
 
 
 @cache
@@ -209,55 +224,77 @@ def _draw_once(key, shape, seed):
     values = np.random.RandomState(zlib.crc32(key.encode(), seed)).standard_normal(shape)
     if key.endswith(("norm.weight", "norm.0.weight")):
         values = 1 + 0.2 * values
-    elif key.endswith("correction_bias"):  # Enough to change some choices, and not to make them all.
+    elif key.endswith("correction_bias"):  # This changes some of the router's choices, but does not make them all.
         values *= 0.05
     elif key.endswith(".bias") or "embed" in key:
         values *= 0.2
-    else:  # Strong enough that the output depends on every block of the context.
+    else:  # This is strong enough that the output depends on every block of the context.
         values *= 1.3 / np.sqrt(shape[1])
-    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    return to_bfloat16(values)
 
 
 def _shapes(config):
-    hidden, kind, layers = config["hidden_size"], config["model_type"], config["num_hidden_layers"]
-    dim = config.get("head_dim", hidden // config["num_attention_heads"])
-    q, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
+    hidden = config["hidden_size"]
+    model_type = config["model_type"]
+    num_layers = config["num_hidden_layers"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
-    if not config.get("tie_word_embeddings", kind.startswith("ernie")):
+    if not config.get("tie_word_embeddings", model_type.startswith("ernie")):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    attention = {f"self_attn.{name}_proj": (size, hidden) for name, size in (("q", q), ("k", kv), ("v", kv))}
-    all_biased = config.get("use_bias") or config.get("mlp_bias")
-    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if kind.startswith("qwen3") or config.get("use_qk_norm"):
-        norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
-    dense_layers = config.get("mlp_only_layers", [0]) if "moe" in kind else range(layers)
-    is_dense = {f"model.layers.{layer}": layer in dense_layers for layer in range(layers)}
+
+    dense_layers = config.get("mlp_only_layers", [0]) if "moe" in model_type else range(num_layers)
+    is_dense_by_prefix = {f"model.layers.{layer}": layer in dense_layers for layer in range(num_layers)}
     if config.get("num_nextn_predict_layers"):
-        is_dense |= {f"model.layers.{layers}": False} if kind == "glm4_moe" else {"model.mtp_block.0": True}
-        shapes |= _predictor_shapes(config)
-    for prefix, dense in is_dense.items():
-        mlp = _mlp_shapes("mlp", hidden, config["intermediate_size"]) if dense else _mixture_shapes(config)
-        linears = attention | {"self_attn.o_proj": (hidden, q)} | mlp
-        biased = linears if all_biased else attention if kind in ("qwen2", "glm4_moe") else ()
-        shapes |= {f"{prefix}.{name}.weight": shape for name, shape in linears.items()}
-        shapes |= {f"{prefix}.{name}.bias": linears[name][:1] for name in biased}
-        shapes |= {f"{prefix}.{name}.weight": (size,) for name, size in norms.items()}
-        if not dense and kind == "ernie4_5_moe":
-            shapes[f"{prefix}.mlp.moe_statics.e_score_correction_bias"] = (1, config["moe_num_experts"])
-        if not dense and kind == "glm4_moe":
-            shapes[f"{prefix}.mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
+        shapes |= _mtp_shapes(config)
+        if model_type == "glm4_moe":
+            is_dense_by_prefix[f"model.layers.{num_layers}"] = False
+        else:
+            is_dense_by_prefix["model.mtp_block.0"] = True
+    for prefix, is_dense in is_dense_by_prefix.items():
+        shapes |= {f"{prefix}.{name}": shape for name, shape in _layer_shapes(config, is_dense).items()}
     return shapes
 
 
-def _predictor_shapes(config):
-    """What the layer for multi-token prediction has besides a decoder layer's tensors."""
+def _layer_shapes(config, is_dense):
     hidden = config["hidden_size"]
-    norm, projection, table = (hidden,), (hidden, 2 * hidden), (config["vocab_size"], hidden)
+    model_type = config["model_type"]
+    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    q_width = head_dim * config["num_attention_heads"]
+    kv_width = head_dim * config["num_key_value_heads"]
+    qkv = {
+        "self_attn.q_proj": (q_width, hidden),
+        "self_attn.k_proj": (kv_width, hidden),
+        "self_attn.v_proj": (kv_width, hidden),
+    }
+    mlp = _mlp_shapes("mlp", hidden, config["intermediate_size"]) if is_dense else _moe_shapes(config)
+    linears = qkv | {"self_attn.o_proj": (hidden, q_width)} | mlp
+    shapes = {f"{name}.weight": shape for name, shape in linears.items()}
+
+    if config.get("use_bias") or config.get("mlp_bias"):
+        shapes |= {f"{name}.bias": shape[:1] for name, shape in linears.items()}
+    elif model_type in ("qwen2", "glm4_moe"):
+        shapes |= {f"{name}.bias": shape[:1] for name, shape in qkv.items()}
+
+    shapes |= {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    if model_type.startswith("qwen3") or config.get("use_qk_norm"):
+        shapes |= {"self_attn.q_norm.weight": (head_dim,), "self_attn.k_norm.weight": (head_dim,)}
+    if not is_dense and model_type == "ernie4_5_moe":
+        shapes["mlp.moe_statics.e_score_correction_bias"] = (1, config["moe_num_experts"])
+    if not is_dense and model_type == "glm4_moe":
+        shapes["mlp.gate.e_score_correction_bias"] = (config["n_routed_experts"],)
+    return shapes
+
+
+def _mtp_shapes(config):
+    """Returns the tensors that the layer for multi-token prediction has besides those of a decoder layer."""
+    hidden = config["hidden_size"]
+    norm = (hidden,)
+    projection = (hidden, 2 * hidden)
+    table = (config["vocab_size"], hidden)
     if config["model_type"] == "ernie4_5_moe":
         shapes = {"emb_norm": norm, "hidden_norm": norm, "linear_proj": projection}
         return {f"model.mtp_{name}.0.weight": shape for name, shape in shapes.items()}
     shapes = {"enorm": norm, "hnorm": norm, "eh_proj": projection, "shared_head.norm": norm}
-    shapes |= {"embed_tokens": table, "shared_head.head": table}  # copies of the decoder's, in GLM-4.5
+    shapes |= {"embed_tokens": table, "shared_head.head": table}  # GLM-4.5 has these copies of the decoder's.
     return {f"model.layers.{config['num_hidden_layers']}.{name}.weight": shape for name, shape in shapes.items()}
 
 
@@ -269,8 +306,9 @@ def _mlp_shapes(name, hidden, width):
     }
 
 
-def _mixture_shapes(config):
-    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
+def _moe_shapes(config):
+    hidden = config["hidden_size"]
+    width = config["moe_intermediate_size"]
     count = config.get("num_experts") or config.get("moe_num_experts") or config["n_routed_experts"]
     shapes = {"mlp.gate": (count, hidden)}
     for expert in range(count):

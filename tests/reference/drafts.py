@@ -5,13 +5,22 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.reference.checkpoints import TINY, VOCAB, reference_prompt, save_bfloat16, write_tiny, write_tiny_paddle
+from tests.reference.checkpoints import (
+    TINY,
+    VOCAB,
+    reference_prompt,
+    save_bfloat16,
+    to_bfloat16,
+    write_tiny,
+    write_tiny_paddle,
+)
 
 RECORD = Path(__file__).with_name("drafts.npz")
 # Each token takes every expert. Otherwise 16 bits flip some choices, and a tolerance for that would hide wrong wiring.
 PREDICTING = {"ernie4_5_moe": {"moe_k": 8}, "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 3}}
 # The record has each prompt's greedy answer, and the logits of so many drafts after each token of that.
-ANSWER_TOKENS, DRAFTS = 5, 3
+ANSWER_TOKENS = 5
+DRAFTS = 3
 MTP = json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTS})
 
 _TOKENS = reference_prompt(VOCAB)
@@ -28,7 +37,7 @@ def write_predicting(folder: Path, name) -> Path:
 
 
 def write_predicting_paddle(folder: Path, inner="mtp") -> Path:
-    """ERNIE as FastDeploy has it, with the prediction layer in the folder `inner`, if there is one."""
+    """Writes ERNIE as FastDeploy has it, with the MTP layer in the folder `inner` unless that is None."""
 
     def move_out(tensors):
         (folder / inner).mkdir(parents=True)
@@ -40,20 +49,21 @@ def write_predicting_paddle(folder: Path, inner="mtp") -> Path:
 
 
 def write_predictable(folder: Path) -> Path:
-    """A GLM whose drafts are often right: its layers are damped, so a token mostly follows from the one before it,
-    and its prediction layer passes that token's embedding on."""
-    hidden, layer = TINY["glm4_moe"]["hidden_size"], f"model.layers.{TINY['glm4_moe']['num_hidden_layers']}"
+    """Writes a GLM whose drafts are often right.
 
-    def bits(values):
-        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    Its layers are damped, so a token mostly follows from the one before it, and its MTP layer passes that token's
+    embedding on.
+    """
+    hidden = TINY["glm4_moe"]["hidden_size"]
+    layer = f"model.layers.{TINY['glm4_moe']['num_hidden_layers']}"
 
     def construct(tensors):
         for name in tensors:
             if name.endswith(("o_proj.weight", "down_proj.weight")):
-                tensors[name] = bits((tensors[name].astype(np.uint32) << 16).view(np.float32) / 100)
+                tensors[name] = to_bfloat16((tensors[name].astype(np.uint32) << 16).view(np.float32) / 100)
         return tensors | {
-            f"{layer}.enorm.weight": bits(np.ones(hidden)),
-            f"{layer}.eh_proj.weight": bits(np.eye(hidden, 2 * hidden)),
+            f"{layer}.enorm.weight": to_bfloat16(np.ones(hidden)),
+            f"{layer}.eh_proj.weight": to_bfloat16(np.eye(hidden, 2 * hidden)),
             f"{layer}.shared_head.norm.weight": tensors["model.norm.weight"],
         }
 

@@ -16,8 +16,9 @@ def with_predictor(model):
 
 
 def generate(model, prompt):
-    """The greedy answer under `use_mtp`, and the logits of each draft by the length of the answer before it."""
-    drafted, forward = {}, MtpModel.forward
+    """Returns the greedy answer under `use_mtp`, and each draft's logits by the length of the answer before it."""
+    drafted = {}
+    forward = MtpModel.forward
 
     def watched(self, **arguments):
         result = forward(self, **arguments)
@@ -32,28 +33,32 @@ def generate(model, prompt):
 
 
 def draft(model, predictor, tokens, forced=None):
-    """[draft, vocabulary]. `use_mtp` makes one draft with each layer, so here the one layer is given its own output."""
-    ids, logits = torch.tensor([tokens]), []
+    """Returns [draft, vocabulary]. `use_mtp` drafts once with each layer, so this feeds the layer its own output."""
+    ids = torch.tensor([tokens])
+    logits = []
     hidden = model(ids[:, :-1], output_hidden_states=True).hidden_states[-1]
     for number in range(DRAFTS):
         out = predictor.forward_layer(0, hidden, torch.arange(1, ids.shape[1])[None], None, input_ids=ids[:, 1:])
         logits.append(predictor.shared_head(out[0, -1]).float())
         token = logits[-1].argmax() if forced is None else forced[number]
-        hidden, ids = torch.cat([hidden, out[:, -1:]], 1), torch.cat([ids, token.view(1, 1)], 1)
+        hidden = torch.cat([hidden, out[:, -1:]], 1)
+        ids = torch.cat([ids, token.view(1, 1)], 1)
     return torch.stack(logits)
 
 
 def record_drafts(scratch, load):
     arrays = {}
     for name in PREDICTING:
-        folder, pairs = write_predicting(scratch / f"{name}-drafts", name), []
+        folder = write_predicting(scratch / f"{name}-drafts", name)
+        pairs = []
         exact, rounded = (with_predictor(load(folder, dtype)) for dtype in (torch.float32, torch.bfloat16))
         for case, prompt in PROMPTS.items():
             answer, drafted = generate(exact[0], prompt)
             texts = [prompt + answer[:length] for length in range(1, ANSWER_TOKENS + 1)]
             logits = torch.stack([draft(*exact, text) for text in texts])
             assert drafted and all(torch.allclose(logits[n - 1, 0], each, atol=1e-3) for n, each in drafted.items())
-            arrays[f"{name}.{case}.answer"], arrays[f"{name}.{case}"] = np.array(answer), logits.numpy()
+            arrays[f"{name}.{case}.answer"] = np.array(answer)
+            arrays[f"{name}.{case}"] = logits.numpy()
             pairs += [(run, draft(*rounded, text, run.argmax(-1))) for run, text in zip(logits, texts, strict=True)]
         wanted, found = map(torch.stack, zip(*pairs, strict=True))
         arrays[f"{name}.bf16_error"] = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())

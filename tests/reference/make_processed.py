@@ -4,25 +4,27 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers as t
+import transformers
 
 from tests.reference.processed import BAD_WORDS, BIAS, PROMPT_LEN, STOPS, TOKENS, make_logits
 
 # In the order that vLLM applies them. Those that count only the answer are given only the answer.
 PROCESSORS = {
-    "bias": [t.SequenceBiasLogitsProcessor([[[token], bias] for token, bias in BIAS])],
-    "repetition": [t.RepetitionPenaltyLogitsProcessor(1.3)],
-    "min_tokens": [t.MinNewTokensLengthLogitsProcessor(PROMPT_LEN, 5, list(STOPS))],
-    "bad_words": [lambda ids, row: t.NoBadWordsLogitsProcessor(list(map(list, BAD_WORDS)))(answer_of(ids), row)],
-    "min_p": [t.TemperatureLogitsWarper(1.7), t.MinPLogitsWarper(0.1)],
+    "bias": [transformers.SequenceBiasLogitsProcessor([[[token], bias] for token, bias in BIAS])],
+    "repetition": [transformers.RepetitionPenaltyLogitsProcessor(1.3)],
+    "min_tokens": [transformers.MinNewTokensLengthLogitsProcessor(PROMPT_LEN, 5, list(STOPS))],
+    "bad_words": [
+        lambda ids, row: transformers.NoBadWordsLogitsProcessor(list(map(list, BAD_WORDS)))(answer_of(ids), row)
+    ],
+    "min_p": [transformers.TemperatureLogitsWarper(1.7), transformers.MinPLogitsWarper(0.1)],
 }
 PROCESSORS["all"] = [each for chain in PROCESSORS.values() for each in chain]
-PROCESSORS["all"] += [t.TopKLogitsWarper(9), t.TopPLogitsWarper(0.8)]
+PROCESSORS["all"] += [transformers.TopKLogitsWarper(9), transformers.TopPLogitsWarper(0.8)]
 PROCESSORS["log_softmax"] = [lambda _, row: row.log_softmax(-1)]
 
 
 def answer_of(ids):
-    """After a token of no word, since transformers skips a word that is longer than its input."""
+    """Puts a token that is in no word before the answer, as transformers skips a word longer than its input."""
     return torch.cat([torch.tensor([[-1]]), ids[:, PROMPT_LEN:]], 1)
 
 

@@ -22,10 +22,9 @@ from tests.reference.checkpoints import (
     POSITIONS,
     TINY,
     VOCAB,
-    _draw,
-    _shapes,
     reference_prompt,
     save_bfloat16,
+    seeded_tensors,
     write_tokenizer,
 )
 
@@ -34,12 +33,13 @@ FOLDER = Path(__file__).resolve().parent / "quantized"
 # Groups of 32 make five in the MLP, so two ranks cut through one.
 _SMALL = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 1, "tie_word_embeddings": True}
 LLAMA = TINY["llama"] | _SMALL | {"num_attention_heads": 2, "num_key_value_heads": 1}
+# Qwen2 has biases.
 QWEN2 = LLAMA | {
     "model_type": "qwen2",
     "architectures": ["Qwen2ForCausalLM"],
     "hidden_size": 128,
     "intermediate_size": 192,
-}  # with biases
+}
 BLOCKS = LLAMA | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128}
 SPARSE = TINY["qwen3_moe"] | _SMALL | {"num_attention_heads": 2, "num_key_value_heads": 1}
 SPARSE |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": []}
@@ -49,7 +49,7 @@ CALIBRATION = torch.tensor(np.random.RandomState(1).randint(4, VOCAB, (8, 64)))
 def write_base(config):
     folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
     (folder / "config.json").write_text(json.dumps(config))
-    save_bfloat16(folder / "model.safetensors", {key: _draw(key, shape, 0) for key, shape in _shapes(config).items()})
+    save_bfloat16(folder / "model.safetensors", seeded_tensors(config))
     write_tokenizer(folder, VOCAB)
     tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "t2", "pad_token": "t0"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
@@ -66,7 +66,8 @@ def record(name, base, saved, weights):
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
     with torch.no_grad():
         logits = load(base)(torch.tensor([reference_prompt(VOCAB)])).logits[0, POSITIONS].numpy()
-    shutil.rmtree(folder := FOLDER / name, ignore_errors=True)
+    folder = FOLDER / name
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for file in ("config.json", "hf_quant_config.json", "model.safetensors"):
         if (saved / file).exists():
@@ -136,7 +137,7 @@ def _decompressed(saved):
 
 
 def _layers(tensors, mark):
-    """The layers that have the tensor `mark`, each with its own tensors."""
+    """Returns the names of the layers that have the tensor `mark`, each with that layer's tensors."""
     names = [key.removesuffix(f".{mark}") for key in tensors if key.endswith(f".{mark}")]
     return [
         (name, {key[len(name) + 1 :]: each for key, each in tensors.items() if key.startswith(f"{name}.")})
@@ -214,7 +215,8 @@ def by_modelopt():
         export_hf_checkpoint(
             mtq.quantize(load(base, torch.bfloat16), settings, lambda model: model(CALIBRATION)), export_dir=saved
         )
-        tensors, plain = load_file(saved / "model.safetensors"), load_file(base / "model.safetensors")
+        tensors = load_file(saved / "model.safetensors")
+        plain = load_file(base / "model.safetensors")
         for layer, own in _layers(tensors, "weight_scale"):
             stored = (NVFP4QTensor if name == "nvfp4" else FP8QTensor)(
                 plain[f"{layer}.weight"].shape, torch.float32, own["weight"]
@@ -225,6 +227,7 @@ def by_modelopt():
 
 
 if __name__ == "__main__":
-    LIBRARY, SCRATCH = sys.argv[1], tempfile.TemporaryDirectory()
+    LIBRARY = sys.argv[1]
+    SCRATCH = tempfile.TemporaryDirectory()
     with SCRATCH, contextlib.chdir(SCRATCH.name):  # Some libraries leave logs where they run.
         globals()[f"by_{LIBRARY.removeprefix('nvidia-')}"]()

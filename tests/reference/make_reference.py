@@ -41,7 +41,8 @@ def record_logits(folders):
 
 def record_greedy():
     files = find_model(SMOLLM2, weights=True)
-    model, answers = load(files.folder, torch.float32), []
+    model = load(files.folder, torch.float32)
+    answers = []
     model.generation_config.eos_token_id = None
     for prompt in make_prompts(Tokenizer.from_file(str(files.folder / "tokenizer.json"))):
         ids = torch.tensor([prompt])

@@ -1,8 +1,12 @@
-"""Judges whether an answer is "the same text": each token, given those before it, is the reference's choice or
-scores within a tolerance of it. The reference is one undisturbed backend, which other tests hold to transformers."""
+"""Judges whether an answer is "the same text".
+
+Each token, given those before it, must be the reference's choice or score within a tolerance of it. The reference is
+one undisturbed backend, which other tests hold to transformers.
+"""
 
 import numpy as np
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import MIN_TEMPERATURE, Sampling
 from pdserve.engine.backends.sampling import scores
 from pdserve.engine.step import ScheduledSequence
@@ -13,11 +17,11 @@ _BATCH = 64
 
 
 def shortfall(logits, sampling, position, token):
-    """By how much the scores would have to be off for `token` to be chosen.
+    """Returns by how much the scores would have to be off for `token` to be chosen.
 
-    A tie can also lie at the edge of top-k or top-p. There it lets in a token that was cut, or cuts the winner.
+    A near tie can also lie at the edge of top-k or top-p. There it lets in a token that was cut, or cuts the winner.
     """
-    if np.isnan(logits).any():  # A gap of NaN would slip through `max` and through `gap > tolerance`.
+    if np.isnan(logits).any():  # A shortfall of NaN would slip through `max` and through a comparison.
         return np.inf
     scored = scores(logits, sampling, position)
     if scored[token] == scored.max() or sampling.temperature < MIN_TEMPERATURE:
@@ -25,31 +29,36 @@ def shortfall(logits, sampling, position, token):
     uncut = scores(logits, Sampling(sampling.temperature, seed=sampling.seed), position)
     if not np.isfinite(uncut[token]):
         return np.inf
-    depths = _depths(logits.astype(float) / sampling.temperature, sampling)
-    return float(max(0, -depths[token], np.minimum(uncut - uncut[token], depths).max()))
+    margins = _margins(logits.astype(float) / sampling.temperature, sampling)
+    # The token must come inside the cuts, and each rival must either fall behind it or be cut.
+    to_beat_rivals = np.minimum(uncut - uncut[token], margins).max()
+    return float(max(0, -margins[token], to_beat_rivals))
 
 
-def _depths(scaled, sampling):
-    """How far each score lies within all cuts. Beyond one, that is negative."""
-    order, count = np.argsort(-scaled), len(scaled)
-    ranked, inside = scaled[order] - scaled.max(), np.arange(count) < (sampling.top_k or count)
-    depths = np.full(count, np.inf)
+def _margins(scaled, sampling):
+    """Returns how far each score lies within the nearest cut. For a token that is cut, that is negative."""
+    order = np.argsort(-scaled)
+    descending = scaled[order] - scaled.max()
+    is_in_top_k = np.arange(len(scaled)) < (sampling.top_k or len(scaled))
+    margins = np.full(len(scaled), np.inf)
     with np.errstate(divide="ignore", invalid="ignore"):
         if sampling.min_p:
-            depths = ranked - np.log(sampling.min_p)
-        if not inside.all():
-            depths = np.fmin(depths, _from_edge(ranked, inside))
-        if sampling.top_p < 1:  # A token crosses this cut if it swaps places, or if the mass before it shifts.
-            masses = np.exp(ranked) * (depths >= 0)
-            before = (masses.cumsum() - masses) / masses.sum()
-            shifts = np.log(sampling.top_p / (1 - sampling.top_p)) - np.log(before / np.maximum(1 - before, 0))
-            swaps = _from_edge(ranked, shifts > 0) if (shifts <= 0).any() else shifts
-            depths = np.fmin(depths, np.where(np.abs(swaps) < np.abs(shifts), swaps, shifts))
-    return depths[order.argsort()]
+            margins = descending - np.log(sampling.min_p)
+        if not is_in_top_k.all():
+            margins = np.fmin(margins, _distance_to_other_side(descending, is_in_top_k))
+        if sampling.top_p < 1:
+            # A token crosses this cut if it swaps places with another, or if the mass before it shifts.
+            masses = np.exp(descending) * (margins >= 0)
+            mass_before = (masses.cumsum() - masses) / masses.sum()
+            log_odds_before = np.log(mass_before / np.maximum(1 - mass_before, 0))
+            shifts = np.log(sampling.top_p / (1 - sampling.top_p)) - log_odds_before
+            swaps = _distance_to_other_side(descending, shifts > 0) if (shifts <= 0).any() else shifts
+            margins = np.fmin(margins, np.where(np.abs(swaps) < np.abs(shifts), swaps, shifts))
+    return margins[order.argsort()]
 
 
-def _from_edge(ranked, inside):
-    return ranked - np.where(inside, ranked[~inside].max(), ranked[inside].min())
+def _distance_to_other_side(values, is_kept):
+    return values - np.where(is_kept, values[~is_kept].max(), values[is_kept].min())
 
 
 class Oracle:
@@ -58,19 +67,20 @@ class Oracle:
         self._tolerance = tolerance
 
     def shortfalls(self, prompt, answer, sampling=None):
-        """How far each token of the answer scores below the best one."""
-        sampling, tokens = sampling or Sampling(), [*prompt, *answer]
+        """Returns how far each token of the answer scores below the best one."""
+        sampling = sampling or Sampling()
+        tokens = [*prompt, *answer]
 
         def item(start, end, sampling=None):
-            return ScheduledSequence(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
+            return ScheduledSequence(0, start, tokens[start:end], list(range(ceil_div(end, 16))), sampling)
 
         self.backend.logits([item(0, len(tokens))])
-        gaps = []
+        found = []
         for first in range(len(prompt), len(tokens), _BATCH):
             positions = range(first, min(first + _BATCH, len(tokens)))
             rows = self.backend.logits([item(position - 1, position, sampling) for position in positions])
-            gaps += [shortfall(row, sampling, at, tokens[at]) for row, at in zip(rows, positions, strict=True)]
-        return gaps
+            found += [shortfall(row, sampling, at, tokens[at]) for row, at in zip(rows, positions, strict=True)]
+        return found
 
     def agrees(self, prompt, answer, sampling=None):
         return bool(answer) and max(self.shortfalls(prompt, answer, sampling)) <= self._tolerance

@@ -31,20 +31,27 @@ def copy_checkpoint(folder, name, change=None, **options):
 
 def rewrite(path, change):
     content = path.read_bytes()
-    start = 8 + int.from_bytes(content[:8], "little")
-    listed = {key: entry for key, entry in json.loads(content[8:start]).items() if key != "__metadata__"}
-    tensors = {key: (e["dtype"], e["shape"], content[start:][slice(*e["data_offsets"])]) for key, e in listed.items()}
+    data_offset = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:data_offset])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for key, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[key] = (entry["dtype"], entry["shape"], content[data_offset + start : data_offset + end])
+
     change(tensors)
-    header, data = {}, b""
-    for key, (dtype, shape, own) in tensors.items():
-        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(own)]}
-        data += own
+
+    header = {}
+    data = b""
+    for key, (dtype, shape, tensor_bytes) in tensors.items():
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(tensor_bytes)]}
+        data += tensor_bytes
     encoded = json.dumps(header).encode()
     path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
 
 
 def leave_inputs_unrounded(monkeypatch):
-    """On Paddle. What remains is the weights' own doing, which a reference can be held to closely."""
+    """Stops Paddle from quantizing activations, so that its logits can be held closely to a reference."""
     from pdserve.engine.backends.paddle.quantized import Packed
 
     pack = Packed.of
