@@ -1,49 +1,57 @@
-"""Remembers the load second by second, so that autoscale keeps nodes for bursts that new ones would miss. Pure."""
+"""Records the load second by second, so that autoscale keeps nodes for bursts that new nodes would come too late for.
+
+This module does no I/O, and is given the time.
+"""
 
 import math
 from collections import deque
 from itertools import takewhile
+from typing import NamedTuple
 
 # A burst is remembered for this many times as long as a node takes to start. The slower the start, the more it costs
 # to have given up a node.
 _STARTS_REMEMBERED = 10
 _MAX_MEMORY_S = 3600.0
-# The nodes suffice for this share of the remembered work. The rest is the tips of bursts, which need many for little.
+# The nodes must suffice for this share of the remembered work. The rest is the peaks of bursts, which would need many
+# nodes for little work.
 _SHARE_COVERED = 0.85
-_REVIEW_INTERVAL_S = 5.0
+_UPDATE_INTERVAL_S = 5.0
+
+
+class _Sample(NamedTuple):
+    at: float
+    busy_nodes: float  # How many nodes the work that arrived would keep busy.
 
 
 class Bursts:
     def __init__(self) -> None:
-        self._loads: deque[tuple[float, float]] = deque()  # when, and how many nodes the work that came would keep busy
-        self._nodes = 0.0
-        self._reviewed_at = -math.inf
+        self.nodes_needed = 0.0  # How many nodes would have kept up with the remembered bursts.
+        self._samples: deque[_Sample] = deque()
+        self._updated_at = -math.inf
 
     def add(self, now: float, busy_nodes: float, startup_s: float) -> None:
-        self._loads.append((now, busy_nodes))
-        while self._loads[0][0] < now - min(_STARTS_REMEMBERED * startup_s, _MAX_MEMORY_S):
-            self._loads.popleft()
-        if now - self._reviewed_at >= _REVIEW_INTERVAL_S:
-            self._reviewed_at = now
-            self._nodes = _level_that_covers([load for _, load in self._loads], _SHARE_COVERED)
-
-    @property
-    def nodes(self) -> float:
-        """How many would have kept up with the remembered bursts."""
-        return self._nodes
+        self._samples.append(_Sample(now, busy_nodes))
+        memory_s = min(_STARTS_REMEMBERED * startup_s, _MAX_MEMORY_S)
+        while self._samples[0].at < now - memory_s:
+            self._samples.popleft()
+        if now - self._updated_at >= _UPDATE_INTERVAL_S:
+            self._updated_at = now
+            self.nodes_needed = _level_that_covers([sample.busy_nodes for sample in self._samples], _SHARE_COVERED)
 
     def mean_since(self, moment: float) -> float:
-        loads = [load for _, load in takewhile(lambda each: each[0] >= moment, reversed(self._loads))]
+        """The mean number of busy nodes from `moment` on."""
+        recent = takewhile(lambda sample: sample.at >= moment, reversed(self._samples))
+        loads = [sample.busy_nodes for sample in recent]
         return sum(loads) / len(loads) if loads else 0.0
 
 
 def _level_that_covers(loads: list[float], share: float) -> float:
-    """The least level at which the loads, each cut off at that level, still come to `share` of their sum."""
-    wanted = share * sum(loads)
-    below = 0.0
+    """The lowest level at which the loads, each clipped to that level, still add up to `share` of their sum."""
+    wanted_sum = share * sum(loads)
+    unclipped_sum = 0.0
     for index, load in enumerate(sorted(loads)):
-        cut_off = len(loads) - index
-        if below + cut_off * load >= wanted:
-            return (wanted - below) / cut_off
-        below += load
+        num_clipped = len(loads) - index
+        if unclipped_sum + num_clipped * load >= wanted_sum:
+            return (wanted_sum - unclipped_sum) / num_clipped
+        unclipped_sum += load
     return 0.0

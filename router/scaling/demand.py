@@ -1,4 +1,7 @@
-"""What the load asks of the nodes, in nodes' worth of each phase, from the counters in their reports. Pure."""
+"""Works out how many nodes the prompts and the answers need, from the counters in the nodes' reports.
+
+This module does no I/O, and is given the time.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,136 +13,162 @@ from pdserve.common.steptime import MIN_STEP_TO_FLOOR, decode_budget_s
 from pdserve.router.nodes.placement import MAX_SLACK_WAIT_S
 from pdserve.router.nodes.view import NodeView
 
-_LEAST_TOKENS_MOVED = 100_000  # The first loans also pay for connecting.
-# Mixed nodes make few loans, so a path that was slow is forgotten in time, and tried again.
-_MOVES_MEMORY_S = 3600.0
-_KV_AIM = 0.9  # of a pool; the rest is headroom for growth
+# The speed of KV transfers is trusted only after this many tokens, because the first loans also pay for connecting.
+_MIN_TOKENS_MOVED = 100_000
+# Mixed nodes make few loans, so a slow path must be forgotten after some time, or it would never be tried again.
+_TRANSFERS_MEMORY_S = 3600.0
+# Answers may fill this share of a KV pool. The rest is headroom for their growth.
+MAX_KV_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Demand:
-    prefill_nodes: float  # that the prompts' arithmetic would keep busy
-    decode_nodes: float  # the fewest that could make the answers within the gap, the pool and the batch
-    decode_bound: str  # which of those three decides
-    chunk_room: float  # the share of a step at the gap target that is left after the fixed costs of a step
+    """Its numeric fields are also published as the figures of a decision."""
+
+    prefill_nodes: float  # The nodes that the prompts' arithmetic would keep busy.
+    decode_nodes: float  # The fewest nodes that could decode within the ITL target, the KV pool and the batch size.
+    decode_bound: str  # Which of those three limits decides `decode_nodes`.
+    chunk_room: float  # The share of a step's budget that is left after the step's fixed cost.
     prompt_tokens_per_s: float
     output_tokens_per_s: float
-    backlog_s: float  # the arithmetic of the prompts that wait, in node-seconds
-    waiting: int  # sequences and loans that have no blocks
-    kv_share: float
-    move_share: float  # the time to move a token's KV between nodes, against that to compute it; 0 if unknown
-    chunk_nodes: float  # the part of `prefill_nodes` that falls on nodes that decode
-    held_back_share: float  # of the time, for which a node that decodes had answers that it could not begin
+    backlog_s: float  # The arithmetic of the waiting prompts, in node-seconds.
+    waiting: int  # The sequences and loans that have no blocks yet.
+    kv_share: float  # The share of all KV blocks that is in use.
+    move_share: float  # The time to transfer a token's KV, over the time to compute it. It is 0 while unknown.
+    chunk_nodes: float  # The part of `prefill_nodes` that falls on nodes that decode.
+    held_back_share: float  # The share of the time for which a decoding node had answers that it could not begin.
 
 
-class _FadingSums:
-    """How far the nodes' counters have risen lately. A node counts from its second report on, so they come and go."""
+class _DecayingSums:
+    """Sums the increases of the nodes' counters, with exponential decay.
 
-    def __init__(self, columns: int, memory_s: float) -> None:
-        self.sums = [0.0] * columns
-        self.span_s = 0.0
+    A node counts from its second report on, so nodes may join and leave.
+    """
+
+    def __init__(self, num_counters: int, memory_s: float) -> None:
+        self.sums = [0.0] * num_counters
+        self.span_s = 0.0  # The elapsed time, with the same decay. A sum divided by it is a rate.
         self._memory_s = memory_s
         self._counters: dict[str, Sequence[float]] = {}
         self._read_at: float | None = None
 
     def add(self, counters: dict[str, Sequence[float]], now: float) -> list[float]:
-        elapsed_s = now - (now if self._read_at is None else self._read_at)
-        before = self._counters
+        """Takes the present counters by node id, and returns the sums."""
+        elapsed_s = 0.0 if self._read_at is None else now - self._read_at
+        previous = self._counters
         self._read_at = now
         self._counters = counters
-        fading = math.exp(-elapsed_s / self._memory_s)
-        known = [(counters[name], before[name]) for name in counters if name in before]
-        self.span_s = self.span_s * fading + elapsed_s
-        self.sums = [
-            max(0.0, total * fading + sum(new[column] - old[column] for new, old in known))
-            for column, total in enumerate(self.sums)
-        ]
-        return self.sums
+        decay = math.exp(-elapsed_s / self._memory_s)
+        known_ids = [node_id for node_id in counters if node_id in previous]
+        self.span_s = self.span_s * decay + elapsed_s
+        sums = []
+        for index, total in enumerate(self.sums):
+            increase = sum(counters[node_id][index] - previous[node_id][index] for node_id in known_ids)
+            sums.append(max(0.0, total * decay + increase))
+        self.sums = sums
+        return sums
 
 
-class Meter:
-    def __init__(self, ttft_s: float, gap_s: float, memory_s: float) -> None:
-        self._ttft_s = ttft_s
-        self._gap_s = gap_s
-        self._work = _FadingSums(4, memory_s)
-        self._moves = _FadingSums(2, _MOVES_MEMORY_S)
-        self._decoding = _FadingSums(2, memory_s)
+class DemandMeter:
+    """Measures the demand of about the last `memory_s` seconds."""
+
+    def __init__(self, ttft_target_s: float, itl_target_s: float, memory_s: float) -> None:
+        self._ttft_target_s = ttft_target_s
+        self._itl_target_s = itl_target_s
+        self._work = _DecayingSums(num_counters=4, memory_s=memory_s)
+        self._transfers = _DecayingSums(num_counters=2, memory_s=_TRANSFERS_MEMORY_S)
+        self._chunks = _DecayingSums(num_counters=1, memory_s=memory_s)
+        self._held_back = _DecayingSums(num_counters=1, memory_s=memory_s)
         self._held_back_s = 0.0
         self._read_at: float | None = None
 
     def read(self, nodes: Sequence[NodeView], now: float) -> Demand | None:
+        """Returns None until some time has passed and a node has reported its speed."""
         reports = [node.report for node in nodes]
-        work = self._work.add({node.member.id: _work(node) for node in nodes}, now)
-        tokens_moved, moving_s = self._moves.add({node.member.id: _moves(node) for node in nodes}, now)
-        chunks_s, held_back_s = self._read_decoders(nodes, now)
-        if not self._work.span_s or not any(r.step_floor_s for r in reports):
+        decoders = decoding_nodes(nodes)
+        work = self._work.add({node.member.id: _work_counters(node) for node in nodes}, now)
+        tokens_moved, moving_s = self._transfers.add({node.member.id: _transfer_counters(node) for node in nodes}, now)
+        (chunks_s,) = self._chunks.add({node.member.id: [node.report.prefill_s] for node in decoders}, now)
+        held_back_s = self._read_held_back_s(decoders, now)
+        if not self._work.span_s or not any(report.step_floor_s for report in reports):
             return None
-        prefill_nodes, prompt_tokens, output_tokens, keys = (total / self._work.span_s for total in work)
-
-        floor_s = fmean(r.step_floor_s for r in reports)
-        key_s = fmean(r.step_key_s for r in reports)
-        overhead_s = fmean(r.step_overhead_s for r in reports)
-        token_s = fmean(r.step_token_s for r in reports)
-        pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
-        overrun_s = fmean(node.overruns.usual_worst_s for node in decoding_nodes(nodes))
-        # A target that no step can meet still needs an answer.
-        step_s = max(decode_budget_s(self._gap_s, overrun_s), MIN_STEP_TO_FLOOR * floor_s)
-        reserved_s = min(self._ttft_s, MAX_SLACK_WAIT_S)
-        # A sequence makes a token in each step, so rates times the step are what the nodes hold at any moment.
-        bounds = {
-            "the gap": max(
-                keys * key_s / (1 - floor_s / step_s),
-                (keys * key_s + output_tokens * token_s) / (1 - min(overhead_s, floor_s) / step_s),
-            ),
-            # A prompt has its blocks on the node that will decode it while it waits for its KV.
-            "KV memory": (keys * step_s + prompt_tokens * reserved_s) / (_KV_AIM * pool_tokens),
-            "the batch size": output_tokens * step_s / max(1.0, fmean(r.max_num_seqs for r in reports)),
-        }
-        bound = max(bounds, key=bounds.__getitem__)
-        return Demand(
-            prefill_nodes=prefill_nodes,
-            decode_nodes=bounds[bound],
-            decode_bound=bound,
-            chunk_room=1 - min(overhead_s, floor_s) / step_s,
-            prompt_tokens_per_s=prompt_tokens,
-            output_tokens_per_s=output_tokens,
-            backlog_s=sum(r.backlog_tokens * r.step_token_s for r in reports),
-            waiting=sum(r.waiting for r in reports),
-            kv_share=sum(r.kv_blocks_in_use for r in reports) / sum(node.member.kv_blocks for node in nodes),
-            move_share=moving_s / tokens_moved / token_s if tokens_moved >= _LEAST_TOKENS_MOVED else 0.0,
-            chunk_nodes=chunks_s / self._decoding.span_s,
-            held_back_share=held_back_s / self._decoding.span_s,
+        prefill_nodes, prompt_tokens_per_s, output_tokens_per_s, keys_per_s = (
+            total / self._work.span_s for total in work
         )
 
-    def start_from(self, other: "Meter") -> None:
+        floor_s = fmean(report.step_floor_s for report in reports)
+        overhead_s = min(fmean(report.step_overhead_s for report in reports), floor_s)
+        token_s = fmean(report.step_token_s for report in reports)
+        key_s = fmean(report.step_key_s for report in reports)
+        overrun_s = fmean(node.overruns.usual_worst_s for node in decoders)
+        # If no step can meet the target, count with the shortest step that has room for a batch.
+        step_s = max(decode_budget_s(self._itl_target_s, overrun_s), MIN_STEP_TO_FLOOR * floor_s)
+        chunk_room = 1 - overhead_s / step_s
+
+        # A step is bound either by reading the weights or by its arithmetic, and reads its KV on top of that.
+        nodes_if_memory_bound = keys_per_s * key_s / (1 - floor_s / step_s)
+        nodes_if_compute_bound = (keys_per_s * key_s + output_tokens_per_s * token_s) / chunk_room
+        # A sequence gets one token a step, so a rate times the step's length is what the nodes hold at any moment.
+        running_sequences = output_tokens_per_s * step_s
+        running_tokens = keys_per_s * step_s
+        # While a prompt waits for its KV, it already holds blocks on the node that will decode it.
+        reserved_tokens = prompt_tokens_per_s * min(self._ttft_target_s, MAX_SLACK_WAIT_S)
+        pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
+        max_num_seqs = max(1.0, fmean(report.max_num_seqs for report in reports))
+        nodes_by_bound = {
+            "the ITL target": max(nodes_if_memory_bound, nodes_if_compute_bound),
+            "KV memory": (running_tokens + reserved_tokens) / (MAX_KV_SHARE * pool_tokens),
+            "the batch size": running_sequences / max_num_seqs,
+        }
+        decode_bound = max(nodes_by_bound, key=nodes_by_bound.__getitem__)
+        return Demand(
+            prefill_nodes=prefill_nodes,
+            decode_nodes=nodes_by_bound[decode_bound],
+            decode_bound=decode_bound,
+            chunk_room=chunk_room,
+            prompt_tokens_per_s=prompt_tokens_per_s,
+            output_tokens_per_s=output_tokens_per_s,
+            backlog_s=sum(report.backlog_tokens * report.step_token_s for report in reports),
+            waiting=sum(report.waiting for report in reports),
+            kv_share=sum(report.kv_blocks_in_use for report in reports) / sum(node.member.kv_blocks for node in nodes),
+            move_share=moving_s / tokens_moved / token_s if tokens_moved >= _MIN_TOKENS_MOVED else 0.0,
+            chunk_nodes=chunks_s / self._chunks.span_s,
+            held_back_share=held_back_s / self._held_back.span_s,
+        )
+
+    def restart_from(self, other: "DemandMeter") -> None:
+        """Replaces the load that this meter remembers with the other's."""
         self._work.sums = other._work.sums
         self._work.span_s = other._work.span_s
 
-    def _read_decoders(self, nodes: Sequence[NodeView], now: float) -> list[float]:
-        """The time that the decoding nodes have lately spent on chunks, and the mean time with answers held back."""
-        decoders = decoding_nodes(nodes)
+    def _read_held_back_s(self, decoders: Sequence[NodeView], now: float) -> float:
+        """The recent time for which a decoding node held answers back, as a mean over those nodes."""
         if decoders and self._read_at is not None:
             self._held_back_s += (now - self._read_at) * fmean(node.held_back > 0 for node in decoders)
         self._read_at = now
-        counters: dict[str, Sequence[float]] = {node.member.id: (node.report.prefill_s, 0) for node in decoders}
-        return self._decoding.add(counters | {"": (0, self._held_back_s)}, now)
+        (recent_s,) = self._held_back.add({"all nodes": [self._held_back_s]}, now)
+        return recent_s
 
 
 def decoding_nodes(nodes: Sequence[NodeView]) -> Sequence[NodeView]:
-    """With no other node, prefill nodes decode."""
+    """The decode and mixed nodes. If there are none, the prefill nodes decode."""
     return [node for node in nodes if node.assignment.role is not Role.PREFILL] or nodes
 
 
-def _work(node: NodeView) -> tuple[float, ...]:
-    """With the backlog, the first two follow what arrives, and not just what the node gets through."""
-    r = node.report
-    backlog_tokens = r.backlog_tokens + r.unasked_tokens
-    prefill_s = r.prefill_s + backlog_tokens * r.step_token_s
-    return prefill_s, r.prompt_tokens_computed + backlog_tokens, r.decode_tokens, r.decode_keys
+def _work_counters(node: NodeView) -> tuple[float, float, float, float]:
+    """The node's prefill time, prompt tokens, output tokens and keys read for them.
+
+    The first two include the backlog, so that they follow what arrives and not just what the node gets through.
+    """
+    report = node.report
+    backlog_tokens = report.backlog_tokens + report.unasked_tokens
+    prefill_s = report.prefill_s + backlog_tokens * report.step_token_s
+    prompt_tokens = report.prompt_tokens_computed + backlog_tokens
+    return prefill_s, prompt_tokens, report.decode_tokens, report.decode_keys
 
 
-def _moves(node: NodeView) -> tuple[float, float]:
-    """The tokens whose KV it has read, and the time that took."""
+def _transfer_counters(node: NodeView) -> tuple[float, float]:
+    """The tokens whose KV the node has read from others, and the time that this took."""
     paths = node.report.transfers.values()
     member = node.member
     tokens = sum(path.size_bytes / member.kv_block_bytes * member.fingerprint.block_size for path in paths)

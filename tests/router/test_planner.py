@@ -26,12 +26,11 @@ def view(name, role, prompt_tokens, output_tokens, backlog_tokens=0, startup_s=0
     report = pb.Report(state="ready", step_floor_s=0.007, step_overhead_s=0.001, step_key_s=5e-8, max_num_seqs=256)
     report.startup_s = startup_s
     report.step_token_s = report.prompt_token_s = 25e-6
-    report.prompt_tokens_computed, report.prefill_s = prompt_tokens, prompt_tokens * 25e-6
-    report.decode_tokens, report.decode_keys, report.backlog_tokens = (
-        output_tokens,
-        1000 * output_tokens,
-        backlog_tokens,
-    )
+    report.prompt_tokens_computed = prompt_tokens
+    report.prefill_s = prompt_tokens * 25e-6
+    report.decode_tokens = output_tokens
+    report.decode_keys = 1000 * output_tokens
+    report.backlog_tokens = backlog_tokens
     return NodeView(member, Assignment(role), report, unreachable="")
 
 
@@ -142,6 +141,22 @@ def test_a_small_cluster_keeps_half_again_as_many_decode_nodes_as_the_answers_ne
     """The prompts are half of the work, and the answers need 3.2 of six nodes."""
     assert [each for _, each in follow(counts(mixed=6), [(22_000, 5300)] * 90)] == [counts(1, 5)]
     assert [each for _, each in follow(counts(2, 4), [(22_000, 5300)] * 90)] == [counts(1, 5)]
+
+
+def test_no_node_starts_to_prefill_while_no_kv_pool_can_be_spared():
+    def prefill_after(start, kv_share):
+        planner = Planner(Slo(1, 0.03), counts())
+        roles = list(Counter(start).elements())
+        for now in range(30):
+            nodes = [view(f"n{index}", role, now * PROMPTS[0], now * PROMPTS[1]) for index, role in enumerate(roles)]
+            for node in nodes:
+                node.report.kv_blocks_in_use = int(kv_share * node.member.kv_blocks)
+            if decision := planner.decide(nodes, start, now):
+                return decision.counts[P]
+        return start[P]
+
+    assert [prefill_after(counts(mixed=8), kv_share) for kv_share in (0.1, 0.75, 0.85)] == [6, 6, 0]
+    assert prefill_after(counts(6, 2), kv_share=0.85) == 6
 
 
 def test_a_lasting_miss_adds_a_node_unless_no_node_would_help():
