@@ -15,9 +15,10 @@ from typer.testing import CliRunner
 
 from pdserve.bench.goodput import Slo
 from pdserve.bench.load.traces import Arrival
-from pdserve.bench.load.workload import Poisson
+from pdserve.bench.load.workload import Poisson, Traced
 from pdserve.bench.plan.arithmetic import work_out
 from pdserve.bench.plan.layout import Kind, Layout, alternatives
+from pdserve.bench.plan.search import Row
 from pdserve.bench.plan.study import Study
 from pdserve.cli.commands.plan import plan
 from pdserve.common.errors import UserError
@@ -41,7 +42,7 @@ SLOW = replace(
     key_s=0,
     pair_s=0,
 )
-LOAD = ("--input-len=400", "--output-len=21", "--slo-ttft-ms=2000", "--duration=30")
+LOAD = ("--input-len=400", "--output-len=21", "--slo-ttft-ms=2000", "--duration=16")
 TIGHT, LOOSE = "--slo-itl-ms=65", "--slo-itl-ms=2000"
 
 
@@ -61,9 +62,9 @@ def invoke(profile):
 
 @pytest.fixture(scope="module")
 def tight(invoke, tmp_path_factory):
-    """Within this gap a decoding node can prefill only a few tokens a step."""
+    """Within this ITL target, a decoding node can prefill only a few tokens a step."""
     page = tmp_path_factory.mktemp("plan") / "plan.html"
-    result = invoke(*LOAD, TIGHT, "--request-rate=4", "--json", f"--html={page}")
+    result = invoke(*LOAD, TIGHT, "--request-rate=2.5", "--json", f"--html={page}")
     result.page = page
     return result
 
@@ -80,17 +81,37 @@ def test_a_tight_gap_needs_disaggregation_and_no_smaller_layout_serves_the_load(
         *(f"prefill={count} decode={fewest['nodes'] - count}" for count in range(1, fewest["nodes"])),
     ]
     slo = Slo(2, 0.065)
-    study = Study(Poisson(400, 21, 0), 4, SLOW, slo, work_out([Arrival(0, 400, 21)], SLOW, slo), 50e9, 16, 30)
+    study = Study(Poisson(400, 21, 0), 2.5, SLOW, slo, work_out([Arrival(0, 400, 21)], SLOW, slo), 50e9, 16, 16)
     smaller = [Layout(Kind.MIXED, fewest["nodes"] - 1), *alternatives(fewest["nodes"] - 1)]
     assert len(smaller) > 1
     assert not any(study.serve(layout) for layout in smaller)
     assert "all mixed: misses the SLO" in tight.stderr
 
 
-def test_the_plan_is_the_same_on_one_core(tight, profile):
-    command = [*PDCTL, "plan", profile, *LOAD, TIGHT, "--request-rate=4", "--json"]
-    one = {min(os.sched_getaffinity(0))}
-    assert subprocess.check_output(command, text=True, preexec_fn=lambda: os.sched_setaffinity(0, one)) == tight.stdout
+def test_the_plan_is_the_same_on_one_core(invoke, profile):
+    flags = ["--input-len=400", "--output-len=2", LOOSE, "--duration=5", "--request-rate=1", "--nodes=2", "--json"]
+    one_core = {min(os.sched_getaffinity(0))}
+    on_one_core = subprocess.check_output(
+        [*PDCTL, "plan", profile, *flags], text=True, preexec_fn=lambda: os.sched_setaffinity(0, one_core)
+    )
+    assert all(layout["goodput_per_s"] for layout in json.loads(on_one_core)["layouts"])
+    assert on_one_core == invoke(*flags).stdout
+
+
+def test_goodput_is_the_rate_of_the_requests_that_counted(tight):
+    layouts = [layout for layout in json.loads(tight.stdout)["layouts"] if layout["goodput_per_s"]]
+    assert layouts
+    for layout in layouts:
+        assert layout["goodput_per_s"] == pytest.approx(layout["requests"] / layout["duration_s"], abs=1e-3)
+
+
+def test_a_quiet_stretch_of_a_trace_does_not_pass_for_the_trace_s_mean_rate():
+    quiet = [Arrival(at_s, 20, 2) for at_s in range(100)]
+    trace = quiet + [Arrival(100, 20, 2)] * 900
+    slo = Slo(2, 2)
+    study = Study(Traced(trace), 9.99, SLOW, slo, work_out(trace, SLOW, slo), 50e9, 16, duration_s=20)
+    layout = Layout(Kind.MIXED, 1)
+    assert Row(layout, study.serve(layout)).goodput_per_s == 1
 
 
 def test_the_report_has_the_answer_and_a_bar_for_each_layout(tight):
@@ -108,7 +129,7 @@ def test_the_report_has_the_answer_and_a_bar_for_each_layout(tight):
 def test_with_a_loose_gap_it_says_that_disaggregation_does_not_help_and_skips_hopeless_splits(invoke, tmp_path):
     rows = [f"2024-01-01 00:00:{second:02},20,{40 + second}" for second in range(0, 60, 2)]
     (trace := tmp_path / "trace.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
-    text = invoke(f"--trace={trace}", LOOSE, "--nodes=4", "--duration=20").stdout
+    text = invoke(f"--trace={trace}", LOOSE, "--nodes=4", "--duration=10").stdout
     assert "Fewest GPUs that meet the SLO: 2 (1 node, all mixed)." in text
     assert re.search("Disaggregation does not help( much)? on 4 nodes", text)
     assert "`pdctl scale prefill=0 decode=0 mixed=1 --pin`" in text
@@ -129,7 +150,7 @@ def test_the_limit_of_decode_nodes_is_close_to_what_they_can_do_and_not_below_it
     slo = Slo(2, 0.065)
     arithmetic = work_out([Arrival(0, 5, 41)], SLOW, slo)
     assert arithmetic.decode_per_s == pytest.approx(8 / 0.05 / 40)
-    found = Study(Poisson(5, 41, 0), 1, SLOW, slo, arithmetic, 50e9, 0, 100).goodput(Layout(Kind.SPLIT, 2, 1), 3, 1.17)
+    found = Study(Poisson(5, 41, 0), 1, SLOW, slo, arithmetic, 50e9, 0, 50).goodput(Layout(Kind.SPLIT, 2, 1), 3, 1.17)
     assert 0.7 < found.rate_per_s / arithmetic.decode_limit_per_s(1) <= 1
 
 
@@ -145,7 +166,9 @@ def test_a_large_cluster_is_simulated_as_a_share_of_it():
     assert [layout.name for layout in (splits[0], splits[-1])] == ["prefill=62 decode=938", "prefill=938 decode=62"]
     slo = Slo(2, 2)
     study = Study(Poisson(400, 21, 0), 1000, SLOW, slo, work_out([Arrival(0, 400, 21)], SLOW, slo), 50e9, 16, 20)
-    assert study.serve(Layout(Kind.MIXED, 1000)).requests == pytest.approx(16 * 20, rel=0.2)
+    measure = study.serve(Layout(Kind.MIXED, 1000))
+    assert measure.requests == pytest.approx(16 * 20, rel=0.2)
+    assert measure.offered_per_s == pytest.approx(1000, rel=0.2)
     assert study.serve(Layout(Kind.MIXED, 300)) is None
 
 

@@ -1,4 +1,4 @@
-"""What can be said of a load without simulating it. It errs towards hope, since it is used to rule things out."""
+"""Estimates a load without simulating it. The estimates are optimistic, because they are used to rule layouts out."""
 
 import math
 from collections import Counter
@@ -15,59 +15,64 @@ from pdserve.common.steptime import Work, chunk_pairs
 
 @dataclass(frozen=True)
 class Arithmetic:
-    input_len: float  # the mean
-    output_len: float
-    node_per_s: float  # the requests that one node could serve in full steps, with no thought for latency
-    decode_per_s: float  # those whose answers one node could write within the gap, given their KV
-    answer_s: float  # how long a long answer takes on a busy node
-    unservable: str  # which requests miss the SLO even on an idle node, and why; or empty
-    is_hopeless: bool  # whether those are too many
+    mean_input_len: float
+    mean_output_len: float
+    node_per_s: float  # The requests a second that one node could serve in full steps, if latency did not matter.
+    decode_per_s: float  # The requests a second that one node could decode within the ITL target, given their KV.
+    long_answer_s: float  # How long an answer of the 90th percentile takes on a busy node.
+    unservable: str  # Which requests miss the SLO even on an idle node, and why. It is empty if none do.
+    is_hopeless: bool  # Whether too many requests are unservable for any layout to meet the SLO.
 
     @property
     def obstacle(self) -> str | None:
-        """Why no number of nodes meets the SLO."""
+        """Why no number of nodes meets the SLO, or None if some may."""
         return self.unservable if self.is_hopeless else None
 
     def decode_limit_per_s(self, decode_nodes: int) -> float:
-        """Above this, those nodes could not keep up even with only the requests that must meet the SLO."""
+        """The rate above which so many nodes could not decode even the requests that must meet the SLO."""
         return decode_nodes * self.decode_per_s / ATTAINMENT
 
 
 def work_out(requests: Sequence[Arrival], profile: Profile, slo: Slo) -> Arithmetic:
+    # The cost of a token in the step size that is most efficient.
     token_s = min(time_s / tokens for tokens, time_s in zip(profile.curve_tokens, profile.curve_s, strict=True))
     prefills_s = [
         (request.input_len - cached) * token_s + chunk_pairs(cached, request.input_len - cached) * profile.pair_s
         for request, cached in zip(requests, _cached_tokens(requests), strict=True)
     ]
-    steps = fmean(request.output_len - 1 for request in requests)
-    keys = fmean((request.output_len - 1) * (request.input_len + request.output_len / 2) for request in requests)
-    context = round(keys / steps) if steps else 1
+    decode_steps = fmean(request.output_len - 1 for request in requests)
+    decode_keys = fmean((request.output_len - 1) * (request.input_len + request.output_len / 2) for request in requests)
+    context_len = round(decode_keys / decode_steps) if decode_steps else 1
 
     def step_s(batch: int) -> float:
-        return profile.step_s(Work(batch, batch * context, 0, batch))
+        return profile.step_s(Work(tokens=batch, keys=batch * context_len, pairs=0, sequences=batch))
 
-    # Shared prefixes take room only once.
-    room = math.inf if any(request.hash_ids for request in requests) else profile.kv_tokens / context
-    largest = int(min(profile.max_num_seqs, room))
-    batch = max((size for size in range(1, largest + 1) if step_s(size) <= slo.itl_s), default=1)
-    decode_s = steps * step_s(batch) / batch
-    long_answer = sorted(request.output_len for request in requests)[len(requests) * 9 // 10]
-    causes = Counter(_why_unservable(*each, profile, slo) for each in zip(requests, prefills_s, strict=True))
+    # Shared prefixes take room only once, so the KV pool sets no sure limit on a load that has them.
+    has_shared_prefixes = any(request.hash_ids for request in requests)
+    max_batch_by_kv = math.inf if has_shared_prefixes else profile.kv_tokens / context_len
+    max_batch = int(min(profile.max_num_seqs, max_batch_by_kv))
+    batch = max((size for size in range(1, max_batch + 1) if step_s(size) <= slo.itl_s), default=1)
+    decode_s = decode_steps * step_s(batch) / batch
+    long_answer_len = sorted(request.output_len for request in requests)[len(requests) * 9 // 10]
+    causes = Counter(
+        _why_unservable(request, prefill_s, profile, slo)
+        for request, prefill_s in zip(requests, prefills_s, strict=True)
+    )
     del causes[None]
     shares = " and ".join(f"{count / len(requests):.1%} {cause}" for cause, count in causes.items())
     return Arithmetic(
-        input_len=fmean(request.input_len for request in requests),
-        output_len=steps + 1,
+        mean_input_len=fmean(request.input_len for request in requests),
+        mean_output_len=decode_steps + 1,
         node_per_s=1 / (fmean(prefills_s) + decode_s),
         decode_per_s=1 / decode_s if decode_s else math.inf,
-        answer_s=long_answer * step_s(batch),
-        unservable=shares and f"of the requests, {shares}",
+        long_answer_s=long_answer_len * step_s(batch),
+        unservable=f"of the requests, {shares}" if shares else "",
         is_hopeless=causes.total() > allowed_misses(len(requests)),
     )
 
 
 def _cached_tokens(requests: Sequence[Arrival]) -> list[int]:
-    """For each, what a cache that forgot nothing would hold."""
+    """The tokens of each prompt that a cache of unlimited size would hold."""
     seen: set[int] = set()
     cached = []
     for request in requests:
@@ -78,13 +83,14 @@ def _cached_tokens(requests: Sequence[Arrival]) -> list[int]:
 
 
 def _why_unservable(request: Arrival, prefill_s: float, profile: Profile, slo: Slo) -> str | None:
-    longest = min(profile.max_model_len, profile.kv_tokens)
+    max_len = min(profile.max_model_len, profile.kv_tokens)
     floor_s = profile.curve_s[0]
-    if request.input_len + request.output_len > longest:
-        return f"are longer than the {longest:,} tokens that a node takes"
+    if request.input_len + request.output_len > max_len:
+        return f"are longer than the {max_len:,} tokens that a node takes"
     if max(prefill_s, floor_s) > slo.ttft_s:
         return "take an idle node longer than --slo-ttft-ms to prefill"
-    if request.output_len > 1 and profile.step_s(Work(1, request.input_len, 0, 1)) > slo.itl_s:
-        alone = f"the shortest step takes {figure(1000 * floor_s)} ms" if floor_s > slo.itl_s else "even alone"
-        return f"decode more slowly than --slo-itl-ms ({alone})"
+    lone_decode_s = profile.step_s(Work(tokens=1, keys=request.input_len, pairs=0, sequences=1))
+    if request.output_len > 1 and lone_decode_s > slo.itl_s:
+        detail = f"the shortest step takes {figure(1000 * floor_s)} ms" if floor_s > slo.itl_s else "even alone"
+        return f"decode more slowly than --slo-itl-ms ({detail})"
     return None

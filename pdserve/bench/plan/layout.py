@@ -8,7 +8,7 @@ from pdserve.common.settings import Role
 
 # The time to compare layouts grows with the square of the nodes. A larger cluster is simulated as this many nodes
 # under their share of its load, which understates it a little, since more nodes even out each other's bursts.
-MOST_SIMULATED = 16
+MAX_SIMULATED_NODES = 16
 
 
 class Kind(StrEnum):
@@ -21,21 +21,21 @@ class Kind(StrEnum):
 class Layout:
     kind: Kind
     nodes: int
-    simulated_prefill: int = 0
+    simulated_prefill: int = 0  # How many of the simulated nodes prefill, in a split.
 
     @property
     def scale(self) -> float:
         """How many nodes each simulated one stands for."""
-        return max(1.0, self.nodes / MOST_SIMULATED)
+        return max(1.0, self.nodes / MAX_SIMULATED_NODES)
 
     @property
     def counts(self) -> Counts:
-        """The planner starts from all mixed."""
+        """The counts to deploy. The planner starts from all mixed."""
         return self._counts(self.nodes, round(self.simulated_prefill * self.scale))
 
     @property
     def simulated_counts(self) -> Counts:
-        return self._counts(min(self.nodes, MOST_SIMULATED), self.simulated_prefill)
+        return self._counts(min(self.nodes, MAX_SIMULATED_NODES), self.simulated_prefill)
 
     @property
     def name(self) -> str:
@@ -50,6 +50,6 @@ class Layout:
 
 
 def alternatives(nodes: int) -> list[Layout]:
-    """Every layout but all mixed. One node has none."""
-    splits = [Layout(Kind.SPLIT, nodes, prefill) for prefill in range(1, min(nodes, MOST_SIMULATED))]
+    """Every layout but all mixed, with the planner first. A single node has no alternative."""
+    splits = [Layout(Kind.SPLIT, nodes, prefill) for prefill in range(1, min(nodes, MAX_SIMULATED_NODES))]
     return [Layout(Kind.PLANNER, nodes), *splits] if splits else []

@@ -18,53 +18,59 @@ _ROLE_COLOURS = {Role.MIXED: "green", Role.DECODE: "blue", Role.PREFILL: "orange
 
 
 def as_html(plan: Plan, settings: dict[str, object]) -> str:
+    comparison = [] if plan.study.arithmetic.obstacle else _comparison(plan)
     return document(
         "pdctl plan",
         tag("p", "Every figure here is simulated. pdctl bench measures a live cluster.", class_="note"),
         tag("div", *map(_with_code, answers(plan)), class_="card headline"),
         facts(premises(plan)),
-        *([] if plan.study.arithmetic.obstacle else _comparison(plan)),
+        *comparison,
         tag("h2", "Settings"),
         settings_list(settings),
     )
 
 
 def _with_code(sentence: str) -> Element:
-    return tag("p", *(tag("code", part) if number % 2 else part for number, part in enumerate(sentence.split("`"))))
+    """A paragraph in which the text between backticks is set as code."""
+    parts = [tag("code", part) if number % 2 else part for number, part in enumerate(sentence.split("`"))]
+    return tag("p", *parts)
 
 
 def _comparison(plan: Plan) -> list[Element]:
-    def by_layout(title: str, value: Callable[[Measure], float], spell: Callable[[float], str]) -> Element:
+    def by_layout(title: str, value: Callable[[Measure], float], format_value: Callable[[float], str]) -> Element:
         rows = []
         for row in plan.rows:
-            length = value(row.goodput) if row.goodput else 0.0
-            words = spell(length) if row.goodput else "ruled out" if row.ruled_out else "misses the SLO"
-            rows.append((row.layout.name, _COLOURS[row.layout.kind], length, words))
+            if row.goodput:
+                length = value(row.goodput)
+                label = format_value(length)
+            else:
+                length = 0.0
+                label = "ruled out" if row.ruled_out else "misses the SLO"
+            rows.append((row.layout.name, _COLOURS[row.layout.kind], length, label))
         return bars(title, rows)
 
-    top = max(row.goodput_per_s for row in plan.rows)
-    best: dict[Kind, Measure] = {}
+    max_goodput = max(row.goodput_per_s for row in plan.rows)
+    winners = [number for number, row in enumerate(plan.rows) if row.goodput_per_s == max_goodput > 0]
+    best_by_kind: dict[Kind, Measure] = {}
     for row in sorted(plan.rows, key=lambda row: -row.goodput_per_s):
         if row.goodput:
-            best.setdefault(row.layout.kind, row.goodput)
+            best_by_kind.setdefault(row.layout.kind, row.goodput)
     figures = [
-        by_layout("Goodput, requests/s", lambda measure: measure.rate_per_s, figure),
+        by_layout("Goodput, requests/s", lambda measure: measure.offered_per_s, figure),
         by_layout("Longest tenth of prompts within the SLO", lambda measure: measure.longest_tenth_attainment, percent),
     ]
     decisions = []
-    if best:
-        figures.append(_first_tokens(plan, list(best.values())))
-    if planner := best.get(Kind.PLANNER):
+    if best_by_kind:
+        figures.append(_first_tokens(plan, list(best_by_kind.values())))
+    if planner := best_by_kind.get(Kind.PLANNER):
         figures.append(_roles(plan, planner))
         if planner.decisions:
-            said = facts((f"{at_s:,.0f} s", reason) for at_s, reason in planner.decisions)
-            decisions = [tag("h2", "The planner's decisions at its goodput"), said]
+            reasons = facts((f"{at_s:,.0f} s", reason) for at_s, reason in planner.decisions)
+            decisions = [tag("h2", "The planner's decisions at its goodput"), reasons]
     return [
         tag("h2", table_title(plan)),
         gallery(*figures),
-        table(
-            table_rows(plan), marked=[number for number, row in enumerate(plan.rows) if row.goodput_per_s == top > 0]
-        ),
+        table(table_rows(plan), marked=winners),
         tag("p", " ".join(notes(plan)), class_="note"),
         *decisions,
     ]
@@ -74,7 +80,7 @@ def _first_tokens(plan: Plan, measures: list[Measure]) -> Element:
     target_ms = 1000 * plan.study.slo.ttft_s
     series = []
     for measure in measures:
-        # The few that miss may miss by far, and would squeeze the rest against the axis.
+        # The few late requests may be very late, and would squeeze the others against the axis.
         points = [(ms, rank) for rank, ms in enumerate(measure.ttft_percentiles_ms, 1) if ms <= 2 * target_ms]
         series.append(Series(measure.layout.name, _COLOURS[measure.layout.kind], points))
     share = Axis("% of requests", 100 * ATTAINMENT, top=100)
@@ -86,7 +92,8 @@ def _roles(plan: Plan, planner: Measure) -> Element:
     ends_s = [at_s for at_s, _ in planner.roles[1:]] + [last_s]
     series = []
     roles = list(_ROLE_COLOURS)
-    for number, role in enumerate(roles):  # Each area covers the lower part of the one before, which stacks them.
+    # Each area covers the lower part of the one before, which stacks them.
+    for number, role in enumerate(roles):
         points = [
             (at_s, sum(counts[below] for below in roles[number:]))
             for (start_s, counts), end_s in zip(planner.roles, ends_s, strict=True)
