@@ -1,4 +1,4 @@
-"""What the policies cost on one core, how still the planner stays, and how autoscale compares with fixed nodes.
+"""Measures the policies' CPU time, the planner's switches under a steady load, and autoscale against fixed nodes.
 
 python -m benchmarks.policy --trace AzureLLMInferenceTrace_conv.csv [--steady-rate R]
 python -m benchmarks.policy --trace AzureLLMInferenceTrace_code.csv --autoscale
@@ -32,14 +32,14 @@ WATCHED_S = 600
 
 
 def time_placement() -> None:
-    """Every cache is full, and holds one system prompt of 512 tokens. One also holds most of each later turn."""
+    """Every node's cache is full, and holds a system prompt of 512 tokens. One also holds most of each later turn."""
     rng = random.Random(0)
     nodes = []
     system = rng.choices(range(50_000), k=512)
     fingerprint = Fingerprint("w", "c", "bfloat16", BLOCK_SIZE)
 
     def hashes(tokens: list[int]) -> list[int]:
-        return [short_hash(each) for each in chain_hashes(tokens, BLOCK_SIZE)]
+        return [short_hash(block_hash) for block_hash in chain_hashes(tokens, BLOCK_SIZE)]
 
     for number in range(NODES):
         member = Member(f"n{number}", "", "", None, 0, "cuda", [], "", "", "", "", fingerprint, 40_960, BLOCKS, 1)
@@ -48,11 +48,12 @@ def time_placement() -> None:
         report.step_token_s = 25e-6
         report.prompt_token_s = 30e-6
         report.cached.extend([*hashes(system), *memoryview(rng.randbytes(8 * BLOCKS)).cast("Q")])
-        nodes.append(NodeView(member, Assignment(Role.PREFILL if number % 3 == 0 else Role.DECODE)))
-        nodes[-1].take_report(report, 0)
-        nodes[-1].report.ClearField("cached")
-    roster = NodeIndex(nodes)
-    placer = Placer(16, rng, gap_target_s=0.03, ttft_target_s=1)
+        node = NodeView(member, Assignment(Role.PREFILL if number % 3 == 0 else Role.DECODE))
+        node.take_report(report, now=0)
+        node.report.ClearField("cached")  # The view has its own set of these hashes, so this saves memory.
+        nodes.append(node)
+    node_index = NodeIndex(nodes)
+    placer = Placer(remote_prefill_min_tokens=16, rng=rng, gap_target_s=0.03, ttft_target_s=1)
     for name, length in product(("a new prompt", "after the system prompt", "a later turn"), (1024, 4096)):
         times_s = []
         for _ in range(300):
@@ -61,7 +62,7 @@ def time_placement() -> None:
             if name == "a later turn":
                 rng.choice(nodes).cached.update(hashes(tokens[:-200]))
             began = time.thread_time()
-            assert placer.place(Job(tokens, length + 500), roster, 0)
+            assert placer.place(Job(tokens, max_len=length + 500), node_index, now=0)
             times_s.append(time.thread_time() - began)
         median_ms = 1000 * statistics.median(times_s)
         p99_ms = 1000 * statistics.quantiles(times_s, n=100)[-1]
@@ -76,6 +77,25 @@ def compare_autoscale(trace: list[Arrival], slo: Slo) -> None:
         print(f"{name}: {result.attainment:.1%} within the SLO, for {result.node_seconds:,.0f} node-seconds")
 
 
+def count_switches(trace: list[Arrival], rate: float, slo: Slo) -> None:
+    arrivals = Traced(trace).arrivals(rate, SETTLING_S + WATCHED_S)
+    result = simulate(Scenario(read_profile(), {Role.MIXED: 12}, slo, planner=True), arrivals)
+    switches = sum(at_s >= SETTLING_S for at_s in result.switches_s)
+    print(f"{switches} switches in the {WATCHED_S} s after the first {SETTLING_S}; attainment {result.attainment:.1%}")
+    _, last_decision = result.decisions[-1]
+    print(last_decision.reason)
+
+
+def time_simulator(trace: list[Arrival], slo: Slo) -> None:
+    profile = read_profile()
+    for counts in ({Role.MIXED: 1}, {Role.PREFILL: 4, Role.DECODE: 8}):
+        began = time.process_time()
+        simulate(Scenario(profile, counts, slo), trace)
+        spent_s = time.process_time() - began
+        nodes = sum(counts.values())
+        print(f"{len(trace):,} requests over {trace[-1].at_s / 60:.0f} minutes, on {nodes} nodes: {spent_s:.1f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", required=True)
@@ -83,25 +103,14 @@ def main() -> None:
     parser.add_argument("--autoscale", action="store_true", help="compare it with fixed nodes, for the assumed 70B")
     options = parser.parse_args()
     trace = read_trace(options.trace)
-    profile = read_profile()
-    slo = Slo(1, 0.03)
+    slo = Slo(ttft_s=1, itl_s=0.03)
     if options.autoscale:
         compare_autoscale(trace, slo)
-        return
-    if options.steady_rate:
-        arrivals = Traced(trace).arrivals(options.steady_rate, SETTLING_S + WATCHED_S)
-        result = simulate(Scenario(profile, {Role.MIXED: 12}, slo, planner=True), arrivals)
-        late = sum(at_s >= SETTLING_S for at_s in result.switches_s)
-        print(f"{late} switches in the {WATCHED_S} s after the first {SETTLING_S}; attainment {result.attainment:.1%}")
-        print(result.decisions[-1][1].reason)
-        return
-    for counts in ({Role.MIXED: 1}, {Role.PREFILL: 4, Role.DECODE: 8}):
-        began = time.process_time()
-        simulate(Scenario(profile, counts, slo), trace)
-        spent_s = time.process_time() - began
-        nodes = sum(counts.values())
-        print(f"{len(trace):,} requests over {trace[-1].at_s / 60:.0f} minutes, on {nodes} nodes: {spent_s:.1f} s")
-    time_placement()
+    elif options.steady_rate:
+        count_switches(trace, options.steady_rate, slo)
+    else:
+        time_simulator(trace, slo)
+        time_placement()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The simulator's predictions beside a live cluster's figures, on the same requests.
+"""Compares the simulator's predictions with a live cluster's figures, on the same requests.
 
     python -m benchmarks.simulator --trace FILE --rates 12,30 [--mixed 1] [--gap-ms 30] [flags of pdctl up]
     python -m benchmarks.simulator --trace FILE --rates 9,14 --seconds 30 --prefill 1 --decode 3 --backend sim \\
@@ -8,6 +8,7 @@ The nodes have the Qwen3-8B shape with random weights, so the profile must be of
 """
 
 import argparse
+import dataclasses
 import math
 import os
 import statistics
@@ -44,10 +45,11 @@ def measured(url: str, arrivals: list[Arrival], seed: int) -> tuple[float, float
 
 def predicted(scenario: Scenario, arrivals: list[Arrival]) -> tuple[float, float, float]:
     served = simulate(scenario, arrivals).requests
+    duration_s = max(request.last_s for request in served) - arrivals[0].at_s
     return (
-        sum(each.output_len for each in served) / (max(each.last_s for each in served) - arrivals[0].at_s),
-        1000 * statistics.median(each.ttft_s for each in served),
-        1000 * statistics.median(each.tpot_s for each in served if each.output_len > 1),
+        sum(request.output_len for request in served) / duration_s,
+        1000 * statistics.median(request.ttft_s for request in served),
+        1000 * statistics.median(request.tpot_s for request in served if request.output_len > 1),
     )
 
 
@@ -63,7 +65,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--gap-ms", type=float)
     parser.add_argument("--profile", default=DEFAULT_PROFILE)
-    parser.add_argument("--slowdown", type=float, default=1, help="of the profile, so that a small host keeps up")
+    parser.add_argument("--slowdown", type=float, default=1, help="slows the profile, so that a small host keeps up")
     parser.add_argument("--backend", default="cuda")
     for role in Role:
         parser.add_argument(f"--{role}", type=int, default=0)
@@ -76,21 +78,25 @@ def main() -> None:
         for rate in rates.split(",")
     ]
     counts = {role: getattr(options, role) for role in Role}
-    counts[Role.MIXED] += not any(counts.values())
+    if not any(counts.values()):
+        counts[Role.MIXED] = 1
     flags += [f"--{role}={count}" for role, count in counts.items()]
     flags += [f"--backend={options.backend}", "--load-format=dummy"]
     if options.gap_ms:
         flags += ["--slo-ttft-ms=1000", f"--slo-itl-ms={options.gap_ms}"]
-        flags += [f"--min-{role}={count}" for role, count in counts.items()]  # so that the planner moves nothing
-    # The sim backend's blocks are nearly empty, and its steps have no noise.
-    host = Host(shared_cores=len(os.sched_getaffinity(0)))
-    exact = {"link_bytes_per_s": math.inf, "noise": 0.0, "host": host} if options.backend == "sim" else {}
+        # These minimums keep the planner from moving any node.
+        flags += [f"--min-{role}={count}" for role, count in counts.items()]
     slo = Slo(1, options.gap_ms / 1000) if options.gap_ms else Slo()
-    scenario = Scenario(slowed(read_profile(options.profile), options.slowdown), counts, slo, **exact)
+    scenario = Scenario(slowed(read_profile(options.profile), options.slowdown), counts, slo)
+    if options.backend == "sim":
+        # The sim backend's blocks are nearly empty, its steps have no noise, and all its processes share this host.
+        host = Host(shared_cores=len(os.sched_getaffinity(0)))
+        scenario = dataclasses.replace(scenario, link_bytes_per_s=math.inf, noise=0.0, host=host)
 
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        (profile := Path(folder, "profile.json")).write_bytes(format_profile(scenario.profile))
+        profile = Path(folder, "profile.json")
+        profile.write_bytes(format_profile(scenario.profile))
         flags += [f"--model={write_shape('qwen3-8b', folder)}", f"--sim-profile={profile}"]
         cluster = stack.enter_context(up(folder, *flags, timeout_s=1200))
         uvloop.run(drive(Target(cluster.url), synthetic(8, 1024, 8, vocab_size=VOCAB, seed=0)))
@@ -98,8 +104,8 @@ def main() -> None:
         for seed, (path, arrivals) in enumerate(loads, 1):
             print(f"{Path(path).name}, {len(arrivals)} requests in {options.seconds:g} s")
             pairs = zip(FIGURES, measured(cluster.url, arrivals, seed), predicted(scenario, arrivals), strict=True)
-            for name, real, ours in pairs:
-                print(f"  {name:42}{real:10,.1f}{ours:10,.1f}{ours / real - 1:+8.1%}", flush=True)
+            for name, real, simulated in pairs:
+                print(f"  {name:42}{real:10,.1f}{simulated:10,.1f}{simulated / real - 1:+8.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How many requests meet the SLO on real processes, with `sim` nodes and default settings.
+"""Measures how many requests meet the SLO on real processes, with `sim` nodes and default settings.
 
     python -m benchmarks.slo [--loads long-prompts ...] [--fixed always|never]
 
@@ -69,9 +69,10 @@ CASES = {
 
 
 def run(case: Case, layout: str | None) -> float:
-    """Prints a row, and returns the attainment. With no layout, the planner chooses."""
+    """Prints a row, and returns the attainment. If `layout` is None, the planner chooses the roles."""
     flags = ["--backend=sim", f"--slo-ttft-ms={TTFT_MS}", f"--slo-itl-ms={case.itl_ms}", "--max-nodes=4"]
-    with tempfile.TemporaryDirectory() as folder, up(folder, *flags, *(layout or "--mixed=1").split()) as cluster:
+    flags += (layout or "--mixed=1").split()
+    with tempfile.TemporaryDirectory() as folder, up(folder, *flags) as cluster:
         command = "scale --pin" if layout else "autoscale on --min=1 --max=4"
         pdctl(*command.split(), f"--url={cluster.url}").check_returncode()
         load = Load(case.arrivals(), VOCAB, seed=0)

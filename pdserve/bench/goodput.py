@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 ATTAINMENT = 0.9
-RESOLUTION = 1.02
-_MAX_MEAN_TTFT = 2.0  # times its target. The mean wait measures the queue, so a longer one does not clear.
+RESOLUTION = 1.02  # The ratio between neighbouring loads that a search tries.
+# A server keeps up if its mean TTFT is at most this many times the target. The mean wait is proportional to the mean
+# length of the queue, so this bounds the queue, which the share of requests in time does not.
+_MAX_MEAN_TTFT = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +44,12 @@ def allowed_misses(num_requests: int) -> int:
 
 
 def allowed_wait_s(num_requests: int, slo: Slo) -> float:
-    """How long the waits for first tokens may be in all, in a run that keeps up."""
+    """The largest sum of all TTFTs in a run that keeps up."""
     return _MAX_MEAN_TTFT * slo.ttft_s * max(1, num_requests)
 
 
 def longest_tenth(input_lens: Sequence[int]) -> int:
-    """The least length of the longest tenth of these prompts. All that tie with it count as long."""
+    """The shortest length among the longest tenth of these prompts. All that tie with it count as long."""
     return sorted(input_lens)[-math.ceil(len(input_lens) / 10)]
 
 
@@ -59,32 +61,34 @@ def highest(
     floor: float | None = None,
     ceiling: float | None = None,
 ) -> float:
-    """The highest load that passes, to within 2%, given that lighter loads pass more easily. 0 if the floor fails.
+    """Finds the highest load that passes, to within 2%, or returns 0 if even `floor` fails.
 
-    The first step from `guess` is by a factor of `spread`, and each further one twice as wide: five trials settle a
-    guess that is within the default. The bounds default to a factor of 1,000 from the guess. Only powers of 1.02 are
-    tried, so the answer does not depend on the guess, and equally good layouts tie.
+    It assumes that lighter loads pass more easily. The first step from `guess` is by a factor of `spread`, each further
+    step is twice as wide, and a bisection follows. That takes five trials if the guess is within the default spread.
+    The bounds default to a factor of 1,000 from the guess. Only powers of 1.02 are tried, so the answer does not
+    depend on the guess, and equally good layouts tie.
     """
-    bottom = _rung(floor or guess / 1000)
-    top = max(bottom, _rung(ceiling or guess * 1000))
-    passed = bottom - 1
-    failed = top + 1
-    rung = min(max(_rung(guess), bottom), top)
+    min_exponent = _exponent_of(floor or guess / 1000)
+    max_exponent = max(min_exponent, _exponent_of(ceiling or guess * 1000))
+    passed = min_exponent - 1
+    failed = max_exponent + 1
+    exponent = min(max(_exponent_of(guess), min_exponent), max_exponent)
     step = max(1, round(math.log(spread, RESOLUTION)))
     while failed - passed > 1:
-        if passes(RESOLUTION**rung):
-            passed = rung
+        if passes(RESOLUTION**exponent):
+            passed = exponent
         else:
-            failed = rung
-        if failed > top:
-            rung = min(passed + step, top)
-        elif passed < bottom:
-            rung = max(failed - step, bottom)
+            failed = exponent
+        if failed > max_exponent:
+            exponent = min(passed + step, max_exponent)
+        elif passed < min_exponent:
+            exponent = max(failed - step, min_exponent)
         else:
-            rung = (passed + failed) // 2
+            exponent = (passed + failed) // 2
         step *= 2
-    return RESOLUTION**passed if passed >= bottom else 0.0
+    return RESOLUTION**passed if passed >= min_exponent else 0.0
 
 
-def _rung(load: float) -> int:
+def _exponent_of(load: float) -> int:
+    """The largest n for which RESOLUTION**n is at most `load`, allowing for rounding."""
     return math.floor(math.log(load, RESOLUTION) + 1e-9)

@@ -1,41 +1,46 @@
-"""Predicts how long a step takes, from the steps seen so far. Chunk sizes, placement and hang detection rest on it."""
+"""Predicts how long a step takes, from the steps seen so far. Chunk sizes, placement and hang detection use this."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# The largest share of the ITL target that steps are sized to. They vary, and one long gap fails a short answer.
+# Steps are planned to take at most this share of the ITL target. Their times vary, and a single long gap between
+# tokens makes a short answer miss the SLO.
 GAP_AIM = 0.85
-# The smallest share. On a host that stalls for longer than the rest, shorter steps would only starve the prompts.
+# Steps may always take this share of the target. If a host stalls for longer than the remainder, shorter steps would
+# only starve the prompts.
 MIN_GAP_AIM = 0.5
-# The smallest share that decodes alone may fill. Holding an answer back costs its first token for certain.
+# Decodes may always fill this share of the target, because an answer that is held back is sure to miss its TTFT target.
 _MIN_DECODE_AIM = 0.75
-# Routers measure overruns where tokens reach them. The way on to the client adds to those.
+# Routers measure overruns when tokens reach them. This factor allows for the rest of the way to the client.
 _OVERRUN_FACTOR = 1.2
-# A step must be allowed this many times its fixed cost, or it has no room for a batch.
+# A step has room for a batch only if it may take this many times as long as the shortest step.
 MIN_STEP_TO_FLOOR = 1.25
 _LEARNING_RATE = 0.05
-_MAX_SURPRISE = 1.0  # so that one step which spanned a pause of the process does not spoil the model
-# Each step takes the terms this far back to their first values. A load of one kind cannot tell them apart, and over
-# hours they would trade places, until the model was far out for any other load.
-_TETHER = 2e-4
+# An error counts up to this multiple of the prediction, so that one pause of the process does not spoil the model.
+_MAX_RELATIVE_ERROR = 1.0
+# Each step moves every term this share of the way back to its initial value. A uniform load cannot tell the terms
+# apart, so over hours they would drift until the model was wrong for any other load.
+_DECAY_TO_INITIAL = 2e-4
 
 
 class Work(NamedTuple):
-    """What a step's duration depends on."""
+    """The quantities that decide how long a step takes."""
 
     tokens: int
-    keys: int  # positions whose KV is read, once for each sequence
-    pairs: float  # of a query and a key, within chunks
+    keys: int  # The positions whose KV is read, counted once for each sequence.
+    pairs: float  # The query-key pairs that the prefill chunks attend over.
     sequences: int
 
 
 def chunk_pairs(start: int, tokens: float) -> float:
+    """The query-key pairs of a chunk of `tokens` that follows `start` earlier tokens."""
     return tokens * (start + tokens / 2)
 
 
 def step_budget_s(gap_target_s: float, overrun_s: float) -> float:
     """How long a step may be planned to take, if its tokens may come `overrun_s` later than planned."""
-    return max(MIN_GAP_AIM * gap_target_s, min(GAP_AIM * gap_target_s, gap_target_s - _OVERRUN_FACTOR * overrun_s))
+    budget_s = min(GAP_AIM * gap_target_s, gap_target_s - _OVERRUN_FACTOR * overrun_s)
+    return max(MIN_GAP_AIM * gap_target_s, budget_s)
 
 
 def decode_budget_s(gap_target_s: float, overrun_s: float) -> float:
@@ -43,63 +48,74 @@ def decode_budget_s(gap_target_s: float, overrun_s: float) -> float:
     return max(_MIN_DECODE_AIM * gap_target_s, step_budget_s(gap_target_s, overrun_s))
 
 
+class _Terms(NamedTuple):
+    floor_s: float
+    overhead_s: float
+    token_s: float
+    pair_s: float
+    key_s: float
+
+
 @dataclass(slots=True)
 class StepTime:
-    """A step reads its KV, and then is bound either by reading the weights or by its arithmetic."""
+    """A roofline model. A step reads its KV, and then takes as long as its weights or its arithmetic, if longer."""
 
-    floor_s: float = 0.01
-    overhead_s: float = 0.005
+    floor_s: float = 0.01  # The time to read the weights.
+    overhead_s: float = 0.005  # The fixed cost of a step that is bound by arithmetic.
     token_s: float = 0.001
     pair_s: float = 0.0
     key_s: float = 0.0
-    _first: tuple[float, float, float, float, float] = field(init=False, repr=False)
+    _initial: _Terms = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self._first = self.floor_s, self.overhead_s, self.token_s, self.pair_s, self.key_s
+        self._initial = _Terms(self.floor_s, self.overhead_s, self.token_s, self.pair_s, self.key_s)
 
     def free_s(self) -> float:
-        """The arithmetic that hides behind the reading of the weights, and so costs nothing.
+        """The arithmetic that overlaps the reading of the weights, and so adds no time.
 
-        It is never more tokens than at first. A step filled up to the floor that overruns raises the floor, so each
-        would otherwise make the next one longer, without end.
+        It never covers more tokens than it did initially. A step that is filled up to the floor and overruns raises
+        the floor, so without that limit each such step would make the next one longer.
         """
-        floor_s, overhead_s, token_s, _, _ = self._first
-        return min(self.floor_s - self.overhead_s, (floor_s - overhead_s) / token_s * self.token_s)
+        initial = self._initial
+        initial_free_tokens = (initial.floor_s - initial.overhead_s) / initial.token_s
+        return min(self.floor_s - self.overhead_s, initial_free_tokens * self.token_s)
 
     def predict_s(self, work: Work) -> float:
         arithmetic_s = self.overhead_s + work.tokens * self.token_s + work.pairs * self.pair_s
         return max(self.floor_s, arithmetic_s) + work.keys * self.key_s
 
     def chunk_s(self, start: int, tokens: int) -> float:
-        """What a chunk adds to a step that is bound by arithmetic."""
+        """The time that a chunk adds to a step that is bound by arithmetic."""
         return tokens * self.token_s + chunk_pairs(start, tokens) * self.pair_s + (start + tokens) * self.key_s
 
     def chunk_within(self, start: int, time_s: float) -> int:
-        """The inverse of `chunk_s`."""
+        """The tokens of the longest chunk that adds at most `time_s`. It solves the quadratic in `chunk_s`."""
         time_s -= start * self.key_s
         if time_s <= 0:
             return 0
         linear_s = self.token_s + self.key_s + start * self.pair_s
-        return int(2 * time_s / (linear_s + (linear_s * linear_s + 2 * self.pair_s * time_s) ** 0.5))
+        discriminant = linear_s * linear_s + 2 * self.pair_s * time_s
+        return int(2 * time_s / (linear_s + discriminant**0.5))
 
     def observe(self, work: Work, duration_s: float) -> None:
-        """Each term takes a part of the error in proportion to its size, so none can become negative."""
+        """Learns from one step. Each term changes in proportion to its part in that step, so none becomes negative."""
         keys_s = work.keys * self.key_s
         tokens_s = work.tokens * self.token_s
         pairs_s = work.pairs * self.pair_s
         floor_s = self.floor_s
         overhead_s = self.overhead_s
+        # Only the side of the roofline that bound this step learns from it.
         if floor_s > overhead_s + tokens_s + pairs_s:
             overhead_s = tokens_s = pairs_s = 0.0
         else:
             floor_s = 0.0
         predicted_s = floor_s + overhead_s + tokens_s + pairs_s + keys_s
-        error_s = min(duration_s - predicted_s, _MAX_SURPRISE * predicted_s)
+        error_s = min(duration_s - predicted_s, _MAX_RELATIVE_ERROR * predicted_s)
         gain = _LEARNING_RATE * error_s / (floor_s**2 + overhead_s**2 + tokens_s**2 + pairs_s**2 + keys_s**2)
-        first = self._first
-        kept = 1 - _TETHER
-        self.floor_s = self.floor_s * (kept + gain * floor_s) + _TETHER * first[0]
-        self.overhead_s = self.overhead_s * (kept + gain * overhead_s) + _TETHER * first[1]
-        self.token_s = self.token_s * (kept + gain * tokens_s) + _TETHER * first[2]
-        self.pair_s = self.pair_s * (kept + gain * pairs_s) + _TETHER * first[3]
-        self.key_s = self.key_s * (kept + gain * keys_s) + _TETHER * first[4]
+        initial = self._initial
+        kept = 1 - _DECAY_TO_INITIAL
+        self.floor_s = self.floor_s * (kept + gain * floor_s) + _DECAY_TO_INITIAL * initial.floor_s
+        self.overhead_s = self.overhead_s * (kept + gain * overhead_s) + _DECAY_TO_INITIAL * initial.overhead_s
+        self.token_s = self.token_s * (kept + gain * tokens_s) + _DECAY_TO_INITIAL * initial.token_s
+        self.pair_s = self.pair_s * (kept + gain * pairs_s) + _DECAY_TO_INITIAL * initial.pair_s
+        self.key_s = self.key_s * (kept + gain * keys_s) + _DECAY_TO_INITIAL * initial.key_s

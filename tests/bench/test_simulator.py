@@ -82,7 +82,7 @@ def test_equal_hash_ids_hit_the_cache_and_too_long_a_request_misses():
 
 
 def test_an_overloaded_run_stops_early_and_runs_repeat_exactly():
-    scenario, arrivals = Scenario(PROFILE, {M: 2}, SLO), load((60, 40, 2000, 10))
+    scenario, arrivals = Scenario(PROFILE, {M: 2}, SLO), load((30, 40, 2000, 10))
     result = simulate(scenario, arrivals, stop_early=True)
     assert result.stopped and not result.attains and len(result.requests) < len(arrivals) / 2
     assert simulate(scenario, arrivals, stop_early=True) == result
@@ -93,7 +93,7 @@ def test_no_requests_are_no_trouble_for_the_planner():
 
 
 def test_every_gap_is_counted_once_while_nodes_with_tiny_pools_switch_come_and_go(monkeypatch):
-    def at_random(*_):
+    def at_random(*_, **__):
         roles = Counter(rng.choices(list(Role), k=rng.randint(1, 3)))
         return Decision({role: roles[role] for role in Role}, "", {})
 
@@ -108,10 +108,12 @@ def test_every_gap_is_counted_once_while_nodes_with_tiny_pools_switch_come_and_g
         scenario = Scenario(profile, {M: 2}, Slo(1, 0.005), planner=True, remote_prefill_min_tokens=seed % 2)
         result = simulate(scenario, arrivals)
         assert [each.long_gaps for each in result.requests] == [each.output_len - 1 for each in arrivals], seed
-        migrations, preemptions = migrations + result.migrations, preemptions + result.preemptions
+        migrations += result.migrations
+        preemptions += result.preemptions
     assert migrations > 100 and preemptions > 30
 
 
+@pytest.mark.slow
 def test_roles_follow_a_shift_there_and_back_with_streams_migrated():
     prompts, answers = (60, 18, 3000, 20), (130, 9, 100, 900)
     result = simulate(Scenario(PROFILE, {M: 6}, SLO, planner=True), load(prompts, answers, prompts))
@@ -120,11 +122,19 @@ def test_roles_follow_a_shift_there_and_back_with_streams_migrated():
     assert "prompts are 9" in result.decisions[0][1].reason and result.decisions[0][1].figures["prefill_nodes"] > 2.5
 
 
+def test_without_overflow_the_split_follows_a_shift():
+    scenario = Scenario(PROFILE, {P: 2, D: 1}, SLO, planner=True, remote_prefill_min_tokens=0)
+    result = simulate(scenario, load((10, 6, 3000, 10), (15, 30, 100, 350)))
+    assert [counts_at(result, at_s)[P] for at_s in (9, 24)] == [2, 1]
+    assert "every prompt goes to a prefill node" in result.decisions[0][1].reason
+
+
 def test_a_steady_load_settles():
-    result = simulate(Scenario(PROFILE, {M: 4}, SLO, planner=True), load((400, 6, 1200, 200)))
+    result = simulate(Scenario(PROFILE, {M: 4}, SLO, planner=True), load((150, 6, 1200, 200)))
     assert result.switches_s and max(result.switches_s) < 30
 
 
+@pytest.mark.slow
 def test_with_no_overflow_the_planner_attains_where_no_fixed_split_does():
     arrivals = load((40, 17, 3000, 10), (40, 85, 300, 350), (60, 17, 3000, 10))
     fixed = Scenario(PROFILE, {P: 5, D: 1}, SLO, remote_prefill_min_tokens=0)

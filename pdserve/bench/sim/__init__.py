@@ -1,4 +1,4 @@
-"""The simulator: discrete events around the product's own scheduler, placement and planner. Internal."""
+"""A discrete-event simulator around the product's own scheduler, placement and planner. It is no public API."""
 
 from pdserve.bench.sim.cluster import simulate
 from pdserve.bench.sim.scenario import Result, Scenario

@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""Simulated time, and the events that are events in it."""
 
 import heapq
 from collections.abc import Callable
@@ -9,17 +9,17 @@ from typing import Any
 class Clock:
     def __init__(self) -> None:
         self.now = 0.0
-        self._due: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
-        self._tickets = count()
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._numbers = count()  # Events of the same moment run in the order in which they were added.
 
     def at(self, moment: float, action: Callable[..., None], *arguments: Any) -> None:
-        heapq.heappush(self._due, (moment, next(self._tickets), action, arguments))
+        heapq.heappush(self._events, (moment, next(self._numbers), action, arguments))
 
     def run(self) -> None:
-        due = self._due
-        while due:
-            self.now, _, action, arguments = heapq.heappop(due)
+        events = self._events
+        while events:
+            self.now, _, action, arguments = heapq.heappop(events)
             action(*arguments)
 
     def stop(self) -> None:
-        self._due.clear()
+        self._events.clear()

@@ -1,8 +1,9 @@
-"""Runs a simulation: feeds the requests in, and plays the leading router's part."""
+"""Runs a simulation. It feeds the requests in, and does what the leading router does in a real cluster."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pdserve.bench.goodput import allowed_misses, allowed_wait_s
 from pdserve.bench.load.traces import Arrival
@@ -17,13 +18,21 @@ from pdserve.common.runtime.gc import no_collection
 from pdserve.common.settings import Role
 from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.scaling.misses import Slo, SloWatch
-from pdserve.router.scaling.planner import NO_OTHERS, Planner
+from pdserve.router.scaling.planner import Planner
 from pdserve.router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
 
 _PLAN_INTERVAL_S = 1.0
-_REVIEW_INTERVAL_S = 0.1
+_MIGRATION_INTERVAL_S = 0.1
 _HOST_INTERVAL_S = 0.5
 _WAITS_INTERVAL_S = 1.0
+
+
+class _HostWork(NamedTuple):
+    """The work that has used the host's cores since the start."""
+
+    steps: int = 0
+    tokens: int = 0
+    requests: int = 0
 
 
 def simulate(
@@ -33,9 +42,15 @@ def simulate(
     group_of: Callable[[Arrival], int | None] = lambda arrival: 0,
     stop_early: bool = False,
 ) -> Result:
-    """`arrivals` are in order. Each group, numbered from 0, must attain the SLO; a request of none only adds load."""
-    with no_collection():  # It would walk every prompt's tokens again and again, and find nothing.
-        return _Cluster(scenario, arrivals, [group_of(arrival) for arrival in arrivals], stop_early).run()
+    """Simulates `arrivals`, which are in order of time.
+
+    `group_of` sorts them into groups, numbered from 0, that must each attain the SLO. A request in no group only adds
+    load. With `stop_early`, the run ends as soon as it can no longer attain the SLO.
+    """
+    groups = [group_of(arrival) for arrival in arrivals]
+    # The garbage collector would walk every prompt's tokens again and again, and find nothing to free.
+    with no_collection():
+        return _Cluster(scenario, arrivals, groups, stop_early).run()
 
 
 class _Cluster:
@@ -46,13 +61,13 @@ class _Cluster:
         self._arrivals = arrivals
         self._groups = groups
         self._stop_early = stop_early
-        sizes = Counter(group for group in groups if group is not None)
-        self._misses_left = {group: allowed_misses(size) for group, size in sizes.items()}
-        self._allowed_wait_s = allowed_wait_s(sizes.total(), scenario.slo)
+        group_sizes = Counter(group for group in groups if group is not None)
+        self._misses_left = {group: allowed_misses(size) for group, size in group_sizes.items()}
+        self._allowed_wait_s = allowed_wait_s(group_sizes.total(), scenario.slo)
         self._waited_s = 0.0
         self._unanswered: list[Served] = []
         self._counted_waits_at = 0.0
-        self._result = Result([[] for _ in range(max(sizes, default=0) + 1)])
+        self._result = Result([[] for _ in range(max(group_sizes, default=0) + 1)])
         self._clock = Clock()
         self._traffic = Traffic(scenario, self._clock, self._result, self._on_end)
         self._blocks = Blocks.suiting(arrivals)
@@ -62,8 +77,8 @@ class _Cluster:
         self._serving: list[SimNode] = []
         self._leaving: list[SimNode] = []
         self._starting = 0
-        self._reviewing = False
-        self._counted_until = 0.0
+        self._is_migrating = False
+        self._node_seconds_counted_at = 0.0
 
     def run(self) -> Result:
         scenario = self._scenario
@@ -75,11 +90,12 @@ class _Cluster:
         if scenario.planner and self._arrivals:
             slo = Slo(scenario.slo.ttft_s, scenario.slo.itl_s)
             strict = scenario.remote_prefill_min_tokens == 0
-            self._clock.at(0, self._plan, Planner(slo, dict.fromkeys(Role, 0), strict=strict), SloWatch(slo))
+            planner = Planner(slo, minimums=dict.fromkeys(Role, 0), strict=strict)
+            self._clock.at(0, self._plan, planner, SloWatch(slo))
         if self._arrivals:
             self._clock.at(self._arrivals[0].at_s + REQUEST_S, self._arrive, 0)
         if math.isfinite(scenario.host.shared_cores):
-            self._clock.at(0, self._load_host, (0, 0, 0))
+            self._clock.at(0, self._update_host_slowdown, _HostWork())
         self._clock.run()
         assert result.stopped or not self._unfinished, "the simulated cluster is stuck"
         if not result.stopped:
@@ -100,7 +116,8 @@ class _Cluster:
         served = Served(arrival.at_s, arrival.input_len, arrival.output_len)
         if group is not None:
             self._result.groups[group].append(served)
-        if self._traffic.arrive(arrival, served, group) and group is not None:
+        is_placed = self._traffic.arrive(arrival, served, group)
+        if is_placed and group is not None:
             self._unanswered.append(served)
         if self._clock.now - self._counted_waits_at >= _WAITS_INTERVAL_S:
             self._count_waits()
@@ -108,8 +125,9 @@ class _Cluster:
                 self._give_up()
 
     def _count_waits(self) -> None:
-        """Counts those that still wait as far as they have come, so that a growing queue ends a run early."""
-        now = self._counted_waits_at = self._clock.now
+        """Sums the TTFTs. A request that still waits counts with its wait so far, so a growing queue shows early."""
+        now = self._clock.now
+        self._counted_waits_at = now
         self._waited_s += sum(served.ttft_s for served in self._unanswered if served.first_s < math.inf)
         self._unanswered = [served for served in self._unanswered if served.first_s == math.inf]
         if self._waited_s + sum(now - served.at_s for served in self._unanswered) > self._allowed_wait_s:
@@ -127,17 +145,23 @@ class _Cluster:
             if self._misses_left[group] < 0:
                 self._give_up()
 
-    def _load_host(self, before: tuple[int, int, int]) -> None:
+    def _update_host_slowdown(self, before: _HostWork) -> None:
         """Slows messages by the work that the shared cores have had since the last call."""
         nodes = self._traffic.nodes.values()
-        steps = sum(len(node.step_ends) for node in nodes)
-        totals = steps, sum(node.view.report.decode_tokens for node in nodes), self._arrived
-        rates = [(total - earlier) / _HOST_INTERVAL_S for total, earlier in zip(totals, before, strict=True)]
-        self._traffic.host_slowdown = self._scenario.host.slowdown(*rates)
+        totals = _HostWork(
+            steps=sum(len(node.step_ends) for node in nodes),
+            tokens=sum(node.view.report.decode_tokens for node in nodes),
+            requests=self._arrived,
+        )
+        self._traffic.host_slowdown = self._scenario.host.slowdown(
+            steps_per_s=(totals.steps - before.steps) / _HOST_INTERVAL_S,
+            tokens_per_s=(totals.tokens - before.tokens) / _HOST_INTERVAL_S,
+            requests_per_s=(totals.requests - before.requests) / _HOST_INTERVAL_S,
+        )
         for node in nodes:
             node.host_slowdown = self._traffic.host_slowdown
         if self._unfinished:
-            self._clock.at(self._clock.now + _HOST_INTERVAL_S, self._load_host, totals)
+            self._clock.at(self._clock.now + _HOST_INTERVAL_S, self._update_host_slowdown, totals)
 
     def _plan(self, planner: Planner, watch: SloWatch) -> None:
         now = self._clock.now
@@ -147,12 +171,14 @@ class _Cluster:
         views = [node.view for node in self._serving]
         slo = self._scenario.slo
         watch.look(views, self._traffic.latencies.misses(now, slo.ttft_s, slo.itl_s), now)
-        if decision := planner.decide(views, self._wanted, now, self._scenario.total, NO_OTHERS, watch.miss):
+        decision = planner.decide(views, self._wanted, now, total=self._scenario.total, miss=watch.miss)
+        if decision:
             self._result.decisions.append((now, decision))
             self._wanted = decision.counts
             self._reconcile()
 
     def _reconcile(self) -> None:
+        """Starts, retires and switches nodes until they match the wanted counts."""
         self._count_node_seconds()
         now = self._clock.now
         total = sum(self._wanted.values())
@@ -169,11 +195,11 @@ class _Cluster:
             view.assignment = Assignment(role)
             nodes[view].scheduler.role = role
             self._result.switches_s.append(now)
-        self._traffic.roster = NodeIndex(node.view for node in self._serving)
+        self._traffic.node_index = NodeIndex(node.view for node in self._serving)
         roles = Counter(node.scheduler.role for node in self._serving)
         self._result.roles.append((now, {role: roles[role] for role in Role}))
-        if not self._reviewing:
-            self._review()
+        if not self._is_migrating:
+            self._migrate_streams()
 
     def _on_started(self) -> None:
         self._count_node_seconds()
@@ -188,18 +214,22 @@ class _Cluster:
         traffic.nodes[node.view] = node
         self._serving.append(node)
 
-    def _review(self) -> None:
+    def _migrate_streams(self) -> None:
         """Moves streams off the nodes that are leaving or meant for prefill, for as long as those have any."""
         self._count_node_seconds()
         self._leaving = [node for node in self._leaving if node.lifecycle.sequences]
         prefillers = [node for node in self._serving if node.scheduler.role is Role.PREFILL]
-        unfit = {n for n in prefillers + self._leaving if any(not s.is_loan for s in n.lifecycle.sequences.values())}
-        self._traffic.migrate_from(unfit)
-        self._reviewing = bool(unfit or self._leaving)
-        if self._reviewing:
-            self._clock.at(self._clock.now + _REVIEW_INTERVAL_S, self._review)
+        sources = {node for node in prefillers + self._leaving if _has_streams(node)}
+        self._traffic.migrate_from(sources)
+        self._is_migrating = bool(sources or self._leaving)
+        if self._is_migrating:
+            self._clock.at(self._clock.now + _MIGRATION_INTERVAL_S, self._migrate_streams)
 
     def _count_node_seconds(self) -> None:
         nodes = len(self._serving) + len(self._leaving) + self._starting
-        self._result.node_seconds += nodes * (self._clock.now - self._counted_until)
-        self._counted_until = self._clock.now
+        self._result.node_seconds += nodes * (self._clock.now - self._node_seconds_counted_at)
+        self._node_seconds_counted_at = self._clock.now
+
+
+def _has_streams(node: SimNode) -> bool:
+    return any(not sequence.is_loan for sequence in node.lifecycle.sequences.values())

@@ -1,4 +1,4 @@
-"""The way of a simulated request: placement, loans, migration, and the count of its long gaps."""
+"""Takes each simulated request through placement, loans and migration, and counts its long gaps between tokens."""
 
 import random
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from pdserve.bench.sim.clock import Clock
 from pdserve.bench.sim.host import CONFIRMATION_S, LOAN_REQUEST_S, REQUEST_S
 from pdserve.bench.sim.node import SimNode
 from pdserve.bench.sim.scenario import Result, Scenario, Served
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.scheduler.coasting import FILLER_TOKEN
 from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import FINISH_IN_PLACE_TOKENS, Job, Placement, Placer
@@ -23,17 +23,19 @@ from pdserve.router.observability.live.latency import Latencies
 @dataclass(slots=True, eq=False)
 class _Stream:
     served: Served
-    group: int | None  # None if it does not count
+    group: int | None  # It is None if the request does not count.
     prompt: list[int]
-    length: int  # as far as the client has it
-    step: int = 0  # the node's step that gave the last of those tokens
-    token_s: float = 0.0  # and when they arrived
-    attempt: int = 0
-    successor: int = 0
+    length: int  # The prompt and the tokens that the client has.
+    step: int = 0  # The number of the node's step that made the client's last token.
+    token_s: float = 0.0  # When that token reached the client.
+    attempt: int = 0  # The id of the attempt that serves it.
+    successor: int = 0  # During a migration, the id of the attempt that will take over.
 
 
 @dataclass(slots=True)
 class _Attempt:
+    """A stream's sequence on one node."""
+
     stream: _Stream
     node: SimNode
     placement: Placement
@@ -45,7 +47,7 @@ class _Attempt:
 class _Loan:
     lender: SimNode
     borrower: SimNode
-    borrower_id: int
+    borrower_id: int  # The id of the borrower's sequence.
 
 
 class Traffic:
@@ -53,91 +55,104 @@ class Traffic:
         self, scenario: Scenario, clock: Clock, result: Result, on_end: Callable[[int | None, bool], None]
     ) -> None:
         self.nodes: dict[NodeView, SimNode] = {}
-        self.roster = NodeIndex([])
+        self.node_index = NodeIndex([])
         self.latencies = Latencies()
         self.host_slowdown = 1.0
         self._scenario = scenario
         self._clock = clock
         self._result = result
         self._on_end = on_end
-        self._gap_s = scenario.slo.itl_s
-        gap_target_s = self._gap_s if scenario.size_chunks and isfinite(self._gap_s) else 0.0
+        self._itl_target_s = scenario.slo.itl_s
+        # Placement takes a target of 0 for none.
+        itl_target_s = self._itl_target_s if scenario.size_chunks and isfinite(self._itl_target_s) else 0.0
         ttft_target_s = scenario.slo.ttft_s if scenario.feedback and isfinite(scenario.slo.ttft_s) else 0.0
         rng = random.Random(scenario.seed)
-        self._placer = Placer(scenario.remote_prefill_min_tokens, rng, gap_target_s, ttft_target_s)
-        self._numbers = count(1)
+        self._placer = Placer(scenario.remote_prefill_min_tokens, rng, itl_target_s, ttft_target_s)
+        self._ids = count(1)  # One supply for attempts, loans and tokens.
         self._token_ids: dict[int, int] = {}
         self._attempts: dict[int, _Attempt] = {}
         self._loans: dict[int, _Loan] = {}
 
     def arrive(self, arrival: Arrival, served: Served, group: int | None) -> bool:
         """Returns whether any node takes the request."""
-        stream = _Stream(served, group, self._prompt(arrival), arrival.input_len)
-        job = Job(stream.prompt, arrival.input_len + arrival.output_len)
-        if placement := self._placer.place(job, self.roster, self._clock.now):
+        stream = _Stream(served, group, prompt=self._prompt(arrival), length=arrival.input_len)
+        job = Job(stream.prompt, max_len=arrival.input_len + arrival.output_len)
+        placement = self._placer.place(job, self.node_index, self._clock.now)
+        if placement:
             stream.attempt = self._start(stream, stream.prompt, placement, held=False)
         else:
             self._on_end(group, False)
         return placement is not None
 
     def migrate_from(self, nodes: set[SimNode]) -> None:
+        """Starts to migrate the streams on these nodes that have had their first token."""
         for number, attempt in list(self._attempts.items()):
             stream = attempt.stream
-            served = attempt.stream.served
-            if attempt.node in nodes and not stream.successor and stream.length > served.input_len:
-                self._count_coasted(stream, attempt.node, self._length_now(number))
-                max_len = served.input_len + served.output_len
-                job = Job(stream.prompt + [FILLER_TOKEN] * (stream.length - served.input_len), max_len)
-                if max_len - stream.length > FINISH_IN_PLACE_TOKENS and (
-                    placement := self._placer.place_move(job, attempt.node.view, self.roster, self._clock.now)
-                ):
-                    stream.successor = self._start(stream, list(job.tokens), placement, held=True)
+            served = stream.served
+            if attempt.node not in nodes or stream.successor or stream.length <= served.input_len:
+                continue
+            self._count_coasted(stream, attempt.node, self._length_now(number))
+            max_len = served.input_len + served.output_len
+            if max_len - stream.length <= FINISH_IN_PLACE_TOKENS:
+                continue
+            tokens = stream.prompt + [FILLER_TOKEN] * (stream.length - served.input_len)
+            placement = self._placer.place_move(
+                Job(tokens, max_len), attempt.node.view, self.node_index, self._clock.now
+            )
+            if placement:
+                stream.successor = self._start(stream, tokens, placement, held=True)
 
-    def on_event(self, node: SimNode, event: m.Event) -> None:
-        """Nothing here may give a node a command at once, since that node may be the caller."""
-        if isinstance(event, m.Sampled):
+    def on_event(self, node: SimNode, event: messages.Event) -> None:
+        """Commands to nodes must go through the clock, because the node that is calling is in the middle of a turn."""
+        if isinstance(event, messages.Sampled):
             self._take_token(node, event)
-        elif isinstance(event, m.WantsLoan):
+        elif isinstance(event, messages.WantsLoan):
             self._after(LOAN_REQUEST_S, self._lend, node, event)
-        elif isinstance(event, m.Lendable):
+        elif isinstance(event, messages.Lendable):
             self._transfer(event)
-        elif isinstance(event, m.Refused):
+        elif isinstance(event, messages.Refused):
             self._after(LOAN_REQUEST_S, self._end_loan, event.id, 0)
-        elif isinstance(event, m.Held):
+        elif isinstance(event, messages.Held):
             self._after(REQUEST_S, self._hand_over, event.id)
 
     def _after(self, message_s: float, action: Callable[..., None], *arguments: object) -> None:
+        """Calls `action` once a message that takes `message_s` on an idle host has arrived."""
         self._clock.at(self._clock.now + message_s * self.host_slowdown, action, *arguments)
 
     def _prompt(self, arrival: Arrival) -> list[int]:
-        """Equal hash ids give equal tokens, and no other tokens are shared."""
+        """Makes a prompt that shares tokens with others only where their hash ids are equal."""
         prompt: list[int] = []
         for hash_id in arrival.hash_ids:
-            prompt += [self._token_ids.setdefault(hash_id, next(self._numbers))] * TOKENS_PER_HASH
+            prompt += [self._token_ids.setdefault(hash_id, next(self._ids))] * TOKENS_PER_HASH
         del prompt[arrival.input_len :]
-        return prompt + [next(self._numbers)] * (arrival.input_len - len(prompt))
+        return prompt + [next(self._ids)] * (arrival.input_len - len(prompt))
 
     def _start(self, stream: _Stream, tokens: list[int], placement: Placement, *, held: bool) -> int:
-        number = next(self._numbers)
+        """Submits a new attempt to its decoder, and returns its id. A held one waits until it is handed the stream."""
+        number = next(self._ids)
         node = self.nodes[placement.decoder]
         served = stream.served
         deadline_s = None if placement.due_in_s is None else self._clock.now + placement.due_in_s
         self._attempts[number] = _Attempt(stream, node, placement, tokens, deadline_s)
-        order = m.Submit(number, m.Purpose.GENERATE, tokens, served.input_len, served.input_len + served.output_len)
-        order.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
-        order.held = held
-        order.gap_target_s = placement.gap_target_s
-        order.deadline_s = deadline_s
-        order.loan_s = placement.loan_s
-        order.overrun_s = node.view.overruns.usual_worst_s if self._scenario.feedback else 0.0
+        command = messages.Submit(
+            number, messages.Purpose.GENERATE, tokens, served.input_len, served.input_len + served.output_len
+        )
+        command.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
+        command.held = held
+        command.gap_target_s = placement.gap_target_s
+        command.deadline_s = deadline_s
+        command.loan_s = placement.loan_s
+        command.overrun_s = node.view.overruns.usual_worst_s if self._scenario.feedback else 0.0
         node.catch_up()
-        node.lifecycle.submit(order)
+        node.lifecycle.submit(command)
         node.run()
         return number
 
-    def _lend(self, borrower: SimNode, wanted: m.WantsLoan) -> None:
-        if asked := self._loans.get(wanted.id):  # A prefiller fetches a prefix for the loan that it computes.
-            attempt = self._attempts.get(asked.borrower_id)
+    def _lend(self, borrower: SimNode, wanted: messages.WantsLoan) -> None:
+        outer_loan = self._loans.get(wanted.id)
+        if outer_loan:
+            # The borrower is a prefiller, which fetches a cached prefix for the loan that it computes.
+            attempt = self._attempts.get(outer_loan.borrower_id)
             computes = False
         else:
             attempt = self._attempts.get(wanted.id)
@@ -145,23 +160,25 @@ class Traffic:
         if attempt is None:
             return
         placement = attempt.placement
-        number = next(self._numbers)
+        number = next(self._ids)
         view = placement.prefiller if computes else placement.holder
         assert view is not None
         lender = self.nodes[view]
         self._loans[number] = _Loan(lender, borrower, wanted.id)
-        purpose = m.Purpose.PREFILL if computes else m.Purpose.SHARE
+        purpose = messages.Purpose.PREFILL if computes else messages.Purpose.SHARE
         tokens = attempt.tokens[: wanted.end]
-        order = m.Submit(number, purpose, tokens, len(tokens), lend_from=wanted.start)
-        order.borrow_min_tokens = 0 if computes and placement.holder else None
-        order.gap_target_s = placement.gap_target_s
-        order.deadline_s = attempt.deadline_s if computes else None
-        self._result.prompt_tokens_lent += computes * (wanted.end - wanted.start)
+        command = messages.Submit(number, purpose, tokens, len(tokens), lend_from=wanted.start)
+        command.borrow_min_tokens = 0 if computes and placement.holder else None
+        command.gap_target_s = placement.gap_target_s
+        command.deadline_s = attempt.deadline_s if computes else None
+        if computes:
+            self._result.prompt_tokens_lent += wanted.end - wanted.start
         lender.catch_up()
-        lender.lifecycle.submit(order)
+        lender.lifecycle.submit(command)
         lender.run()
 
-    def _transfer(self, chunk: m.Lendable) -> None:
+    def _transfer(self, chunk: messages.Lendable) -> None:
+        """Queues the chunk on both nodes' links. The loan ends when both have passed its last chunk."""
         loan = self._loans[chunk.id]
         lender = loan.lender
         borrower = loan.borrower
@@ -183,7 +200,9 @@ class Traffic:
         loan.borrower.run()
 
     def _hand_over(self, number: int) -> None:
-        if (successor := self._attempts.get(number)) is None:
+        """Ends a migration, by moving the stream to the held attempt `number`."""
+        successor = self._attempts.get(number)
+        if successor is None:
             return
         stream = successor.stream
         source = self._attempts[stream.attempt].node
@@ -197,7 +216,7 @@ class Traffic:
         successor.node.run()
 
     def _length_now(self, number: int) -> int:
-        """Counts the tokens of coasted steps that have finished."""
+        """The stream's present length, with the tokens of finished steps that it coasted through without events."""
         stream = self._attempts[number].stream
         node = self._attempts[number].node
         node.catch_up()
@@ -220,13 +239,15 @@ class Traffic:
         node.run()
 
     def _count_coasted(self, stream: _Stream, node: SimNode, length: int) -> None:
-        """A sequence coasts from the step after its last item on, with a token in every step."""
-        if (steps := length - stream.length) > 0:
+        """Brings a stream up to `length`. While it coasted it got one token in every step, but no events."""
+        steps = length - stream.length
+        if steps > 0:
             stream.served.long_gaps += node.long_gaps(stream.step, stream.step + steps)
-            stream.length, stream.step = length, stream.step + steps
+            stream.length = length
+            stream.step += steps
             stream.token_s = node.deliveries[stream.step]
 
-    def _take_token(self, node: SimNode, token: m.Sampled) -> None:
+    def _take_token(self, node: SimNode, token: messages.Sampled) -> None:
         stream = self._attempts[token.id].stream
         served = stream.served
         now = node.deliveries[node.settled - 1]
@@ -235,7 +256,8 @@ class Traffic:
             self.latencies.first_token(now, served.ttft_s)
         else:
             self._count_coasted(stream, node, token.position)
-            served.long_gaps += now - stream.token_s > self._gap_s
+            if now - stream.token_s > self._itl_target_s:
+                served.long_gaps += 1
         stream.length = token.position + 1
         stream.step = node.settled - 1
         stream.token_s = now
@@ -245,7 +267,7 @@ class Traffic:
                 self._after(0, self._cancel, self._attempts.pop(stream.successor).node, stream.successor)
             served.last_s = now
             served.met = self._scenario.slo.is_met(served.ttft_s, served.output_len - 1, served.long_gaps)
-            # The lengths of gaps are not kept, so one that is over the target or under it stands for them.
+            # The simulator keeps no ITLs, so it reports a single one that is over the target or under it.
             has_kept_pace = served.long_gaps <= allowed_long_gaps(served.output_len - 1)
             self.latencies.ended(now, served.ttft_s, [0.0 if has_kept_pace else inf], failed=False)
             self._on_end(stream.group, served.met)
