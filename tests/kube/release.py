@@ -14,6 +14,7 @@ from tests.kube.rendering import CHART
 from tests.support.client import post
 from tests.support.kubernetes import CommandError
 from tests.support.processes import start_child
+from tests.support.simulated import PACED_PROFILE_FLAG
 
 NAME = "trial"
 NAMESPACE = "serving"
@@ -21,19 +22,24 @@ MODELS_CLAIM = "models"
 # The last release whose etcd had no TLS.
 PLAIN_ETCD_RELEASE = "1651ee6"
 PATIENCE_S = 300
+_POOL_FLAGS = ["--num-gpu-blocks-override=256", "--poison-freed-blocks"]
+# By backend. Steps are slow, so that streams last through a drain and leave the cores to the pods that start.
+_NODE_VALUES = {
+    "paddle": {"extraArgs": ["--backend=paddle", *_POOL_FLAGS], "extraEnv": [{"name": "SABOTAGE", "value": "paced"}]},
+    "sim": {"extraArgs": ["--backend=sim", PACED_PROFILE_FLAG, *_POOL_FLAGS]},
+}
 _VALUES = {
     "model": "/models/first",
     "maxNodes": 12,
-    "nodes": {"extraArgs": ["--backend=paddle", "--num-gpu-blocks-override=256", "--poison-freed-blocks"]},
     "extraVolumes": [{"name": "models", "persistentVolumeClaim": {"claimName": MODELS_CLAIM, "readOnly": True}}],
     "extraVolumeMounts": [{"name": "models", "mountPath": "/models"}],
 }
 
 
 class Release:
-    def __init__(self, plane, api, folder):
+    def __init__(self, plane, api, folder, backend):
         self._plane, self._api = plane, api
-        (folder / "values.json").write_text(json.dumps(_VALUES))
+        (folder / "values.json").write_text(json.dumps(_VALUES | {"nodes": _NODE_VALUES[backend]}))
         self._files = ["-f", CHART / "examples" / "cpu.yaml", "-f", folder / "values.json"]
         self._values = {}
         self._admin = Admin(namespace=NAMESPACE, release=NAME)

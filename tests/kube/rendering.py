@@ -13,7 +13,8 @@ EXAMPLES = {path.stem: (f"--values={path}",) for path in sorted((CHART / "exampl
 
 
 def helm_offline(*arguments):
-    return subprocess.run([BIN / "helm", *arguments], env={"KUBECONFIG": "/dev/null"}, capture_output=True, text=True)
+    env = {"KUBECONFIG": "/dev/null", "GOGC": "off"}  # In so short a run, garbage collection only costs time.
+    return subprocess.run([BIN / "helm", *arguments], env=env, capture_output=True, text=True)
 
 
 @functools.cache

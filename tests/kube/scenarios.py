@@ -16,29 +16,37 @@ from tests.support.cluster import ROOT
 from tests.support.kubernetes import ControlPlane
 from tests.support.network import HUB, make_hub
 
-IMAGE_ENV = {"HOME": "/home/pdserve", "PYTHONPATH": str(ROOT / "tests/support/sabotage"), "SABOTAGE": "paced"}
+IMAGE_ENV = {"HOME": "/home/pdserve", "PYTHONPATH": str(ROOT / "tests/support/sabotage")}
+
+# For scenarios that start many pods of one model. The others show that KV crosses between pods whole.
+on_simulated_nodes = pytest.mark.parametrize("backend", ["sim"])
 
 
 @pytest.fixture
-def models(tmp_path):
+def backend():
+    return "paddle"
+
+
+@pytest.fixture
+def models(tmp_path, backend):
     """The second has other weights, and its tokenizer numbers the same words backwards."""
     folders = {name: write_tiny(tmp_path / "models" / name, seed=seed) for seed, name in enumerate(["first", "second"])}
     file = folders["second"] / "tokenizer.json"
     tokenizer = json.loads(file.read_text())
     tokenizer["model"]["vocab"] = {word: VOCAB - 1 - token for word, token in tokenizer["model"]["vocab"].items()}
     file.write_text(json.dumps(tokenizer))
-    return {name: Model(folder) for name, folder in folders.items()}
+    return {name: Model(folder, backend) for name, folder in folders.items()}
 
 
 @pytest.fixture
-def release(tmp_path, models, monkeypatch):
+def release(tmp_path, models, backend, monkeypatch):
     make_hub()
     with (
         ControlPlane(tmp_path / "plane", HUB) as plane,
         kubelet.Node(plane, tmp_path / "pods", IMAGE_ENV, {MODELS_CLAIM: tmp_path / "models"}) as node,
     ):
         monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig))
-        release = Release(plane, node.api, tmp_path)
+        release = Release(plane, node.api, tmp_path, backend)
         yield release
         print(release.kubectl("get", "pods", "-o", "wide"))
         logs = {log: log.read_text() for log in sorted(tmp_path.glob("pods/*/*/*.log"))}
@@ -59,6 +67,7 @@ def plain_etcd_chart(tmp_path):
     return tmp_path / "deploy" / "helm"
 
 
+@on_simulated_nodes
 def test_scaling(release, models):
     release.helm("install")
     release.settle(2, prefill=1, decode=1)
@@ -167,10 +176,12 @@ def test_two_pools(release, models):
         assert "more than the 12" in release.pdctl("autoscale", "on", "--max=13", "--pool=nodes", fails=True)
 
 
+@on_simulated_nodes
 def test_upgrade_of_one_etcd_member(release, models, plain_etcd_chart):
     upgrade_to_a_guarded_etcd(release, models, plain_etcd_chart, values={})
 
 
+@on_simulated_nodes
 def test_upgrade_of_three_etcd_members(release, models, plain_etcd_chart):
     values = {"etcd.replicas": 3, "etcd.persistence.enabled": "true"}
     upgrade_to_a_guarded_etcd(release, models, plain_etcd_chart, values)

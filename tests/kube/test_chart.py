@@ -87,6 +87,7 @@ def test_the_chart_has_the_version_of_the_package():
     assert chart["version"] == chart["appVersion"] == version
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_api_server_takes_it_and_its_pods_are_restricted(plane, variant):
     def create(objects):
@@ -261,6 +262,7 @@ def test_long_release_names_fit_a_statefulset_and_stay_apart():
     assert max(map(len, first)) <= 52
 
 
+@pytest.mark.slow
 def test_secrets_and_a_scale_survive_upgrades_rollbacks_and_applying_again(plane):
     release = ("llm", CHART, "-n", "kept", "--set=redis.enabled=true,secrets.apiKey.enabled=true")
     nodes = ("-n", "kept", "statefulset/llm-pdserve-nodes")
@@ -281,6 +283,7 @@ def test_secrets_and_a_scale_survive_upgrades_rollbacks_and_applying_again(plane
         assert plane.kubectl("get", *nodes, "-ojsonpath={.spec.replicas}") == "5", name
 
 
+@pytest.mark.slow
 def test_a_rendering_that_can_see_the_cluster_brings_new_secrets(plane):
     plane.kubectl("create", "namespace", "applied")
     plane.kubectl("apply", "-f-", input=plane.helm("template", "llm", CHART, "-n", "applied", "--dry-run=server"))
@@ -290,6 +293,7 @@ def test_a_rendering_that_can_see_the_cluster_brings_new_secrets(plane):
     assert all(len(secrets[token]) == 40 for token in tokens)
 
 
+@pytest.mark.slow
 def test_secrets_can_be_created_alone_for_a_tool_that_renders_without_the_cluster(plane):
     def create():
         only = ("--dry-run=server", "--take-ownership", "-s", "templates/secrets.yaml")
@@ -303,6 +307,7 @@ def test_secrets_can_be_created_alone_for_a_tool_that_renders_without_the_cluste
     assert create() == first
 
 
+@pytest.mark.slow
 def test_the_generated_certificate_names_every_etcd_host_that_members_may_be_given(plane):
     rendered = plane.helm("template", "llm", CHART, "--dry-run=server", "-s", "templates/secrets.yaml")
     (data,) = (item["data"] for item in yaml.safe_load_all(rendered) if "tls.crt" in item["data"])
@@ -312,6 +317,7 @@ def test_the_generated_certificate_names_every_etcd_host_that_members_may_be_giv
     assert set(names.get_values_for_type(x509.DNSName)) == set(re.findall(r"https://([\w.-]+):2379", str(commands)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["secrets.apiKey", "secrets.clusterToken", "redis.password"])
 def test_a_blank_secret_of_the_users_own_is_refused(plane, value):
     name = value.lower()
@@ -321,6 +327,7 @@ def test_a_blank_secret_of_the_users_own_is_refused(plane, value):
             plane.helm("install", "blank", CHART, f"--set={value}.existingSecret={name},{value}.key={key}")
 
 
+@pytest.mark.slow
 def test_routers_may_do_what_they_need_and_no_more(plane):
     def allowed(account, namespace):
         review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectRulesReview"}

@@ -9,19 +9,21 @@ from tokenizers import Tokenizer
 from tests.reference.checkpoints import EOS
 from tests.support.client import Answer, wait_until
 from tests.support.oracle import Oracle
+from tests.support.simulated import SimOracle
 
 _CLIENTS = 4
 _PATIENCE_S = 240
 
 
 class Model:
-    def __init__(self, folder):
+    def __init__(self, folder, backend):
         self.folder = folder
+        self._backend = backend
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     @cached_property
     def _oracle(self):
-        return Oracle(self.folder)
+        return SimOracle(self.folder) if self._backend == "sim" else Oracle(self.folder)
 
     def wrote(self, prompt, tokens, text):
         """Whether these weights chose every token, and this tokenizer read the prompt and wrote the text."""

@@ -18,6 +18,8 @@ from tests.support.processes import start_child
 SERVICE_RANGE = "10.96.0.0/24"
 START_TIMEOUT_S = 180
 COMMAND_TIMEOUT_S = 600
+# Go programs save up to a third of their CPU time if they collect garbage less often.
+GO_ENVIRONMENT = {"GOGC": "400"}
 
 
 class CommandError(RuntimeError):
@@ -44,6 +46,7 @@ class ControlPlane:
             "PATH": f"{BIN}{os.pathsep}{os.defpath}",
             "HOME": str(folder / "home"),
             "KUBECONFIG": str(self.kubeconfig),
+            **GO_ENVIRONMENT,
         }
 
     def __enter__(self) -> Self:
@@ -126,7 +129,7 @@ class ControlPlane:
 
     def _start(self, name: str, *flags: str) -> None:
         with (self._folder / f"{name}.log").open("ab") as log:
-            child = start_child([_program(name), *flags], env={}, stdout=log, stderr=log)
+            child = start_child([_program(name), *flags], env=GO_ENVIRONMENT, stdout=log, stderr=log)
         self._children[name] = child
         self._stack.callback(child.wait)
         self._stack.callback(child.kill)
