@@ -22,7 +22,7 @@ _MISSED_SHARE = 0.05
 _MIN_MISSES = 3
 _DEMAND_MEMORY_S = 10.0
 # A miss is reported once it has lasted this long, and so is its end.
-_REPORT_AFTER_S = 30.0
+_LONG_S = 30.0
 # A lasting miss is reported again after the first of these times if its remedy has changed, or else after the second.
 _REPEAT_CHANGED_AFTER_S = 60.0
 _REPEAT_AFTER_S = 600.0
@@ -102,13 +102,13 @@ class SloWatch:
         """Returns a message for operators, if one is due. `scaling` says what keeps the planner from helping."""
         miss = self.miss
         if miss is None:
-            if self._reported and now - self._missed_at >= _REPORT_AFTER_S:
+            if self._reported and now - self._missed_at >= _LONG_S:
                 self._reported = None
-                return f"the SLO has not been missed for {_REPORT_AFTER_S:g} s"
+                return f"the SLO has not been missed for {_LONG_S:g} s"
             return None
         has_same_remedy = self._reported is not None and self._reported.remedy == miss.remedy
         repeat_after_s = _REPEAT_AFTER_S if has_same_remedy else _REPEAT_CHANGED_AFTER_S
-        if now - miss.since < _REPORT_AFTER_S or now - self._reported_at < repeat_after_s:
+        if now - miss.since < _LONG_S or now - self._reported_at < repeat_after_s:
             return None
         self._reported = miss
         self._reported_at = now

@@ -1,4 +1,4 @@
-"""Simulated time, and the events that are events in it."""
+"""Simulated time, and the events that are due in it."""
 
 import heapq
 from collections.abc import Callable

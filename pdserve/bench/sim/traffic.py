@@ -135,7 +135,11 @@ class Traffic:
         deadline_s = None if placement.due_in_s is None else self._clock.now + placement.due_in_s
         self._attempts[number] = _Attempt(stream, node, placement, tokens, deadline_s)
         command = messages.Submit(
-            number, messages.Purpose.GENERATE, tokens, served.input_len, served.input_len + served.output_len
+            number,
+            messages.Purpose.GENERATE,
+            tokens,
+            prompt_len=served.input_len,
+            max_len=served.input_len + served.output_len,
         )
         command.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
         command.held = held
@@ -167,7 +171,7 @@ class Traffic:
         self._loans[number] = _Loan(lender, borrower, wanted.id)
         purpose = messages.Purpose.PREFILL if computes else messages.Purpose.SHARE
         tokens = attempt.tokens[: wanted.end]
-        command = messages.Submit(number, purpose, tokens, len(tokens), lend_from=wanted.start)
+        command = messages.Submit(number, purpose, tokens, prompt_len=len(tokens), lend_from=wanted.start)
         command.borrow_min_tokens = 0 if computes and placement.holder else None
         command.gap_target_s = placement.gap_target_s
         command.deadline_s = attempt.deadline_s if computes else None
