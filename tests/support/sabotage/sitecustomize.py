@@ -164,7 +164,7 @@ def hasty(patch):
     patch(planner, "_CALM_WAIT_S", 1.0)
     patch(planner, "_SHRINK_WAIT_S", 3.0)
     patch(bursts, "_MAX_MEMORY_S", 3.0)
-    patch(bursts, "_REVIEW_INTERVAL_S", 1.0)
+    patch(bursts, "_UPDATE_INTERVAL_S", 1.0)
 
 
 @_planted_in(_ROUTER)
