@@ -16,7 +16,7 @@ from tests.support.cluster import ROOT
 from tests.support.kubernetes import ControlPlane
 from tests.support.network import HUB, make_hub
 
-IMAGE_ENV = {"HOME": "/home/pdserve", "PYTHONPATH": str(ROOT / "tests/support/sabotage")}
+IMAGE_ENV = {"HOME": "/home/pdserve", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/support/sabotage")}
 
 # For scenarios that start many pods of one model. The others show that KV crosses between pods whole.
 on_simulated_nodes = pytest.mark.parametrize("backend", ["sim"])
