@@ -14,6 +14,8 @@ from tests.support.cluster import TINY_FLAGS, up
 from tests.support.judge import Judge, ScoredAnswer
 from tests.support.rules import write_byte_model
 
+pytestmark = pytest.mark.slow
+
 # The model's tokens are bytes, so each answer has over 150.
 SCHEMA = {
     "type": "object",

@@ -112,6 +112,7 @@ def test_a_request_that_crashes_engines_gets_an_error_and_its_neighbours_go_on(s
     assert sum(node["state"] == "ready" for node in router.settled().values()) == 1
 
 
+@pytest.mark.slow
 def test_a_terminated_node_hands_over_its_streams_and_the_last_one_finishes_its_own(cluster, oracle, prompt):
     """On Paddle, which installs signal handlers of its own, and whose text shows whether the KV came along."""
     prefiller, decoder, router = start_pair(cluster, sabotage="slow")

@@ -100,6 +100,7 @@ def test_an_evicted_prefix_comes_back_from_the_host_tier_of_every_rank(router, o
     assert check_greedy(router, oracle, [tokens])[node] == (200 % 16, 0)
 
 
+@pytest.mark.slow
 def test_a_stream_migrates_between_sizes(router, oracle, prompt):
     use_only(router, mixed=2)
     answer, before = router.ask(prompt(40), 600).started(5), router.count("migrated")
@@ -119,6 +120,7 @@ def test_idle_ranks_sleep_and_listen_on_loopback_only(router, size):
     assert {each.laddr.ip for rank in ranks for each in rank.net_connections()} == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_streams_leave_a_node_with_a_frozen_rank_and_it_comes_back(router, oracle, prompt):
     (node,), follower = use_only(router, mixed=2), ranks_of(router.sized[2])[1]
     answer, before = router.ask(prompt(40), 600).started(5), router.count("resumed")

@@ -3,6 +3,8 @@
 import json
 import time
 
+import pytest
+
 from pdserve.common.registry.membership import LEASE_TTL_S
 from tests.support.client import wait_until
 from tests.support.cluster import Cluster, pdctl
@@ -39,6 +41,7 @@ def test_the_cluster_serves_through_an_outage_and_registers_again_as_it_stands(s
     assert router.count("resumed") == 0
 
 
+@pytest.mark.slow
 def test_a_router_alone_keeps_the_shared_token_through_a_loss_of_data(tmp_path, tiny_model, prompt):
     with Etcd(tmp_path) as etcd, Cluster(tmp_path, etcd, tiny_model, shared_flags=(), node_flags=SIM_FLAGS) as cluster:
         router = cluster.router()

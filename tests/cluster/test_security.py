@@ -65,6 +65,7 @@ def test_a_node_with_another_token_or_tokenizer_is_never_used(sim_cluster, tmp_p
     assert fetch(f"{router.url}/health") == 503
 
 
+@pytest.mark.slow
 def test_tls_on_http_grpc_and_etcd(tmp_path, tiny_model):
     files = make_certificates(tmp_path)
     flags = [

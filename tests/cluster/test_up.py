@@ -52,9 +52,14 @@ def test_a_restarted_node_serves_the_model_that_was_started_or_nothing(tmp_path,
         assert oracle.agrees(tokens, cluster.ask(tokens).result())
 
 
-# The node is the one to stop its engine, so one case is enough to show that Paddle leaves no file and no warning.
 @pytest.mark.parametrize(
-    ("ending", "backend"), [(signal.SIGTERM, "paddle"), (signal.SIGINT, "sim"), (signal.SIGKILL, "sim")]
+    ("ending", "backend"),
+    [
+        (signal.SIGTERM, "sim"),
+        (signal.SIGKILL, "sim"),
+        # This case also shows that Paddle leaves no file and no warning.
+        pytest.param(signal.SIGINT, "paddle", marks=pytest.mark.slow),
+    ],
 )
 def test_it_leaves_nothing_behind_and_finishes_its_streams_if_it_can(tmp_path, tiny_model, prompt, ending, backend):
     (scratch := tmp_path / "scratch").mkdir()

@@ -97,7 +97,10 @@ def tls_folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=[("cpu", "llm-pdserve-etcd"), ("rdma", "llm-pdserve-etcd3")], ids=["one", "three"])
+@pytest.fixture(
+    params=[("cpu", "llm-pdserve-etcd"), pytest.param(("rdma", "llm-pdserve-etcd3"), marks=pytest.mark.slow)],
+    ids=["one", "three"],
+)
 def etcd(request, tmp_path, tls_folder):
     example, name = request.param
     etcd = LoopbackEtcd(render(*EXAMPLES[example]), name, tmp_path / "data", tls_folder)
