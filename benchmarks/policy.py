@@ -15,8 +15,8 @@ from pdserve.bench.goodput import Slo
 from pdserve.bench.load.traces import Arrival, read_trace
 from pdserve.bench.load.workload import Traced
 from pdserve.bench.sim import Scenario, simulate
-from pdserve.common.hashing import chain_hashes, short_hash
 from pdserve.common.profile import read_profile
+from pdserve.common.prompt import Prompt, short_hash
 from pdserve.common.registry.records import Assignment, Fingerprint, Member
 from pdserve.common.settings import Role
 from pdserve.common.wire import node_pb2 as pb
@@ -39,7 +39,7 @@ def time_placement() -> None:
     fingerprint = Fingerprint("w", "c", "bfloat16", BLOCK_SIZE)
 
     def hashes(tokens: list[int]) -> list[int]:
-        return [short_hash(block_hash) for block_hash in chain_hashes(tokens, BLOCK_SIZE)]
+        return [short_hash(block_hash) for block_hash in Prompt(tokens).block_hashes(BLOCK_SIZE)]
 
     for number in range(NODES):
         member = Member(f"n{number}", "", "", None, 0, "cuda", [], "", "", "", "", fingerprint, 40_960, BLOCKS, 1)
@@ -53,7 +53,7 @@ def time_placement() -> None:
         node.report.ClearField("cached")  # The view has its own set of these hashes, so this saves memory.
         nodes.append(node)
     node_index = NodeIndex(nodes)
-    placer = Placer(remote_prefill_min_tokens=16, rng=rng, gap_target_s=0.03, ttft_target_s=1)
+    placer = Placer(remote_prefill_min_tokens=16, rng=rng, itl_target_s=0.03, ttft_target_s=1)
     for name, length in product(("a new prompt", "after the system prompt", "a later turn"), (1024, 4096)):
         times_s = []
         for _ in range(300):
@@ -62,7 +62,7 @@ def time_placement() -> None:
             if name == "a later turn":
                 rng.choice(nodes).cached.update(hashes(tokens[:-200]))
             began = time.thread_time()
-            assert placer.place(Job(tokens, max_len=length + 500), node_index, now=0)
+            assert placer.place(Job(Prompt(tokens), max_len=length + 500), node_index, now=0)
             times_s.append(time.thread_time() - began)
         median_ms = 1000 * statistics.median(times_s)
         p99_ms = 1000 * statistics.quantiles(times_s, n=100)[-1]

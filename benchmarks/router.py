@@ -32,11 +32,12 @@ import uvloop
 
 from benchmarks.shapes import random_prompt, write_shape
 from pdserve.common.profile import format_profile, read_profile
+from pdserve.common.prompt import Prompt
 from pdserve.common.runtime.process import raise_open_file_limit
 from pdserve.common.settings import ClusterSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Credentials
-from pdserve.common.wire.tokens import pack_tokens
+from pdserve.common.wire.prompt import write_prompt
 from tests.support import cluster
 from tests.support.memory import own_memory_mb
 from tests.support.processes import start_child
@@ -226,8 +227,9 @@ async def latency(folder: Path, _: argparse.Namespace) -> bool:
         call = channel.call("Generate")
 
         async def direct(attempt: int) -> None:
-            start = pb.Start(attempt=attempt, tokens=pack_tokens(random_prompt(128)), prompt_len=128, max_len=129)
-            await call.write(pb.Orders(starts=[start], receipt=True))
+            prompt = write_prompt(Prompt(random_prompt(128)))
+            start = pb.Start(attempt=attempt, prompt=prompt, prompt_len=128, max_len=129)
+            await call.write(pb.Commands(starts=[start], receipt=True))
             while not (await call.read()).tokens:
                 pass
 

@@ -15,9 +15,10 @@ from llguidance import LLMatcher
 
 from benchmarks.shapes import SHAPES, random_prompt, write_shape
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.prompt import Prompt
 from pdserve.common.sampling import Rules, Sampling
 from pdserve.common.settings import EngineSettings
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 
 BATCH = 64
@@ -60,8 +61,8 @@ async def generate(engine: EngineClient, prompt: list[int], max_tokens: int, fie
     times = list[float]()
     ended = asyncio.get_running_loop().create_future()
 
-    def listen(event: m.SequenceEvent) -> None:
-        if isinstance(event, m.Sampled):
+    def listen(event: messages.SequenceEvent) -> None:
+        if isinstance(event, messages.Sampled):
             times.append(time.perf_counter())
             if event.last:
                 ended.set_result(None)
@@ -69,7 +70,11 @@ async def generate(engine: EngineClient, prompt: list[int], max_tokens: int, fie
             ended.set_exception(RuntimeError(reason))
 
     with engine.sequence(listen) as number:
-        engine.send(m.Submit(number, m.Purpose.GENERATE, prompt, len(prompt), len(prompt) + max_tokens, **fields))
+        engine.send(
+            messages.Submit(
+                number, messages.Purpose.GENERATE, Prompt(prompt), len(prompt), len(prompt) + max_tokens, **fields
+            )
+        )
         await ended
     return times
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks.shapes import SHAPES, random_prompt
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.prompt import Prompt
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages
 from pdserve.engine.backends.base import Backend, load_backend
@@ -59,7 +60,7 @@ def measure_step_s(backend: Backend, *, num_sequences: int, context: int, num_st
         # The lengths differ, so that every step has some sequences that take a new block.
         tokens = shared_prompt + random_prompt(1 + number % BLOCK_SIZE, VOCAB_SIZE)
         max_len = backend.capacity.max_model_len
-        lifecycle.submit(messages.Submit(number, messages.Purpose.GENERATE, tokens, len(tokens), max_len))
+        lifecycle.submit(messages.Submit(number, messages.Purpose.GENERATE, Prompt(tokens), len(tokens), max_len))
 
     # The first sequence puts the shared prompt into the prefix cache.
     submit(0)

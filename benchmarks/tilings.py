@@ -133,7 +133,7 @@ def time_us(calls: list[Call]) -> float:
 
 @contextmanager
 def changed_tiling(num_tokens: int, changes: dict[str, int]) -> Iterator[None]:
-    chooser_name = "for_vector" if num_tokens == 1 else "for_product"
+    chooser_name = "for_gemv" if num_tokens == 1 else "for_gemm"
     choose = getattr(tilings, chooser_name)
     with patch.object(tilings, chooser_name, lambda *args, **kwargs: replace(choose(*args, **kwargs), **changes)):
         yield
@@ -151,7 +151,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     parser.add_argument("--vary", nargs="+", type=read_values, default=[], metavar="FIELD=A,B")
     options = parser.parse_args()
-    known_fields = [field.name for field in fields(tilings.VectorTiling if 1 in options.tokens else tilings.Tiling)]
+    known_fields = [field.name for field in fields(tilings.GemvTiling if 1 in options.tokens else tilings.Tiling)]
     if any(name not in known_fields for values in options.vary for name, _ in values):
         parser.error(f"--vary takes {', '.join(known_fields)} for these numbers of tokens")
     variants: list[dict[str, int]] = [{}]

@@ -9,13 +9,13 @@ from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Credentials, NodeChannel
 from pdserve.common.wire.conversation import PeerLostError
 
-# Without a ban, each request would wait out the silence again. The first loan after it is the probe.
+# Without a ban, each request would wait out a silent lender again. The first loan after the ban tests the lender.
 _BAN_S = 3.0
 _IDLE_S = 300.0
 
 
 @dataclass
-class _Entry:
+class _Connection:
     channel: NodeChannel | None = None
     loans: int = 0
     used_at: float = 0.0
@@ -26,18 +26,20 @@ class _Entry:
 class Lenders:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
-        self._entries: dict[str, _Entry] = {}
+        self._connections: dict[str, _Connection] = {}
         self._totals = pb.Report()
 
     def report(self) -> pb.Report:
-        """The fields of a report that are about borrowing."""
-        report = pb.Report(paths={name: entry.path for name, entry in self._entries.items() if entry.path})
+        """Returns a report with only the fields that are about borrowing."""
+        report = pb.Report(
+            paths={name: connection.path for name, connection in self._connections.items() if connection.path}
+        )
         report.MergeFrom(self._totals)
         return report
 
     def note_path(self, lender: pb.Peer, path: str) -> None:
-        if entry := self._entries.get(lender.id):
-            entry.path = path
+        if connection := self._connections.get(lender.id):
+            connection.path = path
 
     def note_loan(self, lender: pb.Peer, outcome: pb.Notice) -> None:
         if outcome.detail:
@@ -52,32 +54,36 @@ class Lenders:
 
     @contextlib.asynccontextmanager
     async def channel_to(self, lender: pb.Peer) -> AsyncIterator[NodeChannel]:
-        if lender.id not in self._entries:
+        if lender.id not in self._connections:
             await self._forget_idle()
-        entry = self._entries.setdefault(lender.id, _Entry())
-        if time.monotonic() < entry.banned_until:
+        connection = self._connections.setdefault(lender.id, _Connection())
+        if time.monotonic() < connection.banned_until:
             raise PeerLostError("it was lost a moment ago")
-        entry.channel = entry.channel or self._credentials.connect(lender.id, lender.address)
-        entry.loans += 1
+        connection.channel = connection.channel or self._credentials.connect(lender.id, lender.address)
+        connection.loans += 1
         try:
-            yield entry.channel
-            # The next loan then finds a call whose proofs are done. Loans that overlap each leave one.
-            entry.channel.prepare("Borrow")
+            yield connection.channel
+            # The next loan then finds a call whose token proofs are done. Each loan that ends leaves one such call.
+            connection.channel.prepare("Borrow")
         except PeerLostError:
-            entry.banned_until = time.monotonic() + _BAN_S
+            connection.banned_until = time.monotonic() + _BAN_S
             raise
         finally:
-            entry.loans -= 1
-            entry.used_at = time.monotonic()
-            # A connection across a link that was cut can take minutes to notice that it is back.
-            if not entry.loans and entry.used_at < entry.banned_until:
-                broken = entry.channel
-                entry.channel = None
+            connection.loans -= 1
+            connection.used_at = time.monotonic()
+            # After a cut in the network, an old channel can take minutes to notice that its peer is back.
+            if not connection.loans and connection.used_at < connection.banned_until:
+                broken = connection.channel
+                connection.channel = None
                 await broken.close()
 
     async def _forget_idle(self) -> None:
         long_ago = time.monotonic() - _IDLE_S
-        idle = [name for name, entry in self._entries.items() if not entry.loans and entry.used_at < long_ago]
-        for entry in [self._entries.pop(name) for name in idle]:
-            if entry.channel:
-                await entry.channel.close()
+        idle = [
+            name
+            for name, connection in self._connections.items()
+            if not connection.loans and connection.used_at < long_ago
+        ]
+        for connection in [self._connections.pop(name) for name in idle]:
+            if connection.channel:
+                await connection.channel.close()

@@ -13,156 +13,163 @@ from pdserve.common.runtime.tracing import Span
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Context
 from pdserve.decode_node.borrower import Borrower
-from pdserve.decode_node.receipts import Receipts
-from pdserve.decode_node.submit import problem_with, read_order
-from pdserve.decode_node.unsent import Unsent
-from pdserve.engine import messages as m
+from pdserve.decode_node.outbox import Outbox, Receipts
+from pdserve.decode_node.submit import problem_with, read_start
+from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 
 log = logging.getLogger(__name__)
 
-# News of a phase can wait, and sending it at once would hold up the loan that it is about.
+# A notice of a new phase can wait, and sending it at once would hold up the loan that it is about.
 _NOTICE_DELAY_S = 0.004
 
 
 @dataclass
 class _Attempt:
+    """One try at running a stream on this node. The router gives each a number."""
+
     start: pb.Start
-    tokens: list[int]
-    deadline_s: float | None
+    request: messages.Submit
     span: Span
-    began: float = field(default_factory=time.monotonic)
-    sequence: int = 0
+    began_at: float = field(default_factory=time.monotonic)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 
 class Session:
-    def __init__(self, engine: EngineClient, borrower: Borrower) -> None:
+    def __init__(self, engine: EngineClient, borrower: Borrower, receipts: Receipts | None = None) -> None:
         self._engine = engine
         self._borrower = borrower
         self._attempts: dict[int, _Attempt] = {}
-        self._unsent = Unsent()
-        self._receipts = Receipts()
-        self._has_unsent = asyncio.Event()
+        self._outbox = Outbox()
+        self._receipts = receipts or Receipts()
+        self._has_output = asyncio.Event()
         self._overflowed = asyncio.Event()
 
-    async def serve(self, orders: AsyncIterator[pb.Orders], context: Context) -> None:
+    async def serve(self, incoming: AsyncIterator[pb.Commands], context: Context) -> None:
         try:
-            await first_of(self._obey(orders), self._write(context), self._overflowed.wait())
+            await first_of(self._read(incoming), self._write(context), self._overflowed.wait())
         finally:
             self._close_all()
 
-    async def _obey(self, stream: AsyncIterator[pb.Orders]) -> None:
-        async for orders in stream:
-            for start in orders.starts:
+    async def _read(self, incoming: AsyncIterator[pb.Commands]) -> None:
+        async for commands in incoming:
+            for start in commands.starts:
                 self._start(start)
-            for release in orders.releases:
+            for release in commands.releases:
                 self._release(release)
-            for attempt in orders.cancels:
-                self._close(attempt)
-            if orders.receipt:
+            for number in commands.cancels:
+                self._close(number)
+            if commands.receipt:
                 self._receipts.receive()
 
     async def _write(self, context: Context) -> None:
         while True:
-            await self._has_unsent.wait()
-            self._has_unsent.clear()
+            await self._has_output.wait()
+            self._has_output.clear()
             await self._receipts.wait_if_overdue()
-            while progress := self._unsent.take():
+            while progress := self._outbox.take():
                 self._receipts.ask_if_due(progress)
                 await context.write(progress)
 
     def _start(self, start: pb.Start) -> None:
-        order = read_order(start)
-        problem = self._engine.problem_with(order.tokens, order.max_len)
-        problem = problem or problem_with(order, self._engine.ready.vocab_size)
-        if (len(order.tokens) >= order.max_len and not order.held) or start.attempt in self._attempts:
-            problem = "the sequence is complete or already running"
-        if problem:
+        request = read_start(start)
+        if problem := self._problem_with(start.attempt, request):
             self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
             return
-        attempt = _Attempt(start, order.tokens, order.deadline_s, Span("generate", start.traceparent))
+        attempt = _Attempt(start, request, Span("generate", start.traceparent))
         self._attempts[start.attempt] = attempt
         attempt.cleanup.callback(attempt.span.end)
         listener = partial(self._on_event, start.attempt)
-        order.id = attempt.sequence = attempt.cleanup.enter_context(self._engine.sequence(listener))
-        self._engine.send(order)
+        request.id = attempt.cleanup.enter_context(self._engine.sequence(listener))
+        self._engine.send(request)
+
+    def _problem_with(self, number: int, request: messages.Submit) -> str | None:
+        tokens = request.prompt.tokens
+        is_complete = len(tokens) >= request.max_len and not request.held
+        if is_complete or number in self._attempts:
+            return "the sequence is complete or already running"
+        return self._engine.problem_with(tokens, request.max_len) or problem_with(
+            request, self._engine.ready.vocab_size
+        )
 
     def _release(self, release: pb.Release) -> None:
-        if attempt := self._attempts.get(release.attempt):
-            start = attempt.start
-            if problem := self._engine.problem_with([*attempt.tokens, *release.tokens, 0], start.max_len):
-                self._notify(start.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
-                self._close(start.attempt)
-            else:
-                self._engine.send(m.Release(attempt.sequence, list(release.tokens)))
+        attempt = self._attempts.get(release.attempt)
+        if attempt is None:
+            return
+        request = attempt.request
+        # The 0 stands for the next token, for which there must be room.
+        if problem := self._engine.problem_with([*request.prompt.tokens, *release.tokens, 0], request.max_len):
+            self._notify(release.attempt, pb.Notice(kind=pb.Notice.REFUSED, detail=problem))
+            self._close(release.attempt)
+        else:
+            self._engine.send(messages.Release(request.id, list(release.tokens)))
 
-    def _on_event(self, number: int, event: m.SequenceEvent) -> None:
+    def _on_event(self, number: int, event: messages.SequenceEvent) -> None:
         match event:
-            case m.Sampled():
+            case messages.Sampled():
                 if event.logprobs:
-                    self._unsent.add_logprobs(number, event.position, event.logprobs)
-                self._unsent.add_token(number, event.position, event.token, event.planned_s)
+                    self._outbox.add_logprobs(number, event.position, event.logprobs)
+                self._outbox.add_token(number, event.position, event.token, event.planned_s)
                 if event.last:
                     self._close(number)
                 self._flush()
-            case m.Scored():
+            case messages.Scored():
                 for position, logprobs in enumerate(event.logprobs, event.position):
-                    self._unsent.add_logprobs(number, position, logprobs)
+                    self._outbox.add_logprobs(number, position, logprobs)
                 self._flush()
-            case m.Cached():
+            case messages.Cached():
                 self._notify(number, pb.Notice(kind=pb.Notice.CACHED, tokens=event.tokens), urgent=False)
-            case m.DeadEnd():
-                self._unsent.end_message()
+            case messages.DeadEnd():
+                self._outbox.end_message()
                 self._notify(number, pb.Notice(kind=pb.Notice.DEAD_END, detail=event.reason))
                 self._close(number)
-            case m.Admitted():
-                queued_s = time.monotonic() - self._attempts[number].began
+            case messages.Admitted():
+                queued_s = time.monotonic() - self._attempts[number].began_at
                 self._notify(number, pb.Notice(kind=pb.Notice.PREFILLING, duration_s=queued_s), urgent=False)
-            case m.Evicted():
+            case messages.Evicted():
+                self._restart(number)
+            case messages.WantsLoan():
                 attempt = self._attempts[number]
-                if attempt.deadline_s is not None:
-                    attempt.start.due_in_s = attempt.deadline_s - time.monotonic()
-                self._close(number)
-                self._start(attempt.start)
-            case m.WantsLoan():
-                attempt = self._attempts[number]
-                attempt.cleanup.callback(asyncio.create_task(self._borrow(attempt, event)).cancel)
-            case m.Held():
+                borrowing = asyncio.create_task(self._borrow(attempt, event))
+                attempt.cleanup.callback(borrowing.cancel)
+            case messages.Held():
                 self._notify(number, pb.Notice(kind=pb.Notice.HELD))
-            case m.Crashed():
+            case messages.Crashed():
                 self._notify(number, pb.Notice(kind=pb.Notice.CRASHED_ALONE if event.alone else pb.Notice.CRASHED))
 
-    async def _borrow(self, attempt: _Attempt, wanted: m.WantsLoan) -> None:
+    def _restart(self, number: int) -> None:
+        """Submits an attempt again under a new sequence id, with the deadline that it had."""
+        attempt = self._attempts[number]
+        if attempt.request.deadline_s is not None:
+            attempt.start.due_in_s = attempt.request.deadline_s - time.monotonic()
+        self._close(number)
+        self._start(attempt.start)
+
+    async def _borrow(self, attempt: _Attempt, wanted: messages.WantsLoan) -> None:
         start = attempt.start
-        compute = start.HasField("prefiller")
+        has_prefiller = start.HasField("prefiller")
         outcome = await self._borrower.borrow(
+            attempt.request,
             wanted,
-            attempt.tokens,
-            start.prefiller if compute else start.holder,
+            start.prefiller if has_prefiller else start.holder,
             attempt.span.traceparent,
-            start.salt,
-            compute=compute,
-            gap_target_s=start.gap_target_s,
-            tenant=start.tenant,
-            priority=start.priority,
-            deadline_s=attempt.deadline_s,
-            holder=start.holder if compute and start.HasField("holder") else None,
+            compute=has_prefiller,
+            holder=start.holder if has_prefiller and start.HasField("holder") else None,
             on_first_chunk=lambda: self._notify(start.attempt, pb.Notice(kind=pb.Notice.TRANSFERRING), urgent=False),
         )
         self._notify(start.attempt, outcome, urgent=False)
 
     def _flush(self) -> None:
-        self._has_unsent.set()
-        if self._unsent.overflows:
+        self._has_output.set()
+        if self._outbox.overflows:
             log.warning("dropping a router that has stopped reading")
             self._overflowed.set()
             self._close_all()
 
-    def _notify(self, attempt: int, notice: pb.Notice, *, urgent: bool = True) -> None:
-        notice.attempt = attempt
-        self._unsent.add_notice(notice)
-        asyncio.get_running_loop().call_later(0 if urgent else _NOTICE_DELAY_S, self._has_unsent.set)
+    def _notify(self, number: int, notice: pb.Notice, *, urgent: bool = True) -> None:
+        notice.attempt = number
+        self._outbox.add_notice(notice)
+        asyncio.get_running_loop().call_later(0 if urgent else _NOTICE_DELAY_S, self._has_output.set)
 
     def _close(self, number: int) -> None:
         if attempt := self._attempts.pop(number, None):

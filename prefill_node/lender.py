@@ -8,17 +8,19 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.runtime.tracing import Span
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Context
 from pdserve.common.wire.conversation import Conversation, PeerLostError, converse
-from pdserve.engine import messages as m
+from pdserve.common.wire.prompt import read_prompt
+from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 
 log = logging.getLogger(__name__)
 
-# Gets a prefix from the node that holds it. The decode role has the means, and the node passes them in.
-FetchPrefix = Callable[[m.WantsLoan, list[int], pb.Peer, str, bytes], Coroutine[Any, Any, object]]
+# Borrows a prefix from the node that holds it. The decode role has that code, and the roles do not import each other.
+FetchPrefix = Callable[[messages.Submit, messages.WantsLoan, pb.Peer, str], Coroutine[Any, Any, object]]
 
 
 class Lender:
@@ -28,64 +30,79 @@ class Lender:
         self._fingerprint = engine.ready.fingerprint.digest()
 
     async def lend(self, context: Context) -> None:
-        """Serves one loan. However the call ends, a silent borrower included, the loan ends with it."""
-        async with converse(context, pb.LenderMessage(), self._engine.is_on_time) as talk:
+        """Serves one loan. The loan ends when the call does, for any reason, a silent borrower included."""
+        async with converse(context, pb.LenderMessage(), self._engine.is_on_time) as conversation:
             try:
-                request = (await talk.next()).request
-                tokens = list(request.tokens)
-                ending = self._refuse(request, tokens) or await self._serve(talk, request, tokens)
-                talk.outbox.put_nowait(ending)
+                loan_request = (await conversation.next()).request
+                prompt = read_prompt(loan_request.prompt)
+                if problem := self._problem_with(loan_request, prompt):
+                    last_message = pb.LenderMessage(refusal=problem)
+                else:
+                    last_message = await self._serve(conversation, loan_request, prompt)
+                conversation.outbox.put_nowait(last_message)
                 while True:  # The borrower hangs up once it has the last message.
-                    await talk.next()
+                    await conversation.next()
             except PeerLostError as error:
                 log.debug("a borrower left: %s", error)
 
-    def _refuse(self, request: pb.LoanRequest, tokens: list[int]) -> pb.LenderMessage | None:
-        if request.fingerprint != self._fingerprint:
-            return pb.LenderMessage(refusal="its fingerprint differs")
-        if request.start % self._engine.ready.fingerprint.block_size or request.start > len(tokens):
-            return pb.LenderMessage(refusal="a loan must start at the edge of one of its blocks")
-        if not 0 <= request.gap_target_s <= m.MAX_GAP_TARGET_S:
-            return pb.LenderMessage(refusal="gap_target_s is out of range")
-        if not math.isfinite(request.due_in_s):
-            return pb.LenderMessage(refusal="due_in_s is out of range")
-        problem = self._engine.problem_with(tokens, len(tokens))
-        return pb.LenderMessage(refusal=problem) if problem else None
+    def _problem_with(self, loan_request: pb.LoanRequest, prompt: Prompt) -> str | None:
+        if loan_request.fingerprint != self._fingerprint:
+            return "its fingerprint differs"
+        if loan_request.start % self._engine.ready.fingerprint.block_size or loan_request.start > len(prompt.tokens):
+            return "a loan must start at the edge of one of its blocks"
+        if not 0 <= loan_request.itl_target_s <= messages.MAX_ITL_TARGET_S:
+            return "itl_target_s is out of range"
+        if not math.isfinite(loan_request.due_in_s):
+            return "due_in_s is out of range"
+        return self._engine.problem_with(prompt.tokens, len(prompt.tokens))
 
-    async def _serve(self, talk: Conversation, request: pb.LoanRequest, tokens: list[int]) -> pb.LenderMessage:
+    async def _serve(
+        self, conversation: Conversation, loan_request: pb.LoanRequest, prompt: Prompt
+    ) -> pb.LenderMessage:
+        """Passes messages between the engine and the borrower. Returns the confirmation or the refusal."""
         engine = self._engine
-        key = secrets.token_bytes(16)
-        purpose = m.Purpose.PREFILL if request.compute else m.Purpose.SHARE
-        fetches = request.compute and request.HasField("holder")
         fetching: asyncio.Task[object] | None = None
-        span = Span("lend", request.traceparent)
-        with engine.sequence(talk.inbox.put_nowait) as loan:
-            order = m.Submit(loan, purpose, tokens, len(tokens), lend_from=request.start, loan_key=key)
-            order.borrow_min_tokens = 0 if fetches else None
-            order.gap_target_s = request.gap_target_s
-            order.salt = request.salt
-            order.tenant = request.tenant
-            order.priority = request.priority
-            if request.compute and request.HasField("due_in_s"):
-                order.deadline_s = time.monotonic() + request.due_in_s
-            engine.send(order)
-            talk.outbox.put_nowait(pb.LenderMessage(grant=pb.Grant(card=engine.ready.card, key=key)))
+        span = Span("lend", loan_request.traceparent)
+        with engine.sequence(conversation.inbox.put_nowait) as loan_id:
+            request = _make_submit(loan_id, loan_request, prompt)
+            engine.send(request)
+            grant = pb.Grant(card=engine.ready.card, key=request.loan_key)
+            conversation.outbox.put_nowait(pb.LenderMessage(grant=grant))
             try:
                 while True:
-                    match await talk.next():
-                        case m.WantsLoan() as wanted:
-                            fetch = self._fetch_prefix(wanted, tokens, request.holder, span.traceparent, request.salt)
+                    match await conversation.next():
+                        case messages.WantsLoan() as wanted:
+                            fetch = self._fetch_prefix(request, wanted, loan_request.holder, span.traceparent)
                             fetching = asyncio.create_task(fetch)
-                        case m.Lendable(blocks=blocks, end=end, last=last):
-                            talk.outbox.put_nowait(pb.LenderMessage(chunk=pb.Chunk(blocks=blocks, end=end, last=last)))
+                        case messages.Lendable(blocks=blocks, end=end, last=last):
+                            chunk = pb.Chunk(blocks=blocks, end=end, last=last)
+                            conversation.outbox.put_nowait(pb.LenderMessage(chunk=chunk))
                         case pb.BorrowerMessage(finished_reading=True):
-                            engine.send(m.Confirm(loan))
-                        case m.Confirmed(end=end, tokens_hash=tokens_hash, cached=cached):
-                            confirmation = pb.Confirmation(end=end, tokens_hash=tokens_hash, cached=cached)
+                            engine.send(messages.Confirm(loan_id))
+                        case messages.Confirmed(end=end, prompt_hash=prompt_hash, cached=cached):
+                            confirmation = pb.Confirmation(end=end, prompt_hash=prompt_hash, cached=cached)
                             return pb.LenderMessage(confirmation=confirmation)
-                        case m.Refused(reason=reason):
+                        case messages.Refused(reason=reason):
                             return pb.LenderMessage(refusal=reason)
             finally:
                 span.end()
                 if fetching:
                     fetching.cancel()
+
+
+def _make_submit(loan_id: int, loan_request: pb.LoanRequest, prompt: Prompt) -> messages.Submit:
+    has_holder = loan_request.compute and loan_request.HasField("holder")
+    has_deadline = loan_request.compute and loan_request.HasField("due_in_s")
+    return messages.Submit(
+        loan_id,
+        messages.Purpose.PREFILL if loan_request.compute else messages.Purpose.SHARE,
+        prompt,
+        prompt_len=len(prompt.tokens),
+        borrow_min_tokens=0 if has_holder else None,
+        lend_from=loan_request.start,
+        loan_key=secrets.token_bytes(16),
+        tenant=loan_request.tenant,
+        priority=loan_request.priority,
+        itl_target_s=loan_request.itl_target_s,
+        deadline_s=time.monotonic() + loan_request.due_in_s if has_deadline else None,
+    )

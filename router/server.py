@@ -21,7 +21,7 @@ from pdserve.common.runtime.process import configure_logging, on_stop_signal
 from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
 from pdserve.common.wire.channels import Credentials
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.admin import admin_routes
 from pdserve.router.api.guards.cors import parse_origins
 from pdserve.router.api_server import ApiServer
@@ -58,22 +58,22 @@ class Router:
         self._membership = membership
         self._admin_token = settings.admin_token or secrets.token_urlsafe(32)
         self._accounts = _open_accounts(settings, config.cluster)
-        self.front = ApiServer(config, fleet, self._accounts, nodes_expected)
+        self.api_server = ApiServer(config, fleet, self._accounts, nodes_expected)
         latencies = fleet.metrics.latencies
-        self._worker_pool = WorkerPool(config, listener, self.front.app, self._accounts, latencies)
+        self._worker_pool = WorkerPool(config, listener, self.api_server.app, self._accounts, latencies)
         candidate = Leader(name=os.environ.get("POD_NAME") or socket.gethostname(), id=secrets.token_hex(8))
         self._scaler = Scaler(fleet, membership, provisioners, candidate, settings)
         self._live_page = LivePage(lambda: fleet.views, fleet.events, latencies, settings)
         fleet.metrics.watch(lambda: fleet.views)
         fleet.metrics.registry.register(ScalingGauges(self._scaler))
-        self._add_routes(self.front.app)
+        self._add_routes(self.api_server.app)
 
     def _add_routes(self, app: FastAPI) -> None:
         """Adds the routes that only the first process answers."""
         app.include_router(
             admin_routes(
                 fleet=self._fleet,
-                dispatcher=self.front.dispatcher,
+                dispatcher=self.api_server.dispatcher,
                 scaler=self._scaler,
                 token=self._admin_token,
                 count_worker_streams=self._worker_pool.sum_streams,
@@ -93,7 +93,7 @@ class Router:
     async def run(self, stop: asyncio.Event, drain_timeout_s: float) -> None:
         async def serve() -> None:
             await asyncio.gather(
-                self._listener.serve(self.front.app, stop, drain_timeout_s, self.front.dispatcher.give_up),
+                self._listener.serve(self.api_server.app, stop, drain_timeout_s, self.api_server.dispatcher.give_up),
                 self._worker_pool.run(stop),
             )
 
@@ -104,7 +104,7 @@ class Router:
 
         await first_of(
             serve(),
-            self.front.run(),
+            self.api_server.run(),
             self._accounts.run(),
             self._live_page.run(),
             lead_until_stopped(),
@@ -120,8 +120,8 @@ def check_router_settings(model: ModelSettings, settings: RouterSettings, cluste
     _open_accounts(settings, cluster)
 
 
-def _open_accounts(settings: RouterSettings, cluster: ClusterSettings) -> HeldAccounts:
-    return HeldAccounts(settings.api_key, settings.api_keys_file, settings.redis, cluster.cluster_name)
+def _open_accounts(settings: RouterSettings, cluster: ClusterSettings) -> LocalAccounts:
+    return LocalAccounts(settings.api_key, settings.api_keys_file, settings.redis, cluster.cluster_name)
 
 
 async def run_router(
@@ -150,7 +150,7 @@ async def run_router(
             files = await asyncio.to_thread(find_model, model.model, commit or model.revision, weights=False)
             config = replace(config, files=files)
         starting = Router(listener, config, membership, Fleet(membership, credentials), provisioners)
-        await starting.front.load_model()
+        await starting.api_server.load_model()
         router = starting
 
     await first_of(start(), stop.wait())

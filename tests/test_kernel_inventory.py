@@ -43,6 +43,6 @@ def test_kernels_are_found_in_every_package():
     kernels = find_kernels(ROOT)
     assert {
         "kvtransfer.cuda.gather._gather",
-        "pdserve.engine.backends.cuda.quantized.product._packed_experts",
+        "pdserve.engine.backends.cuda.quantized.gemm._packed_experts",
     } <= kernels
     assert "pdserve.engine.backends.cuda.overlap.await_inputs" not in kernels

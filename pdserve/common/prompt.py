@@ -1,12 +1,22 @@
 """The input of a sequence: everything that its KV depends on, apart from the model."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha3_256, sha256
 
 import msgspec
 
 HASH_BYTES = 32
+
+
+def make_salt(cache_salt: str) -> bytes:
+    """Turns a client's `cache_salt`, which may have any length, into a prompt's salt. No text gives no salt."""
+    return sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
+
+
+def short_hash(block_hash: bytes) -> int:
+    """Returns the form in cache events. A collision can only mislead placement, since nodes match whole hashes."""
+    return int.from_bytes(block_hash[:8], "little")
 
 
 class Prompt(msgspec.Struct, array_like=True, gc=False):
@@ -15,11 +25,14 @@ class Prompt(msgspec.Struct, array_like=True, gc=False):
     A resumed sequence's prompt includes the tokens that it had generated.
     """
 
-    tokens: list[int]
+    tokens: Sequence[int]
     salt: bytes = b""  # Prompts with different salts share no cached blocks.
 
+    def with_tokens(self, tokens: Sequence[int]) -> "Prompt":
+        return msgspec.structs.replace(self, tokens=tokens)
+
     def prefix(self, length: int) -> "Prompt":
-        return Prompt(self.tokens[:length], self.salt)
+        return self.with_tokens(self.tokens[:length])
 
     def digest(self) -> bytes:
         """A hash of the whole prompt, by which a lender confirms what it has lent."""

@@ -37,15 +37,15 @@ def chunk_pairs(start: int, tokens: float) -> float:
     return tokens * (start + tokens / 2)
 
 
-def step_budget_s(gap_target_s: float, overrun_s: float) -> float:
+def step_budget_s(itl_target_s: float, overrun_s: float) -> float:
     """How long a step may be planned to take, if its tokens may come `overrun_s` later than planned."""
-    budget_s = min(GAP_AIM * gap_target_s, gap_target_s - _OVERRUN_FACTOR * overrun_s)
-    return max(MIN_GAP_AIM * gap_target_s, budget_s)
+    budget_s = min(GAP_AIM * itl_target_s, itl_target_s - _OVERRUN_FACTOR * overrun_s)
+    return max(MIN_GAP_AIM * itl_target_s, budget_s)
 
 
-def decode_budget_s(gap_target_s: float, overrun_s: float) -> float:
+def decode_budget_s(itl_target_s: float, overrun_s: float) -> float:
     """How long a step's decodes may take before the node begins no further answer."""
-    return max(_MIN_DECODE_AIM * gap_target_s, step_budget_s(gap_target_s, overrun_s))
+    return max(_MIN_DECODE_AIM * itl_target_s, step_budget_s(itl_target_s, overrun_s))
 
 
 class _Terms(NamedTuple):

@@ -1,1 +1,1 @@
-"""The scheduler, blocks, models and backends. Internal."""
+"""The engine: its scheduler, KV cache, models and backends. Internal."""

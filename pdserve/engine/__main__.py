@@ -41,7 +41,7 @@ def start(launch: messages.Launch, rank_info: RankInfo) -> Callable[[], NoReturn
         settings, spec, backend, token=launch.token, host=launch.host, advertise_host=launch.advertise_host
     )
     vitals = Vitals(launch.vitals_fd, rank_info.rank)
-    channels = [Channel(fd) for fd in rank_info.lines]
+    channels = [Channel(endpoint) for endpoint in rank_info.endpoints]
     if rank_info.rank:
         _prepare_to_serve()
         return Follower(backend, own_blocks, channels[0], vitals).run

@@ -1,4 +1,4 @@
-"""The front's end of the engine process: starts it, sends it commands, and hands its events to whom they concern."""
+"""A node's end of its engine processes: starts them, sends commands, and hands each event to its listener."""
 
 import asyncio
 import contextlib
@@ -16,33 +16,33 @@ import zmq.asyncio
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.distributed.processes import Processes
 from pdserve.engine.models.weights_watch import WeightsWatch
 from pdserve.engine.vitals import Vitals
 
-Listener = Callable[[m.SequenceEvent], None]
+Listener = Callable[[messages.SequenceEvent], None]
 
 
 class EngineClient:
-    ready: m.Ready
+    ready: messages.Ready
 
     def __init__(self) -> None:
         self._socket_name = f"pdserve-{secrets.token_hex(8)}"
         self.vitals = Vitals()
         self._processes = Processes()
-        self.load = m.Load()
-        self.on_status: Callable[[m.Load | m.CacheChanged], None] = lambda event: None
+        self.load = messages.Load()
+        self.on_status: Callable[[messages.Load | messages.CacheChanged], None] = lambda event: None
         self._listeners: dict[int, Listener] = {}
         self._sequence_closed = asyncio.Event()
         self._ids = itertools.count(1)
-        self._started: asyncio.Future[m.Ready | m.Failed] = asyncio.get_running_loop().create_future()
-        self._decoder = msgspec.msgpack.Decoder(list[m.Event])
+        self._started: asyncio.Future[messages.Ready | messages.Failed] = asyncio.get_running_loop().create_future()
+        self._decoder = msgspec.msgpack.Decoder(list[messages.Event])
         self._commands: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._events = zmq.asyncio.Context.instance().socket(zmq.PULL)
         self._commands.setsockopt(zmq.SNDHWM, 0)
         for socket, name in ((self._commands, "commands"), (self._events, "events")):
-            # Abstract sockets leave no file behind, but have no permissions either.
+            # Abstract sockets leave no file behind. They have no permissions either, so other users are filtered out.
             socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
             socket.bind(f"ipc://@{self._socket_name}-{name}")
 
@@ -55,11 +55,20 @@ class EngineClient:
         token: str,
         host: str = "127.0.0.1",
         advertise_host: str = "127.0.0.1",
-        rdma_devices: Sequence[str] = (),  # by rank
+        rdma_devices: Sequence[str] = (),
     ) -> None:
-        """Returns once the engine is ready. `close` must follow, whatever the outcome."""
-        joints = (self._socket_name, self.vitals.fd)
-        launch = m.Launch(name, log_level, files, settings, token, host, advertise_host, *joints)
+        """Returns once the engine is ready. `close` must follow, whatever the outcome. `rdma_devices` are by rank."""
+        launch = messages.Launch(
+            name=name,
+            log_level=log_level,
+            files=files,
+            settings=settings,
+            token=token,
+            host=host,
+            advertise_host=advertise_host,
+            socket=self._socket_name,
+            vitals_fd=self.vitals.fd,
+        )
         watch = await asyncio.to_thread(WeightsWatch, files, settings)
         await self._processes.start(launch, rdma_devices)
         self._receiver = asyncio.create_task(self._receive())
@@ -68,25 +77,27 @@ class EngineClient:
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if self._receiver.done():
             self._receiver.result()
-        await asyncio.wait([self._started], timeout=0.5)  # Its last words may still be on their way.
-        await asyncio.to_thread(watch.check)  # This comes first, since a change also explains a failure or a SIGBUS.
+        await asyncio.wait([self._started], timeout=0.5)  # A `Failed` event may still be on its way.
+        # Changed weights are reported first, since they would also explain a failure or a SIGBUS.
+        await asyncio.to_thread(watch.check)
         if not self._started.done():
-            raise UserError(f"{self._exit.result()[1]} while starting")
+            _, how = self._exit.result()
+            raise UserError(f"{how} while starting")
         outcome = self._started.result()
-        if isinstance(outcome, m.Failed):
+        if isinstance(outcome, messages.Failed):
             raise UserError(outcome.reason)
         self.ready = outcome
 
     async def wait_for_death(self) -> str:
-        """Tells the sequences that were in a crashing step, and says how the engine ended."""
+        """Returns how the engine ended, after telling the sequences that were in a crashing step."""
         await asyncio.wait([self._exit, self._receiver], return_when=asyncio.FIRST_COMPLETED)
         if self._receiver.done():
             self._receiver.result()
         status, how = self._exit.result()
-        if status != -signal.SIGKILL:  # That comes from outside, and is no request's doing.
+        if status != -signal.SIGKILL:  # SIGKILL comes from outside, so no request caused it.
             suspects = self.vitals.in_flight()
             for suspect in suspects:
-                self._deliver(m.Crashed(suspect, alone=len(suspects) == 1))
+                self._deliver(messages.Crashed(suspect, alone=len(suspects) == 1))
         return how
 
     async def close(self) -> None:
@@ -110,7 +121,7 @@ class EngineClient:
     def is_on_time(self) -> bool:
         return not self.vitals.overdue_s()
 
-    def send(self, command: m.Command) -> None:
+    def send(self, command: messages.Command) -> None:
         with contextlib.suppress(zmq.Again):  # Only a dead engine refuses, and `wait_for_death` deals with that.
             self._commands.send(msgspec.msgpack.encode(command), zmq.NOBLOCK)
 
@@ -130,9 +141,9 @@ class EngineClient:
         """Yields an id to submit a sequence under. On leaving, the engine drops it unless it has ended by itself."""
         ended = False
 
-        def relay(event: m.SequenceEvent) -> None:
+        def relay(event: messages.SequenceEvent) -> None:
             nonlocal ended
-            ended = isinstance(event, m.Confirmed) or (isinstance(event, m.Sampled) and event.last)
+            ended = isinstance(event, messages.Confirmed) or (isinstance(event, messages.Sampled) and event.last)
             listener(event)
 
         with self.listen(relay) as sequence_id:
@@ -140,10 +151,10 @@ class EngineClient:
                 yield sequence_id
             finally:
                 if not ended:
-                    self.send(m.Cancel(sequence_id))
+                    self.send(messages.Cancel(sequence_id))
 
-    def problem_with(self, tokens: list[int], max_len: int) -> str | None:
-        """Why the engine must not be given these tokens. Routers check too, but one bad id would crash it."""
+    def problem_with(self, tokens: Sequence[int], max_len: int) -> str | None:
+        """Returns why the engine must not be given these tokens. Routers check too, but a bad id would crash it."""
         if not 0 < len(tokens) <= max_len <= self.ready.max_model_len:
             return f"{len(tokens)} tokens of {max_len} do not fit this node's limit of {self.ready.max_model_len}"
         if max(tokens) >= self.ready.vocab_size:
@@ -153,17 +164,17 @@ class EngineClient:
     async def _receive(self) -> None:
         while True:
             for event in self._decoder.decode(await self._events.recv()):
-                if isinstance(event, m.About):
+                if isinstance(event, messages.SequenceMessage):
                     self._deliver(event)
-                elif isinstance(event, m.Ready | m.Failed):
+                elif isinstance(event, messages.Ready | messages.Failed):
                     if not self._started.done():  # Each rank that fails says so.
                         self._started.set_result(event)
                 else:
-                    if isinstance(event, m.Load):
+                    if isinstance(event, messages.Load):
                         self.load = event
                     self.on_status(event)
             await asyncio.sleep(0)  # `recv` does not yield while messages are queued.
 
-    def _deliver(self, event: m.SequenceEvent) -> None:
+    def _deliver(self, event: messages.SequenceEvent) -> None:
         if listener := self._listeners.get(event.id):
             listener(event)

@@ -112,7 +112,7 @@ class Engine:
             self._step_began_at = time.monotonic()
         self._expect_progress()
         self.backend.forward(step)
-        if follows_another and self._processors.concern(step):
+        if follows_another and self._processors.applies_to(step):
             self._unsampled = step
         else:
             self._sample(step)

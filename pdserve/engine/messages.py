@@ -1,26 +1,27 @@
-"""What a node's front and its engine process say to each other, as MessagePack over ZeroMQ."""
+"""The commands that an engine takes, and the events that it sends back to its client."""
 
 from enum import Enum
 
 import msgspec
 
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import Fingerprint
 from pdserve.common.sampling import Logprobs, Rules, Sampling
 from pdserve.common.settings import EngineSettings, Role
 from pdserve.engine.step import Shape
 
-MAX_GAP_TARGET_S = 1e30  # The scheduler's arithmetic must stay finite.
+MAX_ITL_TARGET_S = 1e30  # The scheduler's arithmetic must stay finite.
 
 
 class Purpose(Enum):
     GENERATE = "generate"
-    PREFILL = "prefill"  # a loan: compute what is missing, and lend it all
-    SHARE = "share"  # a loan of only what is cached
+    PREFILL = "prefill"  # A loan that computes what is missing, and lends all of it.
+    SHARE = "share"  # A loan of only what is cached.
 
 
 class Launch(msgspec.Struct):
-    """The engine process's config."""
+    """The config of an engine process."""
 
     name: str
     log_level: str
@@ -37,73 +38,78 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class About(Message):
-    """Concerns one sequence, by a number that the front gave it."""
+class SequenceMessage(Message):
+    """Concerns one sequence, by the id that the client gave it."""
 
     id: int
 
 
-# From the front.
+# Commands
 
 
-class Submit(About):
+class Submit(SequenceMessage):
+    """Starts a sequence or a loan."""
+
     purpose: Purpose
-    tokens: list[int]
-    prompt_len: int = 0
-    max_len: int = 0
+    prompt: Prompt
+    prompt_len: int = 0  # The tokens of `prompt` after this many were generated before a resume.
+    max_len: int = 0  # The sequence ends when it has this many tokens.
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
-    borrow_min_tokens: int | None = None  # None: there is no lender
-    held: bool = False
-    suspect: bool = False
-    lend_from: int = 0
-    loan_key: bytes = b""
-    gap_target_s: float = 0.0  # 0: none
     rules: Rules | None = None
     prompt_logprobs: int | None = None
-    salt: bytes = b""
+
+    borrow_min_tokens: int | None = None  # It borrows if it lacks so many tokens. None means that it has no lender.
+    held: bool = False  # It gets its KV, and then waits for a `Release`.
+    suspect: bool = False  # It was in a step that crashed an engine.
+    lend_from: int = 0  # A loan's borrower has the KV below this position already.
+    loan_key: bytes = b""
+
     tenant: int = 0
-    priority: int = 0  # among its tenant's sequences, the lowest goes first
-    deadline_s: float | None = None  # when its first token or its KV is due, by the host's monotonic clock
-    loan_s: float = 0.0  # how long the router expects it to wait for a lender
-    overrun_s: float = 0.0  # how much later than planned this node's tokens have been reaching the router
+    priority: int = 0  # Among one tenant's sequences, the lowest goes first.
+    itl_target_s: float = 0.0  # 0 means no target.
+    deadline_s: float | None = None  # Its first token or its KV is due at this time, by the host's monotonic clock.
+    loan_s: float = 0.0  # The router expects it to wait this long for its lender.
+    overrun_s: float = 0.0  # This node's tokens have been reaching the router this much later than planned.
 
 
-class Cancel(About):
+class Cancel(SequenceMessage):
     pass
 
 
-class Read(About):
-    """Copy a lender's blocks into the sequence's, from its block number `first` on."""
+class Read(SequenceMessage):
+    """Copies a lender's blocks into the sequence's blocks, from the index `first` of its block table on."""
 
     card: bytes
     key: bytes
     blocks: list[int]
     first: int
-    reply_to: int  # the id that the `ReadDone` goes to
+    reply_to: int  # The `ReadDone` goes to this id.
 
 
-class EndBorrow(About):
-    confirmed: int  # KV up to this position is good; 0 if the loan failed
-    cached: int = 0  # up to this position, the lender did not have to compute it
+class EndBorrow(SequenceMessage):
+    confirmed: int  # The KV below this position is good. It is 0 if the loan failed.
+    cached: int = 0  # The lender did not have to compute the KV below this position.
 
 
-class Release(About):
+class Release(SequenceMessage):
+    """Lets a held sequence run, after these further tokens."""
+
     tokens: list[int]
 
 
-class Confirm(About):
-    pass
+class Confirm(SequenceMessage):
+    """Asks whether a loan still stands, now that its borrower has read it. `Confirmed` or `Refused` answers."""
 
 
-class Connect(About):
-    """Prove a path to a peer. Answered like a `Read`."""
+class Connect(SequenceMessage):
+    """Proves a transfer path to a peer. `ReadDone` answers."""
 
     card: bytes
 
 
-class Time(About):
-    """Time a made-up step. Only for an engine that serves nobody."""
+class Time(SequenceMessage):
+    """Times a dummy step. This is only for an engine that serves nobody."""
 
     shape: Shape
     repeats: int
@@ -116,83 +122,89 @@ class SetRole(Message):
 Command = Submit | Cancel | Read | EndBorrow | Release | Confirm | Connect | Time | SetRole
 
 
-# From the engine.
+# Events
 
 
-class Sampled(About):
+class Sampled(SequenceMessage):
     position: int
     token: int
     last: bool
     logprobs: Logprobs | None = None
-    planned_s: float = 0.0  # the time that its step was predicted to take
+    planned_s: float = 0.0  # The time that its step was predicted to take.
 
 
-class Scored(About):
+class Scored(SequenceMessage):
     """Prompt logprobs, from `position` on. After a preemption, some may come again."""
 
     position: int
     logprobs: list[Logprobs]
 
 
-class Cached(About):
+class Cached(SequenceMessage):
+    """Some node's cache had the KV of this many leading tokens."""
+
     tokens: int
 
 
-class DeadEnd(About):
+class DeadEnd(SequenceMessage):
     """The sequence has ended, because its rules let no token follow."""
 
     reason: str
 
 
-class Admitted(About):
-    pass
+class Admitted(SequenceMessage):
+    """The sequence has its blocks."""
 
 
-class Evicted(About):
-    """The sequence has ended while it borrowed, to make way for another tenant's. The front submits it again."""
+class Evicted(SequenceMessage):
+    """The sequence has ended while it borrowed, to make way for another tenant's. The client submits it again."""
 
 
-class WantsLoan(About):
-    """Blocks are reserved, and the KV from `start` to `end` is missing. Must be answered by `EndBorrow`."""
+class WantsLoan(SequenceMessage):
+    """Blocks are reserved, and the KV from `start` to `end` is missing. `EndBorrow` must answer."""
 
     start: int
     end: int
 
 
-class ReadDone(About):
+class ReadDone(SequenceMessage):
     error: str = ""
     path: str = ""
     size_bytes: int = 0
     duration_s: float = 0.0
 
 
-class Held(About):
-    pass
+class Held(SequenceMessage):
+    """A held sequence has its KV."""
 
 
-class Lendable(About):
+class Lendable(SequenceMessage):
+    """The borrower may read these further blocks of a loan, which hold the KV up to the position `end`."""
+
     blocks: list[int]
     end: int
     last: bool
 
 
-class Confirmed(About):
+class Confirmed(SequenceMessage):
     end: int
-    tokens_hash: bytes
+    prompt_hash: bytes
     cached: int = 0
 
 
-class Refused(About):
+class Refused(SequenceMessage):
+    """A loan has ended without a confirmation."""
+
     reason: str
 
 
-class Crashed(About):
-    """Made by the front: the engine crashed while a step with this sequence ran."""
+class Crashed(SequenceMessage):
+    """The engine crashed while a step with this sequence ran. The client makes this event itself."""
 
     alone: bool
 
 
-class Timed(About):
+class Timed(SequenceMessage):
     duration_s: float
     max_step_tokens: int
     steps_in_flight: int
@@ -207,14 +219,18 @@ class Ready(Message):
     kv_blocks: int
     kv_block_bytes: int
     card: bytes
-    lookahead: int = 0  # how many tokens past its end a loan must name, since its KV depends on them
+    lookahead: int = 0  # A loan must name this many tokens past its end, since its KV depends on them.
 
 
 class Failed(Message):
+    """The engine could not start."""
+
     reason: str
 
 
 class Load(Message):
+    """Each field is copied to the field of the same name in a `Report`. proto/node.proto describes them."""
+
     running: int = 0
     waiting: int = 0
     kv_blocks_in_use: int = 0
@@ -244,6 +260,8 @@ class Load(Message):
 
 
 class CacheChanged(Message):
+    """The short hashes of the blocks that have entered and left the prefix cache."""
+
     cached: list[int]
     evicted: list[int]
 

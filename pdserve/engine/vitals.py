@@ -1,4 +1,4 @@
-"""A page of memory that an engine writes and its front reads, even when the engine is frozen or dead."""
+"""A page of memory that an engine writes and its node reads, even when the engine is frozen or dead."""
 
 import mmap
 import os
@@ -7,11 +7,11 @@ from array import array
 
 from pdserve.common.runtime.memfd import make_memfd
 
-GRACE_S = 3.0  # how long any rank may be silent
-IDLE_TICK_S = 0.25  # how often an idle one shows that it is not
+GRACE_S = 3.0  # Any rank may be silent for this long.
+IDLE_TICK_S = 0.25  # An idle rank shows that it is alive this often.
 
 # The page holds the time by which each rank will next make progress, then a count of sequence ids, then those ids.
-_DUE_BYTES = 8 * 64  # the most ranks that the settings allow
+_DUE_BYTES = 8 * 64  # The settings allow up to 64 ranks.
 _SIZE_BYTES = 1 << 17
 
 
@@ -41,5 +41,5 @@ class Vitals:
         self._words[: len(sequence_ids) + 1] = memoryview(array("q", [len(sequence_ids), *sequence_ids]))
 
     def in_flight(self) -> set[int]:
-        """The sequences in the steps that were running; to be read once the engine has ended."""
+        """Returns the sequences in the steps that were running. Call this only once the engine has ended."""
         return set(self._words[1 : self._words[0] + 1])

@@ -1,4 +1,4 @@
-"""A node as a child of `pdctl up`."""
+"""Runs a node as a child process of `pdctl`."""
 
 from pdserve.common.runtime.process import read_parent_config, run_to_exit
 from pdserve.node.config import NodeConfig

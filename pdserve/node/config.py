@@ -1,4 +1,4 @@
-"""All that a node is started with."""
+"""The config that a node is started with."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,6 @@ class NodeConfig:
     engine: EngineSettings
     node: NodeSettings
     cluster: ClusterSettings
-    files: ModelFiles | None = None  # once they have been found
-    index: int = 0  # among the nodes of its `pdctl up` or pod
-    weights: str = ""  # what identifies the weights that those nodes serve, once the first has started
+    files: ModelFiles | None = None  # Set once the model's files have been found.
+    index: int = 0  # Its index among the nodes of its `pdctl up` or its pod.
+    weights: str = ""  # The hash of the weights that those nodes serve, once the first has started.

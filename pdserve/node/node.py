@@ -1,4 +1,4 @@
-"""A node's life: start the engine, serve, and stop."""
+"""Runs a node: starts its engine, serves, and stops."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from pdserve.common.settings import DEFAULT_MODEL, NodeSettings
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire import node_pb2_grpc
 from pdserve.common.wire.channels import Credentials, join_address
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 from pdserve.engine.distributed.layout import gpu_indices
 from pdserve.node.config import NodeConfig
@@ -54,10 +54,10 @@ class _Node:
         self.id = f"node-{secrets.token_hex(4)}"
         self.cleanup = contextlib.AsyncExitStack()
         self._config = config
-        self._duties: NodeLifecycle | None = None
+        self._lifecycle: NodeLifecycle | None = None
 
     def reports(self) -> list[tuple[Member, pb.Report]]:
-        return [(self._duties.member, self._duties.describe())] if self._duties else []
+        return [(self._lifecycle.member, self._lifecycle.describe())] if self._lifecycle else []
 
     async def start(self) -> None:
         config = self._config
@@ -69,13 +69,20 @@ class _Node:
         host = _advertised_host(config.node)
         files = config.files or await _find_files(config, membership, credentials)
 
+        rdma_devices = _rdma_devices(config)
         engine = EngineClient()
-        network = (credentials.token, config.node.node_host, host, _rdma_devices(config))
         self.cleanup.push_async_callback(engine.close)
-        tokenizer, _ = await asyncio.gather(
-            asyncio.to_thread(files.tokenizer_hash),
-            engine.start(self.id, config.cluster.log_level, files, config.engine, *network),
+        starting = engine.start(
+            self.id,
+            config.cluster.log_level,
+            files,
+            config.engine,
+            token=credentials.token,
+            host=config.node.node_host,
+            advertise_host=host,
+            rdma_devices=rdma_devices,
         )
+        tokenizer, _ = await asyncio.gather(asyncio.to_thread(files.tokenizer_hash), starting)
         if config.weights and engine.ready.fingerprint.weights != config.weights:
             raise UserError(
                 f"the weights in {files.folder} have changed since the first node loaded them; put them back, "
@@ -83,31 +90,35 @@ class _Node:
             )
 
         member = self._describe(join_address(host, port), files, tokenizer, engine.ready)
-        duties = NodeLifecycle(member, config.role, membership, credentials, engine)
-        service = NodeService(member, credentials, engine, duties.borrower, duties.reporter)
+        lifecycle = NodeLifecycle(member, config.role, membership, credentials, engine)
+        service = NodeService(member, credentials, engine, lifecycle.borrower, lifecycle.reporter)
         node_pb2_grpc.add_NodeServicer_to_server(service, self._server)  # type: ignore[no-untyped-call]
         await self._server.start()
         if config.engine.cache_transfer_protocol:
-            await duties.check_paths()
-        self._duties = duties
+            await lifecycle.paths.check()
+        self._lifecycle = lifecycle
         gc.freeze()
         log.info("serving as %s at %s, after %.1f s", config.role, member.address, time.monotonic() - began)
 
     async def serve(self, stop: asyncio.Event) -> None:
-        duties = self._duties
-        assert duties is not None
+        lifecycle = self._lifecycle
+        assert lifecycle is not None
 
         async def until_done() -> None:
             try:
-                drain = duties.drain_on(stop, self._config.cluster.drain_timeout_s)
-                await first_of(drain, duties.watch_for_death(), duties.watch_for_hang())
+                drain = lifecycle.drain_on(stop, self._config.cluster.drain_timeout_s)
+                await first_of(drain, lifecycle.watch_for_death(), lifecycle.watch_for_hang())
             finally:
-                await self._server.stop(None)  # before leaving the registry, which may be slow to answer
+                await self._server.stop(None)  # This comes before leaving the registry, which may be slow.
 
-        paths = duties.recheck_paths(limited=bool(self._config.engine.cache_transfer_protocol))
-        await first_of(until_done(), duties.stay_registered(), duties.follow_assignment(), paths)
+        async def recheck_paths() -> None:
+            if self._config.engine.cache_transfer_protocol:
+                await lifecycle.paths.recheck()
+            await asyncio.Future()  # Returning would stop the node.
 
-    def _describe(self, address: str, files: ModelFiles, tokenizer: str, ready: m.Ready) -> Member:
+        await first_of(until_done(), lifecycle.stay_registered(), lifecycle.follow_assignment(), recheck_paths())
+
+    def _describe(self, address: str, files: ModelFiles, tokenizer: str, ready: messages.Ready) -> Member:
         model = self._config.model.model or DEFAULT_MODEL
         return Member(
             id=self.id,
@@ -139,7 +150,7 @@ async def _find_files(config: NodeConfig, membership: Membership, credentials: C
 
 
 def _fetch_files(config: NodeConfig, commit: str | None) -> ModelFiles:
-    # It brings NumPy, which a node that is given its files never needs.
+    # This module imports NumPy, which a node that is given its files never needs.
     from pdserve.node.model_files import with_model_files
 
     files = with_model_files(config, commit=commit).files
@@ -148,15 +159,14 @@ def _fetch_files(config: NodeConfig, commit: str | None) -> ModelFiles:
 
 
 def _rdma_devices(config: NodeConfig) -> list[str]:
-    """For each rank, the one that goes with its GPU. Where no GPU is named, the ranks of a host take them in turn."""
+    """Returns the RDMA device that goes with each rank's GPU. If no GPU is named, ranks take them in turn."""
     if not config.node.rdma_devices:
         return []
     names = [name if ":" in name else f"{name}:1" for name in map(str.strip, config.node.rdma_devices.split(","))]
     size = config.engine.tensor_parallel_size
-    places = (config.engine.device and gpu_indices(config.engine)) or range(
-        config.index * size, (config.index + 1) * size
-    )
-    return [names[place % len(names)] for place in places]
+    gpus = gpu_indices(config.engine) if config.engine.device else None
+    indices = gpus or range(config.index * size, (config.index + 1) * size)
+    return [names[index % len(names)] for index in indices]
 
 
 def _advertised_host(settings: NodeSettings) -> str:
@@ -169,6 +179,7 @@ def _advertised_host(settings: NodeSettings) -> str:
     if settings.advertise_host or settings.node_host not in ("0.0.0.0", "::"):
         return settings.advertise_host or settings.node_host
     with contextlib.suppress(OSError):
-        if not (address := socket.gethostbyname(socket.gethostname())).startswith("127."):
+        address = socket.gethostbyname(socket.gethostname())
+        if not address.startswith("127."):
             return address
     raise UserError("this host's name does not resolve to an address that others can reach; give --advertise-host")

@@ -17,7 +17,7 @@ async def serve_probes(settings: NodeSettings, nodes: "Nodes", expected: int) ->
     """Runs until cancelled. `nodes` gives those that have started."""
     if settings.http_port is None:
         await asyncio.Future()
-    # Most nodes have no such port, and these take nearly as long to import as all the rest of a front.
+    # Most nodes have no such port, and these take nearly as long to import as the rest of the node.
     from aiohttp import web
     from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
@@ -45,7 +45,7 @@ async def serve_probes(settings: NodeSettings, nodes: "Nodes", expected: int) ->
         await asyncio.Future()
     except OSError as error:
         address = join_address(settings.node_host, settings.http_port or 0)
-        # asyncio's own words repeat the address. A name that does not resolve has a negative number.
+        # asyncio's own message repeats the address. A name that does not resolve has a negative errno.
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
         raise UserError(f"cannot listen on {address}: {reason}") from error
     finally:

@@ -1,4 +1,4 @@
-"""The `Watch` calls: a node's state, load and cache events, sent to each router at a bounded rate."""
+"""Serves `Watch`: sends a node's state, load and cache events to each router, at a bounded rate."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import HEARTBEAT_S, Context
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 
 _MIN_INTERVAL_S = 0.03
 _MAX_CACHE_EVENTS = 20_000
@@ -32,8 +32,8 @@ class Reporter:
     def is_watched(self) -> bool:
         return bool(self._watchers)
 
-    def on_status(self, event: m.Load | m.CacheChanged) -> None:
-        if isinstance(event, m.CacheChanged):
+    def on_status(self, event: messages.Load | messages.CacheChanged) -> None:
+        if isinstance(event, messages.CacheChanged):
             changes = {block: True for block in event.cached if block not in self._cached}
             changes |= {block: False for block in event.evicted if block in self._cached}
             self._cached.update(event.cached)
@@ -58,13 +58,14 @@ class Reporter:
                 report.number = number
                 for _ in range(min(len(watcher.changes), _MAX_CACHE_EVENTS)):
                     block, cached = watcher.changes.popitem()
-                    (report.cached if cached else report.evicted).append(block)
+                    blocks = report.cached if cached else report.evicted
+                    blocks.append(block)
                 await context.write(report)
                 if not watcher.changes:
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(HEARTBEAT_S - _MIN_INTERVAL_S):
                             await watcher.due.wait()
-                # After the change and not before it, so that the token or loan that caused it goes out first.
+                # The pause follows the change, so that the token or loan that caused the change goes out first.
                 await asyncio.sleep(_MIN_INTERVAL_S)
         finally:
             self._watchers.remove(watcher)

@@ -26,9 +26,9 @@ class NodeService(node_pb2_grpc.NodeServicer):
         self._reporter = reporter
         self._lender = Lender(engine, borrower.borrow)
 
-    async def Generate(self, orders: AsyncIterator[pb.Orders], context: Context) -> None:
+    async def Generate(self, commands: AsyncIterator[pb.Commands], context: Context) -> None:
         await self._credentials.admit(context, self._member)
-        await Session(self._engine, self._borrower).serve(orders, context)
+        await Session(self._engine, self._borrower).serve(commands, context)
 
     async def Watch(self, _: AsyncIterator[pb.WatchRequest], context: Context) -> None:
         await self._credentials.admit(context, self._member)

@@ -26,7 +26,9 @@ async def warm_up(model: ModelSettings, settings: EngineSettings) -> None:
         shape_only = replace(
             settings, load_format="dummy", num_gpu_blocks_override=64, max_model_len=None, swap_space=0
         )
-        await engine.start("warmup", "error", files, shape_only, secrets.token_hex())
+        await engine.start(
+            name="warmup", log_level="error", files=files, settings=shape_only, token=secrets.token_hex()
+        )
         print(f"The kernels are compiled and cached, after {time.monotonic() - began:.0f} s.")
 
     try:

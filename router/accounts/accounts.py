@@ -33,7 +33,7 @@ class Accounts(Protocol):
     async def delete(self, digest: str, response_id: str) -> bool: ...
 
 
-class HeldAccounts:
+class LocalAccounts:
     """The `Accounts` of the process that holds the keys, the rate limits and the stored responses."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fastapi import FastAPI
 
 from pdserve.common.settings import DEFAULT_REQUEST_MEMORY_MIB
-from pdserve.router.accounts.accounts import Accounts, HeldAccounts
+from pdserve.router.accounts.accounts import Accounts, LocalAccounts
 from pdserve.router.api.answering.answer import Answerer, ModelSource
 from pdserve.router.api.errors import install_error_handlers
 from pdserve.router.api.guards.cors import Cors
@@ -30,7 +30,7 @@ def create_app(
     request_memory_mib: int = DEFAULT_REQUEST_MEMORY_MIB,
     pacing: Pacing | None = None,
 ) -> FastAPI:
-    accounts = accounts or HeldAccounts()
+    accounts = accounts or LocalAccounts()
     answerer = Answerer(cluster=cluster, get_model=model, pacing=pacing or Pacing())
 
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` replaces its own pages.

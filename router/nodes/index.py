@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import compress, repeat
 from operator import contains
 
-from pdserve.common.hashing import short_hash
+from pdserve.common.prompt import short_hash
 from pdserve.common.registry.records import Fingerprint, NodeState
 from pdserve.common.settings import Role
 from pdserve.router.nodes.view import NodeView
 
 
 @dataclass
-class Group:
+class LendingGroup:
     """Nodes that can lend to each other."""
 
     fingerprint: Fingerprint
@@ -58,14 +58,14 @@ class NodeIndex:
 
     def __init__(self, nodes: Iterable[NodeView]) -> None:
         self.ready: list[NodeView] = []
-        self._groups: dict[tuple[NodeState, str], dict[Fingerprint, Group]] = {}
+        self._groups: dict[tuple[NodeState, str], dict[Fingerprint, LendingGroup]] = {}
         for node in nodes:
             state = node.state
             fingerprint = node.member.fingerprint
             groups = self._groups.setdefault((state, node.model_key), {})
             group = groups.get(fingerprint)
             if group is None:
-                group = Group(fingerprint)
+                group = LendingGroup(fingerprint)
                 groups[fingerprint] = group
             group.add(node)
             if state is NodeState.READY:
@@ -74,7 +74,7 @@ class NodeIndex:
         # These nodes take new streams. Prefill nodes do so only when no other node is ready.
         self.takers = self.decoders or self.ready
 
-    def groups(self, state: NodeState, model_key: str, model: Fingerprint | None) -> list[Group]:
+    def groups(self, state: NodeState, model_key: str, model: Fingerprint | None) -> list[LendingGroup]:
         """Returns the groups in this state. With `model`, only those that have the same weights and config."""
         groups = self._groups.get((state, model_key), {}).values()
         return [group for group in groups if model is None or model.same_model(group.fingerprint)]

@@ -14,8 +14,8 @@ from pdserve.common.runtime.tasks import first_of
 from pdserve.common.sampling import Logprobs
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Credentials, NodeCall, NodeChannel, describe
+from pdserve.common.wire.prompt import TOKEN_BYTES
 from pdserve.common.wire.sampling import read_logprobs
-from pdserve.common.wire.tokens import TOKEN_BYTES
 from pdserve.common.wording import counted
 from pdserve.router.nodes.view import CONNECTING, NodeView
 from pdserve.router.observability.events import EventKind, Events
@@ -68,7 +68,7 @@ class NodeLink:
         self._reconnect_delay_s = reconnect_delay_s
         self._last_fallback_event_at = 0.0
         self._listeners: dict[int, AttemptListener] = {}  # by attempt number
-        self._outbox: deque[pb.Orders] = deque()
+        self._outbox: deque[pb.Commands] = deque()
         self._outbox_tokens = 0  # the size of the outbox's last message
         self._has_orders = asyncio.Event()
 
@@ -80,7 +80,7 @@ class NodeLink:
         """Starts an attempt on the node, and returns its number."""
         start.attempt = next(_attempt_numbers)
         self._listeners[start.attempt] = listener
-        size_tokens = (len(start.tokens) + start.rules.ByteSize()) // TOKEN_BYTES
+        size_tokens = (len(start.prompt.tokens) + start.rules.ByteSize()) // TOKEN_BYTES
         self._orders_with_room(size_tokens).starts.append(start)
         return start.attempt
 
@@ -114,10 +114,10 @@ class NodeLink:
                 await channel.close()
             await asyncio.sleep(self._reconnect_delay_s)
 
-    def _orders_with_room(self, tokens: int) -> pb.Orders:
+    def _orders_with_room(self, tokens: int) -> pb.Commands:
         """Returns the outgoing message to which an order of this size should be added."""
         if not self._outbox or self._outbox_tokens + tokens > _TOKENS_PER_MESSAGE:
-            self._outbox.append(pb.Orders())
+            self._outbox.append(pb.Commands())
             self._outbox_tokens = 0
         self._outbox_tokens += tokens
         self._has_orders.set()

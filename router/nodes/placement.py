@@ -6,15 +6,14 @@ given the time, so the simulator runs it too.
 
 import random
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from pdserve.common.hashing import chain_hashes
+from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import Fingerprint, NodeState
 from pdserve.common.settings import Role
-from pdserve.router.nodes.index import Group, NodeIndex
+from pdserve.router.nodes.index import LendingGroup, NodeIndex
 from pdserve.router.nodes.view import NodeView
 
 # A stream with this few tokens left is not migrated, because decoding them takes no longer than the migration.
@@ -52,12 +51,11 @@ _MAX_CANDIDATES = 12
 class Job:
     """What placement needs to know of a stream."""
 
-    tokens: Sequence[int]
+    prompt: Prompt
     max_len: int
     model: Fingerprint | None = None  # Once a stream has tokens, it stays with the weights that made them.
     model_key: str = ""
     suspect: bool = False  # It may have crashed a node, so it is kept off lenders, which it might crash too.
-    salt: bytes = b""  # The cache salt, which enters the hashes of its blocks.
     local: bool = False  # Its prompt's logits are wanted, so its decoder must compute the whole prompt itself.
     waited_s: float = 0.0  # The time since the request arrived.
 
@@ -68,7 +66,7 @@ class Placement:
     prefiller: NodeView | None = None  # The node that computes the prompt, unless the decoder does.
     holder: NodeView | None = None  # The node that lends a cached prefix.
     borrow_min_tokens: int = 0
-    gap_target_s: float = 0.0
+    itl_target_s: float = 0.0
     due_in_s: float | None = None  # The time left for the first token.
     loan_s: float = 0.0  # With such a deadline, the time that the decoder should allow for its loan.
 
@@ -109,9 +107,9 @@ class Placer:
     """A target of 0 means that there is no such target."""
 
     def __init__(
-        self, remote_prefill_min_tokens: int, rng: random.Random, gap_target_s: float = 0.0, ttft_target_s: float = 0.0
+        self, remote_prefill_min_tokens: int, rng: random.Random, itl_target_s: float = 0.0, ttft_target_s: float = 0.0
     ) -> None:
-        self.gap_target_s = gap_target_s
+        self.itl_target_s = itl_target_s
         self._ttft_target_s = ttft_target_s
         self._remote_prefill_min_tokens = remote_prefill_min_tokens
         self._rng = rng
@@ -139,7 +137,7 @@ class Placer:
             prefiller=prefiller,
             holder=source.holder,
             borrow_min_tokens=self._remote_prefill_min_tokens if prefiller else 0,
-            gap_target_s=self.gap_target_s,
+            itl_target_s=self.itl_target_s,
             due_in_s=due_in_s,
             loan_s=0.0 if due_in_s is None else source.time_s / _PLANNED_SHARE,
         )
@@ -154,7 +152,7 @@ class Placer:
         target = min(targets, key=lambda node: (node.member.fingerprint != fingerprint, _crowding_s(job, node)))
         target.note_work(now, sequences=1, prefill_s=0)
         holder = source if target.member.fingerprint == fingerprint else None
-        return Placement(target, holder=holder, gap_target_s=self.gap_target_s)
+        return Placement(target, holder=holder, itl_target_s=self.itl_target_s)
 
     def better_than(self, source: NodeView, job: Job, index: NodeIndex) -> list[NodeView]:
         """The other nodes that decode. If there is none and `source` is leaving, the prefill nodes."""
@@ -177,7 +175,7 @@ class Placer:
         groups = [self._candidates(job, group) for group in index.groups(state, job.model_key, job.model)]
         return [candidates for candidates in groups if candidates.decoders or candidates.prefillers]
 
-    def _candidates(self, job: Job, group: Group) -> _Candidates:
+    def _candidates(self, job: Job, group: LendingGroup) -> _Candidates:
         candidates = _Candidates(
             decoders=self._sample(job, group.decoders),
             prefillers=self._sample(job, group.prefillers),
@@ -187,8 +185,8 @@ class Placer:
         if job.local or len(candidates.decoders) + len(candidates.prefillers) < 2:  # One node leaves no choice.
             return candidates
         block_size = group.fingerprint.block_size
-        hashed = job.tokens[: min(len(job.tokens) - 1, _MAX_HASHED_TOKENS)]
-        prefix, best_holder = group.longest_prefix(chain_hashes(hashed, block_size, job.salt), self._rng)
+        hashed = job.prompt.prefix(min(len(job.prompt.tokens) - 1, _MAX_HASHED_TOKENS))
+        prefix, best_holder = group.longest_prefix(hashed.block_hashes(block_size), self._rng)
         if best_holder is None:
             return candidates
         peers = candidates.prefillers if best_holder.assignment.role is Role.PREFILL else candidates.decoders
@@ -222,7 +220,7 @@ class Placer:
         for node in candidates.decoders:
             source = self._source(job, candidates, node, late=late)
             if remote:
-                fetched_tokens = len(job.tokens) - 1 - candidates.hits.get(node, 0)
+                fetched_tokens = len(job.prompt.tokens) - 1 - candidates.hits.get(node, 0)
                 fetch_s = fetched_tokens * _FETCH_SHARE * node.report.step_token_s
                 lent = remote
                 if late:
@@ -243,7 +241,7 @@ class Placer:
         fetched = candidates.hits[best_holder] - cached if best_holder else 0
         if job.suspect or fetched < max(1, self._remote_prefill_min_tokens):
             fetched = 0
-        computed = len(job.tokens) - 1 - cached - fetched
+        computed = len(job.prompt.tokens) - 1 - cached - fetched
         prefill_s = node.prefill_s(cached + fetched, computed)
         time_s = node.wait_s + prefill_s
         if fetched:
@@ -270,8 +268,8 @@ class Placer:
         has_slack = remote.time_s <= _SLACK_SHARE * due_in_s
         if has_slack and remote.node.wait_s <= MAX_SLACK_WAIT_S and local.node.free_share >= _MIN_FREE_SHARE:
             return True
-        if self.gap_target_s:
-            return remote.time_s <= local.time_s + self.gap_target_s
+        if self.itl_target_s:
+            return remote.time_s <= local.time_s + self.itl_target_s
         return remote.node.wait_s <= _OVERFLOW_FACTOR * local.time_s + _OVERFLOW_MARGIN_S
 
     def _due_in_s(self, job: Job) -> float | None:
@@ -301,5 +299,5 @@ def _blocks_held(cached: set[int], prefix: list[int], guess: int) -> int:
 def _crowding_s(job: Job, node: NodeView) -> float:
     """Charges a step for each sequence on the node, which spreads them evenly unless a cache hit is worth more."""
     steps = node.sequences + _HELD_BACK_STEPS * node.held_back
-    pool_wait_s = _FULL_POOL_S if len(job.tokens) > node.free_tokens else 0
+    pool_wait_s = _FULL_POOL_S if len(job.prompt.tokens) > node.free_tokens else 0
     return steps * node.step_floor_s + pool_wait_s

@@ -60,7 +60,7 @@ def _describe_pool(pool: PoolScaler) -> dict[str, Any]:
         "gpus": sum(len(member.gpus) for member in members),
         "wanted": pool.counts,
         "pinned": wanted.frozen,
-        "autoscale": wanted.autoscale and {"min": wanted.autoscale.least, "max": wanted.autoscale.most},
+        "autoscale": wanted.autoscale and {"min": wanted.autoscale.min_nodes, "max": wanted.autoscale.max_nodes},
         "decision": msgspec.to_builtins(wanted.decision),
     }
 

@@ -11,10 +11,10 @@ from pdserve.common.registry.records import Bounds, Wanted
 from pdserve.common.settings import Role
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.scaling.goal import pool_size
-from pdserve.router.scaling.provisioner import Pool
+from pdserve.router.scaling.provisioner import PoolStatus
 
 
-def as_declared(wanted: Wanted | None, pool: Pool | None) -> Wanted | None:
+def as_declared(wanted: Wanted | None, pool: PoolStatus | None) -> Wanted | None:
     """Applies the deployment's counts and its bounds. Each applies at first, and again whenever it has changed."""
     if pool is None or not pool.first_counts:
         return wanted
@@ -37,7 +37,7 @@ def with_counts(wanted: Wanted, named: Counts, *, frozen: bool, planned: bool) -
     counts = wanted.counts | named
     bounds = wanted.autoscale
     planner_may_undo = bool(named) and planned and not frozen
-    if planner_may_undo and bounds and not bounds.least <= sum(counts.values()) <= bounds.most:
+    if planner_may_undo and bounds and not bounds.min_nodes <= sum(counts.values()) <= bounds.max_nodes:
         raise UserError(
             f"autoscale keeps to {bounds}, and would undo {format_counts(counts)}; "
             "give --pin, or change the bounds with `pdctl autoscale`"
@@ -61,28 +61,28 @@ def with_role(wanted: Wanted, view: NodeView, role: Role, node_ids: Collection[s
     return replace(wanted, counts=counts, pinned=pinned)
 
 
-def with_autoscale(wanted: Wanted, min_nodes: int | None, max_nodes: int | None, pool: Pool) -> Wanted:
+def with_autoscale(wanted: Wanted, min_nodes: int | None, max_nodes: int | None, pool: PoolStatus) -> Wanted:
     """Applies `pdctl autoscale on`.
 
     A bound that is not given stays as it is. At first, the bounds are one node and all that the pool has room for.
     """
     if wanted.autoscale:
-        min_nodes = min_nodes or wanted.autoscale.least
-        max_nodes = max_nodes or wanted.autoscale.most
+        min_nodes = min_nodes or wanted.autoscale.min_nodes
+        max_nodes = max_nodes or wanted.autoscale.max_nodes
     else:
         min_nodes = min_nodes or 1
-        max_nodes = max_nodes or round_down(pool.most or 0, pool.step)
+        max_nodes = max_nodes or round_down(pool.max_nodes or 0, pool.step)
     if not max_nodes:
         raise UserError("give --max, since nothing else limits the number of nodes here")
     if min_nodes > max_nodes:
         raise UserError(f"--min {min_nodes} is more than --max {max_nodes}")
-    bounds = Bounds(least=min_nodes, most=max_nodes)
+    bounds = Bounds(min_nodes=min_nodes, max_nodes=max_nodes)
     if not allowed_sizes(bounds, pool):
         raise UserError(f"{bounds} leaves no total that fills whole pods of {pool.step}")
     return replace(wanted, autoscale=bounds, frozen=False)
 
 
-def allowed_sizes(bounds: Bounds, pool: Pool) -> range:
+def allowed_sizes(bounds: Bounds, pool: PoolStatus) -> range:
     """The sizes within the bounds that fill whole pods and that the pool has room for."""
-    max_size = min(bounds.most, pool.most) if pool.most else bounds.most
-    return range(round_up(bounds.least, pool.step), max_size + 1, pool.step)
+    max_size = min(bounds.max_nodes, pool.max_nodes) if pool.max_nodes else bounds.max_nodes
+    return range(round_up(bounds.min_nodes, pool.step), max_size + 1, pool.step)

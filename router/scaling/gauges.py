@@ -26,8 +26,8 @@ class ScalingGauges(Collector):
         for pool in scaler.pools():
             wanted = pool.wanted
             if wanted and wanted.autoscale:
-                bounds.add_metric([pool.name, "min"], wanted.autoscale.least)
-                bounds.add_metric([pool.name, "max"], wanted.autoscale.most)
+                bounds.add_metric([pool.name, "min"], wanted.autoscale.min_nodes)
+                bounds.add_metric([pool.name, "max"], wanted.autoscale.max_nodes)
             if wanted and wanted.decision:
                 for name, value in wanted.decision.figures.items():
                     figures.add_metric([pool.name, name], value)

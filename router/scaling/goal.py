@@ -9,13 +9,13 @@ from pdserve.common.registry.records import NodeState, Wanted
 from pdserve.common.settings import Role
 from pdserve.common.wording import counted
 from pdserve.router.nodes.view import NodeView
-from pdserve.router.scaling.provisioner import Pool, Provisioner
+from pdserve.router.scaling.provisioner import PoolStatus, Provisioner
 from pdserve.router.scaling.roles import SPARE_ROLE, choose_changes, most_expendable_first
 
 _HEALTHY_STATES = (NodeState.READY, NodeState.DRAINING, NodeState.DRAINED)
 
 
-def pool_size(counts: Counts, pool: Pool) -> int:
+def pool_size(counts: Counts, pool: PoolStatus) -> int:
     """How many nodes the pool needs for these counts, in whole pods."""
     return round_up(sum(counts.values()), pool.step)
 
@@ -23,14 +23,16 @@ def pool_size(counts: Counts, pool: Pool) -> int:
 @dataclass(frozen=True)
 class Goal:
     wanted: Wanted
-    pool: Pool | None  # None where nodes are started by hand
+    pool: PoolStatus | None  # None where nodes are started by hand
     size: int  # how many nodes the pool is to have
     staying: list[NodeView]
     leaving: list[NodeView]
     changes: dict[NodeView, Role]  # the new role of each node that is to switch
 
     @classmethod
-    def of(cls, wanted: Wanted, views: list[NodeView], pool: Pool | None, provisioner: Provisioner | None) -> "Goal":
+    def of(
+        cls, wanted: Wanted, views: list[NodeView], pool: PoolStatus | None, provisioner: Provisioner | None
+    ) -> "Goal":
         present = [view for view in views if not view.unreachable]
         size = len(present)
         leaving_ids = set()

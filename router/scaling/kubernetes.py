@@ -18,7 +18,7 @@ from lightkube.types import PatchType
 from pdserve.common.errors import UserError
 from pdserve.common.registry.records import Bounds, Member
 from pdserve.router.scaling.pods import Manifest, is_being_set_up, is_ready, why_absent, why_unready
-from pdserve.router.scaling.provisioner import Pool, ProvisionError
+from pdserve.router.scaling.provisioner import PoolStatus, ProvisionError
 from pdserve.router.scaling.quotas import quota_objection
 
 _TIMEOUT_S = 5.0
@@ -41,18 +41,18 @@ class KubernetesProvisioner:
     def owns(self, member: Member) -> bool:
         return self._ordinal(member) >= 0
 
-    async def inspect(self) -> Pool:
+    async def inspect(self) -> PoolStatus:
         async with self._trying("read"):
             statefulset = await self._read()
             replicas = statefulset["spec"]["replicas"]
             all_ready = statefulset["status"].get("readyReplicas", 0) >= replicas
             pending = [] if all_ready else await self._explain_pending(statefulset)
-        return Pool(
+        return PoolStatus(
             size=replicas * self._nodes_per_pod,
             first_counts=_annotation(statefulset, _FIRST_COUNTS),
             step=self._nodes_per_pod,
             pending=pending,
-            most=_optional_count(statefulset, _MAX_NODES),
+            max_nodes=_optional_count(statefulset, _MAX_NODES),
             tensor_parallel_size=_optional_count(statefulset, _TENSOR_PARALLEL_SIZE) or 1,
             first_autoscale=_autoscale(statefulset),
         )

@@ -24,7 +24,7 @@ from pdserve.router.scaling.desired_state import as_declared, with_role
 from pdserve.router.scaling.goal import Goal, pool_size
 from pdserve.router.scaling.misses import Miss
 from pdserve.router.scaling.planner import Others
-from pdserve.router.scaling.provisioner import Pool, Provisioner
+from pdserve.router.scaling.provisioner import PoolStatus, Provisioner
 from pdserve.router.scaling.roles import share_out
 
 Change = Callable[[Wanted], Wanted]
@@ -52,7 +52,7 @@ class PoolScaler:
         self._fleet = fleet
         self._membership = membership
         self._max_start_s = max_start_s
-        self._last_inspected: Pool | None = None
+        self._last_inspected: PoolStatus | None = None
         # The working nodes that the pool is to have, and when it last had that many.
         self._target = Counter[Role]()
         self._complete_at = -math.inf
@@ -91,8 +91,8 @@ class PoolScaler:
             return f"Scaling is held up: {self.last_error}"
         if sum(wanted.counts.values()) > len(self.ready):
             return "Further nodes are starting"
-        if sum(wanted.counts.values()) >= wanted.autoscale.most:
-            return f"Autoscale is at its --max of {wanted.autoscale.most}"
+        if sum(wanted.counts.values()) >= wanted.autoscale.max_nodes:
+            return f"Autoscale is at its --max of {wanted.autoscale.max_nodes}"
         return "Autoscale adds a node if this goes on"
 
     def take(self, wanted: Wanted) -> None:
@@ -117,22 +117,22 @@ class PoolScaler:
     def warn(self, message: str) -> None:
         self._fleet.events.add(EventKind.SCALE, self.label + message, warn=True)
 
-    async def inspect(self) -> Pool | None:
+    async def inspect(self) -> PoolStatus | None:
         self._last_inspected = await self.provisioner.inspect() if self.provisioner else None
         return self._last_inspected
 
-    async def read(self, pool: Pool | None) -> Wanted:
+    async def read(self, pool: PoolStatus | None) -> Wanted:
         """Returns the record that a change would be applied to now."""
         stored = await self._membership.wanted(self.name)
         return self._effective(stored, pool) or self._implied()
 
-    async def objection(self, counts: Counts, pool: Pool | None) -> str | None:
+    async def objection(self, counts: Counts, pool: PoolStatus | None) -> str | None:
         """Says why the counts cannot fit, if the provisioner knows that beforehand."""
         if pool is None or self.provisioner is None:
             return None
         return await self.provisioner.objection(pool_size(counts, pool))
 
-    async def apply(self, change: Change, pool: Pool | None) -> Wanted:
+    async def apply(self, change: Change, pool: PoolStatus | None) -> Wanted:
         """Applies an operator's change to the record as it is at that instant, and returns the new record."""
 
         def update(stored: Wanted | None) -> Wanted:
@@ -230,7 +230,7 @@ class PoolScaler:
         # The next pool's planner is asked before the watch brings the new record.
         self._target = Counter(counts) - goal.drained()
 
-    def _effective(self, stored: Wanted | None, pool: Pool | None) -> Wanted | None:
+    def _effective(self, stored: Wanted | None, pool: PoolStatus | None) -> Wanted | None:
         """Returns the stored record with what the deployment declares. One that the registry has lost is restored."""
         return as_declared(stored or self.wanted, pool)
 

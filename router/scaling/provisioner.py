@@ -12,14 +12,14 @@ class ProvisionError(Exception):
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolStatus:
     """A pool of nodes, as its provisioner finds it at one moment."""
 
     size: int  # how many nodes it is set to have, running or not
     first_counts: str  # the counts that the deployment declares, such as "prefill=1 decode=2 mixed=0"
     step: int = 1  # Nodes come and go this many at a time.
     pending: list[str] = field(default_factory=list)  # Each line says why some nodes are not running yet.
-    most: int | None = None  # how many nodes it has room for, if that is fixed
+    max_nodes: int | None = None  # how many nodes it has room for, if that is fixed
     tensor_parallel_size: int = 1
     first_autoscale: Bounds | None = None  # the bounds that the deployment declares
     roles: Counts | None = None  # This is set where nodes are started with their roles, and so need no counts.
@@ -37,7 +37,7 @@ class Provisioner(Protocol):
 
     def owns(self, member: Member) -> bool: ...
 
-    async def inspect(self) -> Pool:
+    async def inspect(self) -> PoolStatus:
         """Called about once a second by the leader, and by any router while a `pdctl scale` waits."""
 
     async def objection(self, size: int) -> str | None:

@@ -149,9 +149,9 @@ class Scaler:
         change = partial(with_autoscale, min_nodes=min_nodes, max_nodes=max_nodes, pool=inspected)
         bounds = change(await pool.read(inspected)).autoscale
         assert bounds is not None
-        largest_counts = {Role.MIXED: round_down(bounds.most, inspected.step)}
+        largest_counts = {Role.MIXED: round_down(bounds.max_nodes, inspected.step)}
         if objection := await pool.objection(largest_counts, inspected):
-            raise UserError(f"--max {bounds.most} does not fit: {objection}")
+            raise UserError(f"--max {bounds.max_nodes} does not fit: {objection}")
         return {pool.name: await pool.apply(change, inspected)}
 
     async def stop_autoscale(self, name: str | None) -> dict[str, Wanted]:

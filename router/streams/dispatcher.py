@@ -58,7 +58,7 @@ class Dispatcher:
         self._placer = Placer(
             settings.remote_prefill_min_tokens,
             random.Random(),
-            gap_target_s=(settings.slo_itl_ms or 0) / 1000,
+            itl_target_s=(settings.slo_itl_ms or 0) / 1000,
             ttft_target_s=(settings.slo_ttft_ms or 0) / 1000,
         )
         self._node_index = NodeIndex(fleet.views)
@@ -136,7 +136,7 @@ class Dispatcher:
     def start_at(self, request: GenerationRequest, placement: Placement) -> Stream:
         """Starts a request on nodes that the caller has chosen."""
         stream = self._open(request)
-        self._start(stream, replace(placement, gap_target_s=self._placer.gap_target_s))
+        self._start(stream, replace(placement, itl_target_s=self._placer.itl_target_s))
         return stream
 
     def place(self, stream: Stream) -> None:
@@ -191,7 +191,7 @@ class Dispatcher:
             self._place_or_park(stream)
         elif stream in self.streams:
             node.note_work(time.monotonic(), sequences=1, prefill_s=0)
-            self._start(stream, Placement(node, gap_target_s=self._placer.gap_target_s))
+            self._start(stream, Placement(node, itl_target_s=self._placer.itl_target_s))
 
     def _place_or_park(self, stream: Stream) -> None:
         if stream not in self.streams or stream.attempt:  # The stream ended or was placed while this job waited.

@@ -9,12 +9,12 @@ from enum import StrEnum
 from functools import partial
 from typing import Protocol
 
-from pdserve.common.hashing import short_salt
+from pdserve.common.prompt import Prompt, make_salt
 from pdserve.common.registry.records import SUSPECT_TOKENS, Fingerprint
 from pdserve.common.sampling import Logprobs
 from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.prompt import TOKEN_BYTES, write_prompt
 from pdserve.common.wire.sampling import write_sampling
-from pdserve.common.wire.tokens import TOKEN_BYTES, pack_tokens
 from pdserve.router.nodes.link import NodeLink
 from pdserve.router.nodes.placement import Job, Placement
 from pdserve.router.nodes.view import NodeView
@@ -63,7 +63,7 @@ class Attempt:
         self.link = link
         self.placement = placement
         self.phase = Phase.MIGRATING if start.held and stream.tokens_left else Phase.QUEUED
-        self.num_sent_tokens = len(start.tokens) // TOKEN_BYTES
+        self.num_sent_tokens = len(start.prompt.tokens) // TOKEN_BYTES
         self._stream = stream
         self.number = link.start(start, self)
 
@@ -107,8 +107,8 @@ class Stream:
         self._record = record
         self._record_write: DelayedWrite | None = None
         self._budget = request.origin.budget
-        self._salt = short_salt(request.cache_salt)
         self._tokens = array("I", request.prompt)  # A list would grow by 40 bytes a token.
+        self._prompt = Prompt(self._tokens, make_salt(request.cache_salt))  # It grows with `_tokens`.
         self._max_len = len(request.prompt) + request.max_tokens
         self._fingerprint: Fingerprint | None = None  # It is that of the node that made the first token.
         self._suspect_until = 0  # A stream that may have crashed an engine is a suspect until it has this length.
@@ -130,12 +130,11 @@ class Stream:
         They are not copied because a stream with nowhere to go is looked at ten times a second.
         """
         return Job(
-            tokens=self._tokens,
+            prompt=self._prompt,
             max_len=self._max_len,
             model=self._fingerprint,
             model_key=self._request.origin.model_key,
             suspect=self._is_suspect,
-            salt=self._salt,
             local=self._needs_prompt_logprobs,
             waited_s=self._record.age_s,
         )
@@ -351,19 +350,18 @@ class Stream:
     def _build_start(self, placement: Placement, *, held: bool) -> pb.Start:
         request = self._request
         start = pb.Start(
-            tokens=pack_tokens(self._tokens),
+            prompt=write_prompt(self._prompt),
             prompt_len=len(request.prompt),
             max_len=self._max_len,
             stop_token_ids=request.stop_token_ids,
             prompt_logprobs=request.prompt_logprobs if self._needs_prompt_logprobs else None,
-            salt=self._salt,
             tenant=self.tenant,
             priority=request.priority,
             prefiller=_peer(placement.prefiller),
             holder=_peer(placement.holder),
             borrow_min_tokens=placement.borrow_min_tokens,
             traceparent=self._record.span.traceparent,
-            gap_target_s=placement.gap_target_s,
+            itl_target_s=placement.itl_target_s,
             due_in_s=placement.due_in_s,
             loan_s=placement.loan_s,
             overrun_s=placement.decoder.overruns.usual_worst_s,

@@ -9,7 +9,7 @@ import pytest
 
 from pdserve.cli.commands.batch.files import Results, read_requests
 from pdserve.common.errors import UserError
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.streams.generation import OverloadedError
 from tests.router.api.scripted import ScriptedCluster, serving
@@ -32,7 +32,7 @@ async def start(cluster, tmp_path):
     async def get_model(name):
         return model
 
-    async with serving(create_app(cluster, get_model, accounts=HeldAccounts("sk-a"))) as url:
+    async with serving(create_app(cluster, get_model, accounts=LocalAccounts("sk-a"))) as url:
         yield lambda command, *flags: asyncio.create_subprocess_exec(
             *PDCTL, command, f"--url={url}/v1", "--api-key=sk-a", *flags, stdin=PIPE, stdout=PIPE, stderr=PIPE
         )

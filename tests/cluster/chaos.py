@@ -26,7 +26,7 @@ from tests.cluster.fleet import PATTERN, TOGETHER, draw_turn, make_parser, run
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, CUDA
 from tests.support.oracle import FP32_TOLERANCE, Oracle, shortfall
-from tests.support.rules import all_logits, edited, guide_for
+from tests.support.rules import all_logits, edited, processor_for
 
 CLIENTS = 16
 STATES = [phase.value for phase in Phase]
@@ -148,7 +148,7 @@ def shortfalls(answer, oracle, matchers):
     if not answer.has_grammar:
         return oracle.shortfalls(answer.prompt, answer.tokens, answer.sampling)
     tokens, gaps = answer.prompt + answer.tokens, []
-    guide = guide_for(Rules(grammar=LLMatcher.grammar_from_regex(PATTERN)), answer.prompt, [EOS])
+    guide = processor_for(Rules(grammar=LLMatcher.grammar_from_regex(PATTERN)), answer.prompt, [EOS])
     for position, row in enumerate(all_logits(oracle.backend, tokens[:-1], len(answer.prompt) - 1), len(answer.prompt)):
         logits = edited(row, guide, tokens[:position], matchers)
         gaps.append(shortfall(logits, answer.sampling, position, tokens[position]))

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.registry.embedded import EMBEDDED_USER, embedded_registry
 from pdserve.common.registry.etcd import EtcdStore
 from pdserve.common.registry.membership import Membership
@@ -19,9 +20,10 @@ from pdserve.common.settings import Role, RouterSettings
 from pdserve.common.wire import channels, conversation, node_pb2_grpc
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.conversation import PeerLostError, converse
+from pdserve.common.wire.prompt import read_prompt, write_prompt
 from pdserve.decode_node.borrower import LoanError
 from pdserve.decode_node.lenders import Lenders
-from pdserve.node.lifecycle import NodeLifecycle
+from pdserve.node.paths import PathCheck
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.nodes.view import CONNECTING
 from pdserve.router.observability.status import describe_cluster
@@ -59,7 +61,7 @@ class Node(node_pb2_grpc.NodeServicer):
         await self.admit(context)
         with contextlib.suppress(PeerLostError):
             async with converse(context, pb.LenderMessage(), lambda: True) as talk:
-                self.prompts.append(list((await talk.next()).request.tokens))
+                self.prompts.append(read_prompt((await talk.next()).request.prompt).tokens)
                 talk.outbox.put_nowait(pb.LenderMessage(refusal="it has no engine"))
                 await talk.next()
 
@@ -170,7 +172,7 @@ async def borrow(lenders, member):
         call = channel.call("Borrow")
         try:
             async with converse(call, pb.BorrowerMessage(), lambda: True) as talk:
-                talk.outbox.put_nowait(pb.BorrowerMessage(request=pb.LoanRequest(tokens=PROMPT)))
+                talk.outbox.put_nowait(pb.BorrowerMessage(request=pb.LoanRequest(prompt=write_prompt(Prompt(PROMPT)))))
                 return (await talk.next()).refusal
         finally:
             call.cancel()
@@ -242,7 +244,7 @@ async def test_a_channel_that_reconnects_to_a_new_owner_of_the_address_sends_it_
     async with serving(Node()) as node:
         await borrow(lenders, node.member)
         await until(lambda: node.admitted == 2)
-    (prepared,) = lenders._entries["node"].channel._prepared["Borrow"]
+    (prepared,) = lenders._connections["node"].channel._prepared["Borrow"]
     await until(lambda: prepared.has_ended)
     async with serving(Stranger(), port=int(node.member.address.partition(":")[2])) as stranger:
         with pytest.raises(PeerLostError, match="did not prove"):
@@ -315,21 +317,17 @@ async def test_unproved_members_are_listed_but_make_no_pool_and_no_majority(clus
 
 
 async def test_only_proved_peers_count_in_a_path_check(cluster):
-    engine = SimpleNamespace(
-        ready=SimpleNamespace(fingerprint=record("me", "").fingerprint, lookahead=0), send=lambda _: None
-    )
-    duties = NodeLifecycle(record("me", ""), Role.MIXED, cluster.membership, CREDENTIALS, engine)
     checked = []
 
     async def find_no_path(peer):
         checked.append(peer.id)
         raise LoanError("no path")
 
-    duties.borrower.prove_path = find_no_path
+    paths = PathCheck(record("me", ""), cluster.membership, CREDENTIALS, SimpleNamespace(prove_path=find_no_path))
     async with serving(Node(), "peer") as peer, serving(Node(), "altered") as altered, serving(Stranger()) as stranger:
         await cluster.register(peer.member)
         await cluster.register(replace(altered.member, model="/elsewhere"))
         for number in range(8):
             await cluster.register(replace(stranger.member, id=f"stranger-{number}"))
-        await duties.check_paths()
+        await paths.check()
     assert checked == ["peer"]

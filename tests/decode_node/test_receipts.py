@@ -4,14 +4,13 @@ import asyncio
 from unittest.mock import Mock
 
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.decode_node import receipts
+from pdserve.decode_node.outbox import Receipts
 from pdserve.decode_node.session import Session
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from tests.router.rig import request, running_rig, settle
 
 
-async def test_steps_that_the_router_has_not_caught_up_with_go_in_one_message(monkeypatch):
-    monkeypatch.setattr(receipts, "_MAX_LAG_S", -1)
+async def test_steps_that_the_router_has_not_caught_up_with_go_in_one_message():
     orders, written = asyncio.Queue(), []
 
     async def read_orders():
@@ -21,13 +20,13 @@ async def test_steps_that_the_router_has_not_caught_up_with_go_in_one_message(mo
     async def write(progress):
         written.append(progress)
 
-    session = Session(Mock(), Mock())
+    session = Session(Mock(), Mock(), Receipts(max_lag_s=-1))
     serving = asyncio.create_task(session.serve(read_orders(), Mock(write=write)))
     for position in range(100):
-        session._on_event(1, m.Sampled(0, position, token=7, last=False))
+        session._on_event(1, messages.Sampled(0, position, token=7, last=False))
         await settle()
     assert [progress.wants_receipt for progress in written] == [False] * 7 + [True]
-    orders.put_nowait(pb.Orders(receipt=True))
+    orders.put_nowait(pb.Commands(receipt=True))
     await settle()
     serving.cancel()
     assert len(written) == 9
@@ -43,4 +42,4 @@ async def test_a_router_gives_the_receipt_that_is_asked_for():
         node.connection.write = lambda orders: asyncio.sleep(0, written.append(orders))
         node.connection.progress.put_nowait(pb.Progress(wants_receipt=True))
         await settle()
-        assert written == [pb.Orders(receipt=True)]
+        assert written == [pb.Commands(receipt=True)]

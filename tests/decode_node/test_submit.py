@@ -4,29 +4,34 @@ import math
 
 import pytest
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.sampling import NO_RULES, Logprobs, Reasoning, Rules, Sampling
 from pdserve.common.wire import node_pb2 as pb
+from pdserve.common.wire.prompt import write_prompt
 from pdserve.common.wire.sampling import read_logprobs, write_sampling
-from pdserve.common.wire.tokens import pack_tokens
-from pdserve.decode_node.submit import problem_with, read_order
-from pdserve.decode_node.unsent import Unsent
+from pdserve.decode_node.outbox import Outbox
+from pdserve.decode_node.submit import problem_with, read_start
 
 VOCAB = 5000
 
 
 def order_for(sampling=None, rules=NO_RULES, **fields):
-    start = pb.Start(**{"tokens": pack_tokens([1, 2]), "prompt_len": 2, "max_len": 9, "stop_token_ids": [3]} | fields)
+    start = pb.Start(
+        **{"prompt": write_prompt(Prompt([1, 2], b"salt")), "prompt_len": 2, "max_len": 9, "stop_token_ids": [3]}
+        | fields
+    )
     write_sampling(start, sampling or Sampling(), rules)
-    return read_order(pb.Start.FromString(start.SerializeToString()))
+    return read_start(pb.Start.FromString(start.SerializeToString()))
 
 
 @pytest.mark.parametrize("count", [None, 0, 5])
 def test_an_order_arrives_as_it_was_sent(count):
     sampling = Sampling(0.7, 3, 0.9, 2**64 - 1, 0.1, count)
     rules = Rules(((4, -0.1),), 1.1, 0.2, -0.3, 4, ((5,), (6, 7)), "grammar", Reasoning((8, 9), (7,), count))
-    order = order_for(sampling, rules, prompt_logprobs=count)
-    assert (order.sampling, order.rules, order.prompt_logprobs) == (sampling, rules, count)
-    assert problem_with(order, VOCAB) is None
+    request = order_for(sampling, rules, prompt_logprobs=count)
+    assert (request.sampling, request.rules, request.prompt_logprobs) == (sampling, rules, count)
+    assert request.prompt == Prompt([1, 2], b"salt")
+    assert problem_with(request, VOCAB) is None
     assert order_for(rules=Rules()).rules is None
 
 
@@ -36,8 +41,8 @@ def test_an_order_arrives_as_it_was_sent(count):
         ("prompt_len", {"prompt_len": 3}),
         ("stop_token_ids", {"stop_token_ids": [VOCAB]}),
         ("prompt_logprobs", {"prompt_logprobs": 21}),
-        ("gap_target_s", {"gap_target_s": math.nan}),
-        ("gap_target_s", {"gap_target_s": 1e308}),
+        ("itl_target_s", {"itl_target_s": math.nan}),
+        ("itl_target_s", {"itl_target_s": 1e308}),
         ("due_in_s", {"due_in_s": math.nan}),
         ("loan_s", {"loan_s": -1}),
         ("overrun_s", {"overrun_s": math.nan}),
@@ -66,20 +71,20 @@ def test_what_is_out_of_range_is_named(name, fields):
 
 
 def test_each_message_has_the_planned_time_of_its_first_token_s_step():
-    unsent = Unsent()
-    unsent.add_token(1, 5, 7, planned_s=0.25)
-    unsent.add_token(1, 6, 7, planned_s=0.5)
-    assert unsent.take().planned_s == 0.25
-    unsent.add_token(1, 7, 7, planned_s=0.125)
-    assert unsent.take().planned_s == 0.125
+    outbox = Outbox()
+    outbox.add_token(1, 5, 7, planned_s=0.25)
+    outbox.add_token(1, 6, 7, planned_s=0.5)
+    assert outbox.take().planned_s == 0.25
+    outbox.add_token(1, 7, 7, planned_s=0.125)
+    assert outbox.take().planned_s == 0.125
 
 
 def test_a_long_prompts_logprobs_go_in_small_messages_and_before_its_first_token():
-    unsent, logprobs = Unsent(), Logprobs(-0.5, 2, tuple(range(150_000, 150_020)), (-0.25,) * 20)
+    outbox, logprobs = Outbox(), Logprobs(-0.5, 2, tuple(range(150_000, 150_020)), (-0.25,) * 20)
     for position in range(1, 5001):
-        unsent.add_logprobs(1, position, logprobs)
-    unsent.add_token(1, 5000, 7)
-    messages = list(iter(unsent.take, None))
+        outbox.add_logprobs(1, position, logprobs)
+    outbox.add_token(1, 5000, 7)
+    messages = list(iter(outbox.take, None))
     assert max(message.ByteSize() for message in messages) < 64 << 10
     received = [(each.position, read_logprobs(each)) for message in messages for each in message.logprobs]
     assert received == [(position, logprobs) for position in range(1, 5001)]

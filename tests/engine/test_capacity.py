@@ -9,7 +9,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import __main__ as engine_process
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.backends.capacity import GIB, fit_capacity
 from pdserve.engine.distributed.rank_info import RankInfo
 from pdserve.engine.models.config import read_config
@@ -39,6 +39,8 @@ def test_the_memory_that_is_lacking_includes_the_smallest_pool(spare_gib, lackin
 )
 def test_an_engine_that_runs_out_of_memory_as_it_starts_says_so(tiny_model, monkeypatch, error, raised, words):
     monkeypatch.setattr(engine_process, "load_backend", Mock(side_effect=error))
-    launch = m.Launch("node", "info", ModelFiles(tiny_model, ""), EngineSettings(), "token", "", "", "socket", -1)
+    launch = messages.Launch(
+        "node", "info", ModelFiles(tiny_model, ""), EngineSettings(), "token", "", "", "socket", -1
+    )
     with pytest.raises(raised, match=words):
         engine_process.run(launch, RankInfo())

@@ -101,8 +101,8 @@ def test_linear(torch, draw, tokens, outputs, inputs, biased, gated, before):
     [("bfloat16", 65, 8, 8), ("float16", 1, 136, 200), ("bfloat16", 1301, 3400, 328)],
     indirect=["draw"],
 )
-def test_gated_product(torch, draw, tokens, outputs, inputs):
-    from pdserve.engine.backends.cuda.gated_product import multiply
+def test_gated_gemm(torch, draw, tokens, outputs, inputs):
+    from pdserve.engine.backends.cuda.gated_gemm import multiply
 
     if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only Hopper runs this kernel")

@@ -27,7 +27,7 @@ def run_with_limit(work, limit_bytes):
     from triton.runtime import JITFunction
 
     from pdserve.engine.backends.cuda import experts, kernels
-    from pdserve.engine.backends.cuda.quantized import product
+    from pdserve.engine.backends.cuda.quantized import gemm
 
     run = JITFunction.run
     taken = []
@@ -40,7 +40,7 @@ def run_with_limit(work, limit_bytes):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", run_and_record)
-        for module in (kernels, experts, product):
+        for module in (kernels, experts, gemm):
             patch.setattr(module, "shared_memory_bytes", lambda device: limit_bytes)
         return work(), max(taken)
 

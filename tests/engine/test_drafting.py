@@ -8,13 +8,13 @@ import pytest
 
 from pdserve.common.errors import UserError
 from pdserve.common.steptime import GAP_AIM, StepTime
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.speculation.mtp import Mtp
 from pdserve.engine.speculation.ngram import Ngram
 from pdserve.engine.step import work_of
-from tests.support import policy
-from tests.support.policy import B, Foresight, Node
+from tests.support import fake_device as policy
+from tests.support.fake_device import B, Foresight, Node
 
 
 @pytest.mark.parametrize(
@@ -156,10 +156,10 @@ def test_drafts_that_cost_more_than_the_model_says_are_soon_dropped():
 
 
 @pytest.mark.parametrize("speculation", [Foresight(num_speculative_tokens=8), Mtp(num_speculative_tokens=8)])
-def test_drafts_keep_a_step_within_the_gap_target(speculation):
-    def longest_s(gap_target_s):
+def test_drafts_keep_a_step_within_the_itl_target(speculation):
+    def longest_s(itl_target_s):
         model = StepTime(0.005, 0.004, 2e-4)
-        _, steps = serve(speculation, 4, 60, step_time=model, gap_target_s=gap_target_s)
+        _, steps = serve(speculation, 4, 60, step_time=model, itl_target_s=itl_target_s)
         assert drafts_in(steps)
         return max(model.predict_s(work_of(step)) for step in steps)
 
@@ -171,7 +171,7 @@ def test_a_stop_token_among_right_drafts_ends_the_sequence_there():
         node = Node(blocks=64, speculation=Foresight(num_speculative_tokens=6))
         node.generate(1, [prompt], 200, stop_token_ids=frozenset([policy.STOP]))
         node.run()
-        sampled = [event for event in node.lifecycle.events if isinstance(event, m.Sampled)]
+        sampled = [event for event in node.lifecycle.events if isinstance(event, messages.Sampled)]
         assert [prompt, *(event.token for event in sampled)] == policy.expected_answer([prompt], 201)
         assert [event.last for event in sampled] == [False] * (len(sampled) - 1) + [True]
 
@@ -181,7 +181,10 @@ def test_with_a_prediction_layer_a_block_is_shared_only_if_the_token_after_it_is
     for number, tail in enumerate([[1], [1, 9], [2]]):
         node.generate(number, [5] * 2 * B + tail, 1)
         node.run()
-    assert [e for e in node.lifecycle.events if isinstance(e, m.Cached)] == [m.Cached(1, 2 * B), m.Cached(2, B)]
+    assert [e for e in node.lifecycle.events if isinstance(e, messages.Cached)] == [
+        messages.Cached(1, 2 * B),
+        messages.Cached(2, B),
+    ]
 
 
 def test_routers_hear_of_such_a_block_by_its_own_tokens_until_its_last_variant_goes():
@@ -195,4 +198,4 @@ def test_routers_hear_of_such_a_block_by_its_own_tokens_until_its_last_variant_g
     node.cache.pool.take(2)
     assert node.cache.take_changes() == known
     node.cache.pool.take(1)
-    assert node.cache.take_changes() == m.CacheChanged([], known.cached)
+    assert node.cache.take_changes() == messages.CacheChanged([], known.cached)

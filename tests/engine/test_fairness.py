@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
-from pdserve.engine import messages as m
+from pdserve.common.prompt import Prompt
+from pdserve.engine import messages
 from pdserve.engine.scheduler.sequence import State
-from tests.support.policy import Node, expected_answer
+from tests.support.fake_device import Node, expected_answer
 
 FLOOD, OTHER = 1, 2
 
@@ -23,11 +24,13 @@ def advance(node, steps):
 
 
 def sampled(node, number):
-    return [event.token for event in node.lifecycle.events if isinstance(event, m.Sampled) and event.id == number]
+    return [
+        event.token for event in node.lifecycle.events if isinstance(event, messages.Sampled) and event.id == number
+    ]
 
 
 def lend(node, number, tokens, **fields):
-    node.lifecycle.submit(m.Submit(number, m.Purpose.PREFILL, tokens, **fields))
+    node.lifecycle.submit(messages.Submit(number, messages.Purpose.PREFILL, Prompt(tokens), **fields))
 
 
 @pytest.mark.parametrize("sizes", [{"max_seqs": 8, "blocks": 400}, {"max_seqs": 64, "blocks": 60}])
@@ -98,7 +101,7 @@ def test_a_sequence_that_waits_for_its_loan_is_evicted_for_another_tenant():
     node.generate(9, [9], 1, tenant=OTHER)
     advance(node, 1)
     assert sampled(node, 9)
-    assert [event.id for event in node.lifecycle.events if isinstance(event, m.Evicted)] == [3]
+    assert [event.id for event in node.lifecycle.events if isinstance(event, messages.Evicted)] == [3]
 
 
 def test_when_the_pool_runs_out_the_tenant_with_the_most_gives_way():
@@ -130,11 +133,11 @@ def test_priority_orders_the_prompts_that_have_their_blocks():
 def test_the_itl_target_is_the_tightest_of_the_live_sequences():
     node = Node()
     for number, target_s in enumerate([0.05, 0.02, 0.0]):
-        node.generate(number, [1], 5, gap_target_s=target_s)
-    targets_s = [node.lifecycle.gap_target_s]
+        node.generate(number, [1], 5, itl_target_s=target_s)
+    targets_s = [node.lifecycle.itl_target_s]
     for number in (1, 0):
         node.lifecycle.cancel(number)
-        targets_s.append(node.lifecycle.gap_target_s)
+        targets_s.append(node.lifecycle.itl_target_s)
     assert targets_s == [0.02, 0.05, 0.0]
 
 
@@ -172,7 +175,7 @@ def test_a_loan_that_has_only_announced_a_cached_prefix_is_refused_for_another_t
     lend(node, 9, [9] * 16, tenant=OTHER)
     advance(node, 3)
     assert node.lifecycle.sequences[9].state is State.LENT
-    assert m.Refused(4, "another key needs its blocks") in node.lifecycle.events
+    assert messages.Refused(4, "another key needs its blocks") in node.lifecycle.events
 
 
 def test_sequences_that_only_score_their_prompts_give_way_too():

@@ -4,12 +4,13 @@ import random
 
 import pytest
 
+from pdserve.bench.sim.coasting import CoastingScheduler
 from pdserve.common.profile import read_profile
+from pdserve.common.prompt import Prompt
 from pdserve.common.steptime import StepTime
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
-from pdserve.engine.scheduler.coasting import CoastingScheduler
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.step import work_of, work_of_shape
@@ -26,10 +27,12 @@ def make(kind=Scheduler, blocks=20_000, block_size=16, budget=8192, max_seqs=256
     return scheduler
 
 
-def submit(scheduler, number, prompt_len, answer_len, gap_target_s=0.0):
-    order = m.Submit(number, m.Purpose.GENERATE, [number] * prompt_len, prompt_len, prompt_len + answer_len)
-    order.gap_target_s = gap_target_s
-    scheduler.lifecycle.submit(order)
+def submit(scheduler, number, prompt_len, answer_len, itl_target_s=0.0):
+    submit = messages.Submit(
+        number, messages.Purpose.GENERATE, Prompt([number] * prompt_len), prompt_len, prompt_len + answer_len
+    )
+    submit.itl_target_s = itl_target_s
+    scheduler.lifecycle.submit(submit)
 
 
 def settle(scheduler, duration_s=None):
@@ -48,14 +51,14 @@ def step_times(scheduler, slowdown=1.0):
     return times_s
 
 
-@pytest.mark.parametrize("gap_target_s", [0.03, 0.08])
-def test_chunks_fill_a_step_up_to_the_target_however_deep_in_a_prompt(gap_target_s):
+@pytest.mark.parametrize("itl_target_s", [0.03, 0.08])
+def test_chunks_fill_a_step_up_to_the_target_however_deep_in_a_prompt(itl_target_s):
     scheduler = make()
     for number in range(50):
-        submit(scheduler, number, 1000, 900, gap_target_s)
-    submit(scheduler, 50, 40_000, 1, gap_target_s)
+        submit(scheduler, number, 1000, 900, itl_target_s)
+    submit(scheduler, 50, 40_000, 1, itl_target_s)
     times_s = sorted(step_times(scheduler))
-    assert 0.75 * gap_target_s < times_s[len(times_s) // 10] and times_s[-1] < 0.9 * gap_target_s
+    assert 0.75 * itl_target_s < times_s[len(times_s) // 10] and times_s[-1] < 0.9 * itl_target_s
 
 
 def test_chunks_shrink_when_the_device_turns_out_slower_than_at_start():
@@ -127,12 +130,12 @@ def history(kind, seed, jumps):
         "budget": rng.choice([5, 40]),
         "max_seqs": rng.randint(2, 9),
     }
-    scheduler, depth, gap_target_s = make(kind, **sizes), rng.randint(1, 2), rng.choice([0, 0.02])
+    scheduler, depth, itl_target_s = make(kind, **sizes), rng.randint(1, 2), rng.choice([0, 0.02])
     arrivals = sorted((rng.randint(0, 400), number, rng.randint(1, 30), rng.randint(1, 60)) for number in range(30))
     steps, ended, jumped = [], {}, 0
     while arrivals or scheduler.lifecycle.sequences:
         while arrivals and (arrivals[0][0] <= len(steps) or not scheduler.lifecycle.sequences):
-            submit(scheduler, *arrivals.pop(0)[1:], gap_target_s)
+            submit(scheduler, *arrivals.pop(0)[1:], itl_target_s)
         scheduler.admit()
         until_arrival = arrivals[0][0] - len(steps) - 1 if arrivals else 99
         if (
@@ -149,7 +152,9 @@ def history(kind, seed, jumps):
         else:
             assert scheduler.work[0] == steps[-len(scheduler.work)][0]
             settle(scheduler)
-            done = [event.id for event in scheduler.lifecycle.events if isinstance(event, m.Sampled) and event.last]
+            done = [
+                event.id for event in scheduler.lifecycle.events if isinstance(event, messages.Sampled) and event.last
+            ]
             ended |= dict.fromkeys(done, len(steps) - len(scheduler.in_flight))
             scheduler.lifecycle.events.clear()
     return (steps, ended, scheduler.load()), jumped

@@ -81,7 +81,7 @@ def open_channels():
 
     def open_all(size):
         with make_rank_infos(size) as rank_infos:
-            return [[open_channel(endpoint) for endpoint in rank_info.lines] for rank_info in rank_infos]
+            return [[open_channel(endpoint) for endpoint in rank_info.endpoints] for rank_info in rank_infos]
 
     with ExitStack() as stack:
         yield open_all
@@ -117,7 +117,7 @@ def test_a_rank_that_waits_for_a_late_one_sleeps():
     def job(group):
         time.sleep(0.5 * (group.rank == 1))
         began = time.thread_time()
-        return group.least([7 << 40, -5, 9][group.rank]), time.thread_time() - began < 0.1
+        return group.all_reduce_min([7 << 40, -5, 9][group.rank]), time.thread_time() - began < 0.1
 
     assert on_each_rank(3, job) == [(-5, True)] * 3
 

@@ -19,7 +19,7 @@ from pdserve.engine.logits.matching import Advance
 from pdserve.engine.logits.processor import DeadEndError
 from tests.reference import processed as p
 from tests.reference.checkpoints import EOS, VOCAB
-from tests.support.rules import END_THINK, THINK, edited, guide_for, write_byte_model
+from tests.support.rules import END_THINK, THINK, edited, processor_for, write_byte_model
 
 REFERENCE = np.load(Path(p.__file__).with_suffix(".npz"))
 PROMPT = [65, THINK, END_THINK, 66]  # Markers of earlier turns must not count.
@@ -36,7 +36,7 @@ def rows_under(rules, *, resumed):
     processor = None
     for length, logits in enumerate(p.make_logits(), p.PROMPT_LEN):
         if resumed or not processor:
-            processor = guide_for(rules, p.TOKENS[: p.PROMPT_LEN], p.STOPS, p.VOCAB)
+            processor = processor_for(rules, p.TOKENS[: p.PROMPT_LEN], p.STOPS, p.VOCAB)
         yield edited(logits, processor, p.TOKENS[:length])
 
 
@@ -77,7 +77,7 @@ def test_presence_and_frequency_count_only_the_answer_and_come_last(resumed):
 
 
 def test_penalties_keep_count_through_a_long_answer():
-    processor, tokens, logits = guide_for(Rules(frequency_penalty=1.0), [9]), [9], np.zeros(VOCAB, np.float32)
+    processor, tokens, logits = processor_for(Rules(frequency_penalty=1.0), [9]), [9], np.zeros(VOCAB, np.float32)
     for token in random.Random(0).choices(range(VOCAB), k=900):
         tokens.append(token)
         assert (edited(logits, processor, tokens) == -np.bincount(tokens[1:], minlength=VOCAB)).all()
@@ -92,7 +92,7 @@ def test_logprobs_are_the_log_softmax():
 
 
 def allowed(matchers, answer, **rules):
-    row = edited(np.zeros(VOCAB, np.float32), guide_for(Rules(**rules), PROMPT), [*PROMPT, *answer], matchers)
+    row = edited(np.zeros(VOCAB, np.float32), processor_for(Rules(**rules), PROMPT), [*PROMPT, *answer], matchers)
     return set(np.flatnonzero(np.isfinite(row)).tolist())
 
 
@@ -110,7 +110,7 @@ def test_rules_that_leave_no_token_are_a_dead_end(matchers):
     with pytest.raises(DeadEndError, match="no token is left"):
         allowed(matchers, b"n", grammar=YES_OR_NO, bad_words=(tuple(b"no"),))
     with pytest.raises(DeadEndError, match="no token is left"):
-        guide_for(Rules(bad_words=tuple((token,) for token in range(45))), [1], (), 45).edit([1], None)
+        processor_for(Rules(bad_words=tuple((token,) for token in range(45))), [1], (), 45).edit([1], None)
     with pytest.raises(DeadEndError, match=r"the grammar failed: .*<nothing>"):
         allowed(matchers, b"", grammar=LLMatcher.grammar_from_lark("start: <nothing>"))
 
@@ -155,11 +155,11 @@ def test_a_processor_that_has_just_come_says_the_same_as_one_that_was_there_thro
     reasoning = Reasoning((10, 10, 11), [(), (THINK,), (10, 12)][seed % 3], seed)
     grammar = LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
     rules = Rules(((10, 4.0), (THINK, 3.0)), 1.1, 0.2, 0.1, 4, ((10, 13), (14,)), grammar, reasoning)
-    processor, tokens = guide_for(rules, PROMPT), list(PROMPT)
+    processor, tokens = processor_for(rules, PROMPT), list(PROMPT)
     while tokens[-1] != EOS:
         logits = rng.standard_normal(VOCAB, np.float32)
         row = edited(logits, processor, tokens, matchers)
-        assert (row == edited(logits, guide_for(rules, PROMPT), tokens, matchers)).all()
+        assert (row == edited(logits, processor_for(rules, PROMPT), tokens, matchers)).all()
         tokens.append(int(row.argmax()))
     start = processor.grammar_span(tokens).start
     assert set(json.loads(bytes(tokens[start:-1]))) <= {"a", 1}
@@ -180,7 +180,7 @@ def test_the_edits_after_drafts_are_those_after_the_same_tokens_and_leave_no_tra
     rng, logits, compared = random.Random(0), np.linspace(-1, 1, VOCAB, dtype=np.float32), 0
     alphabet = [97, 97, 98, THINK, END_THINK]
     for _ in range(30):
-        processor, tokens = guide_for(rules, PROMPT), list(PROMPT)
+        processor, tokens = processor_for(rules, PROMPT), list(PROMPT)
         for _ in range(10):
             drafts, span, match = rng.choices(alphabet, k=4), processor.grammar_span(tokens), None
             if rules.grammar:
@@ -193,7 +193,7 @@ def test_the_edits_after_drafts_are_those_after_the_same_tokens_and_leave_no_tra
             assert rules.grammar or len(edits) == 5
             rows = [apply_edit(logits, edit) if edit else logits for edit in edits]
             for count, row in enumerate(rows):
-                expected = edited(logits, guide_for(rules, PROMPT), tokens + drafts[:count], matchers)
+                expected = edited(logits, processor_for(rules, PROMPT), tokens + drafts[:count], matchers)
                 np.testing.assert_array_equal(row, expected)
                 compared += count > 0
             if not (allowed := [token for token in alphabet if rows[0][token] > -np.inf]):

@@ -7,7 +7,8 @@ from itertools import pairwise
 import pytest
 
 from pdserve.common.profile import read_profile
-from pdserve.engine import messages as m
+from pdserve.common.prompt import Prompt
+from pdserve.engine import messages
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
@@ -38,7 +39,7 @@ class Request:
         return max(later - earlier for earlier, later in pairwise(self.tokens_s))
 
 
-def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False, slowdown=1):
+def serve(requests, itl_target_s=0.03, max_seqs=256, caching=False, slowdown=1):
     """Runs the requests to their ends, with the profile's step times."""
     lifecycle = SequenceLifecycle(CacheManager(PrefixCache(1500, enabled=caching), 256), max_seqs)
     scheduler = Scheduler(lifecycle, 8192, max_seqs)
@@ -50,19 +51,21 @@ def serve(requests, gap_target_s=0.03, max_seqs=256, caching=False, slowdown=1):
         while coming and coming[-1][1].at_s <= scheduler.now:
             number, request = coming.pop()
             tokens = [request.token or number] * request.prompt_len
-            order = m.Submit(number, m.Purpose.GENERATE, tokens, len(tokens), len(tokens) + request.answer_len)
-            order.gap_target_s = gap_target_s
-            order.deadline_s = request.ttft_target_s and request.at_s + request.ttft_target_s
-            order.tenant = request.tenant
-            order.priority = request.priority
-            lifecycle.submit(order)
+            submit = messages.Submit(
+                number, messages.Purpose.GENERATE, Prompt(tokens), len(tokens), len(tokens) + request.answer_len
+            )
+            submit.itl_target_s = itl_target_s
+            submit.deadline_s = request.ttft_target_s and request.at_s + request.ttft_target_s
+            submit.tenant = request.tenant
+            submit.priority = request.priority
+            lifecycle.submit(submit)
         scheduler.admit()
         step = scheduler.schedule()
         duration_s = slowdown * PROFILE.step_s(work_of(step))
         scheduler.now += duration_s
         scheduler.settle([0] * sum(item.sampling is not None for item in step), duration_s)
         for event in lifecycle.events:
-            if isinstance(event, m.Sampled):
+            if isinstance(event, messages.Sampled):
                 requests[event.id].tokens_s.append(scheduler.now)
         lifecycle.events.clear()
     assert all(len(request.tokens_s) == request.answer_len for request in requests)
@@ -110,19 +113,19 @@ def test_being_late_changes_neither_a_tenant_s_share_nor_a_priority():
 
 
 def test_answers_begin_only_while_those_under_way_keep_within_the_itl_target():
-    requests = serve(steady(24, 8, 4000, 150, token=9999), gap_target_s=0.015, caching=True)
+    requests = serve(steady(24, 8, 4000, 150, token=9999), itl_target_s=0.015, caching=True)
     assert max(request.longest_gap_s for request in requests) < 0.015
     assert 0.55 < share_in_time(requests) < 1
 
 
 def test_a_tenant_that_fills_the_steps_does_not_keep_another_s_answer_from_beginning():
     newcomer = Request(1.5, 100, 5, tenant=1)
-    serve([*steady(60, 1, 4000, 300, token=9999), newcomer], gap_target_s=0.015, caching=True)
+    serve([*steady(60, 1, 4000, 300, token=9999), newcomer], itl_target_s=0.015, caching=True)
     assert newcomer.ttft_s < 0.1
 
 
-@pytest.mark.parametrize(("gap_target_s", "slowdown"), [(0.005, 1), (0.012, 3)])
-def test_an_itl_target_that_no_step_can_meet_does_not_make_answers_take_turns(gap_target_s, slowdown):
+@pytest.mark.parametrize(("itl_target_s", "slowdown"), [(0.005, 1), (0.012, 3)])
+def test_an_itl_target_that_no_step_can_meet_does_not_make_answers_take_turns(itl_target_s, slowdown):
     """The second node could meet it when it was timed, and has slowed since."""
-    requests = serve(steady(10, 2, 10, 300, ttft_target_s=math.inf), gap_target_s, slowdown=slowdown)
+    requests = serve(steady(10, 2, 10, 300, ttft_target_s=math.inf), itl_target_s, slowdown=slowdown)
     assert max(request.ttft_s for request in requests) < 0.5

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
-from pdserve.cli.admin import Admin
+from pdserve.cli.client.admin import Admin
 from tests.kube.kubelet.api import Mirror
 from tests.kube.rendering import CHART
 from tests.support.client import post

@@ -156,7 +156,7 @@ async def test_the_pools_shape_and_bounds_are_read_from_its_annotations(namespac
     declared = {"tensor-parallel-size": "4", "autoscale-min": "4", "autoscale-max": "8"}
     provisioner = namespace.install(annotations=ANNOTATIONS | {f"pdserve.io/{k}": v for k, v in declared.items()})
     pool = await provisioner.inspect()
-    assert (pool.tensor_parallel_size, pool.most, pool.first_autoscale) == (4, 12, Bounds(4, 8))
+    assert (pool.tensor_parallel_size, pool.max_nodes, pool.first_autoscale) == (4, 12, Bounds(4, 8))
     assert [provisioner.owns(Member("a", pod)) for pod in ("nodes-0", "wide-0", None)] == [True, False, False]
     namespace.kubectl("annotate", "statefulset", "nodes", "--overwrite", "pdserve.io/autoscale-max=2")
     with pytest.raises(ProvisionError, match="autoscale-max of StatefulSet nodes is '2', not a whole number from 4"):

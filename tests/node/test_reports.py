@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.node.reports import Reporter
 
 
@@ -23,11 +23,11 @@ async def watching(reporter):
 
 async def test_a_router_gets_a_snapshot_and_then_only_changes_that_still_stand():
     reporter = Reporter(pb.Report)
-    reporter.on_status(m.CacheChanged([1, 2, 3], []))
+    reporter.on_status(messages.CacheChanged([1, 2, 3], []))
     async with watching(reporter) as (_, reports):
         assert sorted((await reports.get()).cached) == [1, 2, 3]
-        reporter.on_status(m.CacheChanged([3, 4, 5], [1, 2]))
-        reporter.on_status(m.CacheChanged([1], [5, 6]))
+        reporter.on_status(messages.CacheChanged([3, 4, 5], [1, 2]))
+        reporter.on_status(messages.CacheChanged([1], [5, 6]))
         assert await reports.get() == pb.Report(number=1, cached=[4], evicted=[2])
 
 

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import Fingerprint
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.engine import messages as m
+from pdserve.common.wire.prompt import write_prompt
+from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 from pdserve.prefill_node.lender import Lender
 
@@ -19,13 +21,14 @@ FINGERPRINT = Fingerprint("weights", "config", "float32", 4)
 @pytest.fixture
 async def engine():
     engine = EngineClient()
-    engine.ready = m.Ready("sim", [], FINGERPRINT, 100, 12, 8, 64, b"card")
+    engine.ready = messages.Ready("sim", [], FINGERPRINT, 100, 12, 8, 64, b"card")
     yield engine
     await engine.close()
 
 
-async def first_answer(engine, **changes):
-    request = pb.LoanRequest(**{"fingerprint": FINGERPRINT.digest(), "tokens": range(9), "start": 4} | changes)
+async def first_answer(engine, tokens=range(9), **changes):
+    prompt = write_prompt(Prompt(list(tokens)))
+    request = pb.LoanRequest(**{"fingerprint": FINGERPRINT.digest(), "prompt": prompt, "start": 4} | changes)
     to_lender, to_borrower = asyncio.Queue(), asyncio.Queue()
     to_lender.put_nowait(pb.BorrowerMessage(request=request))
     call = SimpleNamespace(read=to_lender.get, write=to_borrower.put)
@@ -37,7 +40,7 @@ async def first_answer(engine, **changes):
 
 
 async def test_a_sound_request_is_granted(engine):
-    assert (await first_answer(engine, gap_target_s=0.03)).grant.card == b"card"
+    assert (await first_answer(engine, itl_target_s=0.03)).grant.card == b"card"
 
 
 @pytest.mark.parametrize(
@@ -47,9 +50,10 @@ async def test_a_sound_request_is_granted(engine):
         ({"start": 3}, "edge of one of its blocks"),
         ({"start": 12}, "edge of one of its blocks"),
         ({"tokens": range(13)}, "do not fit"),
+        ({"prompt": pb.Prompt(tokens=bytes(35)), "start": 0}, "0 tokens"),
         ({"tokens": [100] * 9}, "outside the vocabulary"),
         ({"due_in_s": math.nan}, "due_in_s is out of range"),
-        *(({"gap_target_s": bad}, "gap_target_s is out of range") for bad in (-1, math.nan, math.inf, 1e308)),
+        *(({"itl_target_s": bad}, "itl_target_s is out of range") for bad in (-1, math.nan, math.inf, 1e308)),
     ],
 )
 async def test_any_other_is_refused_with_its_cause(engine, changes, words):

@@ -8,7 +8,7 @@ from pdserve.common.registry.records import Assignment, Fingerprint, Member
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import Role, RouterSettings
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.common.wire.tokens import TOKEN_BYTES
+from pdserve.common.wire.prompt import TOKEN_BYTES
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.streams.dispatcher import Dispatcher, DispatchTimings
 from pdserve.router.streams.generation import GenerationRequest
@@ -55,7 +55,10 @@ class Connection:
     async def write(self, orders):
         for start in orders.starts:
             self.last_start = start
-            self.lengths[start.attempt], self.max_lens[start.attempt] = len(start.tokens) // TOKEN_BYTES, start.max_len
+            self.lengths[start.attempt], self.max_lens[start.attempt] = (
+                len(start.prompt.tokens) // TOKEN_BYTES,
+                start.max_len,
+            )
             if start.held:
                 self.held.add(start.attempt)
         for release in orders.releases:

@@ -11,7 +11,7 @@ import uvloop
 from fastapi import Body
 
 from pdserve.common.settings import RouterSettings
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.memory import MemoryReservation, RequestMemory
@@ -48,7 +48,7 @@ async def server(model, tmp_path, max_unadmitted_bytes, request_memory_mib):
     async def get_model(name):
         return model
 
-    accounts = HeldAccounts(keys_file=str(keys))
+    accounts = LocalAccounts(keys_file=str(keys))
     app = create_app(cluster, get_model, accounts=accounts, request_memory_mib=request_memory_mib)
 
     @app.post("/admin/role")

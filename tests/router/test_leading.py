@@ -19,7 +19,7 @@ from pdserve.common.wire import node_pb2 as pb
 from pdserve.router.nodes import fleet
 from pdserve.router.scaling import autoscaler, misses, scaler
 from pdserve.router.scaling.planner import Decision
-from pdserve.router.scaling.provisioner import Pool
+from pdserve.router.scaling.provisioner import PoolStatus
 from tests.router.rig import Node
 
 P, D, M = Role.PREFILL, Role.DECODE, Role.MIXED
@@ -169,7 +169,7 @@ async def test_a_decision_reaches_the_nodes_and_every_router_and_outlives_the_le
 
 async def test_an_operator_who_writes_while_the_planner_decides_wins(rig):
     rig.add(P, D)
-    router = await rig.router(pods := Pods(Pool(2, "prefill=1 decode=1")))
+    router = await rig.router(pods := Pods(PoolStatus(2, "prefill=1 decode=1")))
     await router.start_autoscale(1, 8, None)
 
     async def interfere():
@@ -206,7 +206,7 @@ async def test_pinned_counts_are_not_planned_until_they_are_unpinned(rig):
 
 async def test_nodes_that_an_operator_has_drained_or_given_a_role_stay_so(rig):
     rig.add(D, D, D, P)
-    router = await rig.router(Pods(Pool(4, "prefill=1 decode=3")))
+    router = await rig.router(Pods(PoolStatus(4, "prefill=1 decode=3")))
     views = {name: link.view for name, link in router.fleet.links.items()}
     await router.start_autoscale(1, 6, None)
     await router.pin(views["node-0"], D)
@@ -226,7 +226,7 @@ async def test_nodes_that_an_operator_has_drained_or_given_a_role_stay_so(rig):
 
 async def test_autoscale_keeps_to_whole_pods_and_makes_do_when_there_is_no_room(rig):
     rig.add(P, D)
-    router = await rig.router(pods := Pods(Pool(2, "prefill=1 decode=1", step=2, most=9)))
+    router = await rig.router(pods := Pods(PoolStatus(2, "prefill=1 decode=1", step=2, max_nodes=9)))
     assert (await rig.question())["total"] is None
     assert (await router.start_autoscale(3, None, None))["tp1"].autoscale == Bounds(3, 8)
     await until(lambda: pods.pool.size == 4)
@@ -247,7 +247,7 @@ async def test_autoscale_keeps_to_whole_pods_and_makes_do_when_there_is_no_room(
 
 async def test_a_deployments_bounds_and_counts_each_apply_when_they_change(rig):
     rig.add(P, D)
-    router = await rig.router(pods := Pods(Pool(2, "prefill=1 decode=1", first_autoscale=Bounds(1, 4))))
+    router = await rig.router(pods := Pods(PoolStatus(2, "prefill=1 decode=1", first_autoscale=Bounds(1, 4))))
     assert (await rig.question())["total"] == range(1, 5)
     await router.scale(counts("mixed=2"), None, pin=False)
     await router.stop_autoscale(None)
@@ -263,7 +263,7 @@ async def test_a_deployments_bounds_and_counts_each_apply_when_they_change(rig):
 async def test_measured_misses_reach_the_planner_and_are_told_with_what_stands_in_its_way(rig, monkeypatch):
     monkeypatch.setattr(misses, "_LONG_S", 0)
     rig.add(M)
-    router = await rig.router(Pods(Pool(1, "")))
+    router = await rig.router(Pods(PoolStatus(1, "")))
     busy = {"backlog_tokens": 10**6, "step_floor_s": 0.007, "step_token_s": 25e-6}
     router.fleet.views[0].take_report(pb.Report(state="ready", **busy), 0)
     for ttft_s in (0.1, 2, 2, 2):
@@ -282,7 +282,7 @@ async def test_autoscale_is_refused_without_an_slo_or_a_way_to_start_nodes(rig):
     with pytest.raises(UserError, match="started by hand"):
         await (await rig.router()).start_autoscale(1, 2, None)
     with pytest.raises(UserError, match="give --max"):
-        await (await rig.router(Pods(Pool(1, "")))).start_autoscale(None, None, None)
+        await (await rig.router(Pods(PoolStatus(1, "")))).start_autoscale(None, None, None)
     assert await rig.membership.wanted("tp1") is None
 
 
@@ -309,7 +309,7 @@ async def test_each_size_of_node_is_a_pool_whose_roles_switch_among_themselves(r
 async def test_a_pool_s_planner_counts_on_what_another_has_just_decided_until_those_nodes_are_overdue(rig, overdue):
     rig.add(M, M)
     rig.add(M, size=2)
-    pods = Pods(Pool(2, "mixed=2"))
+    pods = Pods(PoolStatus(2, "mixed=2"))
     router = await rig.router(pods, timings=replace(TIMINGS, max_start_s=0.05 if overdue else 600))
     await router.start_autoscale(1, 8, "tp1")
     await rig.question()
@@ -347,7 +347,7 @@ async def test_minimums_that_do_not_fit_are_warned_of_once(rig, caplog, minimums
 async def test_the_planner_is_not_asked_to_divide_no_nodes(rig):
     """The one node that is wanted is drained, and another was started by hand."""
     rig.add(M, M)
-    pods = Pods(Pool(1, "mixed=1"))
+    pods = Pods(PoolStatus(1, "mixed=1"))
     pods.leaving = lambda members, size: set()
     router = await rig.router(pods)
     await rig.question()
@@ -359,7 +359,7 @@ async def test_the_planner_is_not_asked_to_divide_no_nodes(rig):
 
 async def test_a_fault_in_scaling_is_told_once_and_leaves_the_router_running(rig, caplog):
     rig.add(P, D)
-    router = await rig.router(pods := Pods(Pool(2, "prefill=1 decode=1")))
+    router = await rig.router(pods := Pods(PoolStatus(2, "prefill=1 decode=1")))
     pods.leaving = lambda members, size: 1 / 0
     await pods.passes(3)
     del pods.leaving

@@ -57,7 +57,7 @@ def test_a_miss_is_told_again_after_ten_minutes_and_so_is_its_end():
 
 def test_misses_are_counted_by_target_over_the_last_twenty_seconds():
     latencies = Latencies()
-    for now, ttft_s, gaps_s in ((1, 9, [9]), (20, 1.5, [0.01]), (21, 0.5, [0.01, 0.04]), (22, 0.5, [])):
+    for now, ttft_s, itls_s in ((1, 9, [9]), (20, 1.5, [0.01]), (21, 0.5, [0.01, 0.04]), (22, 0.5, [])):
         latencies.first_token(now, ttft_s)
-        latencies.ended(now, ttft_s, gaps_s, failed=False)
+        latencies.ended(now, ttft_s, itls_s, failed=False)
     assert latencies.misses(30, 1, 0.03) == Misses(first_tokens=3, late_first_tokens=1, answers=2, slow_answers=1)

@@ -12,7 +12,7 @@ import pytest
 
 from pdserve.common.errors import UserError
 from pdserve.common.settings import ClusterSettings, ModelSettings, RouterSettings
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.accounts.keys import digest_of
 from pdserve.router.config import RouterConfig
 from pdserve.router.http.listener import HttpListener
@@ -85,7 +85,7 @@ async def test_the_socket_has_no_name_that_another_process_could_connect_to(tmp_
     folder = tmp_path / ("long" * 40)
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    async with serving(worker_pb2_grpc.add_AccountsServicer_to_server, AccountsService(HeldAccounts())) as channel:
+    async with serving(worker_pb2_grpc.add_AccountsServicer_to_server, AccountsService(LocalAccounts())) as channel:
         assert not list(folder.iterdir())
         assert await RemoteAccounts(channel, needs_key=False).load("", "absent") is None
     folder.rmdir()
@@ -95,7 +95,7 @@ async def test_the_socket_has_no_name_that_another_process_could_connect_to(tmp_
 
 async def test_a_worker_has_the_first_process_s_accounts(tmp_path):
     (tmp_path / "keys.yaml").write_text("version: 1\nkeys: [{key: k, name: é, tokens_per_minute: 60}]")
-    held = HeldAccounts(keys_file=str(tmp_path / "keys.yaml"))
+    held = LocalAccounts(keys_file=str(tmp_path / "keys.yaml"))
     digest = digest_of(b"k")
     async with serving(worker_pb2_grpc.add_AccountsServicer_to_server, AccountsService(held)) as channel:
         remote = RemoteAccounts(channel, needs_key=True)
@@ -268,7 +268,9 @@ async def test_a_worker_s_figures_reach_the_first_process_and_it_notices_when_th
 def make_pool(module, timings):
     settings = RouterSettings(port=0, workers=2)
     config = RouterConfig(ModelSettings(), settings, ClusterSettings())
-    return WorkerPool(config, HttpListener(settings), None, HeldAccounts(), Latencies(), timings=timings, module=module)
+    return WorkerPool(
+        config, HttpListener(settings), None, LocalAccounts(), Latencies(), timings=timings, module=module
+    )
 
 
 async def test_a_frozen_worker_is_killed_and_replaced_and_its_counts_are_kept(monkeypatch, caplog):

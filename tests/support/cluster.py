@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from pdserve.cli.admin import Admin
+from pdserve.cli.client.admin import Admin
 from pdserve.common.runtime.local_token import find_routers
 from tests.support.client import Answer, wait_until
 from tests.support.etcd import Etcd

@@ -15,6 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.prompt import Prompt
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages
@@ -66,6 +67,7 @@ class Answer:
     engines: "Engines"
     prompt: list
     max_tokens: int
+    salt: bytes
     fields: dict  # further fields of its `Submit`
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
@@ -102,9 +104,9 @@ class Engines:
         self.nodes.append(Node(self._folder, self._where, **settings))
         return len(self.nodes) - 1
 
-    def ask(self, prompt, max_tokens=12, sampling=None, *, node=0, prefiller=None, holder=None, **fields):
+    def ask(self, prompt, max_tokens=12, sampling=None, *, node=0, prefiller=None, holder=None, salt=b"", **fields):
         """`prefiller` computes the prompt and lends it. `holder` lends only what it has cached."""
-        answer = Answer(self, list(prompt), max_tokens, {"sampling": sampling or Sampling(), **fields})
+        answer = Answer(self, list(prompt), max_tokens, salt, {"sampling": sampling or Sampling(), **fields})
         self._start(answer, node, prefiller, holder)
         return answer
 
@@ -144,7 +146,7 @@ class Engines:
         for node in self.nodes:
             while node.mailbox.events:
                 event = node.mailbox.events.popleft()
-                if isinstance(event, messages.About) and event.id in self._listeners:
+                if isinstance(event, messages.SequenceMessage) and event.id in self._listeners:
                     self._listeners[event.id](event)
         return timeout_s
 
@@ -188,7 +190,7 @@ class Engines:
         submit = messages.Submit(
             sequence_id,
             Purpose.GENERATE,
-            tokens,
+            Prompt(tokens, answer.salt),
             prompt_len=len(answer.prompt),
             max_len=len(answer.prompt) + answer.max_tokens,
             borrow_min_tokens=None if lender is None else 0,
@@ -228,6 +230,7 @@ class Engines:
 
         self._listeners[loan_id] = listen
         tokens = tokens[: wanted.end + lender.ready.lookahead]
-        salt = answer.fields.get("salt", b"")
-        loan = messages.Submit(loan_id, purpose, tokens, len(tokens), lend_from=wanted.start, loan_key=key, salt=salt)
+        loan = messages.Submit(
+            loan_id, purpose, Prompt(tokens, answer.salt), len(tokens), lend_from=wanted.start, loan_key=key
+        )
         lender.mailbox.put(loan)

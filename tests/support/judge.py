@@ -13,7 +13,7 @@ from pdserve.engine.logits.matcher import Matchers
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, open_backend
 from tests.support.client import Answer
-from tests.support.rules import all_logits, edited, guide_for
+from tests.support.rules import all_logits, edited, processor_for
 
 
 class ScoredAnswer(Answer):
@@ -55,7 +55,7 @@ class Judge:
 
     def _check_draw(self, answer, tokens, row):
         *before, token = tokens
-        logits = edited(row, guide_for(answer.rules, answer.prompt, answer.stops), before, self._matchers)
+        logits = edited(row, processor_for(answer.rules, answer.prompt, answer.stops), before, self._matchers)
         # Rounding can put a token on either side of min-p's edge.
         margin = np.exp(self._tolerance)
         position = len(before)

@@ -5,8 +5,9 @@ import json
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.sampling import Sampling
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.backends.step_output import apply_edit
 from pdserve.engine.logits.matching import Advance
 from pdserve.engine.logits.processor import LogitsProcessor
@@ -33,8 +34,10 @@ def write_byte_model(folder, name="llama"):
     return folder
 
 
-def guide_for(rules, prompt, stops=(EOS,), vocab_size=VOCAB):
-    submit = m.Submit(0, m.Purpose.GENERATE, prompt, len(prompt), stop_token_ids=frozenset(stops), rules=rules)
+def processor_for(rules, prompt, stops=(EOS,), vocab_size=VOCAB):
+    submit = messages.Submit(
+        0, messages.Purpose.GENERATE, Prompt(prompt), len(prompt), stop_token_ids=frozenset(stops), rules=rules
+    )
     return LogitsProcessor(submit, vocab_size)
 
 

@@ -95,7 +95,7 @@
 {{- end }}
 
 {{/* Raise this when the routers of one release cannot use the nodes of the next. An upgrade then restarts both. */}}
-{{- define "pdserve.protocol" }}2{{ end }}
+{{- define "pdserve.protocol" }}4{{ end }}
 
 {{/* The labels of a router or node pod. Arguments: the component and its values. */}}
 {{- define "pdserve.podLabels" -}}

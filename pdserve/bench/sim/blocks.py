@@ -51,10 +51,10 @@ class _UnhashedManager(CacheManager):
 class _HashingOnDemand(SequenceLifecycle):
     """Where no two prompts share a prefix, only a migration looks for a block by its hash."""
 
-    def submit(self, order: messages.Submit) -> None:
-        super().submit(order)
-        if order.purpose is not messages.Purpose.SHARE:
+    def submit(self, request: messages.Submit) -> None:
+        super().submit(request)
+        if request.purpose is not messages.Purpose.SHARE:
             return
         for source in self.admission.admitted:
-            if source.state is State.RUNNING and source.tokens[0] == order.tokens[0]:
+            if source.state is State.RUNNING and source.tokens[0] == request.prompt.tokens[0]:
                 SequenceCache.commit(source.cache, source.computed)

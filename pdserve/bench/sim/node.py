@@ -7,28 +7,33 @@ from collections.abc import Callable
 
 from pdserve.bench.sim.blocks import Blocks
 from pdserve.bench.sim.clock import Clock
+from pdserve.bench.sim.coasting import FILLER_TOKEN, CoastingScheduler
 from pdserve.bench.sim.host import TURNAROUND_S
 from pdserve.bench.sim.scenario import Scenario
 from pdserve.common.registry.records import Assignment, Fingerprint, Member, NodeState
 from pdserve.common.settings import Role
 from pdserve.common.steptime import StepTime, Work
 from pdserve.common.wire import node_pb2 as pb
-from pdserve.engine import messages as m
-from pdserve.engine.scheduler.coasting import FILLER_TOKEN, CoastingScheduler
+from pdserve.engine import messages
 from pdserve.engine.step import Shape, work_of_shape
 from pdserve.engine.timing import ATTENTION_HANDICAP, first_model
 from pdserve.router.nodes.view import NodeView
 
 _REPORT_INTERVAL_S = 0.03
+# Noise and delays repeat after these numbers of steps. Both are prime, so the two never fall into step.
 _NOISE_PERIOD = 4099
 _DELAY_PERIOD = 4093
-_LEAST_CRUISE = 4
-_LONGEST_CRUISE = 48
-_LOAD_FIELDS = m.Load.__struct_fields__
+_MIN_CRUISE_STEPS = 4
+_MAX_CRUISE_STEPS = 48
+_LOAD_FIELDS = messages.Load.__struct_fields__
 
 
 class SimNode:
-    """Whoever gives the scheduler a command calls `catch_up` before it and `run` after it."""
+    """Whoever gives the scheduler a command calls `catch_up` before it and `run` after it.
+
+    While all of its sequences coast, the node *cruises*: it works out the ends of many steps at once, and tells the
+    scheduler of them afterwards.
+    """
 
     def __init__(
         self,
@@ -36,13 +41,14 @@ class SimNode:
         role: Role,
         scenario: Scenario,
         clock: Clock,
-        on_event: Callable[["SimNode", m.Event], None],
+        on_event: Callable[["SimNode", messages.Event], None],
         blocks: Blocks,
     ) -> None:
-        self._profile = profile = scenario.profile
+        profile = scenario.profile
+        self._profile = profile
         self._clock = clock
         self._on_event = on_event
-        self._gap_s = scenario.slo.itl_s
+        self._itl_target_s = scenario.slo.itl_s
         num_blocks = profile.kv_tokens // blocks.size
         max_tokens = scenario.max_step_tokens or profile.max_step_tokens
         self.lifecycle = blocks.lifecycle(num_blocks, profile.max_num_seqs)
@@ -50,12 +56,29 @@ class SimNode:
         self.scheduler.role = role
         self.scheduler.step_time = _calibrated(scenario, max_tokens)
         self._turnaround_s = TURNAROUND_S if profile.steps_in_flight == 1 else 0.0
-        fingerprint = Fingerprint("sim", "", "", blocks.size)
+        fingerprint = Fingerprint(weights="sim", config="", kv_dtype="", block_size=blocks.size)
         max_len = min(profile.max_model_len, num_blocks * blocks.size)
         block_bytes = blocks.size * profile.kv_token_bytes
-        member = Member(name, "", "", None, 0, "sim", [], "", "", "", "", fingerprint, max_len, num_blocks, block_bytes)
+        member = Member(
+            id=name,
+            address="",
+            host="",
+            pod=None,
+            pid=0,
+            backend="sim",
+            gpus=[],
+            model="",
+            served_model_name="",
+            revision="",
+            tokenizer="",
+            fingerprint=fingerprint,
+            max_model_len=max_len,
+            kv_blocks=num_blocks,
+            kv_block_bytes=block_bytes,
+        )
         self.view = NodeView(member, Assignment(role))
-        self.sending_until = self.receiving_until = 0.0
+        self.sending_until = 0.0
+        self.receiving_until = 0.0
         self.bytes_received = 0
         self._link_bytes_per_s = scenario.link_bytes_per_s
 
@@ -63,19 +86,20 @@ class SimNode:
         self._noise = [max(0.1, rng.gauss(1, scenario.noise)) for _ in range(_NOISE_PERIOD)]
         self._delays_s = [scenario.host.delay_s * rng.expovariate(1) for _ in range(_DELAY_PERIOD)]
         self.host_slowdown = 1.0
-        self.step_ends = array("d")  # of every step launched
-        self.deliveries = array("d")  # when each one's tokens reach their clients
-        self.settled = 0  # how many of them
-        self._long_steps: list[int] = []  # those delivered more than the allowed gap after the one before
-        self._cruise: list[float] = []  # the ends of unchanged steps that the scheduler has yet to hear of
-        self._alarm = 0  # only the latest rings
-        self._alarm_set = self._report_due = False
+        self.step_ends = array("d")  # When each step that was launched ends.
+        self.deliveries = array("d")  # When each step's tokens reach their clients.
+        self.settled = 0  # The scheduler has settled this many steps.
+        self._long_steps: list[int] = []  # The steps whose tokens came later than the ITL target allows.
+        self._cruise: list[float] = []  # The ends of the steps that the scheduler has yet to hear of.
+        self._alarm = 0  # Alarms are numbered, and only the latest one takes effect.
+        self._alarm_set = False
+        self._report_due = False
         self._reported_at = 0.0
         self._reports = 0
         self._report()
 
     def long_gaps(self, after: int, until: int) -> int:
-        """Between the deliveries of two steps."""
+        """Counts the ITLs above the target between the deliveries of two steps."""
         return bisect_right(self._long_steps, until) - bisect_right(self._long_steps, after)
 
     def catch_up(self) -> None:
@@ -85,7 +109,7 @@ class SimNode:
             self._end_cruise(settled)
             self.scheduler.schedule()
             self._note_step(cruise[settled], self._plan_s())
-            self._alarm = self._alarm + 1
+            self._alarm += 1
             self._alarm_set = False
 
     def run(self, *, changed: bool = True) -> None:
@@ -130,8 +154,8 @@ class SimNode:
             return
         scheduler.settle([])
         is_full = len(ends) - index == self._profile.steps_in_flight
-        if is_full and (steps := scheduler.unchanged_steps()) >= _LEAST_CRUISE:
-            self._start_cruise(min(steps, _LONGEST_CRUISE))
+        if is_full and (steps := scheduler.unchanged_steps()) >= _MIN_CRUISE_STEPS:
+            self._start_cruise(min(steps, _MAX_CRUISE_STEPS))
         else:
             self.run(changed=False)
 
@@ -152,8 +176,8 @@ class SimNode:
     def _finish_cruise(self, alarm: int) -> None:
         if alarm == self._alarm:
             self._end_cruise(len(self._cruise))
-            if (steps := self.scheduler.unchanged_steps()) >= _LEAST_CRUISE:
-                self._start_cruise(min(steps, _LONGEST_CRUISE))
+            if (steps := self.scheduler.unchanged_steps()) >= _MIN_CRUISE_STEPS:
+                self._start_cruise(min(steps, _MAX_CRUISE_STEPS))
             else:
                 self.run(changed=False)
 
@@ -173,7 +197,7 @@ class SimNode:
         return self._profile.step_s(work) + self._turnaround_s
 
     def _plan_s(self) -> float:
-        """What the scheduler expects of its latest step."""
+        """Returns the time that the scheduler predicts for its latest step."""
         return self.scheduler.step_time.predict_s(self.scheduler.work[-1])
 
     def _note_step(self, end: float, planned_s: float | None) -> None:
@@ -181,14 +205,14 @@ class SimNode:
         number = len(self.step_ends)
         delivery = end + self._delays_s[number % _DELAY_PERIOD] * self.host_slowdown
         if number:
-            gap_s = delivery - self.deliveries[-1]
-            if gap_s < 0:
+            itl_s = delivery - self.deliveries[-1]
+            if itl_s < 0:
                 delivery = self.deliveries[-1]
-                gap_s = 0.0
-            elif gap_s > self._gap_s:
+                itl_s = 0.0
+            elif itl_s > self._itl_target_s:
                 self._long_steps.append(number)
             if planned_s is not None:
-                self.view.overruns.add(gap_s - planned_s)
+                self.view.overruns.add(itl_s - planned_s)
         self.step_ends.append(end)
         self.deliveries.append(delivery)
 
@@ -205,11 +229,13 @@ class SimNode:
             report.cached.extend(changes.cached)
             report.evicted.extend(changes.evicted)
         self.view.take_report(report, self._clock.now)
-        self._report_due, self._reported_at, self._reports = False, self._clock.now, self._reports + 1
+        self._report_due = False
+        self._reported_at = self._clock.now
+        self._reports += 1
 
 
 def _calibrated(scenario: Scenario, max_tokens: int) -> StepTime:
-    """The step-time model that an engine would start with."""
+    """Returns the step-time model that an engine would start with."""
     profile = scenario.profile
 
     def time_s(shape: Shape) -> float:

@@ -9,11 +9,12 @@ from math import inf, isfinite
 from pdserve.bench.goodput import allowed_long_gaps
 from pdserve.bench.load.traces import TOKENS_PER_HASH, Arrival
 from pdserve.bench.sim.clock import Clock
+from pdserve.bench.sim.coasting import FILLER_TOKEN
 from pdserve.bench.sim.host import CONFIRMATION_S, LOAN_REQUEST_S, REQUEST_S
 from pdserve.bench.sim.node import SimNode
 from pdserve.bench.sim.scenario import Result, Scenario, Served
+from pdserve.common.prompt import Prompt
 from pdserve.engine import messages
-from pdserve.engine.scheduler.coasting import FILLER_TOKEN
 from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import FINISH_IN_PLACE_TOKENS, Job, Placement, Placer
 from pdserve.router.nodes.view import NodeView
@@ -76,7 +77,7 @@ class Traffic:
     def arrive(self, arrival: Arrival, served: Served, group: int | None) -> bool:
         """Returns whether any node takes the request."""
         stream = _Stream(served, group, prompt=self._prompt(arrival), length=arrival.input_len)
-        job = Job(stream.prompt, max_len=arrival.input_len + arrival.output_len)
+        job = Job(Prompt(stream.prompt), max_len=arrival.input_len + arrival.output_len)
         placement = self._placer.place(job, self.node_index, self._clock.now)
         if placement:
             stream.attempt = self._start(stream, stream.prompt, placement, held=False)
@@ -97,7 +98,7 @@ class Traffic:
                 continue
             tokens = stream.prompt + [FILLER_TOKEN] * (stream.length - served.input_len)
             placement = self._placer.place_move(
-                Job(tokens, max_len), attempt.node.view, self.node_index, self._clock.now
+                Job(Prompt(tokens), max_len), attempt.node.view, self.node_index, self._clock.now
             )
             if placement:
                 stream.successor = self._start(stream, tokens, placement, held=True)
@@ -137,13 +138,13 @@ class Traffic:
         command = messages.Submit(
             number,
             messages.Purpose.GENERATE,
-            tokens,
+            Prompt(tokens),
             prompt_len=served.input_len,
             max_len=served.input_len + served.output_len,
         )
         command.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
         command.held = held
-        command.gap_target_s = placement.gap_target_s
+        command.itl_target_s = placement.itl_target_s
         command.deadline_s = deadline_s
         command.loan_s = placement.loan_s
         command.overrun_s = node.view.overruns.usual_worst_s if self._scenario.feedback else 0.0
@@ -171,9 +172,9 @@ class Traffic:
         self._loans[number] = _Loan(lender, borrower, wanted.id)
         purpose = messages.Purpose.PREFILL if computes else messages.Purpose.SHARE
         tokens = attempt.tokens[: wanted.end]
-        command = messages.Submit(number, purpose, tokens, prompt_len=len(tokens), lend_from=wanted.start)
+        command = messages.Submit(number, purpose, Prompt(tokens), prompt_len=len(tokens), lend_from=wanted.start)
         command.borrow_min_tokens = 0 if computes and placement.holder else None
-        command.gap_target_s = placement.gap_target_s
+        command.itl_target_s = placement.itl_target_s
         command.deadline_s = attempt.deadline_s if computes else None
         if computes:
             self._result.prompt_tokens_lent += wanted.end - wanted.start

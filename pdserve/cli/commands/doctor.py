@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.admin import Admin, TransientError, with_admin
+from pdserve.cli.client.admin import Admin, TransientError, with_admin
 from pdserve.cli.terminal import print_table, printable
 
 _PACKAGES = ("pdserve", "paddlepaddle", "paddlepaddle-gpu", "torch", "triton", "flashinfer-python", "grpcio")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.admin import Admin, Timeout, Wait, wait_for, with_admin
+from pdserve.cli.client.admin import Admin, Timeout, Wait, wait_for, with_admin
 from pdserve.common.errors import UserError
 from pdserve.common.settings import Role
 from pdserve.common.wording import counted

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.admin import Admin, Timeout, Wait, wait_for, with_admin
+from pdserve.cli.client.admin import Admin, Timeout, Wait, wait_for, with_admin
 from pdserve.cli.terminal import printable
 from pdserve.common.counts import format_counts, parse_counts
 from pdserve.common.errors import UserError

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdserve.cli.admin import Admin, TransientError, with_admin
+from pdserve.cli.client.admin import Admin, TransientError, with_admin
 from pdserve.cli.terminal import local_time, print_table, printable
 from pdserve.common.counts import format_counts
 from pdserve.common.errors import UserError

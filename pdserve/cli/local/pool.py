@@ -14,7 +14,7 @@ from pdserve.common.wire import node_pb2
 from pdserve.engine.backends.choice import count_gpus, runs_on_nvidia
 from pdserve.node.config import NodeConfig
 from pdserve.router.nodes.fleet import Fleet
-from pdserve.router.scaling.provisioner import Pool, ProvisionError, pool_name
+from pdserve.router.scaling.provisioner import PoolStatus, ProvisionError, pool_name
 
 
 class LocalNodes:
@@ -105,7 +105,7 @@ class LocalPool:
             self._stop(process, drain_timeout_s)
         await asyncio.gather(*self._stopping.values())
 
-    async def inspect(self) -> Pool:
+    async def inspect(self) -> PoolStatus:
         pending = set()
         roles: Counter[Role] = Counter()
         for process in self._running:
@@ -116,11 +116,11 @@ class LocalPool:
                 pending.add(f"a node has failed to start {process.failed_starts} times: {process.last_exit_reason}")
             else:
                 pending.add("a node is loading the model")
-        return Pool(
+        return PoolStatus(
             size=len(self._running),
             first_counts="",
             pending=sorted(pending),
-            most=self._places.room(self._tp_size),
+            max_nodes=self._places.room(self._tp_size),
             tensor_parallel_size=self._tp_size,
             roles={role: roles[role] for role in Role},
         )

@@ -75,9 +75,9 @@ async def run_cluster(
             router = Router(listener, router_config, membership, fleet, pools, nodes_expected=len(roles))
 
             async def announce_when_ready() -> None:
-                model = await router.front.load_model()
+                model = await router.api_server.load_model()
                 assert model is not None
-                await fleet.wait_until(lambda: router.front.dispatcher.unready_reason() is None)
+                await fleet.wait_until(lambda: router.api_server.dispatcher.unready_reason() is None)
                 example = _curl_line(listener.url, model, settings)
                 exposure = describe_exposure(listener.url, settings)
                 print(f"\npdserve is ready at {listener.url}. Try:\n\n{example}\n\n{exposure}")

@@ -8,7 +8,7 @@ from pdserve.common.identity import identify, set_fields
 from pdserve.common.settings import Role
 
 FORMAT_VERSION = 1
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 # A sequence that was running when an engine crashed is a suspect. Routers and nodes clear it after this many tokens:
 # one from its prefill, and one from a decode step.
 SUSPECT_TOKENS = 2
@@ -103,15 +103,16 @@ class Event(msgspec.Struct, frozen=True):
 class Bounds(msgspec.Struct, frozen=True):
     """The minimum and the maximum number of nodes that the planner may give a pool."""
 
-    least: int
-    most: int
+    # Format version 1 stores these under other names.
+    min_nodes: int = msgspec.field(name="least")
+    max_nodes: int = msgspec.field(name="most")
 
     def __post_init__(self) -> None:
-        if not 1 <= self.least <= self.most:
+        if not 1 <= self.min_nodes <= self.max_nodes:
             raise ValueError("the least must be from 1 to the most")
 
     def __str__(self) -> str:
-        return f"{self.least} to {self.most} nodes"
+        return f"{self.min_nodes} to {self.max_nodes} nodes"
 
 
 class Wanted(msgspec.Struct, frozen=True):

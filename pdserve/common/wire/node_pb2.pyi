@@ -7,6 +7,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Prompt(_message.Message):
+    __slots__ = ("tokens", "salt")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    tokens: bytes
+    salt: bytes
+    def __init__(self, tokens: _Optional[bytes] = ..., salt: _Optional[bytes] = ...) -> None: ...
+
 class Peer(_message.Message):
     __slots__ = ("id", "address")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -15,7 +23,7 @@ class Peer(_message.Message):
     address: str
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
-class Orders(_message.Message):
+class Commands(_message.Message):
     __slots__ = ("starts", "releases", "cancels", "receipt", "proof")
     STARTS_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
@@ -30,9 +38,9 @@ class Orders(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., receipt: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("attempt", "tokens", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "gap_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "salt", "tenant", "priority", "due_in_s", "loan_s", "overrun_s")
+    __slots__ = ("attempt", "prompt", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "itl_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "tenant", "priority", "due_in_s", "loan_s", "overrun_s")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
     MAX_LEN_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -45,20 +53,19 @@ class Start(_message.Message):
     BORROW_MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
-    GAP_TARGET_S_FIELD_NUMBER: _ClassVar[int]
+    ITL_TARGET_S_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
-    SALT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
     LOAN_S_FIELD_NUMBER: _ClassVar[int]
     OVERRUN_S_FIELD_NUMBER: _ClassVar[int]
     attempt: int
-    tokens: bytes
+    prompt: Prompt
     prompt_len: int
     max_len: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -71,19 +78,18 @@ class Start(_message.Message):
     borrow_min_tokens: int
     held: bool
     traceparent: str
-    gap_target_s: float
+    itl_target_s: float
     suspect: bool
     min_p: float
     logprobs: int
     prompt_logprobs: int
     rules: Rules
-    salt: bytes
     tenant: int
     priority: int
     due_in_s: float
     loan_s: float
     overrun_s: float
-    def __init__(self, attempt: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., loan_s: _Optional[float] = ..., overrun_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[int] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., loan_s: _Optional[float] = ..., overrun_s: _Optional[float] = ...) -> None: ...
 
 class Rules(_message.Message):
     __slots__ = ("biased_tokens", "biases", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "bad_words", "grammar", "reasoning")
@@ -324,30 +330,28 @@ class BorrowerMessage(_message.Message):
     def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class LoanRequest(_message.Message):
-    __slots__ = ("fingerprint", "tokens", "start", "compute", "holder", "traceparent", "gap_target_s", "salt", "tenant", "priority", "due_in_s")
+    __slots__ = ("fingerprint", "prompt", "start", "compute", "holder", "traceparent", "itl_target_s", "tenant", "priority", "due_in_s")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
-    GAP_TARGET_S_FIELD_NUMBER: _ClassVar[int]
-    SALT_FIELD_NUMBER: _ClassVar[int]
+    ITL_TARGET_S_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
-    tokens: _containers.RepeatedScalarFieldContainer[int]
+    prompt: Prompt
     start: int
     compute: bool
     holder: Peer
     traceparent: str
-    gap_target_s: float
-    salt: bytes
+    itl_target_s: float
     tenant: int
     priority: int
     due_in_s: float
-    def __init__(self, fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., gap_target_s: _Optional[float] = ..., salt: _Optional[bytes] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, fingerprint: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
     __slots__ = ("grant", "chunk", "confirmation", "refusal")
@@ -380,11 +384,11 @@ class Chunk(_message.Message):
     def __init__(self, blocks: _Optional[_Iterable[int]] = ..., end: _Optional[int] = ..., last: bool = ...) -> None: ...
 
 class Confirmation(_message.Message):
-    __slots__ = ("end", "tokens_hash", "cached")
+    __slots__ = ("end", "prompt_hash", "cached")
     END_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_HASH_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_HASH_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
     end: int
-    tokens_hash: bytes
+    prompt_hash: bytes
     cached: int
-    def __init__(self, end: _Optional[int] = ..., tokens_hash: _Optional[bytes] = ..., cached: _Optional[int] = ...) -> None: ...
+    def __init__(self, end: _Optional[int] = ..., prompt_hash: _Optional[bytes] = ..., cached: _Optional[int] = ...) -> None: ...

@@ -36,7 +36,7 @@ class NodeStub(object):
         """
         self.Generate = channel.stream_stream(
                 '/pdserve.v1.Node/Generate',
-                request_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.Orders.SerializeToString,
+                request_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.Commands.SerializeToString,
                 response_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.Progress.FromString,
                 _registered_method=True)
         self.Watch = channel.stream_stream(
@@ -80,7 +80,7 @@ def add_NodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Generate': grpc.stream_stream_rpc_method_handler(
                     servicer.Generate,
-                    request_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.Orders.FromString,
+                    request_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.Commands.FromString,
                     response_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.Progress.SerializeToString,
             ),
             'Watch': grpc.stream_stream_rpc_method_handler(
@@ -119,7 +119,7 @@ class Node(object):
             request_iterator,
             target,
             '/pdserve.v1.Node/Generate',
-            pdserve_dot_common_dot_wire_dot_node__pb2.Orders.SerializeToString,
+            pdserve_dot_common_dot_wire_dot_node__pb2.Commands.SerializeToString,
             pdserve_dot_common_dot_wire_dot_node__pb2.Progress.FromString,
             options,
             channel_credentials,

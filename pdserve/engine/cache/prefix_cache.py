@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from pdserve.common.hashing import short_hash
-from pdserve.common.prompt import HASH_BYTES
+from pdserve.common.prompt import HASH_BYTES, short_hash
 from pdserve.engine.cache.block_pool import BlockPool
 from pdserve.engine.messages import CacheChanged
 

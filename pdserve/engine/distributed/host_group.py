@@ -49,7 +49,7 @@ class HostGroup:
             gathered[:, chunk] = rank_values
         return np.concatenate(gathered.reshape(self.size, *x.shape), axis=1)
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         """Returns the minimum of `number` over the ranks."""
         if self.size == 1:
             return number

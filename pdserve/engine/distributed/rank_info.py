@@ -18,7 +18,7 @@ class RankInfo(msgspec.Struct, frozen=True):
     rank: int = 0
     size: int = 1
     # The leader has an endpoint for each follower, and a follower has one for the leader.
-    lines: tuple[Endpoint, ...] = ()
+    endpoints: tuple[Endpoint, ...] = ()
     # `HostGroup` has two buffers. For each of them, every rank has an eventfd that it sleeps on.
     eventfds: tuple[tuple[int, ...], ...] = ()
     # These are empty memfds: the first for `HostGroup`'s buffers, and the second for a GPU library's rendezvous.
@@ -29,7 +29,7 @@ class RankInfo(msgspec.Struct, frozen=True):
     @property
     def fds(self) -> list[int]:
         """The descriptors that the rank's process must inherit."""
-        fds = [endpoint.lifeline_fd for endpoint in self.lines]
+        fds = [endpoint.lifeline_fd for endpoint in self.endpoints]
         fds += [fd for buffer_eventfds in self.eventfds for fd in buffer_eventfds]
         fds += [fd for fd in (self.buffers_fd, self.rendezvous_fd) if fd is not None]
         return fds
@@ -45,14 +45,14 @@ def make_rank_infos(size: int) -> Iterator[list[RankInfo]]:
     leader = RankInfo(
         rank=0,
         size=size,
-        lines=tuple(leader_end for leader_end, _ in connections),
+        endpoints=tuple(leader_end for leader_end, _ in connections),
         eventfds=(_make_eventfds(size), _make_eventfds(size)),
         buffers_fd=make_memfd("pdserve-ranks"),
         rendezvous_fd=make_memfd("pdserve-rendezvous"),
     )
     rank_infos = [leader]
     for rank, (_, follower_end) in enumerate(connections, start=1):
-        rank_infos.append(msgspec.structs.replace(leader, rank=rank, lines=(follower_end,)))
+        rank_infos.append(msgspec.structs.replace(leader, rank=rank, endpoints=(follower_end,)))
     try:
         yield rank_infos
     finally:

@@ -31,7 +31,7 @@ class LogitsProcessor:
         self.rules = rules
         self._prompt_len = submit.prompt_len
         self._vocab_size = vocab_size
-        self._penalties = Penalties(rules, submit.tokens[: submit.prompt_len])
+        self._penalties = Penalties(rules, list(submit.prompt.tokens[: submit.prompt_len]))
         self._bad_words = _shared_bad_words(rules.bad_words, vocab_size)
         self._stop_mask = mask_of(submit.stop_token_ids, vocab_size)
         self._reasoning = ReasoningTracker(rules.reasoning, submit.prompt_len) if rules.reasoning else None

@@ -80,12 +80,12 @@ class LogitsProcessors:
                 ended_with_grammar.append(sequence_id)
         self._grammars.forget(ended_with_grammar)
 
-    def concern(self, step: Step) -> bool:
+    def applies_to(self, step: Step) -> bool:
         """Whether the step samples for a sequence that has a processor."""
         return bool(self._states) and any(item.sampling and item.sequence in self._states for item in step)
 
     def edits(self, step: Step) -> LogitsEdits:
-        """If the processors `concern` this step, the results of all earlier steps must have been applied."""
+        """If `applies_to(step)`, the results of all earlier steps must have been applied."""
         if not self._states:
             return {}
         state_by_row = self._find_rows(step)
@@ -103,7 +103,7 @@ class LogitsProcessors:
             try:
                 sequence_edits = state.edits()
             except DeadEndError as error:
-                self._lifecycle.events.append(messages.DeadEnd(sequence.order.id, str(error)))
+                self._lifecycle.events.append(messages.DeadEnd(sequence.request.id, str(error)))
                 self._lifecycle.end(sequence)
                 continue
             edits.update((row, edit) for row, edit in enumerate(sequence_edits, start=first_row) if edit)
@@ -136,7 +136,7 @@ class LogitsProcessors:
             span = state.processor.grammar_span(tokens)
             # During reasoning the span stops short of the tokens, and the drafts are no concern of the grammar.
             drafts = state.drafts if span.stop == len(tokens) else []
-            submit = state.sequence.order
+            submit = state.sequence.request
             state.request = MaskRequest(
                 sequence=submit.id, source=grammar, tokens=tokens, span=span, drafts=drafts, tenant=submit.tenant
             )

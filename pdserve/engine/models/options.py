@@ -37,9 +37,9 @@ class Options:
         """Reads a positive integer."""
         return int(self.read(name, Count, default))
 
-    def index(self, name: str, default: int, *, least: int = 0) -> int:
-        """Reads an integer that is no less than `least`."""
-        return int(self.read(name, Annotated[int, msgspec.Meta(ge=least)], default))
+    def index(self, name: str, default: int, *, minimum: int = 0) -> int:
+        """Reads an integer that is no less than `minimum`."""
+        return int(self.read(name, Annotated[int, msgspec.Meta(ge=minimum)], default))
 
     def amount(self, name: str, default: float | None = None) -> float:
         """Reads a positive and finite number."""

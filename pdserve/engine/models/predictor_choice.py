@@ -10,8 +10,8 @@ from pdserve.engine.models.checkpoint import Source
 from pdserve.engine.models.families import all_families
 from pdserve.engine.models.proposer import ProposerSpec
 from pdserve.engine.models.spec import ModelSpec
+from pdserve.engine.speculation.base import refusal
 from pdserve.engine.speculation.config import read_speculation
-from pdserve.engine.speculation.keys import refusal
 from pdserve.engine.speculation.mtp import Mtp
 
 

@@ -67,10 +67,10 @@ class Admission:
         arrival = sequence.queue_order[-1] if sequence.queue_order else next(self._arrivals)
         sequence.late = sequence.late and sequence.awaits_prompt
         rank = _LATE if sequence.late else _RESUMED if resumed else _NEW
-        sequence.queue_order = (sequence.order.priority, rank, arrival)
-        self._queues[sequence.order.purpose].add(sequence)
+        sequence.queue_order = (sequence.request.priority, rank, arrival)
+        self._queues[sequence.request.purpose].add(sequence)
         self._num_waiting += 1
-        self._per_tenant[sequence.order.tenant] += 1
+        self._per_tenant[sequence.request.tenant] += 1
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.admitted:
@@ -78,9 +78,9 @@ class Admission:
             self.reused.remove(sequence)
             self._num_generating -= not sequence.is_loan
         else:
-            self._queues[sequence.order.purpose].remove(sequence)
+            self._queues[sequence.request.purpose].remove(sequence)
             self._num_waiting -= 1
-        tenant = sequence.order.tenant
+        tenant = sequence.request.tenant
         self._per_tenant[tenant] -= 1
         if not self._per_tenant[tenant]:
             del self._per_tenant[tenant]
@@ -108,7 +108,7 @@ class Admission:
             oldest_late = _oldest_late(waiting)
             sequence = self._next_of(waiting[0], oldest_late)
             if sequence is None or (first_blocked and not self._may_pass(sequence, first_blocked)):
-                passed_over.add(waiting[0].order.tenant)
+                passed_over.add(waiting[0].request.tenant)
                 continue
             has_slot = sequence.is_loan or self.free_slots > 0
             hit = self._reserve(sequence) if has_slot else None
@@ -123,13 +123,13 @@ class Admission:
                 self.reused.add(sequence)
                 yield sequence, hit
                 if shares and sequence in self.admitted:
-                    shares.by_tenant[sequence.order.tenant] += shares.cost_of_admitted(sequence)
+                    shares.by_tenant[sequence.request.tenant] += shares.cost_of_admitted(sequence)
             elif sequence.is_loan and self._would_wait_on_peers(sequence):
                 yield sequence, None
             else:
                 # Later late sequences are not listed. They might not be admitted even if others were preempted.
                 self.blocked.append([sequence] if sequence.late else waiting[: _count_on_time(waiting)])
-                passed_over.add(sequence.order.tenant)
+                passed_over.add(sequence.request.tenant)
                 first_blocked = first_blocked or sequence
 
     def _may_pass(self, sequence: Sequence, blocked: Sequence) -> bool:
@@ -139,7 +139,7 @@ class Admission:
         return blocks + self.headroom(blocked) <= self._cache.num_blocks
 
     def _turns_late(self, sequence: Sequence) -> bool:
-        if sequence.order.deadline_s is None or sequence.queue_order[1] != _NEW or not sequence.awaits_prompt:
+        if sequence.request.deadline_s is None or sequence.queue_order[1] != _NEW or not sequence.awaits_prompt:
             return False
         return self.triage.would_be_late(sequence, sequence.cache.count_cached(sequence.skippable))
 
@@ -157,7 +157,7 @@ class Admission:
         return None if first.late else first
 
     def _reserve(self, sequence: Sequence) -> CacheHit | None:
-        if sequence.order.purpose is Purpose.SHARE:
+        if sequence.request.purpose is Purpose.SHARE:
             return sequence.cache.reserve_cached(sequence.skippable)
         return sequence.cache.reserve(
             len(sequence.tokens), reuse_until=sequence.skippable, spare_blocks=self.headroom(sequence)
@@ -171,9 +171,9 @@ class Admission:
 
 def _oldest_late(waiting: list[Sequence]) -> Sequence | None:
     """Returns the oldest late sequence among those with the first priority in a tenant's queue."""
-    priority = waiting[0].order.priority
+    priority = waiting[0].request.priority
     index = bisect_left(waiting, (priority, _LATE), key=attrgetter("queue_order"))
-    return waiting[index] if index < len(waiting) and waiting[index].order.priority == priority else None
+    return waiting[index] if index < len(waiting) and waiting[index].request.priority == priority else None
 
 
 def _count_on_time(waiting: list[Sequence]) -> int:
@@ -186,4 +186,4 @@ def _next_tenant(queue: WaitingQueue, shares: Shares | None, passed_over: set[in
     queues = [waiting for tenant, waiting in queue.by_tenant.items() if tenant not in passed_over]
     if shares is None or not queues:
         return queues[0] if queues else []
-    return min(queues, key=lambda waiting: (shares.by_tenant[waiting[0].order.tenant], waiting[0].queue_order[-1]))
+    return min(queues, key=lambda waiting: (shares.by_tenant[waiting[0].request.tenant], waiting[0].queue_order[-1]))

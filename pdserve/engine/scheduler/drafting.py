@@ -163,7 +163,7 @@ class DraftingScheduler(Scheduler):
             # If the item's input token is still on the device, the first guess stands for that token.
             skipped = item.end - len(sequence.tokens)
             drafts, chances = self._drafter(item).guess(sequence.tokens, skipped + self._speculation.tokens)
-            tokens_left = sequence.order.max_len - 1 - item.end
+            tokens_left = sequence.request.max_len - 1 - item.end
             chances = chances[skipped : skipped + tokens_left]
             if chances:
                 candidates.append((item, sequence, drafts[skipped:]))
@@ -186,13 +186,13 @@ class DraftingScheduler(Scheduler):
 
     def _time_s(self, decodes_s: float, draft_work: DraftWork) -> float:
         """Returns the time of the newest step's decodes with these drafts, which get what chunks leave of the ITL."""
-        gap_target_s = self.lifecycle.gap_target_s
-        limit_s = step_budget_s(gap_target_s, self.lifecycle.overrun_s) if gap_target_s else None
+        itl_target_s = self.lifecycle.itl_target_s
+        limit_s = step_budget_s(itl_target_s, self.lifecycle.overrun_s) if itl_target_s else None
         return decodes_s + self.draft_time.added_s(self.step_time, self.work[-1], decodes_s, draft_work, limit_s)
 
     def _grow_towards(self, sequence: Sequence, end: int) -> int:
         """Returns how far towards `end` the sequence has room. It leaves each other sequence a block to grow by."""
-        end = min(end, sequence.order.max_len - 1)
+        end = min(end, sequence.request.max_len - 1)
         sequence.cache.grow(end, spare_blocks=self.work[-1].sequences)
         return min(end, sequence.cache.capacity)
 
@@ -210,7 +210,7 @@ class DraftingScheduler(Scheduler):
         accepted = 0
         if not sequence.drops_sample and sequence.state is not State.ENDED:
             right = item.accepted(samples)
-            stops = [index for index, token in enumerate(samples) if token in sequence.order.stop_token_ids]
+            stops = [index for index, token in enumerate(samples) if token in sequence.request.stop_token_ids]
             accepted = min(right, sequence.checkable, *stops)
             self._count_drafts(item, accepted)
             # The proposal follows the last right draft, so it is of use only if all of those count.

@@ -37,12 +37,12 @@ class Fairness:
             victim.yielding = False
             if victim.is_loan and _is_announced(victim):
                 # Its borrower may be reading, so the blocks cannot be lent again under the same loan.
-                self._lifecycle.events.append(messages.Refused(victim.order.id, "another key needs its blocks"))
+                self._lifecycle.events.append(messages.Refused(victim.request.id, "another key needs its blocks"))
                 self._lifecycle.end(victim)
                 preempted += 1
             elif victim.state is State.BORROWING:
                 # Reads and a confirmation may still come for these blocks, so the sequence cannot keep its id.
-                self._lifecycle.events.append(messages.Evicted(victim.order.id))
+                self._lifecycle.events.append(messages.Evicted(victim.request.id))
                 self._lifecycle.end(victim)
                 preempted += 1
             elif victim.state is State.RUNNING and victim.busy:
@@ -61,18 +61,20 @@ class Fairness:
             for sequence in reversed(self._admission.admitted)
             if sequence.state is State.RUNNING and not sequence.is_loan
         ]
-        return max(running, key=lambda sequence: (shares[sequence.order.tenant], sequence.order.priority))
+        return max(running, key=lambda sequence: (shares[sequence.request.tenant], sequence.request.priority))
 
     def in_chunk_order(self, prefilling: list[Sequence]) -> list[Sequence]:
         """Tenants take turns at being first in a step. One tenant's prompts go by priority, and then oldest first."""
-        last_turn = {sequence.order.tenant: self._last_turn.get(sequence.order.tenant, 0) for sequence in prefilling}
+        last_turn = {
+            sequence.request.tenant: self._last_turn.get(sequence.request.tenant, 0) for sequence in prefilling
+        }
 
         def sort_key(sequence: Sequence) -> tuple[int, int, int]:
-            order = sequence.order
-            return last_turn[order.tenant], order.tenant, order.priority
+            request = sequence.request
+            return last_turn[request.tenant], request.tenant, request.priority
 
         ordered = sorted(prefilling, key=sort_key)
-        last_turn[ordered[0].order.tenant] = next(self._turns)
+        last_turn[ordered[0].request.tenant] = next(self._turns)
         self._last_turn = last_turn
         return ordered
 
@@ -88,7 +90,7 @@ class Fairness:
         """Chooses victims to make room for one tenant's waiting sequences, until its share would exceed theirs."""
         admission = self._admission
         shares = admission.shares()
-        tenant = claimants[0].order.tenant
+        tenant = claimants[0].request.tenant
         if shares.by_tenant[tenant] >= max(shares.by_tenant.values()):
             return []
         candidates = self._candidates(without=tenant)
@@ -115,9 +117,9 @@ class Fairness:
     def _candidates(self, without: int) -> dict[int, list[Sequence]]:
         """Lists each other tenant's sequences that can give up their blocks. The last in a list goes first."""
         candidates: defaultdict[int, list[Sequence]] = defaultdict(list)
-        for sequence in sorted(self._admission.admitted, key=lambda sequence: sequence.order.priority):
-            if sequence.order.tenant != without and _can_yield(sequence):
-                candidates[sequence.order.tenant].append(sequence)
+        for sequence in sorted(self._admission.admitted, key=lambda sequence: sequence.request.priority):
+            if sequence.request.tenant != without and _can_yield(sequence):
+                candidates[sequence.request.tenant].append(sequence)
         return candidates
 
 
@@ -139,4 +141,4 @@ def _can_yield(sequence: Sequence) -> bool:
 
 
 def _is_announced(loan: Sequence) -> bool:
-    return loan.announced > loan.order.lend_from
+    return loan.announced > loan.request.lend_from

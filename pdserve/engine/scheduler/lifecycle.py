@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import NamedTuple
 
-from pdserve.common.hashing import hash_tokens
 from pdserve.engine import messages
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import Swap
@@ -32,19 +31,19 @@ class SequenceLifecycle:
         self.queried_tokens = 0
         self.hit_tokens = 0
         # The tightest ITL target of any sequence, or 0 for none. An idle node keeps the last one.
-        self.gap_target_s = 0.0
-        self._gap_targets: Counter[float] = Counter()
+        self.itl_target_s = 0.0
+        self._itl_targets: Counter[float] = Counter()
         self.overrun_s = 0.0  # How late this node's tokens arrive, as measured by the latest request's router.
         self._restoring: dict[Swap, Sequence] = {}
 
-    def submit(self, order: messages.Submit) -> None:
-        sequence = Sequence.create(order, self.cache)
-        self.sequences[order.id] = sequence
-        self._count_gap_target(order, 1)
+    def submit(self, request: messages.Submit) -> None:
+        sequence = Sequence.create(request, self.cache)
+        self.sequences[request.id] = sequence
+        self._count_itl_target(request, 1)
         if not sequence.is_loan:
-            self.overrun_s = order.overrun_s
+            self.overrun_s = request.overrun_s
         # A client in the middle of an answer goes before those whose answers have not begun.
-        is_resumed = not sequence.is_loan and len(sequence.tokens) > order.prompt_len
+        is_resumed = not sequence.is_loan and len(sequence.tokens) > request.prompt_len
         self.admission.enqueue(sequence, resumed=is_resumed)
 
     def cancel(self, sequence_id: int) -> None:
@@ -55,12 +54,12 @@ class SequenceLifecycle:
     def admit(self, *, loans_first: bool) -> None:
         for sequence, hit in self.admission.admit(loans_first=loans_first):
             if hit is None:
-                self.events.append(messages.Refused(sequence.order.id, "its blocks are held by its own borrowing"))
+                self.events.append(messages.Refused(sequence.request.id, "its blocks are held by its own borrowing"))
                 self.end(sequence)
                 continue
             sequence.computed = hit.tokens
             if not sequence.is_loan:
-                self.events.append(messages.Admitted(sequence.order.id))
+                self.events.append(messages.Admitted(sequence.request.id))
             if hit.restore:
                 sequence.move_to(State.RESTORING)
                 sequence.busy += 1
@@ -108,15 +107,15 @@ class SequenceLifecycle:
         if loan is None:
             self.events.append(messages.Refused(sequence_id, "the loan no longer stands"))
             return
-        tokens_hash = hash_tokens(loan.tokens[: loan.computed + loan.lookahead])
-        self.events.append(messages.Confirmed(sequence_id, loan.computed, tokens_hash, loan.cached))
+        prompt_hash = loan.prompt.prefix(loan.computed + loan.lookahead).digest()
+        self.events.append(messages.Confirmed(sequence_id, loan.computed, prompt_hash, loan.cached))
         self.end(loan)
 
     def advanced(self, sequence: Sequence) -> None:
         """Acts on a rise of `computed`: caches the new KV, tells a borrower of it, and parks a finished prompt."""
         sequence.cache.commit(sequence.computed)
         is_finished = not sequence.samples and (
-            sequence.computed == sequence.known or sequence.order.purpose is Purpose.SHARE
+            sequence.computed == sequence.known or sequence.request.purpose is Purpose.SHARE
         )
         if sequence.is_loan:
             self._announce(sequence, last=is_finished)
@@ -127,7 +126,7 @@ class SequenceLifecycle:
             sequence.move_to(State.LENT)
         else:
             sequence.move_to(State.HELD)
-            self.events.append(messages.Held(sequence.order.id))
+            self.events.append(messages.Held(sequence.request.id))
 
     def preempt(self, sequence: Sequence) -> None:
         """Takes the blocks of a sequence that has nothing in flight. It starts again from what the cache keeps."""
@@ -141,9 +140,9 @@ class SequenceLifecycle:
     def end(self, sequence: Sequence) -> None:
         self.admission.remove(sequence)
         sequence.move_to(State.ENDED)
-        self._count_gap_target(sequence.order, -1)
+        self._count_itl_target(sequence.request, -1)
         if sequence.is_loan:
-            self.grants.append(Grant(sequence.order.loan_key, None))
+            self.grants.append(Grant(sequence.request.loan_key, None))
         self._free_if_idle(sequence)
 
     def finish_work(self, sequence: Sequence) -> bool:
@@ -154,19 +153,19 @@ class SequenceLifecycle:
             return False
         return True
 
-    def _count_gap_target(self, order: messages.Submit, change: int) -> None:
-        if order.purpose is Purpose.SHARE:
+    def _count_itl_target(self, request: messages.Submit, change: int) -> None:
+        if request.purpose is Purpose.SHARE:
             return
-        self._gap_targets[order.gap_target_s] += change
-        if not self._gap_targets[order.gap_target_s]:
-            del self._gap_targets[order.gap_target_s]
-        if self._gap_targets:
-            self.gap_target_s = min((target_s for target_s in self._gap_targets if target_s), default=0.0)
+        self._itl_targets[request.itl_target_s] += change
+        if not self._itl_targets[request.itl_target_s]:
+            del self._itl_targets[request.itl_target_s]
+        if self._itl_targets:
+            self.itl_target_s = min((target_s for target_s in self._itl_targets if target_s), default=0.0)
 
     def _free_if_idle(self, sequence: Sequence) -> None:
         if not sequence.busy:
             sequence.cache.release()
-            del self.sequences[sequence.order.id]
+            del self.sequences[sequence.request.id]
 
     def _find(self, sequence_id: int, state: State) -> Sequence | None:
         sequence = self.sequences.get(sequence_id)
@@ -174,23 +173,23 @@ class SequenceLifecycle:
 
     def _borrow_or_run(self, sequence: Sequence) -> None:
         """Moves a sequence on, once this node's cache or a lender has given it what it could."""
-        order = sequence.order
+        request = sequence.request
         if sequence.state is not State.BORROWING:
             sequence.cached = sequence.computed
-            if order.purpose is not Purpose.SHARE:
+            if request.purpose is not Purpose.SHARE:
                 self.queried_tokens += len(sequence.tokens)
                 self.hit_tokens += sequence.computed
         sequence.scheduled = sequence.computed
         missing = sequence.skippable - sequence.computed
-        borrows = sequence.may_borrow and missing >= max(1, order.borrow_min_tokens or 0)
+        borrows = sequence.may_borrow and missing >= max(1, request.borrow_min_tokens or 0)
         sequence.may_borrow = False  # After a failed loan or a preemption, the sequence computes its own KV.
         if borrows:
             sequence.move_to(State.BORROWING)
-            self.events.append(messages.WantsLoan(order.id, sequence.computed, sequence.skippable))
+            self.events.append(messages.WantsLoan(request.id, sequence.computed, sequence.skippable))
             return
         # What a sequence finds in the cache after a preemption is its own work, and no hit to report.
         if sequence.cached and not sequence.is_loan and not sequence.has_run:
-            self.events.append(messages.Cached(order.id, sequence.cached))
+            self.events.append(messages.Cached(request.id, sequence.cached))
         sequence.has_run = True
         self.advanced(sequence)
 
@@ -205,6 +204,6 @@ class SequenceLifecycle:
         end = loan.computed if last else loan.cache.full_until(loan.computed)
         if end > loan.announced or last:
             blocks = loan.cache.extents(loan.announced, end)
-            self.grants.append(Grant(loan.order.loan_key, blocks))
-            self.events.append(messages.Lendable(loan.order.id, blocks, end, last))
+            self.grants.append(Grant(loan.request.loan_key, blocks))
+            self.events.append(messages.Lendable(loan.request.id, blocks, end, last))
             loan.announced = max(loan.announced, end)

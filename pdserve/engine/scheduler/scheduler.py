@@ -86,7 +86,7 @@ class Scheduler:
         sample_index = -1
         for item in self.in_flight.popleft():
             sequence = lifecycle.sequences[item.sequence]
-            order = sequence.order
+            request = sequence.request
             end = item.end
             token = None
             if item.sampling:
@@ -96,8 +96,8 @@ class Scheduler:
                 sequence.drops_sample = False
                 token = None
                 end -= 1
-            if item.start < order.prompt_len:
-                self.prompt_tokens_computed += min(end, order.prompt_len) - item.start
+            if item.start < request.prompt_len:
+                self.prompt_tokens_computed += min(end, request.prompt_len) - item.start
             if not lifecycle.finish_work(sequence):
                 continue
             sequence.computed = end
@@ -109,9 +109,9 @@ class Scheduler:
             if sequence.tokens_to_run_alone:
                 sequence.tokens_to_run_alone -= 1
             lifecycle.advanced(sequence)
-            is_last = token in order.stop_token_ids or end + 1 >= order.max_len
+            is_last = token in request.stop_token_ids or end + 1 >= request.max_len
             token_logprobs = logprobs.get(sample_index) if logprobs else None
-            lifecycle.events.append(messages.Sampled(order.id, end, token, is_last, token_logprobs))
+            lifecycle.events.append(messages.Sampled(request.id, end, token, is_last, token_logprobs))
             if is_last:
                 lifecycle.end(sequence)
 
@@ -172,7 +172,7 @@ class Scheduler:
         """Returns the time for each token of the prompts that are on time."""
         lifecycle = self.lifecycle
         decodes = self._decodes if self.in_flight else _NO_WORK
-        token_s = prompt_token_s(self.step_time, lifecycle.gap_target_s, lifecycle.overrun_s, decodes)
+        token_s = prompt_token_s(self.step_time, lifecycle.itl_target_s, lifecycle.overrun_s, decodes)
         return token_s * (1 + 1 / MAX_OVERTAKEN) if self._had_late_chunks else token_s
 
     def _running(self) -> list[Sequence]:
@@ -248,7 +248,7 @@ class Scheduler:
             return decoding, prefilling
         mark_overdue(beginning + prefilling, self._earliest_end_s())
         self._had_late_chunks = any(sequence.late for sequence in prefilling)
-        if self.lifecycle.gap_target_s:
+        if self.lifecycle.itl_target_s:
             answering = [sequence for sequence in decoding if not sequence.is_unanswered]
             begun, prefilling = self._within_itl_target(self._decode_work(answering), beginning, prefilling)
             decoding = answering + begun
@@ -259,30 +259,32 @@ class Scheduler:
         self, decodes: Work, beginning: list[Sequence], prefilling: list[Sequence]
     ) -> tuple[list[Sequence], list[Sequence]]:
         """Leaves out the sequences that would begin an answer while those under way use up the ITL target."""
-        gap_target_s = self.lifecycle.gap_target_s
+        itl_target_s = self.lifecycle.itl_target_s
         overrun_s = self.lifecycle.overrun_s
         exempt_tenants = self._fairness.underserved()
         begun = []
-        for sequence in sorted(on_time_first(beginning), key=lambda sequence: sequence.order.priority):
-            if sequence.order.tenant in exempt_tenants or not is_full(self.step_time, gap_target_s, overrun_s, decodes):
+        for sequence in sorted(on_time_first(beginning), key=lambda sequence: sequence.request.priority):
+            if sequence.request.tenant in exempt_tenants or not is_full(
+                self.step_time, itl_target_s, overrun_s, decodes
+            ):
                 begun.append(sequence)
                 decodes = Work(decodes.tokens + 1, decodes.keys + sequence.scheduled + 1, 0.0, decodes.sequences + 1)
         count_overtaking(beginning, begun)
-        if is_full(self.step_time, gap_target_s, overrun_s, decodes):
+        if is_full(self.step_time, itl_target_s, overrun_s, decodes):
             prefilling = [
                 sequence
                 for sequence in prefilling
-                if not sequence.is_unanswered or sequence.order.tenant in exempt_tenants
+                if not sequence.is_unanswered or sequence.request.tenant in exempt_tenants
             ]
         return begun, prefilling
 
     def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
         """Adds chunks to `sizes` in their fair order, while the step has tokens, places and time to spare."""
         model = self.step_time
-        gap_target_s = self.lifecycle.gap_target_s
-        spare_s = chunk_time_s(model, gap_target_s, self.lifecycle.overrun_s, decodes)
+        itl_target_s = self.lifecycle.itl_target_s
+        spare_s = chunk_time_s(model, itl_target_s, self.lifecycle.overrun_s, decodes)
         budget = self._max_step_tokens - decodes.tokens
-        if decodes.sequences and self.role is Role.DECODE and not gap_target_s:
+        if decodes.sequences and self.role is Role.DECODE and not itl_target_s:
             budget = min(budget, max(1, int(self._max_step_tokens * _DECODE_ROLE_PREFILL_SHARE)))
         work = decodes
         min_size = MIN_CHUNK_TOKENS  # Only the step's first chunk may exceed the time that is spare.
@@ -291,9 +293,9 @@ class Scheduler:
             start = sequence.scheduled
             remaining = sequence.known - start
             size = min(remaining, budget)
-            if gap_target_s:
+            if itl_target_s:
                 size = min(size, max(min_size, model.chunk_within(start, spare_s)))
-            elif size < remaining and sequence.order.tenant != in_order[0].order.tenant:
+            elif size < remaining and sequence.request.tenant != in_order[0].request.tenant:
                 break  # A part of another tenant's long prompt would only delay the first tokens of this step.
             if size <= 0:
                 break
@@ -327,14 +329,14 @@ def _schedule_tokens(sizes: dict[Sequence, int]) -> Step:
         sequence.busy += 1
         cache = sequence.cache
         item = ScheduledSequence(
-            sequence.order.id, start, sequence.tokens[start:end], cache.blocks, table_id=cache.table_id
+            sequence.request.id, start, sequence.tokens[start:end], cache.blocks, table_id=cache.table_id
         )
         if not item.tokens:  # Its token is being sampled by the step before.
             item.tokens = [0]
             item.feed = sequence.sample_row
         if end == sequence.known:
             if sequence.samples:
-                item.sampling = sequence.order.sampling
+                item.sampling = sequence.request.sampling
                 sequence.samples_in_flight += 1
                 sequence.sample_row = num_samples
                 num_samples += 1

@@ -34,8 +34,9 @@ _TRANSITIONS = {
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    order: Submit
-    tokens: list[int]  # The prompt and the tokens sampled so far. `cache` hashes this same list.
+    request: Submit
+    prompt: Prompt  # The sequence's own copy, which grows by each sampled token.
+    tokens: list[int]  # The same list as `prompt.tokens`.
     cache: SequenceCache
     samples: bool  # False for a loan, and for a held sequence until its release.
     may_borrow: bool
@@ -67,28 +68,30 @@ class Sequence:
     overtaken: int = 0  # How often others have gone first since its last turn.
 
     @classmethod
-    def create(cls, order: Submit, cache: CacheManager) -> "Sequence":
-        prompt = Prompt(list(order.tokens), order.salt)
+    def create(cls, request: Submit, cache: CacheManager) -> "Sequence":
+        tokens = list(request.prompt.tokens)
+        prompt = request.prompt.with_tokens(tokens)
         return cls(
-            order=order,
-            tokens=prompt.tokens,
+            request=request,
+            prompt=prompt,
+            tokens=tokens,
             cache=cache.open(prompt),
-            samples=order.purpose is Purpose.GENERATE and not order.held,
-            may_borrow=order.borrow_min_tokens is not None,
-            tokens_to_run_alone=SUSPECT_TOKENS if order.suspect else 0,
+            samples=request.purpose is Purpose.GENERATE and not request.held,
+            may_borrow=request.borrow_min_tokens is not None,
+            tokens_to_run_alone=SUSPECT_TOKENS if request.suspect else 0,
             lookahead=cache.lookahead,
-            announced=order.lend_from,
-            unscored=range(0 if order.prompt_logprobs is None else order.prompt_len - 1),
+            announced=request.lend_from,
+            unscored=range(0 if request.prompt_logprobs is None else request.prompt_len - 1),
         )
 
     @property
     def is_loan(self) -> bool:
-        return self.order.purpose is not Purpose.GENERATE
+        return self.request.purpose is not Purpose.GENERATE
 
     @property
     def is_unanswered(self) -> bool:
         """Whether the first token of its answer is in no step yet."""
-        return self.samples and len(self.tokens) == self.order.prompt_len and not self.samples_in_flight
+        return self.samples and len(self.tokens) == self.request.prompt_len and not self.samples_in_flight
 
     @property
     def awaits_prompt(self) -> bool:
@@ -110,7 +113,7 @@ class Sequence:
         """The position that `scheduled` has to catch up with. A sample in flight counts as a known token."""
         if not self.samples:
             return self.reusable
-        return min(len(self.tokens) + self.samples_in_flight, self.order.max_len - 1)
+        return min(len(self.tokens) + self.samples_in_flight, self.request.max_len - 1)
 
     @property
     def blocks_needed(self) -> int:
@@ -122,7 +125,7 @@ class Sequence:
             return None
         end = min(end, self.unscored.stop)
         self.unscored = range(end, self.unscored.stop)
-        return Scoring(self.tokens[start + 1 : end + 1], self.order.prompt_logprobs or 0)
+        return Scoring(self.tokens[start + 1 : end + 1], self.request.prompt_logprobs or 0)
 
     def pause(self) -> None:
         """Gives up its one sample in flight. That position is computed again after `unpause`."""

@@ -21,13 +21,13 @@ class WaitingQueue:
         return chain.from_iterable(self.by_tenant.values())
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.by_tenant.setdefault(sequence.order.tenant, []), sequence, key=_QUEUE_ORDER)
+        insort(self.by_tenant.setdefault(sequence.request.tenant, []), sequence, key=_QUEUE_ORDER)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.by_tenant[sequence.order.tenant]
+        queue = self.by_tenant[sequence.request.tenant]
         del queue[bisect_left(queue, sequence.queue_order, key=_QUEUE_ORDER)]
         if not queue:
-            del self.by_tenant[sequence.order.tenant]
+            del self.by_tenant[sequence.request.tenant]
 
 
 class ReusedBlocks:
@@ -40,17 +40,17 @@ class ReusedBlocks:
     def add(self, sequence: Sequence) -> None:
         if blocks := sequence.cache.reused_blocks:
             self._of_sequence[sequence] = blocks
-            self._users.setdefault(sequence.order.tenant, Counter()).update(blocks)
+            self._users.setdefault(sequence.request.tenant, Counter()).update(blocks)
 
     def remove(self, sequence: Sequence) -> None:
         if blocks := self._of_sequence.pop(sequence, None):
-            users = self._users[sequence.order.tenant]
+            users = self._users[sequence.request.tenant]
             for block in blocks:
                 users[block] -= 1
                 if not users[block]:
                     del users[block]
             if not users:
-                del self._users[sequence.order.tenant]
+                del self._users[sequence.request.tenant]
 
     def count_distinct(self, tenant: int) -> int:
         return len(self._users.get(tenant, ()))
@@ -63,7 +63,7 @@ class ReusedBlocks:
         """Counts the blocks that the sequence's tenant would no longer hold without it."""
         reused = self._of_sequence.get(sequence, [])
         # A sequence that shares a block also shares all blocks before it, so the shared ones are a prefix.
-        shared = bisect_left(reused, True, key=lambda block: self._users[sequence.order.tenant][block] == 1)
+        shared = bisect_left(reused, True, key=lambda block: self._users[sequence.request.tenant][block] == 1)
         return sequence.cache.num_blocks - shared
 
 
@@ -79,7 +79,7 @@ class Shares:
         self._block_cost = max_num_seqs
         self.by_tenant: defaultdict[int, int] = defaultdict(int)
         for sequence in admitted:
-            self.by_tenant[sequence.order.tenant] += self.cost(sequence, reused.count_own(sequence))
+            self.by_tenant[sequence.request.tenant] += self.cost(sequence, reused.count_own(sequence))
         for tenant in self.by_tenant:
             self.by_tenant[tenant] += reused.count_distinct(tenant) * self._block_cost
 

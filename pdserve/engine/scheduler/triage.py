@@ -38,17 +38,17 @@ class Triage:
 
     def would_be_late(self, sequence: Sequence, cached_tokens: int) -> bool:
         """Whether a waiting sequence would miss its deadline if it were admitted now."""
-        order = sequence.order
-        assert order.deadline_s is not None
+        request = sequence.request
+        assert request.deadline_s is not None
         if sequence.may_borrow:
-            return self._earliest_s + order.loan_s > order.deadline_s
+            return self._earliest_s + request.loan_s > request.deadline_s
         computing = [other for other in self._prompts if other.state is State.RUNNING]
         work_s = self._model.chunk_s(cached_tokens, sequence.reusable - cached_tokens)
         for other in computing:
             if _is_ahead_of(other, sequence) and not other.late:
                 work_s += self._model.chunk_s(other.scheduled, other.known - other.scheduled)
-        tenants = {order.tenant, *(other.order.tenant for other in computing)}
-        return self._earliest_s + _WORK_MARGIN * work_s * self._slowdown * len(tenants) > order.deadline_s
+        tenants = {request.tenant, *(other.request.tenant for other in computing)}
+        return self._earliest_s + _WORK_MARGIN * work_s * self._slowdown * len(tenants) > request.deadline_s
 
     def has_room_for_late(self, sequence: Sequence) -> bool:
         """Loans are counted separately, or late borrowers on two nodes could keep each other's loans out."""
@@ -59,14 +59,14 @@ class Triage:
 
     def note_admitted(self, sequence: Sequence) -> None:
         sequence.overtaken = 0
-        if sequence.order.deadline_s is not None and sequence not in self._prompts:
+        if sequence.request.deadline_s is not None and sequence not in self._prompts:
             self._prompts.append(sequence)
 
 
 def mark_overdue(sequences: list[Sequence], earliest_s: float) -> None:
     """Marks the sequences as late whose deadline comes before the next step could end."""
     for sequence in sequences:
-        deadline_s = sequence.order.deadline_s
+        deadline_s = sequence.request.deadline_s
         if deadline_s is not None and deadline_s < earliest_s:
             sequence.late = sequence.awaits_prompt
 
@@ -92,11 +92,11 @@ def count_overtaking(sequences: list[Sequence], served: Collection[Sequence]) ->
 
 
 def _queue_of(sequence: Sequence) -> tuple[int, int]:
-    return sequence.order.tenant, sequence.order.priority
+    return sequence.request.tenant, sequence.request.priority
 
 
 def _is_ahead_of(other: Sequence, sequence: Sequence) -> bool:
-    return other.order.tenant == sequence.order.tenant and other.order.priority <= sequence.order.priority
+    return other.request.tenant == sequence.request.tenant and other.request.priority <= sequence.request.priority
 
 
 def _is_unfinished(sequence: Sequence) -> bool:

@@ -1,1 +1,1 @@
-"""Drafters, which guess a sequence's next tokens so that one step can check several. Pure, like the policy."""
+"""Speculative decoding: drafters guess a sequence's next tokens, so that one step can check several."""

@@ -5,7 +5,13 @@ from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
 
+from pdserve.common.errors import UserError
+
 DraftCount = Annotated[int, msgspec.Meta(ge=1, le=16)]
+
+
+def refusal(reason: str) -> UserError:
+    return UserError(f"--speculative-config: {reason}")
 
 
 class Guess(NamedTuple):

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pdserve.engine.speculation.base import Speculation
-from pdserve.engine.speculation.keys import refusal
+from pdserve.engine.speculation.base import Speculation, refusal
 from pdserve.engine.speculation.mtp import Mtp
 from pdserve.engine.speculation.ngram import Ngram
 

@@ -41,9 +41,9 @@ class Latencies:
     def first_token(self, now: float, ttft_s: float) -> None:
         self._first_tokens.append((now, ttft_s))
 
-    def ended(self, now: float, ttft_s: float, gaps_s: Sequence[float], *, failed: bool) -> None:
-        """`gaps_s` are the request's ITLs. For a request that never had a token, `ttft_s` is its whole wait."""
-        p99_itl_s = heapq.nlargest(len(gaps_s) // 100 + 1, gaps_s)[-1] if gaps_s else None
+    def ended(self, now: float, ttft_s: float, itls_s: Sequence[float], *, failed: bool) -> None:
+        """`itls_s` are the request's ITLs. For a request that never had a token, `ttft_s` is its whole wait."""
+        p99_itl_s = heapq.nlargest(len(itls_s) // 100 + 1, itls_s)[-1] if itls_s else None
         self._ends.append((now, math.inf if failed else ttft_s, p99_itl_s))
 
     def take_samples(self) -> tuple[list[FirstToken], list[RequestEnd]]:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.accounts.keys import ApiKey, ApiKeys, digest_of, read_keys
 
 FILE = """\
@@ -77,7 +77,7 @@ def test_a_bad_file_is_refused_by_its_cause_and_no_key_is_shown(tmp_path, conten
 )
 def test_a_bad_redis_url_is_refused_and_its_password_is_not_shown(url):
     with pytest.raises(UserError, match="--redis must be") as raised:
-        HeldAccounts(redis_url=url)
+        LocalAccounts(redis_url=url)
     assert "hunter2" not in str(raised.value)
 
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.accounts.keys import digest_of
 from pdserve.router.accounts.redis import SharedRedis
 from tests.support.certificates import make_certificates
@@ -39,7 +39,7 @@ async def routers(tmp_path, redis):
 async def running_routers(folder, url):
     path = folder / "keys.yaml"
     path.write_text("version: 1\nkeys: [{key: sk-a, requests_per_minute: 6, tokens_per_minute: 100}]")
-    pair = [HeldAccounts(keys_file=str(path), redis=connect(url)) for _ in range(2)]
+    pair = [LocalAccounts(keys_file=str(path), redis=connect(url)) for _ in range(2)]
     running = [asyncio.create_task(accounts.run()) for accounts in pair]
     yield pair
     for task in running:
@@ -186,7 +186,7 @@ async def test_tls_needs_trust_in_both_directions(tmp_path, caplog):
             await eventually(lambda: asyncio.sleep(0, "certificate verify failed" in caplog.text))
             assert await routers[0].load(KEY, "r") is None
     with pytest.raises(UserError, match=r"ssl_ca_certs.*No such file"):
-        HeldAccounts(redis_url=f"{url}&ssl_ca_certs={tmp_path}/absent.pem")
+        LocalAccounts(redis_url=f"{url}&ssl_ca_certs={tmp_path}/absent.pem")
 
 
 async def test_routers_leave_a_server_that_has_become_a_replica_for_its_successor(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from fastapi import APIRouter, Depends
 
 from pdserve.common.errors import UserError
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.auth import require_bearer
@@ -48,7 +48,7 @@ async def test_a_model_that_is_not_known_in_time_is_a_503(cluster):
 
 
 async def test_the_key_guards_v1_but_not_health(cluster, get_model):
-    app = create_app(cluster, get_model, accounts=HeldAccounts("sésame"))
+    app = create_app(cluster, get_model, accounts=LocalAccounts("sésame"))
     async with serving(app) as url, aiohttp.ClientSession(url) as http:
         assert (await http.get("/health")).status == 200
         for method, route in [*V1_ROUTES, ("GET", "/v1/models/acme/tiny")]:

@@ -7,7 +7,7 @@ import weakref
 import aiohttp
 import pytest
 
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from tests.router.api.scripted import serving, soon
 
@@ -26,7 +26,7 @@ keys:
 @pytest.fixture
 async def post(cluster, get_model, tmp_path):
     (path := tmp_path / "keys.yaml").write_text(KEYS)
-    app = create_app(cluster, get_model, accounts=HeldAccounts(keys_file=str(path)))
+    app = create_app(cluster, get_model, accounts=LocalAccounts(keys_file=str(path)))
     async with serving(app) as url, aiohttp.ClientSession(url) as http:
 
         async def post(key, route="completions", **body):

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.sending.pacing import Pacing
 from pdserve.router.streams.generation import GenerationError, OverloadedError, RulesError, UnavailableError
@@ -135,7 +135,7 @@ async def test_nothing_is_read_while_a_write_is_blocked(cluster, get_model):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_tokens_are_charged_however_a_request_ends(cluster, get_model, stream, ending, tmp_path):
     (keys := tmp_path / "keys.yaml").write_text("version: 1\nkeys: [{key: sk-a, tokens_per_minute: 1000}]")
-    accounts = HeldAccounts(keys_file=str(keys))
+    accounts = LocalAccounts(keys_file=str(keys))
     accounts.charge = lambda digest, tokens, on_debt: charges.append(tokens)
     cluster.scripts = [[b"abc"] if ending == "disconnect" else [b"abc", ending]]
     incoming, charges = asyncio.Queue(), []

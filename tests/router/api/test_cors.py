@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI
 
 from pdserve.common.errors import UserError
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.guards.cors import parse_origins
 from tests.router.api.scripted import serving
@@ -33,7 +33,7 @@ def fetch_from(calls):
 
 async def test_a_named_origin_may_call_the_models_routes_and_nothing_else(cluster, get_model):
     async with serving(FastAPI()) as named, serving(FastAPI()) as other:
-        accounts = HeldAccounts("sk-a")
+        accounts = LocalAccounts("sk-a")
         app = create_app(cluster, get_model, accounts=accounts, origins=[named])
         app.get("/admin/status")(lambda: "figures")
         async with serving(app) as url, serving(create_app(cluster, get_model, accounts=accounts)) as by_default:

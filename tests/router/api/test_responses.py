@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from pdserve.router.accounts.accounts import HeldAccounts
+from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.streams.generation import GenerationError, RulesError
 from tests.router.api.scripted import serving
@@ -43,7 +43,7 @@ async def url(cluster, model, tmp_path):
         return model
 
     (path := tmp_path / "keys.yaml").write_text(KEYS)
-    async with serving(create_app(cluster, get_model, accounts=HeldAccounts("unused", str(path)))) as url:
+    async with serving(create_app(cluster, get_model, accounts=LocalAccounts("unused", str(path)))) as url:
         yield url
 
 

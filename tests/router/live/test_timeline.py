@@ -58,7 +58,7 @@ def test_samples_stay_in_order_when_the_clock_is_set_back():
 
 def test_latency_is_that_of_the_last_10_seconds_judged_as_goodput_is():
     rig = Rig()
-    for ttft_s, gaps_s, failed in [
+    for ttft_s, itls_s, failed in [
         (0.1, [0.01] * 99 + [0.5], False),
         (0.2, [0.01] * 98 + [0.5], False),
         (0.3, [], False),
@@ -66,7 +66,7 @@ def test_latency_is_that_of_the_last_10_seconds_judged_as_goodput_is():
         (2.0, [0.02], False),
     ]:
         rig.latencies.first_token(rig.time, ttft_s)
-        rig.latencies.ended(rig.time, ttft_s, gaps_s, failed=failed)
+        rig.latencies.ended(rig.time, ttft_s, itls_s, failed=failed)
     rig.tick(6)
     *_, fresh, expired = (sample["latency"] for sample in rig.figures()["samples"])
     assert fresh == {"ttft_ms": [300, 2000], "gap_ms": [20, 500], "ended": 5, "attainment": 0.4}

@@ -104,7 +104,7 @@ def foreign(patch):
     submit = SequenceLifecycle.submit
 
     def submit_other_tokens(self, request):
-        request.tokens.reverse()
+        request.prompt.tokens.reverse()
         submit(self, request)
 
     patch(SequenceLifecycle, "submit", submit_other_tokens)

@@ -136,7 +136,7 @@ class CudaBackend(Backend):
             settings,
             block_bytes=block_bytes,
             # The scheduler has one set of block numbers, so every rank takes as many blocks as the poorest can.
-            spare_bytes=self._ranks.least(spare_bytes),
+            spare_bytes=self._ranks.all_reduce_min(spare_bytes),
             max_step_tokens=self._max_step_tokens,
         )
         pool = _allocate_pool(self.capacity.pool_blocks, block_bytes, self._device)

@@ -1,7 +1,7 @@
 """Linear layers. A 16-bit layer is a tuple of its weight and bias; a quantized one is an object with its own kernels.
 
 With few tokens, a layer's time is that of reading its weights. Our own kernels run those cases: a GEMV for one token,
-with the norm and the SwiGLU fused in, and a skinny GEMM with the SwiGLU. `gated_product` and cuBLAS run the rest.
+with the norm and the SwiGLU fused in, and a skinny GEMM with the SwiGLU. `gated_gemm` and cuBLAS run the rest.
 
 In all GEMM and GEMV kernels, M counts tokens, N outputs and K inputs. A *gated* layer has 2 * N rows of weights, the
 gate's and then the up projection's, and returns silu(gate) * up.
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.backends.cuda import gated_product, kernels
+from pdserve.engine.backends.cuda import gated_gemm, kernels
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.models.decoder import Linear, Tensor
@@ -68,8 +68,8 @@ def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
         return gemv(x, weight, bias, gated=gated)
     if len(x) <= _MAX_SKINNY_TOKENS and len(weight) >= _MIN_SKINNY_ROWS:
         return _skinny_gemm(x, weight, bias, gated=gated)
-    if gated and bias is None and gated_product.is_suitable(x, weight):
-        return gated_product.multiply(x, weight)
+    if gated and bias is None and gated_gemm.is_suitable(x, weight):
+        return gated_gemm.multiply(x, weight)
     out = torch.nn.functional.linear(x, weight, bias)
     return kernels.silu_mul(out) if gated else out
 

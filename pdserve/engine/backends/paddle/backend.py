@@ -102,7 +102,9 @@ class PaddleBackend(Backend):
         float_bytes = 4 if self.dtype == "float32" else 2
         value_bytes = 1 if settings.fp8_kv else float_bytes
         block_bytes = cache_group.block_bytes(settings.block_size, value_bytes)
-        spare_bytes = 0 if settings.num_gpu_blocks_override else self._ranks.least(int(self._spare_bytes(block_bytes)))
+        spare_bytes = (
+            0 if settings.num_gpu_blocks_override else self._ranks.all_reduce_min(int(self._spare_bytes(block_bytes)))
+        )
         self.capacity = fit_capacity(
             self._spec,
             settings,

@@ -30,7 +30,7 @@ _MUST_BE_WITH_EXPERTS: dict[str, tuple[Any, ...]] = {
 def _read_moe(options: Options, num_layers: int) -> MoEConfig:
     interval = options.count("moe_layer_interval", 1)
     first_layer = options.index("moe_layer_start_index", 1)
-    last_layer = options.index("moe_layer_end_index", -1, least=-1)
+    last_layer = options.index("moe_layer_end_index", -1, minimum=-1)
     if last_layer == -1:
         last_layer = num_layers - 1
     num_experts = options.count("moe_num_experts")

@@ -31,7 +31,7 @@ class Awq:
         options.require({"bits": (4,), "w_bit": (4,), "zero_point": (True,), "version": layouts, "format": layouts})
         if options.optional("backend", str) == "llm-awq":
             options.refuse("backend")
-        default_group_size = options.index("q_group_size", 128, least=-1)
+        default_group_size = options.index("q_group_size", 128, minimum=-1)
         return cls(group=read_group_size(options, default_group_size))
 
     def read(self, layer: StoredLayer) -> Quantized:

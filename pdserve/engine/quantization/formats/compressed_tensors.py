@@ -151,7 +151,7 @@ def _parse_block(weights: Options, kind: Kind) -> _Block:
     if strategy == "block":
         block: _Block = weights.read("block_structure", tuple[Count, Count])
         return block
-    if strategy == "group" and weights.index("group_size", 0, least=-1) != -1:
+    if strategy == "group" and weights.index("group_size", 0, minimum=-1) != -1:
         return 1, weights.count("group_size")
     return 1, None
 

@@ -86,7 +86,7 @@ class Gptq:
 
 def read_group_size(options: Options, default: int) -> int | None:
     """Returns None for whole rows, which a config spells as -1."""
-    size = options.index("group_size", default, least=-1)
+    size = options.index("group_size", default, minimum=-1)
     if size == 0:
         options.refuse("group_size")
     return size if size > 0 else None

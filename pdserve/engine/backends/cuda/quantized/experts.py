@@ -8,9 +8,9 @@ import torch
 from pdserve.common.errors import UserError
 from pdserve.engine.backends.cuda.experts import dummy_routes, sum_choices
 from pdserve.engine.backends.cuda.quantized.activations import permute_columns, quantize_input
+from pdserve.engine.backends.cuda.quantized.gemm import experts_gemm
 from pdserve.engine.backends.cuda.quantized.gemv import experts_gemv
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, pack
-from pdserve.engine.backends.cuda.quantized.product import experts_gemm
 from pdserve.engine.backends.cuda.quantized.tilings import EXPERT_TOKEN_LIMITS
 from pdserve.engine.backends.cuda.routing import Routes
 from pdserve.engine.models.decoder import Tensor

@@ -44,7 +44,7 @@ def _launch(
     experts: Tensor | None = None,
     routing_weights: Tensor | None = None,
 ) -> None:
-    tiling = tilings.for_vector(matrix.layout)
+    tiling = tilings.for_gemv(matrix.layout)
     num_choices, out_features = out.shape
     weight_rows = 2 * out_features if gated else out_features
     num_threads = tilings.WARP_SIZE * tiling.warps

@@ -10,9 +10,9 @@ from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda import kernels
 from pdserve.engine.backends.cuda.linear import FusedNorm, PendingGate, apply_linear, apply_pending_gate
 from pdserve.engine.backends.cuda.quantized.activations import QuantizedInput, permute_columns, quantize_input
+from pdserve.engine.backends.cuda.quantized.gemm import gemm
 from pdserve.engine.backends.cuda.quantized.gemv import gemv
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, load_weights, pack
-from pdserve.engine.backends.cuda.quantized.product import gemm
 from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.matrix import Quantized
 

@@ -15,7 +15,7 @@ _MAX_CHUNKS_PER_THREAD = 12
 
 
 @dataclass(frozen=True, slots=True)
-class VectorTiling:
+class GemvTiling:
     """The tiling of a GEMV."""
 
     rows: int
@@ -85,7 +85,7 @@ _EXPERTS = {
 EXPERT_TOKEN_LIMITS = tuple(_EXPERTS)
 
 
-def for_vector(layout: Layout) -> VectorTiling:
+def for_gemv(layout: Layout) -> GemvTiling:
     """Chooses a GEMV's tiling. In each iteration over K, every thread loads one chunk of each of the program's rows."""
     row_chunks = layout.row_words // CHUNK_WORDS
     if row_chunks <= 96:
@@ -100,11 +100,11 @@ def for_vector(layout: Layout) -> VectorTiling:
     # A program takes as many rows as fit, because its rows share the work of preparing the input.
     for rows in (8, 4):
         if rows * iterations <= _MAX_CHUNKS_PER_THREAD:
-            return VectorTiling(rows=rows, warps=warps)
-    return VectorTiling(rows=2, warps=warps)
+            return GemvTiling(rows=rows, warps=warps)
+    return GemvTiling(rows=2, warps=warps)
 
 
-def for_product(matrix: PackedMatrix, num_tokens: float, *, experts: bool = False) -> Tiling:
+def for_gemm(matrix: PackedMatrix, num_tokens: float, *, experts: bool = False) -> Tiling:
     """Chooses a GEMM's tiling. For experts, `num_tokens` is the average that one expert has."""
     table = _EXPERTS if experts else _LINEAR
     tilings = next(tilings for max_tokens, tilings in table.items() if num_tokens <= max_tokens)

@@ -35,7 +35,7 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
     in_features = weight.shape[1]
     out = x.new_empty(len(x), out_features)
     num_programs = min(_num_tiles(x, weight), num_sms(x.device))
-    _gated_product[(num_programs,)](
+    _gated_gemm[(num_programs,)](
         x=TensorDescriptor.from_tensor(x, [_BLOCK_M, _BLOCK_K]),
         weight=TensorDescriptor.from_tensor(weight.view(2, out_features, in_features), [2, _BLOCK_N, _BLOCK_K]),
         out=TensorDescriptor.from_tensor(out, [_BLOCK_M, _BLOCK_N]),
@@ -65,7 +65,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _gated_product(
+def _gated_gemm(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,

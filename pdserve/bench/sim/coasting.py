@@ -85,7 +85,7 @@ class CoastingScheduler(Scheduler):
         self._coasting_keys -= sequence.scheduled + 1
 
     def _let_coast(self, sequence: Sequence) -> None:
-        steps = min(sequence.cache.capacity, sequence.order.max_len - 2) - sequence.scheduled
+        steps = min(sequence.cache.capacity, sequence.request.max_len - 2) - sequence.scheduled
         if steps > 1:
             now = self._num_steps
             self._coasting_since[sequence] = now

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.settings import Role
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.speculation.mtp import Mtp
-from tests.support.policy import Foresight, Node, TwoNodes, successor
+from tests.support.fake_device import Foresight, Node, TwoNodes, successor
 
 
 @pytest.mark.parametrize(
@@ -100,9 +101,9 @@ def test_only_sequences_with_the_same_salt_share_blocks_and_each_is_told_its_hit
     for number, salt in enumerate([b"", b"a", b"b", b"a", b""]):
         node.generate(number, [5] * 13, 1, salt=salt)
         node.run()
-    assert [event for event in node.lifecycle.events if isinstance(event, m.Cached)] == [
-        m.Cached(3, 12),
-        m.Cached(4, 12),
+    assert [event for event in node.lifecycle.events if isinstance(event, messages.Cached)] == [
+        messages.Cached(3, 12),
+        messages.Cached(4, 12),
     ]
 
 
@@ -112,10 +113,10 @@ def test_the_youngest_is_preempted_and_both_end_with_the_right_text():
         node.generate(number, prompt, 20)
     steps = node.run()
     assert node.scheduler.preemptions == 1 and steps[-1][0].sequence == 2
-    assert not any(isinstance(event, m.Cached) for event in node.lifecycle.events)
+    assert not any(isinstance(event, messages.Cached) for event in node.lifecycle.events)
     for number, tokens in prompts.items():
         for event in node.lifecycle.events:
-            if isinstance(event, m.Sampled) and event.id == number:
+            if isinstance(event, messages.Sampled) and event.id == number:
                 assert event.token == successor(tokens)
                 tokens.append(event.token)
         assert len(tokens) == 23
@@ -125,15 +126,15 @@ def test_a_lender_refuses_rather_than_wait_for_blocks_that_its_borrows_hold():
     node = Node(blocks=6)
     node.generate(1, [1] * 16, 1, borrow_min_tokens=0)
     node.run()
-    node.lifecycle.submit(m.Submit(2, m.Purpose.PREFILL, [2] * 12))
+    node.lifecycle.submit(messages.Submit(2, messages.Purpose.PREFILL, Prompt([2] * 12)))
     node.run()
-    assert node.lifecycle.events[-1] == m.Refused(2, "its blocks are held by its own borrowing")
+    assert node.lifecycle.events[-1] == messages.Refused(2, "its blocks are held by its own borrowing")
 
 
 def test_a_resumed_stream_goes_before_requests_that_have_not_begun():
     node = Node(max_seqs=1)
     node.generate(1, [1], 3)
-    node.lifecycle.submit(m.Submit(2, m.Purpose.GENERATE, [2, 5], prompt_len=1, max_len=4))
+    node.lifecycle.submit(messages.Submit(2, messages.Purpose.GENERATE, Prompt([2, 5]), prompt_len=1, max_len=4))
     assert node.run()[0][0].sequence == 2
 
 
@@ -141,7 +142,7 @@ def test_a_full_decode_batch_leaves_a_place_for_a_loan():
     node = Node(max_seqs=2, depth=1)
     for number in (1, 2):
         node.generate(number, [number], 9)
-    node.lifecycle.submit(m.Submit(3, m.Purpose.PREFILL, [3] * 4))
+    node.lifecycle.submit(messages.Submit(3, messages.Purpose.PREFILL, Prompt([3] * 4)))
     assert [item.sequence for item in node.run()[0]] == [1, 3]
 
 

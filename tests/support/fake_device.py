@@ -7,8 +7,9 @@ reads. So any wrong, stale or missing slot changes the text, or trips an asserti
 import zlib
 from collections import defaultdict, deque
 
+from pdserve.common.prompt import Prompt
 from pdserve.common.steptime import StepTime
-from pdserve.engine import messages as m
+from pdserve.engine import messages
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.scheduler.drafting import DraftingScheduler
@@ -89,7 +90,7 @@ class Node:
         """With a lookahead, a slot also has the token after it, as a prediction layer's KV does."""
         assert len(item.blocks) * B >= item.end
         sequence, reach = self.lifecycle.sequences[item.sequence], 1 + self.lookahead
-        slots, order = [slot for block in item.blocks for slot in self.pool[block]], sequence.order
+        slots, request = [slot for block in item.blocks for slot in self.pool[block]], sequence.request
         first = self.samples[item.feed] if item.feed >= 0 else item.tokens[0]
         tokens = (*(slots[item.start - 1][: item.start] if item.start else ()), first, *item.tokens[1:])
         assert slots[: item.start] == [tokens[: n + reach] for n in range(item.start)]
@@ -102,7 +103,7 @@ class Node:
         for position in range(item.start, item.end):
             self._write(item, position, (*tokens[: position + 1], following[position + 1])[: position + reach])
         for position in range(item.end, item.end + item.propose - 1):
-            assert position < order.max_len
+            assert position < request.max_len
             self._write(item, position, "a draft's")
         if item.propose:
             outcome.drafts[item.sequence] = foresee(following[: item.sampled[item.accepted(samples)] + 1], item.propose)
@@ -112,7 +113,7 @@ class Node:
             outcome.logprobs[len(outcome.tokens)] = item.sequence, position
             outcome.tokens.append(token)
         if item.scoring:
-            assert item.scoring.tokens == order.tokens[item.start + 1 : min(item.end + 1, order.prompt_len)]
+            assert item.scoring.tokens == request.prompt.tokens[item.start + 1 : min(item.end + 1, request.prompt_len)]
             self.scored[item.sequence] |= set(range(item.start + 1, item.start + 1 + len(item.scoring.tokens)))
 
     def _write(self, item, position, kv):
@@ -153,9 +154,16 @@ class Node:
                 self.finish_step()
         return steps
 
-    def generate(self, sequence_id, prompt, max_tokens, **fields):
-        order = m.Submit(sequence_id, m.Purpose.GENERATE, prompt, len(prompt), len(prompt) + max_tokens, **fields)
-        self.lifecycle.submit(order)
+    def generate(self, sequence_id, prompt, max_tokens, salt=b"", **fields):
+        request = messages.Submit(
+            sequence_id,
+            messages.Purpose.GENERATE,
+            Prompt(prompt, salt),
+            len(prompt),
+            len(prompt) + max_tokens,
+            **fields,
+        )
+        self.lifecycle.submit(request)
 
 
 class TwoNodes:
@@ -174,7 +182,7 @@ class TwoNodes:
         """Some orders are late from the start, some turn late in a queue, and two long answers fill a step."""
         for node in self.nodes:
             node.scheduler.step_time = StepTime(key_s=2e-4)
-        self.targets = lambda: {"gap_target_s": 0.017, "deadline_s": rng.choice([None, -1, -1, 0.04, 0.08, 9])}
+        self.targets = lambda: {"itl_target_s": 0.017, "deadline_s": rng.choice([None, -1, -1, 0.04, 0.08, 9])}
 
     def submit(self, side, tokens, max_tokens, how, prompt_logprobs, tenant=0, priority=0):
         number = len(self.home) + 1
@@ -196,7 +204,7 @@ class TwoNodes:
             priority=priority,
             **self.targets(),
         )
-        self.orders[number] = self.nodes[side].lifecycle.sequences[number].order
+        self.orders[number] = self.nodes[side].lifecycle.sequences[number].request
 
     def work(self, side, actions, swaps_work=True):
         node = self.nodes[side]
@@ -255,32 +263,34 @@ class TwoNodes:
     def _handle(self, side, event):
         here, there, number = self.nodes[side].lifecycle, self.nodes[1 - side].lifecycle, abs(event.id)
         match event:
-            case m.Sampled():
+            case messages.Sampled():
                 assert event.position == len(self.tokens[number]) and event.logprobs == (number, event.position)
                 self.tokens[number].append(event.token)
-            case m.Held():  # Its old node has made a few more tokens meanwhile.
+            case messages.Held():  # Its old node has made a few more tokens meanwhile.
                 made = self.expected.get(number, [])[len(self.tokens[number]) : -1][:5]
                 self.tokens[number] += made
                 here.release(number, made)
-            case m.Evicted():  # As a front does, it ends the loan and submits the sequence under a new id.
+            case messages.Evicted():  # As a front does, it ends the loan and submits the sequence under a new id.
                 there.cancel(-number)
                 self.evictions += 1
                 if self.expected.pop(number, None):
-                    order = self.orders[number]
-                    answer_len = order.max_len - order.prompt_len
-                    self.submit(side, order.tokens, answer_len, "prefill", order.prompt_logprobs, order.tenant)
-            case m.WantsLoan() if number in here.sequences and here.sequences[number].state is State.BORROWING:
-                purpose = m.Purpose.SHARE if number in self.share else m.Purpose.PREFILL
+                    request = self.orders[number]
+                    answer_len = request.max_len - request.prompt_len
+                    self.submit(
+                        side, request.prompt.tokens, answer_len, "prefill", request.prompt_logprobs, request.tenant
+                    )
+            case messages.WantsLoan() if number in here.sequences and here.sequences[number].state is State.BORROWING:
+                purpose = messages.Purpose.SHARE if number in self.share else messages.Purpose.PREFILL
                 self.next_block[number] = event.start // B
                 tokens = self.tokens[number][: event.end + here.cache.lookahead]
                 fields = {"tenant": self.orders[number].tenant, **(self.targets() if number not in self.share else {})}
-                there.submit(m.Submit(-number, purpose, tokens, lend_from=event.start, **fields))
-            case m.Lendable():
-                target = there.begin_read(m.Read(number, b"", b"", event.blocks, self.next_block[number], 0))
+                there.submit(messages.Submit(-number, purpose, Prompt(tokens), lend_from=event.start, **fields))
+            case messages.Lendable():
+                target = there.begin_read(messages.Read(number, b"", b"", event.blocks, self.next_block[number], 0))
                 self.next_block[number] += len(event.blocks)
                 if target is not None:
                     self.reads.append((number, event.blocks, target, event.last))
-            case m.Confirmed():
+            case messages.Confirmed():
                 there.end_borrow(number, event.end)
-            case m.Refused():
+            case messages.Refused():
                 there.end_borrow(number, 0)

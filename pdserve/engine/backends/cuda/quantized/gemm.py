@@ -29,7 +29,7 @@ def gemm(x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, 
     num_tokens = len(x_values)
     weight_rows = len(matrix.words)
     out_features = num_outputs(weight_rows, gated=gated)
-    tiling = tilings.for_product(matrix, num_tokens)
+    tiling = tilings.for_gemm(matrix, num_tokens)
     block_k = _block_k(tiling, matrix)
     num_tiles = ceil_div(num_tokens, tiling.tokens) * ceil_div(weight_rows, tiling.rows)
 
@@ -96,7 +96,7 @@ def experts_gemm(
     num_experts = len(routes.counts)
     weight_rows = len(matrix.words) // num_experts
     out_features = num_outputs(weight_rows, gated=gated)
-    tiling = tilings.for_product(matrix, tokens_per_expert, experts=True)
+    tiling = tilings.for_gemm(matrix, tokens_per_expert, experts=True)
     out = x_values.new_empty(num_pairs, out_features, dtype=x.dtype)
     launch_pipelined(
         _packed_experts,
