@@ -18,7 +18,7 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend, load_backend
 from pdserve.engine.models.config import read_config
-from pdserve.engine.models.predictor_choice import choose_predictor
+from pdserve.engine.models.proposer_choice import choose_proposer
 from pdserve.engine.step import MAX_DRAFTS, Step
 from pdserve.engine.timing import make_step, time_step
 
@@ -72,7 +72,7 @@ def main() -> None:
         speculative_config=json.dumps({"method": options.method, "num_speculative_tokens": drafts}),
         num_gpu_blocks_override=max(blocks_of_loads),
     )
-    spec = choose_predictor(read_config(SHAPES[options.shape]), settings)
+    spec = choose_proposer(read_config(SHAPES[options.shape]), settings)
     with tempfile.TemporaryDirectory() as folder:
         backend = load_backend(ModelFiles(write_shape(options.shape, folder), ""), spec, settings)
 

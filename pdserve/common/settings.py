@@ -27,10 +27,13 @@ def setting(
     minimum: float | None = None,
     maximum: float = math.inf,
     choices: tuple[str, ...] = (),
+    entry_point_group: str = "",
     internal: bool = False,
     guard: bool = False,
 ) -> T:
     """Declares a field of a `Settings` class. `maximum` is checked only together with a `minimum`.
+
+    The names that installed packages add to `entry_point_group` count as `choices` too.
 
     An `internal` setting is left out of the help and the docs, and may change in any release.
 
@@ -42,6 +45,7 @@ def setting(
         "minimum": minimum,
         "maximum": maximum,
         "choices": choices,
+        "entry_point_group": entry_point_group,
         "internal": internal,
         "guard": guard,
     }
@@ -62,6 +66,12 @@ def is_blank(value: object) -> bool:
     return value is None or value == {}
 
 
+def _is_entry_point(group: str, name: str) -> bool:
+    from importlib.metadata import entry_points  # It is slow to import, and built-in names do not need it.
+
+    return bool(group) and name in entry_points(group=group).names
+
+
 def _check_value(declared: Field[Any], value: Any) -> None:
     name = flag(declared.name)
     if value == "" or (declared.metadata["guard"] and is_blank(value)):
@@ -72,7 +82,7 @@ def _check_value(declared: Field[Any], value: Any) -> None:
         allowed = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise UserError(f"{name} must be {allowed}, not {value}")
     choices = declared.metadata["choices"]
-    if choices and value not in choices:
+    if choices and value not in choices and not _is_entry_point(declared.metadata["entry_point_group"], value):
         raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
@@ -113,6 +123,7 @@ class EngineSettings(Settings):
         "auto",
         "auto is cuda where there is an NVIDIA GPU and the cuda extra, else paddle. sim runs no model.",
         choices=("auto", "paddle", "cuda", "sim"),
+        entry_point_group="pdserve.backends",
     )
     sim_profile: str = setting("h100-qwen3-8b", "The sim backend's step times: a built-in profile, or a file.")
     device: str | None = setting(
@@ -227,7 +238,7 @@ class RouterSettings(Settings):
     )
     node_wait_s: float = setting(30.0, "How long a request waits when there is no node; then comes 503.", minimum=0)
     slo_ttft_ms: float | None = setting(None, "The target for the first token. It turns the planner on.", minimum=1)
-    slo_itl_ms: float | None = setting(None, "The target for the gap between tokens.", minimum=1)
+    slo_itl_ms: float | None = setting(None, "The target for the inter-token latency.", minimum=1)
     min_prefill: int = setting(0, "The fewest prefill nodes that the planner leaves.", minimum=0)
     min_decode: int = setting(0, "The fewest decode nodes that the planner leaves.", minimum=0)
     min_mixed: int = setting(0, "The fewest mixed nodes that the planner leaves.", minimum=0)
@@ -259,7 +270,7 @@ class ClusterSettings(Settings):
     grpc_server_name: str | None = setting(None, "The name in the nodes' certificates. Default: each one's address.")
     drain_timeout_s: float = setting(120.0, "How long a stopping router or node gives its streams.", minimum=0)
     otlp_traces_endpoint: str | None = setting(None, "Send OpenTelemetry spans to this OTLP/HTTP URL.")
-    log_level: str = setting("info", "The least level to log.", choices=("debug", "info", "warning", "error"))
+    log_level: str = setting("info", "The lowest level to log.", choices=("debug", "info", "warning", "error"))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -24,7 +24,7 @@ from pdserve.engine.distributed.rank_info import RankInfo
 from pdserve.engine.engine import Engine
 from pdserve.engine.mailbox import SocketMailbox
 from pdserve.engine.models.config import read_config
-from pdserve.engine.models.predictor_choice import choose_predictor
+from pdserve.engine.models.proposer_choice import choose_proposer
 from pdserve.engine.vitals import Vitals
 
 
@@ -35,7 +35,7 @@ def start(launch: messages.Launch, rank_info: RankInfo) -> Callable[[], NoReturn
     files = launch.files
     settings = launch.settings
     spec = read_config(files.read_json("config.json")).sharded(shard_of(settings, rank_info.rank))
-    spec = choose_predictor(spec, settings)
+    spec = choose_proposer(spec, settings)
     backend = load_backend(files, spec, settings, HostGroup(rank_info))
     own_blocks = open_blocks(
         settings, spec, backend, token=launch.token, host=launch.host, advertise_host=launch.advertise_host

@@ -9,8 +9,7 @@ from pdserve.common.registry.records import Fingerprint
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import GIB
-from pdserve.engine.cache.groups import CacheGroup
+from pdserve.engine.backends.capacity import GIB, only_cache_group
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.cache.protocols import allowed_protocols
@@ -19,7 +18,7 @@ from pdserve.engine.distributed.blocks import Blocks, RankBlocks
 from pdserve.engine.engine import Engine
 from pdserve.engine.logits.processors import LogitsProcessors
 from pdserve.engine.mailbox import Mailbox
-from pdserve.engine.models.config import ModelSpec
+from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.scheduler.drafting import DraftingScheduler
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
@@ -37,7 +36,7 @@ def open_blocks(
     """Makes this rank's pool reachable for other nodes, and gives it its host tier."""
     pool = backend.pool
     # A simulated block is a few bytes, with no heads in it.
-    heads = range(1) if backend.name == "sim" else _cache_group(spec).cache.shards
+    heads = range(1) if backend.name == "sim" else only_cache_group(spec).cache.shards
     try:
         agent = Agent(
             pool,
@@ -78,7 +77,7 @@ def build_engine(
     cache = CacheManager(
         prefix_cache,
         settings.block_size,
-        retention=_cache_group(spec).cache.retention,
+        retention=only_cache_group(spec).cache.retention,
         lookahead=1 if speculation and speculation.in_model else 0,
     )
     scheduler = _make_scheduler(cache, backend.capacity.max_step_tokens, settings.max_num_seqs, speculation)
@@ -107,12 +106,6 @@ def build_engine(
     )
     _log_summary(settings, ready, backend.dtype)
     return engine, ready
-
-
-def _cache_group(spec: ModelSpec) -> CacheGroup:
-    """A step has one block table for each sequence, so all of a model's layers must be in one group."""
-    (group,) = spec.cache_groups()
-    return group
 
 
 def _count_host_slots(settings: EngineSettings, node_block_bytes: int) -> int:

@@ -15,7 +15,7 @@ from pdserve.engine.backends.limits import check_cuda_limits, check_mixers, chec
 from pdserve.engine.cache.protocols import allowed_protocols
 from pdserve.engine.distributed.layout import shard_of
 from pdserve.engine.models.config import read_config
-from pdserve.engine.models.predictor_choice import choose_predictor, needs_mtp_folder
+from pdserve.engine.models.proposer_choice import choose_proposer, needs_mtp_folder
 from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.quantization.choice import choose_quantization
 from pdserve.node.config import NodeConfig
@@ -42,7 +42,7 @@ def with_model_files(
     allowed_protocols(settings)  # This refuses an unknown protocol.
     name = config.model.model or DEFAULT_MODEL
     files = find_model(name, commit or config.model.revision, weights=False)
-    spec = choose_predictor(read_config(files.read_json("config.json")), settings)
+    spec = choose_proposer(read_config(files.read_json("config.json")), settings)
     _check_runnable(spec, settings, backend)
     quantization = choose_quantization(files, settings)
     if _runs_on_cpu(settings):

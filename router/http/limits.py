@@ -20,6 +20,8 @@ class HttpLimits:
     clock: Callable[[], float] = time.monotonic
     # The memory of all connections together that have no admitted request.
     max_unadmitted_bytes: int = 2**26
+    # What a request to any route but the model's costs until it is answered, beyond its connection and its body.
+    bytes_per_other_request: int = 0
     # After the drain timeout, clients have this long to read the error that ends their response.
     final_error_timeout_s: float = 1.0
     # After that their connections are cut, and the handlers have this long to return.

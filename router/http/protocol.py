@@ -209,4 +209,6 @@ class BoundedProtocol(HttpToolsProtocol):
         # must not push other connections out.
         if self.cycle and not self._is_model_route:
             size_bytes += len(self.cycle.body)
+            if not self.cycle.response_complete:
+                size_bytes += self._connections.limits.bytes_per_other_request
         self._connections.unadmitted.count(self.transport, size_bytes, has_shown_key=self._has_shown_key)

@@ -12,13 +12,14 @@ from pdserve.common.runtime.tasks import first_of
 from pdserve.common.wire.channels import Credentials
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
 from pdserve.router.api_server import ApiServer
+from pdserve.router.http.limits import HttpLimits
 from pdserve.router.http.listener import HttpListener
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.observability import events
 from pdserve.router.observability.status import count_streams
 from pdserve.router.workers import private_socket
 from pdserve.router.workers.accounts import RemoteAccounts
-from pdserve.router.workers.relay import RelayApp
+from pdserve.router.workers.relay import BYTES_PER_RELAY, RelayApp
 from pdserve.router.workers.summed_metrics import count_metrics
 from pdserve.router.workers.supervisor import SupervisorClient
 from pdserve.router.workers.worker_pool import WorkerConfig
@@ -29,7 +30,8 @@ async def run_worker(config: WorkerConfig) -> None:
     cluster = config.router.cluster
     configure_logging(cluster.log_level, f"router worker {config.number}")
     events.log.setLevel(logging.ERROR)  # The first process logs the same events.
-    listener = HttpListener(settings, socket.socket(fileno=config.listener_fd))
+    limits = HttpLimits(bytes_per_other_request=BYTES_PER_RELAY)
+    listener = HttpListener(settings, socket.socket(fileno=config.listener_fd), limits=limits)
     tracing.configure(cluster.otlp_traces_endpoint, "pdserve-router", listener.url)
 
     channel = private_socket.connect(config.socket_fd)

@@ -15,6 +15,9 @@ from pdserve.common.wire.channels import Context
 from pdserve.router.workers import worker_pb2 as pb
 from pdserve.router.workers import worker_pb2_grpc
 
+# The measured memory of one open call, in the worker and the first process together.
+BYTES_PER_RELAY = 72 * 1024
+
 
 class RelayApp:
     """The worker's side, which is an ASGI application."""

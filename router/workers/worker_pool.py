@@ -97,7 +97,15 @@ class WorkerPool:
         is_first_start = True
         while not stop.is_set():
             worker = SupervisorService(self._latencies)
-            status = await self._run_worker(number, worker, stop)
+            try:
+                status = await self._run_worker(number, worker, stop)
+            except (UserError, OSError) as error:
+                if is_first_start:
+                    raise
+                # A full temporary folder or a lack of memory must not end the processes that still serve.
+                log.warning("worker %d could not be started again: %s", number, error)
+                await first_of(stop.wait(), asyncio.sleep(self._timings.restart_delay_s))
+                continue
             if stop.is_set():
                 return
             has_served = worker.serving.is_set()

@@ -53,3 +53,37 @@ async def test_it_is_logged_and_does_not_swallow_a_cancellation(caplog):
     with pytest.raises(asyncio.CancelledError):
         await running
     assert "the clean-up failed" in caplog.text
+
+
+async def test_a_failure_in_the_same_turn_as_a_cancellation_is_logged(caplog):
+    due = asyncio.Event()
+
+    async def fail_when_due():
+        await due.wait()
+        await fail()
+
+    running = asyncio.create_task(first_of(fail_when_due()))
+    for _ in range(3):
+        await asyncio.sleep(0)
+    due.set()
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert "the job failed" in caplog.text
+
+
+async def test_a_second_cancellation_interrupts_a_clean_up_that_is_stuck():
+    async def stuck_clean_up():
+        try:
+            await asyncio.Future()
+        finally:
+            await asyncio.Future()
+
+    running = asyncio.create_task(first_of(stuck_clean_up()))
+    for _ in range(2):
+        for _ in range(5):
+            await asyncio.sleep(0)
+        assert not running.done()
+        running.cancel()
+    await asyncio.wait([running], timeout=60)
+    assert running.cancelled()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.engine.layers.moe import MoEConfig
+from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import E2M1, E4M3, INT4_MIDDLE, LARGEST, Quantized
 from pdserve.engine.quantization.schemes import SCHEMES
 from tests.engine.test_backends import REFERENCE, logits_in_chunks

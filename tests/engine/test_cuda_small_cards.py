@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdserve.engine.layers.moe import MoEConfig
+from pdserve.engine.layers.routing import MoEConfig
 from tests.engine.test_cuda_quantized import DEVICE, random_matrix
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter has no shared memory")]

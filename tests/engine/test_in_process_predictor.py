@@ -43,7 +43,7 @@ def assert_drafts_are_recorded_ones(log, name, case, answer):
 
 def assert_drafts_are_undisturbed(log, model, text, monkeypatch):
     """The first drafts in the log and the last must be those of a backend that computes the text in one step."""
-    from pdserve.engine.backends.paddle import drafter
+    from pdserve.engine.backends.paddle import proposer
 
     runs = logged_runs(log)
     backend = open_backend(model, speculative_config=MTP)
@@ -53,7 +53,7 @@ def assert_drafts_are_undisturbed(log, model, text, monkeypatch):
         expected.append(logits)
         return logits
 
-    monkeypatch.setattr(drafter, "scores", keep_logits)
+    monkeypatch.setattr(proposer, "scores", keep_logits)
     for (position, *_), (logits, *_) in [*runs[:2], runs[-1]]:
         blocks = list(range(ceil_div(position - 1, 16)))
         backend.launch([ScheduledSequence(0, 0, text[: position - 1], blocks, Sampling(), propose=1)]).result()

@@ -18,17 +18,17 @@ def test_nccl_calls_are_captured_in_graphs_and_change_no_logit(tiny_model, monke
     import torch.distributed
 
     from pdserve.engine.backends.cuda import backend
-    from pdserve.engine.backends.cuda.group import TorchGroup
+    from pdserve.engine.backends.cuda.collectives import TorchCollectives
 
     plain = open_backend(tiny_model, CUDA)
     ranks = SimpleNamespace(rank=0, size=1, rendezvous_path=f"/proc/self/fd/{make_memfd('rendezvous')}")
-    group, load, captured = TorchGroup(ranks, "nccl"), backend.load_decoder, []
+    group, load, captured = TorchCollectives(ranks, "nccl"), backend.load_decoder, []
     all_reduce = group.all_reduce
     group.all_reduce = lambda x: (captured.append(torch.cuda.is_current_stream_capturing()), all_reduce(x))[1]
 
     def load_with_group(*arguments):
         decoder, weights = load(*arguments)
-        return replace(decoder, group=group, split_head=True), weights
+        return replace(decoder, collectives=group, split_head=True), weights
 
     monkeypatch.setattr(backend, "load_decoder", load_with_group)
     grouped = open_backend(tiny_model, CUDA)

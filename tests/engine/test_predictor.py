@@ -12,7 +12,7 @@ from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.sampling import scores
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.decoder import Decoder
-from pdserve.engine.models.predictor_choice import choose_predictor
+from pdserve.engine.models.proposer_choice import choose_proposer
 from pdserve.engine.step import ScheduledSequence, Scoring
 from tests.engine.test_checking import forcing
 from tests.reference.checkpoints import TINY, VOCAB, write_tiny
@@ -207,8 +207,8 @@ def test_quantized_drafts_stay_near_the_exact_ones(tmp_path, monkeypatch, settin
 
 def test_the_fingerprint_covers_the_layer_and_the_weights_in_its_folder(tmp_path):
     config = read_config(TINY["ernie4_5_moe"])
-    assert choose_predictor(config, EngineSettings(speculative_config='{"method": "ngram"}')) == config
-    assert choose_predictor(config, EngineSettings(speculative_config=MTP)).digest() == config.digest()
+    assert choose_proposer(config, EngineSettings(speculative_config='{"method": "ngram"}')) == config
+    assert choose_proposer(config, EngineSettings(speculative_config=MTP)).digest() == config.digest()
     before = open_backend(write_predicting_paddle(tmp_path), speculative_config=MTP).weights
     path = tmp_path / "mtp" / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-2] + bytes(2))

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from pdserve.common.errors import UserError
 from pdserve.engine.backends.paddle import quantized
 from pdserve.engine.backends.paddle.library import paddle
-from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, product
+from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, gemm
 from pdserve.engine.quantization.matrix import E2M1, E4M3
 from pdserve.engine.quantization.schemes import SCHEMES
 from tests.engine.test_backends import REFERENCE
@@ -76,7 +76,7 @@ def test_cutting_through_groups_changes_no_weight(scheme, ranks):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("inputs", [256, 33])
 def test_paddle_s_product_is_that_of_the_weights_and_the_rounded_inputs(monkeypatch, scheme, inputs):
-    monkeypatch.setattr(quantized, "_WIDE_VALUES", 7 * inputs)
+    monkeypatch.setattr(quantized, "_MAX_DEQUANTIZED_VALUES", 7 * inputs)
     matrix, x = quantize(scheme, normal(20, inputs)), normal(5, inputs, seed=1)
     x[2], x[3, 7] = 0, 500
     rounded = x
@@ -85,7 +85,7 @@ def test_paddle_s_product_is_that_of_the_weights_and_the_rounded_inputs(monkeypa
         groups = x.reshape(5, -1, matrix.group)
         scales = np.maximum(np.abs(groups).max(-1, keepdims=True), 1e-30) / np.nanmax(table)
         rounded = (nearest(groups / scales, table) * scales).reshape(x.shape)
-    found = product(paddle.to_tensor(x), Packed.of(matrix)).numpy()
+    found = gemm(paddle.to_tensor(x), Packed.of(matrix)).numpy()
     np.testing.assert_allclose(found, rounded @ weights_of(matrix).T, rtol=1e-4, atol=1e-4)
 
 

@@ -1,8 +1,10 @@
 """A weight file is read for its hash only once, and no change to it or to the cache gives a wrong hash."""
 
 import json
+import mmap
 import os
 import stat
+import tempfile
 import time
 from pathlib import Path
 
@@ -29,12 +31,23 @@ def later(monkeypatch):
     monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 2 * SETTLING_NS)
 
 
-@pytest.fixture
-def weights(tmp_path):
-    path = tmp_path / "model.safetensors"
+def write_weights(folder):
+    path = Path(folder) / "model.safetensors"
     path.write_bytes(b"first")
     os.truncate(path, MIN_CACHED_BYTES)
     return path
+
+
+@pytest.fixture
+def on_disk():
+    """/tmp may be in memory, where no hash is cached."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def weights(on_disk):
+    return write_weights(on_disk)
 
 
 def is_read_to_hash(path):
@@ -61,6 +74,18 @@ def test_a_file_is_read_once_under_any_of_its_names(cache, later, weights):
     assert is_read_to_hash(weights)
     assert not is_read_to_hash(weights)
     assert not is_read_to_hash(link)
+
+
+@pytest.mark.parametrize("parent", ["/var/tmp", "/dev/shm"], ids=["disk", "memory"])
+def test_a_write_through_an_open_memory_map_gives_a_new_hash(cache, later, parent):
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        weights = write_weights(folder)
+        with weights.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[:5] = b"dirty"
+            hash_weight_file(weights)
+            time.sleep(0.02)  # The clock of file times must tick, as it would have while the file settled.
+            mapped[:5] = b"again"
+            assert is_read_to_hash(weights)
 
 
 def test_the_cache_is_versioned_and_private(cache, later, weights):
@@ -146,8 +171,8 @@ def test_a_user_without_a_home_folder_has_no_cache(later, weights, monkeypatch):
     assert is_read_to_hash(weights)
 
 
-def test_a_backend_has_the_same_identity_from_the_cache(cache, later, tmp_path, monkeypatch):
-    folder = write_tiny(tmp_path / "model", shards=2)
+def test_a_backend_has_the_same_identity_from_the_cache(cache, later, on_disk, monkeypatch):
+    folder = write_tiny(on_disk / "model", shards=2)
     uncached = open_backend(folder).weights
     assert not cache.exists()  # Its files are too small to be worth an entry.
     monkeypatch.setattr(weights_hash, "MIN_CACHED_BYTES", 0)

@@ -36,12 +36,17 @@ def max_unadmitted_bytes():
 
 
 @pytest.fixture
+def bytes_per_other_request():
+    return 0
+
+
+@pytest.fixture
 def request_memory_mib():
     return 4
 
 
 @pytest.fixture
-async def server(model, tmp_path, max_unadmitted_bytes, request_memory_mib):
+async def server(model, tmp_path, max_unadmitted_bytes, bytes_per_other_request, request_memory_mib):
     (keys := tmp_path / "keys.yaml").write_text("version: 1\nkeys: [{key: sk-a}, {key: sk-b}]")
     cluster = ScriptedCluster([[b"a", [EOS]]])
 
@@ -56,7 +61,12 @@ async def server(model, tmp_path, max_unadmitted_bytes, request_memory_mib):
         return node
 
     clock = Clock()
-    limits = HttpLimits(clock=clock, sweep_interval_s=0.01, max_unadmitted_bytes=max_unadmitted_bytes)
+    limits = HttpLimits(
+        clock=clock,
+        sweep_interval_s=0.01,
+        max_unadmitted_bytes=max_unadmitted_bytes,
+        bytes_per_other_request=bytes_per_other_request,
+    )
     listener = HttpListener(RouterSettings(port=0), limits=limits)
     stop = asyncio.Event()
     writers = []
@@ -175,6 +185,16 @@ async def test_strangers_push_out_the_oldest_stranger_and_never_a_request_with_a
     assert (await answer(await server.send(HEALTH + b"\r\n")))[0] == 200
     server.cluster.generations[0].steps.put_nowait([EOS])
     assert (await answer(admitted))[0] == 200
+
+
+@pytest.mark.parametrize(("max_unadmitted_bytes", "bytes_per_other_request"), [(100_000, 60_000)])
+async def test_a_request_that_a_worker_relays_is_charged_for_that_until_it_is_answered(server):
+    answered = await server.send(HEALTH + b"\r\n")
+    await answer(answered)
+    unfinished = post(b"{", missing_bytes=10, path="/admin/role")
+    oldest = await server.send(unfinished)
+    await server.send(unfinished)
+    assert await closes(oldest)
 
 
 async def test_bodies_in_flight_fill_only_their_own_keys_share_and_give_it_back(server):

@@ -289,6 +289,28 @@ async def test_a_frozen_worker_is_killed_and_replaced_and_its_counts_are_kept(mo
     assert "worker 2 ended with status -9; starting another" in caplog.text
 
 
+async def test_a_restart_that_fails_is_tried_again_and_does_not_stop_the_router(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    timings = WorkerTimings(check_interval_s=0.01, max_silent_checks_at_start=10**6, restart_delay_s=0.01)
+    pool = make_pool("freezing_worker", timings)
+    stop = asyncio.Event()
+    running = asyncio.create_task(pool.run(stop))
+
+    async def until(condition):
+        while not condition(await pool.sum_metrics()):
+            assert not running.done()
+            await asyncio.sleep(0.01)
+
+    await until(lambda metrics: metrics == {"tokens": 7})
+    tmp_path.rmdir()
+    await until(lambda _: "could not be started again" in caplog.text)
+    tmp_path.mkdir()
+    await until(lambda metrics: metrics == {"tokens": 14})
+    stop.set()
+    await running
+
+
 async def test_a_worker_that_cannot_start_stops_the_router():
     with pytest.raises(UserError, match="worker 2 did not start"):
         await make_pool("no_such_module", WorkerTimings()).run(asyncio.Event())

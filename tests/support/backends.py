@@ -9,7 +9,7 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import load_backend
 from pdserve.engine.models.config import read_config
-from pdserve.engine.models.predictor_choice import choose_predictor
+from pdserve.engine.models.proposer_choice import choose_proposer
 
 CPU = {"backend": "paddle", "device": "cpu"}
 CUDA = {"backend": "cuda"}
@@ -26,7 +26,7 @@ EVERYWHERE = [pytest.param(CPU, id="paddle"), *ON_GPUS]
 def open_backend(folder, where=CPU, **settings):
     files = ModelFiles(folder, "")
     settings = EngineSettings(**{"num_gpu_blocks_override": 64, "max_num_seqs": 16, **where, **settings})
-    spec = choose_predictor(read_config(files.read_json("config.json")), settings)
+    spec = choose_proposer(read_config(files.read_json("config.json")), settings)
     return load_backend(files, spec, settings)
 
 

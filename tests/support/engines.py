@@ -24,7 +24,7 @@ from pdserve.engine.backends.base import load_backend
 from pdserve.engine.mailbox import QueueMailbox
 from pdserve.engine.messages import Purpose
 from pdserve.engine.models.config import read_config
-from pdserve.engine.models.predictor_choice import choose_predictor
+from pdserve.engine.models.proposer_choice import choose_proposer
 from pdserve.engine.speculation.draft_time import DraftTime
 from pdserve.engine.vitals import Vitals
 from tests.support.backends import CPU
@@ -47,7 +47,7 @@ class Node:
     def __init__(self, folder, where=CPU, **settings):
         files = ModelFiles(folder, "")
         settings = EngineSettings(**TINY | where | settings)
-        spec = choose_predictor(read_config(files.read_json("config.json")), settings)
+        spec = choose_proposer(read_config(files.read_json("config.json")), settings)
         backend = load_backend(files, spec, settings)
         blocks = open_blocks(settings, spec, backend, token="test", host="127.0.0.1", advertise_host="127.0.0.1")
         self.mailbox = QueueMailbox()

@@ -84,7 +84,7 @@ def bench(
     timeout: Annotated[float, Option(help="Seconds of silence after which a request fails.")] = 600,
     slo_ttft_ms: Annotated[float | None, Option(metavar="MS", help="The target for the first token.")] = None,
     slo_itl_ms: Annotated[
-        float | None, Option(metavar="MS", help="The target for each request's 99th-percentile gap between tokens.")
+        float | None, Option(metavar="MS", help="The target for each request's 99th-percentile inter-token latency.")
     ] = None,
     find_goodput: Annotated[
         bool, Option("--find-goodput", help="Search for the highest rate at which 90% of requests meet the targets.")

@@ -31,7 +31,7 @@ def plan(
     ] = None,
     slo_ttft_ms: Annotated[float, Option(metavar="MS", help="The target for the first token.")] = 1000,
     slo_itl_ms: Annotated[
-        float, Option(metavar="MS", help="The target for each request's 99th-percentile gap between tokens.")
+        float, Option(metavar="MS", help="The target for each request's 99th-percentile inter-token latency.")
     ] = 30,
     profile: Annotated[
         str | None,

@@ -9,8 +9,6 @@ from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.layers.weights import WHOLE, ExpertsTarget, RouterTarget, WeightMap, Weights, whole_tensor
 from pdserve.engine.models.shard import Shard
 
-__all__ = ["MoEConfig", "MoESpec"]
-
 _EXPERTS = ExpertsTarget("experts")
 _ROUTER_NAME = "router"
 

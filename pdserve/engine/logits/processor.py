@@ -21,7 +21,7 @@ _shared_bad_words = lru_cache(8)(BadWords)
 
 
 class DeadEndError(Exception):
-    """No token can update."""
+    """No token can follow."""
 
 
 class LogitsProcessor:

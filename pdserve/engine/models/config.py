@@ -17,8 +17,6 @@ from pdserve.engine.models.families.base import Family
 from pdserve.engine.models.options import Options
 from pdserve.engine.models.spec import HeadSpec, ModelSpec
 
-__all__ = ["ModelSpec", "read_config"]
-
 _MAX_LAYERS = 1024
 
 # Keys that would change the result in any family, with the values under which they do not.

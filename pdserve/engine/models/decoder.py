@@ -7,8 +7,6 @@ from pdserve.engine.layers.layer import Layer
 from pdserve.engine.layers.ops import Collectives, Linear, Ops, Tensor
 from pdserve.engine.models.proposer import MTPLayer
 
-__all__ = ["Decoder", "Linear", "Tensor"]
-
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
@@ -16,7 +14,7 @@ class Decoder:
     layers: list[Layer]
     final_norm: Tensor
     head: Linear
-    group: Collectives | None  # None if this process has the whole model.
+    collectives: Collectives | None  # None if this process has the whole model.
     split_head: bool  # Whether `head` has only this rank's part of the vocabulary.
     proposer: MTPLayer | None
 
@@ -42,4 +40,4 @@ class Decoder:
     def logits(self, hidden: Tensor, linear: Callable[[Tensor, Linear], Tensor]) -> Tensor:
         """Turns [sample, hidden] into [sample, vocabulary] on every rank. `linear` is the backend's `Ops.linear`."""
         logits = linear(hidden, self.head)
-        return self.group.all_gather(logits) if self.group and self.split_head else logits
+        return self.collectives.all_gather(logits) if self.collectives and self.split_head else logits

@@ -22,8 +22,8 @@ from pdserve.engine.models.checkpoint import Checkpoint, Source, Tensors, Weight
 from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.dummy import DummyWeights
 from pdserve.engine.models.paddle_layout import in_hugging_face_layout
-from pdserve.engine.models.predictor_choice import find_mtp_source
 from pdserve.engine.models.proposer import FINAL_NORM, MTPLayer
+from pdserve.engine.models.proposer_choice import find_mtp_source
 from pdserve.engine.models.shard import Shard
 from pdserve.engine.models.spec import EMBEDDING, LM_HEAD, HeadSpec, ModelSpec
 from pdserve.engine.quantization.choice import Quantization, choose_quantization
@@ -95,7 +95,7 @@ def load_decoder(
         layers=layers,
         final_norm=head_weights[FINAL_NORM.name],
         head=head_weights[LM_HEAD.name],
-        group=collectives,
+        collectives=collectives,
         split_head=spec.head.is_split(shard),
         proposer=proposer,
     )

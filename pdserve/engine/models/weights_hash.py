@@ -4,6 +4,7 @@ Each weight file has one small entry, so nodes that start together never lose ea
 stale, damaged or unwritable costs only the time to hash the file again.
 """
 
+import contextlib
 import logging
 import os
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
+import psutil
 import xxhash
 
 from pdserve.common.errors import UserError
@@ -27,10 +29,11 @@ MIN_CACHED_BYTES = 16 << 20  # A smaller file is hashed in milliseconds, and is 
 SETTLING_NS = 3 * 10**9
 # Some read-only images and FUSE mounts give every file a time at the start of the epoch, which tells nothing.
 _EARLIEST_REAL_TIME_NS = 24 * 3600 * 10**9
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "hugetlbfs", "devtmpfs")
 
 
 class _FileVersion(NamedTuple):
-    """Any change to a file changes this. A copy can keep the size and the mtime, but no program can set a ctime."""
+    """A write to a file changes this. A copy can keep the size and the mtime, but no program can set a ctime."""
 
     path: bytes
     size: int
@@ -62,6 +65,7 @@ def _hash_open_file(file: BinaryIO, real_path: bytes) -> bytes:
     if entry_path and (cached := _read_entry(entry_path, version)):
         return cached
 
+    may_cache = entry_path is not None and _make_writes_visible(file)
     hasher = xxhash.xxh3_128()
     while chunk := file.read(_READ_BYTES):
         hasher.update(chunk)
@@ -69,9 +73,27 @@ def _hash_open_file(file: BinaryIO, real_path: bytes) -> bytes:
 
     has_real_times = version.ctime_ns > _EARLIEST_REAL_TIME_NS
     had_settled = max(version.mtime_ns, version.ctime_ns) < began_ns - SETTLING_NS
-    if entry_path and has_real_times and had_settled and _version_of(file, real_path) == version:
+    if entry_path and may_cache and has_real_times and had_settled and _version_of(file, real_path) == version:
         _write_entry(entry_path, _Entry(_FORMAT_VERSION, digest, _checksum(version, digest)))
     return digest
+
+
+def _make_writes_visible(file: BinaryIO) -> bool:
+    """Makes sure that any later write changes the file's times, and returns False where that cannot be done.
+
+    A write through a shared memory map changes them only if its page is clean, so dirty pages are written back first.
+    File systems in memory never write back. Hashing their files reads no disk anyway.
+    """
+    device = os.fstat(file.fileno()).st_dev
+    for mount in psutil.disk_partitions(all=True):
+        with contextlib.suppress(OSError):
+            if mount.fstype in _MEMORY_FILE_SYSTEMS and Path(mount.mountpoint).stat().st_dev == device:
+                return False
+    try:
+        os.fdatasync(file.fileno())
+    except OSError:
+        return False
+    return True
 
 
 def _version_of(file: BinaryIO, real_path: bytes) -> _FileVersion:

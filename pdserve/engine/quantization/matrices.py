@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pdserve.common.errors import UserError
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.checkpoint import Checkpoint, Source
-from pdserve.engine.models.decoder import Tensor
 from pdserve.engine.quantization.choice import Quantization
 from pdserve.engine.quantization.formats import FORMATS
 from pdserve.engine.quantization.formats.stored_layer import StoredLayer

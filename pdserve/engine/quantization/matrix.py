@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 Kind = Literal["int8", "int4", "fp8", "fp4"]
 Activations = Literal["int8", "fp8"]

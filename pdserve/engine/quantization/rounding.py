@@ -5,7 +5,7 @@ They use only methods that Paddle's and PyTorch's tensors both have, so they run
 
 import numpy as np
 
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import LARGEST, Activations, Codes
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from itertools import pairwise
 
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import E2M1, E4M3, FP4_GROUP, Codes, Quantized
 from pdserve.engine.quantization.rounding import divide_exactly, in_groups, round_symmetric, safe_divisor
 

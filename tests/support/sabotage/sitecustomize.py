@@ -121,27 +121,27 @@ def free_drafts(patch):
 @_planted_in(_ENGINE)
 def watched(patch):
     """Each sample is followed by a draft, however bad those were. Their logits go to the file DRAFT_LOG."""
-    from pdserve.engine.backends.paddle import drafter
+    from pdserve.engine.backends.paddle import proposer
 
-    follow = drafter.Drafter.follow
-    scores = drafter.scores
+    propose = proposer.PaddleProposer.propose
+    scores = proposer.scores
     current = threading.local()  # Engines that share a process each run their steps in a thread.
 
     def score_and_keep(logits, sampling, position):
         current.drawn.append((position, logits.tolist()))
         return scores(logits, sampling, position)
 
-    def follow_and_log(self, step, *arguments):
+    def propose_and_log(self, step, *arguments):
         for item in step:
             item.propose = max(item.propose, 1 if item.sampling else 0)
         current.drawn = []
-        drafts = follow(self, step, *arguments)
+        drafts = propose(self, step, *arguments)
         with Path(os.environ["DRAFT_LOG"]).open("ab", buffering=0) as log:
             log.write(json.dumps(current.drawn).encode() + b"\n")
         return drafts
 
-    patch(drafter, "scores", score_and_keep)
-    patch(drafter.Drafter, "follow", follow_and_log)
+    patch(proposer, "scores", score_and_keep)
+    patch(proposer.PaddleProposer, "propose", propose_and_log)
 
 
 @_planted_in(_NODE)

@@ -18,8 +18,8 @@ from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.capacity import GIB, fit_capacity, only_cache_group, wanted_model_len
+from pdserve.engine.backends.cuda.collectives import TorchCollectives
 from pdserve.engine.backends.cuda.driver import check_driver
-from pdserve.engine.backends.cuda.group import TorchGroup
 from pdserve.engine.backends.cuda.ops import CudaWeightFactory
 from pdserve.engine.backends.cuda.proposer import Drafts
 from pdserve.engine.backends.cuda.runner import Runner
@@ -40,7 +40,9 @@ _DEFAULT_STEP_TOKENS = 8192
 _UNTRACKED_BYTES = 1.25 * GIB
 _NCCL_BYTES = 1 * GIB  # NCCL's kernels and buffers are untracked too.
 _POOL_WAIT_S = 10.0
-_WARM_UP_BATCH_SIZES = (1, 2, 17, 65, 129)  # Each of these has kernels of its own.
+# Each of these batch sizes has kernels of its own. Above 64 rows, cuBLAS may choose another kernel for the logits at
+# every eighth row, and loading one on first use would hold up every stream for 20 ms.
+_WARM_UP_BATCH_SIZES = (1, 2, 17, *range(65, 514, 8))
 
 
 class CudaBackend(Backend):
@@ -116,7 +118,7 @@ class CudaBackend(Backend):
         settings = self._settings
         is_first_rank = self._ranks.rank == 0
         library = _choose_collectives_library(self._devices, announce=is_first_rank)
-        self._collectives = TorchGroup(self._ranks, library) if library else None
+        self._collectives = TorchCollectives(self._ranks, library) if library else None
         factory = CudaWeightFactory(getattr(torch, self.dtype))
         decoder, self.weights = load_decoder(files, spec, settings, factory, self._collectives)
         if is_first_rank:

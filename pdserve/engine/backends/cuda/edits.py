@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.step_output import LogitsEdits
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 _HEADER_WORDS = 4
 _COPY_BLOCK = 4096

@@ -16,7 +16,7 @@ from pdserve.engine.backends.cuda.linear import num_outputs
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.backends.cuda.routing import Routes
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.kernels import num_sms
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 _BLOCK_M = 128
 _BLOCK_N = 128

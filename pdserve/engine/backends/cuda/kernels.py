@@ -12,7 +12,7 @@ import triton.language as tl
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.e4m3 import to_e4m3
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 _SILU_BLOCK = 1024
 _ROPE_BLOCK_HEADS = 8

@@ -17,7 +17,7 @@ from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda import gated_gemm, kernels
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
-from pdserve.engine.models.decoder import Linear, Tensor
+from pdserve.engine.layers.ops import Linear, Tensor
 
 _MAX_SKINNY_TOKENS = 64
 # With fewer rows of weights the skinny GEMM leaves SMs idle, whereas cuBLAS uses split-K.

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from pdserve.common.sampling import MAX_TOP_LOGPROBS, MIN_LOGPROB, Logprobs
 from pdserve.engine.backends.cuda.sampler import load_logits
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 # A row that has this in place of its number of top logprobs gets no logprobs at all.
 SKIP = -1

@@ -11,8 +11,8 @@ import triton.language as tl
 
 from pdserve.engine.backends.cuda.linear import gemv
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
-from pdserve.engine.layers.moe import MoEConfig
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.layers.routing import MoEConfig
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,9 +27,10 @@ from pdserve.engine.step import ScheduledSequence, Step, count_samples
 
 # The numbers of rows that graphs are captured for.
 _FULL_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 513, 16))
-_PIECEWISE_GRAPH_SIZES = (16, *range(32, 512, 32), *range(512, 1024, 64), *range(1024, 3073, 256))
-# With more tokens times hidden size than this, a layer takes an H100 longer than its launches take the host.
-_MAX_PIECEWISE_ELEMENTS = 3 << 20
+_PIECEWISE_GRAPH_SIZES = (16, *range(32, 512, 32), *range(512, 1536, 64), *range(1536, 3073, 256))
+# With more tokens times hidden size than this, a layer takes an H100 longer than its launches take the host. A
+# slow host needs 20 ms to launch an 8B model kernel by kernel, and the tokens of the step before would wait for that.
+_MAX_PIECEWISE_ELEMENTS = 6 << 20
 # A short chunk replays a full graph too, with a row for each token. Each row reads the context anew, and up to this
 # many keys that costs less than a piecewise replay. Drafts do not count, as their few rows read the same keys at once.
 _MAX_REREAD_KEYS = 1 << 14
@@ -171,7 +172,7 @@ class Runner:
         return CudaOps(
             inputs=self._inputs,
             mixer_kernels=self._kernels.by_layer,
-            collectives=self._decoder.group,
+            collectives=self._decoder.collectives,
             previous_samples=self.head.samples,
             norm_eps=self._spec.norm_eps,
             num_tokens=num_tokens,

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 # A row of `parameters` has these 32-bit words:
 # 0: 1 / temperature, or 0 for greedy; 1: top_p; 2: top_k; 3: min_p; 4 and 5: the key of the noise.

@@ -17,10 +17,10 @@ from pdserve.engine.backends.capacity import GIB, fit_capacity, host_pool, only_
 from pdserve.engine.backends.limits import check_paddle_limits
 from pdserve.engine.backends.mixer_kernels import KernelContext, MixerKernel, MixerKernels
 from pdserve.engine.backends.paddle.collectives import PaddleCollectives
-from pdserve.engine.backends.paddle.drafter import Drafter
 from pdserve.engine.backends.paddle.library import paddle, use_cores
 from pdserve.engine.backends.paddle.ops import PaddleOps, PaddleWeightFactory, apply_linear, take_rows
 from pdserve.engine.backends.paddle.pool import DevicePool
+from pdserve.engine.backends.paddle.proposer import PaddleProposer
 from pdserve.engine.backends.step_output import LogitsEdits, finish_step
 from pdserve.engine.distributed.host_group import HostGroup
 from pdserve.engine.layers.ops import Tensor
@@ -78,7 +78,9 @@ class PaddleBackend(Backend):
         self._kernels.use_pool(self.pool)
         self._proposer = None
         if mtp := self._decoder.proposer:
-            self._proposer = Drafter(mtp, embedding=self._decoder.embedding, plan=self._plan, project=self._project)
+            self._proposer = PaddleProposer(
+                mtp, embedding=self._decoder.embedding, plan=self._plan, project=self._project
+            )
         # Steps run beside the engine's loop, which goes on serving loans meanwhile.
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="step", initializer=self._prepare_thread)
 
@@ -142,7 +144,7 @@ class PaddleBackend(Backend):
         return PaddleOps(
             step,
             kernels=self._kernels,
-            collectives=self._decoder.group,
+            collectives=self._decoder.collectives,
             norm_eps=self._spec.norm_eps,
             kept_rows=kept_rows,
         )
@@ -173,13 +175,15 @@ class PaddleBackend(Backend):
             output.drafts = self._propose(self._proposer, forward_pass, output.tokens)
         return output
 
-    def _propose(self, proposer: Drafter, forward_pass: _ForwardPass, samples: list[int]) -> dict[int, list[int]]:
+    def _propose(
+        self, proposer: PaddleProposer, forward_pass: _ForwardPass, samples: list[int]
+    ) -> dict[int, list[int]]:
         num_samples = count_samples(forward_pass.step)
         if self._ranks.size > 1 and num_samples:
             # The other ranks add zeros to rank 0's samples. FP32 holds any token's id exactly.
             own_samples = np.array(samples or [0] * num_samples, np.float32)
             samples = self._ranks.all_reduce(own_samples).astype(int).tolist()
-        drafts = proposer.follow(forward_pass.step, forward_pass.ops, forward_pass.all_hidden, samples)
+        drafts = proposer.propose(forward_pass.step, forward_pass.ops, forward_pass.all_hidden, samples)
         self._wait_for_device()
         return drafts
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdserve.engine.backends.paddle.library import from_host, paddle
-from pdserve.engine.backends.paddle.quantized import Packed, product
+from pdserve.engine.backends.paddle.quantized import Packed, gemm
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
@@ -61,7 +61,7 @@ def run_experts(x: Tensor, routes: list[Route], experts: list[Expert], shared: T
     for each_route in routes:
         expert = experts[each_route.expert]
         rows = from_host(each_route.tokens)
-        activations = paddle.nn.functional.swiglu(product(paddle.gather(x, rows), expert.gate_up))
-        outputs = product(activations, expert.down).astype("float32")
+        activations = paddle.nn.functional.swiglu(gemm(paddle.gather(x, rows), expert.gate_up))
+        outputs = gemm(activations, expert.down).astype("float32")
         paddle.index_add_(total, rows, 0, outputs.multiply_(from_host(each_route.weights[:, None])))
     return total.astype(x.dtype)

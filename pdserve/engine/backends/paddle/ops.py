@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from pdserve.engine.backends.mixer_kernels import MixerKernel, MixerKernels
 from pdserve.engine.backends.paddle import experts
 from pdserve.engine.backends.paddle.library import from_host, paddle
-from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, product
+from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, gemm
 from pdserve.engine.layers.ops import Collectives, Linear, Router, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
@@ -47,7 +47,7 @@ class PaddleWeightFactory(PaddleCodes):
 
 def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
     weight, bias = linear
-    out = product(x, weight)
+    out = gemm(x, weight)
     if bias is not None:
         out.add_(bias)
     return paddle.nn.functional.swiglu(out) if gated else out

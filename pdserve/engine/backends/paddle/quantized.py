@@ -14,7 +14,7 @@ from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import E2M1, E4M3, INT4_MIDDLE, Quantized
 from pdserve.engine.quantization.rounding import in_groups, round_symmetric
 
-_WIDE_VALUES = 1 << 21  # So many weights exist in FP32 at a time.
+_MAX_DEQUANTIZED_VALUES = 1 << 21  # So many weights exist in FP32 at a time.
 _FOUR_BIT_KINDS = ("int4", "fp4")
 
 
@@ -43,13 +43,13 @@ class Packed:
             even_width_codes = np.pad(matrix.codes.numpy(), ((0, 0), (0, columns % 2)))
             low, high = np.split(even_width_codes, 2, axis=1)
             matrix = replace(matrix, codes=paddle.to_tensor(low | (high << 4)))
-        piece_rows = max(1, _WIDE_VALUES // columns)
+        piece_rows = max(1, _MAX_DEQUANTIZED_VALUES // columns)
         pieces = [matrix[first : first + piece_rows].apply(_copy) for first in range(0, num_rows, piece_rows)]
         order = None if matrix.order is None else paddle.to_tensor(matrix.order)
         return cls(pieces=pieces, columns=columns, order=order)
 
 
-def product(x: Tensor, matrix: Tensor | Packed) -> Tensor:
+def gemm(x: Tensor, matrix: Tensor | Packed) -> Tensor:
     """Multiplies [token, in] with the transpose of [out, in]."""
     if not isinstance(matrix, Packed):
         return paddle.matmul(x, matrix, transpose_y=True)

@@ -10,7 +10,7 @@ from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.linear import FusedNorm, PendingGate
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import LARGEST
 
 _CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}

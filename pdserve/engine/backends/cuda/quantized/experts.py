@@ -13,7 +13,7 @@ from pdserve.engine.backends.cuda.quantized.gemv import experts_gemv
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, pack
 from pdserve.engine.backends.cuda.quantized.tilings import EXPERT_TOKEN_LIMITS
 from pdserve.engine.backends.cuda.routing import Routes
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import Quantized, join
 
 

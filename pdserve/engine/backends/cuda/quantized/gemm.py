@@ -18,7 +18,7 @@ from pdserve.engine.backends.cuda.quantized import tilings
 from pdserve.engine.backends.cuda.quantized.activations import QuantizedInput
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, decode_scales, load_scales, load_weights
 from pdserve.engine.backends.cuda.routing import Routes
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 _MAX_SPLITS = 8
 _REDUCE_BLOCK = 1024

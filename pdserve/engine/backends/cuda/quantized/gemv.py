@@ -16,7 +16,7 @@ from pdserve.engine.backends.cuda.quantized.packed import (
     load_words,
 )
 from pdserve.engine.backends.cuda.routing import Routes
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 
 
 def gemv(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, *, gated: bool, norm: FusedNorm | None = None) -> Tensor:

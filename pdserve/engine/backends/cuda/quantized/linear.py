@@ -13,7 +13,7 @@ from pdserve.engine.backends.cuda.quantized.activations import QuantizedInput, p
 from pdserve.engine.backends.cuda.quantized.gemm import gemm
 from pdserve.engine.backends.cuda.quantized.gemv import gemv
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, load_weights, pack
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import Quantized
 
 # For more tokens, it is faster to dequantize the whole matrix to 16 bits and call cuBLAS.

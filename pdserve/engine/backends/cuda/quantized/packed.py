@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from pdserve.engine.backends.cuda.quantized.codes import CODES
-from pdserve.engine.models.decoder import Tensor
+from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import Activations, Quantized
 
 CHUNK_BITS = 128

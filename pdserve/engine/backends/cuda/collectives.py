@@ -18,7 +18,7 @@ _TIMEOUT = timedelta(hours=2)
 _ERROR_DELAY_S = 2.0
 
 
-class TorchGroup:
+class TorchCollectives:
     """Calls are ordered with the current stream. NCCL's are queued and can be captured. gloo's wait for the GPU."""
 
     def __init__(self, ranks: HostGroup, library: str) -> None:

@@ -33,7 +33,7 @@ class _Drafting:
         self.position += 1
 
 
-class Drafter:
+class PaddleProposer:
     def __init__(
         self,
         mtp: MTPLayer,
@@ -47,7 +47,7 @@ class Drafter:
         self._plan = plan
         self._project = project
 
-    def follow(self, step: Step, ops: PaddleOps, hidden: Tensor, samples: list[int]) -> dict[int, list[int]]:
+    def propose(self, step: Step, ops: PaddleOps, hidden: Tensor, samples: list[int]) -> dict[int, list[int]]:
         """Returns `StepOutput.drafts`. `ops` and `hidden`, with a row for each token, are from the forward pass."""
         known_tokens, feeds = next_tokens(step)
         tokens = [token if feed < 0 else samples[feed] for token, feed in zip(known_tokens, feeds, strict=True)]

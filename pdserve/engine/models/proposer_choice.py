@@ -15,7 +15,7 @@ from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.speculation.mtp import Mtp
 
 
-def choose_predictor(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
+def choose_proposer(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
     """Returns the spec with its proposer turned on, if the settings ask for MTP."""
     if _read_mtp(settings) is None:
         return spec
