@@ -11,7 +11,6 @@ from typing import NamedTuple
 # A burst is remembered for this many times as long as a node takes to start. The slower the start, the more it costs
 # to have given up a node.
 _STARTS_REMEMBERED = 10
-_MAX_MEMORY_S = 3600.0
 # The nodes must suffice for this share of the remembered work. The rest is the peaks of bursts, which would need many
 # nodes for little work.
 _SHARE_COVERED = 0.85
@@ -24,14 +23,15 @@ class _Sample(NamedTuple):
 
 
 class Bursts:
-    def __init__(self) -> None:
+    def __init__(self, max_memory_s: float) -> None:
+        self._max_memory_s = max_memory_s
         self.nodes_needed = 0.0  # How many nodes would have kept up with the remembered bursts.
         self._samples: deque[_Sample] = deque()
         self._updated_at = -math.inf
 
     def add(self, now: float, busy_nodes: float, startup_s: float) -> None:
         self._samples.append(_Sample(now, busy_nodes))
-        memory_s = min(_STARTS_REMEMBERED * startup_s, _MAX_MEMORY_S)
+        memory_s = min(_STARTS_REMEMBERED * startup_s, self._max_memory_s)
         while self._samples[0].at < now - memory_s:
             self._samples.popleft()
         if now - self._updated_at >= _UPDATE_INTERVAL_S:

@@ -18,9 +18,7 @@ from pdserve.router.scaling.bursts import Bursts
 from pdserve.router.scaling.demand import MAX_KV_SHARE, Demand, DemandMeter, decoding_nodes
 from pdserve.router.scaling.misses import Cause, Miss, Slo
 
-# How far back the demand is measured, and how long a conclusion must hold: normally, and while requests queue.
-_CALM_MEMORY_S = 30.0
-_CALM_WAIT_S = 10.0
+# How far back the demand is measured while requests queue, and how long a conclusion must then hold.
 _URGENT_MEMORY_S = 2.0
 _URGENT_WAIT_S = 1.0
 # A queue is urgent if a new prompt would wait for more than this share of the TTFT target.
@@ -58,13 +56,24 @@ _IDLE_UTILIZATION = 0.03
 _TARGET_UTILIZATION = 0.75
 # Bursts are recorded from a demand with next to no memory.
 _INSTANT_MEMORY_S = 0.1
-# The total shrinks only to the largest need of this long a time.
-_SHRINK_WAIT_S = 120.0
 # A miss that the model of the load does not explain adds a node, once it has lasted this much longer than a start.
 _MISS_WAIT_S = 25.0
 _MAX_STARTUP_S = 600.0
 # For the total, a backlog counts as the rate that would clear it in this time. New nodes come too late for less.
 _DRAIN_BY_GROWTH_S = 60.0
+
+
+@dataclass(frozen=True)
+class Timings:
+    """How long the planner takes to follow a load under which no request queues."""
+
+    calm_memory_s: float = 30.0  # How far back the demand is measured.
+    calm_wait_s: float = 10.0  # How long a conclusion must hold.
+    shrink_wait_s: float = 120.0  # The total shrinks only to the largest need of this long a time.
+    max_burst_memory_s: float = 3600.0  # No burst is remembered for longer.
+
+
+DEFAULT_TIMINGS = Timings()
 
 
 @dataclass(frozen=True)
@@ -110,16 +119,17 @@ class _Direction(NamedTuple):
 class Planner:
     """`strict` says that every prompt goes to a prefill node, however busy that is."""
 
-    def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False) -> None:
+    def __init__(self, slo: Slo, minimums: Counts, *, strict: bool = False, timings: Timings = DEFAULT_TIMINGS) -> None:
         self.minimums = minimums
+        self._timings = timings
         self._slo = slo
         self._strict = strict
         # Without overflow no decode node helps with a backlog, so prefill nodes must clear it within the TTFT target.
         self._drain_s = min(slo.ttft_s / 2, _DRAIN_S) if strict else _DRAIN_S
-        self._calm_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=_CALM_MEMORY_S)
+        self._calm_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=timings.calm_memory_s)
         self._urgent_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=_URGENT_MEMORY_S)
         self._instant_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=_INSTANT_MEMORY_S)
-        self._sizer = _Sizer()
+        self._sizer = _Sizer(timings)
         self._answer_weight = _ANSWER_WEIGHT
         self._took_back_at = -math.inf  # When it last lowered the number of prefill nodes.
         self._pending: _Direction | None = None  # The change that it is waiting to make.
@@ -202,7 +212,7 @@ class Planner:
     def _wait_s(self, *, is_urgent: bool) -> float:
         """How long a conclusion must hold."""
         if not is_urgent:
-            return _CALM_WAIT_S
+            return self._timings.calm_wait_s
         # Overflow to decode nodes bridges a short wait, which keeps a single burst from moving a node.
         return 0 if self._strict else _URGENT_WAIT_S
 
@@ -281,8 +291,9 @@ class Planner:
 class _Sizer:
     """Works out the total number of nodes, for autoscale."""
 
-    def __init__(self) -> None:
-        self._bursts = Bursts()
+    def __init__(self, timings: Timings) -> None:
+        self._shrink_wait_s = timings.shrink_wait_s
+        self._bursts = Bursts(timings.max_burst_memory_s)
         self._starting_since: float | None = None  # Since when some nodes have been starting.
         self._starting_seen_at = -math.inf  # When a node was last seen starting.
         self._last_startup_s = 0.0
@@ -318,7 +329,7 @@ class _Sizer:
         while peaks and peaks[-1].nodes <= need:
             peaks.pop()
         peaks.append(_PastNeed(now, need))
-        while peaks[0].at < now - _SHRINK_WAIT_S:
+        while peaks[0].at < now - self._shrink_wait_s:
             peaks.popleft()
         if need > size + other_size:
             return min(need - other_size, 2 * size)

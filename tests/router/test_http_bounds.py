@@ -191,7 +191,7 @@ async def test_strangers_push_out_the_oldest_stranger_and_never_a_request_with_a
 async def test_a_request_that_a_worker_relays_is_charged_for_that_until_it_is_answered(server):
     answered = await server.send(HEALTH + b"\r\n")
     await answer(answered)
-    unfinished = post(b"{", missing_bytes=10, path="/admin/role")
+    unfinished = post({}, missing_bytes=10, path="/admin/role")
     oldest = await server.send(unfinished)
     await server.send(unfinished)
     assert await closes(oldest)

@@ -8,16 +8,15 @@ from pdserve.common.hub.download import PREDICTOR_FOLDER, ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.models.checkpoint import Source
 from pdserve.engine.models.families import all_families
+from pdserve.engine.models.mtp_folders import meanings_of, read_mtp
 from pdserve.engine.models.proposer import ProposerSpec
 from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.speculation.base import refusal
-from pdserve.engine.speculation.config import read_speculation
-from pdserve.engine.speculation.mtp import Mtp
 
 
 def choose_proposer(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
     """Returns the spec with its proposer turned on, if the settings ask for MTP."""
-    if _read_mtp(settings) is None:
+    if read_mtp(settings) is None:
         return spec
     if spec.available_proposer is None:
         model_types = " and ".join(family.model_type for family in all_families() if family.make_proposer)
@@ -30,7 +29,7 @@ def choose_proposer(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
 
 def needs_mtp_folder(files: ModelFiles, spec: ModelSpec, settings: EngineSettings) -> bool:
     """Says whether the MTP layer may have to come from the checkpoint's folder for it. This reads no weights."""
-    mtp = _read_mtp(settings)
+    mtp = read_mtp(settings)
     if mtp is None or spec.proposer is None:
         return False
     if mtp.model:
@@ -43,15 +42,6 @@ def needs_mtp_folder(files: ModelFiles, spec: ModelSpec, settings: EngineSetting
     return not any(name.endswith(suffix) for name in files.weight_index())
 
 
-def possible_mtp_folders(files: ModelFiles, settings: EngineSettings) -> list[Path]:
-    """Returns every existing folder, other than the model's own, in which `find_mtp_source` may look."""
-    mtp = _read_mtp(settings)
-    if mtp is None:
-        return []
-    folders = _meanings_of(mtp.model, files) if mtp.model else [files.folder / PREDICTOR_FOLDER]
-    return [folder for folder in folders if folder.is_dir()]
-
-
 def find_mtp_source(
     files: ModelFiles,
     model_source: Source,
@@ -60,7 +50,7 @@ def find_mtp_source(
     settings: EngineSettings,
 ) -> Source:
     """Returns `model_source`, or the source of a folder for the MTP layer alone, as FastDeploy has for ERNIE."""
-    mtp = _read_mtp(settings)
+    mtp = read_mtp(settings)
     assert mtp
     if settings.load_format == "dummy":
         return model_source
@@ -79,23 +69,13 @@ def find_mtp_source(
     return source
 
 
-def _read_mtp(settings: EngineSettings) -> Mtp | None:
-    speculation = read_speculation(settings.speculative_config)
-    return speculation if isinstance(speculation, Mtp) else None
-
-
 def _marker_tensor(proposer: ProposerSpec) -> str:
     """Returns the name of a tensor that only the MTP layer has."""
     return f"{proposer.token_norm}.weight"
 
 
-def _meanings_of(name: str, files: ModelFiles) -> list[Path]:
-    """A given folder may be relative to the working directory or to the model's folder."""
-    return [Path(name).expanduser(), files.folder / name]
-
-
 def _find_given_folder(name: str, files: ModelFiles) -> Path:
-    for path in _meanings_of(name, files):
+    for path in meanings_of(name, files):
         if path.is_dir():
             return path
     raise refusal(f"the model {name!r} is not a folder. Without that key, mtp uses the checkpoint's own layer")

@@ -9,7 +9,7 @@ from pathlib import Path
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.models.proposer_choice import possible_mtp_folders
+from pdserve.engine.models.mtp_folders import possible_mtp_folders
 
 
 class WeightsWatch:

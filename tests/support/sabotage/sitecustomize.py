@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 CRASH_TOKENS = [250, 251, 252]
@@ -158,13 +159,11 @@ def trusting(patch):
 @_planted_in(_ROUTER)
 def hasty(patch):
     """Autoscale removes nodes after seconds, not minutes."""
-    from pdserve.router.scaling import bursts, planner
+    from pdserve.router.scaling import autoscaler
+    from pdserve.router.scaling.planner import Planner, Timings
 
-    patch(planner, "_CALM_MEMORY_S", 2.0)
-    patch(planner, "_CALM_WAIT_S", 1.0)
-    patch(planner, "_SHRINK_WAIT_S", 3.0)
-    patch(bursts, "_MAX_MEMORY_S", 3.0)
-    patch(bursts, "_UPDATE_INTERVAL_S", 1.0)
+    timings = Timings(calm_memory_s=2.0, calm_wait_s=1.0, shrink_wait_s=3.0, max_burst_memory_s=3.0)
+    patch(autoscaler, "Planner", partial(Planner, timings=timings))
 
 
 @_planted_in(_ROUTER)
