@@ -36,7 +36,8 @@ class ServedModel:
     unused_token_ids: frozenset[int]  # The embedding rows for which the tokenizer has no token.
     plain_token_id: int | None  # Any token that consists only of letters or digits.
     # A cache of each token's text, filled on first use. It is None if a token's text can depend on the token before it.
-    token_texts: list[str | None] | None
+    # The garbage collector skips a dict of strings, whereas a list of this size would stall each full collection.
+    token_texts: dict[int, str] | None
     key: str = ""  # Tells models apart in a router that takes its model from its nodes.
     _hidden_ids_cache: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
 
@@ -84,7 +85,7 @@ class ServedModel:
             special_token_ids=frozenset(token for token, added in added_tokens.items() if added.special),
             unused_token_ids=frozenset(token for token in range(vocab_size) if tokenizer.id_to_token(token) is None),
             plain_token_id=plain_token_id,
-            token_texts=[None] * vocab_size if isinstance(tokenizer.decoder, ByteLevel) else None,
+            token_texts={} if isinstance(tokenizer.decoder, ByteLevel) else None,
         )
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:

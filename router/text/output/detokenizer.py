@@ -36,9 +36,9 @@ class Detokenizer:
         """Returns the text that `token` completes, which may be empty."""
         if token in self._hidden:
             return ""
-        if self._token_texts and not self._held:
+        if self._token_texts is not None and not self._held:
             # The fast path: a look-up takes a tenth of the time of `DecodeStream`.
-            piece = self._token_texts[token]
+            piece = self._token_texts.get(token)
             if piece is None:
                 piece = self._decode([token])
                 self._token_texts[token] = piece
