@@ -49,14 +49,14 @@ class Row:
 
 
 ROWS = [
-    Row("8b", 30, "alternating", 210),
-    Row("70b", 30, "alternating", 72.1),
-    Row("8b", 30, "conv", 262),
-    Row("8b", 30, "code", 210),
-    Row("8b", 15, "alternating", 194),
+    Row("8b", 30, "alternating", 246),
+    Row("70b", 30, "alternating", 101),
+    Row("8b", 30, "conv", 283),
+    Row("8b", 30, "code", 242),
+    Row("8b", 15, "alternating", 206),
     Row("8b", 15, "conv", 228),
-    Row("8b", 15, "code", 206),
-    Row("8b", 30, "mooncake", 28.5),
+    Row("8b", 15, "code", 228),
+    Row("8b", 30, "mooncake", 33.3),
 ]
 
 
