@@ -61,7 +61,7 @@ def test_cruising_over_unchanged_steps_gives_the_times_of_single_steps(monkeypat
     profile = msgspec.structs.replace(PROFILE, steps_in_flight=depth)
     scenario, arrivals = Scenario(profile, {M: 1}, Slo(1, 0.016)), load((60, 1, 300, 400))
     fast = simulate(scenario, arrivals).requests
-    monkeypatch.setattr(sim_node, "_LEAST_CRUISE", math.inf)
+    monkeypatch.setattr(sim_node, "_MIN_CRUISE_STEPS", math.inf)
     slow = simulate(scenario, arrivals).requests
     assert [each.last_s for each in fast] == pytest.approx([each.last_s for each in slow], abs=1e-9)
     assert [each.long_gaps for each in fast] == [each.long_gaps for each in slow] and any(e.long_gaps for e in fast)
