@@ -2,7 +2,7 @@
 
     python -m benchmarks.failover [--unpaced]
 
-Steps are slowed to 30 ms, as if a device ran them. Unpaced, the tiny model's tokens take every core that there is.
+Steps are slowed to 60 ms, as if a device ran them. Unpaced, the tiny model's tokens take every core that there is.
 """
 
 import argparse

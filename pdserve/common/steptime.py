@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 # Steps are planned to take at most this share of the ITL target. Their times vary, and a single long gap between
 # tokens makes a short answer miss the SLO.
-GAP_AIM = 0.85
+ITL_AIM = 0.85
 # Steps may always take this share of the target. If a host stalls for longer than the remainder, shorter steps would
 # only starve the prompts.
-MIN_GAP_AIM = 0.5
+MIN_ITL_AIM = 0.5
 # Decodes may always fill this share of the target, because an answer that is held back is sure to miss its TTFT target.
 _MIN_DECODE_AIM = 0.75
 # Routers measure overruns when tokens reach them. This factor allows for the rest of the way to the client.
@@ -39,8 +39,8 @@ def chunk_pairs(start: int, tokens: float) -> float:
 
 def step_budget_s(itl_target_s: float, overrun_s: float) -> float:
     """How long a step may be planned to take, if its tokens may come `overrun_s` later than planned."""
-    budget_s = min(GAP_AIM * itl_target_s, itl_target_s - _OVERRUN_FACTOR * overrun_s)
-    return max(MIN_GAP_AIM * itl_target_s, budget_s)
+    budget_s = min(ITL_AIM * itl_target_s, itl_target_s - _OVERRUN_FACTOR * overrun_s)
+    return max(MIN_ITL_AIM * itl_target_s, budget_s)
 
 
 def decode_budget_s(itl_target_s: float, overrun_s: float) -> float:

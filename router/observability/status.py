@@ -46,7 +46,7 @@ def describe_cluster(
         "nodes": sorted(nodes, key=lambda node: (node["role"] != "prefill", node["role"], node["id"])),
         "wanted": scaler.wanted_counts() or None,
         "pools": [_describe_pool(pool) for pool in pools],
-        "slo": scaler.slo and {"ttft_s": scaler.slo.ttft_s, "gap_s": scaler.slo.gap_s},
+        "slo": scaler.slo and {"ttft_s": scaler.slo.ttft_s, "gap_s": scaler.slo.itl_s},
         "router": {"leader": scaler.leader and scaler.leader.name, "streams": streams["streams"], **counts},
     }
 

@@ -22,7 +22,7 @@ class ScalingGauges(Collector):
             counts.add_metric([role], count)
         if scaler.slo:
             slo.add_metric(["ttft"], scaler.slo.ttft_s)
-            slo.add_metric(["itl"], scaler.slo.gap_s)
+            slo.add_metric(["itl"], scaler.slo.itl_s)
         for pool in scaler.pools():
             wanted = pool.wanted
             if wanted and wanted.autoscale:

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pdserve.common.settings import Role
-from pdserve.common.steptime import GAP_AIM, MIN_STEP_TO_FLOOR
+from pdserve.common.steptime import ITL_AIM, MIN_STEP_TO_FLOOR
 from pdserve.common.wording import counted
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.observability.live.latency import MISSES_WINDOW_S, Misses
@@ -22,7 +22,7 @@ _MISSED_SHARE = 0.05
 _MIN_MISSES = 3
 _DEMAND_MEMORY_S = 10.0
 # A miss is reported once it has lasted this long, and so is its end.
-_LONG_S = 30.0
+_REPORT_AFTER_S = 30.0
 # A lasting miss is reported again after the first of these times if its remedy has changed, or else after the second.
 _REPEAT_CHANGED_AFTER_S = 60.0
 _REPEAT_AFTER_S = 600.0
@@ -41,7 +41,7 @@ _HOPELESS_OVERRUN_SHARE = 0.75
 @dataclass(frozen=True)
 class Slo:
     ttft_s: float
-    gap_s: float  # The ITL target.
+    itl_s: float  # The ITL target.
 
 
 class Cause(Enum):
@@ -70,7 +70,7 @@ class SloWatch:
     def __init__(self, slo: Slo) -> None:
         self.miss: Miss | None = None
         self._slo = slo
-        self._meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=_DEMAND_MEMORY_S)
+        self._meter = DemandMeter(slo.ttft_s, slo.itl_s, memory_s=_DEMAND_MEMORY_S)
         self._missed_at = -math.inf
         self._reported: Miss | None = None
         self._reported_at = -math.inf
@@ -87,7 +87,7 @@ class SloWatch:
             symptom = f"{ttft_share:.0%} of first tokens missed the TTFT target of {self._slo.ttft_s * 1000:,g} ms"
             diagnosis = self._diagnose_ttft(demand, nodes)
         else:
-            symptom = f"{itl_share:.0%} of answers missed the ITL target of {self._slo.gap_s * 1000:,g} ms"
+            symptom = f"{itl_share:.0%} of answers missed the ITL target of {self._slo.itl_s * 1000:,g} ms"
             diagnosis = self._diagnose_itl(demand, nodes)
         self.miss = Miss(
             cause=diagnosis.cause,
@@ -102,13 +102,13 @@ class SloWatch:
         """Returns a message for operators, if one is due. `scaling` says what keeps the planner from helping."""
         miss = self.miss
         if miss is None:
-            if self._reported and now - self._missed_at >= _LONG_S:
+            if self._reported and now - self._missed_at >= _REPORT_AFTER_S:
                 self._reported = None
-                return f"the SLO has not been missed for {_LONG_S:g} s"
+                return f"the SLO has not been missed for {_REPORT_AFTER_S:g} s"
             return None
         has_same_remedy = self._reported is not None and self._reported.remedy == miss.remedy
         repeat_after_s = _REPEAT_AFTER_S if has_same_remedy else _REPEAT_CHANGED_AFTER_S
-        if now - miss.since < _LONG_S or now - self._reported_at < repeat_after_s:
+        if now - miss.since < _REPORT_AFTER_S or now - self._reported_at < repeat_after_s:
             return None
         self._reported = miss
         self._reported_at = now
@@ -138,10 +138,10 @@ class SloWatch:
         return _Diagnosis(Cause.OTHER, reason, remedy="A higher --slo-ttft-ms, or faster nodes,")
 
     def _diagnose_itl(self, demand: Demand, nodes: Sequence[NodeView]) -> _Diagnosis:
-        itl_target_s = self._slo.gap_s
+        itl_target_s = self._slo.itl_s
         decoders = decoding_nodes(nodes)
         floor_s = min(node.step_floor_s for node in decoders)
-        if MIN_STEP_TO_FLOOR * floor_s > GAP_AIM * itl_target_s:
+        if MIN_STEP_TO_FLOOR * floor_s > ITL_AIM * itl_target_s:
             reason = f"even a step with no prompt in it takes {floor_s * 1000:,.1f} ms"
             return _Diagnosis(Cause.OTHER, reason, remedy="A higher --slo-itl-ms, or faster nodes,")
         if demand.held_back_share > _HELD_BACK_SHARE or demand.decode_nodes > _DECODE_FULL_SHARE * len(decoders):

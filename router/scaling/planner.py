@@ -126,9 +126,9 @@ class Planner:
         self._strict = strict
         # Without overflow no decode node helps with a backlog, so prefill nodes must clear it within the TTFT target.
         self._drain_s = min(slo.ttft_s / 2, _DRAIN_S) if strict else _DRAIN_S
-        self._calm_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=timings.calm_memory_s)
-        self._urgent_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=_URGENT_MEMORY_S)
-        self._instant_meter = DemandMeter(slo.ttft_s, slo.gap_s, memory_s=_INSTANT_MEMORY_S)
+        self._calm_meter = DemandMeter(slo.ttft_s, slo.itl_s, memory_s=timings.calm_memory_s)
+        self._urgent_meter = DemandMeter(slo.ttft_s, slo.itl_s, memory_s=_URGENT_MEMORY_S)
+        self._instant_meter = DemandMeter(slo.ttft_s, slo.itl_s, memory_s=_INSTANT_MEMORY_S)
         self._sizer = _Sizer(timings)
         self._answer_weight = _ANSWER_WEIGHT
         self._took_back_at = -math.inf  # When it last lowered the number of prefill nodes.
@@ -256,7 +256,7 @@ class Planner:
         if demand.move_share > 1:
             return _Split(0, f"moving a prompt's KV takes {demand.move_share:.1f} times as long as computing it")
         if demand.chunk_room > _AMPLE_CHUNK_ROOM:
-            return _Split(0, f"an ITL target of {self._slo.gap_s * 1000:g} ms leaves room for prefill in every step")
+            return _Split(0, f"an ITL target of {self._slo.itl_s * 1000:g} ms leaves room for prefill in every step")
 
         proportional = size * prompts / (prompts + self._answer_weight * answers)
         max_by_answers = math.floor(size - _DECODE_MARGIN * peak_answers)

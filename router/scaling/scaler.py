@@ -239,7 +239,7 @@ class Scaler:
         now = time.monotonic()
         pools = self.pools()
         ready = [view for pool in pools for view in pool.ready]
-        watch.look(ready, self._fleet.metrics.latencies.misses(now, slo.ttft_s, slo.gap_s), now)
+        watch.look(ready, self._fleet.metrics.latencies.misses(now, slo.ttft_s, slo.itl_s), now)
         self._miss = watch.miss
         outlook = ". ".join(pool.label + pool.outlook() for pool in pools)
         if news := watch.news(now, scaling=outlook):

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from pdserve.common.errors import UserError
-from pdserve.common.steptime import GAP_AIM, StepTime
+from pdserve.common.steptime import ITL_AIM, StepTime
 from pdserve.engine import messages
 from pdserve.engine.speculation.config import read_speculation
 from pdserve.engine.speculation.mtp import Mtp
@@ -163,7 +163,7 @@ def test_drafts_keep_a_step_within_the_itl_target(speculation):
         assert drafts_in(steps)
         return max(model.predict_s(work_of(step)) for step in steps)
 
-    assert longest_s(0.008) <= 0.008 * GAP_AIM < longest_s(0.0)
+    assert longest_s(0.008) <= 0.008 * ITL_AIM < longest_s(0.0)
 
 
 def test_a_stop_token_among_right_drafts_ends_the_sequence_there():

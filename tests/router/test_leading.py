@@ -261,7 +261,7 @@ async def test_a_deployments_bounds_and_counts_each_apply_when_they_change(rig):
 
 
 async def test_measured_misses_reach_the_planner_and_are_told_with_what_stands_in_its_way(rig, monkeypatch):
-    monkeypatch.setattr(misses, "_LONG_S", 0)
+    monkeypatch.setattr(misses, "_REPORT_AFTER_S", 0)
     rig.add(M)
     router = await rig.router(Pods(PoolStatus(1, "")))
     busy = {"backlog_tokens": 10**6, "step_floor_s": 0.007, "step_token_s": 25e-6}

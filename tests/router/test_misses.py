@@ -12,9 +12,9 @@ MET, LATE, SLOW = Misses(100, 1, 100, 2), Misses(100, 40, 100, 0), Misses(100, 0
 SCALING = "Autoscale is at its --max of 3"
 
 
-def watch(history, load, roles=(P, D, D), gap_s=0.03, overrun_s=0.0, backlog_tokens=0, held_back=0):
+def watch(history, load, roles=(P, D, D), itl_s=0.03, overrun_s=0.0, backlog_tokens=0, held_back=0):
     """`history` has the misses of each second, and `load` each node's tokens a second in and out."""
-    watcher, told = SloWatch(Slo(1, gap_s)), []
+    watcher, told = SloWatch(Slo(1, itl_s)), []
     for now, misses in enumerate(history):
         nodes = [view(f"n{n}", role, now * load[0], now * load[1], backlog_tokens) for n, role in enumerate(roles)]
         for node in nodes:
@@ -35,7 +35,7 @@ def watch(history, load, roles=(P, D, D), gap_s=0.03, overrun_s=0.0, backlog_tok
         (SLOW, {"load": (500, 12_000)}, Cause.DECODE_FULL, "decoding is at the limit.*nodes that decode"),
         (SLOW, {"load": (9000, 500), "overrun_s": 0.018}, Cause.CHUNKS, "18 ms later.*More prefill nodes"),
         (SLOW, {"load": (100, 500), "overrun_s": 0.04}, Cause.OTHER, "stall.*40 ms later.*Free cores"),
-        (SLOW, {"load": (100, 500), "gap_s": 0.005, "roles": [M]}, Cause.OTHER, "takes 7.0 ms.*higher --slo-itl-ms"),
+        (SLOW, {"load": (100, 500), "itl_s": 0.005, "roles": [M]}, Cause.OTHER, "takes 7.0 ms.*higher --slo-itl-ms"),
     ],
 )
 def test_a_long_miss_is_told_once_with_its_target_its_cause_and_what_would_help(misses, state, cause, words):
