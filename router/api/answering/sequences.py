@@ -177,8 +177,8 @@ def _max_tokens(
         default = (model.defaults.max_new_tokens or room) if is_chat else _DEFAULT_COMPLETION_TOKENS
         default = min(default, MAX_ANSWER_TOKENS // num_choices)
         return min(room, max(default, request.min_tokens))
-    if requested > room:
+    if requested > room and not request.token_limit_is_cap:
         total = prompt_tokens + requested
         problem = f"you requested {total} tokens ({prompt_tokens} in the prompt, {requested} in {param})"
         raise too_long(param, max_model_len, problem)
-    return requested
+    return min(requested, room)

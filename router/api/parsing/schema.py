@@ -3,7 +3,7 @@
 Each field is declared here with its type, range and default. A null field counts as absent.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -51,6 +51,9 @@ class StructuredOutputs(Struct, frozen=True):
 
 
 class GenerationFields(Struct, kw_only=True):
+    # A protocol sets this if its token limit may be more than the context has room for.
+    token_limit_is_cap: ClassVar[bool] = False
+
     model: str = ""
     n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] = 1
     stream: bool = False
