@@ -57,7 +57,8 @@ class TokenBudget(Protocol):
 class Origin:
     """Who sent a request, and for which model."""
 
-    request_id: str = ""
+    request_id: str = ""  # The `id` in the response's body.
+    http_request_id: str = ""  # The response's X-Request-Id, which the client may have chosen.
     model_name: str = ""
     model_key: str = ""  # Only nodes with this key know what the request's token ids mean.
     traceparent: str = ""

@@ -123,6 +123,8 @@ class RequestRecord:
             **{f"{phase}_ms": round(duration_s * 1000, 1) for phase, duration_s in phases_s.items()},
             "nodes": ",".join(self._node_ids[-_MAX_LOGGED_NODES:]) or "none",
         }
+        if http_request_id := self._request.origin.http_request_id:
+            facts["x_request_id"] = http_request_id
         log.info("%s", " ".join(f"{name}={value}" for name, value in facts.items()))
         self.span.annotate({f"pdserve.{name}": value for name, value in facts.items()})
         self.span.end()

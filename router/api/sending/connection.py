@@ -9,9 +9,10 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-# The listener adds these two keys to the ASGI scope.
+# The listener adds these keys to the ASGI scope.
 DIRECT_SEND = "pdserve.send"  # The server's own `send`, which no middleware has wrapped.
 ON_ADMITTED = "pdserve.admitted"  # A callback that tells the server that the request has been admitted.
+REQUEST_ID = "pdserve.request_id"  # The value of the response's X-Request-Id header.
 
 MAX_SEND_BYTES = 2**16
 
