@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -65,6 +66,20 @@ class ChatTemplate:
         if self.traits.drops_system or self.traits.drops_some_system:
             messages = _with_system_turns_joined(messages, as_user=self.traits.drops_system)
         return self._render(messages, {"add_generation_prompt": add_generation_prompt, **(variables or {})})
+
+    def render_continued(self, messages: list[Turn], *, variables: dict[str, Any] | None = None) -> str | None:
+        """Renders up to the end of the last turn's content. Returns None if the template leaves that content out."""
+        # A template ends every turn, so the text is cut at a sentinel behind the content. The space behind the sentinel
+        # shows whether the template trims the content, whose own trailing whitespace must then go too.
+        sentinel = uuid.uuid4().hex
+        last_turn = {**messages[-1], "content": f"{messages[-1]['content']}{sentinel} "}
+        rendered = self.render([*messages[:-1], last_turn], add_generation_prompt=False, variables=variables)
+        text, found, rest = rendered.rpartition(sentinel)
+        if not found:
+            return None
+        # A template may write the content twice, and the sentinel must not reach the model.
+        text = text.replace(f"{sentinel} ", "").replace(sentinel, "")
+        return text if rest.startswith(" ") else text.rstrip()
 
     def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
         if self._reads_thoughts:  # ERNIE's templates call a turn's reasoning its `thoughts`.
