@@ -1,1 +1,1 @@
-"""The load generator and trace readers behind `pdctl bench`. Internal."""
+"""The load generator, the simulator, capacity plans, profile fitting and their reports. Internal."""

@@ -33,7 +33,9 @@ class NodeMetrics(Collector):
         yield from _work_metrics(nodes)
         yield from _speculation_metrics([node for node in nodes if node.report.accepted_drafts])
         yield from _transfer_metrics(nodes)
-        info = GaugeMetricFamily("pdserve:node_info", "1, with the node's role.", labels=[*_LABELS, "role"])
+        info = GaugeMetricFamily(
+            "pdserve:node_info", "Always 1. A label gives the node's role.", labels=[*_LABELS, "role"]
+        )
         for node in nodes:
             info.add_metric([*node.labels, node.report.role], 1)
         yield info
@@ -44,7 +46,7 @@ def _load_metrics(nodes: list[_Node]) -> list[Metric]:
     waiting = _gauge("vllm:num_requests_waiting", "Sequences and loans that wait for blocks.")
     kv_usage = _gauge("vllm:kv_cache_usage_perc", "The share of the pool in use, 0 to 1.")
     backlog = _gauge("pdserve:backlog_tokens", "Prompt tokens that the node has yet to compute.")
-    late_backlog = _gauge("pdserve:late_backlog_tokens", "Those of prompts that miss the TTFT target.")
+    late_backlog = _gauge("pdserve:late_backlog_tokens", "Uncomputed tokens of prompts that miss the TTFT target.")
     for node in nodes:
         running.add_metric(node.labels, node.report.running)
         waiting.add_metric(node.labels, node.report.waiting)
@@ -74,7 +76,7 @@ def _speculation_metrics(nodes: list[_Node]) -> list[Metric]:
     draft_tokens = _counter("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.")
     accepted = _counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were right.")
     accepted_by_position = _counter(
-        "vllm:spec_decode_num_accepted_tokens_per_pos", "The same, by their place among the drafts.", "position"
+        "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens, by draft position.", "position"
     )
     for node in nodes:
         drafts.add_metric(node.labels, node.report.drafts)
@@ -87,8 +89,8 @@ def _speculation_metrics(nodes: list[_Node]) -> list[Metric]:
 
 def _transfer_metrics(nodes: list[_Node]) -> list[Metric]:
     transfers = _counter("pdserve:kv_transfers", "Loans that were read and confirmed.", "path")
-    size = _counter("pdserve:kv_transfer_bytes", "Their bytes.", "path")
-    duration = _counter("pdserve:kv_transfer_seconds", "The time that their bytes took to move.", "path")
+    size = _counter("pdserve:kv_transfer_bytes", "Bytes of KV transferred.", "path")
+    duration = _counter("pdserve:kv_transfer_seconds", "The time spent transferring KV.", "path")
     for node in nodes:
         for path, totals in node.report.transfers.items():
             labels = [*node.labels, path]

@@ -20,7 +20,7 @@ def short_hash(block_hash: bytes) -> int:
 
 
 class Prompt(msgspec.Struct, array_like=True, gc=False):
-    """Routers, nodes and engines all pass it on whole, and every hash of KV is computed from it.
+    """Token ids and a cache salt. It is always passed on whole, and every hash of KV is computed from it.
 
     A resumed sequence's prompt includes the tokens that it had generated.
     """

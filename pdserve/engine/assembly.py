@@ -12,8 +12,8 @@ from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.capacity import GIB, only_cache_group
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
-from pdserve.engine.cache.protocols import allowed_protocols
 from pdserve.engine.cache.transfers import Transfers
+from pdserve.engine.cache.transport_flag import allowed_protocols
 from pdserve.engine.distributed.blocks import Blocks, RankBlocks
 from pdserve.engine.engine import Engine
 from pdserve.engine.logits.processors import LogitsProcessors

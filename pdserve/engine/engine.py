@@ -146,7 +146,7 @@ class Engine:
         self._vitals.expect_progress_within(GRACE_S + _HANG_FACTOR * predicted_s)
 
     def _send_events(self) -> bool:
-        """Returns whether there were any."""
+        """Sends the pending events to the client. Returns whether there were any."""
         self._transfers.catch_up()
         events = self._lifecycle.events
         if not events:

@@ -59,7 +59,7 @@ class Submit(SequenceMessage):
     rules: Rules | None = None
     prompt_logprobs: int | None = None
 
-    borrow_min_tokens: int | None = None  # It borrows if it lacks so many tokens. None means that it has no lender.
+    borrow_min_tokens: int | None = None  # It borrows KV if at least this many tokens are uncached. None: no lender.
     held: bool = False  # It gets its KV, and then waits for a `Release`.
     suspect: bool = False  # It was in a step that crashed an engine.
     lend_from: int = 0  # A loan's borrower has the KV below this position already.

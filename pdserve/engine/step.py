@@ -29,7 +29,7 @@ class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     feed: int = -1
     seal: bool = False  # The last block is about to be lent, so its unused slots must be wiped.
     scoring: Scoring | None = None
-    drafts: int = 0  # So many of the last tokens are drafts. A token is sampled at each draft's position too.
+    drafts: int = 0  # How many trailing tokens are drafts. A token is sampled at each draft's position too.
     # The token at position `end`, unless that is sampled. An MTP layer's KV at a position depends on the next token.
     following: int = -1
     propose: int = 0  # How many drafts the MTP layer should propose.

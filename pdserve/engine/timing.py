@@ -22,7 +22,7 @@ _MAX_DEPTH = 15
 
 
 class StepTimer:
-    """Its steps overwrite blocks, so the engine must have no sequence and nothing cached."""
+    """Times dummy steps. They overwrite blocks, so the engine must have no sequence and nothing cached."""
 
     def __init__(self, backend: Backend, block_size: int) -> None:
         self._backend = backend

@@ -12,7 +12,7 @@ from pdserve.engine.backends.capacity import wanted_model_len
 from pdserve.engine.backends.choice import choose_backend
 from pdserve.engine.backends.cuda.driver import check_driver
 from pdserve.engine.backends.limits import check_cuda_limits, check_mixers, check_paddle_limits
-from pdserve.engine.cache.protocols import allowed_protocols
+from pdserve.engine.cache.transport_flag import allowed_protocols
 from pdserve.engine.distributed.layout import shard_of
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.proposer_choice import choose_proposer, needs_mtp_folder

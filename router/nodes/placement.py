@@ -56,7 +56,7 @@ class Job:
     model: Fingerprint | None = None  # Once a stream has tokens, it stays with the weights that made them.
     model_key: str = ""
     suspect: bool = False  # It may have crashed a node, so it is kept off lenders, which it might crash too.
-    local: bool = False  # Its prompt's logits are wanted, so its decoder must compute the whole prompt itself.
+    local: bool = False  # It wants prompt logprobs, so its decode node must compute the whole prompt.
     waited_s: float = 0.0  # The time since the request arrived.
 
 

@@ -17,7 +17,11 @@ class ScalingGauges(Collector):
         counts = GaugeMetricFamily("pdserve:wanted_nodes", "The wanted counts, if any are set.", labels=["role"])
         slo = GaugeMetricFamily("pdserve:slo_seconds", "The targets, if any are set.", labels=["target"])
         bounds = GaugeMetricFamily("pdserve:autoscale_nodes", "Autoscale's bounds.", labels=["pool", "bound"])
-        figures = GaugeMetricFamily("pdserve:planner_figure", "Behind the last decision.", labels=["pool", "figure"])
+        figures = GaugeMetricFamily(
+            "pdserve:planner_figure",
+            "The measurements on which the planner based its last decision.",
+            labels=["pool", "figure"],
+        )
         for role, count in scaler.wanted_counts().items():
             counts.add_metric([role], count)
         if scaler.slo:

@@ -37,7 +37,7 @@ _MIN_WEIGHT = 0.5
 _MAX_WEIGHT = 4.0
 _WEIGHT_MEMORY_S = 300.0
 # One prefill node too few costs a percent or two of goodput, and one too many can cost a fifth. So a move leaves the
-# answers the first multiple of their need, and a prefill node is taken back as soon as they have less than the second.
+# answers _DECODE_MARGIN times the nodes that they need. Below _MIN_DECODE_MARGIN, a prefill node is taken back.
 _DECODE_MARGIN = 1.5
 _MIN_DECODE_MARGIN = 1.3
 # After the planner has taken a prefill node back, it adds none for this long.
@@ -59,7 +59,7 @@ _INSTANT_MEMORY_S = 0.1
 # A miss that the model of the load does not explain adds a node, once it has lasted this much longer than a start.
 _MISS_WAIT_S = 25.0
 _MAX_STARTUP_S = 600.0
-# For the total, a backlog counts as the rate that would clear it in this time. New nodes come too late for less.
+# For the total, a backlog counts as the rate that would clear it in this time. New nodes cannot help sooner.
 _DRAIN_BY_GROWTH_S = 60.0
 
 
@@ -110,7 +110,7 @@ class _PastNeed(NamedTuple):
 
 
 class _Direction(NamedTuple):
-    """The signs of a change."""
+    """Whether the prefill count and the pool's size each go up, go down or stay."""
 
     prefill: int
     size: int
@@ -124,7 +124,7 @@ class Planner:
         self._timings = timings
         self._slo = slo
         self._strict = strict
-        # Without overflow no decode node helps with a backlog, so prefill nodes must clear it within the TTFT target.
+        # With `strict`, decode nodes take no prompts, so prefill nodes must clear a backlog within the TTFT target.
         self._drain_s = min(slo.ttft_s / 2, _DRAIN_S) if strict else _DRAIN_S
         self._calm_meter = DemandMeter(slo.ttft_s, slo.itl_s, memory_s=timings.calm_memory_s)
         self._urgent_meter = DemandMeter(slo.ttft_s, slo.itl_s, memory_s=_URGENT_MEMORY_S)
@@ -351,7 +351,7 @@ class _Sizer:
 
 
 def _strict_split(prompts: float, answers: float, size: int, present: int, max_prefill: int) -> _Split:
-    """Without overflow, the best split is the one whose busier role is least busy."""
+    """If every prompt goes to a prefill node, the best split is the one whose busier role is least busy."""
 
     def utilization(prefill: int) -> float:
         if not 0 < prefill <= max_prefill:

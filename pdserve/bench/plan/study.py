@@ -78,7 +78,7 @@ class Study:
 
     @property
     def warmup_s(self) -> float:
-        """It lasts for a long answer, since nodes keep filling until answers end as fast as they begin."""
+        """The warm-up lasts at least as long as a long answer, since batches grow until the first answers end."""
         return max(_WARMUP_S, self.arithmetic.long_answer_s)
 
     def serve(self, layout: Layout) -> Measure | None:

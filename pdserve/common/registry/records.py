@@ -109,7 +109,7 @@ class Bounds(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if not 1 <= self.min_nodes <= self.max_nodes:
-            raise ValueError("the least must be from 1 to the most")
+            raise ValueError("the minimum number of nodes must be at least 1 and at most the maximum")
 
     def __str__(self) -> str:
         return f"{self.min_nodes} to {self.max_nodes} nodes"

@@ -32,7 +32,7 @@ class MixerKernel(Protocol):
     def plan(self, batch: Any) -> None:
         """Prepares a step on the host, once for all layers, from the backend's form of the step.
 
-        It also wipes the unused slots of the blocks that the step seals.
+        It also wipes the unused slots of the partial blocks that are about to be lent.
         """
 
     def store(self, layer: int, projected: Tensor) -> Tensor:

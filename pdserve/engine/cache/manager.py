@@ -89,7 +89,7 @@ class SequenceCache:
         return self._reserve(self._prefix_keys(end), None, 0)
 
     def grow(self, end: int, *, spare_blocks: int = 0) -> bool:
-        """Makes room for the positions below `end`, if that leaves `spare_blocks` for others. Returns whether."""
+        """Makes room for the positions below `end`, if that leaves `spare_blocks` free. Returns True if so."""
         if end <= self.capacity:
             return True
         pool = self._manager.prefix_cache.pool

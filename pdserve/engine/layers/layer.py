@@ -34,7 +34,7 @@ class MixerSpec(Protocol):
 
     @property
     def multiplies_per_pair(self) -> int:
-        """The arithmetic that one token spends on each token before it."""
+        """The multiplications for each query-key pair."""
 
     def describe(self) -> dict[str, Any]:
         """Returns everything that decides its result, given the weights. The model's identity is hashed from it."""

@@ -25,7 +25,7 @@ class MoESpec:
 
     @property
     def num_weights(self) -> int:
-        """It leaves out the router, which is small."""
+        """The number of values in all experts' matrices. The small MoE router is left out."""
         return (self.config.num_experts + self.config.num_shared) * self.expert_weights
 
     @property

@@ -38,7 +38,7 @@ class Ops(Protocol):
         """If `gated`, the result is the SiLU of the first half of the outputs, times their second half."""
 
     def linear_onto(self, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Returns the layer's output and `residual`, or else their sum and None. It may overwrite `residual`."""
+        """Returns (output, residual), or (their sum, None) if it fuses the add. It may overwrite `residual`."""
 
     def norm_linear(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False

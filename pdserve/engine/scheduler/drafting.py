@@ -154,7 +154,7 @@ class DraftingScheduler(Scheduler):
         return allot(offers, len(rows), self._max_drafts(), lambda work: self._time_s(decodes_s, work))
 
     def _attach_drafts(self, rows: _Rows, decodes_s: float, *, passes: int) -> None:
-        """Appends drafts to the decodes' tokens. The step also has so many `passes` of the proposer."""
+        """Appends drafts to the decodes' tokens. `passes` counts the step's forward passes of the MTP layer."""
         candidates: list[tuple[ScheduledSequence, Sequence, list[int]]] = []
         offers = []
         for item, sequence in rows:
@@ -185,7 +185,7 @@ class DraftingScheduler(Scheduler):
         return min(MAX_DRAFTS, self._max_step_tokens - self.work[-1].tokens)
 
     def _time_s(self, decodes_s: float, draft_work: DraftWork) -> float:
-        """Returns the time of the newest step's decodes with these drafts, which get what chunks leave of the ITL."""
+        """Returns the time of the newest step's decodes with these drafts, within the ITL time left by chunks."""
         itl_target_s = self.lifecycle.itl_target_s
         limit_s = step_budget_s(itl_target_s, self.lifecycle.overrun_s) if itl_target_s else None
         return decodes_s + self.draft_time.added_s(self.step_time, self.work[-1], decodes_s, draft_work, limit_s)
@@ -204,7 +204,7 @@ class DraftingScheduler(Scheduler):
         return drafter
 
     def _unroll(self, item: ScheduledSequence, samples: list[int], proposal: list[int] | None) -> Step:
-        """Returns one item for each of this item's samples that counts."""
+        """Splits a decode with drafts into one single-token decode for each accepted sample."""
         sequence = self.lifecycle.sequences[item.sequence]
         end_without_drafts = item.end - item.drafts
         accepted = 0

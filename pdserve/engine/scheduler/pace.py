@@ -1,4 +1,4 @@
-"""Keeps a step within the ITL target: sizes its prefill chunks, and says when it has no room for another answer."""
+"""Keeps a step within the ITL target: sizes its prefill chunks, and says when no further decode fits."""
 
 import math
 

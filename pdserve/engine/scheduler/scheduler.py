@@ -41,7 +41,7 @@ class Scheduler:
         self._decodes = _NO_WORK
         self._had_suspect = False
         self._had_late_chunks = False
-        self._held_back = 0  # The number of answers that it had no room to begin.
+        self._held_back = 0  # Sequences whose first decode it put off, to keep the ITL target.
 
         # These are totals since the start, for the planner.
         self._decode_tokens = 0
@@ -233,7 +233,7 @@ class Scheduler:
         return step
 
     def _decodes_and_prefills(self, ready: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """Parts the sequences that lack one token from those that lack more."""
+        """Splits the sequences into decodes, which have one token to compute, and prefills, which have more."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         for sequence in ready:
@@ -319,7 +319,7 @@ class Scheduler:
 
 
 def _schedule_tokens(sizes: dict[Sequence, int]) -> Step:
-    """Puts the next so many tokens of each sequence in flight."""
+    """Builds a step from the next `sizes[sequence]` tokens of each sequence, and marks them as in flight."""
     step: Step = []
     num_samples = 0
     for sequence, size in sizes.items():

@@ -90,7 +90,7 @@ class Sequence:
 
     @property
     def is_unanswered(self) -> bool:
-        """Whether the first token of its answer is in no step yet."""
+        """Whether its first output token has yet to be scheduled."""
         return self.samples and len(self.tokens) == self.request.prompt_len and not self.samples_in_flight
 
     @property

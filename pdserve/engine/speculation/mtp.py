@@ -19,7 +19,7 @@ class Mtp(Speculation, tag="mtp", frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self._either("num_speculative_tokens", "num_model_steps")
         if self.mtp_strategy != "default":
-            raise ValueError(f"the mtp_strategy {self.mtp_strategy!r} is not supported; default is")
+            raise ValueError(f"the mtp_strategy {self.mtp_strategy!r} is not supported; use 'default'")
 
     @property
     def tokens(self) -> int:

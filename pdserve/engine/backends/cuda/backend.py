@@ -137,7 +137,7 @@ class CudaBackend(Backend):
             spec,
             settings,
             block_bytes=block_bytes,
-            # The scheduler has one set of block numbers, so every rank takes as many blocks as the poorest can.
+            # The scheduler has one set of block numbers, so the rank with the least memory sizes the pool.
             spare_bytes=self._ranks.all_reduce_min(spare_bytes),
             max_step_tokens=self._max_step_tokens,
         )

@@ -14,7 +14,7 @@ from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import E2M1, E4M3, INT4_MIDDLE, Quantized
 from pdserve.engine.quantization.rounding import in_groups, round_symmetric
 
-_MAX_DEQUANTIZED_VALUES = 1 << 21  # So many weights exist in FP32 at a time.
+_MAX_DEQUANTIZED_VALUES = 1 << 21  # The number of weights that are dequantized to FP32 at a time.
 _FOUR_BIT_KINDS = ("int4", "fp4")
 
 
