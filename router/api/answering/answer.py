@@ -26,6 +26,7 @@ from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.guards.memory import MemoryReservation
 from pdserve.router.api.guards.rate_limits import check_affordable
 from pdserve.router.api.parsing.schema import TextRequest
+from pdserve.router.api.sending.connection import REQUEST_ID
 from pdserve.router.api.sending.pacing import Pacing
 from pdserve.router.streams.generation import Cluster, Generation, Origin
 from pdserve.router.text.model import ServedModel
@@ -109,6 +110,7 @@ class Answerer:
 
         origin = Origin(
             request_id=request_id,
+            http_request_id=http.scope.get(REQUEST_ID, ""),
             model_name=model.name,
             model_key=model.key,
             traceparent=http.headers.get("traceparent", ""),
