@@ -1,6 +1,5 @@
 """Turns a request's prompt or messages into token ids. Every function here blocks."""
 
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -106,7 +105,7 @@ def _with_reasoning(
     start_mark = model.controls.mark(reasoning.start)
     end_mark = model.controls.mark(reasoning.end)
     if continued:
-        is_open = start_mark in continued and end_mark not in continued
+        is_open = continued.rfind(start_mark) > continued.rfind(end_mark)
         is_closed = not is_open
         padding = ""
     else:
@@ -149,12 +148,8 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
         variables["tools"] = tools
     if not request.continue_final_message:
         return template.render(turns, add_generation_prompt=request.add_generation_prompt, variables=variables)
-    # A template ends every turn. To continue the last one, the text is cut at a sentinel behind that turn's content.
-    sentinel = uuid.uuid4().hex
-    last_turn = {**turns[-1], "content": turns[-1]["content"] + sentinel}
-    rendered = template.render([*turns[:-1], last_turn], add_generation_prompt=False, variables=variables)
-    text, found, _ = rendered.partition(sentinel)
-    if not found:
+    text = template.render_continued(turns, variables=variables)
+    if text is None:
         raise invalid("continue_final_message", "the model's chat template leaves the last message out")
     return text
 

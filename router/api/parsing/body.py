@@ -15,6 +15,7 @@ from pdserve.router.api.guards.memory import BYTES_PER_VALUE
 from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
 from pdserve.router.api.parsing.aliases import ALIAS_FIELDS, resolve_aliases
 from pdserve.router.api.parsing.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
+from pdserve.router.text.surrogates import replace_lone_surrogates
 from pdserve.router.text.threads import run_off_loop
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
@@ -61,6 +62,7 @@ async def _read_body(request: Request) -> bytearray:
 
 def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
     check_structure(body)
+    replace_lone_surrogates(body)
     return convert_fields(_decode(body, schema), schema)
 
 

@@ -121,15 +121,21 @@ class CompletionRequest(GenerationFields, kw_only=True):
         return max((count for count in counts if count is not None), default=None)
 
 
+class ThinkingChunk(Struct):
+    text: str = ""
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | list[ThinkingChunk] | None = None  # Mistral's clients send a list.
+    reasoning: str | None = None  # LangChain's name for `thinking`.
 
 
 class FunctionCall(Struct):
     name: str
-    arguments: str | Json | None = None
+    arguments: str | Json | list[object] | int | float | bool | None = None  # A model may have written any value.
 
 
 class ToolCall(Struct):

@@ -42,7 +42,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_VALUES = {
     "prompt": [
         *(None, "", [], [[]], [""], ["a", ""], 3, {}, [True], [[False]], [1.5], [1, "a"], [[1], 2], [[[1]]], [None]),
-        *([-1], [VOCAB_SIZE], [[1], [VOCAB_SIZE]], [2**80], "\ud800", ["a"] * (limits.MAX_PROMPTS + 1)),
+        *([-1], [VOCAB_SIZE], [[1], [VOCAB_SIZE]], [2**80], ["a"] * (limits.MAX_PROMPTS + 1)),
     ],
     "temperature": [-1, "1", True, float("nan"), float("inf"), 1e30, 10**400],
     "top_p": [-0.1, 1.1, float("nan")],
@@ -50,7 +50,7 @@ BAD_VALUES = {
     "seed": [2**63, -(2**63) - 1, "1", 1.5],
     "max_tokens": [0, -1, True, 10**30],
     "max_completion_tokens": [0],
-    "stop": [3, [3], ["\udc00"], "a" * (limits.MAX_STOP_STRING_CHARS + 1), ["a"] * (limits.MAX_STOP_STRINGS + 1)],
+    "stop": [3, [3], "a" * (limits.MAX_STOP_STRING_CHARS + 1), ["a"] * (limits.MAX_STOP_STRINGS + 1)],
     "stop_token_ids": [[-1], [VOCAB_SIZE], [True], 1, [1] * (limits.MAX_STOP_TOKEN_IDS + 1)],
     "min_p": [-0.1, 1.1],
     "presence_penalty": [2.1, -2.1],
@@ -72,7 +72,7 @@ BAD_VALUES = {
     "stream_options": [[], {"include_usage": "yes"}],
     "model": [3],
     "messages": [
-        *(None, [], "Hi", ["Hi"], [{}], [{"role": "wizard", "content": "a"}], user(None), user(3), user("\ud800")),
+        *(None, [], "Hi", ["Hi"], [{}], [{"role": "wizard", "content": "a"}], user(None), user(3)),
         *(user([{"type": "text"}]), user([3]), user("a") * (limits.MAX_MESSAGES + 1)),
         [{"role": "assistant", "tool_calls": [{}]}],
     ],
