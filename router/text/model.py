@@ -38,6 +38,7 @@ class ServedModel:
     # A cache of each token's text, filled on first use. It is None if a token's text can depend on the token before it.
     # The garbage collector skips a dict of strings, whereas a list of this size would stall each full collection.
     token_texts: dict[int, str] | None
+    aliases: tuple[str, ...] = ()  # Requests may give these names too. Answers and metrics have only `name`.
     key: str = ""  # Tells models apart in a router that takes its model from its nodes.
     _hidden_ids_cache: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
 

@@ -29,7 +29,8 @@ class AnswerMarkup:
 class AnswerParser:
     """Runs two parsers in a row. The first separates the reasoning, and the second finds tool calls in the rest."""
 
-    def __init__(self, markup: AnswerMarkup) -> None:
+    def __init__(self, markup: AnswerMarkup, content_reader: Reader | None = None) -> None:
+        """`content_reader` gets the text that follows the reasoning. The caller's own reader can cut that text."""
         self.tool_names = markup.tool_names
         self.is_reasoning = markup.reasoning_is_open
         self._markup = markup
@@ -38,7 +39,7 @@ class AnswerParser:
         self._call_deltas: list[ToolCallDelta] = []
         self._num_calls = 0
         self._answer_reader = Reader()
-        self._content_reader = Reader()
+        self._content_reader = content_reader or Reader()
         self._reasoning_parser = self._read_reasoning(self._answer_reader)
         if markup.tools:
             self._content_parser = markup.tools.read(self._content_reader, self)
