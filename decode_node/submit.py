@@ -5,6 +5,7 @@ import time
 from functools import lru_cache
 
 from pdserve.common.sampling import (
+    MAX_ALLOWED_TOKENS,
     MAX_BAD_WORD_TOKENS,
     MAX_BIAS,
     MAX_BIASED_TOKENS,
@@ -87,6 +88,7 @@ def _rules_in_range(rules: Rules, vocab_size: int) -> dict[str, bool]:
         "presence_penalty": abs(rules.presence_penalty) <= MAX_PENALTY,
         "frequency_penalty": abs(rules.frequency_penalty) <= MAX_PENALTY,
         "bad_words": all(rules.bad_words) and are_valid(bad_word_tokens, max_count=MAX_BAD_WORD_TOKENS),
+        "allowed_token_ids": are_valid(rules.allowed_tokens, max_count=MAX_ALLOWED_TOKENS),
         "the grammar's size": len(rules.grammar.encode()) <= MAX_GRAMMAR_BYTES,
         "the start of reasoning": not reasoning or are_valid(reasoning.start, max_count=MAX_MARKER_TOKENS),
         "the end of reasoning": not reasoning or are_valid(reasoning.end, min_count=1, max_count=MAX_MARKER_TOKENS),

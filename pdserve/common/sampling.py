@@ -16,6 +16,7 @@ MAX_PENALTY = 2.0  # The presence and frequency penalties may go this far in eit
 MIN_REPETITION_PENALTY = 1e-3
 MAX_REPETITION_PENALTY = 1e3
 MAX_BAD_WORD_TOKENS = 8192  # in all of the words together
+MAX_ALLOWED_TOKENS = 1 << 18
 MAX_MARKER_TOKENS = 64  # in the start or the end of reasoning
 MAX_GRAMMAR_BYTES = 1 << 20
 
@@ -63,6 +64,8 @@ class Rules:
     bad_words: tuple[tuple[int, ...], ...] = ()  # The answer has none of these token sequences. None of them is empty.
     grammar: str = ""  # An llguidance grammar. It ends with a stop token, so the sequence must have one.
     reasoning: Reasoning | None = None  # This matters only with a grammar, or with its own `max_tokens`.
+    # If there are any, the answer has only these tokens, a forced end of reasoning, and a grammar's stop token.
+    allowed_tokens: tuple[int, ...] = ()
 
 
 NO_RULES = Rules()

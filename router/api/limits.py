@@ -18,7 +18,7 @@ MAX_CHOICE_TOKENS = 2**21  # Prompt tokens times n, because every choice has its
 MAX_ANSWER_TOKENS = 2**23  # The sum of all choices' token limits.
 
 # Every choice also has its own copy of the rules. This limits the number of choices times the size of their rules. A
-# biased token, a token of a bad word and `GRAMMAR_PIECE_CHARS` characters of grammar each count as one.
+# biased or allowed token, a token of a bad word and `GRAMMAR_PIECE_CHARS` characters of grammar each count as one.
 MAX_CHOICE_RULES = 2**19
 GRAMMAR_PIECE_CHARS = 256
 

@@ -27,7 +27,7 @@ def order_for(sampling=None, rules=NO_RULES, **fields):
 @pytest.mark.parametrize("count", [None, 0, 5])
 def test_an_order_arrives_as_it_was_sent(count):
     sampling = Sampling(0.7, 3, 0.9, 2**64 - 1, 0.1, count)
-    rules = Rules(((4, -0.1),), 1.1, 0.2, -0.3, 4, ((5,), (6, 7)), "grammar", Reasoning((8, 9), (7,), count))
+    rules = Rules(((4, -0.1),), 1.1, 0.2, -0.3, 4, ((5,), (6, 7)), "grammar", Reasoning((8, 9), (7,), count), (4, 6))
     request = order_for(sampling, rules, prompt_logprobs=count)
     assert (request.sampling, request.rules, request.prompt_logprobs) == (sampling, rules, count)
     assert request.prompt == Prompt([1, 2], b"salt")
@@ -59,6 +59,8 @@ def test_an_order_arrives_as_it_was_sent(count):
         ("bad_words", {"rules": Rules(bad_words=((1,), ()))}),
         ("bad_words", {"rules": Rules(bad_words=((1, VOCAB),))}),
         ("bad_words", {"rules": Rules(bad_words=((1,) * 8193,))}),
+        ("allowed_token_ids", {"rules": Rules(allowed_tokens=(1, VOCAB))}),
+        ("allowed_token_ids", {"rules": Rules(allowed_tokens=(1,) * (2**18 + 1))}),
         ("the grammar's size", {"rules": Rules(grammar="é" * 600_000)}),
         ("a grammar needs", {"rules": Rules(grammar="x"), "stop_token_ids": []}),
         ("the end of reasoning", {"rules": Rules(reasoning=Reasoning(()))}),

@@ -23,6 +23,7 @@ KINDS = {
         {"ignore_eos": False, "min_tokens": 45, "logit_bias": {"2": 60, "98": 30}},
         Rules(((2, 60), (98, 30)), min_tokens=45),
     ),
+    "allowed": ({"allowed_token_ids": [97, 98]}, Rules(allowed_tokens=(97, 98))),
     "grammar": ({"guided_regex": ITEMS}, Rules(grammar=LLMatcher.grammar_from_regex(ITEMS))),
 }
 

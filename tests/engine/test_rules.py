@@ -149,6 +149,20 @@ def test_the_end_of_reasoning_is_forced_at_the_budget(matchers, answer, forced):
     assert allowed(matchers, answer, reasoning=reasoning) == set(forced or range(VOCAB))
 
 
+def test_allowed_tokens_narrow_every_other_rule(matchers):
+    assert allowed(matchers, b"", allowed_tokens=(97, 98)) == {97, 98}
+    assert allowed(matchers, b"a", allowed_tokens=(97, 98), bad_words=((97, 98),)) == {97}
+    assert allowed(matchers, b"", allowed_tokens=(97, EOS), min_tokens=1) == {97}
+    assert allowed(matchers, b"", allowed_tokens=tuple(b"abno"), grammar=YES_OR_NO) == set(b"n")
+    with pytest.raises(DeadEndError, match="allowed_token_ids"):
+        allowed(matchers, b"", allowed_tokens=(97,), grammar=YES_OR_NO)
+
+
+def test_a_grammar_and_a_reasoning_budget_can_end_with_tokens_that_are_not_allowed(matchers):
+    assert allowed(matchers, b"no", allowed_tokens=tuple(b"no"), grammar=YES_OR_NO) == {EOS}
+    assert allowed(matchers, b"a", allowed_tokens=(97,), reasoning=Reasoning((END_THINK,), max_tokens=1)) == {END_THINK}
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_processor_that_has_just_come_says_the_same_as_one_that_was_there_throughout(matchers, seed):
     rng, schema = np.random.default_rng(seed), {"type": "array", "items": {"enum": ["a", 1]}, "maxItems": 3}

@@ -92,7 +92,7 @@ class Start(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., loan_s: _Optional[float] = ..., overrun_s: _Optional[float] = ...) -> None: ...
 
 class Rules(_message.Message):
-    __slots__ = ("biased_tokens", "biases", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "bad_words", "grammar", "reasoning")
+    __slots__ = ("biased_tokens", "biases", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "bad_words", "grammar", "reasoning", "allowed_tokens")
     BIASED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BIASES_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,7 @@ class Rules(_message.Message):
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     biased_tokens: _containers.RepeatedScalarFieldContainer[int]
     biases: _containers.RepeatedScalarFieldContainer[float]
     repetition_penalty: float
@@ -111,7 +112,8 @@ class Rules(_message.Message):
     bad_words: _containers.RepeatedCompositeFieldContainer[Word]
     grammar: str
     reasoning: Reasoning
-    def __init__(self, biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., min_tokens: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[Word, _Mapping]]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ...) -> None: ...
+    allowed_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, biased_tokens: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., min_tokens: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[Word, _Mapping]]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., allowed_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Word(_message.Message):
     __slots__ = ("tokens",)

@@ -32,6 +32,7 @@ def _encode_rules(rules: Rules) -> bytes:
         min_tokens=rules.min_tokens,
         bad_words=[pb.Word(tokens=word) for word in rules.bad_words],
         grammar=rules.grammar,
+        allowed_tokens=rules.allowed_tokens,
     )
     if reasoning := rules.reasoning:
         message.reasoning.CopyFrom(
@@ -63,6 +64,7 @@ def read_rules(data: bytes) -> Rules:
         bad_words=tuple(tuple(word.tokens) for word in rules.bad_words),
         grammar=rules.grammar,
         reasoning=_read_reasoning(rules.reasoning) if rules.HasField("reasoning") else None,
+        allowed_tokens=tuple(rules.allowed_tokens[:]),
     )
 
 

@@ -9,15 +9,16 @@ from functools import lru_cache
 
 import numpy as np
 
+from pdserve.common.reasoning import ReasoningTracker, Stage
 from pdserve.engine.backends.step_output import LogitsEdit
 from pdserve.engine.logits.masks import BadWords, Mask, mask_of
 from pdserve.engine.logits.matching import Match
 from pdserve.engine.logits.penalties import Penalties
-from pdserve.engine.logits.reasoning import ReasoningTracker, Stage
 from pdserve.engine.messages import Submit
 
-# The choices of one request have the same bad words, and share their masks.
+# The choices of one request have the same bad words and allowed tokens, and share their masks.
 _shared_bad_words = lru_cache(8)(BadWords)
+_shared_mask_of = lru_cache(8)(mask_of)
 
 
 class DeadEndError(Exception):
@@ -34,6 +35,11 @@ class LogitsProcessor:
         self._penalties = Penalties(rules, list(submit.prompt.tokens[: submit.prompt_len]))
         self._bad_words = _shared_bad_words(rules.bad_words, vocab_size)
         self._stop_mask = mask_of(submit.stop_token_ids, vocab_size)
+        self._allowed_mask: Mask | None = None
+        if rules.allowed_tokens:
+            self._allowed_mask = _shared_mask_of(rules.allowed_tokens, vocab_size)
+            if rules.grammar:  # A finished match can only be followed by a stop token.
+                self._allowed_mask = self._allowed_mask | self._stop_mask
         self._reasoning = ReasoningTracker(rules.reasoning, submit.prompt_len) if rules.reasoning else None
 
     def grammar_span(self, tokens: list[int]) -> range:
@@ -90,9 +96,11 @@ class LogitsProcessor:
             if forced is not None:
                 return mask_of([forced], self._vocab_size)
         too_short = len(tokens) - self._prompt_len < self.rules.min_tokens
-        if not (match or too_short or self.rules.bad_words):
+        if not (match or too_short or self.rules.bad_words or self.rules.allowed_tokens):
             return None
         allowed = self._bad_words.allowed(tokens, self._prompt_len)
+        if self._allowed_mask is not None:
+            allowed = allowed & self._allowed_mask
         if match:
             allowed = allowed & self._allowed_by_grammar(tokens, match)
         if too_short:
@@ -101,7 +109,7 @@ class LogitsProcessor:
             if without_stops.any():
                 return without_stops
         if not allowed.any():
-            raise DeadEndError("no token is left that the grammar and bad_words allow")
+            raise DeadEndError("no token is left that the grammar, bad_words and allowed_token_ids allow")
         return allowed
 
     def _allowed_by_grammar(self, tokens: list[int], match: Match) -> Mask:

@@ -8,24 +8,25 @@ from dataclasses import dataclass, replace
 
 from fastapi import Request
 
-from pdserve.common.sampling import Rules
+from pdserve.common.sampling import Reasoning, Rules
 from pdserve.router.api.answering.choice import Choice, SharedPrompt, Usage
 from pdserve.router.api.answering.prompts import prompts_for
-from pdserve.router.api.answering.rules import rules_for
+from pdserve.router.api.answering.response_limit import LimitedResponse
+from pdserve.router.api.answering.rules import find_reasoning, rules_for
 from pdserve.router.api.answering.sequences import (
     check_answer_size,
     check_request,
     check_rules_size,
     count_held_bytes,
     sequences_for,
-    token_limit,
 )
 from pdserve.router.api.answering.structured import RequestedGrammar, requested_grammar
+from pdserve.router.api.answering.truncation import FIT_CONTEXT
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.guards.memory import MemoryReservation
 from pdserve.router.api.guards.rate_limits import check_affordable
-from pdserve.router.api.parsing.schema import TextRequest
+from pdserve.router.api.parsing.schema import ChatRequest, TextRequest
 from pdserve.router.api.sending.connection import REQUEST_ID
 from pdserve.router.api.sending.pacing import Pacing
 from pdserve.router.streams.generation import Cluster, Generation, Origin
@@ -61,6 +62,7 @@ class Answer:
     memory: MemoryReservation
     allows_chunked: bool  # The client's version of HTTP allows a body without a Content-Length.
     pacing: Pacing
+    truncated_prompts: frozenset[int]  # The indexes of the prompts that `truncate_prompt_tokens` has cut.
 
     @property
     def usage(self) -> Usage:
@@ -74,10 +76,14 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     prompts: list[Sequence[int]]
+    truncated_prompts: frozenset[int]
     is_plain: bool
     rules: Rules
     grammar: RequestedGrammar | None
     outputs: list[OutputText]  # One for each choice.
+    response_max_tokens: int | None
+    # The reasoning that `response_max_tokens` does not count. If there is none, the nodes can apply that limit.
+    uncounted_reasoning: Reasoning | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +103,8 @@ class Answerer:
         caller = caller_of(http)
         model = await find_served_model(request.model, self.get_model)
         known_max_model_len = self.cluster.known_max_model_len(model.key)
+        if request.truncate_prompt_tokens == FIT_CONTEXT:
+            known_max_model_len = await self.cluster.max_model_len(model.key)
         work_bytes = body_bytes + _WORK_BYTES_PER_CHOICE * request.n
         prepared = await run_off_loop(lambda: _prepare(request, model, known_max_model_len), work_bytes)
         num_choices = len(prepared.outputs)
@@ -125,10 +133,11 @@ class Answerer:
             max_model_len=max_model_len,
             origin=origin,
             cache_salt=caller.cache_salt(request.cache_salt),
+            token_cap=None if prepared.uncounted_reasoning else prepared.response_max_tokens,
         )
         check_answer_size(request, sequences)
         if caller.meter:
-            _, max_tokens = token_limit(request)
+            _, max_tokens = request.token_limit
             check_affordable(caller.meter, prompt_tokens=prompt_tokens, num_choices=num_choices, max_tokens=max_tokens)
 
         generations = self.cluster.start(sequences)
@@ -143,6 +152,7 @@ class Answerer:
                 memory=caller.memory,
                 allows_chunked=http.scope.get("http_version") != "1.0",
                 pacing=self.pacing,
+                truncated_prompts=prepared.truncated_prompts,
             )
         finally:
             _close_all(generations)
@@ -175,17 +185,24 @@ def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None
         for tokens in prompts.tokens
         for _ in range(request.n)
     ]
+    response_max_tokens = request.response_max_tokens if isinstance(request, ChatRequest) else None
     return _Prepared(
         # The prompts are held until the answer ends, and a list takes ten times the memory of an array.
         prompts=[array("I", tokens) for tokens in prompts.tokens],
+        truncated_prompts=prompts.truncated,
         is_plain=prompts.markup is None,
         rules=rules,
         grammar=grammar,
         outputs=outputs,
+        response_max_tokens=response_max_tokens,
+        uncounted_reasoning=find_reasoning(model, prompts.markup) if response_max_tokens else None,
     )
 
 
 def _make_choices(request: TextRequest, prepared: _Prepared, generations: list[Generation]) -> list[Choice]:
+    reasoning = prepared.uncounted_reasoning
+    if reasoning and prepared.response_max_tokens:
+        generations = [LimitedResponse(each, reasoning, prepared.response_max_tokens) for each in generations]
     choices: list[Choice] = []
     for prompt_index, tokens in enumerate(prepared.prompts):
         first_index = prompt_index * request.n

@@ -8,6 +8,7 @@ import msgspec
 
 from pdserve.router.api.answering.messages import count_values, mark_answer_tags, template_messages
 from pdserve.router.api.answering.tools import tool_markup
+from pdserve.router.api.answering.truncation import Truncation, truncation_for
 from pdserve.router.api.errors import invalid, too_long
 from pdserve.router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TEMPLATE_KWARGS_BYTES, MAX_TOKENIZED
 from pdserve.router.api.parsing.schema import ChatRequest, CompletionRequest, TextRequest
@@ -22,21 +23,35 @@ from pdserve.router.text.templates.traits import Turn
 _HUGE_CHARS = 2**20
 _PIECE_CHARS = 2**16
 _TOKENS_PER_CUT = 64  # Cutting a text in the middle of a word adds far fewer tokens than this.
+# The markers of reasoning that end a prompt, and the newlines after them, lie within this many of its last tokens.
+_PROMPT_END_TOKENS = 128
 
 
 @dataclass(frozen=True, slots=True)
 class TokenizedPrompts:
     tokens: list[list[int]]
     markup: AnswerMarkup | None = None  # None if the answers are plain text.
+    truncated: frozenset[int] = frozenset()  # The indexes of the prompts that were cut.
 
 
 def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> TokenizedPrompts:
     """Refuses a huge text that cannot fit into the context. The caller must check the other prompts' lengths."""
+    truncation = truncation_for(request, max_model_len)
+    if truncation:
+        max_model_len = None  # A text that will be cut may be longer than the context.
     if isinstance(request, ChatRequest):
-        return _chat_prompt(request, model, max_model_len)
+        if request.prompt_token_ids:
+            return _chat_prompt_from_ids(request, model, truncation)
+        return _chat_prompt(request, model, max_model_len, truncation)
     prompts = _completion_prompts(request, model, max_model_len)
     _check_prompts(prompts, model, "prompt")
-    return TokenizedPrompts(prompts)
+    if not truncation:
+        return TokenizedPrompts(prompts)
+    is_text = isinstance(request.prompt[0], str)
+    return TokenizedPrompts(
+        tokens=[truncation.cut_text(tokens, model) if is_text else truncation.cut(tokens) for tokens in prompts],
+        truncated=frozenset(index for index, tokens in enumerate(prompts) if len(tokens) > truncation.max_tokens),
+    )
 
 
 def check_in_vocabulary(largest_id: int, model: ServedModel, param: str) -> None:
@@ -72,7 +87,19 @@ def _completion_prompts(request: CompletionRequest, model: ServedModel, max_mode
     return prompts
 
 
-def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | None) -> TokenizedPrompts:
+def _chat_prompt_from_ids(request: ChatRequest, model: ServedModel, truncation: Truncation | None) -> TokenizedPrompts:
+    tokens = request.prompt_token_ids
+    _check_prompts([tokens], model, "prompt_token_ids")
+    kept = truncation.cut(tokens) if truncation else tokens
+    markup = _with_reasoning_after(kept, tool_markup(request, model), model)
+    return _chat_result(kept, markup, is_truncated=len(kept) < len(tokens))
+
+
+def _chat_prompt(
+    request: ChatRequest, model: ServedModel, max_model_len: int | None, truncation: Truncation | None
+) -> TokenizedPrompts:
+    if not request.messages:
+        raise invalid("messages", "at least one message is required, unless prompt_token_ids is given")
     template = model.tool_template if request.tools else model.chat_template
     if template is None:
         problem = f"the model {model.name!r} has no chat template; use /v1/completions, or start with --chat-template"
@@ -85,15 +112,35 @@ def _chat_prompt(request: ChatRequest, model: ServedModel, max_model_len: int | 
     except RenderError as error:
         raise invalid("messages", f"the model's chat template refused them: {error}") from None
     _refuse_if_far_too_long(text, model.controls.encode, max_model_len, "messages")
-    prompts = [model.controls.encode(text, add_special_tokens=request.add_special_tokens)]
-    _check_prompts(prompts, model, "messages")
-    continued = turns[-1]["content"] if request.continue_final_message else ""
-    markup = _with_reasoning(markup, model, template, prompt_text=text, continued=continued)
-    return TokenizedPrompts(prompts, markup if markup.tools or markup.reasoning else None)
+    tokens = model.controls.encode(text, add_special_tokens=request.add_special_tokens)
+    _check_prompts([tokens], model, "messages")
+    # The cut is made between tokens and nothing is tokenized again, so a client's text never becomes a control token.
+    kept = truncation.cut_text(tokens, model) if truncation else tokens
+    is_truncated = len(kept) < len(tokens)
+    if is_truncated and request.truncation_side == "right":  # The template's own ending has been cut off.
+        markup = _with_reasoning_after(kept, markup, model)
+    else:
+        continued = turns[-1]["content"] if request.continue_final_message else ""
+        markup = _with_reasoning(markup, model, template, prompt_text=text, continued=continued)
+    return _chat_result(kept, markup, is_truncated=is_truncated)
+
+
+def _chat_result(tokens: list[int], markup: AnswerMarkup, *, is_truncated: bool) -> TokenizedPrompts:
+    return TokenizedPrompts(
+        tokens=[tokens],
+        markup=markup if markup.tools or markup.reasoning else None,
+        truncated=frozenset([0] if is_truncated else []),
+    )
+
+
+def _with_reasoning_after(tokens: list[int], markup: AnswerMarkup, model: ServedModel) -> AnswerMarkup:
+    """Like `_with_reasoning`, for a prompt of which only the tokens are known."""
+    ending = model.tokenizer.decode(tokens[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+    return _with_reasoning(markup, model, model.chat_template, prompt_text=model.controls.mark(ending), continued="")
 
 
 def _with_reasoning(
-    markup: AnswerMarkup, model: ServedModel, template: ChatTemplate, *, prompt_text: str, continued: str
+    markup: AnswerMarkup, model: ServedModel, template: ChatTemplate | None, *, prompt_text: str, continued: str
 ) -> AnswerMarkup:
     """Adds the model's reasoning format to `markup`, unless the prompt leaves nothing for that parser to do.
 
@@ -113,7 +160,7 @@ def _with_reasoning(
         stripped = prompt_text.rstrip()
         is_open = stripped.endswith(start_mark)
         is_closed = stripped.endswith(end_mark)
-        padding = _newlines_before(start_mark, template.traits.answer_start)
+        padding = _newlines_before(start_mark, template.traits.answer_start) if template else ""
     if is_closed and not reasoning.wrapper:
         return markup
     return replace(markup, reasoning=reasoning, reasoning_is_open=is_open, reasoning_padding=padding)

@@ -1,4 +1,6 @@
-"""Turns a request's penalties, biases, banned words and reasoning limit into the `Rules` that nodes apply."""
+"""Turns a request's penalties, biases, banned and allowed tokens and reasoning limit into the nodes' `Rules`."""
+
+from dataclasses import replace
 
 from pdserve.common.sampling import MAX_BAD_WORD_TOKENS, NO_RULES, Reasoning, Rules
 from pdserve.router.api.answering.prompts import check_in_vocabulary
@@ -12,6 +14,7 @@ def rules_for(request: TextRequest, model: ServedModel, markup: AnswerMarkup | N
     """Returns the rules without the grammar, which the caller adds once it is checked. Blocks while it tokenizes."""
     bias = {int(token): value for token, value in (request.logit_bias or {}).items()}
     check_in_vocabulary(max(bias, default=0), model, "logit_bias")
+    check_in_vocabulary(max(request.allowed_token_ids, default=0), model, "allowed_token_ids")
     rules = Rules(
         logit_bias=tuple((token, value) for token, value in bias.items() if value),
         repetition_penalty=request.repetition_penalty or model.defaults.repetition_penalty,
@@ -20,6 +23,7 @@ def rules_for(request: TextRequest, model: ServedModel, markup: AnswerMarkup | N
         min_tokens=request.min_tokens,
         bad_words=_bad_words(request, model),
         reasoning=_reasoning(request, model, markup, has_grammar) if isinstance(request, ChatRequest) else None,
+        allowed_tokens=request.allowed_token_ids,
     )
     return NO_RULES if rules == NO_RULES else rules
 
@@ -52,13 +56,22 @@ def _reasoning(
     if limit is not None and model.reasoning_format is None:
         problem = "this model has no known format of reasoning; leave it out, or set --reasoning-parser"
         raise unsupported(param, problem)
-    if not markup or not markup.reasoning or (limit is None and not has_grammar):
+    if limit is None and not has_grammar:
+        return None
+    reasoning = find_reasoning(model, markup)
+    if reasoning is None or limit is None:
+        return reasoning
+    return replace(reasoning, max_tokens=min(limit, 2**31 - 1))
+
+
+def find_reasoning(model: ServedModel, markup: AnswerMarkup | None) -> Reasoning | None:
+    """Returns the tokens that start and end an answer's reasoning, or None if the answer can have no reasoning."""
+    if not markup or not markup.reasoning:
         return None
     start: tuple[int, ...] = ()
     if not markup.reasoning_is_open:
         start = (*_newline_tokens(markup.reasoning_padding, model), *model.marker_tokens(markup.reasoning.start))
-    max_tokens = None if limit is None else min(limit, 2**31 - 1)
-    return Reasoning(end=model.marker_tokens(markup.reasoning.end), start=start, max_tokens=max_tokens)
+    return Reasoning(end=model.marker_tokens(markup.reasoning.end), start=start)
 
 
 def _newline_tokens(newlines: str, model: ServedModel) -> list[int]:

@@ -21,11 +21,10 @@ from pdserve.router.api.limits import (
     MAX_PROMPT_LOGPROBS,
     MAX_UNSTREAMED_LOGPROBS,
 )
-from pdserve.router.api.parsing.schema import ChatRequest, TextRequest
+from pdserve.router.api.parsing.schema import DEFAULT_COMPLETION_TOKENS, ChatRequest, TextRequest
 from pdserve.router.streams.generation import MAX_UNREAD_TOKENS, GenerationRequest, Origin
 from pdserve.router.text.model import ServedModel
 
-_DEFAULT_COMPLETION_TOKENS = 16
 # With a `top_p` below this, only the best token has a chance, and the value may round to 0 on a node.
 _MIN_TOP_P = 1e-9
 # An unread token with logprobs takes hundreds of times the memory of one without, so fewer may wait for their client.
@@ -50,7 +49,7 @@ def check_request(request: TextRequest, prompts: list[list[int]], model: ServedM
             raise invalid(param, f"{problem} are more than {MAX_PROMPT_LOGPROBS}")
     if isinstance(request, ChatRequest) and request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    param, max_tokens = token_limit(request)
+    param, max_tokens = request.token_limit
     echoes_prompt = request.echo and not isinstance(request, ChatRequest)
     if max_tokens == 0 and request.prompt_logprobs is None and not echoes_prompt:
         raise invalid(param, "must be at least 1, unless a completion's echo or prompt_logprobs is asked for")
@@ -59,8 +58,11 @@ def check_request(request: TextRequest, prompts: list[list[int]], model: ServedM
 def check_rules_size(rules: Rules, num_choices: int) -> None:
     """Each choice takes its own copy of the rules to a node, where the engine reads it between two steps."""
     size = len(rules.logit_bias) + sum(map(len, rules.bad_words)) + len(rules.grammar) // GRAMMAR_PIECE_CHARS
+    size += len(rules.allowed_tokens)
     if num_choices * size > MAX_CHOICE_RULES:
-        problem = f"{num_choices} choices are too many for a logit_bias, bad_words and grammar of this size"
+        problem = (
+            f"{num_choices} choices are too many for this logit_bias, bad_words, allowed_token_ids and grammar"
+        )
         raise invalid("n", f"{problem}; the limit is {MAX_CHOICE_RULES // size}")
 
 
@@ -100,7 +102,9 @@ def sequences_for(
     max_model_len: int,
     origin: Origin,
     cache_salt: str,
+    token_cap: int | None,
 ) -> list[GenerationRequest]:
+    """`token_cap` lowers the token limit of each sequence, whether the request gives one or not."""
     # A grammar ends with an EOS token, so `ignore_eos` has no effect together with one.
     eos_token_ids = () if request.ignore_eos and not rules.grammar else model.eos_token_ids
     stop_token_ids = tuple(sorted({*request.stop_token_ids, *eos_token_ids}))
@@ -108,6 +112,8 @@ def sequences_for(
     sequences = []
     for prompt in prompts:
         max_tokens = _max_tokens(request, len(prompt), model, max_model_len, num_choices)
+        if token_cap is not None:
+            max_tokens = min(max_tokens, token_cap)
         if request.min_tokens > max_tokens:
             raise invalid("min_tokens", f"is more than the {max_tokens} tokens that the answer may have")
         sampling = _sampling(request, model)
@@ -156,11 +162,10 @@ def _sampling(request: TextRequest, model: ServedModel) -> Sampling:
     )
 
 
-def token_limit(request: TextRequest) -> tuple[str, int | None]:
-    """Returns the name of the field that limits the answer's tokens, and its value."""
-    if request.max_completion_tokens is not None:
-        return "max_completion_tokens", request.max_completion_tokens
-    return "max_tokens", request.max_tokens
+def _prompt_param(request: TextRequest) -> str:
+    if isinstance(request, ChatRequest):
+        return "prompt_token_ids" if request.prompt_token_ids else "messages"
+    return "prompt"
 
 
 def _max_tokens(
@@ -168,13 +173,13 @@ def _max_tokens(
 ) -> int:
     is_chat = isinstance(request, ChatRequest)
     room = max_model_len - prompt_tokens
-    param, requested = token_limit(request)
+    param, requested = request.token_limit
     min_room = 0 if requested == 0 else 1
     if room < min_room:
         problem = f"the prompt has {prompt_tokens} tokens, which leaves no room for an answer"
-        raise too_long("messages" if is_chat else "prompt", max_model_len, problem)
+        raise too_long(_prompt_param(request), max_model_len, problem)
     if requested is None:
-        default = (model.defaults.max_new_tokens or room) if is_chat else _DEFAULT_COMPLETION_TOKENS
+        default = (model.defaults.max_new_tokens or room) if is_chat else DEFAULT_COMPLETION_TOKENS
         default = min(default, MAX_ANSWER_TOKENS // num_choices)
         return min(room, max(default, request.min_tokens))
     if requested > room and not request.token_limit_is_cap:

@@ -31,6 +31,8 @@ _ALIASES = {
     "thinking_budget_tokens": "thinking_token_budget",
     "reasoning_budget_tokens": "thinking_token_budget",
     "add_special": "add_special_tokens",
+    # FastDeploy
+    "thinking_mode": _ENABLE_THINKING,
     # vLLM also takes this one among the template's variables.
     "chat_template_kwargs.continue_final_message": "continue_final_message",
     # OpenAI's chat and responses each have their own name for these.
@@ -40,8 +42,17 @@ _ALIASES = {
 # DeepSeek's and Kimi's clients mark the last message with one of these to have it continued.
 _CONTINUE_MARKS = ("prefix", "partial")
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
+# These are FastDeploy's values, then those of DeepSeek's templates, then those of `thinking.type`.
+_THINKING_MODES = {"open": True, "close": False, "true": True, "false": False, "thinking": True, "chat": False}
+_THINKING_MODES |= _THINKING_TYPES
+_NAMED_SWITCHES = {"thinking.type": _THINKING_TYPES, "thinking_mode": _THINKING_MODES}
 # For these aliases, false is the other server's default and asks for nothing.
-_OFF_BY_DEFAULT = ("no_stop_trim", "return_prompt_token_ids", "chat_template_kwargs.continue_final_message")
+_OFF_BY_DEFAULT = (
+    "no_stop_trim",
+    "return_prompt_token_ids",
+    "thinking_mode",
+    "chat_template_kwargs.continue_final_message",
+)
 _NO_TOKEN_LIMIT = (-1, -2)  # In llama.cpp, these values of `n_predict` mean that there is no limit.
 
 ALIAS_FIELDS = frozenset(alias.partition(".")[0] for alias in _ALIASES)
@@ -71,6 +82,8 @@ def _aliased_values(fields: dict[str, Any], schema_fields: Container[str]) -> It
         yield from _continue_marks(fields.get("messages"))
     if ALIAS_FIELDS.isdisjoint(fields):
         return
+    if "chat_template_kwargs" in schema_fields:
+        yield from _nested_thinking_mode(fields)
     for alias, target in _ALIASES.items():
         has_target = target.partition(".")[0] in schema_fields
         # A completion has no template, so it ignores the template's switches. But it must refuse a reasoning budget.
@@ -100,16 +113,24 @@ def _value_at(fields: dict[str, Any], path: str) -> object:
 
 
 def _convert_value(alias: str, target: str, value: object) -> object:
-    if alias == "thinking.type":
-        if not isinstance(value, str) or value not in _THINKING_TYPES:
-            raise invalid(alias, f"must be one of {', '.join(_THINKING_TYPES)}")
-        return _THINKING_TYPES[value]
+    if switch := _NAMED_SWITCHES.get(alias):
+        if not isinstance(value, str) or value not in switch:
+            raise invalid(alias, f"must be one of {', '.join(switch)}")
+        return switch[value]
     is_inverted = alias == "reasoning.exclude"
     # No schema checks a template's variables, and a template would take the string "false" for true.
     is_template_switch = target.startswith("chat_template_kwargs.")
     if (is_inverted or is_template_switch) and not isinstance(value, bool):
         raise invalid(alias, "must be true or false")
     return not value if is_inverted else value
+
+
+def _nested_thinking_mode(fields: dict[str, Any]) -> Iterator[tuple[str, str, object]]:
+    """FastDeploy's docs put the mode among the template's variables, where any other value is the template's affair."""
+    options = _value_at(fields, "chat_template_kwargs.options")
+    mode = options.get("thinking_mode") if isinstance(options, dict) else None
+    if isinstance(mode, str) and mode in _THINKING_MODES:
+        yield "chat_template_kwargs.options.thinking_mode", _ENABLE_THINKING, _THINKING_MODES[mode]
 
 
 def _continue_marks(messages: object) -> Iterator[tuple[str, str, object]]:

@@ -3,7 +3,7 @@
 Each field is declared here with its type, range and default. A null field counts as absent.
 """
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -22,6 +22,8 @@ Bias = Annotated[float, Meta(ge=-sampling.MAX_BIAS, le=sampling.MAX_BIAS)]
 BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_CHARS)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=sampling.MAX_TOP_LOGPROBS)]
 GuidedChoices = Annotated[list[str], Meta(min_length=1)]
+
+DEFAULT_COMPLETION_TOKENS = 16
 
 
 class StreamOptions(Struct, frozen=True):
@@ -61,6 +63,8 @@ class GenerationFields(Struct, kw_only=True):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: TokenCount = 0
+    truncate_prompt_tokens: TokenBudget | None = None
+    truncation_side: Literal["left", "right"] = "left"  # The side that is cut off.
     # The next five take their defaults from the model's generation_config.json.
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -72,6 +76,7 @@ class GenerationFields(Struct, kw_only=True):
     logit_bias: Annotated[dict[BiasedToken, Bias], Meta(max_length=sampling.MAX_BIASED_TOKENS)] | None = None
     bad_words: Annotated[tuple[BadWord, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
     bad_words_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_BAD_WORDS)] = ()
+    allowed_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=sampling.MAX_ALLOWED_TOKENS)] = ()
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=limits.MAX_STOP_STRINGS)] = ()
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = ()
@@ -98,6 +103,13 @@ class GenerationFields(Struct, kw_only=True):
     regex: str | None = None
     ebnf: str | None = None
     grammar: str | None = None
+
+    @property
+    def token_limit(self) -> tuple[str, int | None]:
+        """The name of the field that limits the answer's tokens, and its value."""
+        if self.max_completion_tokens is not None:
+            return "max_completion_tokens", self.max_completion_tokens
+        return "max_tokens", self.max_tokens
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -135,7 +147,7 @@ class ContentPart(Struct):
 
 class FunctionCall(Struct):
     name: str
-    arguments: str | Json | list[object] | int | float | bool | None = None  # A model may have written any value.
+    arguments: str | Json | list[Any] | int | float | bool | None = None  # A model may have written any value.
 
 
 class ToolCall(Struct):
@@ -174,12 +186,14 @@ Tools = Annotated[tuple[Tool, ...], Meta(max_length=limits.MAX_TOOLS)]
 
 
 class ChatRequest(GenerationFields, kw_only=True):
-    messages: Messages
+    messages: Annotated[list[Message], Meta(max_length=limits.MAX_MESSAGES)] = []
+    prompt_token_ids: list[TokenId] = []  # If there are any, they are the prompt, and no template is rendered.
     tools: Tools = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_max_tokens: TokenCount | None = None
     thinking_token_budget: TokenBudget = -1  # vLLM's name for `reasoning_max_tokens`.
+    response_max_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None  # It counts what follows the reasoning.
     include_reasoning: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True

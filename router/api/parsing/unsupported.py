@@ -55,7 +55,6 @@ _FIELDS: NeutralValues = {
     "logits_processors_args": _OFF,
     "reasoning_max_tokens": _OFF,
     "response_max_tokens": _OFF,
-    "thinking_mode": _OFF,
     "temp_scaled_logprobs": _OFF,
     "top_p_normalized_logprobs": _OFF,
     "include_draft_logprobs": _OFF,

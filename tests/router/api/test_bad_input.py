@@ -60,6 +60,12 @@ BAD_VALUES = {
     "min_tokens": [-1, MAX_MODEL_LEN],
     "bad_words": ["a", [1], ["a"] * (limits.MAX_BAD_WORDS + 1), [f"{i:200}x".replace(" ", "y") for i in range(30)]],
     "bad_words_token_ids": [[-1], [VOCAB_SIZE]],
+    "allowed_token_ids": [1, [-1], [VOCAB_SIZE], [True]],
+    "truncate_prompt_tokens": [0, -2, "1", True],
+    "truncation_side": ["middle"],
+    "prompt_token_ids": [1, [-1], [VOCAB_SIZE], [[1]]],
+    "response_max_tokens": [0, -1, 10**30],
+    "thinking_mode": ["ajar", 1],
     "logprobs": [-1, 21, "1"],
     "top_logprobs": [-1, 21, 1],
     "prompt_logprobs": [-1, 21, True],
@@ -217,10 +223,10 @@ async def test_no_request_has_millions_of_tokens_made(refused, cluster, monkeypa
 
 async def test_a_feature_that_we_lack_is_refused_by_name(refused):
     features = [
-        *(("best_of", 2), ("suffix", "a"), ("use_beam_search", True), ("allowed_token_ids", [1])),
+        *(("best_of", 2), ("suffix", "a"), ("use_beam_search", True)),
         *(("functions", [{"name": "f"}]), ("chat_template", "a"), ("modalities", ["audio"])),
-        *(("prompt_token_ids", [1]), ("disable_chat_template", True), ("temp_scaled_logprobs", True)),
-        *(("logits_processors_args", {"a": 1}), ("response_max_tokens", 5), ("logprob_token_ids", [1])),
+        *(("disable_chat_template", True), ("temp_scaled_logprobs", True)),
+        *(("logits_processors_args", {"a": 1}), ("logprob_token_ids", [1])),
         *(("reasoning_max_tokens", 1), ("thinking_token_budget", 1)),  # This model does not reason.
     ]
     for name, value in features:

@@ -79,10 +79,10 @@ class ChatLayout(Layout[ChatRequest]):
     @cached_property
     def _echo_text(self) -> str:
         """With `echo`, the answer begins with the last message if that is the assistant's."""
-        last_message = self._request.messages[-1]
-        if not self._request.echo or last_message.role != "assistant":
+        request = self._request
+        if not request.echo or request.prompt_token_ids or request.messages[-1].role != "assistant":
             return ""
-        text: str = template_messages([last_message])[0]["content"]
+        text: str = template_messages(request.messages[-1:])[0]["content"]
         return text
 
 

@@ -82,5 +82,5 @@ class CompletionLayout(Layout[CompletionRequest]):
         prompts = {choice.prompt.index: choice.prompt for choice in self.answer.choices}
         for index, prompt in prompts.items():
             given = field if isinstance(field, str) else field[index]
-            text = given if isinstance(given, str) else None
+            text = given if isinstance(given, str) and index not in self.answer.truncated_prompts else None
             self._echoes[index] = decode_prompt(self.answer.model, prompt.tokens, text)

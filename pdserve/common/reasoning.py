@@ -1,5 +1,6 @@
 """Tracks whether a sequence is reasoning, from the markers that start and end reasoning, and enforces its budget."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from pdserve.common.sampling import Reasoning
@@ -15,15 +16,15 @@ class ReasoningTracker:
     def __init__(self, reasoning: Reasoning, prompt_len: int) -> None:
         self.stage = Stage.OPENING
         self.stage_start = prompt_len  # The position at which the stage began.
-        self._start_marker = list(reasoning.start)
-        self._end_marker = list(reasoning.end)
+        self._start_marker = reasoning.start
+        self._end_marker = reasoning.end
         self._max_tokens = reasoning.max_tokens
         self._search_from = 0  # The end marker begins at no position before this one.
 
-    def update(self, tokens: list[int]) -> None:
+    def update(self, tokens: Sequence[int]) -> None:
         """`tokens` may only grow from call to call."""
         if self.stage is Stage.OPENING:
-            opening = tokens[self.stage_start : self.stage_start + len(self._start_marker)]
+            opening = tuple(tokens[self.stage_start : self.stage_start + len(self._start_marker)])
             if opening == self._start_marker:
                 self.stage = Stage.REASONING
                 self.stage_start += len(opening)
@@ -32,7 +33,7 @@ class ReasoningTracker:
         if self.stage is Stage.REASONING:
             marker_len = len(self._end_marker)
             for position in range(max(self.stage_start, self._search_from), len(tokens) - marker_len + 1):
-                if tokens[position : position + marker_len] == self._end_marker:
+                if tuple(tokens[position : position + marker_len]) == self._end_marker:
                     self.stage = Stage.ANSWERING
                     self.stage_start = position + marker_len
                     return
@@ -48,6 +49,6 @@ class ReasoningTracker:
         if self.stage is not Stage.REASONING or self._max_tokens is None or reasoning_len < self._max_tokens:
             return None
         for num_written in range(min(reasoning_len, len(self._end_marker) - 1), 0, -1):
-            if tokens[-num_written:] == self._end_marker[:num_written]:
+            if tuple(tokens[-num_written:]) == self._end_marker[:num_written]:
                 return self._end_marker[num_written]
         return self._end_marker[0]
