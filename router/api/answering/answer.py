@@ -46,7 +46,7 @@ _WORK_BYTES_PER_CHOICE = 32
 async def find_served_model(name: str, get_model: ModelSource) -> ServedModel:
     """Returns the model that a request names, or raises a 404."""
     model = await get_model(name)
-    if name != model.name and name not in _PLACEHOLDER_NAMES:
+    if name not in (model.name, *model.aliases, *_PLACEHOLDER_NAMES):
         message = f"the model {name[:200]!r} is not served here; the served model is {model.name!r}"
         raise ApiError(404, message, param="model", code="model_not_found")
     return model
