@@ -2,16 +2,23 @@
 
 import json
 
+import msgspec
 import openai
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from openai.types.responses import Response, ResponseStreamEvent
 
 from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
+from pdserve.router.api.protocols.responses import stored
+from pdserve.router.api.protocols.responses.schema import ResponseRequest
+from pdserve.router.api.protocols.responses.tools import Toolset
 from pdserve.router.streams.generation import GenerationError, RulesError
+from tests.router.accounts.test_redis import connected, running_routers
 from tests.router.api.scripted import serving
 from tests.router.text.tiny_tokenizers import EOS, load_tiny_model
+from tests.support.redis import RedisServer
 
 TEMPLATE = (
     "{# <tool_call> <think> </think> #}{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}"
@@ -23,6 +30,8 @@ version: 1
 keys: [{key: sk-a, name: ann, requests_per_minute: 2}, {key: sk-b, tokens_per_minute: 30}, {key: sk-c}]
 """
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}}
+EDIT = {"type": "custom", "name": "edit", "description": "Edits."}
+NOTES = {"type": "namespace", "name": "notes", "description": "Notes.", "tools": [WEATHER, EDIT]}
 CALL = b'<tool_call>{"name": "weather", "arguments": {"city": "%b"}}</tool_call>'
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -166,24 +175,243 @@ async def test_leaving_a_stream_stops_its_work(client, cluster):
         ({"input": "x" * 600}, "input"),
         ({"input": [{"content": "Hi"}]}, "input[0].role"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id"),
+        ({"input": [{"type": "web_search_call", "id": "ws_1"}]}, "input[0].type"),
         ({"input": [{"type": "function_call_output", "output": "x"}]}, "input[0].call_id"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "fucntion", "name": "f"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom", "name": "f", "format": {"type": "grammar"}}]}, "tools[0].format"),
+        ({"tools": [{"type": "namespace", "name": "n"}]}, "tools[0].tools"),
+        ({"tools": [NOTES | {"tools": [NOTES]}]}, "tools[0].tools[0].type"),
+        ({"tools": [NOTES | {"name": "n" * 256}]}, "tools[0]"),
+        ({"tools": [NOTES | {"name": str(number)} for number in range(257)]}, "tools"),
+        ({"tools": [NOTES, WEATHER | {"name": "notes__weather"}]}, "tools[1]"),
+        ({"tools": [NOTES, NOTES | {"name": "other"}], "tool_choice": WEATHER}, "tool_choice"),
+        ({"tools": [EDIT], "tool_choice": {"type": "allowed_tools"}}, "tool_choice.tools"),
+        ({"tools": [EDIT], "tool_choice": {"type": "allowed_tools", "tools": [WEATHER]}}, "tool_choice.tools[0]"),
+        ({"input": "x" * 600, "truncation": "auto"}, "input"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "nothing"}}}}, "text.format"),
         ({"max_output_tokens": 10_000}, "max_output_tokens"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
-        *[
-            ({name: value}, name)
-            for name, value in {"background": True, "conversation": "c", "truncation": "auto", "n": 2}.items()
-        ],
+        ({"top_logprobs": 1000}, "top_logprobs"),
+        *[({name: value}, name) for name, value in {"background": True, "conversation": "c", "n": 2}.items()],
     ],
 )
 async def test_what_cannot_be_done_is_a_400_that_names_the_field(client, cluster, fields, param):
     with pytest.raises(openai.BadRequestError) as raised:
         await client.responses.create(input="Hi", stream=True, extra_body=fields)
     assert raised.value.param == param and not cluster.generations
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def references(response):
+    return [{"type": "item_reference", "id": item.id} for item in response.output]
+
+
+def script_call(cluster, name, arguments):
+    text = f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>".encode()
+    cluster.scripts = [[*([byte] for byte in text), [EOS]]]
+
+
+async def checked_events(client, **fields):
+    raw = await client.responses.with_raw_response.create(stream=True, **fields)
+    lines = (await raw.http_response.aread()).decode().split("\n")
+    return [EVENT.validate_json(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+
+
+async def test_references_give_the_prompt_that_their_items_give(client, cluster):
+    cluster.scripts = [[b"<think>Hm</think>Sure." + CALL % b"Oslo", [EOS]]]
+    asked = await client.responses.create(input="Hi", tools=[WEATHER])
+    result = {"type": "function_call_output", "call_id": asked.output[-1].call_id, "output": "Rain"}
+    prompts = set()
+    for items in (asked.output, references(asked), [{"id": item.id} for item in asked.output]):
+        await client.responses.create(input=[user("Hi"), *items, result], tools=[WEATHER])
+        prompts.add(prompt_of(cluster))
+    (prompt,) = prompts
+    assert "HmSure." in prompt and "Oslo" in prompt
+
+
+async def test_only_the_key_that_stored_an_item_can_refer_to_it(client):
+    kept = await client.responses.create(input="Hi")
+    unstored = await client.responses.create(input="Hi", store=False)
+    deleted = await client.responses.create(input="Hi")
+    await client.responses.delete(deleted.id)
+    attempts = [("sk-c", references(kept)), ("unused", references(unstored)), ("unused", references(deleted))]
+    for key, items in [*attempts, ("unused", [{"id": "msg_1"}])]:
+        with pytest.raises(openai.NotFoundError, match="finds no item") as raised:
+            await client.with_options(api_key=key).responses.create(input=[user("Hi"), *items])
+        assert raised.value.param == "input[1].id"
+
+
+async def test_a_conversation_of_references_needs_only_its_last_response(client, cluster, monkeypatch):
+    monkeypatch.setattr(stored, "MAX_REFERENCED_RESPONSES", 1)
+    items = []
+    for turn in "abc":
+        cluster.scripts = [[turn.upper().encode(), [EOS]]]
+        response = await client.responses.create(input=[*items, user(turn)])
+        items += [user(turn), *references(response)]
+    assert prompt_of(cluster) == "[user]a[assistant]A[user]b[assistant]B[user]c[assistant]"
+    separate = await client.responses.create(input="Hi")
+    with pytest.raises(openai.BadRequestError, match="at most 1 separate"):
+        await client.responses.create(input=[*items, *references(separate)])
+
+
+async def test_an_edited_copy_of_an_item_does_not_replace_it(client, cluster):
+    first = await client.responses.create(input="Hi")
+    edited = {"id": first.output[0].id, "role": "assistant", "content": "Edited"}
+    second = await client.responses.create(input=[edited, user("Hi")])
+    await client.responses.create(input=[*references(first), user("Hi"), *references(second)])
+    assert "Edited" not in prompt_of(cluster)
+
+
+async def test_references_count_towards_the_size_of_the_conversation(client, cluster, monkeypatch):
+    cluster.scripts = [[b"x" * 400, [EOS]]]
+    response = await client.responses.create(input="Hi")
+    monkeypatch.setattr(stored, "MAX_BODY_BYTES", 2000)
+    with pytest.raises(openai.APIStatusError, match="conversation is over") as raised:
+        await client.responses.create(input=references(response) * 5)
+    assert raised.value.status_code == 413
+
+
+async def test_another_router_finds_an_item_through_redis(client, cluster, model, tmp_path):
+    async def get_model(name):
+        return model
+
+    async def create(accounts, items):
+        async with serving(create_app(cluster, get_model, accounts=accounts)) as url:
+            return await client.with_options(base_url=f"{url}/v1", api_key="sk-a").responses.create(input=items)
+
+    with RedisServer(tmp_path) as redis:
+        async with running_routers(tmp_path, redis.url) as routers:
+            await connected(routers)
+            first = await create(routers[0], "Hi")
+            await create(routers[1], [user("Hi"), *references(first), user("Again")])
+    assert prompt_of(cluster) == "[user]Hi[assistant]Hello[user]Again[assistant]"
+
+
+async def test_leading_system_turns_become_one(client, cluster):
+    items = [{"role": "developer", "content": "B"}, {"role": "system", "content": "C"}, user("Hi")]
+    await client.responses.create(instructions="A", input=[*items, {"role": "system", "content": "D"}])
+    assert prompt_of(cluster) == "[system]A\n\nB\n\nC[user]Hi[system]D[assistant]"
+
+
+async def test_hosted_tools_are_passed_over_and_not_stored(client, cluster):
+    hosted = [{"type": "web_search_preview_2025_03_11"}, {"type": "mcp", "server_label": "a", "authorization": "b"}]
+    response = await client.responses.create(input="Hi", tools=[*hosted, WEATHER])
+    assert prompt_of(cluster) == "(weather)[user]Hi[assistant]"
+    assert [tool.type for tool in response.tools] == ["function"]
+
+
+@pytest.mark.parametrize(("tools", "name", "namespace"), [([EDIT], "edit", None), ([NOTES], "notes__edit", "notes")])
+async def test_a_custom_tool_is_called_with_plain_text(client, cluster, tools, name, namespace):
+    text = 'say "é"\n'
+    script_call(cluster, name, {"input": text})
+    events = await checked_events(client, input="Hi", tools=tools)
+    response = events[-1].response
+    (call,) = response.output
+    assert (call.type, call.name, call.namespace, call.input) == ("custom_tool_call", "edit", namespace, text)
+    assert "".join(event.delta for event in events if event.type == "response.custom_tool_call_input.delta") == text
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    rendered = json.dumps({"name": name, "arguments": {"input": text}}, ensure_ascii=False)
+    for fields in ({"input": [user("Hi"), call, result]}, {"input": [result], "previous_response_id": response.id}):
+        await client.responses.create(tools=tools, **fields)
+        assert prompt_of(cluster).endswith(f"[assistant]{rendered}[tool]{call.call_id}Done[assistant]")
+
+
+@pytest.mark.parametrize(("arguments", "text"), [({"patch": "a"}, "a"), ({"input": 1}, '{"input": 1}')])
+async def test_a_sloppy_call_of_a_custom_tool_still_reaches_the_client(client, cluster, arguments, text):
+    script_call(cluster, "edit", arguments)
+    assert (await client.responses.create(input="Hi", tools=[EDIT])).output[0].input == text
+
+
+@pytest.mark.parametrize("pattern", ['a"|[0-9]+', '^(a"|[0-9]+)$'])
+async def test_a_custom_tools_regex_is_enforced(client, cluster, model, pattern):
+    tool = EDIT | {"format": {"type": "grammar", "syntax": "regex", "definition": pattern}}
+    await client.responses.create(input="Hi", tools=[tool], tool_choice={"type": "custom", "name": "edit"})
+    tokenizer = LLTokenizer(model.tokenizer.to_str(), eos_token=EOS)
+
+    def accepts(text):
+        call = f"<tool_call>\n{json.dumps({'name': 'edit', 'arguments': {'input': text}})}\n</tool_call>"
+        matcher = LLMatcher(tokenizer, cluster.last_request.rules.grammar, log_level=0)
+        return matcher.consume_tokens(list(call.encode())) and matcher.is_accepting()
+
+    assert [accepts(text) for text in ('a"', "12", "x12", 'a"x')] == [True, True, False, False]
+
+
+def test_the_model_is_shown_a_lark_grammar_and_a_namespaces_description():
+    tool = EDIT | {"format": {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}}
+    request = msgspec.convert({"tools": [NOTES | {"tools": [tool]}]}, ResponseRequest)
+    (offered,) = Toolset(request).chat_tools
+    assert all(text in offered.function.description for text in ("Edits.", 'start: "a"', "Notes."))
+
+
+@pytest.mark.parametrize("chosen", [{"name": "weather"}, {"name": "notes.weather"}, {"namespace": "notes"}])
+async def test_a_function_of_a_namespace_can_be_chosen(client, cluster, chosen):
+    script_call(cluster, "notes__weather", {})
+    choice = {"type": "function", "name": "weather"} | chosen
+    (call,) = (await client.responses.create(input="Hi", tools=[NOTES], tool_choice=choice)).output
+    assert (call.type, call.namespace, call.name) == ("function_call", "notes", "weather")
+    assert "notes__weather" in cluster.last_request.rules.grammar
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+async def test_only_allowed_tools_are_offered_and_called(client, cluster, mode):
+    text = CALL % b"Oslo" + CALL.replace(b"weather", b"edit") % b"Rome"
+    cluster.scripts = [[*([byte] for byte in text), [EOS]]]
+    allowed = [{"type": "function", "name": "weather"}, {"type": "web_search"}]
+    choice = {"type": "allowed_tools", "mode": mode, "tools": allowed}
+    *_, last = await checked_events(client, input="Hi", tools=[EDIT, WEATHER], tool_choice=choice)
+    assert prompt_of(cluster) == "(weather)[user]Hi[assistant]"
+    assert [(call.name, call.arguments) for call in last.response.output] == [("weather", '{"city": "Oslo"}')]
+    assert bool(cluster.last_request.rules.grammar) == (mode == "required")
+
+
+@pytest.mark.parametrize(("max_output_tokens", "kept"), [(10, "cdef"), (200, "ef"), (None, "def")])
+async def test_truncation_drops_no_more_of_the_oldest_turns_than_it_must(client, cluster, max_output_tokens, kept):
+    items = [user(letter * 100) for letter in "abcdef"]
+    asked = {"instructions": "S", "max_output_tokens": max_output_tokens, "truncation": "auto"}
+    response = await client.responses.create(input=items, **asked)
+    assert prompt_of(cluster) == "[system]S" + "".join(f"[user]{letter * 100}" for letter in kept) + "[assistant]"
+    assert response.truncation == "auto"
+    await client.responses.create(input=items[:2], **asked)
+    assert prompt_of(cluster).count("[user]") == 2
+
+
+async def test_truncation_keeps_the_task_and_each_result_with_its_call(client, cluster):
+    items = [user("Old"), user("Task")]
+    for letter in "abc":
+        items.append({"type": "function_call", "call_id": letter, "name": "weather", "arguments": "{}"})
+        items.append({"type": "function_call_output", "call_id": letter, "output": letter * 200})
+    await client.responses.create(input=items, tools=[WEATHER], truncation="auto")
+    call = '{"name": "weather", "arguments": {}}'
+    assert prompt_of(cluster) == f"(weather)[user]Task[assistant]{call}[tool]{'c' * 201}[assistant]"
+
+
+@pytest.mark.parametrize("step", [1, 1000])
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [(b"<think>t</think>t \xc3\xa9 <b" + CALL % b"Oslo", "t é <b"), (b"aacaab!", "aaca"), (b"a <", "a <")],
+)
+async def test_logprobs_are_those_of_the_text_alone(client, cluster, step, written, text):
+    cluster.scripts = [[*(written[start : start + step] for start in range(0, len(written), step)), [EOS]]]
+    asked = {"input": "Hi", "tools": [WEATHER], "include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    asked["extra_body"] = {"stop": "ab"}
+    whole = await client.responses.create(**asked)
+    events = await checked_events(client, **asked)
+    for response in (whole, events[-1].response):
+        (part,) = [item.content[0] for item in response.output if item.type == "message"]
+        assert part.text == text
+        assert [(entry.bytes, entry.logprob) for entry in part.logprobs] == [([byte], -byte) for byte in text.encode()]
+        assert [(top.token, top.logprob) for top in part.logprobs[0].top_logprobs] == [("A", -0.25), ("B", -0.5)]
+    streamed = [entry for event in events if event.type == "response.output_text.delta" for entry in event.logprobs]
+    assert [entry.logprob for entry in streamed] == [-byte for byte in text.encode()]
+    assert (await client.responses.retrieve(whole.id)).output_text == text
 
 
 async def test_one_key_cannot_read_continue_or_delete_anothers_response(client):

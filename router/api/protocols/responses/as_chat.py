@@ -1,63 +1,58 @@
 """Translates a request to /v1/responses, and the conversation before it, into a chat request."""
 
+from itertools import takewhile
+
 from pdserve.router.api.answering.messages import joined_text
 from pdserve.router.api.errors import ApiError, invalid, unsupported
 from pdserve.router.api.parsing.schema import (
     ChatRequest,
     ContentPart,
-    Function,
     FunctionCall,
     GenerationFields,
     Message,
     NamedSchema,
     ResponseFormat,
-    Tool,
     ToolCall,
 )
-from pdserve.router.api.protocols.responses.schema import (
-    ConversationItem,
-    FunctionChoice,
-    FunctionTool,
-    ResponseRequest,
-)
+from pdserve.router.api.protocols.responses.schema import ConversationItem, ResponseRequest
+from pdserve.router.api.protocols.responses.tools import Toolset, custom_arguments, function_name
 
 # Maps a field of the chat request to the field of /v1/responses that it was made from.
 _RESPONSES_FIELD_NAMES = {
     "messages": "input",
     "max_completion_tokens": "max_output_tokens",
     "response_format": "text.format",
+    "logprobs": "top_logprobs",
 }
 
 
-def input_items(request: ResponseRequest) -> list[ConversationItem]:
-    if isinstance(request.input, str):
-        return [ConversationItem(role="user", content=request.input)]
-    return request.input
-
-
-def chat_request(request: ResponseRequest, history: list[ConversationItem]) -> ChatRequest:
+def chat_request(
+    request: ResponseRequest, toolset: Toolset, *, history: list[ConversationItem], inputs: list[ConversationItem]
+) -> ChatRequest:
+    """`inputs` are the request's own items, with each reference replaced by its item."""
     _refuse_unsupported(request)
     messages = [Message(role="system", content=request.instructions)] if request.instructions else []
     for index, item in enumerate(history):
         _append_item(messages, item, f"previous_response_id[{index}]")
-    for index, item in enumerate(input_items(request)):
+    for index, item in enumerate(inputs):
         _append_item(messages, item, f"input[{index}]")
     if not messages:
         raise invalid("input", "this field is required")
     shared_fields = {name: getattr(request, name) for name in GenerationFields.__struct_fields__}
     shared_fields["max_completion_tokens"] = request.max_output_tokens or request.max_completion_tokens
     shared_fields["response_format"] = _response_format(request) or request.response_format
-    choice = request.tool_choice
     return ChatRequest(
         **shared_fields,
-        messages=messages,
-        tools=tuple(_chat_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)),
-        tool_choice=choice if isinstance(choice, str) else _chat_tool(choice, "tool_choice"),
+        messages=_with_one_system_turn(messages),
+        tools=toolset.chat_tools,
+        tool_choice=toolset.chat_choice,
         parallel_tool_calls=request.parallel_tool_calls,
         reasoning_effort=request.reasoning.effort,
         reasoning_max_tokens=request.reasoning_max_tokens,
         thinking_token_budget=request.thinking_token_budget,
         chat_template_kwargs=request.chat_template_kwargs,
+        logprobs="message.output_text.logprobs" in request.include or request.top_logprobs > 0,
+        top_logprobs=request.top_logprobs,
     )
 
 
@@ -78,8 +73,6 @@ def _refuse_unsupported(request: ResponseRequest) -> None:
         "echo": request.echo,
         "return_token_ids": request.return_token_ids,
         "n": request.n > 1,
-        "truncation": request.truncation != "disabled",
-        "include": "message.output_text.logprobs" in request.include,
         "prompt_logprobs": request.prompt_logprobs is not None,
     }
     for name, is_requested in requested.items():
@@ -87,8 +80,17 @@ def _refuse_unsupported(request: ResponseRequest) -> None:
             raise unsupported(name)
 
 
+def _with_one_system_turn(messages: list[Message]) -> list[Message]:
+    """Merges the system and developer turns at the start, because many templates refuse or drop all but the first."""
+    leading = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
+    if len(leading) < 2:
+        return messages
+    texts = [message.content for message in leading if isinstance(message.content, str) and message.content]
+    return [Message(role=leading[0].role, content="\n\n".join(texts)), *messages[len(leading) :]]
+
+
 def _append_item(messages: list[Message], item: ConversationItem, path: str) -> None:
-    match item.type:
+    match item.type or "message":
         case "message" if item.role != "assistant":
             if item.role is None:
                 raise invalid(f"{path}.role", "this field is required")
@@ -105,13 +107,15 @@ def _append_item(messages: list[Message], item: ConversationItem, path: str) -> 
         case "reasoning":
             message = _open_assistant_message(messages)
             message.reasoning_content = _required_text(item.content or "", f"{path}.content")
-        case "function_call":
-            function = FunctionCall(name=_required_text(item.name, f"{path}.name"), arguments=item.arguments)
+        case "function_call" | "custom_tool_call":
+            name = function_name(item.namespace, _required_text(item.name, f"{path}.name"))
+            arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input or "")
+            function = FunctionCall(name=name, arguments=arguments)
             call_id = _required_text(item.call_id, f"{path}.call_id")
             message = _open_assistant_message(messages)
             message.tool_calls = message.tool_calls or []
             message.tool_calls.append(ToolCall(function=function, id=call_id))
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             call_id = _required_text(item.call_id, f"{path}.call_id")
             output = _required_text(item.output, f"{path}.output")
             messages.append(Message(role="tool", content=output, tool_call_id=call_id))
@@ -133,17 +137,6 @@ def _required_text(content: str | list[ContentPart] | None, path: str) -> str:
     if content is None:
         raise invalid(path, "this field is required")
     return content if isinstance(content, str) else joined_text(content, path)
-
-
-def _chat_tool(tool: FunctionTool | FunctionChoice, path: str) -> Tool:
-    if tool.type != "function":
-        raise unsupported(f"{path}.type", f"only function tools are supported, not {tool.type!r}")
-    if not tool.name:
-        raise invalid(f"{path}.name", "this field is required, beside type and not inside a function object")
-    if isinstance(tool, FunctionChoice):
-        return Tool(function=Function(name=tool.name))
-    function = Function(name=tool.name, description=tool.description, parameters=tool.parameters, strict=tool.strict)
-    return Tool(function=function)
 
 
 def _response_format(request: ResponseRequest) -> ResponseFormat | None:

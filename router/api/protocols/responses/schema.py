@@ -2,40 +2,75 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from pdserve.router.api import limits
-from pdserve.router.api.parsing.schema import ContentPart, GenerationFields, TokenBudget, TokenCount
+from pdserve.router.api.parsing.schema import ContentPart, GenerationFields, NumLogprobs, TokenBudget, TokenCount
 from pdserve.router.text.grammars.json_schema import Json
 
 Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]
+ToolName = Annotated[str, Meta(max_length=limits.MAX_TOOL_NAME_CHARS)]
 
 
 class ConversationItem(Struct, omit_defaults=True):
-    """A message, a `function_call`, a `function_call_output` or `reasoning`. A message need not give its type."""
+    """A message, reasoning, a tool's call or output, or an `item_reference`. A message need not give its type."""
 
-    type: str = "message"
+    type: str | None = "message"
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
     output: str | list[ContentPart] | None = None
 
+    @property
+    def is_reference(self) -> bool:
+        # A reference need not give its type either.
+        has_only_an_id = self.id is not None and self.role is None and self.content is None
+        return self.type == "item_reference" or (self.type in ("message", None) and has_only_an_id)
 
-class FunctionTool(Struct):
+
+class CustomFormat(Struct, omit_defaults=True):
+    """What the input of a custom tool looks like."""
+
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class CallableTool(Struct):
+    """A `function`, which takes `parameters`, or a `custom` tool, which takes a text in its `format`."""
+
     type: str
-    name: Annotated[str, Meta(max_length=limits.MAX_TOOL_NAME_CHARS)] = ""
+    name: ToolName = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    format: CustomFormat | UnsetType | None = UNSET
 
 
-class FunctionChoice(Struct):
+class ResponseTool(CallableTool):
+    """A function, a custom tool, a `namespace` of such `tools`, or a hosted tool, which is passed over."""
+
+    tools: Annotated[tuple[CallableTool, ...], Meta(max_length=limits.MAX_TOOLS)] | UnsetType = UNSET
+
+
+class NamedTool(Struct, omit_defaults=True):
     type: str
     name: str = ""
+    namespace: str | None = None
+
+
+class ToolSelection(NamedTool, omit_defaults=True):
+    """One tool that must be called, or `allowed_tools` with their `mode`."""
+
+    mode: Literal["auto", "required"] | None = None
+    tools: Annotated[tuple[NamedTool, ...], Meta(max_length=limits.MAX_TOOLS)] | None = None
 
 
 class TextFormat(Struct, frozen=True, omit_defaults=True):
@@ -61,8 +96,8 @@ class ResponseRequest(GenerationFields, kw_only=True):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
-    tools: Annotated[tuple[FunctionTool, ...], Meta(max_length=limits.MAX_TOOLS)] = ()
-    tool_choice: Literal["auto", "none", "required"] | FunctionChoice = "auto"
+    tools: Annotated[tuple[ResponseTool, ...], Meta(max_length=limits.MAX_TOOLS)] = ()
+    tool_choice: Literal["auto", "none", "required"] | ToolSelection = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -70,9 +105,10 @@ class ResponseRequest(GenerationFields, kw_only=True):
     thinking_token_budget: TokenBudget = -1
     chat_template_kwargs: Json | None = None
     metadata: Metadata | None = None
-    # These fields are declared only so that `chat_request` can refuse them.
     include: tuple[str, ...] = ()
+    top_logprobs: NumLogprobs = 0
     truncation: Literal["disabled", "auto"] = "disabled"
+    # These fields are declared only so that `chat_request` can refuse them.
     background: bool = False
     conversation: str | Json | None = None
     prompt: Json | None = None
@@ -112,13 +148,14 @@ class ResponseObject(Struct, kw_only=True):
     max_output_tokens: int | None
     temperature: float | None
     top_p: float | None
-    tools: tuple[FunctionTool, ...]
-    tool_choice: str | FunctionChoice
+    tools: tuple[ResponseTool, ...]
+    tool_choice: str | ToolSelection
     parallel_tool_calls: bool
     text: TextOptions
     reasoning: ReasoningOptions
     metadata: dict[str, str]
-    truncation: Literal["disabled"] = "disabled"
+    top_logprobs: int
+    truncation: Literal["disabled", "auto"]
 
 
 class ResponseEvent(Struct):

@@ -1,0 +1,66 @@
+"""Drops the oldest turns of a conversation that is too long for the context, for `truncation: "auto"`."""
+
+from functools import partial
+
+import msgspec
+
+from pdserve.router.api.answering.answer import Answerer, find_served_model
+from pdserve.router.api.answering.prompts import prompts_for
+from pdserve.router.api.answering.sequences import token_limit
+from pdserve.router.api.errors import ApiError
+from pdserve.router.api.parsing.schema import ChatRequest, Message
+from pdserve.router.text.threads import run_off_loop
+
+# The share of the context that is freed for an answer that has no token limit.
+_ANSWER_SHARE = 0.25
+
+
+async def truncate_to_fit(chat: ChatRequest, answerer: Answerer, *, size_bytes: int) -> ChatRequest:
+    """Returns the longest conversation that leaves room for the answer, or the shortest if none does."""
+    model = await find_served_model(chat.model, answerer.get_model)
+    max_model_len = await answerer.cluster.max_model_len(model.key)
+    _, max_tokens = token_limit(chat)
+    max_prompt_tokens = max_model_len - (max_tokens or int(max_model_len * _ANSWER_SHARE))
+
+    def fits(cut: int) -> bool:
+        try:
+            (prompt,) = prompts_for(_cut_at(chat, cut), model, max_model_len).tokens
+        except ApiError as error:
+            if error.code == "context_length_exceeded":
+                return False
+            raise
+        return len(prompt) <= max_prompt_tokens
+
+    cuts = _cuts(chat.messages)
+    if not cuts:
+        return chat
+    # This is a bisection. Each try is a job of its own, so that other requests get their turn in between.
+    low = 0
+    high = len(cuts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if await run_off_loop(partial(fits, cuts[middle]), size_bytes):
+            high = middle
+        else:
+            low = middle + 1
+    return _cut_at(chat, cuts[low])
+
+
+def _cuts(messages: list[Message]) -> list[int]:
+    """Returns the indexes from which the conversation can go on, with no tool's result parted from its call.
+
+    Templates want a user's turn first. An agent can also fill the context after its last one, with calls alone.
+    """
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
+    after_last_user = range(users[-1] + 1 if users else 0, len(messages))
+    return users + [index for index in after_last_user if messages[index].role == "assistant"]
+
+
+def _cut_at(chat: ChatRequest, cut: int) -> ChatRequest:
+    """Drops the messages before `cut`, except for the system turn and the user's last turn."""
+    before = chat.messages[:cut]
+    rest = chat.messages[cut:]
+    kept = [message for message in before[:1] if message.role in ("system", "developer")]
+    if rest[0].role != "user":
+        kept += [message for message in before if message.role == "user"][-1:]
+    return msgspec.structs.replace(chat, messages=kept + rest)
