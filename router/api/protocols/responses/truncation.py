@@ -6,7 +6,6 @@ import msgspec
 
 from pdserve.router.api.answering.answer import Answerer, find_served_model
 from pdserve.router.api.answering.prompts import prompts_for
-from pdserve.router.api.answering.sequences import token_limit
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.parsing.schema import ChatRequest, Message
 from pdserve.router.text.threads import run_off_loop
@@ -19,7 +18,7 @@ async def truncate_to_fit(chat: ChatRequest, answerer: Answerer, *, size_bytes: 
     """Returns the longest conversation that leaves room for the answer, or the shortest if none does."""
     model = await find_served_model(chat.model, answerer.get_model)
     max_model_len = await answerer.cluster.max_model_len(model.key)
-    _, max_tokens = token_limit(chat)
+    _, max_tokens = chat.token_limit
     max_prompt_tokens = max_model_len - (max_tokens or int(max_model_len * _ANSWER_SHARE))
 
     def fits(cut: int) -> bool:
