@@ -185,3 +185,22 @@ def test_a_stream_goes_on_while_its_neighbours_grammar_is_held_up(sim_router):
     assert ruled.result() == sim_router.ask([5, 6], 200, guided_regex=WORDS).result()
     assert re.fullmatch(r"([a-z]{1,6} )*[a-z]{0,6}", bytes(ruled.tokens).decode())
     sim_router.settled()
+
+
+def test_a_chat_from_cut_token_ids_keeps_to_its_allowed_tokens_and_both_limits(small_pair, prompt):
+    answer = complete(
+        small_pair,
+        "/v1/chat/completions",
+        prompt_token_ids=[*prompt(1500), THINK],
+        truncate_prompt_tokens=-1,
+        max_tokens=400,
+        allowed_token_ids=list(b"xyz"),
+        reasoning_max_tokens=6,
+        response_max_tokens=4,
+        n=2,
+    )
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (1024 - 400, 2 * (6 + 1 + 4))
+    for choice in answer["choices"]:
+        assert re.fullmatch("[xyz]{6}", choice["message"]["reasoning_content"])
+        assert re.fullmatch("[xyz]{4}", choice["message"]["content"])
+        assert choice["finish_reason"] == "length"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pdserve.router.api.errors import invalid, too_long
+from pdserve.router.api.errors import invalid, too_long, unsupported
 from pdserve.router.api.parsing.schema import DEFAULT_COMPLETION_TOKENS, ChatRequest, TextRequest
 from pdserve.router.text.model import ServedModel
 
@@ -30,21 +30,23 @@ class Truncation:
 
 
 def truncation_for(request: TextRequest, max_model_len: int | None) -> Truncation | None:
-    """`max_model_len` must be known if the request asks to fit the context."""
+    """`max_model_len` may be None only on a route that counts tokens, and so does not wait for a node."""
     max_tokens = request.truncate_prompt_tokens
     if max_tokens is None:
         return None
     if max_tokens == 0:
         raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 for as many tokens as fit")
     if max_tokens == FIT_CONTEXT:
-        assert max_model_len is not None
+        if max_model_len is None:
+            raise unsupported("truncate_prompt_tokens", "this route cannot fit a prompt to the context; give a number")
         max_tokens = _room_for_prompt(request, max_model_len)
     return Truncation(max_tokens=max_tokens, side=request.truncation_side)
 
 
 def _room_for_prompt(request: TextRequest, max_model_len: int) -> int:
     param, answer_tokens = request.token_limit
-    if answer_tokens is None:
+    # A cap does not ask for room, so the prompt is not cut in order to make that much.
+    if answer_tokens is None or request.token_limit_is_cap:
         default = _CHAT_ANSWER_TOKENS if isinstance(request, ChatRequest) else DEFAULT_COMPLETION_TOKENS
         param = "min_tokens"
         answer_tokens = max(min(default, max_model_len // 4), request.min_tokens, 1)

@@ -39,6 +39,12 @@ async def test_every_choice_gets_the_allowed_tokens(post, cluster):
     assert cluster.last_request.rules is NO_RULES
 
 
+async def test_the_responses_route_passes_the_fields_on(post, cluster):
+    await post("/v1/responses", input="Hi", allowed_token_ids=[7], truncate_prompt_tokens=3)
+    assert cluster.last_request.rules.allowed_tokens == (7,)
+    assert cluster.last_request.prompt == [BOS, *b"t]"]
+
+
 @pytest.mark.parametrize(("count", "n", "param"), [(MAX_ALLOWED_TOKENS + 1, 1, "allowed_token_ids"), (1024, 513, "n")])
 async def test_too_many_allowed_tokens_are_refused(post, count, n, param):
     assert (await post(COMPLETIONS, 400, prompt="Hi", n=n, allowed_token_ids=[1] * count))["error"]["param"] == param
