@@ -60,9 +60,7 @@ def check_rules_size(rules: Rules, num_choices: int) -> None:
     size = len(rules.logit_bias) + sum(map(len, rules.bad_words)) + len(rules.grammar) // GRAMMAR_PIECE_CHARS
     size += len(rules.allowed_tokens)
     if num_choices * size > MAX_CHOICE_RULES:
-        problem = (
-            f"{num_choices} choices are too many for this logit_bias, bad_words, allowed_token_ids and grammar"
-        )
+        problem = f"{num_choices} choices are too many for this logit_bias, bad_words, allowed_token_ids and grammar"
         raise invalid("n", f"{problem}; the limit is {MAX_CHOICE_RULES // size}")
 
 
