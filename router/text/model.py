@@ -12,7 +12,7 @@ from pdserve.common.settings import DEFAULT_MODEL, ModelSettings
 from pdserve.router.text.defaults import SamplingDefaults, read_defaults
 from pdserve.router.text.output.spelling import Spelling
 from pdserve.router.text.parsers import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
-from pdserve.router.text.parsers.base import ReasoningFormat, ToolFormat
+from pdserve.router.text.parsers.base import ReasoningFormat, ToolFormat, Turns
 from pdserve.router.text.templates.chat_template import ChatTemplate, find_template_source, given_template_source
 from pdserve.router.text.templates.control_tokens import ControlTokens
 
@@ -59,14 +59,18 @@ class ServedModel:
             tokenizer_eos_id = tokenizer.token_to_id(special_tokens["eos_token"])
             if tokenizer_eos_id is not None:
                 eos_ids.add(tokenizer_eos_id)
-        eos_token_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
 
         source, tool_source = _template_sources(files, settings)
         trusted_texts = [source or "", tool_source or "", *special_tokens.values(), *ANSWER_TAGS]
         controls = ControlTokens(tokenizer, trusted_texts)
         chat_template = _compile_template(source, special_tokens, controls)
         tool_template = _compile_template(tool_source, special_tokens, controls) or chat_template
-        tool_format, reasoning_format = _choose_formats(settings, tool_template)
+        tool_format, reasoning_format = _choose_formats(settings, tool_template, tokenizer)
+        if tool_format and tool_format.stop_tag:
+            stop_tag_id = tokenizer.token_to_id(tool_format.stop_tag)
+            if stop_tag_id is not None:
+                eos_ids.add(stop_tag_id)
+        eos_token_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         plain_token_id = next((token for token in range(vocab_size) if tokenizer.decode([token]).isalnum()), None)
         added_tokens = tokenizer.get_added_tokens_decoder()
         return cls(
@@ -93,6 +97,11 @@ class ServedModel:
         # The tokenizer's batch calls release the GIL, which its `encode` does not. The fast one computes no offsets.
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
+
+    def fit_history(self, turns: Turns) -> Turns:
+        """Rewrites a conversation's earlier calls and their results as the model's template needs them."""
+        fit = self.tool_format.fit_history if self.tool_format else None
+        return fit(turns) if fit else turns
 
     def marker_tokens(self, marker: str) -> tuple[int, ...]:
         """Returns the marker's own token if the tokenizer has one, and otherwise the tokens of its text."""
@@ -143,13 +152,15 @@ def _compile_template(
 
 
 def _choose_formats(
-    settings: ModelSettings, template: ChatTemplate | None
+    settings: ModelSettings, template: ChatTemplate | None, tokenizer: Tokenizer | None = None
 ) -> tuple[ToolFormat | None, ReasoningFormat | None]:
     source = template.source if template else ""
     tools = choose_format(TOOL_FORMATS, settings.tool_call_parser, source, "--tool-call-parser")
     if settings.tool_call_parser == "auto" and template and not template.takes_tools:
         # The router writes the prompt about the tools for such a template, so it can also pick the format.
-        tools = tools or hermes.TOOLS
+        # DeepSeek-R1's distillations have its template, but neither its tags as tokens nor its training on them.
+        has_tokens = tools and tokenizer and tokenizer.token_to_id(tools.markers[0]) is not None
+        tools = tools if has_tokens else hermes.TOOLS
     reasoning = choose_format(REASONING_FORMATS, settings.reasoning_parser, source, "--reasoning-parser")
     return tools, reasoning
 

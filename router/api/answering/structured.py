@@ -22,6 +22,7 @@ from pdserve.router.text.grammars.checker import GrammarError, check_grammar
 from pdserve.router.text.grammars.json_schema import Json
 from pdserve.router.text.model import ServedModel
 from pdserve.router.text.parsers.answer_parser import AnswerMarkup
+from pdserve.router.text.parsers.schemas import SchemaError
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -61,7 +62,10 @@ def requested_grammar(request: TextRequest, model: ServedModel, markup: AnswerMa
 
     if not model.eos_token_ids and not request.stop_token_ids:
         raise invalid(params[0], "this model has no EOS token to end with, so stop_token_ids is needed")
-    parts = answer_grammar(text_part, calls, markup or AnswerMarkup(), model.tokenizer)
+    try:
+        parts = answer_grammar(text_part, calls, markup or AnswerMarkup(), model.tokenizer)
+    except SchemaError as error:
+        raise invalid("tools", f"the grammar for this cannot be used: {error}") from None
     return RequestedGrammar(params=params, parts=parts)
 
 

@@ -11,20 +11,20 @@ from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 
 def tool_markup(request: ChatRequest, model: ServedModel) -> AnswerMarkup:
     """Checks `tool_choice`, and returns the markup of the tool calls to look for in the answer."""
-    names = frozenset(tool.function.name for tool in request.tools)
+    schemas = {tool.function.name: tool.function.parameters for tool in request.tools}
     choice = request.tool_choice
-    if isinstance(choice, Tool) and choice.function.name not in names:
+    if isinstance(choice, Tool) and choice.function.name not in schemas:
         raise invalid("tool_choice", f"tools has no function named {choice.function.name!r}")
-    if choice == "required" and not names:
+    if choice == "required" and not schemas:
         raise invalid("tool_choice", "a call cannot be required when there are no tools")
-    if choice == "none" or not names:
+    if choice == "none" or not schemas:
         return AnswerMarkup()
     if choice == "auto" and model.tool_format is None:
         problem = "this model's format of calls is unknown; ask for 'required' or a function, or set --tool-call-parser"
         raise unsupported("tool_choice", problem)
     # A forced call is written under a grammar, and so a model of unknown format can write it in the Hermes format.
     tool_format = model.tool_format or hermes.TOOLS
-    return AnswerMarkup(tools=tool_format, tool_names=names, parallel=request.parallel_tool_calls)
+    return AnswerMarkup(tools=tool_format, tool_schemas=schemas, parallel=request.parallel_tool_calls)
 
 
 def enforced_calls(request: ChatRequest, model: ServedModel, *, text_is_constrained: bool) -> AllowedCalls | None:

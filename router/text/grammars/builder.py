@@ -3,18 +3,18 @@
 A grammar is a list of *parts*. Each part is a JSON schema or a Lark grammar, and the first part refers to the others.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
 from pdserve.common.sampling import MAX_GRAMMAR_BYTES
 from pdserve.router.text.grammars.json_schema import Json, without_vacuous_keywords
+from pdserve.router.text.grammars.lark import literal, regex, spell, tag_token, without
+from pdserve.router.text.grammars.xml_arguments import XmlGrammar
 from pdserve.router.text.parsers.answer_parser import AnswerMarkup
-from pdserve.router.text.parsers.base import ToolFormat
+from pdserve.router.text.parsers.base import Slot, ToolFormat
 
 # Whitespace is fixed, because a model that is stuck would otherwise write whitespace until its token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -38,13 +38,11 @@ def json_part(schema: Json, whitespace_pattern: str | None = None, *, lenient: b
 
 
 def regex_part(pattern: str) -> Json:
-    # The flag "d" limits `\d` to ASCII. Without it, `\d` matches the digits of every script.
-    ascii_digits = regex_to_lark(pattern, "d")
-    return lark_part(f"start: /{ascii_digits}/")
+    return lark_part(f"start: {regex(pattern)}")
 
 
 def choice_part(choices: Sequence[str]) -> Json:
-    return lark_part("start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices)))
+    return lark_part("start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices)))
 
 
 def lark_part(source: str) -> Json:
@@ -61,48 +59,59 @@ def largest_token_id(source: str) -> int:
 def answer_grammar(
     text: Json | None, calls: AllowedCalls | None, markup: AnswerMarkup, tokenizer: Tokenizer
 ) -> list[Json]:
-    """Returns the grammar for what follows the reasoning. `text` is the part that an answer without calls matches."""
+    """Returns the grammar for what follows the reasoning. `text` is the part that an answer without calls matches.
+
+    Raises `SchemaError` if a tool's schema cannot be enforced in the model's format.
+    """
     if text and not calls and not markup.reasoning:
         return [text]
-    rules = []
+    rules: list[str] = []
     parts = [{"name": "text", **text}] if text else []
-    body = "@text"
+    before_text = spell(markup.reasoning.before_text, tokenizer) if markup.reasoning else ""
+    body = f"{before_text} @text".lstrip()
     if calls:
         assert markup.tools
-        parts += [{"name": f"f{index}", **arguments} for index, (_, arguments) in enumerate(calls.functions)]
-        rules = _call_rules(calls, markup.tools, tokenizer)
+        rules, argument_parts = _call_rules(calls, markup.tools, tokenizer)
+        parts += argument_parts
         if calls.required:
             body = "calls"
         elif text:
-            body = "(calls | @text)"
+            body = f"(calls | {body})"
         else:
             body = "free"
             rules += _free_text_rules(markup, tokenizer)
-    if markup.reasoning and body != "free":
-        # A model writes a few newlines after its reasoning.
+    # A model writes a few newlines after its reasoning, and GLM-4.5 writes one before a call in any case.
+    has_newlines = markup.reasoning or (body == "calls" and markup.tools and markup.tools.xml)
+    if has_newlines and body != "free" and not before_text:
         body = f"/\\n{{1,3}}/? {body}"
     return [lark_part("\n".join([f"start: {body}", *rules])), *parts]
 
 
-def _call_rules(calls: AllowedCalls, tool_format: ToolFormat, tokenizer: Tokenizer) -> list[str]:
-    """Returns the Lark rules for `calls`, which is one call or several in the model's format."""
+def _call_rules(calls: AllowedCalls, tool_format: ToolFormat, tokenizer: Tokenizer) -> tuple[list[str], list[Json]]:
+    """Returns the Lark rules for `calls`, which is one call or several in the model's format, and their parts."""
+    xml = XmlGrammar(tool_format.xml, tokenizer) if tool_format.xml else None
+    parts = xml.parts if xml else []
+    rules = xml.rules if xml else []
     alternatives = []
-    for index, (name, _) in enumerate(calls.functions):
-        # Each JSON token is a literal of its own. The lexer takes the longest match, so one long literal would shut
-        # out a text answer that is JSON and begins in the same way.
-        json_tokens = ["{", '"name"', ": ", _literal(name), ", ", _literal(tool_format.arguments_key), ": "]
-        head = " ".join(map(_literal, json_tokens))
-        alternatives.append(f"{head} @f{index}")
-    opening = _marker(tool_format.opening, tokenizer)
-    closing = _marker(tool_format.closing, tokenizer)
-    newline = '"\\n"' if opening else ""
-    further_calls = f' ("\\n" {opening} call)*' if calls.parallel and tool_format.parallel else ""
-    return [
-        f"calls: {opening} opened",
-        f"opened: call{further_calls}",
-        f'call: {newline} function "}}" {newline} {closing}',
-        "function: " + " | ".join(alternatives),
+    for index, (name, arguments) in enumerate(calls.functions):
+        slots = {Slot.NAME: literal(name), Slot.QUOTED_NAME: literal(literal(name)), Slot.INDEX: "/[0-9]{1,6}/"}
+        if xml:
+            slots[Slot.ARGUMENTS] = xml.arguments(arguments["json_schema"])
+        else:
+            slots[Slot.ARGUMENTS] = f"@f{index}"
+            parts.append({"name": f"f{index}", **arguments})
+        pieces = [slots[piece] if isinstance(piece, Slot) else spell([piece], tokenizer) for piece in tool_format.call]
+        alternatives.append(" ".join(pieces))
+    before_calls = spell(tool_format.before_calls, tokenizer)
+    after_calls = spell(tool_format.after_calls, tokenizer)
+    separator = spell(tool_format.separator, tokenizer)
+    further_calls = f"({separator} call)*" if calls.parallel and tool_format.parallel else ""
+    rules += [
+        f"calls: {spell([tool_format.opening], tokenizer)} opened",
+        f"opened: {before_calls} call {further_calls} {after_calls}",
+        "call: " + " | ".join(alternatives),
     ]
+    return rules, parts
 
 
 def _free_text_rules(markup: AnswerMarkup, tokenizer: Tokenizer) -> list[str]:
@@ -111,24 +120,20 @@ def _free_text_rules(markup: AnswerMarkup, tokenizer: Tokenizer) -> list[str]:
     opening = markup.tools.opening
     if not opening:
         # Calls are bare JSON, so prose is whatever does not begin with a brace.
-        tags = [_marker(tag, tokenizer) + "?" for tag in markup.tools.markers if tokenizer.token_to_id(tag) is not None]
+        tags = [f"{tag}?" for tag in _own_tokens(markup.tools.markers, tokenizer)]
         return [f"free: PROSE | {' '.join(tags)} calls", r"PROSE: /\s*[^{\s](?s:.*)/"]
-    if tokenizer.token_to_id(opening) is None:
+    if markup.reasoning and markup.reasoning.before_text:
+        # Text has a header, so it cannot be mistaken for a call.
+        before_text = spell(markup.reasoning.before_text, tokenizer)
+        return [f"free: calls | {before_text} PROSE", f"PROSE: /(?s:.*)/ & {without(opening)}"]
+    if tag_token(opening, tokenizer) is None:
         # The opening tag is ordinary text, so a lazy rule ends the prose where the tag first appears.
-        return ["free: PROSE | head opened", f"head[lazy]: PROSE {_literal(opening)}", "PROSE: /(?s:.*)/"]
+        return ["free: PROSE | head opened", f"head[lazy]: PROSE {literal(opening)}", "PROSE: /(?s:.*)/"]
     # The opening tag is a token of its own, which prose never matches. The same can hold for the wrapper's tags.
-    wrapper = (markup.reasoning and markup.reasoning.wrapper) or ()
-    tags = [_marker(tag, tokenizer) for tag in wrapper if tokenizer.token_to_id(tag) is not None]
+    tags = _own_tokens((markup.reasoning and markup.reasoning.wrapper) or (), tokenizer)
     return [f"free: ({' | '.join(['PROSE', *tags])})* calls?", "PROSE: /(?s:.+)/"]
 
 
-def _marker(marker: str, tokenizer: Tokenizer) -> str:
-    """Returns a marker in Lark. If it has a token, the model was trained on that token, which no literal matches."""
-    if not marker:
-        return ""
-    token = tokenizer.token_to_id(marker)
-    return _literal(marker) if token is None else f"<[{token}]>"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _own_tokens(tags: Sequence[str], tokenizer: Tokenizer) -> list[str]:
+    """Returns, in Lark, those of the tags that are tokens."""
+    return [spell([tag], tokenizer) for tag in tags if tag_token(tag, tokenizer) is not None]

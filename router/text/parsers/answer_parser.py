@@ -1,7 +1,8 @@
 """Splits a chat answer into reasoning, text and tool calls while it arrives."""
 
 import uuid
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from pdserve.router.text.output.delta import Delta, ToolCallDelta, join_call_deltas
 from pdserve.router.text.parsers.base import ReasoningFormat, ToolFormat
@@ -15,7 +16,7 @@ class AnswerMarkup:
     reasoning: ReasoningFormat | None = None
     reasoning_is_open: bool = False  # The prompt has already opened the reasoning.
     tools: ToolFormat | None = None
-    tool_names: frozenset[str] = frozenset()
+    tool_schemas: Mapping[str, object] = field(default_factory=dict)  # The schema of each tool's arguments, by name.
     parallel: bool = True  # If this is false, every call after the first is dropped.
     reasoning_padding: str = ""  # The newlines that the model writes before it opens the reasoning.
 
@@ -31,7 +32,7 @@ class AnswerParser:
 
     def __init__(self, markup: AnswerMarkup, content_reader: Reader | None = None) -> None:
         """`content_reader` gets the text that follows the reasoning. The caller's own reader can cut that text."""
-        self.tool_names = markup.tool_names
+        self.tool_schemas = markup.tool_schemas
         self.is_reasoning = markup.reasoning_is_open
         self._markup = markup
         self._reasoning: list[str] = []
@@ -63,6 +64,9 @@ class AnswerParser:
         if delta.finish_reason == "stop" and self._num_calls:
             delta.finish_reason = "tool_calls"
 
+    def add_reasoning(self, text: str) -> None:
+        self._reasoning.append(text)
+
     def add_text(self, text: str) -> None:
         self._text.append(text)
 
@@ -83,13 +87,16 @@ class AnswerParser:
         def pass_on(text: str) -> None:
             self._content_reader.feed(text, last=False)
 
-        # Only the newlines around tags are dropped: spaces may be the indentation of code.
-        if reasoning_format := self._markup.reasoning:
+        reasoning_format = self._markup.reasoning
+        if reasoning_format and reasoning_format.read:
+            yield from reasoning_format.read(reader, self, pass_on)
+        elif reasoning_format:
+            # Only the newlines around tags are dropped: spaces may be the indentation of code.
             yield from reader.skip("\n")
             if self.is_reasoning or (yield from reader.take(reasoning_format.start)):
                 self.is_reasoning = True
                 yield from reader.skip("\n")
-                yield from reader.pass_until(reasoning_format.end, self._reasoning.append, padding="\n")
+                yield from reader.pass_until(reasoning_format.end, self.add_reasoning, padding="\n")
                 self.is_reasoning = False
                 yield from reader.skip("\n")
             if reasoning_format.wrapper:

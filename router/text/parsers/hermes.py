@@ -1,28 +1,22 @@
 """Hermes and Qwen: each call is a JSON object between `<tool_call>` tags, anywhere in the answer."""
 
+from functools import partial
+
 from pdserve.router.text.parsers.base import CallSink, ToolFormat
-from pdserve.router.text.parsers.json_call import read_call
+from pdserve.router.text.parsers.json_call import call_layout, read_call
 from pdserve.router.text.parsers.reader import SPACE, Reader, Waiting
+from pdserve.router.text.parsers.tagged import read_tagged
 
 _OPENING = "<tool_call>"
 _CLOSING = "</tool_call>"
 
 
-def _read(reader: Reader, sink: CallSink) -> Waiting[None]:
-    has_opening = yield from reader.pass_until(_OPENING, sink.add_text)
-    while has_opening:
-        if (yield from read_call(reader, sink, any_name=True)):
-            yield from reader.skip(SPACE + "}")  # Models sometimes write too many closing braces.
-            yield from reader.take(_CLOSING)
-            reader.release()
-            yield from reader.skip()
-            if not (yield from reader.peek()):
-                return
-            if (yield from reader.take(_OPENING)):
-                continue
-        # What was consumed since the last call turned out not to be a call, so it is text.
-        sink.add_text(reader.release())
-        has_opening = yield from reader.pass_until(_OPENING, sink.add_text)
+def _read_call(reader: Reader, sink: CallSink) -> Waiting[bool]:
+    if not (yield from read_call(reader, sink, any_name=True)):
+        return False
+    yield from reader.skip(SPACE + "}")  # Models sometimes write too many closing braces.
+    yield from reader.take(_CLOSING)
+    return True
 
 
 def _fits(template: str) -> bool:
@@ -33,8 +27,10 @@ def _fits(template: str) -> bool:
 TOOLS = ToolFormat(
     names=("hermes", "qwen", "qwen25"),
     fits=_fits,
-    read=_read,
+    read=partial(read_tagged, opening=_OPENING, read_calls=_read_call),
     markers=(_OPENING, _CLOSING),
     opening=_OPENING,
+    call=("\n", *call_layout("arguments"), "\n", _CLOSING),
+    separator=("\n", _OPENING),
     closing=_CLOSING,
 )

@@ -2,10 +2,17 @@
 
 import msgspec
 
-from pdserve.router.text.parsers.base import CallSink
+from pdserve.router.text.parsers.base import CallSink, Layout, Slot
 from pdserve.router.text.parsers.reader import Reader, Waiting
+from pdserve.router.text.parsers.tagged import take_tag
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")  # Models mix these two up, so every format accepts both.
+
+
+def call_layout(arguments_key: str) -> Layout:
+    # Each JSON token is a piece of its own. A grammar's lexer takes the longest match, so one long piece would shut out
+    # a text answer that is JSON and begins in the same way.
+    return ("{", '"name"', ": ", Slot.QUOTED_NAME, ", ", f'"{arguments_key}"', ": ", Slot.ARGUMENTS, "}")
 
 
 def read_call(reader: Reader, sink: CallSink, *, any_name: bool) -> Waiting[bool]:
@@ -17,11 +24,11 @@ def read_call(reader: Reader, sink: CallSink, *, any_name: bool) -> Waiting[bool
     arguments = ""
     has_begun = False
     delimiter = "{"
-    while (yield from _take_char(reader, delimiter)):
+    while (yield from take_tag(reader, delimiter)):
         delimiter = ","
         raw_key = yield from _read_value(reader)
         key = _as_string(raw_key)
-        if key is None or not (yield from _take_char(reader, ":")):
+        if key is None or not (yield from take_tag(reader, ":")):
             break
         yield from reader.skip()
         if key in _ARGUMENTS_KEYS and name and not has_begun and (yield from reader.peek()) == "{":
@@ -34,9 +41,9 @@ def read_call(reader: Reader, sink: CallSink, *, any_name: bool) -> Waiting[bool
             arguments = value
         elif key == "name" and not has_begun:
             name = _as_string(value)
-            if not (any_name or name in sink.tool_names):
+            if not (any_name or name in sink.tool_schemas):
                 return False
-    is_closed = yield from _take_char(reader, "}")
+    is_closed = yield from take_tag(reader, "}")
     if is_closed and name and not has_begun:
         sink.begin_call(name)
         sink.add_arguments(_arguments_text(arguments))
@@ -52,11 +59,6 @@ def _arguments_text(value: str) -> str:
     unquoted = _as_string(value)
     text = value if unquoted is None else unquoted
     return text or "{}"
-
-
-def _take_char(reader: Reader, char: str) -> Waiting[bool]:
-    yield from reader.skip()
-    return (yield from reader.take(char))
 
 
 def _read_value(reader: Reader) -> Waiting[str]:

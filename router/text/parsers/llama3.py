@@ -1,7 +1,7 @@
 """Llama 3: calls are bare JSON objects, at the start of the answer or after `<|python_tag|>`."""
 
 from pdserve.router.text.parsers.base import CallSink, ToolFormat
-from pdserve.router.text.parsers.json_call import read_call
+from pdserve.router.text.parsers.json_call import call_layout, read_call
 from pdserve.router.text.parsers.reader import SPACE, Reader, Waiting
 
 _TAG = "<|python_tag|>"
@@ -26,6 +26,8 @@ TOOLS = ToolFormat(
     fits=lambda template: "<|start_header_id|>" in template and "ipython" in template,
     read=_read,
     markers=(_TAG,),
+    call=call_layout("parameters"),
+    separator=("\n",),
     arguments_key="parameters",
     parallel=False,
 )

@@ -4,7 +4,7 @@ A parser is a generator that yields when it needs more text. No method of `Reade
 settles it, so the result does not depend on where the pieces were cut.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -61,20 +61,25 @@ class Reader:
 
         Returns False if the text ends without the marker.
         """
+        return bool((yield from self.pass_until_any((marker,), emit, padding)))
+
+    def pass_until_any(self, markers: Sequence[str], emit: Emit, padding: str = SPACE) -> Waiting[str]:
+        """Does what `pass_until` does for the marker that comes first, and returns that marker or an empty string."""
         self._consumed.clear()
-        while (marker_start := self._text.find(marker)) < 0:
+        while not (found := [(self._text.find(marker), marker) for marker in markers if marker in self._text]):
             if self._ended:
                 self._pass(len(self._text), emit)
-                return False
-            # The end of the text may be the start of the marker, so it is held back with the padding before it.
-            held_chars = next(size for size in range(len(marker) - 1, -1, -1) if self._text.endswith(marker[:size]))
+                return ""
+            # The end of the text may be the start of a marker, so it is held back with the padding before it.
+            held_chars = max(map(self._begun_chars, markers))
             settled = self._text[: len(self._text) - held_chars].rstrip(padding)
             self._pass(len(settled), emit)
             yield
+        marker_start, marker = min(found)
         padding_start = len(self._text[:marker_start].rstrip(padding))
         self._pass(padding_start, emit)
         self._consume(marker_start - padding_start + len(marker))
-        return True
+        return marker
 
     def pass_rest(self, emit: Emit) -> Waiting[None]:
         """Emits all remaining text as it arrives."""
@@ -107,6 +112,12 @@ class Reader:
                         emit(self._consume(index + 1))
                         return
             emit(self._consume(len(self._text)))
+
+    def _begun_chars(self, marker: str) -> int:
+        """Returns how many characters at the end of the text are the start of `marker`."""
+        if marker[0] not in self._text:
+            return 0
+        return next(size for size in range(len(marker) - 1, -1, -1) if self._text.endswith(marker[:size]))
 
     def _consume(self, size: int) -> str:
         text = self._text[:size]

@@ -14,10 +14,10 @@ from tests.router.text.families import MARKERS
 from tests.router.text.joining import joined
 
 PROPERTY = settings(max_examples=200, deadline=None, derandomize=True, database=None)
-NAMES = frozenset("fg")
+NAMES = dict.fromkeys("fg")
 QWEN = AnswerMarkup(think.REASONING, False, hermes.TOOLS, NAMES)
 R1 = AnswerMarkup(think.REASONING, True)
-LLAMA = AnswerMarkup(tools=llama3.TOOLS, tool_names=NAMES)
+LLAMA = AnswerMarkup(tools=llama3.TOOLS, tool_schemas=NAMES)
 ERNIE = AnswerMarkup(ernie.REASONING, True, ernie.TOOLS, NAMES)
 
 F, G = '{"name": "f", "arguments": {"a": 1}}', '{"name": "g", "arguments": {}}'
@@ -106,7 +106,7 @@ def test_even_nonsense_is_split_the_same_wherever_it_is_cut(fragments, cuts):
 def test_text_with_no_call_in_it_is_left_as_it_is(fragments, cuts):
     text = "".join(fragments)
     for tools in (hermes.TOOLS, llama3.TOOLS):
-        _, shown, calls = parse(AnswerMarkup(tools=tools, tool_names=NAMES), text, cuts)
+        _, shown, calls = parse(AnswerMarkup(tools=tools, tool_schemas=NAMES), text, cuts)
         assert calls or shown == text
 
 

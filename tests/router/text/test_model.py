@@ -142,7 +142,7 @@ def test_a_flag_overrides_the_templates_formats(tmp_path, names, formats):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"tool_call_parser": "mistral"}, "--tool-call-parser must be one of .*hermes.* not 'mistral'"),
+        ({"tool_call_parser": "jamba"}, "--tool-call-parser must be one of .*hermes.* not 'jamba'"),
         ({"reasoning_parser": "hermes"}, "--reasoning-parser must be one of .*qwen3"),
         ({"chat_template": "missing.jinja"}, "cannot read the chat template missing.jinja"),
         ({"chat_template": "{% for %}"}, "does not compile"),

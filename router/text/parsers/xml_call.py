@@ -1,0 +1,69 @@
+"""Turns arguments that are written as XML into JSON. Only the tool's schema tells the string `1` from the number."""
+
+import json
+from collections.abc import Sequence
+
+import msgspec
+
+from pdserve.router.text.parsers.base import CallSink
+from pdserve.router.text.parsers.reader import SPACE, Emit, Reader, Waiting
+from pdserve.router.text.parsers.schemas import argument_types, type_of
+
+# Qwen3-Coder's template writes these as Python does, and so the model does too.
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+_FIRST_CHARS = {"number": "-0123456789", "boolean": "tTfF", "null": "nN", "array": "[", "object": "{"}
+
+
+class XmlCall:
+    """Streams one call into the sink."""
+
+    def __init__(self, sink: CallSink, name: str) -> None:
+        self._sink = sink
+        self._schema = sink.tool_schemas.get(name)
+        self._has_arguments = False
+        self._is_cut_off = False
+        sink.begin_call(name)
+
+    def read_argument(self, reader: Reader, key: str, ends: Sequence[str]) -> Waiting[None]:
+        """Reads a value and the tag that ends it, which is one of `ends`. A string is streamed as it arrives."""
+        add = self._sink.add_arguments
+        add((", " if self._has_arguments else "{") + _quoted(key) + ": ")
+        self._has_arguments = True
+        types = argument_types(self._schema, key)
+        first_char = yield from reader.peek()
+        other_starts = "".join(SPACE + _FIRST_CHARS[name] for name in types - {"string"})
+        if "string" in types and first_char not in other_starts:
+            add('"')
+            is_whole = yield from _pass_value(reader, ends, lambda text: add(_quoted(text)[1:-1]))
+            add('"' if is_whole else "")
+        else:
+            pieces: list[str] = []
+            is_whole = yield from _pass_value(reader, ends, pieces.append)
+            add(_as_json("".join(pieces), types))
+        self._is_cut_off = not is_whole
+
+    def close(self) -> None:
+        """A call that ends inside a value stays invalid JSON, so that no client runs it with half of that value."""
+        if not self._is_cut_off:
+            self._sink.add_arguments("}" if self._has_arguments else "{}")
+
+
+def _pass_value(reader: Reader, ends: Sequence[str], emit: Emit) -> Waiting[bool]:
+    return bool((yield from reader.pass_until_any(ends, emit, padding="")))
+
+
+def _as_json(text: str, types: frozenset[str]) -> str:
+    """A value that is of no type that the schema allows is kept as the model wrote it, for the client to refuse."""
+    stripped = text.strip(SPACE)
+    spelled = _PYTHON_SPELLINGS.get(stripped, stripped)
+    try:
+        value = msgspec.json.decode(spelled)
+    except (msgspec.DecodeError, RecursionError):
+        return _quoted(text)
+    if "string" in types and (isinstance(value, str) or type_of(value) not in types or stripped != text):
+        return _quoted(text)
+    return spelled
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
