@@ -1,7 +1,7 @@
-"""Gives every failure the status and JSON shape that OpenAI's clients expect."""
+"""Gives every failure the status and JSON shape that the route's clients expect: OpenAI's, or Anthropic's."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -20,6 +20,16 @@ from pdserve.router.streams.generation import (
 # A message may quote the request, which can run to megabytes.
 _MAX_MESSAGE_CHARS = 2000
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+# Guards refuse a request before it reaches a route, so the path decides the shape of an error.
+_ANTHROPIC_PATH = "/v1/messages"
 # OpenAI and vLLM have these routes and we do not. Their 404 names the feature, so that it is not taken for a wrong URL.
 _MISSING_FEATURES = {
     "/v1/embeddings": "embeddings",
@@ -38,6 +48,16 @@ class Failure(TypedDict):
 
 class ErrorReply(TypedDict):
     error: Failure
+
+
+class AnthropicFailure(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(TypedDict):
+    type: Literal["error"]
+    error: AnthropicFailure
 
 
 class ApiError(Exception):
@@ -60,13 +80,38 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
+    def rename_param(self, names: Mapping[str, str]) -> None:
+        """Makes an error about a field of the internal request name the field that the client sent."""
+        if self.param is not None and self.param in names:
+            self.message = self.message.replace(self.param, names[self.param], 1)
+            self.param = names[self.param]
+
     def body(self) -> ErrorReply:
-        message = self.message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        message = self._printable_message()
         return {"error": {"message": message, "type": self.kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        content = msgspec.json.encode(self.body())
+    def anthropic_body(self) -> AnthropicErrorReply:
+        message = self._printable_message()
+        if self.code == "context_length_exceeded":
+            # This is Anthropic's wording. Clients search the message for it to decide whether to shorten a history.
+            message = f"prompt is too long: {message}"
+        default_type = "api_error" if self.status >= 500 else "invalid_request_error"
+        error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, default_type)
+        return {"type": "error", "error": {"type": error_type, "message": message}}
+
+    def body_for(self, path: str) -> ErrorReply | AnthropicErrorReply:
+        return self.anthropic_body() if has_anthropic_errors(path) else self.body()
+
+    def response(self, path: str) -> Response:
+        content = msgspec.json.encode(self.body_for(path))
         return Response(content, status_code=self.status, headers=self.headers, media_type="application/json")
+
+    def _printable_message(self) -> str:
+        return self.message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+
+
+def has_anthropic_errors(path: str) -> bool:
+    return path == _ANTHROPIC_PATH or path.startswith(f"{_ANTHROPIC_PATH}/")
 
 
 def invalid(param: str, problem: str, *, code: str | None = None) -> ApiError:
@@ -122,4 +167,4 @@ async def _handle_error(request: Request, cause: Exception) -> Response:
         error.message = f"{error.message}: {request.method} {request.scope['path']}"
         if feature := _MISSING_FEATURES.get(request.scope["path"]):
             error.message += f"; {feature} are not supported"
-    return error.response()
+    return error.response(request.scope["path"])

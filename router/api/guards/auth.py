@@ -1,4 +1,4 @@
-"""Guards a route with one bearer token."""
+"""Reads the key in a request's headers, and guards a route with one bearer token."""
 
 import hashlib
 import hmac
@@ -38,6 +38,11 @@ def require_bearer(token: str, *, or_header: str | None = None) -> Guard:
 def bearer_of(headers: Headers) -> bytes:
     scheme, _, given = headers.get("authorization", "").partition(" ")
     return given.strip(" ").encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
+def api_key_of(headers: Headers) -> bytes:
+    """Returns the bearer token, or else the key in the header that Anthropic's clients use."""
+    return bearer_of(headers) or headers.get("x-api-key", "").strip(" ").encode("latin-1")
 
 
 def unknown_key() -> ApiError:

@@ -13,7 +13,7 @@ from pdserve.router.accounts.keys import digest_of, tenant_of
 from pdserve.router.accounts.limits import Verdict
 from pdserve.router.accounts.meter import TokenMeter
 from pdserve.router.api.errors import ApiError
-from pdserve.router.api.guards.auth import bearer_of, unknown_key
+from pdserve.router.api.guards.auth import api_key_of, unknown_key
 from pdserve.router.api.guards.memory import BYTES_PER_REQUEST, MemoryReservation, RequestMemory
 from pdserve.router.api.guards.rate_limits import over_limit
 from pdserve.router.api.sending.connection import MAX_SEND_BYTES, ON_ADMITTED, count_head_bytes, send_in_slices
@@ -59,18 +59,19 @@ class KeyGuard:
         self._meters: WeakValueDictionary[tuple[object, ...], TokenMeter] = WeakValueDictionary()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not scope.get("path", "").startswith(MODEL_PATHS):
+        path = scope.get("path", "")
+        if not path.startswith(MODEL_PATHS):
             return await self._app(scope, receive, send)
         digest = ""
         verdict: Verdict | None = _NO_KEY_REQUIRED
         if self._accounts.needs_key:
-            digest = digest_of(bearer_of(Headers(scope=scope)))
+            digest = digest_of(api_key_of(Headers(scope=scope)))
             verdict = await self._accounts.admit(digest, counted=scope["method"] == "POST")
         if verdict is None:
-            return await unknown_key().response()(scope, receive, send)
+            return await unknown_key().response(path)(scope, receive, send)
         headers = _rate_limit_headers(verdict)
         if not verdict.admitted:
-            return await _rate_limit_response(verdict, headers)(scope, receive, send)
+            return await _rate_limit_response(verdict, headers, path)(scope, receive, send)
 
         tenant = tenant_of(digest)
         caller = Caller(
@@ -83,7 +84,7 @@ class KeyGuard:
         try:
             caller.memory.reserve(BYTES_PER_REQUEST + count_head_bytes(scope))
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(path)(scope, receive, send)
         scope.setdefault("state", {})["caller"] = caller
         current_tenant.set(tenant)
         if on_admitted := scope.get(ON_ADMITTED):
@@ -126,10 +127,11 @@ def _rate_limit_headers(verdict: Verdict) -> dict[str, str]:
     return headers
 
 
-def _rate_limit_response(verdict: Verdict, headers: dict[str, str]) -> Response:
+def _rate_limit_response(verdict: Verdict, headers: dict[str, str], path: str) -> Response:
     """Returns a 429 that names the limit with the longest wait."""
     kind = max(verdict.standings, key=lambda kind: verdict.standings[kind].wait_s)
     standing = verdict.standings[kind]
-    response = over_limit(key_name=verdict.name, kind=kind, limit=standing.limit, wait_s=standing.wait_s).response()
+    error = over_limit(key_name=verdict.name, kind=kind, limit=standing.limit, wait_s=standing.wait_s)
+    response = error.response(path)
     response.headers.update(headers)
     return response
