@@ -11,6 +11,7 @@ from pdserve.router.api.errors import install_error_handlers
 from pdserve.router.api.guards.cors import Cors
 from pdserve.router.api.guards.key_guard import KeyGuard
 from pdserve.router.api.guards.memory import RequestMemory
+from pdserve.router.api.protocols.anthropic.routes import message_routes
 from pdserve.router.api.protocols.openai.routes import completion_routes
 from pdserve.router.api.protocols.responses.routes import response_routes
 from pdserve.router.api.sending.pacing import Pacing
@@ -43,6 +44,7 @@ def create_app(
     # The protocols, one on each line. `KeyGuard` guards every path under /v1.
     app.include_router(completion_routes(answerer), prefix="/v1")
     app.include_router(response_routes(answerer, accounts), prefix="/v1")
+    app.include_router(message_routes(answerer), prefix="/v1")
 
     app.include_router(model_routes(cluster, model), prefix="/v1")
     app.include_router(token_routes(cluster, model))

@@ -35,7 +35,8 @@ h3 { margin: 2rem 0 .3rem } small { opacity: .7 }
 <td>{{ type_of(operation.responses["200"].content["application/json"].schema) }}
 {% if "text/event-stream" in operation.responses["200"].content %}<small>or a stream</small>{% endif %}
 {% endfor %}{% endfor %}</table>
-<p>A failure is an <a href="#ErrorReply">ErrorReply</a>.
+<p>A failure is an <a href="#ErrorReply">ErrorReply</a>,
+or under <code>/v1/messages</code> an <a href="#AnthropicErrorReply">AnthropicErrorReply</a>.
 <h2>Types</h2>
 {% for name, schema in components.schemas | dictsort %}<h3 id="{{ name }}">{{ name }}</h3>
 {{ prose(schema.description) }}

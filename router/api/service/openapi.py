@@ -8,13 +8,17 @@ import msgspec
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 
-from pdserve.router.api.errors import ErrorReply
+from pdserve.router.api.errors import AnthropicErrorReply, ErrorReply, has_anthropic_errors
 from pdserve.router.api.service.docs_page import render_page
 from pdserve.router.text.grammars.json_schema import Json
 from pdserve.router.text.threads import FairThreadPool
 
 _DESCRIPTION_KEY = "x-described"
 _REF_TEMPLATE = "#/components/schemas/{name}"
+_KEY_SCHEMES = {
+    "key": {"type": "http", "scheme": "bearer", "description": "Needed if the router was given keys."},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same key, as a header."},
+}
 
 
 @dataclass(frozen=True)
@@ -59,21 +63,21 @@ def docs_routes(app: FastAPI) -> APIRouter:
 def _document(app: FastAPI) -> Json:
     document = get_openapi(title=app.title, version=version("pdserve"), routes=app.routes)
     paths: dict[str, Json] = {}
-    operations: list[tuple[Json, _RouteDescription]] = []
-    types: list[object] = [ErrorReply]
+    operations: list[tuple[str, Json, _RouteDescription]] = []
+    types: list[object] = [ErrorReply, AnthropicErrorReply]
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             if _DESCRIPTION_KEY not in operation:
                 continue
             description = _descriptions[operation.pop(_DESCRIPTION_KEY)]
             paths.setdefault(path, {})[method] = operation
-            operations.append((operation, description))
+            operations.append((path, operation, description))
             types += [kind for kind in (description.request, description.reply, description.event) if kind is not None]
 
     references, components = msgspec.json.schema_components(types, ref_template=_REF_TEMPLATE)
     schemas = dict(zip(types, references, strict=True))
-    for operation, description in operations:
-        operation["responses"] = _responses(description, schemas)
+    for path, operation, description in operations:
+        operation["responses"] = _responses(path, description, schemas)
         if description.request is not None:
             request_schema = schemas[description.request]
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": request_schema}}}
@@ -81,19 +85,19 @@ def _document(app: FastAPI) -> Json:
             _allow_nulls(components[component_name])
         if description.needs_key:
             # The empty alternative makes the key optional, since a router may have no keys.
-            operation["security"] = [{"key": []}, {}]
-    key_scheme = {"type": "http", "scheme": "bearer", "description": "Needed if the router was given keys."}
-    return {**document, "paths": paths, "components": {"schemas": components, "securitySchemes": {"key": key_scheme}}}
+            operation["security"] = [{"key": []}, {"x-api-key": []}, {}]
+    return {**document, "paths": paths, "components": {"schemas": components, "securitySchemes": _KEY_SCHEMES}}
 
 
-def _responses(description: _RouteDescription, schemas: dict[object, Json]) -> Json:
+def _responses(path: str, description: _RouteDescription, schemas: dict[object, Json]) -> Json:
     content = {"application/json": {"schema": schemas.get(description.reply, {})}}
     if description.event is not None:
         data = {"type": "string", "description": "JSON, or `[DONE]`", "x-json": schemas[description.event]}
         content["text/event-stream"] = {"schema": {"type": "object", "properties": {"data": data}}}
+    error_type = AnthropicErrorReply if has_anthropic_errors(path) else ErrorReply
     return {
         "200": {"description": "The answer", "content": content},
-        "default": {"description": "A failure", "content": {"application/json": {"schema": schemas[ErrorReply]}}},
+        "default": {"description": "A failure", "content": {"application/json": {"schema": schemas[error_type]}}},
     }
 
 

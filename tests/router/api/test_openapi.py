@@ -27,7 +27,13 @@ FUZZING = settings(
     suppress_health_check=list(HealthCheck),
 )
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
-REQUIRED = {"prompt": "Hi", "input": "Hi", "messages": [{"role": "user", "content": "Hi"}], "tokens": [1]}
+REQUIRED = {
+    "prompt": "Hi",
+    "input": "Hi",
+    "messages": [{"role": "user", "content": "Hi"}],
+    "tokens": [1],
+    "max_tokens": 200,
+}
 ANSWER = '<think>a</think>b<tool_call>{"name": "f", "arguments": {}}</tool_call>'
 
 
@@ -56,8 +62,17 @@ async def test_schemathesis_gets_no_server_error_and_only_described_answers(url,
     cluster.scripts = [[[*tokens_of(served.model, ANSWER), EOS] * MAX_MODEL_LEN]]
     statuses = await asyncio.to_thread(fuzz, url)
     print(dict(statuses))
-    for route in ("POST /v1/chat/completions", "POST /v1/completions", "POST /v1/responses", "POST /tokenize"):
-        assert {200, 400} <= set(statuses[route])
+    for route in ("chat/completions", "completions", "responses", "messages", "messages/count_tokens"):
+        assert {200, 400} <= set(statuses[f"POST /v1/{route}"])
+    assert {200, 400} <= set(statuses["POST /tokenize"])
+
+
+def refused_field(response):
+    error = response.json()["error"]
+    if "param" in error:
+        return re.match(r"\w*", error["param"] or "")[0]
+    # Anthropic's errors name the field only at the start of the message.
+    return "model" if response.status_code == 404 else re.match(r"\w*", error["message"])[0]
 
 
 def fuzz(url):
@@ -71,7 +86,7 @@ def fuzz(url):
             if response.status_code == 200 or not isinstance(case.body, dict):
                 return
             # Random fields seldom agree with each other. With the refused one mended, the others get further.
-            refused = re.match(r"\w*", response.json()["error"]["param"] or "")[0]
+            refused = refused_field(response)
             mended = {name: value for name, value in case.body.items() if name != refused}
             mended |= {refused: REQUIRED[refused]} if refused in REQUIRED else {}
             if mended == case.body:

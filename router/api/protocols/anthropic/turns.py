@@ -1,0 +1,117 @@
+"""Translates Anthropic's system prompt and turns of content blocks into chat messages."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from pdserve.router.api.errors import invalid, unsupported
+from pdserve.router.api.limits import MAX_MESSAGES
+from pdserve.router.api.parsing.schema import FunctionCall, Message, ToolCall
+from pdserve.router.api.protocols.anthropic.schema import CountTokensRequest, InputTurn, ReadableBlock, TurnBlock
+
+T = TypeVar("T")
+# Each block comes with its path in the request, for errors.
+_Blocks = list[tuple[TurnBlock, str]]
+
+# Claude Code's first system block is meant for Anthropic's billing. It differs between requests, so at the start of a
+# prompt it would keep every prefix out of the cache.
+_BILLING_PREFIX = "x-anthropic-billing-header:"
+
+
+def chat_messages(request: CountTokensRequest) -> list[Message]:
+    messages = []
+    if system := _system_text(request.system):
+        messages.append(Message(role="system", content=system))
+    # Anthropic takes consecutive turns of one role as one turn.
+    for role, turns in groupby(enumerate(request.messages), key=lambda numbered: numbered[1].role):
+        blocks = [block for index, turn in turns for block in _blocks_of(turn, f"messages[{index}].content")]
+        if role == "assistant":
+            messages.append(_assistant_message(blocks))
+        elif role == "user":
+            messages += _user_messages(blocks)
+        else:
+            messages.append(Message(role="system", content="\n".join(_text_of(*block) for block in blocks)))
+    if len(messages) > MAX_MESSAGES:
+        raise invalid("messages", f"a conversation may have {MAX_MESSAGES} turns and tool results in all")
+    return messages
+
+
+def _system_text(system: str | Sequence[ReadableBlock]) -> str:
+    if isinstance(system, str):
+        return system
+    texts = _texts_of(system, "system")
+    return "\n".join(text for text in texts if not text.startswith(_BILLING_PREFIX))
+
+
+def _blocks_of(turn: InputTurn, path: str) -> _Blocks:
+    if isinstance(turn.content, str):
+        return [(TurnBlock(type="text", text=turn.content), path)]
+    return [(block, f"{path}[{index}]") for index, block in enumerate(turn.content)]
+
+
+def _assistant_message(blocks: _Blocks) -> Message:
+    texts = []
+    thoughts = []
+    calls = []
+    for block, path in blocks:
+        match block.type:
+            case "thinking":
+                thoughts.append(_required(block.thinking, f"{path}.thinking"))
+            case "redacted_thinking":
+                pass  # Only Anthropic can decrypt it.
+            case "tool_use":
+                function = FunctionCall(name=_required(block.name, f"{path}.name"), arguments=block.input)
+                calls.append(ToolCall(function=function, id=_required(block.id, f"{path}.id")))
+            case _:
+                texts.append(_text_of(block, path))
+    return Message(role="assistant", content="\n".join(texts), reasoning_content="\n".join(thoughts), tool_calls=calls)
+
+
+def _user_messages(blocks: _Blocks) -> Iterator[Message]:
+    """Yields the tools' results first, because templates expect them right after the calls."""
+    results = [_tool_message(block, path) for block, path in blocks if block.type == "tool_result"]
+    texts = [_text_of(block, path) for block, path in blocks if block.type != "tool_result"]
+    yield from results
+    if texts or not results:
+        yield Message(role="user", content="\n".join(texts))
+
+
+def _tool_message(block: TurnBlock, path: str) -> Message:
+    if isinstance(block.content, dict):
+        raise invalid(f"{path}.content", "must be a string or a list of blocks")
+    if isinstance(block.content, list):
+        text = "\n".join(_texts_of(block.content, f"{path}.content"))
+    else:
+        text = block.content or ""
+    if block.is_error:
+        text = f"Error: {text}"  # Templates have no other place for this flag.
+    return Message(role="tool", content=text, tool_call_id=_required(block.tool_use_id, f"{path}.tool_use_id"))
+
+
+def _texts_of(blocks: Sequence[ReadableBlock], path: str) -> list[str]:
+    return [_text_of(block, f"{path}[{index}]") for index, block in enumerate(blocks)]
+
+
+def _text_of(block: ReadableBlock, path: str) -> str:
+    if block.type == "text":
+        return _required(block.text, f"{path}.text")
+    if block.type == "document":
+        return _document_text(block, path)
+    if block.type == "image":
+        raise unsupported(path, "this model takes text only, and this block is an image")
+    raise unsupported(f"{path}.type", f"a block of type {block.type!r} is not supported in this place")
+
+
+def _document_text(block: ReadableBlock, path: str) -> str:
+    source = block.source
+    if not isinstance(source, dict) or source.get("type") != "text" or not isinstance(source.get("data"), str):
+        raise unsupported(f"{path}.source", "this model takes text only; give a source of type 'text', with its data")
+    if isinstance(block.citations, dict) and block.citations.get("enabled"):
+        raise unsupported(f"{path}.citations")
+    return "\n".join(text for text in (block.title, block.context, source["data"]) if text)
+
+
+def _required(value: T | None, path: str) -> T:
+    if value is None:
+        raise invalid(path, "this field is required")
+    return value
