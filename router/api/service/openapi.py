@@ -61,7 +61,7 @@ def docs_routes(app: FastAPI) -> APIRouter:
 
 
 def _document(app: FastAPI) -> Json:
-    document = get_openapi(title=app.title, version=version("pdserve"), routes=app.routes)
+    document = get_openapi(title=app.title, version=version("pdserve"), routes=app.routes, servers=app.servers)
     paths: dict[str, Json] = {}
     operations: list[tuple[str, Json, _RouteDescription]] = []
     types: list[object] = [ErrorReply, AnthropicErrorReply]
