@@ -267,6 +267,7 @@ async def test_a_bad_or_unsupported_request_gets_a_400_that_names_the_cause(http
         "context_management.edits[0]: ": {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
         "mcp_servers: ": {"mcp_servers": [{"type": "url", "name": "a"}]},
         "output_config.format: ": {"output_config": {"format": {"type": "json_schema", "schema": {"type": "none"}}}},
+        "truncate_prompt_tokens: ": {"truncate_prompt_tokens": -1},
         "n: ": {"n": 2},
         "prompt is too long": {"system": "a" * MAX_MODEL_LEN},
     }

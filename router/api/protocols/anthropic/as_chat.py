@@ -73,6 +73,7 @@ def _refuse_unsupported(request: CountTokensRequest) -> None:
         "echo": request.echo,
         "return_token_ids": request.return_token_ids,
         "prompt_logprobs": request.prompt_logprobs is not None,
+        "truncate_prompt_tokens": request.truncate_prompt_tokens is not None,
         "max_completion_tokens": request.max_completion_tokens is not None,
     }
     for name, is_requested in requested.items():
