@@ -9,6 +9,7 @@ from pdserve.router.accounts.accounts import Accounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.guards.cors import parse_origins
 from pdserve.router.config import RouterConfig
+from pdserve.router.http.paths import parse_root_path
 from pdserve.router.nodes.catalog import Catalog, GivenModel
 from pdserve.router.nodes.fleet import Fleet
 from pdserve.router.streams.dispatcher import Dispatcher
@@ -18,7 +19,7 @@ from pdserve.router.text.model import ServedModel
 class ApiServer:
     def __init__(self, config: RouterConfig, fleet: Fleet, accounts: Accounts, nodes_expected: int = 1) -> None:
         self.dispatcher = Dispatcher(fleet, config.routing, nodes_expected)
-        self.catalog = Catalog(fleet, config.model.served_model_name)
+        self.catalog = Catalog(fleet, config.model.served_model_name, config.model.served_model_aliases or ())
         self.app = create_app(
             self.dispatcher,
             self._wait_for_model,
@@ -26,6 +27,9 @@ class ApiServer:
             origins=parse_origins(config.routing.allowed_origins),
             request_memory_mib=config.routing.request_memory_mib,
         )
+        if root_path := parse_root_path(config.routing.root_path):
+            # The listener removes the prefix from each path, so only the OpenAPI document needs to know of it.
+            self.app.servers = [{"url": root_path}]
         self._config = config
         self._fleet = fleet
 

@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # The branch, tag or commit on the hub.
 revision: ""
-# The model's name in the API. Default: the value of `model`.
+# The model's name in the API, or a list of names. Default: the value of `model`.
 servedModelName: ""
 
 # The initial number of nodes in each role. `pdctl scale` overrides them until one of these values changes.

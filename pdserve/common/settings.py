@@ -10,6 +10,7 @@ from pdserve.common.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REQUEST_MEMORY_MIB = 512
+MAX_SERVED_NAMES = 256
 
 T = TypeVar("T")
 
@@ -106,7 +107,12 @@ class ModelSettings(Settings):
         None, f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}; a router follows its nodes'."
     )
     revision: str | None = setting(None, "The branch, tag or commit on the hub.")
-    served_model_name: str | None = setting(None, "The model's name in the API. Default: the value of --model.")
+    served_model_name: str | None = setting(
+        None,
+        "The model's name in the API, or several with spaces between them; answers and metrics have the first. "
+        "Default: the value of --model.",
+    )
+    served_model_aliases: list[str] | None = setting(None, "The further names.", internal=True)  # noqa: RUF009
     chat_template: str | None = setting(None, "A Jinja chat template, or its file. Default: the model's.")
     tool_call_parser: str = setting("auto", "The format of tool calls. auto goes by the chat template.")
     reasoning_parser: str = setting("auto", "The format of reasoning. auto goes by the chat template.")
@@ -115,6 +121,14 @@ class ModelSettings(Settings):
         "auto takes sampling defaults from the model's generation_config.json; none and vllm do not.",
         choices=("auto", "none", "vllm"),
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        aliases = self.served_model_aliases or []
+        if "" in aliases:
+            raise UserError("--served-model-name must not be empty")
+        if len(aliases) >= MAX_SERVED_NAMES:
+            raise UserError(f"--served-model-name takes at most {MAX_SERVED_NAMES} names")
 
 
 @dataclass(frozen=True)
@@ -211,8 +225,14 @@ class NodeSettings(Settings):
 
 @dataclass(frozen=True)
 class RouterSettings(Settings):
-    host: str = setting("127.0.0.1", "The address on which the router listens for HTTP.")
+    host: str = setting("127.0.0.1", "The address on which the router listens for HTTP; :: is all of IPv6 and IPv4.")
     port: int = setting(8000, "The router's port; 0 takes a free one.", minimum=0, maximum=65535)
+    root_path: str | None = setting(None, "Serve every route under this prefix too, such as /llm.")
+    # The default is above the idle timeouts of common clients and load balancers, which go up to 600 s. They then
+    # close first, and never send a request on a connection that the router is closing.
+    http_timeout_keep_alive: int = setting(
+        620, "Seconds for which an idle HTTP connection stays open.", minimum=1, maximum=86400
+    )
     api_key: str | None = setting(None, "The bearer token that /v1 requires. Default: none is required.", guard=True)
     api_keys_file: str | None = setting(
         None, "A YAML file of keys, each with its request and token limits.", guard=True

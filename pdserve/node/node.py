@@ -130,6 +130,7 @@ class _Node:
             gpus=ready.gpus,
             model=model if files.revision else str(files.folder),
             served_model_name=self._config.model.served_model_name or model,
+            served_model_aliases=tuple(self._config.model.served_model_aliases or ()),
             revision=files.revision,
             tokenizer=tokenizer,
             fingerprint=ready.fingerprint,

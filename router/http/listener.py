@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator
 from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from pdserve.common.errors import UserError
 from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import RouterSettings
 from pdserve.common.wire.channels import join_address
-from pdserve.router.api.sending.connection import DIRECT_SEND
 from pdserve.router.http.limits import HttpLimits
+from pdserve.router.http.paths import parse_root_path
 from pdserve.router.http.protocol import Connections
+from pdserve.router.http.semantics import HttpSemantics
 
 _BACKLOG = 4096
-_KEEP_ALIVE_S = 75  # This is above the idle timeout of most clients and proxies, so that they close first.
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -37,6 +37,8 @@ class HttpListener:
         self, settings: RouterSettings, inherited: socket.socket | None = None, *, limits: HttpLimits | None = None
     ) -> None:
         self._limits = limits or HttpLimits()
+        self._root_path = parse_root_path(settings.root_path)
+        self._keep_alive_s = settings.http_timeout_keep_alive
         self._tls: ssl.SSLContext | None = None
         if settings.ssl_certfile:
             self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -49,7 +51,7 @@ class HttpListener:
         scheme = "https" if self._tls else "http"
         host = _LOOPBACK_FOR_WILDCARD.get(settings.host, settings.host)
         port = self._socket.getsockname()[1]
-        self.url = f"{scheme}://{join_address(host, port)}"
+        self.url = f"{scheme}://{join_address(host, port)}{self._root_path}"
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -62,22 +64,18 @@ class HttpListener:
         After `drain_timeout_s` it calls `give_up`, which must end the remaining responses with an error. A client that
         does not read that error is cut off.
         """
-
-        async def with_direct_send(scope: Scope, receive: Receive, send: Send) -> None:
-            await app({**scope, DIRECT_SEND: send}, receive, send)
-
         limits = self._limits
         max_shutdown_s = drain_timeout_s + limits.final_error_timeout_s + limits.handler_exit_timeout_s
-        connections = Connections(self._tls, limits)
+        connections = Connections(self._tls, limits, root_path=self._root_path)
         config = uvicorn.Config(
-            with_direct_send,
+            HttpSemantics(app),
             http=cast(type[asyncio.Protocol], connections.new_protocol),
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=self._keep_alive_s,
             # This timeout is the last resort, because uvicorn then cancels the handlers and logs a traceback for each.
             timeout_graceful_shutdown=math.ceil(max_shutdown_s),
         )
@@ -98,8 +96,12 @@ class HttpListener:
 
 def _bind(settings: RouterSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    # Only the wildcard can be reached over IPv4, so this changes nothing for any other IPv6 address.
+    is_dual_stack = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        return socket.create_server(
+            (settings.host, settings.port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual_stack
+        )
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise UserError(f"cannot listen on {join_address(settings.host, settings.port)}: {cause}") from error

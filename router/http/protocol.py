@@ -1,7 +1,7 @@
 """Extends uvicorn's HTTP protocol with limits on what a connection can hold before it has shown an API key.
 
 uvicorn itself limits neither the size of the headers, nor the time that a request takes to arrive, nor the number of
-pipelined requests.
+pipelined requests. It also drops the body of a request that offers an upgrade, and gives its own errors no request id.
 """
 
 import asyncio
@@ -11,18 +11,22 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
 from pdserve.router.api.limits import MAX_BODY_BYTES
-from pdserve.router.api.sending.connection import ON_ADMITTED, count_head_bytes
+from pdserve.router.api.sending.connection import ON_ADMITTED, REQUEST_ID, count_head_bytes
 from pdserve.router.http.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_OTHER_BODY_BYTES, MIN_BYTES_PER_S, HttpLimits
+from pdserve.router.http.paths import route_path
+from pdserve.router.http.request_id import REQUEST_ID_HEADER, choose_request_id
 from pdserve.router.http.tls_handshake import BYTES_PER_TLS_CONNECTION, TlsHandshake
 from pdserve.router.http.unadmitted import UnadmittedConnections
 
 _BYTES_PER_CONNECTION = 4096
+_FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
 # The model's routes enforce `MAX_BODY_BYTES` themselves. More than that is read, so that the client receives the 413.
 _MAX_READ_MODEL_BODY_BYTES = 8 * MAX_BODY_BYTES
 
@@ -30,8 +34,9 @@ _MAX_READ_MODEL_BODY_BYTES = 8 * MAX_BODY_BYTES
 class Connections:
     """The open connections of one server, and what they share."""
 
-    def __init__(self, tls: ssl.SSLContext | None, limits: HttpLimits) -> None:
+    def __init__(self, tls: ssl.SSLContext | None, limits: HttpLimits, *, root_path: str) -> None:
         self.limits = limits
+        self.root_path = root_path
         self.open: set[BoundedProtocol] = set()
         self.unadmitted = UnadmittedConnections(limits.max_unadmitted_bytes)
         self._tls = tls
@@ -73,6 +78,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._has_shown_key = False
         self._is_model_route = False
         self._ignores_input = False
+        self._is_replaying_head = False
 
     @property
     def _is_answering(self) -> bool:
@@ -92,6 +98,7 @@ class BoundedProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._ignores_input:
             return
+        self._unset_keepalive_if_required()
         # A stray line break, which some clients send after a request, begins no new one.
         if self._request_began_at is None and not self._is_answering:
             self._request_began_at = self._clock()
@@ -102,7 +109,7 @@ class BoundedProtocol(HttpToolsProtocol):
             piece = data[start : start + MAX_HEAD_BYTES - self._head_bytes]
             start += len(piece)
             self._head_bytes += len(piece)
-            super().data_received(piece)
+            self._parse(piece)
             if self._head_bytes >= MAX_HEAD_BYTES:
                 self.refuse(431, f"the request's line and headers are over the limit of {MAX_HEAD_BYTES} bytes")
         # Most requests arrive in one piece. They are complete by now, and need no deadline.
@@ -110,7 +117,39 @@ class BoundedProtocol(HttpToolsProtocol):
             self._extend_deadline(len(data))
             self._count_held_bytes()
 
+    def _parse(self, data: bytes) -> None:
+        try:
+            try:
+                self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._ignores_input:
+                    self._decline_upgrade()
+                    head_end = upgrade.args[0]
+                    self._parse(data[head_end:])
+        except httptools.HttpParserError as error:
+            if self._ignores_input:
+                return
+            if self.parser.get_method() == b"PRI":  # An HTTP/2 connection opens with this method.
+                self.refuse(505, "HTTP/2 is not supported; use HTTP/1.1")
+            else:
+                cause = "its target is malformed" if isinstance(error, httptools.HttpParserCallbackError) else error
+                self.refuse(400, f"the request is not valid HTTP: {cause}")
+
+    def _decline_upgrade(self) -> None:
+        """Goes on in HTTP/1.1 after the head of a request that offers another protocol.
+
+        httptools takes whatever follows such a head for the new protocol. So a new parser is given a head that has only
+        the headers which frame the body, and then reads the body as usual.
+        """
+        framing = [b"%b: %b\r\n" % (name, value) for name, value in self.headers if name in _FRAMING_HEADERS]
+        self.parser = httptools.HttpRequestParser(self)
+        self._is_replaying_head = True
+        self.parser.feed_data(b"POST / HTTP/1.1\r\n%b\r\n" % b"".join(framing))
+        self._is_replaying_head = False
+
     def on_message_begin(self) -> None:
+        if self._is_replaying_head:
+            return
         if self._is_answering:
             # A pipelined request would wait in memory. HTTP lets a server close instead, and the client sends it again.
             self.cycle.keep_alive = False
@@ -126,10 +165,22 @@ class BoundedProtocol(HttpToolsProtocol):
             super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if self._ignores_input:
+        if self._ignores_input or self._is_replaying_head:
             return
+        if self.parser.get_method() == b"CONNECT":
+            self.refuse(501, "CONNECT is not supported, since the router is no proxy")
+            return
+        if not self.url.startswith(b"/") and httptools.parse_url(self.url).path is None:
+            self.url = b"/"  # An absolute target such as http://host has no path, which uvicorn does not expect.
+        if self.parser.get_http_version() == "1.0":
+            self.expect_100_continue = False  # HTTP/1.0 has no interim responses.
+        request_id = choose_request_id(self.headers)
+        self.scope[REQUEST_ID] = request_id  # type: ignore[literal-required]
         self.scope[ON_ADMITTED] = self._admit  # type: ignore[literal-required]
         super().on_headers_complete()
+        # The application's task has been created, but starts only after these changes.
+        self.cycle.default_headers = [*self.cycle.default_headers, (REQUEST_ID_HEADER, request_id.encode())]
+        self.scope["path"] = route_path(self.scope["path"], self._connections.root_path)
         self._head_bytes = 0
         self._is_in_head = False
         self._is_model_route = self.scope["path"].startswith(MODEL_PATHS)
@@ -146,7 +197,8 @@ class BoundedProtocol(HttpToolsProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._ignores_input:
+        # The parser ends a request that offers an upgrade at its head. `_decline_upgrade` has the real end follow.
+        if self._ignores_input or self.parser.should_upgrade():
             return
         super().on_message_complete()
         # If the answer was sent before the body had arrived, uvicorn does not start its own timer for idle connections.
@@ -171,8 +223,9 @@ class BoundedProtocol(HttpToolsProtocol):
         has_request = self._request_began_at is not None
         if has_request and not is_answered and not self.transport.is_closing():
             body = msgspec.json.encode(ApiError(status, message).body())
+            request_id = choose_request_id(self.headers or [])
             head = (
-                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nx-request-id: {request_id}\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + body)

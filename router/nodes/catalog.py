@@ -8,6 +8,7 @@ a time, and each change of it is announced.
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pdserve.common.errors import UserError
@@ -82,10 +83,11 @@ class GivenModel:
 
 
 class Catalog:
-    def __init__(self, fleet: Fleet, served_model_name: str | None = None) -> None:
+    def __init__(self, fleet: Fleet, served_model_name: str | None = None, aliases: Sequence[str] = ()) -> None:
         """Make the catalog after the dispatcher. It wraps `fleet.on_change`, so that its review comes first."""
         self._fleet = fleet
         self._served_model_name = served_model_name
+        self._aliases = aliases
         self._given: GivenModel | None = None
         # By model key, the nodes' models that the router has loaded, and why it could not load the others.
         self._followed: dict[str, ServedModel] = {}
@@ -107,7 +109,7 @@ class Catalog:
         fleet.on_change = on_change
 
     def use(self, given: GivenModel) -> None:
-        self._given = given
+        self._given = replace(given, model=_with_aliases(given.model, self._aliases))
         self._fleet.reconcile()
 
     def choose(self, name: str) -> ServedModel | None:
@@ -116,8 +118,12 @@ class Catalog:
             return self._given.model
         nodes = self._serving.get(name)
         if nodes is None:
-            nodes = max(self._serving.values(), key=len, default=[])
+            with_alias = [views for views in self._serving.values() if views and name in self._aliases_of(views)]
+            nodes = max(with_alias or self._serving.values(), key=len, default=[])
         return self._followed[nodes[0].model_key] if nodes else None
+
+    def _aliases_of(self, serving: list[NodeView]) -> tuple[str, ...]:
+        return self._followed[serving[0].model_key].aliases
 
     async def follow_nodes(self, settings: ModelSettings, *, retry_s: float = _LOAD_RETRY_S) -> None:
         """Loads the tokenizer and templates of each model that a node brings, and drops those that no node has."""
@@ -177,10 +183,20 @@ class Catalog:
         standby: dict[NodeView, str] = {}
         for name, views in by_name.items():
             standby |= self._choose_version(name, views)
+        if not self._given:
+            self._update_aliases()
         for view, reason in standby.items():
             if view.member.id not in self._on_standby:
                 self._warn(f"{view.name} gets no new requests: {reason}")
         self._on_standby = {view.member.id for view in standby}
+
+    def _update_aliases(self) -> None:
+        """The router's own names replace the nodes'. Without any, a model has every alias that its ready nodes have."""
+        for views in filter(None, self._serving.values()):
+            of_nodes = [alias for view in views for alias in view.member.served_model_aliases]
+            aliases = self._aliases if self._served_model_name else of_nodes
+            key = views[0].model_key
+            self._followed[key] = _with_aliases(self._followed[key], aliases)
 
     def _objection(self, view: NodeView) -> str:
         member = view.member
@@ -236,6 +252,11 @@ class Catalog:
 
     def _warn(self, message: str) -> None:
         self._fleet.events.add(EventKind.NODE, message, warn=True)
+
+
+def _with_aliases(model: ServedModel, names: Sequence[str]) -> ServedModel:
+    aliases = tuple(name for name in dict.fromkeys(names) if name != model.name)
+    return model if aliases == model.aliases else replace(model, aliases=aliases)
 
 
 def _is_joining(view: NodeView) -> bool:

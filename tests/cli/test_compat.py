@@ -155,8 +155,9 @@ def test_no_flag_is_lost_without_a_word(serve):
         ("m --tokenizer other", None, "--tokenizer is not supported"),
         ("--hf-overrides.rope_theta 5", None, "--hf-overrides is not supported"),
         ("--max-model-length 5", None, "did you mean --max-model-len"),
-        ("m --served-model-name a b", None, "a word too many after --served-model-name"),
-        ("--served-model-name a b --model m", None, "the model is given twice"),
+        ("m --served-model-name a ''", None, "--served-model-name must not be empty"),
+        ("", "served-model-name: [a, [b]]", "takes a name, or a list of names"),
+        ("--api-key a b --model m", None, "the model is given twice"),
         ("--api-key a b", "model: m", "a word too many after --api-key"),
         ("--api-key a --api-key b", None, "--api-keys-file"),
         ("--port --enforce-eager", None, "--port needs a value"),
@@ -226,3 +227,29 @@ def test_a_blank_name_of_the_config_file_is_an_error(serve):
 
 def test_other_settings_may_still_be_blank(serve):
     assert has(serve("m", "revision:\n", PDCTL_CHAT_TEMPLATE=""), revision=None, chat_template=None)
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "config", "aliases"),
+    [
+        ("serve", "m --served-model-name a b c,d --port 1", None, ["b", "c,d"]),
+        ("serve", "--served-model-name a b --model m", None, ["b"]),
+        ("serve", "--served-model-name a m", None, None),
+        ("serve", "--served-model-name=a m", None, None),
+        ("serve", "--served-model-name a b", "model: m", ["b"]),
+        ("serve", "m", "served-model-name: [a, b]", ["b"]),
+        ("serve", "m --served-model-name a", "served-model-name: [x, y]", None),
+        ("up", "--served-model-name a b --model m", None, ["b"]),
+        ("node", "--model m --served-model-name x y --served-model-name=a", None, None),
+    ],
+)
+def test_a_model_may_have_several_names(serve, command, line, config, aliases):
+    assert has(serve(line, config, command), model="m", served_model_name="a", served_model_aliases=aliases)
+
+
+def test_the_idle_timeout_is_long_and_follows_vllms_variable_unless_ours_is_given(serve):
+    assert serve("")["http_timeout_keep_alive"] > 90
+    vllm = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "7"}
+    assert has(serve("--root-path /llm", **vllm), http_timeout_keep_alive=7, root_path="/llm")
+    assert has(serve("--http-timeout-keep-alive 8", **vllm), http_timeout_keep_alive=8)
+    assert has(serve("", PDCTL_HTTP_TIMEOUT_KEEP_ALIVE="9", **vllm), http_timeout_keep_alive=9)

@@ -67,6 +67,7 @@ def total(router, name, **labels):
 def test_one_request_shows_in_the_metrics_the_log_and_one_trace(router, spans):
     body = {"prompt": "t77 " * 49, "max_tokens": 5, "ignore_eos": True}
     headers = {"traceparent": f"00-{TRACE}-b7ad6b7169203331-01", "Content-Type": "application/json"}
+    headers["X-Request-Id"] = "007"
     request_id = json.loads(fetch(f"{router.url}/v1/completions", body, headers))["id"]
     router.settled()
 
@@ -89,12 +90,14 @@ def test_one_request_shows_in_the_metrics_the_log_and_one_trace(router, spans):
     times = [float(re.search(rf"{phase}_ms=(\S+)", line)[1]) for phase in ("queue", "prefill", "transfer", "decode")]
     assert sum(times) == pytest.approx(1000 * total(router, "vllm:e2e_request_latency_seconds_sum"), abs=20)
     assert "outcome=length prompt_tokens=49 output_tokens=5" in line and "t77" not in router.process.log
+    assert line.endswith(" x_request_id=007")
 
     wait_until(lambda: len(spans[1]) == 4)
     chain = [
         next(span for span in spans[1] if span.name == name) for name in ("llm_request", "generate", "borrow", "lend")
     ]
     assert {span.trace_id.hex() for span in chain} == {TRACE}
+    assert {pair.key: pair.value.string_value for pair in chain[0].attributes}["pdserve.x_request_id"] == "007"
     assert [span.parent_span_id.hex() for span in chain] == ["b7ad6b7169203331", *(s.span_id.hex() for s in chain[:-1])]
 
 

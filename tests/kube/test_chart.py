@@ -162,6 +162,12 @@ def test_pdctl_knows_every_flag_and_variable(variant, pod):
     assert {"POD_NAME", "PDCTL_CLUSTER_TOKEN", *re.findall(r"\$\((\w+)\)", " ".join(arguments))} <= variables
 
 
+def test_a_list_of_served_names_reaches_the_nodes():
+    arguments = node_pod(render("--set=servedModelName={a,b}"))["spec"]["containers"][0]["command"]
+    start = arguments.index("--served-model-name")
+    assert arguments[start + 1 : start + 3] == ["a", "b"] and arguments[start + 3].startswith("--")
+
+
 def test_counts_restart_no_pod_and_a_model_restarts_no_router():
     before = render()
     counts = render("--set=prefill.replicas=4,decode.replicas=8,maxNodes=12")

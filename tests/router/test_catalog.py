@@ -20,6 +20,7 @@ from pdserve.router.streams.generation import UnavailableError
 from pdserve.router.text.model import ServedModel
 from tests.reference.checkpoints import write_tiny
 from tests.router.rig import Node, request, running_rig, settle
+from tests.support.members import record
 
 
 @pytest.fixture
@@ -253,3 +254,21 @@ def test_a_worker_that_starts_later_gets_the_files_as_they_were(folder, tmp_path
     config = msgspec.json.decode(sent, type=RouterConfig, dec_hook=lambda kind, text: kind(text))
     model = ServedModel.load(config.files, "m", config.model)
     assert (model.chat_template.source, model.defaults.temperature) == ("{{ 'first' }}", 0.5)
+
+
+async def test_a_router_follows_the_aliases_of_its_nodes(folder):
+    async with routing() as router:
+        await router.add(folder)
+        await router.add(folder, served_model_aliases=("b", "m", "b"))
+        for _ in range(3):
+            await router.add(folder, "other", served_model_name="other")
+        await router.rig.fleet.wait_until(lambda: len(router.rig.fleet.ready) == 5)
+        model = router.catalog.choose("b")
+        assert (model.name, model.aliases) == ("m", ("b",))
+        assert router.catalog.choose("").name == "other"
+
+
+def test_a_record_from_before_aliases_opens():
+    stored = msgspec.to_builtins(record("node", "address"))
+    del stored["served_model_aliases"]
+    assert msgspec.json.decode(json.dumps(stored), type=Member) == record("node", "address")

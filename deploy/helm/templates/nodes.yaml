@@ -85,7 +85,14 @@ spec:
             - {{ printf "--revision=%s" . | quote }}
             {{- end }}
             {{- with .Values.servedModelName }}
+            {{- if kindIs "slice" . }}
+            - --served-model-name
+            {{- range . }}
+            - {{ quote . }}
+            {{- end }}
+            {{- else }}
             - {{ printf "--served-model-name=%s" . | quote }}
+            {{- end }}
             {{- end }}
             - --host=0.0.0.0
             {{- with $rdma.advertiseInterface }}

@@ -75,8 +75,8 @@ def serve(
         return
     if not cluster.etcd:
         raise UserError(f"--splitwise-role {splitwise_role} needs --etcd; `pdctl up` runs both roles without it")
-    # Nodes use these three of the model's settings. Only a router uses the others.
-    router_only = replace(models, model=None, revision=None, served_model_name=None)
+    # Nodes use these of the model's settings. Only a router uses the others.
+    router_only = replace(models, model=None, revision=None, served_model_name=None, served_model_aliases=None)
     for settings in (routing, router_only):
         for field in fields(settings):
             if getattr(settings, field.name) != field.default:
@@ -117,7 +117,7 @@ def node(
     _run_nodes(NodeConfig(role=role, model=models, engine=engine, node=nodes, cluster=cluster), count)
 
 
-@with_settings(without=("served_model_name",))
+@with_settings(without=("served_model_name", "served_model_aliases"))
 def warmup(*, models: ModelSettings, engine: EngineSettings) -> None:
     """Compile a model's kernels ahead of time, so that nodes start fast. Give the flags that they will have."""
     from pdserve.common.runtime.process import run_to_exit

@@ -165,7 +165,7 @@ FOREIGN_FLAGS = {
     ),
     **_refused(
         "leave that to a proxy in front of the router",
-        options="root-path uds ssl-ca-certs ssl-cert-reqs",
+        options="uds ssl-ca-certs ssl-cert-reqs",
         switches="allow-credentials",
     ),
 }

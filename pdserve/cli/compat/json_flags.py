@@ -8,8 +8,7 @@ import re
 from collections import deque
 from typing import Any
 
-from typer.core import TyperCommand
-
+from pdserve.cli.compat.served_names import ServedNamesCommand
 from pdserve.common.errors import UserError
 
 SPECULATIVE_CONFIG = "speculative-config"
@@ -69,7 +68,7 @@ def pop_value(remaining: deque[str], flag: str) -> str:
     return remaining.popleft()
 
 
-class EngineCommand(TyperCommand):
+class EngineCommand(ServedNamesCommand):
     """Accepts `--speculative-config.member=value` in the commands that start engines, other than `serve`.
 
     The dotted form lets the values of a Helm chart do without quoted JSON.

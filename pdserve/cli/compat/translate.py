@@ -18,7 +18,8 @@ from pdserve.cli.compat.json_flags import (
     pop_value,
     speculative_config_json,
 )
-from pdserve.cli.flags import refuse_blank_variable
+from pdserve.cli.compat.served_names import SERVED_MODEL_NAME, name_flags, pop_further_words
+from pdserve.cli.flags import refuse_blank_variable, variable
 from pdserve.cli.terminal import printable, warn
 from pdserve.common.errors import UserError
 from pdserve.common.settings import GUARDS, flag, is_blank
@@ -30,11 +31,12 @@ Flags = dict[str, Any]
 KnownFlags = Mapping[str, bool]
 
 _GRAPH_CONFIG = "graph-optimization-config"
-_MULTI_VALUE_FLAGS = ("api-key", "served-model-name")  # Other servers take several words for these, and we take one.
 _NEVER_BLANK = {flag(name).removeprefix("--") for name in GUARDS} | {"ssl-ca-certs"}
-# This key in `Flags` is no flag. It names the multi-value flag that came just before the word taken for the model.
+# This key in `Flags` is no flag. It is set if the word taken for the model came just after --api-key, for which other
+# servers take several words.
 _FLAG_BEFORE_MODEL = "flag before model"
 _SEVERAL_KEYS_HINT = "put them in a file for --api-keys-file"
+_VLLM_KEEP_ALIVE = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
 _TOKEN_COUNT_FLAGS = ("max-model-len", "max-num-batched-tokens")
 _SUFFIX_MULTIPLIERS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
@@ -57,6 +59,8 @@ def translate(arguments: list[str], own_flags: KnownFlags) -> list[str]:
     flags = _read_flags(arguments, own_flags)
     if "api-key" not in flags and "api-keys-file" not in flags and (key := _api_key_from_foreign_variable()):
         flags["api-key"] = key
+    if not os.environ.get(variable("http_timeout_keep_alive")) and (timeout := os.environ.get(_VLLM_KEEP_ALIVE)):
+        flags.setdefault("http-timeout-keep-alive", timeout)
     if "seed" in flags and flags.get("load-format") != "dummy":
         warn("--seed is only for --load-format dummy; a request's own seed makes its sampling repeatable")
     if flags.get("tokenizer") == flags.get("model"):
@@ -71,6 +75,8 @@ def translate(arguments: list[str], own_flags: KnownFlags) -> list[str]:
             _warn_or_refuse(name, value)
         elif isinstance(value, bool):
             translated.append(f"--{name}" if value else f"--no-{name}")
+        elif name == SERVED_MODEL_NAME and isinstance(value, list):
+            translated += name_flags(value)
         elif (text := _translate_value(name, value)) is not None:
             translated.append(f"--{name}={text}")
     return translated
@@ -84,9 +90,11 @@ def _read_flags(arguments: list[str], own_flags: KnownFlags) -> Flags:
     from_command_line = _collect(_parse_command_line(arguments, known))
     flag_before_model = from_command_line.pop(_FLAG_BEFORE_MODEL, None)
     path = from_command_line.pop("config", None)
-    if not path:
-        return from_command_line
-    flags = _collect(_parse_file(path, known))
+    flags = _collect(_parse_file(path, known)) if path else {}
+    names = from_command_line.get(SERVED_MODEL_NAME)
+    if isinstance(names, list) and len(names) > 1 and "model" not in flags | from_command_line:
+        # In `pdctl serve --served-model-name NAME MODEL`, the last word is no name.
+        from_command_line["model"] = names.pop()
     if flag_before_model and "model" in flags:
         # The file names the model, so the word that was taken for the model is a second value of that flag.
         raise _extra_word_error(flag_before_model)
@@ -129,7 +137,7 @@ def _parse_command_line(arguments: list[str], known: KnownFlags) -> Iterator[tup
         if not word.startswith("-"):
             if has_model:
                 raise _extra_word_error(name)
-            if name in _MULTI_VALUE_FLAGS:
+            if name == "api-key":
                 yield _FLAG_BEFORE_MODEL, name
             name = "model"
             has_model = True
@@ -145,6 +153,9 @@ def _parse_command_line(arguments: list[str], known: KnownFlags) -> Iterator[tup
             continue
         if not equals:
             value = pop_value(remaining, f"--{name}")
+        if name == SERVED_MODEL_NAME and not equals and not dot:
+            yield name, [value, *pop_further_words(remaining)]
+            continue
         if name == "model":
             if has_model:
                 raise UserError("the model is given twice, or a flag before --model has a value too many")

@@ -81,6 +81,7 @@ class Member(msgspec.Struct, frozen=True):
     config_file: str = ""  # the hash of its config.json
     prompt_files: str = ""  # the hash of its chat templates, special tokens and sampling defaults
     started_at: float = 0.0  # In seconds since the epoch. It only breaks ties between versions of a model.
+    served_model_aliases: tuple[str, ...] = ()  # the model's names after the first
     version: int = FORMAT_VERSION
 
 

@@ -26,7 +26,8 @@ th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0; bor
 h3 { margin: 2rem 0 .3rem } small { opacity: .7 }
 </style>
 <h1>{{ info.title }} {{ info.version }}</h1>
-<p>Point an OpenAI client at <code>/v1</code>. For tools, this page is also <a href="openapi.json">openapi.json</a>.
+<p>Point an OpenAI client at <code>{{ servers[0].url if servers }}/v1</code>.
+For tools, this page is also <a href="openapi.json">openapi.json</a>.
 <h2>Routes</h2>
 <table><tr><th>route<th>what it does<th>request<th>answer
 {% for path, methods in paths.items() %}{% for method, operation in methods.items() %}

@@ -30,9 +30,9 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
     routes = APIRouter()
     created = int(time.time())
 
-    def card(model: ServedModel) -> ModelCard:
+    def card(model: ServedModel, name: str) -> ModelCard:
         return {
-            "id": model.name,
+            "id": name,
             "object": "model",
             "created": created,
             "owned_by": "pdserve",
@@ -43,12 +43,14 @@ def model_routes(cluster: Cluster, get_model: ModelSource) -> APIRouter:
 
     @routes.get("/models", response_model=None, openapi_extra=describe(reply=ModelList))
     async def list_models() -> ModelList:
-        """The served model. `max_model_len` is null until a node has joined."""
-        return {"object": "list", "data": [card(await get_model(""))]}
+        """The served model, once for each of its names. `max_model_len` is null until a node has joined."""
+        model = await get_model("")
+        return {"object": "list", "data": [card(model, name) for name in (model.name, *model.aliases)]}
 
     @routes.get("/models/{name:path}", response_model=None, openapi_extra=describe(reply=ModelCard))
     async def retrieve_model(name: str) -> ModelCard:
-        """The served model, by its name."""
-        return card(await find_served_model(name, get_model))
+        """The served model, by any of its names."""
+        model = await find_served_model(name, get_model)
+        return card(model, name if name in model.aliases else model.name)
 
     return routes
