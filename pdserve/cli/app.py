@@ -18,7 +18,7 @@ _ENGINE_PARSER = "pdserve.cli.compat.json_flags:EngineCommand"
 _COMMANDS = {
     "up": _Command("pdserve.cli.commands.launch:up", _ENGINE_PARSER),
     "serve": _Command("pdserve.cli.commands.launch:serve", "pdserve.cli.compat.translate:ServeCommand"),
-    "router": _Command("pdserve.cli.commands.launch:router"),
+    "router": _Command("pdserve.cli.commands.launch:router", "pdserve.cli.compat.served_names:ServedNamesCommand"),
     "node": _Command("pdserve.cli.commands.launch:node", _ENGINE_PARSER),
     "status": _Command("pdserve.cli.commands.status:status"),
     "ui": _Command("pdserve.cli.commands.status:ui"),
@@ -32,6 +32,8 @@ _COMMANDS = {
     "bench": _Command("pdserve.cli.commands.bench:bench"),
     "fit": _Command("pdserve.cli.commands.fit:fit", _ENGINE_PARSER),
     "chat": _Command("pdserve.cli.commands.chat:chat"),
+    "complete": _Command("pdserve.cli.commands.chat:complete"),
+    "tokenizer": _Command("pdserve.cli.commands.tokenizer:tokenizer"),
     "run-batch": _Command("pdserve.cli.commands.batch.command:run_batch"),
     "warmup": _Command("pdserve.cli.commands.launch:warmup", _ENGINE_PARSER),
 }

@@ -1,15 +1,34 @@
 """Formats what the commands print. Text may come from a server, so it is never treated as markup or terminal codes."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
+
+from pdserve.common.errors import UserError
+
+# The "surrogateescape" error handler turns each byte that it cannot decode into one of these.
+_UNDECODED_BYTES = re.compile("[\udc80-\udcff]")
+_TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(value: object) -> str:
     """Replaces each control character by a space."""
     return "".join(character if character.isprintable() else " " for character in str(value))
+
+
+def print_model_text(text: str, file: TextIO | None = None) -> None:
+    """Prints text at once, with its line breaks and tabs but no other control characters."""
+    print(_TERMINAL_CODES.sub("", text), end="", file=file, flush=True)
+
+
+def require_text(text: str, subject: str) -> None:
+    """Raises if an argument or a line of input has bytes that are not valid in the terminal's encoding."""
+    if _UNDECODED_BYTES.search(text):
+        raise UserError(f"{subject} is not text in {sys.stdin.encoding}")
 
 
 def path_text(path: Path) -> str:

@@ -168,3 +168,8 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(tmp_path):
         with pytest.raises(UserError, match="line 1, is no answer to one of these requests"):
             Results(path, changed)
         assert path.read_bytes() == before
+
+
+async def test_complete_continues_each_line_on_its_own_with_no_template(start, cluster):
+    assert await finish(start("complete", "--max-tokens=4"), b"One\n\nTwo\n") == (0, "Hell\n" * 2, "")
+    assert [bytes(generation.request.prompt[1:]) for generation in cluster.generations] == [b"One", b"Two"]

@@ -1,4 +1,4 @@
-"""The client with which `pdctl chat` and `pdctl run-batch` call an OpenAI API."""
+"""The client with which `pdctl chat`, `complete` and `run-batch` call an OpenAI API."""
 
 import json
 from typing import TYPE_CHECKING, Annotated
