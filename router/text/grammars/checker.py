@@ -15,13 +15,15 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from pdserve.common.sampling import MAX_GRAMMAR_BYTES
+from pdserve.router.text.grammars.json_schema import OPTIONS, Json, is_lenient
+from pdserve.router.text.grammars.repair import locate_problem, repair_schema
+from pdserve.router.text.grammars.unions import rewrite_unions
 from pdserve.router.text.threads import FairThreadPool, current_tenant
 
 MAX_COMPILE_S = 10
@@ -64,17 +66,31 @@ class _GrammarCache:
 _passed_grammars = _GrammarCache()
 
 
-async def check_grammar(parts: list[dict[str, Any]]) -> str:
+async def check_grammar(parts: list[Json]) -> str:
     """Returns the grammar as a node takes it, or raises `GrammarError`."""
     job = msgspec.json.encode(parts)
-    _check_size(job)
     # The cache is per tenant, because the speed of a hit would tell one tenant what another has sent.
     key = current_tenant.get().to_bytes(8) + hashlib.sha256(job).digest()
     grammar = _passed_grammars.get(key)
     if grammar is None:
-        grammar = await _THREADS.run(lambda: _compile_in_child(job))
+        grammar = await _THREADS.run(lambda: _compile_or_loosen(job, parts))
         _passed_grammars.add(key, grammar)
     return grammar
+
+
+def _compile_or_loosen(job: bytes, parts: list[Json]) -> str:
+    try:
+        return _compile_in_child(job)
+    except GrammarError:
+        if not any(map(is_lenient, parts)):
+            raise
+    # Lenient schemas never fail a request, even if they are too large or crash the compiler.
+    return _compile_in_child(msgspec.json.encode([_only_type(part) if is_lenient(part) else part for part in parts]))
+
+
+def _only_type(part: Json) -> Json:
+    schema = part["json_schema"]
+    return {**part, "json_schema": {keyword: schema[keyword] for keyword in (OPTIONS, "type") if keyword in schema}}
 
 
 def _check_size(grammar: bytes) -> None:
@@ -83,6 +99,7 @@ def _check_size(grammar: bytes) -> None:
 
 
 def _compile_in_child(job: bytes) -> str:
+    _check_size(job)
     child: subprocess.Popen[bytes] | None = getattr(_thread_state, "child", None)
     if child is None or child.poll() is not None:
         # The child exits when its input closes, which happens when this process ends. Its own session keeps Ctrl-C
@@ -115,13 +132,25 @@ def _compile(job: bytes) -> tuple[str, str]:
         for part in parts:
             if _GBNF_RULE.search(part.get("lark_grammar", "")):
                 part["lark_grammar"] = gbnf_to_lark(part["lark_grammar"])
+            if is_lenient(part):
+                repair_schema(part["json_schema"])
+            elif "json_schema" in part:
+                rewrite_unions(part["json_schema"])
         grammar = msgspec.json.encode({"grammars": parts})
         _check_size(grammar)
-        return grammar.decode(), LLMatcher.validate_grammar(grammar.decode())
+        problem = LLMatcher.validate_grammar(grammar.decode())
+        return grammar.decode(), problem and _with_location(problem, parts)
     # The converter from GBNF can raise anything, and a Rust panic is not an `Exception`.
     except BaseException as error:
         message = str(error) or type(error).__name__
         return "", message.encode(errors="replace").decode()
+
+
+def _with_location(problem: str, parts: list[Json]) -> str:
+    for part in parts:
+        if "json_schema" in part and not is_lenient(part) and (pointer := locate_problem(part["json_schema"], problem)):
+            return f"{pointer}: {problem}"
+    return problem
 
 
 def _run_child() -> None:

@@ -1,6 +1,8 @@
 """Prepares clients' JSON schemas for llguidance, which refuses any keyword that it cannot enforce."""
 
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote, unquote
 
 Json = dict[str, Any]
 
@@ -12,8 +14,13 @@ _VACUOUS: tuple[tuple[str, object], ...] = (
     ("propertyNames", {}),
     ("uniqueItems", False),
 )
-_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_WITH_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_ANNOTATIONS = ("title", "description", "default", "examples", "$comment")
+# Zod and Java's generators write the range of a double as a number's bounds.
+_LARGEST_BOUND = 1e308
+OPTIONS = "x-guidance"  # The keyword for llguidance's options, which only the router may set.
+DEFINITIONS = ("$defs", "definitions")
+WITH_NAMED_SCHEMAS = ("properties", "patternProperties", *DEFINITIONS)
+WITH_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 def arguments_schema(parameters: Json | None) -> Json:
@@ -22,6 +29,10 @@ def arguments_schema(parameters: Json | None) -> Json:
     Unless the schema says otherwise, only the listed arguments are allowed, because a model would invent more.
     """
     schema: Json = {"type": "object", **(parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        # Another type is a mistake. A strict tool is refused for it, and in another tool it is passed over.
+        others = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+        schema |= {"type": "object", "allOf": [*others, {"type": schema["type"]}]}
     properties = schema.get("properties")
     required = schema.get("required", [])
     if not isinstance(properties, dict) or not isinstance(required, list):
@@ -39,11 +50,17 @@ def without_vacuous_keywords(schema: Any) -> Any:
         return list(map(without_vacuous_keywords, schema))
     if not isinstance(schema, dict):
         return schema
-    kept = {}
+    kept: Json = {}
     for keyword, value in schema.items():
-        if keyword in _WITH_NAMED_SCHEMAS and isinstance(value, dict):
+        if keyword in WITH_NAMED_SCHEMAS and isinstance(value, dict):
             kept[keyword] = {name: without_vacuous_keywords(subschema) for name, subschema in value.items()}
-        elif keyword in _WITH_SCHEMAS:
+        elif keyword == "anyOf" and isinstance(value, list):
+            # Zod writes an optional value as a union with the schema that nothing fits.
+            kept[keyword] = [without_vacuous_keywords(branch) for branch in value if branch != {"not": {}}]
+        elif keyword == "$ref" and isinstance(value, str):
+            # Generators leave names such as `Page[Item]` unescaped, and llguidance takes only a valid URI.
+            kept[keyword] = quote(value, safe="#/%$:?&=@+,;!*'()")
+        elif keyword in WITH_SCHEMAS:
             kept[keyword] = without_vacuous_keywords(value)
         elif not _is_vacuous(keyword, value):
             kept[keyword] = value
@@ -53,4 +70,41 @@ def without_vacuous_keywords(schema: Any) -> Any:
 def _is_vacuous(keyword: str, value: object) -> bool:
     if keyword == "format":
         return value not in _ENFORCED_FORMATS
-    return (keyword, value) in _VACUOUS
+    if keyword in ("minimum", "maximum") and isinstance(value, float):
+        return value < -_LARGEST_BOUND if keyword == "minimum" else value > _LARGEST_BOUND
+    return keyword in _ANNOTATIONS or keyword == OPTIONS or (keyword, value) in _VACUOUS
+
+
+def walk(schema: object, pointer: str = "#") -> Iterator[tuple[str, Json]]:
+    """Yields the schema and then its subschemas, with their JSON pointers. The caller may change each as it gets it."""
+    if isinstance(schema, list):
+        for index, member in enumerate(schema):
+            yield from walk(member, f"{pointer}/{index}")
+    if not isinstance(schema, dict):
+        return
+    yield pointer, schema
+    for keyword, value in schema.items():
+        if keyword in WITH_SCHEMAS:
+            yield from walk(value, f"{pointer}/{keyword}")
+        elif keyword in WITH_NAMED_SCHEMAS and isinstance(value, dict):
+            for name, subschema in value.items():
+                yield from walk(subschema, f"{pointer}/{keyword}/{name}")
+
+
+def resolve_reference(reference: object, root: Json) -> object:
+    """Returns what a reference such as `#/$defs/Cat` points to, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    target: object = root
+    for escaped in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): member for index, member in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(escaped.replace("~1", "/").replace("~0", "~"))
+    return target
+
+
+def is_lenient(part: Json) -> bool:
+    """Returns whether a part of a grammar is a schema in which whatever cannot be enforced is passed over."""
+    return bool(part.get("json_schema", {}).get(OPTIONS, {}).get("lenient"))

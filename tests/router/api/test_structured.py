@@ -158,14 +158,14 @@ def chain_of_references(length):
 
 
 async def test_a_bad_grammar_is_a_400_that_names_its_field_and_cause(http, cluster):
-    broken_tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "thing"}}}
+    broken_tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "thing"}, "strict": True}}
     for field, value, cause in [
         ("guided_json", {"type": "thing"}, "Invalid type: thing"),
         ("guided_json", {"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
         ("guided_json", {"$ref": "#/nowhere"}, "nowhere"),
         ("guided_json", "{", "not a JSON schema"),
         ("guided_json", '{"a":' * 100 + "1" + "}" * 100, "nested too deeply"),
-        ("guided_json", {"description": "a" * MAX_GRAMMAR_BYTES}, f"limit of {MAX_GRAMMAR_BYTES}"),
+        ("guided_json", {"const": "a" * MAX_GRAMMAR_BYTES}, f"limit of {MAX_GRAMMAR_BYTES}"),
         ("guided_json", chain_of_references(4000), "too deep"),  # This one kills the process that compiles it.
         ("guided_regex", "(", "regex"),
         ("guided_grammar", "start: missing", "missing"),
