@@ -10,10 +10,12 @@ from pdserve.router.api.limits import MAX_ANSWER_TAGS, MAX_TEMPLATE_VALUES
 from pdserve.router.api.parsing.body import check_structure
 from pdserve.router.api.parsing.schema import ContentPart, Message, ToolCall
 from pdserve.router.text.parsers import ANSWER_TAGS
+from pdserve.router.text.surrogates import replace_lone_surrogates
 from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.traits import Turn
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text")
+_THINKING_PART_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 
 
 def template_messages(messages: list[Message]) -> list[Turn]:
@@ -67,14 +69,18 @@ def _to_turn(message: Message, path: str) -> Turn:
     content = message.refusal if message.refusal and not message.content else message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"a {message.role} message needs content")
-    if isinstance(content, list):
+    reasoning = message.reasoning_content or message.reasoning or message.thoughts
+    if isinstance(content, list) and message.role == "assistant":
+        content, thinking = _text_and_thinking(content, f"{path}.content")
+        reasoning = reasoning or thinking
+    elif isinstance(content, list):
         content = joined_text(content, f"{path}.content")
     calls = message.tool_calls or []
     if not calls and message.function_call:
         calls = [ToolCall(function=message.function_call)]
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning or message.thoughts,
+        "reasoning_content": reasoning,
         "tool_calls": [_template_call(call) for call in calls],
         "tool_call_id": message.tool_call_id,
     }
@@ -83,10 +89,26 @@ def _to_turn(message: Message, path: str) -> Turn:
     return {"role": message.role, "content": content or "", **present}
 
 
+def _text_and_thinking(parts: Sequence[ContentPart | str], path: str) -> tuple[str, str]:
+    texts = []
+    thoughts = []
+    for index, part in enumerate(parts):
+        if isinstance(part, str) or part.type not in _THINKING_PART_TYPES:
+            texts.append(_part_text(part, f"{path}[{index}]"))
+        elif isinstance(part.thinking, list):
+            thoughts += [chunk.text for chunk in part.thinking]
+        else:
+            # A redacted part has none of these, because only its own provider can read it.
+            thoughts.append(part.thinking or part.reasoning or part.text or "")
+    return "\n".join(texts), "\n".join(filter(None, thoughts))
+
+
 def _part_text(part: ContentPart | str, path: str) -> str:
     if isinstance(part, str):
         return part
     if part.type not in _TEXT_PART_TYPES:
+        if part.type in _THINKING_PART_TYPES:
+            raise invalid(path, f"only an assistant's message can have a part of type {part.type!r}")
         raise invalid(path, f"this model takes text only, and this part is of type {part.type!r}")
     field = "refusal" if part.type == "refusal" else "text"
     text: str | None = getattr(part, field)
@@ -96,19 +118,30 @@ def _part_text(part: ContentPart | str, path: str) -> str:
 
 
 def _template_call(call: ToolCall) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
-    function = {
-        "name": call.function.name,
-        "arguments": _parse_arguments(arguments) if isinstance(arguments, str) else arguments,
-    }
+    function = {"name": call.function.name, "arguments": _template_arguments(call.function.arguments)}
     id_field = {"id": call.id} if call.id else {}
     return {**id_field, "type": "function", "function": function}
 
 
-def _parse_arguments(arguments: str) -> object:
-    """Templates expect an object. Broken JSON from a model stays a string, because it must not end the conversation."""
-    try:
-        check_structure(arguments.encode())
-        return msgspec.json.decode(arguments)
-    except (msgspec.DecodeError, ApiError):
+def _template_arguments(arguments: object) -> dict[str, Any] | str:
+    """Templates expect an object. Whatever else a model wrote stays text, because it must not end the conversation."""
+    if isinstance(arguments, dict):
         return arguments
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    if text.strip() in ("", "null"):
+        return {}
+    parsed = _parse_json(text)
+    if isinstance(parsed, str):  # Some clients encode the arguments twice.
+        parsed = _parse_json(parsed)
+    return parsed if isinstance(parsed, dict) else text
+
+
+def _parse_json(text: str) -> object:
+    """Returns None if the text is not JSON, or is over the limits."""
+    encoded = bytearray(text.encode())
+    try:
+        check_structure(encoded)
+        replace_lone_surrogates(encoded)
+        return msgspec.json.decode(encoded)
+    except (msgspec.DecodeError, ApiError):
+        return None

@@ -13,12 +13,15 @@ from jinja2.parser import Parser
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
+from pdserve.router.text.templates import history
 from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.marks import mark_template
 from pdserve.router.text.templates.sandbox import MAX_CPU_S, Sandbox, check_indent, render_limited
 from pdserve.router.text.templates.traits import Turn, find_traits
 
 _JINJA = re.compile(r"{[{%]")
+# Other names by which templates read a turn's `reasoning_content`. ERNIE's use the first, and GPT-OSS's the second.
+_REASONING_NAME = re.compile(r"""[."'](thoughts|thinking|reasoning)\b""")
 
 
 class RenderError(Exception):
@@ -52,7 +55,7 @@ class ChatTemplate:
         self._controls = controls
         self._max_cpu_s = max_cpu_s
         self._defaults = {**special_tokens, "tools": None, "documents": None}
-        self._reads_thoughts = re.search(r"""[."']thoughts\b""", source) is not None
+        self._reasoning_names = sorted(set(_REASONING_NAME.findall(source)))
         self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
         self._renamed_roles = {"function": "tool"} if self.traits.drops_function_role else {}
         if not re.search("""["']developer["']""", source):
@@ -64,8 +67,19 @@ class ChatTemplate:
         renamed = self._renamed_roles
         messages = [{**turn, "role": renamed[turn["role"]]} if turn["role"] in renamed else turn for turn in messages]
         if self.traits.drops_system or self.traits.drops_some_system:
-            messages = _with_system_turns_joined(messages, as_user=self.traits.drops_system)
-        return self._render(messages, {"add_generation_prompt": add_generation_prompt, **(variables or {})})
+            messages = history.with_system_turns_joined(messages, as_user=self.traits.drops_system)
+        if self.traits.needs_text_arguments:
+            messages = [history.with_arguments(history.as_text, turn) for turn in messages]
+        elif self.traits.needs_object_arguments:
+            messages = [history.with_arguments(history.as_object, turn) for turn in messages]
+        variables = {"add_generation_prompt": add_generation_prompt, **(variables or {})}
+        try:
+            return self._render(messages, variables)
+        except RenderError:
+            if not history.are_function_tools(variables.get("tools")):
+                raise
+        # A template that goes through a tool's schema fails on shapes that its author did not expect.
+        return self._render(messages, {**variables, "tools": list(map(history.plain_tool, variables["tools"]))})
 
     def render_continued(self, messages: list[Turn], *, variables: dict[str, Any] | None = None) -> str | None:
         """Renders up to the end of the last turn's content. Returns None if the template leaves that content out."""
@@ -82,11 +96,8 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
     def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
-        if self._reads_thoughts:  # ERNIE's templates call a turn's reasoning its `thoughts`.
-            messages = [
-                {**turn, "thoughts": turn["reasoning_content"]} if "reasoning_content" in turn else turn
-                for turn in messages
-            ]
+        for name in self._reasoning_names:
+            messages = [history.with_reasoning_as(name, turn) for turn in messages]
         try:
             all_variables = {**self._defaults, **variables, "messages": messages}
             return render_limited(self._template, all_variables, max_cpu_s=self._max_cpu_s)
@@ -99,23 +110,6 @@ class ChatTemplate:
             return self._render(messages, {"add_generation_prompt": add_generation_prompt, "tools": tools})
         except RenderError:
             return None
-
-
-def _with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]:
-    """Joins all system turns into one turn at the start.
-
-    With `as_user`, the joined text becomes a user's turn. If the conversation begins with a user's turn, the text is
-    put at the start of that turn.
-    """
-    texts = [turn["content"] for turn in turns if turn["role"] == "system"]
-    if not texts or (len(texts) == 1 and not as_user):
-        return turns
-    others = [turn for turn in turns if turn["role"] != "system"]
-    first: Turn = {"role": "user" if as_user else "system"}
-    if as_user and others and others[0]["role"] == "user":
-        first = others.pop(0)
-        texts.append(first["content"])
-    return [{**first, "content": "\n\n".join(texts)}, *others]
 
 
 def given_template_source(setting: str) -> str:

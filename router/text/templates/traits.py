@@ -1,5 +1,6 @@
 """Finds out what a chat template does with each kind of turn, by rendering small conversations."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,7 @@ _SYSTEM: Turn = {"role": "system", "content": "probe-rule"}
 _LATER_SYSTEM: Turn = {"role": "system", "content": "probe-amendment"}
 _USER: Turn = {"role": "user", "content": "probe-question"}
 _ANSWER: Turn = {"role": "assistant", "content": "probe-answer", "reasoning_content": "probe-thought"}
-_FUNCTION = {"name": "probe_function", "arguments": {"key": "probe-argument"}}
-_CALL: Turn = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "123456789", "type": "function", "function": _FUNCTION}],
-}
+_ARGUMENTS = {"key": "probe-argument"}
 _RESULT: Turn = {"role": "tool", "content": "probe-result", "name": "f", "tool_call_id": "123456789"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOLS: list[Turn] = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": _PARAMETERS}}]
@@ -26,8 +22,10 @@ _TOOLS: list[Turn] = [{"type": "function", "function": {"name": "f", "descriptio
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateTraits:
-    drops_system: bool  # The template leaves out a system turn.
-    drops_some_system: bool  # The template keeps only one of several system turns.
+    drops_system: bool  # The template leaves out or refuses a system turn.
+    drops_some_system: bool  # The template leaves out or refuses a system turn that is not the first turn.
+    needs_text_arguments: bool  # The template refuses a call's arguments as an object, and takes them as JSON text.
+    needs_object_arguments: bool  # The template leaves out or refuses arguments that are text.
     drops_function_role: bool  # The template leaves out a result whose role is `function`.
     # The template leaves out earlier tool calls or their results, in a request with tools or in one without.
     drops_calls_with_tools: bool
@@ -51,15 +49,34 @@ def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
 
     prompt = try_render([_USER], True, None)
     answered = try_render([_USER, _ANSWER], False, None) or ""
-    history = [_USER, _CALL, _RESULT]
+    takes_chats = prompt is not None
+    drops_system = drops([_SYSTEM, _USER], "probe-rule", if_refused=takes_chats)
+    tools = _TOOLS if takes_tools else None
+    text_call = _call(json.dumps(_ARGUMENTS))
+    drops_text_arguments = drops([_USER, text_call, _RESULT], "probe-argument", tools=tools, if_refused=True)
+    refuses_object_arguments = try_render([_USER, _call(_ARGUMENTS), _RESULT], True, tools) is None
+    needs_text_arguments = refuses_object_arguments and not drops_text_arguments
+    call = text_call if needs_text_arguments else _call(_ARGUMENTS)
+    history = [_USER, call, _RESULT]
     history_texts = ("probe_function", "probe-argument", "probe-result")
     return TemplateTraits(
-        drops_system=drops([_SYSTEM, _USER], "probe-rule"),
-        drops_some_system=drops([_SYSTEM, _USER, _ANSWER, _LATER_SYSTEM, _USER], "probe-rule", "probe-amendment"),
-        drops_function_role=drops([_USER, _CALL, {**_RESULT, "role": "function"}], "probe-result"),
+        drops_system=drops_system,
+        drops_some_system=any(
+            drops(turns, "probe-rule", "probe-amendment", if_refused=takes_chats)
+            for turns in ([_SYSTEM, _USER, _ANSWER, _LATER_SYSTEM, _USER], [_SYSTEM, _LATER_SYSTEM, _USER])
+        ),
+        needs_text_arguments=needs_text_arguments,
+        needs_object_arguments=drops_text_arguments,
+        drops_function_role=drops([_USER, call, {**_RESULT, "role": "function"}], "probe-result"),
         drops_calls_with_tools=drops(history, *history_texts, tools=_TOOLS),
         # If a template takes no tools, a request with tools writes its calls as text. So one without tools can too.
         drops_calls_without_tools=drops(history, *history_texts, if_refused=not takes_tools),
         answer_start=answered.removeprefix(prompt) if prompt and answered.startswith(prompt) else "",
         samples=tuple(samples),
     )
+
+
+def _call(arguments: object) -> Turn:
+    function = {"name": "probe_function", "arguments": arguments}
+    call = {"id": "123456789", "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}

@@ -34,8 +34,8 @@ def chat(http, served, tmp_path):
 
 @pytest.fixture
 def prompt(chat, served, cluster):
-    async def prompt(template, messages):
-        assert "error" not in await chat(template, messages)
+    async def prompt(template, messages, **fields):
+        assert "error" not in await chat(template, messages, **fields)
         return served.model.tokenizer.decode(cluster.last_request.prompt, skip_special_tokens=False)
 
     return prompt
@@ -70,6 +70,83 @@ async def test_no_system_message_is_lost(prompt):
     assert await prompt(last_system + only_roles("user"), messages) == "A\n\nB[user]Hi"
     assert await prompt(only_roles("user"), messages) == "[user]A\n\nB\n\nHi"
     assert await prompt(only_roles("system", "user"), messages) == "[system]A[user]Hi[system]B"
+
+
+def refusing(condition):
+    return each_turn("{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}[{{ m.role }}]{{ m.content }}")
+
+
+async def test_no_system_message_is_refused(prompt):
+    first = {"role": "system", "content": "A"}
+    second = {"role": "developer", "content": "B"}
+    only_first = refusing("m.role == 'system' and not loop.first")
+    assert await prompt(only_first, [first, second, USER]) == "[system]A\n\nB[user]Hi"
+    assert await prompt(only_first, [USER, first]) == "[system]A[user]Hi"
+    assert await prompt(refusing("m.role == 'system'"), [first, USER]) == "[user]A\n\nHi"
+    knows_developer = refusing("m.role in ('system', 'developer') and not loop.first")
+    assert await prompt(knows_developer, [first, second, USER]) == "[system]A\n\nB[user]Hi"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "A", "signature": "s"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "A"}]},
+        {"type": "reasoning", "text": "A"},
+        {"type": "reasoning", "reasoning": "A"},
+    ],
+)
+async def test_a_thinking_part_is_its_turns_reasoning(chat, prompt, part):
+    content = [part, {"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "B"}]
+    template = each_turn("{{ m.reasoning_content }}|{{ m.thinking }}|{{ m.content }}")
+    assert await prompt(template, [{"role": "assistant", "content": content}]) == "A|A|B"
+    assert "only an assistant" in (await chat(template, [{"role": "user", "content": content}]))["error"]["message"]
+
+
+def each_call(body):
+    return each_turn("{{ m.content }}{% for c in m.tool_calls %} {{ c.function.name }} " + body + "{% endfor %}")
+
+
+async def test_any_arguments_reach_a_template_in_the_form_that_it_takes(prompt):
+    needs_object = each_call("{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}{% endfor %}")
+    needs_text = each_call("{{ '' + c.function.arguments }}")
+    for arguments, from_object, from_text in [
+        ('{"a": "b', 'invalid_json={"a": "b', '{"a": "b'),
+        ("[1]", "invalid_json=[1]", "[1]"),
+        ([1], "invalid_json=[1]", "[1]"),
+        ("null", "", "{}"),
+        (json.dumps('{"a": 1}'), "a=1", '{"a": 1}'),
+        (json.dumps({"a": "\ud83d"}), "a=\ufffd", '{"a": "\ufffd"}'),
+    ]:
+        messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        assert await prompt(needs_object, messages) == f" f {from_object}"
+        assert await prompt(needs_text, messages) == f" f {from_text}"
+
+
+async def test_a_tool_that_the_template_fails_on_is_shown_in_a_plain_form(prompt):
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+        "{% for k, v in t.function.parameters.properties.items() %} {{ k + ':' + v.type + v.description }}{% endfor %}"
+        "{% endfor %}"
+    )
+    parameters = {"properties": {"a": "string", "b": {"enum": [1]}}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}, {"function": {"name": "g"}}]
+    assert await prompt(template, [USER], tools=tools, tool_choice="none") == 'f a:string b:any{"enum": [1]}g'
+
+
+async def test_half_a_character_becomes_the_replacement_character(prompt):
+    content = "a\ud83d \ude00 \ud83d😀 \\ud83d \\\ud83d <thi"
+    expected = "[user]a\ufffd \ufffd \ufffd😀 \\ud83d \\\ufffd <thi"
+    assert await prompt(only_roles("user"), [{"role": "user", "content": content}]) == expected
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"), [("", "[user]Hi.[assistant]So \n"), ("| trim", "[user]Hi.[assistant]So")]
+)
+async def test_a_continued_message_is_trimmed_if_the_template_trims(prompt, filters, expected):
+    template = each_turn("[{{ m.role }}]{{ m.content " + filters + " }}.")
+    messages = [USER, {"role": "assistant", "content": "So \n"}]
+    assert await prompt(template, messages, continue_final_message=True) == expected
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thoughts"])
