@@ -85,7 +85,9 @@ class XmlGrammar:
         end = spell((xml.value_padding, xml.value_end), self._tokenizer)
         values = []
         if "string" in types:
-            strings = [_string(branch) for branch in branches if "string" in schemas.branch_types(branch)]
+            is_lenient = root["x-guidance"]["lenient"]
+            string_branches = [branch for branch in branches if "string" in schemas.branch_types(branch)]
+            strings = [_string(branch, is_lenient=is_lenient) for branch in string_branches]
             terms = ["(" + " | ".join(strings) + ")", without(xml.value_end)]
             terms += [f"~{regex(_LOOKALIKES[name])}" for name in sorted(types - {"string"})]
             text = f"({' & '.join(terms)}) {spell([xml.value_padding], self._tokenizer)}"
@@ -128,12 +130,15 @@ class XmlGrammar:
         return self._names.setdefault(content, f"{prefix}{len(self._names)}"), is_new
 
 
-def _string(branch: Branch) -> str:
+def _string(branch: Branch, *, is_lenient: bool) -> str:
     """Returns a terminal for the bare strings that satisfy a branch."""
     terms = []
     for schema in branch:
         if choices := [literal(value) for value in schemas.constants(schema) if isinstance(value, str)]:
             terms.append("(" + " | ".join(choices) + ")")
+        if is_lenient:
+            # A pattern or a length that does not compile would sink the whole grammar.
+            continue
         if isinstance(pattern := schema.get("pattern"), str):
             terms.append(_search(pattern))
         if str(schema.get("format")) in STRING_FORMATS:
@@ -170,7 +175,8 @@ def _standalone(schema: object, root: Json) -> Json:
             copy["$ref"] = f"#/$defs/{references[reference]}"
         return copy
 
-    standalone = {"x-guidance": root["x-guidance"], "allOf": [relink(schema)], "$defs": {}}
+    own_keywords = relink(schema) if isinstance(schema, dict) else {}
+    standalone = {"x-guidance": root["x-guidance"], **own_keywords, "$defs": {}}
     for reference in pending:
         target = schemas.resolve(reference, root)
         standalone["$defs"][references[reference]] = {} if target is None else relink(target)

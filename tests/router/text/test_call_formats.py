@@ -231,6 +231,11 @@ def test_what_xml_cannot_enforce_is_refused_only_in_a_strict_tool(schema):
     assert accepts(matcher, format_model("glm47", special=True), written("glm47", {"a": 1}))
 
 
+def test_a_pattern_that_does_not_compile_is_passed_over_in_a_tool_that_is_not_strict():
+    matcher = matcher_for("glm47", {"get": one({"type": "string", "pattern": "^(?!x)"})}, strict=False)
+    assert accepts(matcher, format_model("glm47", special=True), written("glm47", {"a": "y"}))
+
+
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
