@@ -191,6 +191,8 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
         turns = tool_prompt.with_calls_as_text(turns)
         if needs_tools_as_text and request.tool_choice != "none":
             turns = tool_prompt.with_tools_as_text(turns, tools)
+    else:
+        turns = model.fit_history(turns)
     if tools and template.takes_tools:
         variables["tools"] = tools
     if not request.continue_final_message:

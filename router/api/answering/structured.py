@@ -20,6 +20,7 @@ from pdserve.router.text.grammars.builder import (
 )
 from pdserve.router.text.grammars.checker import GrammarError, check_grammar
 from pdserve.router.text.grammars.json_schema import Json
+from pdserve.router.text.grammars.structural_tag import StructuralTagError, structural_tag_parts
 from pdserve.router.text.model import ServedModel
 from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 from pdserve.router.text.parsers.schemas import SchemaError
@@ -42,18 +43,19 @@ class RequestedGrammar:
 
 
 def requested_grammar(request: TextRequest, model: ServedModel, markup: AnswerMarkup | None) -> RequestedGrammar | None:
-    constraints = dict(_text_constraints(request, model))
+    constraints = {param: [part] for param, part in _text_constraints(request, model)}
+    constraints |= _structural_tags(request, model)
     params = list(constraints)
     if len(params) > 1:
         raise invalid(params[1], f"cannot be combined with {params[0]}")
-    text_part = constraints[params[0]] if params else None
+    text_parts = constraints[params[0]] if params else []
 
     calls = None
     if isinstance(request, ChatRequest):
-        calls = enforced_calls(request, model, text_is_constrained=text_part is not None)
+        calls = enforced_calls(request, model, text_is_constrained=bool(text_parts))
     if calls and calls.required:
         # An answer that must be a call has no text to constrain.
-        text_part = None
+        text_parts = []
         params = []
     if calls:
         params.append("tools")
@@ -62,11 +64,12 @@ def requested_grammar(request: TextRequest, model: ServedModel, markup: AnswerMa
 
     if not model.eos_token_ids and not request.stop_token_ids:
         raise invalid(params[0], "this model has no EOS token to end with, so stop_token_ids is needed")
+    text_part = text_parts[0] if text_parts else None
     try:
         parts = answer_grammar(text_part, calls, markup or AnswerMarkup(), model.tokenizer)
     except SchemaError as error:
         raise invalid("tools", f"the grammar for this cannot be used: {error}") from None
-    return RequestedGrammar(params=params, parts=parts)
+    return RequestedGrammar(params=params, parts=parts + text_parts[1:])
 
 
 def _text_constraints(request: TextRequest, model: ServedModel) -> Iterator[tuple[str, Json]]:
@@ -74,7 +77,7 @@ def _text_constraints(request: TextRequest, model: ServedModel) -> Iterator[tupl
     structured = request.structured_outputs
     whitespace = structured.whitespace_pattern or request.guided_whitespace_pattern
     for param, schema in _json_schemas(request).items():
-        parsed = _parse_schema(schema, param) if isinstance(schema, str) else schema
+        parsed = _parse_object(schema, param, "a JSON schema") if isinstance(schema, str) else schema
         yield param, json_part(parsed, whitespace)
 
     patterns = {
@@ -115,7 +118,7 @@ def _json_schemas(request: TextRequest) -> dict[str, Json | str]:
     }
     schemas = {param: schema for param, schema in candidates.items() if schema is not None and schema != ""}
     response_format = request.response_format
-    if response_format and response_format.type != "text":
+    if response_format and response_format.type in ("json_object", "json_schema"):
         if response_format.json_schema is not None:
             schemas["response_format"] = response_format.json_schema.schema
         elif response_format.schema is not None:
@@ -128,9 +131,31 @@ def _json_schemas(request: TextRequest) -> dict[str, Json | str]:
     return schemas
 
 
-def _parse_schema(schema: str, param: str) -> Json:
-    check_structure(schema.encode(), param)
+def _structural_tags(request: TextRequest, model: ServedModel) -> dict[str, list[Json]]:
+    """Returns the parts of the grammar for each field that has a structural tag."""
+    tags = {
+        "structured_outputs.structural_tag": request.structured_outputs.structural_tag,
+        "structural_tag": request.structural_tag,
+    }
+    if request.response_format and request.response_format.type == "structural_tag":
+        tags["response_format"] = msgspec.structs.asdict(request.response_format)
+    return {param: _structural_tag(tag, model, param) for param, tag in tags.items() if tag}
+
+
+def _structural_tag(tag: Json | str, model: ServedModel, param: str) -> list[Json]:
+    def check_lark(grammar: str) -> None:
+        check_in_vocabulary(largest_token_id(grammar), model, param)
+
+    parsed = _parse_object(tag, param, "a JSON object") if isinstance(tag, str) else tag
     try:
-        return msgspec.json.decode(schema, type=Json)
+        return structural_tag_parts(parsed, model.tokenizer, check_lark)
+    except StructuralTagError as error:
+        raise invalid(param, str(error)) from None
+
+
+def _parse_object(text: str, param: str, expected: str) -> Json:
+    check_structure(text.encode(), param)
+    try:
+        return msgspec.json.decode(text, type=Json)
     except msgspec.DecodeError as error:
-        raise invalid(param, f"is not a JSON schema: {error}") from None
+        raise invalid(param, f"is not {expected}: {error}") from None

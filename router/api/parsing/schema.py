@@ -36,19 +36,24 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
     schema: Json | None = None  # llama.cpp's clients put the schema here.
+    # A structural tag has either `format`, or `structures` and `triggers`.
+    format: Json | None = None
+    structures: list[Json] | None = None
+    triggers: list[str] | None = None
 
 
 class StructuredOutputs(Struct, frozen=True):
-    """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+    """One of `json`, `json_object`, `regex`, `choice`, `grammar` and `structural_tag`."""
 
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
     choice: GuidedChoices | None = None
     grammar: str | None = None
+    structural_tag: Json | str | None = None
     whitespace_pattern: str | None = None
 
 
@@ -98,6 +103,7 @@ class GenerationFields(Struct, kw_only=True):
     guided_choice: GuidedChoices | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    structural_tag: Json | str | None = None
     # SGLang's and llama.cpp's names for structured output.
     json_schema: Json | str | None = None
     regex: str | None = None

@@ -32,7 +32,6 @@ _FIELDS: NeutralValues = {
     "previous_input_messages": _OFF,
     "use_beam_search": _OFF,
     "allowed_token_ids": _OFF,
-    "structural_tag": _OFF,
     "logits_processors": _OFF,
     "repetition_detection": _OFF,
     "watermarking": _OFF,
@@ -114,7 +113,7 @@ _TOKEN_LIMITS = ("reasoning_max_tokens", "thinking_token_budget", "response_max_
 _MEMBERS: Mapping[str, NeutralValues] = {
     "messages": {"tools": _OFF, "audio": _OFF},
     "tools": {"defer_loading": _OFF, "async": _OFF, "allowed_callers": (["direct"],)},
-    "structured_outputs": {"structural_tag": _OFF, "disable_additional_properties": _OFF},
+    "structured_outputs": {"disable_additional_properties": _OFF},
     "stream_options": {"include_internal_content": _OFF},
     "chat_template_kwargs": {"chat_template": _OFF},
     "text": {"verbosity": ("medium",)},

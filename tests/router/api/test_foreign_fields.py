@@ -89,7 +89,6 @@ async def test_another_name_has_the_effect_of_ours(effect, route, theirs, ours):
         (COMPLETIONS, {"thinking_budget": 5}, "thinking_budget"),
         (CHAT, {"messages": [HI, {**HI, "tools": [{"function": FUNCTION}]}]}, "messages[1].tools"),
         (CHAT, {"tools": [{"function": {**FUNCTION, "defer_loading": True}}]}, "tools[0].function.defer_loading"),
-        (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         (RESPONSES, {"text": {"verbosity": "high"}}, "text.verbosity"),
         (RESPONSES, {"reasoning": {"context": "all_turns"}}, "reasoning.context"),
         (RESPONSES, {"include_reasoning": False}, "include_reasoning"),
