@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 Json = dict[str, Any]
 
@@ -89,20 +89,6 @@ def walk(schema: object, pointer: str = "#") -> Iterator[tuple[str, Json]]:
         elif keyword in WITH_NAMED_SCHEMAS and isinstance(value, dict):
             for name, subschema in value.items():
                 yield from walk(subschema, f"{pointer}/{keyword}/{name}")
-
-
-def resolve_reference(reference: object, root: Json) -> object:
-    """Returns what a reference such as `#/$defs/Cat` points to, or None."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return None
-    target: object = root
-    for escaped in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): member for index, member in enumerate(target)}
-        if not isinstance(target, dict):
-            return None
-        target = target.get(escaped.replace("~1", "/").replace("~0", "~"))
-    return target
 
 
 def is_lenient(part: Json) -> bool:

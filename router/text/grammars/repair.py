@@ -17,10 +17,10 @@ from pdserve.router.text.grammars.json_schema import (
     WITH_NAMED_SCHEMAS,
     WITH_SCHEMAS,
     Json,
-    resolve_reference,
     walk,
 )
 from pdserve.router.text.grammars.unions import rewrite_unions
+from pdserve.router.text.parsers.schemas import resolve
 
 _TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 # Authors of tools often write their own language's name for a type.
@@ -54,7 +54,7 @@ def repair_schema(root: Json) -> None:
         return
     for _, schema in walk(root):
         schema.pop("$id", None)
-        if "$ref" in schema and not isinstance(resolve_reference(schema["$ref"], root), dict | bool):
+        if "$ref" in schema and not isinstance(resolve(str(schema["$ref"]), root), dict | bool):
             del schema["$ref"]
     # What fails now is a combination of schemas, such as an `allOf` whose members contradict each other.
     for keyword in _COMPOSITIONS:

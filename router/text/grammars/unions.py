@@ -7,7 +7,8 @@ llguidance cannot check that a value fits exactly one branch of a `oneOf`. But w
 from itertools import combinations, product
 from typing import Any
 
-from pdserve.router.text.grammars.json_schema import Json, resolve_reference, walk
+from pdserve.router.text.grammars.json_schema import Json, walk
+from pdserve.router.text.parsers.schemas import listed, properties, resolve
 
 _UNIONS = ("oneOf", "anyOf")
 
@@ -53,7 +54,7 @@ def _variants(schema: Any, root: Json, *, seen: tuple[int, ...]) -> list[Json]:
         return [schema]
     seen = (*seen, id(schema))
     if "$ref" in schema:
-        return _variants(resolve_reference(schema["$ref"], root), root, seen=seen)
+        return _variants(resolve(str(schema["$ref"]), root), root, seen=seen)
     for keyword in (*_UNIONS, "allOf"):
         members = schema.get(keyword)
         if isinstance(members, list) and (keyword != "allOf" or len(members) == 1):
@@ -75,8 +76,8 @@ def _make_exclusive(branches: list[list[Json]], root: Json, *, discriminator: ob
     for variant, tag in tagged:
         # pydantic does not list a tag that has a default as required, but cannot read a value without it.
         variant["type"] = "object"
-        if tag not in _required(variant):
-            variant["required"] = [*_required(variant), tag]
+        if tag not in listed(variant, "required"):
+            variant["required"] = [*listed(variant, "required"), tag]
     return True
 
 
@@ -84,13 +85,13 @@ def _find_tag(first: Json, second: Json, root: Json, *, discriminator: object) -
     if first.get("type", "object") != "object" or second.get("type", "object") != "object":
         return None
     tags = []
-    for name, schema in _properties(first).items():
-        pairs = product(_variants(schema, root, seen=()), _variants(_properties(second).get(name), root, seen=()))
+    for name, schema in properties(first).items():
+        pairs = product(_variants(schema, root, seen=()), _variants(properties(second).get(name), root, seen=()))
         if all(_have_no_common_constant(*pair) for pair in pairs):
             tags.append(name)
     if discriminator in tags:
         return str(discriminator)
-    already_required = [tag for tag in tags if tag in _required(first) and tag in _required(second)]
+    already_required = [tag for tag in tags if tag in listed(first, "required") and tag in listed(second, "required")]
     return next(iter(already_required or tags), None)
 
 
@@ -115,20 +116,10 @@ def _requires_what_is_forbidden(first: Json, second: Json) -> bool:
     is_closed = second.get("additionalProperties") is False and "patternProperties" not in second
     if first.get("type") != "object" or not is_closed:
         return False
-    return any(isinstance(name, str) and name not in _properties(second) for name in _required(first))
+    return any(isinstance(name, str) and name not in properties(second) for name in listed(first, "required"))
 
 
 def _types(schema: Json) -> set[str]:
     declared = schema.get("type", [])
     names = declared if isinstance(declared, list) else [declared]
     return {"number" if name == "integer" else str(name) for name in names}
-
-
-def _properties(schema: Json) -> Json:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def _required(schema: Json) -> list[Any]:
-    required = schema.get("required")
-    return required if isinstance(required, list) else []

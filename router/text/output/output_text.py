@@ -115,7 +115,11 @@ class OutputText:
 
 
 def _is_for_answer_only(stop: str, markup: AnswerMarkup | None) -> bool:
-    """A stop string with one of the reasoning's own tags, such as `</think>`, could never match the answer."""
-    if markup is None or markup.reasoning is None:
+    """The exception is a stop string with a closing tag, such as `</think>`, which the answer never contains."""
+    reasoning = markup.reasoning if markup else None
+    if reasoning is None:
         return False
-    return not any(marker in stop for marker in markup.reasoning.markers if marker)
+    if reasoning.tags_delimit_turns:
+        return True  # Harmony ends the reasoning with the tag that ends any message, which clients list as a stop.
+    closing_tags = [reasoning.end, reasoning.wrapper[1]] if reasoning.wrapper else [reasoning.end]
+    return not any(tag in stop for tag in closing_tags)

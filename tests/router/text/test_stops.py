@@ -33,7 +33,7 @@ def run(model, text, stops, *, markup=None, end=(), **options):
     [
         ("qwen", "<think>\na b\n</think>\n\nc b d", ["b"], ("a b", "c ", "b")),
         ("qwen", "<think>\na\n\nb\n</think>\n\nc\n\nd", ["\n\n"], ("a\n\nb", "c", "\n\n")),
-        ("qwen", "<think>a</think>b", ["<", "think", "ab"], ("a", "b", "")),
+        ("qwen", "<think>a</think>b", ["<", "think", "<think>", "ab"], ("a", "b", "")),
         ("qwen", "no reasoning", ["reason"], ("", "no ", "reason")),
         ("qwen", "<think>a<mark>b</think>c<mark>d", ["<mark>"], ("ab", "c", "<mark>")),
         ("qwen", "<think>a</think>b", ["</think>"], ("a", "", "</think>")),
