@@ -3,14 +3,20 @@
 import json
 from typing import Annotated, Literal
 
+import msgspec
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
 from pdserve.common.sampling import MAX_GRAMMAR_BYTES
+from pdserve.router.api.answering.prompts import prompts_for
+from pdserve.router.api.answering.structured import requested_grammar
+from pdserve.router.api.parsing.schema import ChatRequest
 from pdserve.router.text.grammars.builder import json_part
 from pdserve.router.text.grammars.checker import GrammarError, check_grammar
 from pdserve.router.text.grammars.json_schema import arguments_schema
+from tests.router.text.call_formats import format_model, rendered_answer
+from tests.router.text.families import tokens_of
 from tests.router.text.tiny_tokenizers import EOS, VOCAB_SIZE, byte_level_tokenizer
 
 VOCABULARY = LLTokenizer(byte_level_tokenizer().to_str(), n_vocab=VOCAB_SIZE, eos_token=EOS, slices=[])
@@ -79,29 +85,30 @@ async def test_what_generators_write_is_enforced(schema, definitions, right, wro
     assert not accepts({"x": wrong, "n": 1})
 
 
-@pytest.mark.parametrize(
-    ("schema", "value", "named"),
-    [
-        ({"type": "string", "pattern": "^(?!a)"}, "a", "#/properties/x/pattern"),
-        ({"type": "string", "pattern": "("}, "a", "#/properties/x/pattern"),
-        ({"type": "array", "uniqueItems": True}, [1, 1], "#/properties/x/uniqueItems"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1, "#/properties/x/oneOf"),
-        ({"oneOf": [{"properties": {"k": {"enum": [1, 2]}}}, {"properties": {"k": {"const": 2}}}]}, {}, "oneOf"),
-        ({"type": "Str"}, "a", "#/properties/x/type"),
-        ({"type": "any"}, [1], "#/properties/x/type"),
-        ({"type": "string", "minLength": "3"}, "a", "#/properties/x/minLength"),
-        ({"type": "string", "minLength": 3, "maxLength": 1}, "abc", "'x' is unsatisfiable"),
-        ({"type": "object", "required": True}, {}, "#/properties/x/required"),
-        ({"type": "object", "properties": []}, {}, "#/properties/x/properties"),
-        ({"type": "array", "items": "string"}, ["a"], "#/properties/x/items"),
-        ({"type": "integer", "enum": ["1"]}, 1, "nsatisfiable"),
-        ({"enum": []}, 1, "nsatisfiable"),
-        ({"$ref": "#/$defs/missing"}, 1, "missing"),
-        ({"allOf": [{"type": "string"}, {"type": "integer"}]}, 1, "nsatisfiable"),
-        ("string", "a", "#/properties"),
-        (None, 1, "#/properties"),
-    ],
-)
+# Each has a faulty schema, a value that fits what is left of it, and words of the refusal.
+FAULTS = [
+    ({"type": "string", "pattern": "^(?!a)"}, "a", "#/properties/x/pattern"),
+    ({"type": "string", "pattern": "("}, "a", "#/properties/x/pattern"),
+    ({"type": "array", "uniqueItems": True}, [1, 1], "#/properties/x/uniqueItems"),
+    ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1, "#/properties/x/oneOf"),
+    ({"oneOf": [{"properties": {"k": {"enum": [1, 2]}}}, {"properties": {"k": {"const": 2}}}]}, {}, "oneOf"),
+    ({"type": "Str"}, "a", "#/properties/x/type"),
+    ({"type": "any"}, [1], "#/properties/x/type"),
+    ({"type": "string", "minLength": "3"}, "a", "#/properties/x/minLength"),
+    ({"type": "string", "minLength": 3, "maxLength": 1}, "abc", "'x' is unsatisfiable"),
+    ({"type": "object", "required": True}, {}, "#/properties/x/required"),
+    ({"type": "object", "properties": []}, {}, "#/properties/x/properties"),
+    ({"type": "array", "items": "string"}, ["a"], "#/properties/x/items"),
+    ({"type": "integer", "enum": ["1"]}, 1, "nsatisfiable"),
+    ({"enum": []}, 1, "nsatisfiable"),
+    ({"$ref": "#/$defs/missing"}, 1, "missing"),
+    ({"allOf": [{"type": "string"}, {"type": "integer"}]}, 1, "nsatisfiable"),
+    ("string", "a", "#/properties"),
+    (None, 1, "#/properties"),
+]
+
+
+@pytest.mark.parametrize(("schema", "value", "named"), FAULTS)
 async def test_a_fault_is_refused_by_name_or_passed_over_alone(schema, value, named):
     with pytest.raises(GrammarError) as refusal:
         await acceptor(with_x(schema))
@@ -128,3 +135,17 @@ async def test_a_lenient_schema_over_the_limit_is_any_object():
 async def test_a_client_cannot_make_a_strict_schema_lenient():
     with pytest.raises(GrammarError, match="uniqueItems"):
         await acceptor(with_x({"uniqueItems": True}, **{"x-guidance": {"lenient": True}}))
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47"])
+async def test_a_call_can_be_made_of_a_tool_with_every_fault(name):
+    model = format_model(name, special=True)
+    properties = {f"x{index}": schema for index, (schema, _, _) in enumerate(FAULTS)}
+    tool = {"function": {"name": "f", "parameters": {"properties": {**properties, "n": {"type": "integer"}}}}}
+    fields = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "tool_choice": "required"}
+    request = msgspec.convert(fields, ChatRequest)
+    grammar = await requested_grammar(request, model, prompts_for(request, model).markup).compile()
+    vocabulary = LLTokenizer(model.tokenizer.to_str(), n_vocab=VOCAB_SIZE, eos_token=EOS, slices=[])
+    for value, is_allowed in ((1, True), ("one", False)):
+        tokens = tokens_of(model, rendered_answer(model, [("f", {"x0": "a", "n": value})]))
+        assert LLMatcher(vocabulary, grammar, log_level=0).consume_tokens(tokens) == is_allowed

@@ -3,7 +3,9 @@
 import pytest
 
 from pdserve.router.text.output.output_text import OutputText
+from pdserve.router.text.parsers import harmony
 from pdserve.router.text.parsers.answer_parser import AnswerMarkup
+from tests.router.text.call_formats import format_model
 from tests.router.text.families import family_model, tokens_of
 from tests.router.text.joining import joined
 from tests.router.text.tiny_tokenizers import EOS
@@ -74,3 +76,10 @@ def test_min_tokens_puts_off_the_answers_stops():
     model = family_model("qwen")
     markup = AnswerMarkup(reasoning=model.reasoning_format)
     assert run(model, "<think>a</think>b.c.d", ["."], markup=markup, min_tokens=5) == ("a", "b.c", ".")
+
+
+def test_harmonys_headers_are_no_part_of_the_answer():
+    text = "<|channel|>analysis<|message|>a b<|end|><|start|>assistant<|channel|>final<|message|>c b d"
+    markup = AnswerMarkup(reasoning=harmony.REASONING)
+    model = format_model("harmony", special=True)
+    assert run(model, text, ["b", "final", "<|end|>"], markup=markup) == ("a b", "c ", "b")
