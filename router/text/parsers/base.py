@@ -73,8 +73,6 @@ class ToolFormat(Format):
     parallel: bool = True  # Whether the model's template accepts several calls in one turn.
     stop_tag: str = ""  # A token that ends the answer after a call, even if the model's files do not list it as EOS.
     fit_history: Callable[[Turns], Turns] | None = None  # Rewrites earlier calls as the model's template needs them.
-    closing: str = ""
-    arguments_key: str = "arguments"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,5 +32,4 @@ TOOLS = ToolFormat(
     opening=_OPENING,
     call=("\n", *call_layout("arguments"), "\n", _CLOSING),
     separator=("\n", _OPENING),
-    closing=_CLOSING,
 )

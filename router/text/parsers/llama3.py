@@ -28,6 +28,5 @@ TOOLS = ToolFormat(
     markers=(_TAG,),
     call=call_layout("parameters"),
     separator=("\n",),
-    arguments_key="parameters",
     parallel=False,
 )

@@ -4,6 +4,7 @@ import json
 from itertools import groupby
 
 from pdserve.router.text.parsers.base import ToolFormat
+from pdserve.router.text.parsers.writing import write_calls
 from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.traits import Turn
 
@@ -20,9 +21,8 @@ class ToolPrompt:
     """Writes in place of the template. So the tags that it writes become control tokens if the tokenizer has them."""
 
     def __init__(self, tool_format: ToolFormat, controls: ControlTokens) -> None:
-        self._arguments_key = tool_format.arguments_key
-        self._call_opening = controls.mark(tool_format.opening)
-        self._call_closing = controls.mark(tool_format.closing)
+        self._format = tool_format
+        self._mark = controls.mark
         self._result_opening = controls.mark("<tool_response>")
         self._result_closing = controls.mark("</tool_response>")
 
@@ -44,7 +44,7 @@ class ToolPrompt:
             "You can call these functions:",
             *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
             "To call one, write:",
-            self._call_text("the function's name", {"an argument's name": "its value"}),
+            write_calls(self._format, [("the function's name", {"an argument's name": "its value"})], self._mark),
         ]
         if turns[0]["role"] in ("system", "developer"):
             lines.insert(0, turns[0]["content"] + "\n")
@@ -55,10 +55,6 @@ class ToolPrompt:
         if "tool_calls" not in turn:
             return turn
         plain = dict(turn)
-        calls = [self._call_text(**call["function"]) for call in plain.pop("tool_calls")]
-        plain["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in plain.pop("tool_calls")]
+        plain["content"] = "\n".join(filter(None, [turn["content"], write_calls(self._format, calls, self._mark)]))
         return plain
-
-    def _call_text(self, name: str, arguments: object) -> str:
-        call = json.dumps({"name": name, self._arguments_key: arguments}, ensure_ascii=False)
-        return f"{self._call_opening}\n{call}\n{self._call_closing}".strip()
