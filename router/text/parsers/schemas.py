@@ -3,6 +3,7 @@
 A schema comes from a client and may be malformed, so whatever cannot be read counts as allowing anything.
 """
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,6 +13,7 @@ Branch = list[dict[str, Any]]
 ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
 MAX_SCHEMA_STEPS = 2000
 _MAX_SCHEMA_DEPTH = 64
+_VALUES_PER_STEP = 256
 _TYPE_NAMES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -28,9 +30,12 @@ def resolve(reference: str, root: object) -> object:
     origin, *steps = unquote(reference).split("/")
     target = root if origin == "#" else None
     for step in steps:
-        if isinstance(target, list):
-            target = {str(index): member for index, member in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
     return target
 
 
@@ -56,11 +61,22 @@ def branches(schema: object, root: object) -> list[Branch]:
                 factors.append([branch for member in members for branch in expand(member, depth + 1)])
         product = [[node]]
         for factor in factors:
-            spend(len(product) * len(factor), depth)
+            size = _size(product) * len(factor) + _size(factor) * len(product)
+            spend(len(product) * len(factor) + size // _VALUES_PER_STEP, depth)
             product = [left + right for left in product for right in factor]
         return product
 
     return expand(schema, 0)
+
+
+def _size(options: list[Branch]) -> int:
+    """Returns about how many values a reader of these branches goes through."""
+    keywords = ("enum", "type", "required")
+    return sum(
+        len(schema) + len(properties(schema)) + sum(len(listed(schema, keyword)) for keyword in keywords)
+        for branch in options
+        for schema in branch
+    )
 
 
 def listed(schema: dict[str, Any], keyword: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """Turns arguments that are written as XML into JSON. Only the tool's schema tells the string `1` from the number."""
 
+import ast
 import json
 from collections.abc import Sequence
 
@@ -9,8 +10,7 @@ from pdserve.router.text.parsers.base import CallSink
 from pdserve.router.text.parsers.reader import SPACE, Emit, Reader, Waiting
 from pdserve.router.text.parsers.schemas import argument_types, type_of
 
-# Qwen3-Coder's template writes these as Python does, and so the model does too.
-_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+_MAX_PYTHON_CHARS = 1 << 14  # Python's parser is slow, and this runs on the event loop.
 _FIRST_CHARS = {"number": "-0123456789", "boolean": "tTfF", "null": "nN", "array": "[", "object": "{"}
 
 
@@ -55,14 +55,26 @@ def _pass_value(reader: Reader, ends: Sequence[str], emit: Emit) -> Waiting[bool
 def _as_json(text: str, types: frozenset[str]) -> str:
     """A value that is of no type that the schema allows is kept as the model wrote it, for the client to refuse."""
     stripped = text.strip(SPACE)
-    spelled = _PYTHON_SPELLINGS.get(stripped, stripped)
     try:
-        value = msgspec.json.decode(spelled)
-    except (msgspec.DecodeError, RecursionError):
+        spelled, value = _parse_value(stripped)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return _quoted(text)
     if "string" in types and (isinstance(value, str) or type_of(value) not in types or stripped != text):
         return _quoted(text)
     return spelled
+
+
+def _parse_value(text: str) -> tuple[str, object]:
+    """Returns a value's JSON and the value. Qwen3-Coder's templates write values as Python does, and so may it."""
+    try:
+        return text, msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        is_python = text in ("True", "False", "None") or (text.startswith(("[", "{")) and text.endswith(("]", "}")))
+        if not is_python or len(text) > _MAX_PYTHON_CHARS:
+            raise ValueError("the text is not a value") from None
+    # Encoding refuses the lone surrogates that Python's escapes can spell.
+    spelled = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+    return spelled, msgspec.json.decode(spelled.encode())
 
 
 def _quoted(text: str) -> str:

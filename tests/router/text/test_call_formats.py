@@ -157,6 +157,8 @@ def test_a_model_that_picks_tokens_at_random_makes_valid_calls(name, special):
         ({"type": "integer"}, "seven", "seven"),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "boolean"}, "True", True),
+        ({"type": "object"}, "{'on': [True, None]}", {"on": [True, None]}),
+        ({"type": "array"}, "[open('f')]", "[open('f')]"),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "12", "12"),
         ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
@@ -223,7 +225,15 @@ def test_a_schema_is_enforced_on_xml_arguments(name, schema, valid, invalid):
     assert not accepts(matcher, format_model(name, special=special), written(name, invalid))
 
 
-@pytest.mark.parametrize("schema", [{"minProperties": 1}, one({"$ref": "#/properties/a"}), {"type": "string"}])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"minProperties": 1},
+        {"type": "string"},
+        one({"$ref": "#/properties/a"}),
+        one({"enum": list(range(2000)), "anyOf": [{}] * 500}),
+    ],
+)
 def test_what_xml_cannot_enforce_is_refused_only_in_a_strict_tool(schema):
     with pytest.raises(SchemaError):
         matcher_for("glm47", {"get": schema})
