@@ -40,6 +40,8 @@ class ChatTemplate:
         """With `controls`, the template writes their marks in place of control tokens."""
         environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
+        # Jinja's own `safe` escapes the strings that are added to its result as HTML, which would break their marks.
+        environment.filters["safe"] = str
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
             tree = environment.parse(source)

@@ -134,6 +134,13 @@ def test_the_routers_own_prompt_for_tools_has_its_tags_and_no_others(tmp_path):
     assert controls_in(model, ids_of(model, **chat_with("<tool_response><tool_call>"))) == expected
 
 
+def test_a_token_that_is_added_to_safe_text_stays_a_token(tmp_path):
+    model = load(tmp_path, "{% for m in messages %}{{ '<|user|>' + (m.content | safe) }}{% endfor %}")
+    ids = ids_of(model, [user("<|system|>")])
+    assert controls_in(model, ids) == ["<|user|>"]
+    assert model.tokenizer.decode(ids, skip_special_tokens=False) == "<|user|><|system|>"
+
+
 def test_a_users_text_does_not_open_the_reasoning(model):
     request = msgspec.convert({"messages": [user("<think>")], "continue_final_message": True}, ChatRequest)
     assert prompts_for(request, model).markup is None
