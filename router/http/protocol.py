@@ -15,7 +15,7 @@ import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from pdserve.router.api.errors import ApiError
+from pdserve.router.api.errors import ApiError, has_anthropic_errors
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
 from pdserve.router.api.limits import MAX_BODY_BYTES
 from pdserve.router.api.sending.connection import ON_ADMITTED, REQUEST_ID, count_head_bytes
@@ -181,6 +181,8 @@ class BoundedProtocol(HttpToolsProtocol):
         # The application's task has been created, but starts only after these changes.
         self.cycle.default_headers = [*self.cycle.default_headers, (REQUEST_ID_HEADER, request_id.encode())]
         self.scope["path"] = route_path(self.scope["path"], self._connections.root_path)
+        if has_anthropic_errors(self.scope["path"]):  # Anthropic's SDKs read the id from a header of their own.
+            self.cycle.default_headers.append((b"request-id", request_id.encode()))
         self._head_bytes = 0
         self._is_in_head = False
         self._is_model_route = self.scope["path"].startswith(MODEL_PATHS)
@@ -222,7 +224,8 @@ class BoundedProtocol(HttpToolsProtocol):
         is_answered = cycle and cycle.response_started and not cycle_is_previous
         has_request = self._request_began_at is not None
         if has_request and not is_answered and not self.transport.is_closing():
-            body = msgspec.json.encode(ApiError(status, message).body())
+            path = "" if self._is_in_head else self.scope["path"]  # The path is known once the head is complete.
+            body = msgspec.json.encode(ApiError(status, message).body_for(path))
             request_id = choose_request_id(self.headers or [])
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nx-request-id: {request_id}\r\n"

@@ -38,12 +38,13 @@ def _answer_from_head(scope: Scope, headers: Headers) -> Response | None:
     """Returns the response to a request that no route needs to see."""
     path = scope["path"]
     if headers.get("expect", "").lower() not in ("", "100-continue"):
-        return ApiError(417, "the only expectation that is supported is Expect: 100-continue").response()
+        return ApiError(417, "the only expectation that is supported is Expect: 100-continue").response(path)
     if codings_in(headers, "transfer-encoding") not in ([], ["chunked"]):
-        return ApiError(501, "the only Transfer-Encoding that is supported is chunked").response()
+        return ApiError(501, "the only Transfer-Encoding that is supported is chunked").response(path)
     if scope["method"] == "POST" and not path.startswith(MODEL_PATHS) and codings_in(headers, "content-encoding"):
         # These routes read their body before they check a token, so a stranger could make them decompress it.
-        return ApiError(415, "this route takes no Content-Encoding", headers={"Accept-Encoding": "identity"}).response()
+        accepted = {"Accept-Encoding": "identity"}
+        return ApiError(415, "this route takes no Content-Encoding", headers=accepted).response(path)
     if scope["method"] == "OPTIONS" and path == "*":
         return Response(headers={"Allow": "GET, HEAD, POST, DELETE, OPTIONS"})
     if path in PAGES_WITH_SLASH:
