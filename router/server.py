@@ -109,7 +109,7 @@ class Router:
             self._live_page.run(),
             lead_until_stopped(),
             self._fleet.events.share(self._membership, lambda: self._scaler.leads),
-            offer(LocalRouter(self._listener.url, self._admin_token)),
+            offer(LocalRouter(self._listener.url, self._admin_token, is_dual_stack=self._listener.is_dual_stack)),
         )
 
 

@@ -52,6 +52,8 @@ class HttpListener:
         host = _LOOPBACK_FOR_WILDCARD.get(settings.host, settings.host)
         port = self._socket.getsockname()[1]
         self.url = f"{scheme}://{join_address(host, port)}{self._root_path}"
+        is_ipv6_wildcard = settings.host == "::"
+        self.is_dual_stack = is_ipv6_wildcard and not self._socket.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -39,6 +39,8 @@ def parse_root_path(setting: str | None) -> str:
     first_segment = segments.partition("/")[0]
     if first_segment in _OWN_SEGMENTS:
         raise UserError(f"--root-path must not begin with /{first_segment}, as one of the router's own routes does")
+    if root_path.endswith("/v1"):
+        raise UserError("--root-path must not end in /v1, which the API's routes add themselves")
     return root_path
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from pdserve.cli.client.address import router_url
+from pdserve.cli.client.admin import _local_token
 from pdserve.common.errors import UserError
 from pdserve.common.runtime.local_token import LocalRouter
 
@@ -20,3 +21,8 @@ def test_a_bad_url_is_refused_and_its_password_is_not_shown(url):
     with pytest.raises(UserError, match="--url") as refusal:
         router_url(url, [])
     assert "secret" not in str(refusal.value)
+
+
+def test_the_token_goes_to_the_ipv4_address_only_of_a_router_that_listens_there():
+    assert _local_token("http://localhost:1", [LocalRouter("http://[::1]:1", "t", is_dual_stack=True)]) == "t"
+    assert _local_token("http://localhost:1", [LocalRouter("http://[::1]:1", "t")]) == ""

@@ -48,7 +48,7 @@ async def listening(app, **settings):
     async def ask(data, host="127.0.0.1"):
         return await answer(await send(data, host))
 
-    yield SimpleNamespace(send=send, ask=ask, url=listener.url)
+    yield SimpleNamespace(send=send, ask=ask, url=listener.url, is_dual_stack=listener.is_dual_stack)
     for writer in writers:
         writer.close()
     stop.set()
@@ -171,6 +171,13 @@ async def test_a_refusal_names_its_cause_and_has_a_request_id(server, kind):
     assert len(reply.headers["x-request-id"]) == 32
 
 
+@pytest.mark.parametrize("header", ["expect: miracles", "content-encoding: br"])
+async def test_a_refusal_on_anthropics_route_has_its_shape_and_its_header(server, header):
+    reply = await server.ask(post(header, "x-request-id: a", path="/llm/v1/messages"))
+    assert reply.status in (415, 417) and json.loads(reply.body)["type"] == "error"
+    assert reply.headers["request-id"] == "a"
+
+
 async def test_expect_gets_continue_or_else_a_final_answer_that_closes(server):
     connection = await server.send(post("expect: 100-continue", *H2C).removesuffix(BODY))
     assert (await answer(connection)).status == 100
@@ -221,7 +228,7 @@ async def test_every_name_is_listed_and_served_and_answers_have_the_first(server
     assert (await server.ask(post(body=b'{"model": "third", "prompt": "a"}'))).status == 404
 
 
-@pytest.mark.parametrize("given", ["/v1", "admin/x", "/a b", "/a/../b", "/a//b", "http://x/llm", "/a" * 200])
+@pytest.mark.parametrize("given", ["/v1", "/llm/v1", "admin/x", "/a b", "/a/../b", "/a//b", "http://x/llm", "/a" * 200])
 async def test_a_root_path_that_is_no_plain_path_or_hides_a_route_is_refused(given):
     with pytest.raises(UserError, match="--root-path must"):
         parse_root_path(given)
@@ -231,6 +238,7 @@ async def test_a_root_path_that_is_no_plain_path_or_hides_a_route_is_refused(giv
 async def test_the_ipv6_wildcard_serves_both_families_and_an_idle_connection_is_closed():
     async with listening(create_app(ScriptedCluster([]), None), host="::", http_timeout_keep_alive=1) as server:
         assert (await server.ask(request("GET /health"), host="::1")).status == 200
+        assert server.is_dual_stack
         connection = await server.send(request("GET /health"), host="127.0.0.1")
         assert (await answer(connection)).status == 200
         assert await asyncio.wait_for(connection.reader.read(), 15) == b""

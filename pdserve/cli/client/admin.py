@@ -172,7 +172,9 @@ def wait_for(pending_reasons: Callable[[], list[str]], timeout_s: float) -> None
 def _local_token(url: str, local_routers: list[LocalRouter]) -> str:
     """Returns the admin token of the user's own router at `url`, or "" if the user runs none there."""
     for router in local_routers:
-        if host_and_port(router.url) == host_and_port(url):
+        host, port = host_and_port(router.url)
+        addresses = [(host, port), (LOOPBACK, port)] if router.is_dual_stack else [(host, port)]
+        if host_and_port(url) in addresses:
             return router.token
     return ""
 

@@ -9,16 +9,19 @@ import os
 import re
 import socket
 import struct
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 _PEER_CREDENTIALS = struct.Struct("iII")  # the kernel's struct ucred
+# This is part of the socket's name, because pdctl 0.1.0 fails on an offer that has a third field.
+_DUAL_STACK_SUFFIX = "_dual_stack"
 
 
 @dataclass(frozen=True)
 class LocalRouter:
     url: str
     token: str
+    is_dual_stack: bool = False  # The URL has [::1], and the router answers at 127.0.0.1 too.
 
 
 def _is_same_user(connection: socket.socket) -> bool:
@@ -31,8 +34,9 @@ async def offer(router: LocalRouter) -> None:
     """Gives the router's URL and token to each process of the same user that connects, until it is cancelled."""
     import asyncio  # Commands that only call `find_routers` start faster without it.
 
+    suffix = _DUAL_STACK_SUFFIX if router.is_dual_stack else ""
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"\0pdserve-router-{os.geteuid()}-{os.urandom(8).hex()}")
+        listener.bind(f"\0pdserve-router-{os.geteuid()}-{os.urandom(8).hex()}{suffix}")
         listener.listen()
         listener.setblocking(False)
         while True:
@@ -40,7 +44,7 @@ async def offer(router: LocalRouter) -> None:
             with connection:
                 if _is_same_user(connection):
                     try:
-                        connection.send(json.dumps(asdict(router)).encode())
+                        connection.send(json.dumps({"url": router.url, "token": router.token}).encode())
                     except OSError:
                         continue
 
@@ -54,7 +58,9 @@ def find_routers() -> list[LocalRouter]:
             try:
                 connection.connect("\0" + name)
                 if _is_same_user(connection):
-                    routers.append(LocalRouter(**json.loads(connection.recv(1 << 16))))
+                    offered = json.loads(connection.recv(1 << 16))
+                    is_dual_stack = name.endswith(_DUAL_STACK_SUFFIX)
+                    routers.append(LocalRouter(offered["url"], offered["token"], is_dual_stack=is_dual_stack))
             except (OSError, ValueError):
                 continue  # That router has just ended, or is frozen.
     return routers
