@@ -9,13 +9,14 @@ Turn = dict[str, Any]
 # Takes the turns, whether to add the generation prompt, and the tools. Returns None if the template refuses them.
 TryRender = Callable[[list[Turn], bool, list[Turn] | None], str | None]
 
-# Each text to look for begins with "probe". Some templates insist on ids of nine characters.
+# Each text to look for begins with "probe". Some templates insist on ids of nine characters. The id is also the
+# function's name, because Kimi's template shows a name only as a part of the id.
 _SYSTEM: Turn = {"role": "system", "content": "probe-rule"}
 _LATER_SYSTEM: Turn = {"role": "system", "content": "probe-amendment"}
 _USER: Turn = {"role": "user", "content": "probe-question"}
 _ANSWER: Turn = {"role": "assistant", "content": "probe-answer", "reasoning_content": "probe-thought"}
 _ARGUMENTS = {"key": "probe-argument"}
-_RESULT: Turn = {"role": "tool", "content": "probe-result", "name": "f", "tool_call_id": "123456789"}
+_RESULT: Turn = {"role": "tool", "content": "probe-result", "name": "f", "tool_call_id": "probefunc"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOLS: list[Turn] = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": _PARAMETERS}}]
 
@@ -58,7 +59,7 @@ def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
     needs_text_arguments = refuses_object_arguments and not drops_text_arguments
     call = text_call if needs_text_arguments else _call(_ARGUMENTS)
     history = [_USER, call, _RESULT]
-    history_texts = ("probe_function", "probe-argument", "probe-result")
+    history_texts = ("probefunc", "probe-argument", "probe-result")
     return TemplateTraits(
         drops_system=drops_system,
         drops_some_system=any(
@@ -77,6 +78,6 @@ def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
 
 
 def _call(arguments: object) -> Turn:
-    function = {"name": "probe_function", "arguments": arguments}
-    call = {"id": "123456789", "type": "function", "function": function}
+    function = {"name": "probefunc", "arguments": arguments}
+    call = {"id": "probefunc", "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call]}

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from pdserve.common.sampling import NO_RULES, Reasoning
+from tests.router.text.call_formats import PARAMETERS, format_model, rendered_answer
 from tests.router.text.families import family_model, tokens_of
 from tests.router.text.tiny_tokenizers import EOS
 
@@ -47,6 +48,23 @@ async def test_parallel_calls_come_back_in_openais_shape(chat, cluster, family, 
     assert calls[0].id != calls[1].id
     assert choice.message.to_dict().get("reasoning_content") == ("Hm." if family in ("qwen", "ernie") else None)
     assert cluster.last_request.rules is NO_RULES
+
+
+@pytest.mark.parametrize("name", ["glm45", "qwen_xml", "kimi", "harmony"])
+async def test_a_second_turn_calls_in_the_models_own_format(client, cluster, served, prompt, name):
+    served.model = format_model(name, special=True)
+    answer = rendered_answer(served.model, [("f", {"text": "1", "count": 1})])
+    cluster.scripts = [[[*tokens_of(served.model, answer), EOS]]]
+    cluster.context_tokens = 2000
+    tools = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
+    broken = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": '{"text": "brok'}}
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "x"}
+    messages = [*HI, {"role": "assistant", "tool_calls": [broken]}, result]
+    response = await client.chat.completions.create(model="default", messages=messages, tools=tools)
+    (call,) = response.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("f", '{"text": "1", "count": 1}')
+    assert "brok" in prompt()
+    assert ("functions.f:0" in prompt()) is (name == "kimi")
 
 
 async def test_only_a_streamed_calls_first_delta_has_its_id_type_and_name(chat):
