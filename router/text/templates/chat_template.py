@@ -70,6 +70,8 @@ class ChatTemplate:
         messages = [{**turn, "role": renamed[turn["role"]]} if turn["role"] in renamed else turn for turn in messages]
         if self.traits.drops_system or self.traits.drops_some_system:
             messages = history.with_system_turns_joined(messages, as_user=self.traits.drops_system)
+        if self.traits.refuses_parallel_calls:
+            messages = history.with_one_call_per_turn(messages)
         if self.traits.needs_text_arguments:
             messages = [history.with_arguments(history.as_text, turn) for turn in messages]
         elif self.traits.needs_object_arguments:

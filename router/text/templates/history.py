@@ -1,6 +1,7 @@
 """Reshapes a conversation and its tools where a chat template would refuse them or leave something out."""
 
 import json
+from collections import deque
 from collections.abc import Callable
 
 from pdserve.router.text.templates.traits import Turn
@@ -26,6 +27,31 @@ def with_system_turns_joined(turns: list[Turn], *, as_user: bool) -> list[Turn]:
         first = others.pop(0)
         texts.append(first["content"])
     return [{**first, "content": "\n\n".join(texts)}, *others]
+
+
+def with_one_call_per_turn(turns: list[Turn]) -> list[Turn]:
+    """Gives each of a turn's parallel calls a turn of its own, which is followed by that call's result."""
+    split: list[Turn] = []
+    remaining = deque(turns)
+    while remaining:
+        turn = remaining.popleft()
+        calls = turn.get("tool_calls", [])
+        if len(calls) < 2:
+            split.append(turn)
+            continue
+        results = []
+        while remaining and remaining[0]["role"] == "tool":
+            results.append(remaining.popleft())
+        positions = {call["id"]: index for index, call in enumerate(calls) if "id" in call}
+        results_by_call: list[list[Turn]] = [[] for _ in calls]
+        for index, result in enumerate(results):
+            # Results may come in any order. One without a known id belongs to the call in the same position.
+            position = positions.get(result.get("tool_call_id"), min(index, len(calls) - 1))
+            results_by_call[position].append(result)
+        for index, call in enumerate(calls):
+            rest_of_turn = {"role": turn["role"], "content": ""} if index else turn
+            split += [{**rest_of_turn, "tool_calls": [call]}, *results_by_call[index]]
+    return split
 
 
 def with_reasoning_as(name: str, turn: Turn) -> Turn:

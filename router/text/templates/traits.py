@@ -27,6 +27,7 @@ class TemplateTraits:
     drops_some_system: bool  # The template leaves out or refuses a system turn that is not the first turn.
     needs_text_arguments: bool  # The template refuses a call's arguments as an object, and takes them as JSON text.
     needs_object_arguments: bool  # The template leaves out or refuses arguments that are text.
+    refuses_parallel_calls: bool  # The template takes a turn with one call, and refuses a turn with two.
     drops_function_role: bool  # The template leaves out a result whose role is `function`.
     # The template leaves out earlier tool calls or their results, in a request with tools or in one without.
     drops_calls_with_tools: bool
@@ -59,6 +60,8 @@ def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
     needs_text_arguments = refuses_object_arguments and not drops_text_arguments
     call = text_call if needs_text_arguments else _call(_ARGUMENTS)
     history = [_USER, call, _RESULT]
+    parallel_history = [_USER, {**call, "tool_calls": call["tool_calls"] * 2}, _RESULT, _RESULT]
+    takes_one_call = try_render(history, True, tools) is not None
     history_texts = ("probefunc", "probe-argument", "probe-result")
     return TemplateTraits(
         drops_system=drops_system,
@@ -68,6 +71,7 @@ def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
         ),
         needs_text_arguments=needs_text_arguments,
         needs_object_arguments=drops_text_arguments,
+        refuses_parallel_calls=takes_one_call and try_render(parallel_history, True, tools) is None,
         drops_function_role=drops([_USER, call, {**_RESULT, "role": "function"}], "probe-result"),
         drops_calls_with_tools=drops(history, *history_texts, tools=_TOOLS),
         # If a template takes no tools, a request with tools writes its calls as text. So one without tools can too.

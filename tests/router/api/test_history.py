@@ -123,6 +123,14 @@ async def test_any_arguments_reach_a_template_in_the_form_that_it_takes(prompt):
         assert await prompt(needs_text, messages) == f" f {from_text}"
 
 
+async def test_parallel_calls_are_split_for_a_template_that_takes_one(prompt):
+    template = each_call("{{ c.function.arguments }};{% if not loop.first %}{{ raise_exception('one') }}{% endif %}")
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    messages = [USER, {"role": "assistant", "content": "!", "tool_calls": calls}, *results, USER]
+    assert await prompt(template, messages) == "Hi! f {};F g {};GHi"
+
+
 async def test_a_tool_that_the_template_fails_on_is_shown_in_a_plain_form(prompt):
     template = (
         "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
