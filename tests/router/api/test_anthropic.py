@@ -141,6 +141,8 @@ async def test_input_that_is_broken_or_cut_off_is_an_empty_object(ask, answer_wi
     answer_with(written_call(json.dumps({"city": "a" * 100})))
     message = await ask(tools=[WEATHER], max_tokens=80)
     assert (message.content[0].input, message.stop_reason) == ({}, "max_tokens")
+    message = await ask(tools=[WEATHER], stop_sequences=["aaa"])
+    assert (message.content[0].input, message.stop_reason, message.stop_sequence) == ({}, "stop_sequence", "aaa")
 
 
 async def test_events_come_in_order_and_only_eager_input_comes_in_pieces(http, answer_with, cluster):

@@ -82,11 +82,12 @@ class MessageReply:
     def _ending(self, last_delta: Delta) -> tuple[StopReason, str | None]:
         """Returns the reason why the answer ended, and the stop sequence if that was the reason."""
         output = self._choice.output
+        # A stop sequence may have cut a call short, and `tool_use` would have the client run it with no input.
+        if output.stop_string:
+            return "stop_sequence", output.stop_string
         if last_delta.finish_reason == "tool_calls":
             return "tool_use", None
         if last_delta.finish_reason == "length":
             reached_cap = output.num_tokens >= self._request.max_tokens
             return ("max_tokens" if reached_cap else "model_context_window_exceeded"), None
-        if output.stop_string:
-            return "stop_sequence", output.stop_string
         return "end_turn", None
