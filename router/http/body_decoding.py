@@ -13,10 +13,13 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive
 
 from pdserve.router.api.errors import ApiError
+from pdserve.router.api.limits import MAX_BODY_BYTES
 
 _GZIP_WBITS = 16 + zlib.MAX_WBITS
 _WBITS_BY_CODING = {"gzip": _GZIP_WBITS, "x-gzip": _GZIP_WBITS, "deflate": zlib.MAX_WBITS}
 _MAX_PIECE_BYTES = 2**16
+# Input can be slow to decompress and yet give no output. This much of the slowest kind takes about a millisecond.
+_MAX_INPUT_SLICE_BYTES = 2**13
 _CHARSET = re.compile(r';\s*charset="?([^";\s]+)', re.IGNORECASE)
 _OTHER_BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
@@ -44,6 +47,8 @@ class _Decompressor:
         self._receive = receive
         self._coding = coding
         self._zlib = zlib.decompressobj(_WBITS_BY_CODING.get(coding, zlib.MAX_WBITS))
+        self._input = bytearray()  # What has been received, and not yet decompressed.
+        self._received_bytes = 0
         self._has_more_input = True
         self._has_more_output = False  # The input so far may give more than has been returned.
 
@@ -53,27 +58,35 @@ class _Decompressor:
             raise ApiError(415, problem, headers={"Accept-Encoding": "gzip, deflate"})
         if self._has_more_output:
             await asyncio.sleep(0)  # Streams get their turn between the pieces.
-            compressed = self._zlib.unconsumed_tail
         else:
             message = await self._receive()
             if message["type"] != "http.request":
                 return message
-            compressed = message["body"]
+            self._add_input(message["body"])
             self._has_more_input = message["more_body"]
-        piece = self._decompress(compressed)
-        self._has_more_output = len(piece) == _MAX_PIECE_BYTES
+        piece = self._decompress_slice()
+        self._has_more_output = bool(self._input) or len(piece) == _MAX_PIECE_BYTES
         more_body = self._has_more_input or self._has_more_output
         if not more_body and not self._zlib.eof:
             raise ApiError(400, f"the request body ends in the middle of its {self._coding} data")
         return {"type": "http.request", "body": piece, "more_body": more_body}
 
-    def _decompress(self, compressed: bytes) -> bytes:
+    def _add_input(self, compressed: bytes) -> None:
+        self._received_bytes += len(compressed)
+        if self._received_bytes > MAX_BODY_BYTES:
+            problem = f"the compressed request body is over the limit of {MAX_BODY_BYTES} bytes"
+            raise ApiError(413, problem, code="request_too_large")
+        self._input += compressed
+
+    def _decompress_slice(self) -> bytes:
+        compressed = self._input[:_MAX_INPUT_SLICE_BYTES]
         try:
             piece = self._zlib.decompress(compressed, _MAX_PIECE_BYTES)
         except zlib.error as error:
             raise ApiError(400, f"the request body is not valid {self._coding} data: {error}") from None
         if self._zlib.unused_data:
             raise ApiError(400, f"the request body must be one {self._coding} stream, with nothing after it")
+        del self._input[: len(compressed) - len(self._zlib.unconsumed_tail)]
         return piece
 
 

@@ -1,19 +1,21 @@
 """Extends uvicorn's HTTP protocol with limits on what a connection can hold before it has shown an API key.
 
 uvicorn itself limits neither the size of the headers, nor the time that a request takes to arrive, nor the number of
-pipelined requests. It also drops the body of a request that offers an upgrade, and gives its own errors no request id.
+pipelined requests. It also drops the body of a request that offers an upgrade, sends chunks to HTTP/1.0 clients, and
+gives its own errors no request id.
 """
 
 import asyncio
 import math
 import ssl
+import sys
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
 import httptools
 import msgspec
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from pdserve.router.api.errors import ApiError, has_anthropic_errors
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
@@ -172,7 +174,8 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         if not self.url.startswith(b"/") and httptools.parse_url(self.url).path is None:
             self.url = b"/"  # An absolute target such as http://host has no path, which uvicorn does not expect.
-        if self.parser.get_http_version() == "1.0":
+        is_http_1_0 = self.parser.get_http_version() == "1.0"
+        if is_http_1_0:
             self.expect_100_continue = False  # HTTP/1.0 has no interim responses.
         request_id = choose_request_id(self.headers)
         self.scope[REQUEST_ID] = request_id  # type: ignore[literal-required]
@@ -183,6 +186,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self.scope["path"] = route_path(self.scope["path"], self._connections.root_path)
         if has_anthropic_errors(self.scope["path"]):  # Anthropic's SDKs read the id from a header of their own.
             self.cycle.default_headers.append((b"request-id", request_id.encode()))
+        if is_http_1_0:
+            _send_without_chunks(self.cycle)
         self._head_bytes = 0
         self._is_in_head = False
         self._is_model_route = self.scope["path"].startswith(MODEL_PATHS)
@@ -268,3 +273,17 @@ class BoundedProtocol(HttpToolsProtocol):
             if not self.cycle.response_complete:
                 size_bytes += self._connections.limits.bytes_per_other_request
         self._connections.unadmitted.count(self.transport, size_bytes, has_shown_key=self._has_shown_key)
+
+
+def _send_without_chunks(cycle: RequestResponseCycle) -> None:
+    """HTTP/1.0 has no chunks. A body of unknown length ends with the connection, which uvicorn closes in any case."""
+    send = cycle.send
+
+    async def send_as_it_is(message: Any) -> None:
+        # Without chunks, uvicorn checks each part of the body against the length that is still to come.
+        is_last = not message.get("more_body", False)
+        cycle.expected_content_length = len(message.get("body", b"")) if is_last else sys.maxsize
+        await send(message)
+
+    cycle.chunked_encoding = False
+    cycle.send = send_as_it_is  # type: ignore[method-assign]

@@ -13,12 +13,14 @@ from urllib.parse import urlsplit
 
 import pytest
 import pytest_asyncio
+from starlette.datastructures import Headers
 
 from pdserve.common.errors import UserError
 from pdserve.common.settings import RouterSettings
 from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.limits import MAX_BODY_BYTES
+from pdserve.router.http.body_decoding import decode_body
 from pdserve.router.http.listener import HttpListener
 from pdserve.router.http.paths import parse_root_path
 from tests.router.api.scripted import ScriptedCluster
@@ -30,6 +32,7 @@ KEY = "authorization: Bearer sk-a"
 H2C = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAMAAABk")
 TEXT = '{"prompt": "é"}'
 BODY = TEXT.encode()
+EMPTY_DEFLATE_BLOCK = b"\x00\x00\x00\xff\xff"
 
 
 @contextlib.asynccontextmanager
@@ -81,6 +84,11 @@ def chunked(*headers, coding="chunked"):
     chunks = b"".join(b"1;a=b\r\n%c\r\n" % byte for byte in BODY)
     body = chunks + b"0\r\nx-sum: 1\r\n\r\n"
     return request("POST /v1/completions", KEY, f"transfer-encoding: {coding}", *headers, body=body)
+
+
+def deflated_after_empty_blocks(size_bytes):
+    compressed = zlib.compress(BODY)
+    return compressed[:2] + EMPTY_DEFLATE_BLOCK * (size_bytes // len(EMPTY_DEFLATE_BLOCK)) + compressed[2:]
 
 
 async def answer(connection, has_body=True):
@@ -176,6 +184,33 @@ async def test_a_refusal_on_anthropics_route_has_its_shape_and_its_header(server
     reply = await server.ask(post(header, "x-request-id: a", path="/llm/v1/messages"))
     assert reply.status in (415, 417) and json.loads(reply.body)["type"] == "error"
     assert reply.headers["request-id"] == "a"
+
+
+async def test_compressed_input_that_gives_no_output_has_the_body_limit_too(server):
+    compressed = deflated_after_empty_blocks(MAX_BODY_BYTES)
+    body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(compressed), compressed)
+    headers = (KEY, "transfer-encoding: chunked", "content-encoding: deflate")
+    assert (await server.ask(request("POST /v1/completions", *headers, body=body))).status == 413
+
+
+async def test_other_tasks_run_while_input_that_gives_no_output_is_decompressed():
+    async def receive():
+        return {"type": "http.request", "body": deflated_after_empty_blocks(2**18), "more_body": False}
+
+    reading = asyncio.create_task(decode_body(receive, Headers({"content-encoding": "deflate"}))())
+    num_turns = 0
+    while not reading.done():
+        await asyncio.sleep(0)
+        num_turns += 1
+    assert reading.result()["body"] == BODY
+    assert num_turns >= 32
+
+
+async def test_a_stream_to_an_http_1_0_client_has_no_chunks_and_ends_with_the_connection(server):
+    connection = await server.send(post(body=b'{"prompt": "a", "stream": true}').replace(b"HTTP/1.1", b"HTTP/1.0"))
+    assert "transfer-encoding" not in (await answer(connection)).headers
+    events = await asyncio.wait_for(connection.reader.read(), 20)
+    assert events.startswith(b"data: {") and events.endswith(b"}\n\ndata: [DONE]\n\n")
 
 
 async def test_expect_gets_continue_or_else_a_final_answer_that_closes(server):
