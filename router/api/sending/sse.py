@@ -75,7 +75,7 @@ class EventStream:
 
 def abandon_stream(answer: Answer, error: Exception) -> ApiError:
     """Stops an answer that failed after its status was sent. Returns the error that its last event should report."""
-    if not isinstance(error, ClusterError):
+    if not isinstance(error, ClusterError | ApiError):
         log.error("a stream failed", exc_info=error)
     # The work is stopped before the last event is written, because a slow client can hold up that write.
     answer.close()
