@@ -1,7 +1,7 @@
 """Finds the grammar that a request asks for, in any of the fields that clients use for structured output."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -66,10 +66,20 @@ def requested_grammar(request: TextRequest, model: ServedModel, markup: AnswerMa
         raise invalid(params[0], "this model has no EOS token to end with, so stop_token_ids is needed")
     text_part = text_parts[0] if text_parts else None
     try:
-        parts = answer_grammar(text_part, calls, markup or AnswerMarkup(), model.tokenizer)
+        parts = answer_grammar(text_part, calls, _markup_for_grammar(request, markup), model.tokenizer)
     except SchemaError as error:
         raise invalid("tools", f"the grammar for this cannot be used: {error}") from None
     return RequestedGrammar(params=params, parts=parts + text_parts[1:])
+
+
+def _markup_for_grammar(request: TextRequest, markup: AnswerMarkup | None) -> AnswerMarkup:
+    if markup is None:
+        return AnswerMarkup()
+    is_continued = isinstance(request, ChatRequest) and request.continue_final_message
+    if is_continued and markup.reasoning and markup.reasoning.before_text and not markup.reasoning_is_open:
+        # The prompt has already written the header of the message that the answer continues.
+        return replace(markup, reasoning=None)
+    return markup
 
 
 def _text_constraints(request: TextRequest, model: ServedModel) -> Iterator[tuple[str, Json]]:

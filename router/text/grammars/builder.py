@@ -5,21 +5,26 @@ A grammar is a list of *parts*. Each part is a JSON schema or a Lark grammar, an
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
 from pdserve.common.sampling import MAX_GRAMMAR_BYTES
-from pdserve.router.text.grammars.json_schema import Json, without_vacuous_keywords
+from pdserve.router.text.grammars.json_schema import Json, is_lenient, simplified_schema
 from pdserve.router.text.grammars.lark import literal, regex, spell, tag_token, without
 from pdserve.router.text.grammars.xml_arguments import XmlGrammar
-from pdserve.router.text.parsers.answer_parser import AnswerMarkup
+from pdserve.router.text.output.delta import Delta
+from pdserve.router.text.parsers.answer_parser import AnswerMarkup, AnswerParser
 from pdserve.router.text.parsers.base import Slot, ToolFormat
+from pdserve.router.text.parsers.schemas import SchemaError
+from pdserve.router.text.parsers.writing import write_calls
 
 # Whitespace is fixed, because a model that is stuck would otherwise write whitespace until its token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Captures the token ids in Lark's `<[...]>`. It also matches strings, comments and regexes, in order to skip them.
 _TEXT_OR_TOKENS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|/(?:[^/\\\n]|\\.)*+/?|<\[([-^,0-9 ]++)\]>')
+
+_PLAIN_NAME = re.compile(r"[\w.-]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +39,7 @@ class AllowedCalls:
 def json_part(schema: Json, whitespace_pattern: str | None = None, *, lenient: bool = False) -> Json:
     """With `lenient`, a keyword that cannot be enforced is ignored. Without it, the grammar is refused."""
     spacing = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _SPACING
-    return {"json_schema": {"x-guidance": {**spacing, "lenient": lenient}, **without_vacuous_keywords(schema)}}
+    return {"json_schema": {"x-guidance": {**spacing, "lenient": lenient}, **simplified_schema(schema)}}
 
 
 def regex_part(pattern: str) -> Json:
@@ -71,7 +76,15 @@ def answer_grammar(
     body = f"{before_text} @text".lstrip()
     if calls:
         assert markup.tools
-        rules, argument_parts = _call_rules(calls, markup.tools, tokenizer)
+        for name, _ in calls.functions:
+            _check_function_name(name, markup.tools)
+        try:
+            rules, argument_parts = _call_rules(calls, markup.tools, tokenizer)
+        except SchemaError:
+            # Lenient schemas never fail a request, even if they are too large together.
+            any_object = json_part({"type": "object"}, lenient=True)
+            loosened = [(name, any_object if is_lenient(part) else part) for name, part in calls.functions]
+            rules, argument_parts = _call_rules(replace(calls, functions=loosened), markup.tools, tokenizer)
         parts += argument_parts
         if calls.required:
             body = "calls"
@@ -85,6 +98,18 @@ def answer_grammar(
     if has_newlines and body != "free" and not before_text:
         body = f"/\\n{{1,3}}/? {body}"
     return [lark_part("\n".join([f"start: {body}", *rules])), *parts]
+
+
+def _check_function_name(name: str, tool_format: ToolFormat) -> None:
+    """A format that writes names bare cannot write them all. The parser would report a call of another function."""
+    if Slot.NAME not in tool_format.call or _PLAIN_NAME.fullmatch(name):
+        return
+    parser = AnswerParser(AnswerMarkup(tools=tool_format, tool_schemas={name: None}))
+    parser.feed(write_calls(tool_format, [(name, {})], mark=str), last=True)
+    delta = Delta("", [], None)
+    parser.fill(delta)
+    if [call.name for call in delta.calls] != [name]:
+        raise SchemaError(f"a function cannot be named {name!r} in this model's format")
 
 
 def _call_rules(calls: AllowedCalls, tool_format: ToolFormat, tokenizer: Tokenizer) -> tuple[list[str], list[Json]]:

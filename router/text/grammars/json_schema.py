@@ -44,24 +44,24 @@ def arguments_schema(parameters: Json | None) -> Json:
     return {"additionalProperties": False, **schema}
 
 
-def without_vacuous_keywords(schema: Any) -> Any:
+def simplified_schema(schema: Any) -> Any:
     """Drops the keywords that rule nothing out. That includes an unknown format, such as pydantic's `path`."""
     if isinstance(schema, list):
-        return list(map(without_vacuous_keywords, schema))
+        return list(map(simplified_schema, schema))
     if not isinstance(schema, dict):
         return schema
     kept: Json = {}
     for keyword, value in schema.items():
         if keyword in WITH_NAMED_SCHEMAS and isinstance(value, dict):
-            kept[keyword] = {name: without_vacuous_keywords(subschema) for name, subschema in value.items()}
+            kept[keyword] = {name: simplified_schema(subschema) for name, subschema in value.items()}
         elif keyword == "anyOf" and isinstance(value, list):
             # Zod writes an optional value as a union with the schema that nothing fits.
-            kept[keyword] = [without_vacuous_keywords(branch) for branch in value if branch != {"not": {}}]
+            kept[keyword] = [simplified_schema(branch) for branch in value if branch != {"not": {}}]
         elif keyword == "$ref" and isinstance(value, str):
             # Generators leave names such as `Page[Item]` unescaped, and llguidance takes only a valid URI.
             kept[keyword] = quote(value, safe="#/%$:?&=@+,;!*'()")
         elif keyword in WITH_SCHEMAS:
-            kept[keyword] = without_vacuous_keywords(value)
+            kept[keyword] = simplified_schema(value)
         elif not _is_vacuous(keyword, value):
             kept[keyword] = value
     return kept

@@ -20,22 +20,8 @@ from pdserve.router.text.grammars.json_schema import (
     walk,
 )
 from pdserve.router.text.grammars.unions import rewrite_unions
-from pdserve.router.text.parsers.schemas import resolve
+from pdserve.router.text.parsers.schemas import TYPE_NAMES, resolve
 
-_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
-# Authors of tools often write their own language's name for a type.
-_TYPE_NAMES = {name: name for name in _TYPES} | {
-    "str": "string",
-    "int": "integer",
-    "long": "integer",
-    "float": "number",
-    "double": "number",
-    "bool": "boolean",
-    "list": "array",
-    "tuple": "array",
-    "dict": "object",
-    "none": "null",
-}
 # These keywords cannot be judged apart from the rest of the schema.
 _NOT_LOCAL = ("$ref", OPTIONS, *DEFINITIONS)
 # Where keywords contradict each other, the earlier one stays. The keywords that are not listed come last.
@@ -77,7 +63,7 @@ def _mend_spelling(schema: Json) -> None:
     """Rewrites the common mistakes whose meaning is clear, and makes every subschema a schema."""
     if "type" in schema:
         declared = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
-        names = [_TYPE_NAMES.get(str(name).lower()) for name in declared]
+        names = [TYPE_NAMES.get(str(name).lower()) for name in declared]
         if schema.get("nullable") is True:  # This is OpenAPI's way to allow null.
             names.append("null")
         if all(names) and names != ["null"]:

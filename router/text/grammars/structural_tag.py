@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from tokenizers import Tokenizer
 
+from pdserve.common.sampling import MAX_GRAMMAR_BYTES
 from pdserve.router.text.grammars.builder import json_part, lark_part, regex_part
 from pdserve.router.text.grammars.json_schema import Json
 from pdserve.router.text.grammars.lark import ANY_TEXT, literal, spell, tag_token, without
@@ -95,7 +96,7 @@ class _StructuralTag(Struct):
 
 
 def structural_tag_parts(tag: Json, tokenizer: Tokenizer, check_lark: Callable[[str], None]) -> list[Json]:
-    """Returns the grammar's parts, of which the first refers to the others. `check_lark` sees each inner grammar."""
+    """Returns the grammar's parts, of which the first refers to the others. `check_lark` sees each Lark grammar."""
     try:
         parsed = msgspec.convert(tag, _StructuralTag)
     except msgspec.ValidationError as error:
@@ -109,7 +110,9 @@ def structural_tag_parts(tag: Json, tokenizer: Tokenizer, check_lark: Callable[[
     builder = _Builder(tokenizer, check_lark)
     body = builder.build(top, ends=[])
     rules = [f"{name}: {definition}" for definition, name in builder.rules.items()]
-    return [lark_part("\n".join([f"start: {body}", *rules])), *builder.parts]
+    source = "\n".join([f"start: {body}", *rules])
+    check_lark(source)
+    return [lark_part(source), *builder.parts]
 
 
 class _Builder:
@@ -119,6 +122,7 @@ class _Builder:
         self._tokenizer = tokenizer
         self._check_lark = check_lark
         self._num_formats = 0
+        self._num_chars = 0
 
     def build(self, node: _AnyFormat, *, ends: Sequence[str] | None) -> str:
         """Returns the Lark for `node` and then one of `ends`, because only what follows free text can end it.
@@ -193,6 +197,7 @@ class _Builder:
 
     def _text_until(self, text: str, trigger_chars: int, excludes: Sequence[str]) -> str:
         """Returns the Lark for free text and then `text`, whose first `trigger_chars` characters end the free text."""
+        self._count_chars(len(text))
         prose = self._prose(excludes)
         before_token = ""
         for piece in _BRACKETED.split(text):
@@ -209,10 +214,18 @@ class _Builder:
     def _prose(self, excludes: Sequence[str]) -> str:
         if len(excludes) > MAX_TRIGGERS or any(len(text) > MAX_TAG_CHARS for text in excludes):
             raise StructuralTagError(f"excludes may have {MAX_TRIGGERS} strings of {MAX_TAG_CHARS} characters")
+        self._count_chars(sum(map(len, excludes)))
         return self._add_rule("PROSE", " & ".join([ANY_TEXT, *map(without, filter(None, excludes))]))
 
     def _text(self, text: str) -> str:
+        self._count_chars(len(text))
         return spell(_BRACKETED.split(text), self._tokenizer) or '""'
+
+    def _count_chars(self, num_chars: int) -> None:
+        """Ends and excludes are spelled again for each format inside them, so a small tag can ask for a huge text."""
+        self._num_chars += num_chars + 1
+        if self._num_chars > MAX_GRAMMAR_BYTES:
+            raise StructuralTagError(f"its grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
 
     def _add_rule(self, prefix: str, definition: str, attribute: str = "") -> str:
         head = self.rules.setdefault(definition, f"{prefix}{len(self.rules)}{attribute}")

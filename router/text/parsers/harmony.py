@@ -5,6 +5,7 @@ text. The prompt has already written the first message's `<|start|>assistant`.
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Callable
 
 from pdserve.router.text.parsers.base import CallSink, ReasoningFormat, ReasoningSink, Slot, ToolFormat, Turns
@@ -76,22 +77,25 @@ def _fit_history(turns: Turns) -> Turns:
     So each call gets a turn of its own, followed by its result. The template calls a turn's reasoning `thinking`.
     """
     fitted: Turns = []
-    waiting: Turns = []  # The calls of the latest assistant's turn that have not been written yet.
+    # The calls of the latest assistant's turn that have not been written yet, by their positions in that turn.
+    waiting: OrderedDict[int, dict[str, object]] = OrderedDict()
+    positions: dict[object, int] = {}  # By the call's id.
     for turn in turns:
         if turn["role"] == "tool" and waiting:
-            index = next((i for i, call in enumerate(waiting) if call.get("id") == turn.get("tool_call_id")), 0)
-            _append_call(fitted, waiting.pop(index))
+            position = positions.get(turn.get("tool_call_id"), -1)
+            _append_call(fitted, waiting.pop(position if position in waiting else next(iter(waiting))))
         elif turn["role"] != "tool":
             while waiting:
-                _append_call(fitted, waiting.pop(0))
+                _append_call(fitted, waiting.popitem(last=False)[1])
         if "tool_calls" in turn:
-            waiting = list(turn["tool_calls"])
+            waiting = OrderedDict(enumerate(turn["tool_calls"]))
+            positions = {call.get("id"): position for position, call in reversed(waiting.items())}
             # The template refuses a call that has both, and shows either one as reasoning.
             thinking = "\n\n".join(filter(None, [turn.get("reasoning_content"), turn["content"]]))
             fitted.append({"role": "assistant", "content": "", "thinking": thinking, "tool_calls": []})
         else:
             fitted.append(turn)
-    for call in waiting:
+    for call in waiting.values():
         _append_call(fitted, call)
     return fitted
 

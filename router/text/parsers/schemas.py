@@ -4,6 +4,7 @@ A schema comes from a client and may be malformed, so whatever cannot be read co
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,7 +15,23 @@ ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"}
 MAX_SCHEMA_STEPS = 2000
 _MAX_SCHEMA_DEPTH = 64
 _VALUES_PER_STEP = 256
-_TYPE_NAMES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+_CHARS_PER_STEP = 64
+_MAX_REFERENCE_CHARS = 1024
+_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
+# Authors of tools often write their own language's name for a type.
+TYPE_NAMES = {name: name for name in _TYPES} | {
+    "str": "string",
+    "int": "integer",
+    "long": "integer",
+    "float": "number",
+    "double": "number",
+    "bool": "boolean",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+    "none": "null",
+}
+_JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
 class SchemaError(Exception):
@@ -22,11 +39,13 @@ class SchemaError(Exception):
 
 
 def type_of(value: object) -> str:
-    return _TYPE_NAMES.get(type(value), "null")
+    return _JSON_TYPES.get(type(value), "null")
 
 
 def resolve(reference: str, root: object) -> object:
     """Returns the schema that a `$ref` points to, or None if it is not in `root`."""
+    if len(reference) > _MAX_REFERENCE_CHARS:
+        return None
     origin, *steps = unquote(reference).split("/")
     target = root if origin == "#" else None
     for step in steps:
@@ -39,13 +58,17 @@ def resolve(reference: str, root: object) -> object:
     return target
 
 
-def branches(schema: object, root: object) -> list[Branch]:
-    """Multiplies out the references and unions at the top of `schema`. Raises `SchemaError` if there are too many."""
+def branches(schema: object, root: object, on_steps: Callable[[int], None] = lambda _: None) -> list[Branch]:
+    """Multiplies out the references and unions at the top of `schema`. Raises `SchemaError` if there are too many.
+
+    `on_steps` is told of the work as it is done, so that a caller can limit the work of many calls together.
+    """
     steps = 0
 
     def spend(count: int, depth: int) -> None:
         nonlocal steps
         steps += count
+        on_steps(count)
         if steps > MAX_SCHEMA_STEPS or depth > _MAX_SCHEMA_DEPTH:
             raise SchemaError("the references and unions of one argument are too many or too deep")
 
@@ -55,6 +78,7 @@ def branches(schema: object, root: object) -> list[Branch]:
             return [] if node is False else [[]]
         factors = [expand(member, depth + 1) for member in listed(node, "allOf")]
         if isinstance(node.get("$ref"), str):
+            spend(len(node["$ref"]) // _CHARS_PER_STEP, depth)
             factors.append(expand(resolve(node["$ref"], root), depth + 1))
         for keyword in ("anyOf", "oneOf"):
             if members := listed(node, keyword):
@@ -94,16 +118,22 @@ def constants(schema: dict[str, Any]) -> list[Any]:
     return [schema["const"]] if "const" in schema else listed(schema, "enum")
 
 
-def branch_types(branch: Branch) -> frozenset[str]:
+def branch_types(branch: Branch, *, heeds_nullable: bool = True) -> frozenset[str]:
+    """`nullable` is OpenAPI's way to allow null. It means nothing in JSON Schema."""
     types = ALL_TYPES
     for schema in branch:
         names = listed(schema, "type") or [schema.get("type")]
-        declared = {"number" if name == "integer" else str(name) for name in names} & ALL_TYPES
+        known = {TYPE_NAMES.get(name.lower(), "") for name in names if _may_name_a_type(name)}
+        declared = {"number" if name == "integer" else name for name in known} & ALL_TYPES
         if declared:
-            types &= declared | {"null"} if schema.get("nullable") is True else declared
+            types &= declared | {"null"} if heeds_nullable and schema.get("nullable") is True else declared
         if values := constants(schema):
             types &= set(map(type_of, values))
     return types
+
+
+def _may_name_a_type(name: object) -> bool:
+    return isinstance(name, str) and len(name) <= _CHARS_PER_STEP
 
 
 def argument_schema(branch: Branch, key: str | None) -> object:

@@ -41,6 +41,11 @@ def read_name(reader: Reader, ends: str) -> Waiting[str]:
     return ""
 
 
+def is_readable_name(name: str, ends: str) -> bool:
+    """Returns whether `read_name` gives this name back unchanged."""
+    return len(name) <= _MAX_NAME_CHARS and name == name.strip(SPACE) and not any(end in name for end in ends + "\n")
+
+
 def is_function_name(name: str, sink: CallSink) -> bool:
     """Tells a name from the prose that follows a tag which the model only mentions."""
     return name in sink.tool_schemas or len(name.split()) == 1

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -12,6 +13,8 @@ from pdserve.router.text.parsers.schemas import argument_types, type_of
 
 _MAX_PYTHON_CHARS = 1 << 14  # Python's parser is slow, and this runs on the event loop.
 _FIRST_CHARS = {"number": "-0123456789", "boolean": "tTfF", "null": "nN", "array": "[", "object": "{"}
+# Matches JSON that ends inside a string. A single quote outside a string is a sign of Python, which is not matched.
+_ENDS_IN_STRING = re.compile(r"""(?:[^"']|"(?:[^"\\\n]|\\.)*+")*+"(?:[^"\\\n]|\\.)*+""")
 
 
 class XmlCall:
@@ -38,7 +41,10 @@ class XmlCall:
             add('"' if is_whole else "")
         else:
             pieces: list[str] = []
-            is_whole = yield from _pass_value(reader, ends, pieces.append)
+            if first_char in ("[", "{") and "string" not in types:
+                is_whole = yield from _pass_json(reader, ends, pieces.append)
+            else:
+                is_whole = yield from _pass_value(reader, ends, pieces.append)
             add(_as_json("".join(pieces), types))
         self._is_cut_off = not is_whole
 
@@ -52,12 +58,26 @@ def _pass_value(reader: Reader, ends: Sequence[str], emit: Emit) -> Waiting[bool
     return bool((yield from reader.pass_until_any(ends, emit, padding="")))
 
 
+def _pass_json(reader: Reader, ends: Sequence[str], emit: Emit) -> Waiting[bool]:
+    """Like `_pass_value`, for an array or an object. An end tag inside one of its strings is a part of that string."""
+    open_quote = ""
+    while True:
+        pieces: list[str] = []
+        end = yield from reader.pass_until_any(ends, pieces.append, padding="")
+        text = "".join(pieces)
+        emit(text)
+        if not end or not _ENDS_IN_STRING.fullmatch(open_quote + text + end):
+            return bool(end)
+        emit(end)
+        open_quote = '"'
+
+
 def _as_json(text: str, types: frozenset[str]) -> str:
     """A value that is of no type that the schema allows is kept as the model wrote it, for the client to refuse."""
     stripped = text.strip(SPACE)
     try:
         spelled, value = _parse_value(stripped)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
         return _quoted(text)
     if "string" in types and (isinstance(value, str) or type_of(value) not in types or stripped != text):
         return _quoted(text)

@@ -103,3 +103,12 @@ async def test_a_bad_structural_tag_is_a_400(http, tag, cause):
     error = (await response.json())["error"]
     assert (response.status, error["param"]) == (400, "response_format")
     assert cause in error["message"]
+
+
+async def test_a_small_tag_cannot_ask_for_a_huge_grammar(http, served):
+    served.model = family_model("plain", "added")
+    content = {"type": "or", "elements": [{"type": "const_string", "value": "a"}] * 100}
+    tag = {"format": {"type": "tag", "begin": "a", "content": content, "end": ["b" * 1000] * 64}}
+    response = await http.post(CHAT, json={"messages": HI, "structural_tag": json.dumps(tag)})
+    assert response.status == 400
+    assert "its grammar is over the limit" in await response.text()

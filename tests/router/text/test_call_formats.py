@@ -4,12 +4,17 @@ import functools
 import json
 import random
 
+import msgspec
 import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer
 
+from pdserve.router.api.answering.structured import requested_grammar
+from pdserve.router.api.parsing.schema import ChatRequest
+from pdserve.router.text.grammars import xml_arguments
 from pdserve.router.text.grammars.builder import AllowedCalls, answer_grammar, json_part
 from pdserve.router.text.grammars.json_schema import arguments_schema
+from pdserve.router.text.grammars.unions import rewrite_unions
 from pdserve.router.text.output.output_text import OutputText
 from pdserve.router.text.parsers import ANSWER_TAGS, TOOL_FORMATS, choose_format, harmony, mistral
 from pdserve.router.text.parsers.answer_parser import AnswerMarkup
@@ -48,6 +53,8 @@ def matcher_for(name, schemas, *, special=True, required=True, strict=True, text
     functions = [(key, json_part(arguments_schema(schema), lenient=not strict)) for key, schema in schemas.items()]
     calls = AllowedCalls(functions=functions, required=required, parallel=True)
     parts = answer_grammar(text, calls, markup_of(name), format_model(name, special=special).tokenizer)
+    for part in parts:
+        rewrite_unions(part.get("json_schema", {}))  # The checker does this for a real request.
     matcher = LLMatcher(vocabulary(name, special), json.dumps({"grammars": parts}), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
@@ -165,6 +172,10 @@ def test_a_model_that_picks_tokens_at_random_makes_valid_calls(name, special):
         ({"allOf": [{"$ref": "#/properties/b"}]}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
         ({}, '{"a": 1}', {"a": 1}),
+        ({"type": "STRING"}, "12", "12"),
+        ({"type": "str"}, "true", "true"),
+        ({"type": "array"}, '["</parameter>\\"</arg_value>", "\'"]', ['</parameter>"</arg_value>', "'"]),
+        ({"type": "array"}, "['5\" nail']", ['5" nail']),
         ("sloppy", "word", "word"),
         ({"type": [{}], "enum": 3, "anyOf": "x"}, "1", 1),
     ],
@@ -202,6 +213,9 @@ TAGGED = {"anyOf": [{"properties": {"kind": {"const": kind}, kind: {"type": "int
         ({**one({"type": "null"}), "additionalProperties": True}, {"ab": "x"}, {"a": "x"}),
         ({"$ref": "#/$defs/a", "$defs": {"a": one({"type": "integer"})}}, {"a": 1}, {"a": "x"}),
         (one({"type": "array", "items": {"$ref": "#"}}), {"a": [{"a": []}]}, {"a": [{"a": 1}]}),
+        ({"oneOf": TAGGED["anyOf"]}, {"kind": "x"}, {}),
+        (one({"type": "string", "nullable": True}), {"a": "x"}, {"a": None}),
+        (one({"properties": {"$defs": {"type": "integer"}}}), {"a": {"$defs": 1}}, {"a": {"$defs": "x"}}),
         ({**TAGGED, "required": ["kind"]}, {"kind": "y", "y": 1}, {"kind": "y", "y": "z"}),
         *[
             (one({"type": "string", "format": string_format}), {"a": valid}, {"a": invalid})
@@ -231,6 +245,8 @@ def test_a_schema_is_enforced_on_xml_arguments(name, schema, valid, invalid):
         {"minProperties": 1},
         {"type": "string"},
         one({"$ref": "#/properties/a"}),
+        {**one({"$ref": "#n"}), "$defs": {"n": {"$anchor": "n", "type": "integer"}}},
+        {"properties": {"List<int>": {}}},
         one({"enum": list(range(2000)), "anyOf": [{}] * 500}),
     ],
 )
@@ -239,6 +255,46 @@ def test_what_xml_cannot_enforce_is_refused_only_in_a_strict_tool(schema):
         matcher_for("glm47", {"get": schema})
     matcher = matcher_for("glm47", {"get": schema}, strict=False)
     assert accepts(matcher, format_model("glm47", special=True), written("glm47", {"a": 1}))
+
+
+@xml_formats
+@both_kinds_of_tag
+def test_in_a_union_with_a_string_every_type_can_be_written(name, special):
+    model = format_model(name, special=special)
+    for schema, values in [
+        ({"type": ["string", "null"]}, [None, "nullable", "[x]"]),
+        ({"type": ["string", "integer"]}, [12, "12 apples"]),
+        ({}, [1.5, True, None, [1], {"a": 1}, "x"]),
+    ]:
+        matcher = matcher_for(name, {"get": one(schema)}, special=special)
+        assert [value for value in values if accepts(matcher, model, written(name, {"a": value}))] == values
+
+
+def test_the_work_on_all_xml_arguments_together_is_limited(monkeypatch):
+    monkeypatch.setattr(xml_arguments, "_MAX_STEPS", 200)
+    arguments = {f"key{index}": {"$ref": "#/$defs/none"} for index in range(10)}
+    schema = {"properties": arguments, "$defs": {"none": {"anyOf": [False] * 50}}}
+    with pytest.raises(SchemaError, match="in all"):
+        matcher_for("glm47", {"get": schema})
+    matcher = matcher_for("glm47", {"get": schema}, strict=False)
+    assert accepts(matcher, format_model("glm47", special=True), written("glm47", {"a": 1}))
+
+
+@pytest.mark.parametrize(("name", "function"), [("harmony", "get all"), ("qwen_xml", "a>b"), ("mistral", "a[0]")])
+def test_a_forced_call_is_refused_if_the_format_would_change_its_name(name, function):
+    with pytest.raises(SchemaError, match="cannot be named"):
+        matcher_for(name, {function: {}})
+    matcher = matcher_for(name, {"files/get": {}})
+    assert accepts(matcher, format_model(name, special=True), written(name, {}, function="files/get"))
+
+
+def test_a_message_that_harmony_continues_gets_no_second_header():
+    model = format_model("harmony", special=True)
+    fields = {"messages": [{"role": "assistant", "content": ""}], "guided_json": {"type": "integer"}}
+    request = msgspec.convert({**fields, "continue_final_message": True}, ChatRequest)
+    parts = requested_grammar(request, model, markup_of("harmony")).parts
+    matcher = LLMatcher(vocabulary("harmony", True), json.dumps({"grammars": parts}), log_level=0)
+    assert accepts(matcher, model, "12")
 
 
 def test_a_pattern_that_does_not_compile_is_passed_over_in_a_tool_that_is_not_strict():
