@@ -12,6 +12,7 @@ from pdserve.common.runtime.tasks import first_of
 from pdserve.common.runtime.tracing import Span
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import Context
+from pdserve.common.wire.conversation import WRITE_ERRORS
 from pdserve.decode_node.borrower import Borrower
 from pdserve.decode_node.outbox import Outbox, Receipts
 from pdserve.decode_node.submit import problem_with, read_start
@@ -69,7 +70,10 @@ class Session:
             await self._receipts.wait_if_overdue()
             while progress := self._outbox.take():
                 self._receipts.ask_if_due(progress)
-                await context.write(progress)
+                try:
+                    await context.write(progress)
+                except WRITE_ERRORS:
+                    return
 
     def _start(self, start: pb.Start) -> None:
         request = read_start(start)

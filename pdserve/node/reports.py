@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.channels import HEARTBEAT_S, Context
+from pdserve.common.wire.conversation import WRITE_ERRORS
 from pdserve.engine import messages
 
 _MIN_INTERVAL_S = 0.03
@@ -60,7 +61,10 @@ class Reporter:
                     block, cached = watcher.changes.popitem()
                     blocks = report.cached if cached else report.evicted
                     blocks.append(block)
-                await context.write(report)
+                try:
+                    await context.write(report)
+                except WRITE_ERRORS:
+                    return
                 if not watcher.changes:
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(HEARTBEAT_S - _MIN_INTERVAL_S):

@@ -1,7 +1,9 @@
 """A node gathers its tokens for a router that has fallen behind."""
 
 import asyncio
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
+
+import grpc
 
 from pdserve.common.wire import node_pb2 as pb
 from pdserve.decode_node.outbox import Receipts
@@ -31,6 +33,17 @@ async def test_steps_that_the_router_has_not_caught_up_with_go_in_one_message():
     serving.cancel()
     assert len(written) == 9
     assert [position for progress in written for position in progress.positions] == list(range(100))
+
+
+async def test_a_router_that_has_left_ends_the_call_without_an_error():
+    async def no_commands():
+        yield await asyncio.Future()
+
+    session = Session(Mock(), Mock())
+    write = AsyncMock(side_effect=grpc.aio.InternalError("the connection is gone"))
+    session._on_event(1, messages.Sampled(0, 0, token=7, last=False))
+    await session.serve(no_commands(), Mock(write=write))
+    write.assert_awaited_once()
 
 
 async def test_a_router_gives_the_receipt_that_is_asked_for():

@@ -10,6 +10,8 @@ import grpc
 from pdserve.common.wire.channels import HEARTBEAT_S, SILENCE_S, NodeCall, describe
 
 _CALL_ERRORS = (grpc.RpcError, grpc.aio.BaseError, ConnectionError, TimeoutError)
+# A write raises one of these if the other side has left, which is an ordinary way for a call to end.
+WRITE_ERRORS = (*_CALL_ERRORS, asyncio.InvalidStateError)
 
 
 class PeerLostError(Exception):
@@ -44,7 +46,7 @@ async def converse(stream: Any, blank: object, is_alive: Callable[[], bool]) -> 
 
     async def write() -> None:
         # The reader reports why a call ended.
-        with contextlib.suppress(*_CALL_ERRORS, asyncio.InvalidStateError):
+        with contextlib.suppress(*WRITE_ERRORS):
             await begun.wait()
             while True:
                 try:
