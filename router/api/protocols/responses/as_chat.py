@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from pdserve.router.api.answering.messages import joined_text
-from pdserve.router.api.errors import ApiError, invalid, unsupported
+from pdserve.router.api.errors import invalid, unsupported
 from pdserve.router.api.parsing.schema import (
     ChatRequest,
     ContentPart,
@@ -18,7 +18,7 @@ from pdserve.router.api.protocols.responses.schema import ConversationItem, Resp
 from pdserve.router.api.protocols.responses.tools import Toolset, custom_arguments, function_name
 
 # Maps a field of the chat request to the field of /v1/responses that it was made from.
-_RESPONSES_FIELD_NAMES = {
+RESPONSES_FIELD_NAMES = {
     "messages": "input",
     "max_completion_tokens": "max_output_tokens",
     "response_format": "text.format",
@@ -54,14 +54,6 @@ def chat_request(
         logprobs="message.output_text.logprobs" in request.include or request.top_logprobs > 0,
         top_logprobs=request.top_logprobs,
     )
-
-
-def rename_field_in_error(error: ApiError) -> None:
-    """Makes an error about a field of the chat request name the field that the client sent."""
-    if error.param in _RESPONSES_FIELD_NAMES:
-        name = _RESPONSES_FIELD_NAMES[error.param]
-        error.message = error.message.replace(error.param, name, 1)
-        error.param = name
 
 
 def _refuse_unsupported(request: ResponseRequest) -> None:

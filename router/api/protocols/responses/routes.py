@@ -12,7 +12,7 @@ from pdserve.router.api.errors import ApiError, unsupported
 from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.parsing.body import read_request
 from pdserve.router.api.parsing.schema import ChatRequest
-from pdserve.router.api.protocols.responses.as_chat import chat_request, rename_field_in_error
+from pdserve.router.api.protocols.responses.as_chat import RESPONSES_FIELD_NAMES, chat_request
 from pdserve.router.api.protocols.responses.ids import new_response_id
 from pdserve.router.api.protocols.responses.reply import Reply
 from pdserve.router.api.protocols.responses.schema import (
@@ -74,7 +74,7 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
                     else:
                         await reply.send_whole(send)
             except ApiError as error:
-                rename_field_in_error(error)
+                error.rename_param(RESPONSES_FIELD_NAMES)
                 raise
 
         return ConnectedResponse(respond)
