@@ -159,7 +159,8 @@ def _with_reasoning(
         # A template may open the reasoning, or close it in order to turn it off, or leave the choice to the model.
         stripped = prompt_text.rstrip()
         is_open = stripped.endswith(start_mark)
-        is_closed = stripped.endswith(end_mark)
+        # Harmony's closing tag ends any message, and the header of the next one has to be parsed.
+        is_closed = stripped.endswith(end_mark) and not reasoning.tags_delimit_turns
         padding = _newlines_before(start_mark, template.traits.answer_start) if template else ""
     if is_closed and not reasoning.wrapper:
         return markup

@@ -4,6 +4,7 @@ import pytest
 
 from pdserve.common.sampling import MAX_ALLOWED_TOKENS, NO_RULES
 from tests.router.api.scripted import MAX_MODEL_LEN, events_of
+from tests.router.text.call_formats import format_model
 from tests.router.text.families import family_model, tokens_of
 from tests.router.text.tiny_tokenizers import BOS, EOS, load_tiny_model
 
@@ -166,3 +167,15 @@ async def test_without_reasoning_a_response_limit_is_the_nodes_token_limit(post,
     script("qwen", "abcdef")
     await post(CHAT, messages=HI, response_max_tokens=3, max_tokens=max_tokens, thinking_mode="close")
     assert cluster.last_request.max_tokens == expected
+
+
+@pytest.mark.parametrize("as_ids", [True, False])
+async def test_a_harmony_prompt_that_ends_a_message_still_has_its_answer_parsed(post, cluster, served, as_ids):
+    served.model = format_model("harmony", special=True)
+    start = "<|start|>assistant<|channel|>"
+    text = f"{start}analysis<|message|>Hm<|end|>{start}final<|message|>Yes"
+    cluster.scripts = [[tokens_of(served.model, text), [EOS]]]
+    ids = tokens_of(served.model, "Hi<|end|>") if as_ids else []
+    answer = await post(CHAT, messages=HI, add_generation_prompt=False, prompt_token_ids=ids)
+    message = answer["choices"][0]["message"]
+    assert (message.get("reasoning_content"), message["content"]) == ("Hm", "Yes")
