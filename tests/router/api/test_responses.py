@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
+from pdserve.router.api.guards.memory import RequestMemory
 from pdserve.router.api.protocols.responses import stored
 from pdserve.router.api.protocols.responses.schema import ResponseRequest
 from pdserve.router.api.protocols.responses.tools import Toolset
@@ -278,6 +279,16 @@ async def test_references_count_towards_the_size_of_the_conversation(client, clu
     assert raised.value.status_code == 413
 
 
+async def test_each_reference_counts_towards_the_keys_memory(client, cluster, monkeypatch):
+    cluster.scripts = [[b"x" * 400, [EOS]]]
+    response = await client.responses.create(input="Hi")
+    reserved = []
+    monkeypatch.setattr(RequestMemory, "reserve", lambda self, tenant, size, is_running: reserved.append(size))
+    with pytest.raises(openai.BadRequestError, match="role"):
+        await client.responses.create(input=[*references(response) * 1000, {"content": "Hi"}])
+    assert sum(reserved) > 400 * 1000
+
+
 async def test_another_router_finds_an_item_through_redis(client, cluster, model, tmp_path):
     async def get_model(name):
         return model
@@ -391,6 +402,19 @@ async def test_truncation_keeps_the_task_and_each_result_with_its_call(client, c
     await client.responses.create(input=items, tools=[WEATHER], truncation="auto")
     call = '{"name": "weather", "arguments": {}}'
     assert prompt_of(cluster) == f"(weather)[user]Task[assistant]{call}[tool]{'c' * 201}[assistant]"
+
+
+@pytest.mark.parametrize("between", [[user("Hurry")], [{"type": "function_call", "call_id": "c", "name": "weather"}]])
+async def test_truncation_keeps_no_late_result_without_its_call(client, cluster, between):
+    def call(call_id, arguments):
+        return {"type": "function_call", "call_id": call_id, "name": "weather", "arguments": arguments}
+
+    def result(call_id, output):
+        return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+    items = [user("Task"), call("a", "x" * 500), call("b", "{}"), result("a", "Early"), *between, result("b", "Late")]
+    await client.responses.create(input=[*items, call("b", "{}"), result("b", "Last")], truncation="auto")
+    assert "Late" not in prompt_of(cluster) and "Last" in prompt_of(cluster)
 
 
 @pytest.mark.parametrize("step", [1, 1000])

@@ -85,8 +85,10 @@ class StoredResponses:
         for index, item in enumerate(request.input):
             if index in referenced:
                 # A few bytes can refer to a large item, and can do so many times.
-                size_bytes += len(msgspec.json.encode(referenced[index]))
+                item_bytes = len(msgspec.json.encode(referenced[index]))
+                size_bytes += item_bytes
                 _check_size(size_bytes, "input")
+                self._caller.memory.reserve(item_bytes)
                 inputs.append(referenced[index])
             else:
                 # The client may have edited this item, so a later reference to its id must not find this copy.

@@ -30,7 +30,7 @@ async def truncate_to_fit(chat: ChatRequest, answerer: Answerer, *, size_bytes: 
             raise
         return len(prompt) <= max_prompt_tokens
 
-    cuts = _cuts(chat.messages)
+    cuts = await run_off_loop(lambda: _cuts(chat.messages), size_bytes)
     if not cuts:
         return chat
     # This is a bisection. Each try is a job of its own, so that other requests get their turn in between.
@@ -52,7 +52,27 @@ def _cuts(messages: list[Message]) -> list[int]:
     """
     users = [index for index, message in enumerate(messages) if message.role == "user"]
     after_last_user = range(users[-1] + 1 if users else 0, len(messages))
-    return users + [index for index in after_last_user if messages[index].role == "assistant"]
+    starts = users + [index for index in after_last_user if messages[index].role == "assistant"]
+    parting = _cuts_that_part_a_call(messages)
+    return [index for index in starts if index not in parting]
+
+
+def _cuts_that_part_a_call(messages: list[Message]) -> set[int]:
+    """A user or the assistant may take a turn while a call still waits for its result."""
+    call_indexes: dict[str | None, int] = {}  # By the call's id. If an id is used again, the latest call has it.
+    result_indexes: dict[int, int] = {}  # The last result for a message's calls, by that message's index.
+    parting = set()
+    for index, message in enumerate(messages):
+        for call in message.tool_calls or ():
+            call_indexes[call.id] = index
+        if message.role == "tool" and message.tool_call_id in call_indexes:
+            result_indexes[call_indexes[message.tool_call_id]] = index
+    last_awaited = -1
+    for index in range(len(messages)):
+        if index <= last_awaited:
+            parting.add(index)
+        last_awaited = max(last_awaited, result_indexes.get(index, -1))
+    return parting
 
 
 def _cut_at(chat: ChatRequest, cut: int) -> ChatRequest:
