@@ -335,7 +335,9 @@ async def test_a_custom_tool_is_called_with_plain_text(client, cluster, tools, n
         assert prompt_of(cluster).endswith(f"[assistant]{rendered}[tool]{call.call_id}Done[assistant]")
 
 
-@pytest.mark.parametrize(("arguments", "text"), [({"patch": "a"}, "a"), ({"input": 1}, '{"input": 1}')])
+@pytest.mark.parametrize(
+    ("arguments", "text"), [({"patch": "a"}, "a"), ({"input": "a", "line": 3}, "a"), ({"input": 1}, '{"input": 1}')]
+)
 async def test_a_sloppy_call_of_a_custom_tool_still_reaches_the_client(client, cluster, arguments, text):
     script_call(cluster, "edit", arguments)
     assert (await client.responses.create(input="Hi", tools=[EDIT])).output[0].input == text

@@ -129,13 +129,12 @@ def custom_arguments(text: str) -> Json:
 def custom_input(arguments: str) -> str:
     """The reverse of `custom_arguments`. Arguments that are broken or cut off are returned as the model wrote them."""
     try:
-        texts = msgspec.json.decode(arguments, type=dict[str, str])
-    except msgspec.DecodeError:
+        values = msgspec.json.decode(arguments, type=dict[str, object])
+    except (msgspec.DecodeError, RecursionError):
         return arguments
-    if len(texts) == 1:
-        # A model may give the one argument a name of its own, such as `patch`.
-        return next(iter(texts.values()))
-    return texts.get(_CUSTOM_ARGUMENT, arguments)
+    # A model may give the one argument a name of its own, such as `patch`.
+    text = next(iter(values.values())) if len(values) == 1 else values.get(_CUSTOM_ARGUMENT)
+    return text if isinstance(text, str) else arguments
 
 
 def _is_hosted(tool_type: str) -> bool:
