@@ -50,12 +50,13 @@ class Speculation(msgspec.Struct, tag_field="method", forbid_unknown_fields=True
         return str(self.__struct_config__.tag)
 
     @property
+    @abstractmethod
     def tokens(self) -> int:
         """The most drafts that one sequence has in a step."""
-        raise NotImplementedError
 
+    @abstractmethod
     def drafter(self) -> Drafter:
-        raise NotImplementedError
+        """Returns a new drafter, for one sequence."""
 
     def _either(self, key: str, synonym: str) -> int | None:
         """Returns a value for which vLLM and FastDeploy have different keys."""
