@@ -18,6 +18,7 @@ from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import load_backend
 from pdserve.engine.backends.cuda import routing
+from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.config import read_config
@@ -75,7 +76,7 @@ def step_bytes(spec: ModelSpec, num_experts_read: float) -> dict[str, float]:
         if isinstance(layer.mlp, MoESpec):
             expert_weights = layer.mlp.expert_weights
             other_weights -= layer.mlp.config.top_k * expert_weights
-    token_bytes = sum(group.block_bytes(block_size=1, value_bytes=VALUE_BYTES) for group in spec.cache_groups())
+    token_bytes = BlockLayout(spec.cache_groups(), block_size=1, value_bytes=VALUE_BYTES).block_bytes
     return {
         "experts": num_experts_read * expert_weights * VALUE_BYTES,
         "other weights": other_weights * VALUE_BYTES,

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.prompt import Prompt
@@ -30,6 +31,7 @@ class Borrower:
         self._fingerprint = engine.ready.fingerprint.digest()
         self._block_size = engine.ready.fingerprint.block_size
         self._lookahead = engine.ready.lookahead
+        self._has_full = engine.ready.cache_shape.has_full
 
     async def borrow(
         self,
@@ -54,6 +56,7 @@ class Borrower:
             start=wanted.start,
             compute=compute,
             holder=holder,
+            shared_tokens=request.shared_tokens,
             itl_target_s=request.itl_target_s,
             tenant=request.tenant,
             priority=request.priority,
@@ -134,20 +137,22 @@ class Borrower:
                     outcome.size_bytes += message.size_bytes
                     outcome.duration_s += message.duration_s
                     continue
-                blocks = list(message.chunk.blocks)
-                end = message.chunk.end
-                has_last_chunk = message.chunk.last
-                if end > wanted.end or next_block + len(blocks) != max(first_block, ceil_div(end, self._block_size)):
+                chunk = message.chunk
+                end = chunk.end
+                has_last_chunk = chunk.last
+                end_block = max(first_block, ceil_div(end, self._block_size)) if self._has_full else first_block
+                if end > wanted.end or next_block + len(chunk.blocks) != end_block:
                     raise LoanError("it announced blocks that do not match their token count")
-                if not blocks:
-                    continue
-                self._engine.send(
-                    messages.Read(wanted.id, grant.card, grant.key, blocks, first=next_block, reply_to=reply_to)
-                )
-                if next_block == first_block:
+                read = partial(messages.Read, wanted.id, grant.card, grant.key, first=next_block, reply_to=reply_to)
+                reads = [read(list(chunk.blocks))] if chunk.blocks else []
+                if chunk.last and chunk.recent_blocks and end > wanted.start:
+                    reads.append(read(list(chunk.recent_blocks), recent_end=end))
+                for each in reads:
+                    self._engine.send(each)
+                if reads and next_block == first_block:
                     on_first_chunk()
-                next_block += len(blocks)
-                reads_in_flight += 1
+                next_block = end_block
+                reads_in_flight += len(reads)
         return end
 
     async def _confirm(self, conversation: Conversation, prompt: Prompt) -> int:

@@ -39,6 +39,7 @@ def read_start(start: pb.Start) -> messages.Submit:
         rules=read_rules(start.rules.SerializeToString()) if start.HasField("rules") else None,
         prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
         borrow_min_tokens=start.borrow_min_tokens if has_lender else None,
+        shared_tokens=start.shared_tokens,
         held=start.held,
         suspect=start.suspect,
         tenant=start.tenant,

@@ -74,8 +74,8 @@ class Lender:
                         case messages.WantsLoan() as wanted:
                             fetch = self._fetch_prefix(request, wanted, loan_request.holder, span.traceparent)
                             fetching = asyncio.create_task(fetch)
-                        case messages.Lendable(blocks=blocks, end=end, last=last):
-                            chunk = pb.Chunk(blocks=blocks, end=end, last=last)
+                        case messages.Lendable(blocks=blocks, end=end, last=last, recent_blocks=recent_blocks):
+                            chunk = pb.Chunk(blocks=blocks, end=end, last=last, recent_blocks=recent_blocks)
                             conversation.outbox.put_nowait(pb.LenderMessage(chunk=chunk))
                         case pb.BorrowerMessage(finished_reading=True):
                             engine.send(messages.Confirm(loan_id))
@@ -101,6 +101,7 @@ def _make_submit(loan_id: int, loan_request: pb.LoanRequest, prompt: Prompt) -> 
         borrow_min_tokens=0 if has_holder else None,
         lend_from=loan_request.start,
         loan_key=secrets.token_bytes(16),
+        shared_tokens=loan_request.shared_tokens,
         tenant=loan_request.tenant,
         priority=loan_request.priority,
         itl_target_s=loan_request.itl_target_s,

@@ -9,7 +9,7 @@ from pdserve.common.registry.records import Fingerprint
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import GIB, only_cache_group
+from pdserve.engine.backends.capacity import GIB
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.cache.transfers import Transfers
@@ -29,6 +29,9 @@ from pdserve.engine.vitals import Vitals
 
 log = logging.getLogger(__name__)
 
+# With windows or states, how many tokens a pool holds depends on the sequences' length. The log assumes this one.
+_EXAMPLE_TOKENS = 4096
+
 
 def open_blocks(
     settings: EngineSettings, spec: ModelSpec, backend: Backend, *, token: str, host: str, advertise_host: str
@@ -36,7 +39,7 @@ def open_blocks(
     """Makes this rank's pool reachable for other nodes, and gives it its host tier."""
     pool = backend.pool
     # A simulated block is a few bytes, with no heads in it.
-    heads = range(1) if backend.name == "sim" else only_cache_group(spec).cache.shards
+    heads = range(1) if backend.name == "sim" else spec.cache_groups()[0].cache.shards
     try:
         agent = Agent(
             pool,
@@ -77,7 +80,7 @@ def build_engine(
     cache = CacheManager(
         prefix_cache,
         settings.block_size,
-        retention=only_cache_group(spec).cache.retention,
+        shape=backend.capacity.shape,
         lookahead=1 if speculation and speculation.in_model else 0,
     )
     scheduler = _make_scheduler(cache, backend.capacity.max_step_tokens, settings.max_num_seqs, speculation)
@@ -103,6 +106,7 @@ def build_engine(
         kv_block_bytes=block_bytes,
         card=blocks.card,
         lookahead=cache.lookahead,
+        cache_shape=cache.shape,
     )
     _log_summary(settings, ready, backend.dtype)
     return engine, ready
@@ -139,7 +143,11 @@ def _log_summary(settings: EngineSettings, ready: messages.Ready, dtype: str) ->
         model += f", as {settings.tensor_parallel_size} ranks"
     if settings.load_format == "dummy":
         model += ", with random weights"
-    pool = f"{ready.kv_blocks * settings.block_size:,} tokens in {ready.kv_blocks * ready.kv_block_bytes / 1e9:.2f} GB"
+    size = f"{ready.kv_blocks * ready.kv_block_bytes / 1e9:.2f} GB"
+    pool = f"{ready.kv_blocks * settings.block_size:,} tokens in {size}"
+    if not ready.cache_shape.resumes_anywhere:
+        num_sequences = ready.kv_blocks // ready.cache_shape.blocks_held(_EXAMPLE_TOKENS, settings.block_size)
+        pool = f"{num_sequences:,} sequences of {_EXAMPLE_TOKENS:,} tokens in {size}"
     if settings.fp8_kv:
         pool += ", as FP8"
     log.info("%s; the KV pool holds %s", model, pool)

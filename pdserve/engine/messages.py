@@ -4,6 +4,7 @@ from enum import Enum
 
 import msgspec
 
+from pdserve.common.cache_shape import FULL_CACHE, CacheShape
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import Fingerprint
@@ -64,6 +65,7 @@ class Submit(SequenceMessage):
     suspect: bool = False  # It was in a step that crashed an engine.
     lend_from: int = 0  # A loan's borrower has the KV below this position already.
     loan_key: bytes = b""
+    shared_tokens: int = 0  # Some node has cached an earlier prompt that began with this many of its tokens.
 
     tenant: int = 0
     priority: int = 0  # Among one tenant's sequences, the lowest goes first.
@@ -85,6 +87,7 @@ class Read(SequenceMessage):
     blocks: list[int]
     first: int
     reply_to: int  # The `ReadDone` goes to this id.
+    recent_end: int = 0  # Unless this is 0, the blocks are instead the window or the state at this position.
 
 
 class EndBorrow(SequenceMessage):
@@ -184,6 +187,7 @@ class Lendable(SequenceMessage):
     blocks: list[int]
     end: int
     last: bool
+    recent_blocks: list[int] = []  # The window or the state at `end`. They come with the last blocks.
 
 
 class Confirmed(SequenceMessage):
@@ -220,6 +224,7 @@ class Ready(Message):
     kv_block_bytes: int
     card: bytes
     lookahead: int = 0  # A loan must name this many tokens past its end, since its KV depends on them.
+    cache_shape: CacheShape = FULL_CACHE
 
 
 class Failed(Message):

@@ -21,8 +21,8 @@ class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     sequence: int
     start: int  # The position of tokens[0].
     tokens: list[int]
-    # The sequence's block table. It is the scheduler's own list and not a copy, so it may reach past `end`, and may
-    # grow while the step runs. It covers the positions below `end + propose - 1` too.
+    # The block table of full attention. It is the scheduler's own list and not a copy, so it may reach past `end`,
+    # and may grow while the step runs. It covers the positions below `end + propose - 1` too.
     blocks: list[int]
     sampling: Sampling | None = None  # This is set if the token at position `end` is wanted.
     # Unless this is -1, tokens[0] is a placeholder for the previous step's sample of this number, still on the device.
@@ -36,6 +36,13 @@ class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     # Steps that give the same id give the same block table, which only ever grows. So a backend need copy only what
     # was added since it last saw the id. An id of 0 promises nothing.
     table_id: int = 0
+    # The table of the windowed layers, which is like `blocks` but has `CacheShape.window_blocks` entries for each page.
+    # Those of pages that lie wholly behind the window of position `start` name blocks that must not be read.
+    window_blocks: list[int] = []
+    # Each state is given as its blocks, packed as int32. The state at `start` is empty at position 0, for all zeros.
+    state_in: bytes = b""
+    # The states after each of the last 1 + `drafts` tokens. The first may be written over `state_in`.
+    states_out: list[bytes] = []
 
     @property
     def end(self) -> int:

@@ -5,12 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import count, islice, pairwise
+from itertools import pairwise
 
-from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.common.steptime import StepTime, chunk_pairs
 from pdserve.engine.backends.base import Backend
+from pdserve.engine.cache.dummy import DummyBlocks
 from pdserve.engine.speculation.base import Speculation
 from pdserve.engine.step import ScheduledSequence, Shape, Step, StepOutput
 
@@ -34,7 +34,9 @@ class StepTimer:
         partial_block.sampling = None
         partial_block.seal = self._block_size > 2
         self._backend.launch([partial_block]).result()
-        self._backend.launch([ScheduledSequence(0, 0, [0], [0], Sampling(temperature=1.0))]).result()
+        (decode,) = make_step(self._backend, self._block_size, [(0, 1)])
+        decode.sampling = Sampling(temperature=1.0)
+        self._backend.launch([decode]).result()
         if speculation:
             capacity = self._backend.capacity
             max_drafts = min(speculation.tokens, capacity.max_step_tokens - 1, (capacity.max_model_len - 2) // 2)
@@ -46,7 +48,7 @@ class StepTimer:
         is_accelerator = self._backend.depth > 1  # A CPU is spared the larger steps.
         tokens = min(1024 if is_accelerator else 64, capacity.max_step_tokens, capacity.max_model_len)
         sequences = min(32 if is_accelerator else 4, capacity.max_step_tokens, max_num_seqs)
-        longest = min(capacity.max_model_len, capacity.num_blocks * self._block_size) if is_accelerator else 0
+        longest = capacity.max_model_len if is_accelerator else 0
         return first_model(self.time_shape, tokens, sequences, attention_share, longest)
 
     def time_shape(self, shape: Shape, repeats: int = 2) -> float:
@@ -55,21 +57,22 @@ class StepTimer:
     def _step_with_drafts(self, drafts: int, *, proposes: bool) -> Step:
         (item,) = make_step(self._backend, self._block_size, [(0, 1 + drafts)])
         item.drafts = drafts
-        if proposes:
-            item.propose = drafts
-            item.blocks = list(range(ceil_div(item.end + drafts, self._block_size)))
-        return [item]
+        item.propose = drafts if proposes else 0
+        return [dummy_blocks(self._backend, self._block_size).assign(item)]
+
+
+def dummy_blocks(backend: Backend, block_size: int) -> DummyBlocks:
+    return DummyBlocks(backend.capacity.shape, block_size=block_size, num_blocks=backend.capacity.num_blocks)
 
 
 def make_step(backend: Backend, block_size: int, shape: Shape) -> Step:
     """Makes a dummy step of this shape, which writes to the pool's blocks in turn."""
-    all_blocks = (number % backend.capacity.num_blocks for number in count())
+    blocks = dummy_blocks(backend, block_size)
     step = []
     for row, (start, num_tokens) in enumerate(shape):
-        blocks = list(islice(all_blocks, ceil_div(start + num_tokens, block_size)))
         # The tokens differ, since equal ones would all go to the same experts.
         tokens = [(row + 7 * index) % 100 for index in range(num_tokens)]
-        step.append(ScheduledSequence(0, start, tokens, blocks, Sampling()))
+        step.append(blocks.assign(ScheduledSequence(0, start, tokens, [], Sampling())))
     return step
 
 

@@ -137,6 +137,7 @@ class _Node:
             max_model_len=ready.max_model_len,
             kv_blocks=ready.kv_blocks,
             kv_block_bytes=ready.kv_block_bytes,
+            cache_shape=ready.cache_shape,
             tensor_parallel_size=self._config.engine.tensor_parallel_size,
             requested_revision=self._config.model.revision or "",
             config_file=files.config_hash(),

@@ -11,6 +11,7 @@ from pdserve.common.sampling import Sampling
 from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import POSITIONS, TINY, VOCAB, reference_prompt, smollm2_slice, write_tiny
 from tests.support.backends import CUDA, EVERYWHERE, fill_with_nan, open_backend
+from tests.support.steps import Pool
 
 REFERENCE = np.load(Path(__file__).parents[1] / "reference" / "logits.npz")
 PROMPT = reference_prompt(VOCAB)
@@ -38,10 +39,8 @@ def assert_close(logits, name, backend, rows=slice(None)):
 def logits_in_chunks(backend, prompt, block_size=16):
     """A chunk ends at each recorded position, so the last ones are decodes. The blocks are scattered and hold NaN."""
     fill_with_nan(backend.pool, range(backend.capacity.num_blocks))
-    blocks = np.random.RandomState(1).permutation(backend.capacity.num_blocks).tolist()
-    ends = [position + 1 for position in POSITIONS]
-    spans = zip([0, *ends], ends, strict=False)
-    return np.concatenate([backend.logits([item(prompt, start, end, blocks, block_size)]) for start, end in spans])
+    sequence = Pool(backend, block_size).sequence(prompt)
+    return np.concatenate([backend.logits([sequence.up_to(position + 1)]) for position in POSITIONS])
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)

@@ -12,6 +12,7 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import load_backend
+from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.shard import Shard
 from pdserve.engine.step import ScheduledSequence
@@ -97,7 +98,7 @@ def test_a_rank_has_its_own_heads_and_the_whole_model_s_digest():
     (group,) = part.cache_groups()
     assert group.layers == (0, 1)
     assert group.cache.shards == range(2, 3)
-    assert group.block_bytes(block_size=16, value_bytes=2) == 2 * 2 * 16 * 64 * 2
+    assert BlockLayout([group], block_size=16, value_bytes=2).block_bytes == 2 * 2 * 16 * 64 * 2
     assert part.layers[0].mixer.num_heads(part.shard) == 3
     assert part.digest() == whole.digest()
     assert part.attention_share == whole.attention_share

@@ -215,6 +215,11 @@ class Engines:
                         borrower.mailbox.put(read)
                         state["next_block"] += len(event.blocks)
                         state["reads"] += 1
+                    if event.recent_blocks:
+                        blocks = event.recent_blocks
+                        card = lender.ready.card
+                        borrower.mailbox.put(messages.Read(wanted.id, card, key, blocks, 0, loan_id, event.end))
+                        state["reads"] += 1
                 case messages.ReadDone():
                     assert not event.error
                     state["reads"] -= 1

@@ -44,8 +44,8 @@ class _UnhashedCache(SequenceCache):
 
 
 class _UnhashedManager(CacheManager):
-    def open(self, prompt: Prompt) -> SequenceCache:
-        return _UnhashedCache(self, prompt)
+    def open(self, prompt: Prompt, *, may_rewind: bool = False) -> SequenceCache:
+        return _UnhashedCache(self, prompt, may_rewind=may_rewind)
 
 
 class _HashingOnDemand(SequenceLifecycle):

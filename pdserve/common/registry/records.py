@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
+from pdserve.common.cache_shape import FULL_CACHE, CacheShape
 from pdserve.common.identity import identify, set_fields
 from pdserve.common.settings import Role
 
@@ -82,6 +83,7 @@ class Member(msgspec.Struct, frozen=True):
     prompt_files: str = ""  # the hash of its chat templates, special tokens and sampling defaults
     started_at: float = 0.0  # In seconds since the epoch. It only breaks ties between versions of a model.
     served_model_aliases: tuple[str, ...] = ()  # the model's names after the first
+    cache_shape: CacheShape = FULL_CACHE
     version: int = FORMAT_VERSION
 
 

@@ -38,7 +38,7 @@ class Commands(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., receipt: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("attempt", "prompt", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "itl_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "tenant", "priority", "due_in_s", "loan_s", "overrun_s")
+    __slots__ = ("attempt", "prompt", "prompt_len", "max_len", "stop_token_ids", "temperature", "top_k", "top_p", "seed", "prefiller", "holder", "borrow_min_tokens", "held", "traceparent", "itl_target_s", "suspect", "min_p", "logprobs", "prompt_logprobs", "rules", "tenant", "priority", "due_in_s", "loan_s", "overrun_s", "shared_tokens")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class Start(_message.Message):
     DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
     LOAN_S_FIELD_NUMBER: _ClassVar[int]
     OVERRUN_S_FIELD_NUMBER: _ClassVar[int]
+    SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     attempt: int
     prompt: Prompt
     prompt_len: int
@@ -89,7 +90,8 @@ class Start(_message.Message):
     due_in_s: float
     loan_s: float
     overrun_s: float
-    def __init__(self, attempt: _Optional[int] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., loan_s: _Optional[float] = ..., overrun_s: _Optional[float] = ...) -> None: ...
+    shared_tokens: int
+    def __init__(self, attempt: _Optional[int] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., prompt_len: _Optional[int] = ..., max_len: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., prefiller: _Optional[_Union[Peer, _Mapping]] = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., borrow_min_tokens: _Optional[int] = ..., held: bool = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., suspect: bool = ..., min_p: _Optional[float] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., loan_s: _Optional[float] = ..., overrun_s: _Optional[float] = ..., shared_tokens: _Optional[int] = ...) -> None: ...
 
 class Rules(_message.Message):
     __slots__ = ("biased_tokens", "biases", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "bad_words", "grammar", "reasoning", "allowed_tokens")
@@ -332,7 +334,7 @@ class BorrowerMessage(_message.Message):
     def __init__(self, request: _Optional[_Union[LoanRequest, _Mapping]] = ..., finished_reading: bool = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class LoanRequest(_message.Message):
-    __slots__ = ("fingerprint", "prompt", "start", "compute", "holder", "traceparent", "itl_target_s", "tenant", "priority", "due_in_s")
+    __slots__ = ("fingerprint", "prompt", "start", "compute", "holder", "traceparent", "itl_target_s", "tenant", "priority", "due_in_s", "shared_tokens")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +345,7 @@ class LoanRequest(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
+    SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     prompt: Prompt
     start: int
@@ -353,7 +356,8 @@ class LoanRequest(_message.Message):
     tenant: int
     priority: int
     due_in_s: float
-    def __init__(self, fingerprint: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ...) -> None: ...
+    shared_tokens: int
+    def __init__(self, fingerprint: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., compute: bool = ..., holder: _Optional[_Union[Peer, _Mapping]] = ..., traceparent: _Optional[str] = ..., itl_target_s: _Optional[float] = ..., tenant: _Optional[int] = ..., priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., shared_tokens: _Optional[int] = ...) -> None: ...
 
 class LenderMessage(_message.Message):
     __slots__ = ("grant", "chunk", "confirmation", "refusal")
@@ -376,14 +380,16 @@ class Grant(_message.Message):
     def __init__(self, card: _Optional[bytes] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("blocks", "end", "last")
+    __slots__ = ("blocks", "end", "last", "recent_blocks")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    RECENT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     end: int
     last: bool
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., end: _Optional[int] = ..., last: bool = ...) -> None: ...
+    recent_blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., end: _Optional[int] = ..., last: bool = ..., recent_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Confirmation(_message.Message):
     __slots__ = ("end", "prompt_hash", "cached")

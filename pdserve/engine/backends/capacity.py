@@ -1,20 +1,23 @@
 """Turns the settings, and the memory that a backend has to spare, into the sizes that an engine runs with."""
 
 import logging
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 
 from kvtransfer import PROBE_BLOCKS, HostPool
+from pdserve.common.cache_shape import FULL_CACHE, CacheShape
 from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.cache.groups import CacheGroup
+from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-_MIN_BLOCKS = 2
+_MIN_PAGES = 2
 
 
 @dataclass(frozen=True)
@@ -22,18 +25,17 @@ class Capacity:
     num_blocks: int  # The blocks for sequences. The pool has kvtransfer's probe blocks after these.
     max_model_len: int
     max_step_tokens: int
+    shape: CacheShape = FULL_CACHE
 
     @property
     def pool_blocks(self) -> int:
         return self.num_blocks + PROBE_BLOCKS
 
 
-def only_cache_group(spec: ModelSpec) -> CacheGroup:
-    """A step gives each sequence one block table, so all of a model's caches must be alike."""
-    groups = spec.cache_groups()
-    if len(groups) != 1:
-        raise UserError(f"this model's layers have {len(groups)} kinds of cache, and the engine supports exactly one")
-    return groups[0]
+def block_layout(spec: ModelSpec, settings: EngineSettings, *, float_bytes: int = 2) -> BlockLayout:
+    """`float_bytes` is the size of the type that the backend computes in."""
+    value_bytes = 1 if settings.fp8_kv else float_bytes
+    return BlockLayout(spec.cache_groups(), block_size=settings.block_size, value_bytes=value_bytes)
 
 
 def wanted_model_len(spec: ModelSpec, settings: EngineSettings) -> int:
@@ -43,24 +45,33 @@ def wanted_model_len(spec: ModelSpec, settings: EngineSettings) -> int:
 
 
 def fit_capacity(
-    spec: ModelSpec, settings: EngineSettings, block_bytes: int, spare_bytes: float, max_step_tokens: int
+    spec: ModelSpec,
+    settings: EngineSettings,
+    block_bytes: int,
+    spare_bytes: float,
+    max_step_tokens: int,
+    shape: CacheShape = FULL_CACHE,
 ) -> Capacity:
     num_blocks = settings.num_gpu_blocks_override or int(spare_bytes // block_bytes) - PROBE_BLOCKS
-    if num_blocks < _MIN_BLOCKS:
-        min_pool_bytes = (_MIN_BLOCKS + PROBE_BLOCKS) * block_bytes
+    min_blocks = shape.max_blocks(_MIN_PAGES * settings.block_size, settings.block_size)
+    if num_blocks < min_blocks:
+        if settings.num_gpu_blocks_override:
+            raise UserError(f"--num-gpu-blocks-override must be at least {min_blocks} for this model")
+        min_pool_bytes = (min_blocks + PROBE_BLOCKS) * block_bytes
         lacking_gib = max(0.1, (min_pool_bytes - spare_bytes) / GIB)
         raise UserError(
             f"no memory is left for KV: the model needs {lacking_gib:.1f} GiB more than this node's share. "
             "Raise --gpu-memory-utilization or --tensor-parallel-size, or run fewer nodes on the device"
         )
-    pool_tokens = num_blocks * settings.block_size
     wanted = wanted_model_len(spec, settings)
-    if pool_tokens < wanted:
+    blocks_for = partial(shape.max_blocks, block_size=settings.block_size)
+    longest = bisect_right(range(1, wanted + 1), num_blocks, key=blocks_for)
+    if longest < wanted:
         if settings.max_model_len:
-            raise UserError(f"--max-model-len {wanted} does not fit the KV pool, which holds {pool_tokens} tokens")
+            raise UserError(f"--max-model-len {wanted} does not fit the KV pool, which holds {longest} tokens")
         if spec.shard.rank == 0:
-            log.warning("sequences are limited to the %d tokens that the KV pool holds, not %d", pool_tokens, wanted)
-    return Capacity(num_blocks=num_blocks, max_model_len=min(wanted, pool_tokens), max_step_tokens=max_step_tokens)
+            log.warning("sequences are limited to the %d tokens that the KV pool holds, not %d", longest, wanted)
+    return Capacity(num_blocks=num_blocks, max_model_len=longest, max_step_tokens=max_step_tokens, shape=shape)
 
 
 def host_pool(capacity: Capacity, block_bytes: int) -> HostPool:

@@ -2,8 +2,8 @@
 
 from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.backends.capacity import only_cache_group
 from pdserve.engine.backends.mixer_kernels import MIXER_KERNELS, kernel_name
+from pdserve.engine.cache.groups import check_groups
 from pdserve.engine.layers.grouped_attention import GroupedAttention
 from pdserve.engine.models.spec import ModelSpec
 
@@ -11,7 +11,7 @@ _CUDA_HEAD_DIMS = (64, 128, 256)
 
 
 def check_mixers(backend: str, spec: ModelSpec) -> None:
-    only_cache_group(spec)
+    check_groups(spec.cache_groups())
     for mixer in {layer.mixer for layer in spec.running_layers}:
         if kernel_name(backend, mixer) not in MIXER_KERNELS:
             raise UserError(f"the {backend} backend has no kernel for this model's {mixer.kind} layers")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from pdserve.common.lazy_registry import LazyRegistry
-from pdserve.engine.cache.groups import CacheGroup
+from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.layers.layer import Layer, MixerSpec
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.shard import Shard
@@ -16,7 +16,7 @@ class KernelContext:
     """What a kernel needs to know besides its mixer and its layers."""
 
     shard: Shard
-    cache_group: CacheGroup  # A layer's page in a block is at its place among this group's layers.
+    layout: BlockLayout
     block_size: int
     max_model_len: int
     norm_eps: float
@@ -27,7 +27,7 @@ class MixerKernel(Protocol):
     """Runs all the layers that have one and the same `MixerSpec`. Layers are named by their index."""
 
     def use_pool(self, pool: Any) -> None:
-        """Takes the backend's form of the pool. A block is [shard, layer, page], and the kernel lays out the page."""
+        """Takes the backend's form of the pool. `BlockLayout` says which bytes are a layer's to lay out."""
 
     def plan(self, batch: Any) -> None:
         """Prepares a step on the host, once for all layers, from the backend's form of the step.

@@ -13,7 +13,7 @@ from pdserve.common.profile import read_profile
 from pdserve.common.sampling import MIN_LOGPROB, Logprobs
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import fit_capacity, host_pool
+from pdserve.engine.backends.capacity import block_layout, fit_capacity, host_pool
 from pdserve.engine.backends.sampling import gumbel_noise, noise_key
 from pdserve.engine.backends.step_output import LogitsEdit, LogitsEdits, apply_edit
 from pdserve.engine.distributed.host_group import HostGroup
@@ -43,6 +43,7 @@ class SimBackend(Backend):
             block_bytes=_BLOCK_BYTES,
             spare_bytes=self._profile.kv_tokens // settings.block_size * _BLOCK_BYTES,
             max_step_tokens=settings.max_num_batched_tokens or self._profile.max_step_tokens,
+            shape=block_layout(spec, settings).shape,
         )
         self.pool: Pool = host_pool(self.capacity, _BLOCK_BYTES)
         self._vocabulary = np.arange(spec.vocab_size, dtype=np.uint32)

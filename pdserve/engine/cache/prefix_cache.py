@@ -1,27 +1,46 @@
 """The prefix cache across its two tiers: the device's pool, and host memory for what the pool evicts."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pdserve.common.prompt import HASH_BYTES, short_hash
 from pdserve.engine.cache.block_pool import BlockPool
 from pdserve.engine.messages import CacheChanged
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Swap:
-    """A copy between pool blocks and host slots. It holds both until `PrefixCache.swapped` is told of its end."""
+    """A copy between the pool and the host tier. It holds its pages until `PrefixCache.swapped` is told of its end."""
 
     to_host: bool
-    blocks: list[int]
-    slots: list[int]
-    hashes: list[bytes]
+    hashes: list[bytes] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    host_pages: list[int] = field(default_factory=list)
+    # These are the blocks of those pages.
+    blocks: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Reservation:
-    blocks: list[int]
-    num_cached: int  # This many leading blocks hold their KV already.
-    restore: Swap | None  # This copy brings back the blocks that follow those.
+class Demand(NamedTuple):
+    """The pages that a sequence wants for one cache group."""
+
+    hashes: list[bytes]  # Each of these must be cached, in either tier.
+    num_new: int
+    width: int = 1
+
+
+class Pages(NamedTuple):
+    """The pages that meet a `Demand`."""
+
+    cached: list[int]
+    new: list[int]
+    num_on_device: int  # This many leading ones of `cached` did not have to be restored.
+
+
+class Reservation(NamedTuple):
+    pages: list[Pages]  # For each demand.
+    restore: Swap | None  # This copy fills the cached pages that only the host tier had.
 
 
 class PrefixCache:
@@ -36,79 +55,79 @@ class PrefixCache:
         # With MTP, a block's key is its hash and the next token. This lists the cached keys of each hash.
         self._variants: dict[bytes, set[bytes]] = {}
 
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self.pool or page_hash in self._host
+
     @property
     def num_in_use(self) -> int:
         return self.pool.num_blocks - self.pool.num_available - self._num_saving
 
-    def count_cached(self, hashes: list[bytes]) -> int:
-        """Returns how many leading blocks either tier has."""
-        missing = (index for index, key in enumerate(hashes) if key not in self.pool and key not in self._host)
-        return next(missing, len(hashes))
+    def reserve(self, demands: Sequence[Demand], *, headroom: int = 0, may_wait: bool = True) -> Reservation | None:
+        """Holds all of these pages, or none.
 
-    def reserve(self, hashes: list[bytes], count: int | None, headroom: int = 0) -> Reservation | None:
-        """Holds `count` blocks, all or none, starting with those that `hashes` finds.
-
-        With no `count`, holds just the prefix that can be had without waiting for room.
+        With `may_wait`, it gives none until the idle pages that they would evict have been saved to the host tier.
         """
-        cached = self.pool.hold_prefix(hashes)
-        slots = self._host.hold_prefix(hashes[len(cached) :])
-        if count is None:
-            room = self.pool.num_available
-            self._host.release(slots[room:])
-            del slots[room:]
-            count = len(cached) + len(slots)
+        # The pages that the device has are held first, so that no other demand evicts them.
+        on_device = [self._hold_on_device(demand.hashes) for demand in demands]
+        on_host = {
+            page_hash: self._host.hold_prefix([page_hash])[0]
+            for demand, found in zip(demands, on_device, strict=True)
+            for page_hash in demand.hashes
+            if page_hash not in found
+        }
+        num_blocks = sum(
+            (len(demand.hashes) - len(found) + demand.num_new) * demand.width
+            for demand, found in zip(demands, on_device, strict=True)
+        )
+        if may_wait:
+            fits = num_blocks + headroom <= self.pool.num_available + self._num_saving and self.make_room(num_blocks)
         else:
-            fits = count - len(cached) + headroom <= self.pool.num_available + self._num_saving
-            if not (fits and self.make_room(count - len(cached))):
-                self.pool.release(cached)
-                self._host.release(slots)
-                return None
-        blocks = cached + self.pool.take(count - len(cached))
-        restore = None
-        if slots:
-            span = slice(len(cached), len(cached) + len(slots))
-            restore = Swap(to_host=False, blocks=blocks[span], slots=slots, hashes=hashes[span])
-            self.swaps.append(restore)
-        return Reservation(blocks, len(cached), restore)
+            fits = num_blocks + headroom <= self.pool.num_available
+        if not fits:
+            self.pool.release([page for found in on_device for page in found.values()])
+            self._host.release(list(on_host.values()))
+            return None
+
+        restore = Swap(to_host=False)
+        pages = [self._take(demand, found, restore) for demand, found in zip(demands, on_device, strict=True)]
+        if not on_host:
+            return Reservation(pages, None)
+        restore.host_pages = [on_host[page_hash] for page_hash in restore.hashes]
+        self._start(restore)
+        return Reservation(pages, restore)
 
     def make_room(self, count: int) -> bool:
         """Whether `count` blocks can be taken with no loss to the host tier. If not, starts saving some to it."""
         if not self._host.num_blocks:
             return True
-        victims = self.pool.oldest_idle(max(0, count - self.pool.num_free - self._num_saving))
-        hashes: list[bytes] = []
-        for block, block_hash in victims:
-            if block_hash in self._host:
-                self._host.release(self._host.hold_prefix([block_hash]))  # Marks it as recently used.
-                self.pool.evict(block)
-            elif len(hashes) < self._host.num_available:
-                hashes.append(block_hash)
+        save = Swap(to_host=True)
+        for page, page_hash, width in list(self.pool.oldest_idle(count - self.pool.num_free - self._num_saving)):
+            if page_hash in self._host:
+                self._host.touch([page_hash])
+                self.pool.evict(page)
+            elif width <= self._host.num_available:
+                save.hashes.append(page_hash)
+                save.host_pages += self._host.take(1, width)
             else:
-                self.pool.evict(block)
-        if hashes:
-            self._num_saving += len(hashes)
-            blocks = self.pool.hold_prefix(hashes)
-            slots = self._host.take(len(hashes))
-            self.swaps.append(Swap(to_host=True, blocks=blocks, slots=slots, hashes=hashes))
+                self.pool.evict(page)
+        if save.hashes:
+            save.pages = self.pool.hold_prefix(save.hashes)
+            self._start(save)
+            self._num_saving += len(save.blocks)
         return self.pool.num_free >= count
 
     def swapped(self, swap: Swap, succeeded: bool) -> None:
         if swap.to_host:
-            self._num_saving -= len(swap.blocks)
-            self.pool.release(swap.blocks)
-            for block, slot, block_hash in zip(swap.blocks, swap.slots, swap.hashes, strict=True):
-                if succeeded:
-                    self._host.publish(slot, block_hash)
-                self.pool.evict(block)
-        # A save lists its blocks oldest first, and a restore in the order of the prefix.
-        self._host.release(swap.slots[::-1] if swap.to_host else swap.slots)
+            self._end_save(swap, succeeded)
+        else:
+            self._end_restore(swap, succeeded)
 
     def take_changes(self) -> CacheChanged | None:
         """Returns what has entered or left the cache, in either tier, since the last call."""
         is_cached: dict[bytes, bool] = {}
         for key in self._changed if self.enabled else ():
             block_hash = key[:HASH_BYTES]
-            present = key in self.pool or key in self._host
+            present = key in self
             if key != block_hash:
                 present = self._note_variant(block_hash, key, present)
             is_cached[block_hash] = present
@@ -130,3 +149,46 @@ class PrefixCache:
         if not variants:
             del self._variants[block_hash]
         return bool(variants)
+
+    def _hold_on_device(self, hashes: list[bytes]) -> dict[bytes, int]:
+        found = dict(zip(hashes, self.pool.hold_prefix(hashes), strict=False))
+        later = [page_hash for page_hash in hashes[len(found) :] if page_hash in self.pool]
+        found.update(zip(later, self.pool.hold_prefix(later), strict=True))
+        return found
+
+    def _take(self, demand: Demand, found: dict[bytes, int], restore: Swap) -> Pages:
+        """Takes the pages that `found` lacks, and adds the cached ones among them to `restore`."""
+        missing = [page_hash for page_hash in demand.hashes if page_hash not in found]
+        targets = self.pool.take(len(missing), demand.width)
+        restore.hashes += missing
+        restore.pages += targets
+        page_of = found | dict(zip(missing, targets, strict=True))
+        return Pages(
+            cached=[page_of[page_hash] for page_hash in demand.hashes],
+            new=self.pool.take(demand.num_new, demand.width),
+            num_on_device=demand.hashes.index(missing[0]) if missing else len(found),
+        )
+
+    def _start(self, swap: Swap) -> None:
+        swap.blocks = self.pool.blocks_of(swap.pages)
+        swap.slots = self._host.blocks_of(swap.host_pages)
+        self.swaps.append(swap)
+
+    def _end_save(self, swap: Swap, succeeded: bool) -> None:
+        self._num_saving -= len(swap.blocks)
+        self.pool.release(swap.pages)
+        for page, host_page, page_hash in zip(swap.pages, swap.host_pages, swap.hashes, strict=True):
+            if succeeded:
+                self._host.publish(host_page, page_hash)
+            self.pool.evict(page)
+        # A save lists its pages oldest first, whereas `release` lets the first outlive the others.
+        self._host.release(swap.host_pages[::-1])
+
+    def _end_restore(self, swap: Swap, succeeded: bool) -> None:
+        self._host.release(swap.host_pages)
+        for page, host_page, page_hash in zip(swap.pages, swap.host_pages, swap.hashes, strict=True):
+            if succeeded:
+                self.pool.publish(page, page_hash)
+            else:
+                # Its sequence starts again, and must not wait for the same copy.
+                self._host.evict(host_page)

@@ -16,7 +16,7 @@ _TABLES_PER_SEQUENCE = 2
 
 
 class StepDelta(msgspec.Struct, array_like=True):
-    # In this step, a sequence's `blocks` are only those that the mirror of its table lacks.
+    # In this step, a sequence's `blocks` and `window_blocks` are only those that the mirrors lack.
     step: Step
     evicted_table_ids: list[int]
 
@@ -25,7 +25,8 @@ class TableSender:
     """The leader's record of what the mirrors hold. Every follower must get every delta, in order."""
 
     def __init__(self) -> None:
-        self._num_sent: OrderedDict[int, int] = OrderedDict()  # By table id, with the least recently used first.
+        # The lengths of each sequence's two tables, by table id, with the least recently used first.
+        self._num_sent: OrderedDict[int, tuple[int, int]] = OrderedDict()
         self._max_tables = 0
 
     def encode(self, step: Step) -> StepDelta:
@@ -33,10 +34,12 @@ class TableSender:
         for item in step:
             # An id of 0 promises nothing about the table, so it is sent whole and not mirrored.
             if item.table_id:
-                num_sent = self._num_sent.get(item.table_id, 0)
-                self._num_sent[item.table_id] = len(item.blocks)
+                num_blocks, num_window_blocks = self._num_sent.get(item.table_id, (0, 0))
+                self._num_sent[item.table_id] = len(item.blocks), len(item.window_blocks)
                 self._num_sent.move_to_end(item.table_id)
-                item = msgspec.structs.replace(item, blocks=item.blocks[num_sent:])
+                item = msgspec.structs.replace(
+                    item, blocks=item.blocks[num_blocks:], window_blocks=item.window_blocks[num_window_blocks:]
+                )
             additions.append(item)
 
         self._max_tables = max(self._max_tables, _TABLES_PER_SEQUENCE * len(step))
@@ -51,7 +54,7 @@ class TableMirror:
     """A follower's copy of the block tables."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, list[int]] = {}
+        self._tables: dict[int, tuple[list[int], list[int]]] = {}
 
     def decode(self, delta: StepDelta) -> Step:
         """Restores the delta's step in place. As on the leader, steps share a table's list, and it only ever grows."""
@@ -59,7 +62,9 @@ class TableMirror:
             del self._tables[table_id]
         for item in delta.step:
             if item.table_id:
-                table = self._tables.setdefault(item.table_id, [])
-                table += item.blocks
-                item.blocks = table
+                blocks, window_blocks = self._tables.setdefault(item.table_id, ([], []))
+                blocks += item.blocks
+                window_blocks += item.window_blocks
+                item.blocks = blocks
+                item.window_blocks = window_blocks
         return delta.step

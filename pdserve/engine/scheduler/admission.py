@@ -55,12 +55,17 @@ class Admission:
     def free_blocks(self) -> int:
         return self._cache.num_blocks - self._cache.num_in_use
 
+    @property
+    def growth_blocks(self) -> int:
+        """The blocks that let each sequence grow by a page."""
+        return self._num_generating * self._cache.shape.blocks_per_page
+
     def shares(self) -> Shares:
         return Shares(self.admitted, self.reused, self._max_num_seqs, self._cache.num_blocks)
 
     def headroom(self, sequence: Sequence) -> int:
-        """Returns the blocks to leave free: one for each growing sequence, so that admission causes no preemption."""
-        return 0 if sequence.is_loan else self._num_generating
+        """Returns the blocks to leave free: those for growth, so that admission causes no preemption."""
+        return 0 if sequence.is_loan else self.growth_blocks
 
     def enqueue(self, sequence: Sequence, *, resumed: bool = False) -> None:
         """A `resumed` sequence goes before its tenant's new sequences of the same priority."""
@@ -160,13 +165,18 @@ class Admission:
         if sequence.request.purpose is Purpose.SHARE:
             return sequence.cache.reserve_cached(sequence.skippable)
         return sequence.cache.reserve(
-            len(sequence.tokens), reuse_until=sequence.skippable, spare_blocks=self.headroom(sequence)
+            len(sequence.tokens),
+            reuse_until=sequence.skippable,
+            shared=sequence.request.shared_tokens,
+            headroom=self.headroom(sequence),
         )
 
     def _would_wait_on_peers(self, loan: Sequence) -> bool:
         """Whether the loan needs blocks that only a peer's progress can free. That peer may be waiting for us."""
-        tied = {block for other in self.admitted if other.state in _DEPENDS_ON_PEER for block in other.cache.blocks}
-        return loan.blocks_needed > self._cache.num_blocks - len(tied)
+        tied = [other.cache for other in self.admitted if other.state in _DEPENDS_ON_PEER]
+        num_tied = len({block for cache in tied for block in cache.blocks})
+        num_tied += sum(cache.num_recent_blocks for cache in tied)
+        return num_tied > 0 and self._cache.max_blocks(len(loan.tokens)) > self._cache.num_blocks - num_tied
 
 
 def _oldest_late(waiting: list[Sequence]) -> Sequence | None:

@@ -129,7 +129,8 @@ class DraftingScheduler(Scheduler):
         for (item, sequence), length in zip(rows, proposal_lengths, strict=True):
             if length:  # The next step checks the proposal after one more token.
                 next_end = item.end + 1
-                item.propose = max(0, self._grow_towards(sequence, next_end + length) - next_end)
+                wanted_end = min(next_end + length, sequence.request.max_len - 1)
+                item.propose = max(0, sequence.cache.extend(wanted_end, headroom=self._headroom()) - next_end)
         work = DraftWork(
             drafts=sum([item.drafts for item, _ in rows]),
             keys=sum([item.drafts * item.end for item, _ in rows]),
@@ -177,7 +178,7 @@ class DraftingScheduler(Scheduler):
         counts = allot(offers, len(rows), self._max_drafts(), time_s)
         for (item, sequence, drafts), count in zip(candidates, counts, strict=True):
             if count:
-                item.drafts = self._grow_towards(sequence, item.end + count) - item.end
+                item.drafts = sequence.cache.add_drafts(item, count, headroom=self._headroom())
                 item.tokens = item.tokens + drafts[: item.drafts]
                 sequence.checkable = item.drafts
 
@@ -190,11 +191,9 @@ class DraftingScheduler(Scheduler):
         limit_s = step_budget_s(itl_target_s, self.lifecycle.overrun_s) if itl_target_s else None
         return decodes_s + self.draft_time.added_s(self.step_time, self.work[-1], decodes_s, draft_work, limit_s)
 
-    def _grow_towards(self, sequence: Sequence, end: int) -> int:
-        """Returns how far towards `end` the sequence has room. It leaves each other sequence a block to grow by."""
-        end = min(end, sequence.request.max_len - 1)
-        sequence.cache.grow(end, spare_blocks=self.work[-1].sequences)
-        return min(end, sequence.cache.capacity)
+    def _headroom(self) -> int:
+        """Drafts leave each of the step's sequences a page to grow by."""
+        return self.work[-1].sequences * self.lifecycle.cache.shape.blocks_per_page
 
     def _drafter(self, item: ScheduledSequence) -> ScoredDrafter:
         drafter = self._drafters.get(item.sequence)

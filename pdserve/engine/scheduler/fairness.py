@@ -37,8 +37,7 @@ class Fairness:
             victim.yielding = False
             if victim.is_loan and _is_announced(victim):
                 # Its borrower may be reading, so the blocks cannot be lent again under the same loan.
-                self._lifecycle.events.append(messages.Refused(victim.request.id, "another key needs its blocks"))
-                self._lifecycle.end(victim)
+                self._lifecycle.refuse(victim, "another key needs its blocks")
                 preempted += 1
             elif victim.state is State.BORROWING:
                 # Reads and a confirmation may still come for these blocks, so the sequence cannot keep its id.
@@ -53,15 +52,18 @@ class Fairness:
                 preempted += 1
         return preempted
 
-    def victim_of_full_pool(self) -> Sequence:
-        """Chooses the youngest sequence of the lowest priority, from the tenant with the largest share."""
+    def relieve_full_pool(self) -> None:
+        """Preempts the youngest sequence of the lowest priority, from the tenant with the largest share.
+
+        A loan grows only if others have come to share the pages of its window. It goes only if no sequence can.
+        """
         shares = self._admission.shares().by_tenant
-        running = [
-            sequence
-            for sequence in reversed(self._admission.admitted)
-            if sequence.state is State.RUNNING and not sequence.is_loan
-        ]
-        return max(running, key=lambda sequence: (shares[sequence.request.tenant], sequence.request.priority))
+        running = [sequence for sequence in reversed(self._admission.admitted) if sequence.state is State.RUNNING]
+        victim = max(running, key=lambda each: (not each.is_loan, shares[each.request.tenant], each.request.priority))
+        if victim.is_loan:
+            self._lifecycle.refuse(victim, "its pool is full")
+        else:
+            self._lifecycle.preempt(victim)
 
     def in_chunk_order(self, prefilling: list[Sequence]) -> list[Sequence]:
         """Tenants take turns at being first in a step. One tenant's prompts go by priority, and then oldest first."""

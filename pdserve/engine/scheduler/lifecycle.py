@@ -54,8 +54,7 @@ class SequenceLifecycle:
     def admit(self, *, loans_first: bool) -> None:
         for sequence, hit in self.admission.admit(loans_first=loans_first):
             if hit is None:
-                self.events.append(messages.Refused(sequence.request.id, "its blocks are held by its own borrowing"))
-                self.end(sequence)
+                self.refuse(sequence, "its blocks are held by its own borrowing")
                 continue
             sequence.computed = hit.tokens
             if not sequence.is_loan:
@@ -72,8 +71,9 @@ class SequenceLifecycle:
         sequence = self._restoring.pop(swap, None)
         if sequence and self.finish_work(sequence):
             if succeeded:
-                sequence.computed += self.cache.tokens_in(swap)
-            self._borrow_or_run(sequence)
+                self._borrow_or_run(sequence)
+            else:
+                self.preempt(sequence)
 
     def begin_read(self, read: messages.Read) -> list[int] | None:
         """Returns the blocks to read into, which stay reserved until `end_read`."""
@@ -81,6 +81,8 @@ class SequenceLifecycle:
         if sequence is None:
             return None
         sequence.busy += 1
+        if read.recent_end:
+            return sequence.cache.recent_read_target(sequence.computed, read.recent_end)
         return sequence.cache.read_target(read.first, len(read.blocks), computed=sequence.computed)
 
     def end_read(self, sequence_id: int) -> None:
@@ -136,6 +138,11 @@ class SequenceLifecycle:
         sequence.computed = 0
         sequence.scheduled = 0
         self.admission.enqueue(sequence, resumed=True)
+
+    def refuse(self, loan: Sequence, reason: str) -> None:
+        """Ends a loan, whose borrower then computes the KV itself."""
+        self.events.append(messages.Refused(loan.request.id, reason))
+        self.end(loan)
 
     def end(self, sequence: Sequence) -> None:
         self.admission.remove(sequence)
@@ -196,14 +203,15 @@ class SequenceLifecycle:
     def _leave_borrowing(self, sequence: Sequence) -> None:
         # A read that is still going would overwrite whatever a step computed in its blocks.
         if sequence.confirmed is not None and not sequence.busy:
-            sequence.computed = max(sequence.computed, sequence.confirmed)
+            sequence.computed = sequence.cache.adopt_loan(sequence.computed, sequence.confirmed)
             self._borrow_or_run(sequence)
 
     def _announce(self, loan: Sequence, *, last: bool) -> None:
-        """Grants the borrower the loan's new blocks. Only the last announcement may have a partial block."""
+        """Grants the borrower the loan's new blocks. Only the last announcement has a partial block or a state."""
         end = loan.computed if last else loan.cache.full_until(loan.computed)
         if end > loan.announced or last:
             blocks = loan.cache.extents(loan.announced, end)
-            self.grants.append(Grant(loan.request.loan_key, blocks))
-            self.events.append(messages.Lendable(loan.request.id, blocks, end, last))
+            recent_blocks = loan.cache.recent_extents(loan.request.lend_from, end) if last else []
+            self.grants.append(Grant(loan.request.loan_key, blocks + recent_blocks))
+            self.events.append(messages.Lendable(loan.request.id, blocks, end, last, recent_blocks))
             loan.announced = max(loan.announced, end)

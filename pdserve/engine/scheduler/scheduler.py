@@ -205,12 +205,12 @@ class Scheduler:
                 return ready
             if self.in_flight:
                 return None
-            self.lifecycle.preempt(self._fairness.victim_of_full_pool())
+            self._fairness.relieve_full_pool()
             self.preemptions += 1
 
     def _grow(self, ready: list[Sequence]) -> bool:
         """Gives each sequence room for its known tokens. Returns False if the pool runs out."""
-        return all(sequence.cache.grow(sequence.known) for sequence in ready)
+        return all(sequence.cache.grow(sequence.known, start=sequence.scheduled) for sequence in ready)
 
     def _decode_work(self, decoding: list[Sequence]) -> Work:
         keys = sum([sequence.scheduled + 1 for sequence in decoding])
@@ -299,6 +299,12 @@ class Scheduler:
                 break  # A part of another tenant's long prompt would only delay the first tokens of this step.
             if size <= 0:
                 break
+            fills_step = size < remaining
+            # A window may lack the pages for the whole chunk, and a state's checkpoint ends a chunk early.
+            end = sequence.cache.chunk_end(start, start + size, headroom=self.lifecycle.admission.growth_blocks)
+            if end < start + size:
+                size = end - start
+                fills_step = False
             sizes[sequence] = size
             min_size = 0
             budget -= size
@@ -307,7 +313,7 @@ class Scheduler:
             self._prefill_s += chunk_s
             pairs = chunk_pairs(start, size) if size > 1 else 0
             work = Work(work.tokens + size, work.keys + start + size, work.pairs + pairs, work.sequences + 1)
-            if size < remaining:
+            if fills_step:
                 break
         count_overtaking(prefilling, sizes)
         return work
@@ -344,5 +350,6 @@ def _schedule_tokens(sizes: dict[Sequence, int]) -> Step:
                 item.seal = cache.full_until(end) != end
         if sequence.unscored:
             item.scoring = sequence.take_scoring(start, end)
+        cache.describe(item)
         step.append(item)
     return step

@@ -23,7 +23,7 @@ class State(Enum):
 _AFTER_KV_ARRIVES = {State.RUNNING, State.HELD, State.LENT, State.ENDED}
 _TRANSITIONS = {
     State.WAITING: {State.RESTORING, State.BORROWING, *_AFTER_KV_ARRIVES},
-    State.RESTORING: {State.BORROWING, *_AFTER_KV_ARRIVES},
+    State.RESTORING: {State.WAITING, State.BORROWING, *_AFTER_KV_ARRIVES},
     State.BORROWING: _AFTER_KV_ARRIVES,
     State.RUNNING: {State.WAITING, State.HELD, State.LENT, State.ENDED},
     State.HELD: {State.RUNNING, State.ENDED},
@@ -75,7 +75,8 @@ class Sequence:
             request=request,
             prompt=prompt,
             tokens=tokens,
-            cache=cache.open(prompt),
+            # Only a grammar's mask can be late, which is what `pause` is for.
+            cache=cache.open(prompt, may_rewind=bool(request.rules and request.rules.grammar)),
             samples=request.purpose is Purpose.GENERATE and not request.held,
             may_borrow=request.borrow_min_tokens is not None,
             tokens_to_run_alone=SUSPECT_TOKENS if request.suspect else 0,
@@ -112,7 +113,7 @@ class Sequence:
     def known(self) -> int:
         """The position that `scheduled` has to catch up with. A sample in flight counts as a known token."""
         if not self.samples:
-            return self.reusable
+            return self.cache.loan_end(self.reusable) if self.is_loan else self.reusable
         return min(len(self.tokens) + self.samples_in_flight, self.request.max_len - 1)
 
     @property

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from kvtransfer import Pool
 from kvtransfer.cuda import CudaPool
-from pdserve.common.arithmetic import ceil_div
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import GIB, fit_capacity, only_cache_group, wanted_model_len
+from pdserve.engine.backends.capacity import GIB, block_layout, fit_capacity, wanted_model_len
 from pdserve.engine.backends.cuda.collectives import TorchCollectives
 from pdserve.engine.backends.cuda.driver import check_driver
 from pdserve.engine.backends.cuda.ops import CudaWeightFactory
@@ -25,6 +24,7 @@ from pdserve.engine.backends.cuda.proposer import Drafts
 from pdserve.engine.backends.cuda.runner import Runner
 from pdserve.engine.backends.limits import check_cuda_limits
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit, LogitsEdits
+from pdserve.engine.cache.dummy import DummyBlocks
 from pdserve.engine.distributed.host_group import HostGroup
 from pdserve.engine.distributed.layout import gpu_indices
 from pdserve.engine.models.loader import load_decoder
@@ -60,6 +60,7 @@ class CudaBackend(Backend):
         self.gpus = [f"{self._device}: {torch.cuda.get_device_name()}"]
         check_cuda_limits(spec, settings)
         self.dtype = spec.dtype if settings.dtype == "auto" else settings.dtype
+        self._layout = block_layout(spec, settings)
         self._max_step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)  # Host tensors here are tiny, and spinning workers would take the router's cores.
@@ -124,10 +125,10 @@ class CudaBackend(Backend):
         if is_first_rank:
             log.info("the weights take %.2f GB", torch.cuda.memory_allocated() / 1e9)
         self._runner = Runner(
-            decoder, spec, settings, max_tokens=self._max_step_tokens, max_samples=_max_samples(settings)
+            decoder, spec, settings, self._layout, max_tokens=self._max_step_tokens, max_samples=_max_samples(settings)
         )
 
-        block_bytes = only_cache_group(spec).block_bytes(settings.block_size, 1 if settings.fp8_kv else 2)
+        block_bytes = self._layout.block_bytes
         processes_on_device = settings.nodes_on_device * self._devices.count(self._device)
         _, total_bytes = torch.cuda.mem_get_info()
         share_bytes = total_bytes * settings.gpu_memory_utilization / processes_on_device
@@ -140,6 +141,7 @@ class CudaBackend(Backend):
             # The scheduler has one set of block numbers, so the rank with the least memory sizes the pool.
             spare_bytes=self._ranks.all_reduce_min(spare_bytes),
             max_step_tokens=self._max_step_tokens,
+            shape=self._layout.shape,
         )
         pool = _allocate_pool(self.capacity.pool_blocks, block_bytes, self._device)
         self.pool: Pool = pool
@@ -164,15 +166,18 @@ class CudaBackend(Backend):
 
     def _run_dummy_step(self, lengths: list[int]) -> None:
         """Runs prompts of these lengths, all in block 0, that use every feature of a step."""
+        blocks = DummyBlocks(self._layout.shape, block_size=self._settings.block_size, num_blocks=1)
         step = [
-            ScheduledSequence(
-                sequence=number,
-                start=0,
-                tokens=[0] * length,
-                blocks=[0] * ceil_div(length, self._settings.block_size),
-                sampling=Sampling(logprobs=1),
-                scoring=Scoring(tokens=[0] * (length - 1), top=1) if length > 1 else None,
-                propose=1 if self._spec.proposer else 0,
+            blocks.assign(
+                ScheduledSequence(
+                    sequence=number,
+                    start=0,
+                    tokens=[0] * length,
+                    blocks=[],
+                    sampling=Sampling(logprobs=1),
+                    scoring=Scoring(tokens=[0] * (length - 1), top=1) if length > 1 else None,
+                    propose=1 if self._spec.proposer else 0,
+                )
             )
             for number, length in enumerate(lengths)
         ]

@@ -76,7 +76,7 @@ class GroupedAttentionKernel(CudaMixerKernel):
         self._pool = typed_pool.unflatten(-1, (2, context.block_size, self._head_dim))
         self._states = {}
         for layer in self._layers:
-            page = context.cache_group.layers.index(layer.index)
+            page = context.layout.place(layer.index).slot
             self._states[layer.index] = _LayerState(
                 keys=self._pool[:, :, page, 0],
                 values=self._pool[:, :, page, 1],

@@ -11,7 +11,7 @@ import torch
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.backends.capacity import only_cache_group, wanted_model_len
+from pdserve.engine.backends.capacity import wanted_model_len
 from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.head import Head
 from pdserve.engine.backends.cuda.inputs import Batch, Inputs
@@ -20,6 +20,8 @@ from pdserve.engine.backends.cuda.mixer_kernel import CudaKernelContext, CudaMix
 from pdserve.engine.backends.cuda.ops import CudaOps
 from pdserve.engine.backends.cuda.proposer import CudaProposer, Drafts
 from pdserve.engine.backends.mixer_kernels import MixerKernels
+from pdserve.engine.cache.dummy import DummyBlocks
+from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.spec import ModelSpec
@@ -38,11 +40,18 @@ _MAX_REREAD_KEYS = 1 << 14
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, spec: ModelSpec, settings: EngineSettings, *, max_tokens: int, max_samples: int
+        self,
+        decoder: Decoder,
+        spec: ModelSpec,
+        settings: EngineSettings,
+        layout: BlockLayout,
+        *,
+        max_tokens: int,
+        max_samples: int,
     ) -> None:
         self._decoder = decoder
         self._spec = spec
-        self._cache_group = only_cache_group(spec)
+        self._layout = layout
         self._block_size = settings.block_size
         self._max_tokens = max_tokens
         self._max_samples = max_samples
@@ -56,7 +65,7 @@ class Runner:
         )
         context = CudaKernelContext(
             shard=spec.shard,
-            cache_group=self._cache_group,
+            layout=layout,
             block_size=settings.block_size,
             max_model_len=max_model_len,
             norm_eps=spec.norm_eps,
@@ -90,13 +99,14 @@ class Runner:
 
     def use_pool(self, blocks: Tensor) -> None:
         """`blocks` is uint8 [block, byte]. Graphs keep its address, so they must be captured after this."""
-        group = self._cache_group
-        self._kernels.use_pool(blocks.view(len(blocks), len(group.cache.shards), len(group.layers), -1))
+        layout = self._layout
+        self._kernels.use_pool(blocks.view(len(blocks), len(layout.shards), layout.layers_per_block, -1))
 
     def warm_up_mixers(self) -> None:
         """This reads the pool's first block."""
         if self._max_tokens > 1:
-            chunk = ScheduledSequence(sequence=0, start=0, tokens=[0, 0], blocks=[0] * ceil_div(2, self._block_size))
+            blocks = DummyBlocks(self._layout.shape, block_size=self._block_size, num_blocks=1)
+            chunk = blocks.assign(ScheduledSequence(sequence=0, start=0, tokens=[0, 0], blocks=[]))
             batch = self._stage([chunk], padded_rows=0, as_decodes=False)
             for kernel in self._kernels.distinct:
                 kernel.warm_up(batch)

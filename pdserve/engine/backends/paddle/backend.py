@@ -13,7 +13,7 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.runtime.machine import available_memory_bytes
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import GIB, fit_capacity, host_pool, only_cache_group, wanted_model_len
+from pdserve.engine.backends.capacity import GIB, block_layout, fit_capacity, host_pool, wanted_model_len
 from pdserve.engine.backends.limits import check_paddle_limits
 from pdserve.engine.backends.mixer_kernels import KernelContext, MixerKernel, MixerKernels
 from pdserve.engine.backends.paddle.collectives import PaddleCollectives
@@ -68,7 +68,7 @@ class PaddleBackend(Backend):
         self._allocate_pool()
         context = KernelContext(
             shard=spec.shard,
-            cache_group=only_cache_group(spec),
+            layout=self._layout,
             block_size=settings.block_size,
             max_model_len=self.capacity.max_model_len,
             norm_eps=spec.norm_eps,
@@ -100,10 +100,9 @@ class PaddleBackend(Backend):
 
     def _allocate_pool(self) -> None:
         settings = self._settings
-        cache_group = only_cache_group(self._spec)
         float_bytes = 4 if self.dtype == "float32" else 2
-        value_bytes = 1 if settings.fp8_kv else float_bytes
-        block_bytes = cache_group.block_bytes(settings.block_size, value_bytes)
+        self._layout = block_layout(self._spec, settings, float_bytes=float_bytes)
+        block_bytes = self._layout.block_bytes
         spare_bytes = (
             0 if settings.num_gpu_blocks_override else self._ranks.all_reduce_min(int(self._spare_bytes(block_bytes)))
         )
@@ -113,17 +112,19 @@ class PaddleBackend(Backend):
             block_bytes=block_bytes,
             spare_bytes=spare_bytes,
             max_step_tokens=settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS,
+            shape=self._layout.shape,
         )
         self.pool: Pool
         if self._on_cpu:
             self.pool = host_pool(self.capacity, block_bytes)
         else:
-            self.pool = DevicePool(self.capacity.pool_blocks, block_bytes // value_bytes, self.dtype)
+            self.pool = DevicePool(self.capacity.pool_blocks, block_bytes // float_bytes, self.dtype)
 
     def _spare_bytes(self, block_bytes: int) -> float:
         settings = self._settings
         if self._on_cpu:
-            longest_sequence_bytes = (wanted_model_len(self._spec, settings) // settings.block_size + 8) * block_bytes
+            longest_blocks = self._layout.shape.max_blocks(wanted_model_len(self._spec, settings), settings.block_size)
+            longest_sequence_bytes = (longest_blocks + 8) * block_bytes
             wanted_bytes = max(_CPU_POOL_BYTES // self._spec.shard.size, longest_sequence_bytes)
             return min(wanted_bytes, available_memory_bytes() / 2 / self._processes_on_device)
         try:

@@ -23,13 +23,13 @@ class GroupedAttentionKernel(MixerKernel):
         self._num_kv_heads = mixer.num_kv_heads(context.shard)
         self._rope_table = mixer.rope.table(mixer.head_dim, context.max_model_len)
         self._weights = {layer.index: layer.weights for layer in layers}
-        cached_layers = context.cache_group.layers
         self._pages = {
-            layer.index: LayerPage(cached_layers.index(layer.index), layer.weights[KV_SCALES.name]) for layer in layers
+            layer.index: LayerPage(context.layout.place(layer.index).slot, layer.weights[KV_SCALES.name])
+            for layer in layers
         }
         self._layout = PoolLayout(
             num_kv_heads=self._num_kv_heads,
-            num_layers=len(cached_layers),
+            num_layers=context.layout.layers_per_block,
             block_size=context.block_size,
             head_dim=mixer.head_dim,
         )
