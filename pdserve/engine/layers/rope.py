@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pdserve.common.errors import UserError
 from pdserve.common.identity import set_fields
-from pdserve.engine.models.options import Positive
+from pdserve.engine.models.options import Options, Positive
 
 Floats = NDArray[np.floating[Any]]
 
@@ -27,6 +27,10 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
 
     def context_length(self, max_position_embeddings: int) -> int:
         return max_position_embeddings
+
+    def score_factor(self) -> float:
+        """Returns the factor on all scores of latent attention. Other attention has only the table's magnitude."""
+        return 1.0
 
     def rotary_dim(self, head_dim: int) -> int:
         return int(head_dim * self.partial_rotary_factor)
@@ -67,6 +71,13 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
         return 1.0
 
 
+class LinearRope(Rope, frozen=True):
+    factor: Positive
+
+    def _scale_frequencies(self, frequencies: Floats) -> Floats:
+        return frequencies / self.factor
+
+
 class Llama3Rope(Rope, frozen=True):
     factor: Positive
     original_max_position_embeddings: Positive
@@ -95,6 +106,9 @@ class YarnRope(Rope, frozen=True):
         # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
         return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
 
+    def score_factor(self) -> float:
+        return self._temperature(self.mscale_all_dim) ** 2
+
     def _scale_frequencies(self, frequencies: Floats) -> Floats:
         num_pairs = len(frequencies)
         ramp_start = self._index_of_frequency(num_pairs, rotations=self.beta_fast)
@@ -115,32 +129,64 @@ class YarnRope(Rope, frozen=True):
     def _magnitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        slope = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + slope * self.mscale) / (1 + slope * self.mscale_all_dim)
-        return 1 + slope
+            return self._temperature(self.mscale) / self._temperature(self.mscale_all_dim)
+        return self._temperature(1)
+
+    def _temperature(self, mscale: float) -> float:
+        """Returns what YaRN multiplies queries and keys by, to keep attention as sharp on the longer context."""
+        return 1 + 0.1 * math.log(max(self.factor, 1)) * mscale
 
 
-_SCHEMES: dict[str, type[Rope]] = {"default": Rope, "llama3": Llama3Rope, "yarn": YarnRope}
+_SCHEMES: dict[str, type[Rope]] = {"default": Rope, "linear": LinearRope, "llama3": Llama3Rope, "yarn": YarnRope}
+# M-RoPE shares the frequencies out among time, height and width. A text token has the same position in all three.
+_MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+# A family whose windowed layers have a table of their own has this key among its defaults.
+_WINDOW_THETA = "rope_local_base_freq"
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 def read_rope(raw: dict[str, Any], max_position_embeddings: int) -> Rope:
-    """Takes both spellings in config.json: `rope_theta` with `rope_scaling`, and transformers 5's `rope_parameters`."""
+    """Takes both spellings in config.json: `rope_theta` with `rope_scaling`, and transformers 5's `rope_parameters`.
+
+    If the windowed layers have a table of their own, this returns that of the other layers.
+    """
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
     nested = raw.get(key) or {}
     if not isinstance(nested, dict):
         raise UserError(f"config.json has no valid {key}: it must be an object")
+    if _WINDOW_THETA in raw:
+        nested = _parameters_of(Options(raw), "full_attention") | (nested if key == "rope_scaling" else {})
     top_level = {name: raw.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     parameters = _without_nulls(top_level) | _without_nulls(nested)
+    original = "original_max_position_embeddings"
+    original_length = raw.get(original) or parameters.get(original, max_position_embeddings)
+    return _make_rope(parameters, key=key, original_length=original_length)
 
+
+def read_window_rope(options: Options) -> Rope:
+    """Reads the table of the windowed layers, for a family such as Gemma 3. `rope_scaling` does not apply to them."""
+    parameters = {"rope_theta": options.amount(_WINDOW_THETA)} | _parameters_of(options, "sliding_attention")
+    original_length = parameters.get("original_max_position_embeddings", options.count("max_position_embeddings"))
+    return _make_rope(parameters, key="rope_parameters", original_length=original_length)
+
+
+def _parameters_of(options: Options, layer_type: str) -> dict[str, Any]:
+    if options.read("rope_parameters", dict[str, Any], {}).keys() - _LAYER_TYPES:
+        options.refuse("rope_parameters", ": this model needs full_attention and sliding_attention as its keys")
+    return _without_nulls(options.within("rope_parameters").read(layer_type, dict[str, Any], {}))
+
+
+def _make_rope(parameters: dict[str, Any], *, key: str, original_length: Any) -> Rope:
+    """`key` is where config.json has the parameters."""
+    parameters = {name: value for name, value in parameters.items() if name not in _MROPE_KEYS}
     older_spelling = parameters.pop("type", "default")
     scheme = str(parameters.pop("rope_type", older_spelling))
     if scheme not in _SCHEMES:
         known = ", ".join(_SCHEMES)
         raise UserError(f"config.json asks for {scheme!r} RoPE scaling, which is not supported; these are: {known}")
-    if scheme != "default":
-        original = "original_max_position_embeddings"
-        parameters[original] = raw.get(original) or parameters.get(original, max_position_embeddings)
+    if scheme in ("llama3", "yarn"):
+        parameters["original_max_position_embeddings"] = original_length
     try:
         return msgspec.convert(parameters, _SCHEMES[scheme])
     except msgspec.ValidationError as error:
