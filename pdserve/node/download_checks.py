@@ -4,6 +4,7 @@ import re
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.hub.multimodal import text_only_name
 from pdserve.engine.models.spec import ModelSpec
 
 _LAYER_NAME = re.compile(r"(?:model|ernie)\.layers\.(\d{1,9})\.")
@@ -12,7 +13,8 @@ _LAYER_NAME = re.compile(r"(?:model|ernie)\.layers\.(\d{1,9})\.")
 def check_before_download(files: ModelFiles, spec: ModelSpec) -> None:
     files.read_tokenizer()
     # The layers for multi-token prediction may be numbered after the decoder's, and are left out here.
-    names = [name for name in files.weight_index() if not name.startswith(spec.unused_prefixes)]
+    all_names = map(text_only_name, files.weight_index())
+    names = [name for name in all_names if not name.startswith(spec.unused_prefixes)]
     listed_layers = {int(match[1]) for name in names if (match := _LAYER_NAME.match(name))}
     num_layers = len(spec.layers)
     if names and listed_layers != set(range(num_layers)):

@@ -8,6 +8,7 @@ from tokenizers.decoders import ByteLevel
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.hub.multimodal import flatten_config
 from pdserve.common.settings import DEFAULT_MODEL, ModelSettings
 from pdserve.router.text.defaults import SamplingDefaults, read_defaults
 from pdserve.router.text.output.spelling import Spelling
@@ -47,7 +48,7 @@ class ServedModel:
         """Reads the model's files, and blocks while it does. Raises `UserError` if a file or a setting is wrong."""
         settings = settings or ModelSettings()
         tokenizer = _load_tokenizer(files)
-        config = files.read_json("config.json")
+        config = flatten_config(files.read_json("config.json"))
         vocab_size = config.get("vocab_size")
         if type(vocab_size) is not int or vocab_size < 1:
             raise UserError(f"vocab_size in {files.folder / 'config.json'} must be a positive integer")

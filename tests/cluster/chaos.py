@@ -25,8 +25,8 @@ from pdserve.router.streams.stream import Phase
 from tests.cluster.fleet import PATTERN, TOGETHER, draw_turn, make_parser, run
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, CUDA
-from tests.support.oracle import FP32_TOLERANCE, Oracle, shortfall
-from tests.support.rules import all_logits, edited, processor_for
+from tests.support.oracle import FP32_TOLERANCE, Oracle, all_logits, shortfall
+from tests.support.rules import edited, processor_for
 
 CLIENTS = 16
 STATES = [phase.value for phase in Phase]

@@ -9,7 +9,15 @@ import pytest
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
 from pdserve.engine.step import ScheduledSequence
-from tests.reference.checkpoints import POSITIONS, TINY, VOCAB, reference_prompt, smollm2_slice, write_tiny
+from tests.reference.checkpoints import (
+    POSITIONS,
+    TINY,
+    VOCAB,
+    recorded_logits,
+    reference_prompt,
+    smollm2_slice,
+    write_tiny,
+)
 from tests.support.backends import CUDA, EVERYWHERE, fill_with_nan, open_backend
 from tests.support.steps import Pool
 
@@ -28,10 +36,11 @@ def interleaved_tables(num_tables, num_blocks):
 
 
 def assert_close(logits, name, backend, rows=slice(None)):
-    expected = REFERENCE[name][rows]
+    recorded, bf16_error = recorded_logits(name)
+    expected = recorded[rows]
     error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
     # In 16 bits we may be half again as far from FP32 as transformers is in BF16.
-    tolerance = 1e-4 if backend.dtype == "float32" else 1.5 * REFERENCE[f"{name}.bf16_error"]
+    tolerance = 1e-4 if backend.dtype == "float32" else 1.5 * bf16_error
     print(f"{name} on {backend.name}: relative error {error:.2g}, tolerance {tolerance:.2g}")
     assert error <= tolerance
 

@@ -225,8 +225,8 @@ def without(part):
 @pytest.mark.parametrize(
     ("name", "how", "model", "words"),
     [
-        ("qwen3_moe", {}, None, "this model has none: only ernie4_5_moe and glm4_moe"),
-        ("glm4_moe", {"num_nextn_predict_layers": 0}, None, "num_nextn_predict_layers is 0"),
+        ("qwen3_moe", {}, None, "this model has none: only .*ernie4_5_moe, glm4_moe"),
+        ("glm4_moe", {"num_nextn_predict_layers": 0}, None, "counts no such layer"),
         ("glm4_moe", without("layers.3."), None, "no tensor model.layers.3.enorm.weight"),
         ("ernie4_5_moe", without("mtp_"), None, "no tensor model.mtp_emb_norm.0.weight.*key model"),
         ("ernie4_5_moe", without("linear_proj"), None, "no tensor model.mtp_linear_proj.0.weight"),

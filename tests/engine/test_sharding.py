@@ -9,19 +9,17 @@ import pytest
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
-from pdserve.common.sampling import Sampling
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import load_backend
 from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.shard import Shard
-from pdserve.engine.step import ScheduledSequence
 from tests.engine.test_backends import REFERENCE
 from tests.reference.checkpoints import TINY, VOCAB, reference_prompt, write_tiny
-from tests.support.backends import CPU
+from tests.support.backends import CPU, blocks_for
+from tests.support.steps import Pool
 
 WITH_EXPERTS = ["qwen3_moe", "ernie4_5_moe", "glm4_moe"]
-NUM_BLOCKS = 10
 
 
 @dataclass
@@ -52,7 +50,8 @@ def run_ranks(folder, size, expert_parallel=False, **settings):
     """Returns the logits after the reference prompt, on which all ranks agree, and the identity of the weights."""
     files = ModelFiles(folder, "")
     spec = read_config(files.read_json("config.json"))
-    settings = EngineSettings(**CPU, num_gpu_blocks_override=NUM_BLOCKS, **settings)
+    prompt = reference_prompt(VOCAB)
+    settings = EngineSettings(**CPU, num_gpu_blocks_override=blocks_for(folder, len(prompt), CPU), **settings)
     arrays = [None] * size
     barrier = threading.Barrier(size, timeout=60)
     backends = []
@@ -60,7 +59,7 @@ def run_ranks(folder, size, expert_parallel=False, **settings):
         ranks = ThreadRanks(rank, size, arrays, barrier)
         backends.append(load_backend(files, spec.sharded(Shard(rank, size, expert_parallel)), settings, ranks))
 
-    step = [ScheduledSequence(0, 0, reference_prompt(VOCAB), list(range(NUM_BLOCKS)), Sampling())]
+    step = [Pool(backends[0]).sequence(prompt).up_to(len(prompt))]
     with ThreadPoolExecutor(size) as threads:
         first, *others = threads.map(lambda backend: backend.logits(step)[0], backends)
     assert all((first == other).all() for other in others)

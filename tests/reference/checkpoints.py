@@ -2,16 +2,15 @@
 
 import json
 import struct
-import zlib
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.reference.families import FILE_BY_CHECKPOINT
+from tests.reference.tensors import EOS, VOCAB, draw_tensors, mlp_shapes, save_bfloat16
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCAB = 256
-EOS = 2
 SLICE_LAYERS = 3
 SLICE_VOCAB = 2048
 
@@ -125,11 +124,33 @@ def reference_prompt(vocab_size):
     return np.random.RandomState(0).randint(0, vocab_size, PROMPT_LEN).tolist()
 
 
+def tiny_config(name):
+    """Takes a name from `TINY`, or from a file in `families/`."""
+    return TINY[name] if name in TINY else FILE_BY_CHECKPOINT[name].CONFIGS[name]
+
+
+def tiny_tensors(name, seed=0):
+    if name in TINY:
+        return seeded_tensors(TINY[name], seed)
+    file = FILE_BY_CHECKPOINT[name]
+    config = file.CONFIGS[name]
+    tensors = draw_tensors(file.shapes(config), seed, getattr(file, "DISTRIBUTIONS", None))
+    return file.convert(config, tensors) if hasattr(file, "convert") else tensors
+
+
+def recorded_logits(name):
+    """Returns the FP32 logits of transformers at `POSITIONS`, and how far its own BF16 logits are from them."""
+    file = FILE_BY_CHECKPOINT.get(name)
+    path = Path(file.__file__).with_suffix(".npz") if file else Path(__file__).with_name("logits.npz")
+    with np.load(path) as record:
+        return record[name], record[f"{name}.bf16_error"]
+
+
 def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, change=dict, **overrides) -> Path:
     """`change` takes the tensors, and returns those to write. `overrides` go into config.json only."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(TINY[name] | overrides))
-    tensors = change(seeded_tensors(TINY[name], seed))
+    (folder / "config.json").write_text(json.dumps(tiny_config(name) | overrides))
+    tensors = change(tiny_tensors(name, seed))
     if shards == 1:
         save_bfloat16(folder / "model.safetensors", tensors)
     else:
@@ -196,41 +217,9 @@ def smollm2_slice() -> Path:
     return folder
 
 
-def save_bfloat16(path, tensors, stored_as="BF16"):
-    """`tensors` hold the bits as uint16. NumPy has no bfloat16, so the safetensors library cannot write them."""
-    header = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for key, bits in tensors.items():
-        header[key] = {"dtype": stored_as, "shape": bits.shape, "data_offsets": [offset, offset + bits.nbytes]}
-        offset += bits.nbytes
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    path.write_bytes(struct.pack("<Q", len(encoded)) + encoded + b"".join(bits.tobytes() for bits in tensors.values()))
-
-
-def to_bfloat16(values):
-    """Returns the bits, truncated and not rounded."""
-    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-
-
 def seeded_tensors(config, seed=0):
-    """Returns the BF16 bits of every tensor of a model. They are copies, which a test may alter."""
-    return {key: _draw_once(key, shape, seed).copy() for key, shape in _shapes(config).items()}
-
-
-@cache
-def _draw_once(key, shape, seed):
-    # RandomState's stream is frozen, so the weights stay those that the reference was made with.
-    values = np.random.RandomState(zlib.crc32(key.encode(), seed)).standard_normal(shape)
-    if key.endswith(("norm.weight", "norm.0.weight")):
-        values = 1 + 0.2 * values
-    elif key.endswith("correction_bias"):  # This changes some of the router's choices, but does not make them all.
-        values *= 0.05
-    elif key.endswith(".bias") or "embed" in key:
-        values *= 0.2
-    else:  # This is strong enough that the output depends on every block of the context.
-        values *= 1.3 / np.sqrt(shape[1])
-    return to_bfloat16(values)
+    """Returns the BF16 bits of every tensor of a model like those in `TINY`."""
+    return draw_tensors(_shapes(config), seed)
 
 
 def _shapes(config):
@@ -265,7 +254,7 @@ def _layer_shapes(config, is_dense):
         "self_attn.k_proj": (kv_width, hidden),
         "self_attn.v_proj": (kv_width, hidden),
     }
-    mlp = _mlp_shapes("mlp", hidden, config["intermediate_size"]) if is_dense else _moe_shapes(config)
+    mlp = mlp_shapes("mlp", hidden, config["intermediate_size"]) if is_dense else _moe_shapes(config)
     linears = qkv | {"self_attn.o_proj": (hidden, q_width)} | mlp
     shapes = {f"{name}.weight": shape for name, shape in linears.items()}
 
@@ -298,21 +287,13 @@ def _mtp_shapes(config):
     return {f"model.layers.{config['num_hidden_layers']}.{name}.weight": shape for name, shape in shapes.items()}
 
 
-def _mlp_shapes(name, hidden, width):
-    return {
-        f"{name}.gate_proj": (width, hidden),
-        f"{name}.up_proj": (width, hidden),
-        f"{name}.down_proj": (hidden, width),
-    }
-
-
 def _moe_shapes(config):
     hidden = config["hidden_size"]
     width = config["moe_intermediate_size"]
     count = config.get("num_experts") or config.get("moe_num_experts") or config["n_routed_experts"]
     shapes = {"mlp.gate": (count, hidden)}
     for expert in range(count):
-        shapes |= _mlp_shapes(f"mlp.experts.{expert}", hidden, width)
+        shapes |= mlp_shapes(f"mlp.experts.{expert}", hidden, width)
     if shared := config.get("moe_num_shared_experts") or config.get("n_shared_experts"):
-        shapes |= _mlp_shapes("mlp.shared_experts", hidden, shared * width)
+        shapes |= mlp_shapes("mlp.shared_experts", hidden, shared * width)
     return shapes

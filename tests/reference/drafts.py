@@ -5,15 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.reference.checkpoints import (
-    TINY,
-    VOCAB,
-    reference_prompt,
-    save_bfloat16,
-    to_bfloat16,
-    write_tiny,
-    write_tiny_paddle,
-)
+from tests.reference.checkpoints import TINY, VOCAB, reference_prompt, write_tiny, write_tiny_paddle
+from tests.reference.tensors import save_bfloat16, to_bfloat16
 
 RECORD = Path(__file__).with_name("drafts.npz")
 # Each token takes every expert. Otherwise 16 bits flip some choices, and a tolerance for that would hide wrong wiring.

@@ -13,7 +13,8 @@ from pdserve.engine.logits.matcher import Matchers
 from tests.reference.checkpoints import EOS, VOCAB
 from tests.support.backends import CPU, open_backend
 from tests.support.client import Answer
-from tests.support.rules import all_logits, edited, processor_for
+from tests.support.oracle import all_logits
+from tests.support.rules import edited, processor_for
 
 
 class ScoredAnswer(Answer):

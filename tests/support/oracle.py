@@ -5,15 +5,17 @@ one undisturbed backend, which other tests hold to transformers.
 """
 
 import numpy as np
+from msgspec.structs import replace
 
-from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import MIN_TEMPERATURE, Sampling
 from pdserve.engine.backends.sampling import scores
-from pdserve.engine.step import ScheduledSequence
-from tests.support.backends import CPU, open_backend
+from pdserve.engine.step import Scoring
+from tests.support.backends import CPU, blocks_for, open_backend
+from tests.support.steps import Pool
 
 FP32_TOLERANCE = 1e-3
-_BATCH = 64
+_BATCH = 16
+_MAX_TOKENS = 4096
 
 
 def shortfall(logits, sampling, position, token):
@@ -63,24 +65,37 @@ def _distance_to_other_side(values, is_kept):
 
 class Oracle:
     def __init__(self, folder, where=CPU, tolerance=FP32_TOLERANCE):
-        self.backend = open_backend(folder, where, num_gpu_blocks_override=256, max_num_seqs=_BATCH)
+        num_blocks = blocks_for(folder, _MAX_TOKENS, where)
+        self.backend = open_backend(folder, where, num_gpu_blocks_override=num_blocks, max_num_seqs=_BATCH)
         self._tolerance = tolerance
 
     def shortfalls(self, prompt, answer, sampling=None):
         """Returns how far each token of the answer scores below the best one."""
+        if not answer:
+            return []
         sampling = sampling or Sampling()
-        tokens = [*prompt, *answer]
-
-        def item(start, end, sampling=None):
-            return ScheduledSequence(0, start, tokens[start:end], list(range(ceil_div(end, 16))), sampling)
-
-        self.backend.logits([item(0, len(tokens))])
-        found = []
-        for first in range(len(prompt), len(tokens), _BATCH):
-            positions = range(first, min(first + _BATCH, len(tokens)))
-            rows = self.backend.logits([item(position - 1, position, sampling) for position in positions])
-            found += [shortfall(row, sampling, at, tokens[at]) for row, at in zip(rows, positions, strict=True)]
-        return found
+        rows = all_logits(self.backend, [*prompt, *answer[:-1]], first=len(prompt) - 1)
+        return [
+            shortfall(row, sampling, position, token)
+            for position, (row, token) in enumerate(zip(rows, answer, strict=True), len(prompt))
+        ]
 
     def agrees(self, prompt, answer, sampling=None):
         return bool(answer) and max(self.shortfalls(prompt, answer, sampling)) <= self._tolerance
+
+
+def all_logits(backend, tokens, first=0):
+    """Returns the logits that follow each token, from the one at position `first` on."""
+    sequence = Pool(backend).sequence(tokens)
+    positions = range(first, len(tokens))
+    if not backend.capacity.shape.state_blocks:
+        whole = sequence.up_to(len(tokens), sampling=None)
+        backend.logits([whole])
+        decodes = [replace(whole, start=at, tokens=[tokens[at]], sampling=Sampling()) for at in positions]
+        steps = [decodes[start : start + _BATCH] for start in range(0, len(decodes), _BATCH)]
+        return np.concatenate([backend.logits(step) for step in steps])
+    # A state cannot be rewound. Only Paddle returns the logits of scored tokens, which saves a step for each.
+    if backend.name == "paddle":
+        scoring = Scoring(tokens=tokens[1:], top=0)
+        return backend.logits([sequence.up_to(len(tokens), scoring=scoring)])[first:]
+    return np.concatenate([backend.logits([sequence.up_to(position + 1)]) for position in positions])

@@ -2,16 +2,13 @@
 
 import json
 
-import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from pdserve.common.prompt import Prompt
-from pdserve.common.sampling import Sampling
 from pdserve.engine import messages
 from pdserve.engine.backends.step_output import apply_edit
 from pdserve.engine.logits.matching import Advance
 from pdserve.engine.logits.processor import LogitsProcessor
-from pdserve.engine.step import ScheduledSequence
 from tests.reference.checkpoints import EOS, VOCAB, write_tiny
 
 THINK, END_THINK = 3, 4
@@ -51,14 +48,3 @@ def edited(logits, processor, tokens, matchers=None):
         )
     edit = processor.edit(tokens, match)
     return apply_edit(logits, edit) if edit else logits
-
-
-def all_logits(backend, tokens, first=0):
-    """What follows each token, from the one at position `first` on."""
-
-    def item(start, end, sampling=None):
-        return ScheduledSequence(0, start, tokens[start:end], list(range(-(-end // 16))), sampling)
-
-    backend.logits([item(0, len(tokens))])
-    items = [item(position, position + 1, Sampling()) for position in range(first, len(tokens))]
-    return np.concatenate([backend.logits(items[n : n + 16]) for n in range(0, len(items), 16)])

@@ -8,16 +8,26 @@ A mixer is the part of a layer that combines a token with those before it, such 
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, cast
 
 from pdserve.engine.cache.groups import LayerCache
-from pdserve.engine.layers.ops import Ops, Tensor
-from pdserve.engine.layers.weights import TensorTarget, WeightMap, Weights, whole_tensor
+from pdserve.engine.layers.ops import Linear, Ops, Tensor
+from pdserve.engine.layers.weights import NormTarget, WeightMap, Weights, whole_tensor
 from pdserve.engine.models.shard import Shard
 
 # A mixer and an MLP each apply the norm before them, so that a backend can fuse it with their first projection.
-MIXER_NORM = TensorTarget("mixer_norm")
-MLP_NORM = TensorTarget("mlp_norm")
+MIXER_NORM = NormTarget("mixer_norm")
+MLP_NORM = NormTarget("mlp_norm")
+_MIXER_OUTPUT_NORM = NormTarget("mixer_output_norm")
+_MLP_OUTPUT_NORM = NormTarget("mlp_output_norm")
+
+_NORM_MODULES = {MIXER_NORM: "input_layernorm", MLP_NORM: "post_attention_layernorm"}
+_NORM_MODULES_WITH_OUTPUT_NORMS = {
+    MIXER_NORM: "input_layernorm",
+    _MIXER_OUTPUT_NORM: "post_attention_layernorm",
+    MLP_NORM: "pre_feedforward_layernorm",
+    _MLP_OUTPUT_NORM: "post_feedforward_layernorm",
+}
 
 # The hidden state is passed on as two terms of a sum, which the next norm adds up. The second may be absent.
 HiddenState = tuple[Tensor, Tensor | None]
@@ -80,12 +90,13 @@ class LayerSpec:
     hidden_size: int
     mixer: MixerSpec
     mlp: FeedForwardSpec
+    output_norms: bool = False  # Whether the outputs of the mixer and of the MLP are normed before they are added.
 
     def weights(self, shard: Shard) -> list[WeightMap]:
+        norms = _NORM_MODULES_WITH_OUTPUT_NORMS if self.output_norms else _NORM_MODULES
         maps = [
-            whole_tensor("input_layernorm.weight", (self.hidden_size,), MIXER_NORM),
+            *(whole_tensor(f"{module}.weight", (self.hidden_size,), norm) for norm, module in norms.items()),
             *self.mixer.weights(shard),
-            whole_tensor("post_attention_layernorm.weight", (self.hidden_size,), MLP_NORM),
             *self.mlp.weights(shard),
         ]
         return [weight_map.under(self.prefix) for weight_map in maps]
@@ -103,5 +114,27 @@ class Layer:
         self.spec.mixer.fill_cache(ops, self, x, residual)
 
     def forward(self, ops: Ops, x: Tensor, residual: Tensor | None, *, sampled_only: bool = False) -> HiddenState:
+        if self.spec.output_norms:
+            ops = cast(Ops, _WithoutFusedAdds(ops))
         x, residual = self.spec.mixer.forward(ops, self, x, residual, sampled_only=sampled_only)
-        return self.spec.mlp.forward(ops, self.weights, x, residual)
+        x = self._norm_output(ops, x, _MIXER_OUTPUT_NORM)
+        x, residual = self.spec.mlp.forward(ops, self.weights, x, residual)
+        return self._norm_output(ops, x, _MLP_OUTPUT_NORM), residual
+
+    def _norm_output(self, ops: Ops, x: Tensor, norm: NormTarget) -> Tensor:
+        if self.spec.output_norms:
+            x, _ = ops.add_norm(x, None, self.weights[norm.name])
+        return x
+
+
+class _WithoutFusedAdds:
+    """A backend's operations, but no output is added to the residual before it has been normed."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def linear_onto(self, x: Tensor, linear: Linear, residual: Tensor) -> HiddenState:
+        return self._ops.linear(x, linear), residual

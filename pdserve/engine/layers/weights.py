@@ -21,14 +21,32 @@ class Target:
 
 @dataclass(frozen=True)
 class TensorTarget(Target):
-    """One tensor that is used as it is, such as the weight of a norm."""
+    """A tensor that is used as it is stored. If several are mapped to it, they are joined along their first axis."""
+
+    wide: bool = False  # Whether it is kept in FP32.
+
+
+@dataclass(frozen=True)
+class DequantizedTarget(TensorTarget):
+    """An [out, in] matrix that is used as a plain tensor, however a checkpoint has quantized it."""
+
+
+@dataclass(frozen=True)
+class NormTarget(Target):
+    """The weight of a norm. In a model with zero-centered norms, it is 1 more than what the checkpoint stores."""
 
 
 @dataclass(frozen=True)
 class LinearTarget(Target):
-    """One linear layer, whose output is that of its [out, in] matrices side by side. Its vectors are their biases."""
+    """One linear layer, whose output is that of its [out, in] matrices side by side. Its vectors are their biases.
+
+    Several of the matrices may be different rows of one stored matrix.
+    """
 
     quantizable: bool = True  # Whether `--quantization` applies. A checkpoint may store it quantized in any case.
+    # The name of another linear layer with the same input. If neither is quantized, they load as that one alone, with
+    # this one's outputs last.
+    joins: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Sources of weights, and the usual one: a safetensors checkpoint in one file or several."""
 
 import json
+import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.hub.multimodal import text_only_name
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.weights_hash import hash_weight_file
 
@@ -36,6 +39,8 @@ _NUMPY_TYPES = {
 }
 # The bits of these types are some of the bits of an FP32, from this position upward.
 _SHIFTS_TO_FP32 = {"BF16": 16, "F8_E8M0": 23}
+# A checkpoint may stack a layer's experts in two tensors, [expert, out, in]. Each has the rows of these matrices.
+_STACKED_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Tensors(Protocol):
         """Returns a contiguous copy on the backend's device, in the backend's dtype or, if `wide`, in FP32."""
 
     def bfloat16(self, bits: NDArray[np.uint16]) -> Tensor: ...
+
+    def place(self, array: NDArray[Any]) -> Tensor: ...
 
     def normal(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> Tensor: ...
 
@@ -72,7 +79,8 @@ class Source(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
-    file: Any  # Opened by safetensors for the backend's framework.
+    stored_name: str
+    file: Any  # Opened by safetensors for the backend's framework. It is None for a part of a stored tensor.
     path: Path
     offset: int
     dtype: str
@@ -84,6 +92,8 @@ class _Entry:
 
 
 class Checkpoint:
+    """Its tensors go by the names that they would have in a text-only checkpoint with a matrix for each expert."""
+
     def __init__(self, files: ModelFiles, tensors: Tensors, *, identify: bool) -> None:
         self._tensors = tensors
         self._entries: dict[str, _Entry] = {}
@@ -97,6 +107,7 @@ class Checkpoint:
                 raise UserError(f"cannot read {path}: {_diagnose(path, error)}") from error
             except OSError as error:
                 raise UserError(f"cannot read {path}: {error}") from error
+        self._entries = _unstack_experts(self._entries)
         self.names = self._entries.keys()
         self._unread = set(self.names)
         # A fine-tune may differ from its base in a single tensor, so every byte is hashed. That runs beside the load.
@@ -113,14 +124,18 @@ class Checkpoint:
         dtypes = (*_FLOAT_TYPES, "U16") if u16_is_bf16 else _FLOAT_TYPES
         entry = self._take(name, dtypes, shape)
         part = part or (slice(None),)
-        if entry.dtype == "U16":
-            tensor = self._tensors.bfloat16(np.array(entry.memory_map()[part]))
+        if entry.file and entry.dtype != "U16":
+            tensor = entry.file.get_slice(entry.stored_name)[part]
         else:
-            tensor = entry.file.get_slice(name)[part]
+            values = np.array(entry.memory_map()[part])
+            tensor = self._tensors.bfloat16(values) if values.dtype == np.uint16 else self._tensors.place(values)
         return self._tensors.adopt(tensor, wide=wide)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
+
+    def stored_name(self, name: str) -> str:
+        return self._find(name).stored_name
 
     def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
         """Returns a read-only view of the file. `dtype` is as safetensors names it."""
@@ -140,7 +155,7 @@ class Checkpoint:
 
     def finish(self, unused_prefixes: tuple[str, ...]) -> str:
         unexpected = [
-            name
+            self.stored_name(name)
             for name in self._unread
             # Old Llama checkpoints store the RoPE frequencies, which follow from the config.
             if not name.startswith(unused_prefixes) and not name.endswith("rotary_emb.inv_freq")
@@ -162,6 +177,7 @@ class Checkpoint:
 
     def _check(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> _Entry:
         entry = self._find(name)
+        name = entry.stored_name
         if entry.dtype not in dtypes:
             wanted = " or ".join(dtypes)
             raise UserError(f"the checkpoint's {name} is of type {entry.dtype}; config.json implies {wanted}")
@@ -182,7 +198,8 @@ def _read_entries(path: Path, framework: str) -> dict[str, _Entry]:
         data_offset = file.tell()
     header.pop("__metadata__", None)
     return {
-        name: _Entry(
+        text_only_name(name): _Entry(
+            stored_name=name,
             file=opened,
             path=path,
             offset=data_offset + fields["data_offsets"][0],
@@ -191,6 +208,30 @@ def _read_entries(path: Path, framework: str) -> dict[str, _Entry]:
         )
         for name, fields in header.items()
     }
+
+
+def _unstack_experts(entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    """Replaces each stack of experts by its matrices. A stack with biases has GPT-OSS's layout, and stays whole."""
+    unstacked = {}
+    for name, entry in entries.items():
+        experts, _, stack = name.rpartition(".")
+        modules = _STACKED_MATRICES.get(stack, ())
+        is_stack = bool(modules) and len(entry.shape) == 3 and entry.shape[1] % len(modules) == 0
+        if not is_stack or entry.dtype not in _FLOAT_TYPES or f"{name}_bias" in entries:
+            unstacked[name] = entry
+            continue
+        num_experts, num_rows, num_columns = entry.shape
+        shape = (num_rows // len(modules), num_columns)
+        matrix_bytes = math.prod(shape) * np.dtype(_NUMPY_TYPES[entry.dtype]).itemsize
+        for index, (expert, module) in enumerate(product(range(num_experts), modules)):
+            unstacked[f"{experts}.{expert}.{module}.weight"] = replace(
+                entry,
+                stored_name=f"{entry.stored_name}[{expert}].{module}",
+                file=None,
+                offset=entry.offset + index * matrix_bytes,
+                shape=shape,
+            )
+    return unstacked
 
 
 def _diagnose(path: Path, error: SafetensorError) -> str:

@@ -1,13 +1,15 @@
 """Reads a checkpoint's config.json into a `ModelSpec`. A model that we cannot run exactly is refused."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 
 from pdserve.common.errors import UserError
-from pdserve.common.identity import identify
-from pdserve.engine.layers.layer import FeedForwardSpec, LayerSpec, MixerSpec
+from pdserve.common.hub.multimodal import VISION_PREFIXES, flatten_config
+from pdserve.common.identity import identify, set_fields
+from pdserve.engine.layers.layer import LayerSpec, MixerSpec
 from pdserve.engine.layers.mlp import MLPSpec
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.rope import read_rope
@@ -29,6 +31,10 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 
 def read_config(raw: dict[str, Any]) -> ModelSpec:
     family = _find_family(raw)
+    if family.text_model_type:
+        Options(raw).read("text_config", dict[str, Any])  # This refuses a config that has none.
+        Options(raw).within("text_config").require({"model_type": (family.text_model_type, family.model_type)})
+        raw = flatten_config(raw)
     raw = {**family.defaults, **raw}
     options = Options(raw)
     options.require(_MUST_BE | family.must_be)
@@ -42,21 +48,35 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
     if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in family.defaults:
         raise UserError(f"config.json sets partial_rotary_factor, which is not supported for {raw['model_type']}")
 
-    head = HeadSpec(hidden_size, vocab_size=options.count("vocab_size"), tied=options.switch("tie_word_embeddings"))
+    head = HeadSpec(
+        hidden_size,
+        vocab_size=options.count("vocab_size"),
+        tied=options.switch("tie_word_embeddings"),
+        embedding_scale=math.sqrt(hidden_size) if family.scales_embedding else 1.0,
+    )
     mixers = family.read_mixers(options, rope, num_layers)
-    dense_mlp = MLPSpec(hidden_size, options.count("intermediate_size"), has_bias=options.switch(family.mlp_bias))
     moe = family.read_moe(options, num_layers) if family.read_moe else None
+    # A model without dense layers need not give their width.
+    default_width = moe.width if moe and len(moe.layers) == num_layers else None
+    dense_mlp = MLPSpec(
+        hidden_size, options.count("intermediate_size", default_width), has_bias=options.switch(family.mlp_bias)
+    )
+    layers = [
+        LayerSpec(
+            prefix=f"model.layers.{index}",
+            hidden_size=hidden_size,
+            mixer=mixer,
+            mlp=MoESpec(hidden_size, moe) if moe and index in moe.layers else dense_mlp,
+            output_norms=family.output_norms,
+        )
+        for index, mixer in enumerate(mixers)
+    ]
 
-    layers = []
-    for index, mixer in enumerate(mixers):
-        mlp: FeedForwardSpec = MoESpec(hidden_size, moe) if moe and index in moe.layers else dense_mlp
-        layers.append(LayerSpec(prefix=f"model.layers.{index}", hidden_size=hidden_size, mixer=mixer, mlp=mlp))
-
-    num_mtp_layers = options.read("num_nextn_predict_layers", Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)], 1)
-    unused_prefixes: tuple[str, ...] = ()
+    num_mtp_layers = options.read(family.mtp_layers_key, Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)], 1)
+    unused_prefixes = VISION_PREFIXES if family.text_model_type else ()
     if family.mtp_prefix:
         mtp_indices = range(num_layers, num_layers + max(1, num_mtp_layers))
-        unused_prefixes = tuple(family.mtp_prefix.format(index) for index in mtp_indices)
+        unused_prefixes += tuple(family.mtp_prefix.format(index) for index in mtp_indices)
 
     stored_dtype = raw.get("dtype") or raw.get("torch_dtype")
     return ModelSpec(
@@ -65,9 +85,10 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         norm_eps=norm_eps,
         max_positions=rope.context_length(max_position_embeddings),
         dtype="float16" if stored_dtype == "float16" else "bfloat16",
-        identity=_identify(head=head, mixers=mixers, dense_mlp=dense_mlp, moe=moe, norm_eps=norm_eps),
+        identity=_identify(family, head=head, mixers=mixers, dense_mlp=dense_mlp, moe=moe, norm_eps=norm_eps),
         unused_prefixes=unused_prefixes,
         available_proposer=family.make_proposer(layers, moe) if family.make_proposer and num_mtp_layers else None,
+        zero_centered_norms=family.zero_centered_norms,
     )
 
 
@@ -78,13 +99,19 @@ def _find_family(raw: dict[str, Any]) -> Family:
         family = FAMILIES.load(model_type)
         if all(name in family.architectures for name in architectures):
             return family
-    supported = ", ".join(family.architectures[0] for family in all_families())
+    supported = ", ".join(dict.fromkeys(family.architectures[0] for family in all_families()))
     found = f"{', '.join(architectures)} (model_type {model_type!r})".strip()
     raise UserError(f"the architecture {found} is not supported; these are: {supported}")
 
 
 def _identify(
-    *, head: HeadSpec, mixers: Sequence[MixerSpec], dense_mlp: MLPSpec, moe: MoEConfig | None, norm_eps: float
+    family: Family,
+    *,
+    head: HeadSpec,
+    mixers: Sequence[MixerSpec],
+    dense_mlp: MLPSpec,
+    moe: MoEConfig | None,
+    norm_eps: float,
 ) -> str:
     """Hashes everything that can change a token's logits, given the weights.
 
@@ -102,6 +129,10 @@ def _identify(
         "mixture": moe,
         **mixers[0].describe(),
     }
+    fields |= set_fields(dense_mlp, without=["hidden_size", "width", "has_bias"])
+    for trait in ("zero_centered_norms", "output_norms", "scales_embedding"):
+        if getattr(family, trait):
+            fields[trait] = True
     for index, mixer in enumerate(mixers):
         if mixer != mixers[0]:
             fields[f"mixer of layer {index}"] = mixer.describe()

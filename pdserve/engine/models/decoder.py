@@ -11,6 +11,7 @@ from pdserve.engine.models.proposer import MTPLayer
 @dataclass(frozen=True, slots=True)
 class Decoder:
     embedding: Tensor
+    embedding_scale: float
     layers: list[Layer]
     final_norm: Tensor
     head: Linear
@@ -25,6 +26,8 @@ class Decoder:
     def forward(self, ops: Ops, *, sample: bool) -> Tensor | None:
         """Writes the step's tokens to the cache. If `sample`, it returns the hidden states that `logits` takes."""
         x = ops.embed(self.embedding)
+        if self.embedding_scale != 1:
+            x = x * self.embedding_scale
         residual = None
         for layer in self.layers[:-1]:
             x, residual = layer.forward(ops, x, residual)

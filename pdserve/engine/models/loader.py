@@ -10,11 +10,14 @@ from pdserve.engine.layers.ops import Collectives, Experts, Linear, Router, Tens
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.layers.weights import (
     WHOLE,
+    DequantizedTarget,
     ExpertsTarget,
     KVScalesTarget,
     LinearTarget,
+    NormTarget,
     RouterTarget,
     Target,
+    TensorTarget,
     WeightMap,
     Weights,
 )
@@ -24,7 +27,6 @@ from pdserve.engine.models.dummy import DummyWeights
 from pdserve.engine.models.paddle_layout import in_hugging_face_layout
 from pdserve.engine.models.proposer import FINAL_NORM, MTPLayer
 from pdserve.engine.models.proposer_choice import find_mtp_source
-from pdserve.engine.models.shard import Shard
 from pdserve.engine.models.spec import EMBEDDING, LM_HEAD, HeadSpec, ModelSpec
 from pdserve.engine.quantization.choice import Quantization, choose_quantization
 from pdserve.engine.quantization.kv_scales import read_kv_scales
@@ -74,14 +76,14 @@ def load_decoder(
     # This comes first, so that a missing MTP layer is reported before the long load.
     mtp_source = find_mtp_source(files, source, open_source, spec.proposer, settings) if spec.proposer else source
 
-    loader = _Loader(source, quantization, factory, shard)
+    loader = _Loader(source, quantization, factory, spec)
     head_weights = loader.load_head(spec.head)
     layers = [loader.load_layer(index, layer) for index, layer in enumerate(spec.layers)]
 
     proposer = None
     mtp_identity = ""
     if spec.proposer:
-        mtp_loader = _Loader(mtp_source, quantization, factory, shard)
+        mtp_loader = _Loader(mtp_source, quantization, factory, spec)
         shared_weights = {FINAL_NORM.name: head_weights[FINAL_NORM.name]}
         proposer = MTPLayer(
             weights=shared_weights | mtp_loader.load(spec.proposer.weights()),
@@ -92,6 +94,7 @@ def load_decoder(
 
     decoder = Decoder(
         embedding=head_weights[EMBEDDING.name],
+        embedding_scale=spec.head.embedding_scale,
         layers=layers,
         final_norm=head_weights[FINAL_NORM.name],
         head=head_weights[LM_HEAD.name],
@@ -104,10 +107,12 @@ def load_decoder(
 
 
 class _Loader:
-    def __init__(self, source: Source, quantization: Quantization, factory: WeightFactory, shard: Shard) -> None:
+    def __init__(self, source: Source, quantization: Quantization, factory: WeightFactory, spec: ModelSpec) -> None:
         self._source = source
+        self._quantization = quantization
         self._factory = factory
-        self._shard = shard
+        self._shard = spec.shard
+        self._zero_centered_norms = spec.zero_centered_norms
         self._matrices = Matrices(source, quantization, factory)
 
     def load_head(self, head: HeadSpec) -> Weights:
@@ -128,7 +133,23 @@ class _Loader:
         maps_by_target: dict[Target, list[WeightMap]] = {}
         for weight_map in maps:
             maps_by_target.setdefault(weight_map.target, []).append(weight_map)
+        self._join_linears(maps_by_target)
         return {target.name: self._load_target(target, target_maps) for target, target_maps in maps_by_target.items()}
+
+    def _join_linears(self, maps_by_target: dict[Target, list[WeightMap]]) -> None:
+        """Moves the maps of each layer that `joins` another to that one, unless either will be quantized."""
+        linears = {target.name: target for target in maps_by_target if isinstance(target, LinearTarget)}
+        for target in linears.values():
+            if target.joins is None:
+                continue
+            other = linears[target.joins]
+            is_quantized = any(
+                self._matrices.is_quantized(_module_of(weight_map), quantizable=linear.quantizable)
+                for linear in (target, other)
+                for weight_map in maps_by_target[linear]
+            )
+            if not is_quantized:
+                maps_by_target[other] += maps_by_target.pop(target)
 
     def _load_target(self, target: Target, maps: list[WeightMap]) -> Any:
         self._skip([weight_map for weight_map in maps if not weight_map.is_local])
@@ -142,8 +163,19 @@ class _Loader:
                 return self._load_experts(maps)
             case KVScalesTarget():
                 return read_kv_scales(self._source, maps[0].name)
-        (only_map,) = maps
-        return self._read_tensor(only_map)
+            case NormTarget():
+                return self._load_norm(*maps)
+        assert isinstance(target, TensorTarget)
+        read = self._read_dequantized if isinstance(target, DequantizedTarget) else self._read_tensor
+        parts = [read(weight_map, wide=target.wide) for weight_map in maps]
+        return parts[0] if len(parts) == 1 else self._factory.concat(parts)
+
+    def _load_norm(self, weight_map: WeightMap) -> Tensor:
+        if not self._zero_centered_norms:
+            return self._read_tensor(weight_map)
+        # Dummy weights are drawn around 1 already.
+        offset = 0.0 if isinstance(self._source, DummyWeights) else 1.0
+        return self._read_tensor(weight_map, wide=True) + offset
 
     def _load_linear(self, maps: list[WeightMap], *, quantizable: bool) -> Linear:
         matrices = self._read_matrices([each for each in maps if _is_matrix(each)], quantizable=quantizable)
@@ -154,8 +186,7 @@ class _Loader:
         return self._factory.make_quantized_linear(joined, self._factory.concat(biases) if biases else None)
 
     def _load_router(self, target: RouterTarget, matrix_map: WeightMap, bias_map: WeightMap | None = None) -> Router:
-        num_experts, hidden_size = matrix_map.shape
-        matrix = self._matrices.read_wide(_module_of(matrix_map), (num_experts, hidden_size))
+        matrix = self._read_dequantized(matrix_map, wide=True)
         bias = None
         if bias_map:
             bias = self._source.read(bias_map.name, bias_map.shape, wide=True).reshape([-1])
@@ -175,21 +206,28 @@ class _Loader:
         return self._factory.make_quantized_experts(gate_ups, list(downs.values()))
 
     def _read_matrices(self, maps: list[WeightMap], *, quantizable: bool) -> dict[str, Matrix]:
-        """Returns the matrices by the names of their modules."""
+        """Returns the matrices by the names of their modules, and by their rows too where a module comes again."""
         read = self._matrices.read if quantizable else self._matrices.read_as_stored
         matrices = {}
         for weight_map in maps:
             module = _module_of(weight_map)
             num_outputs, num_inputs = weight_map.shape
             matrix = read(module, (num_outputs, num_inputs), weight_map.rows, weight_map.columns)
-            matrices[module] = _permute_rows(matrix, weight_map.permutation)
+            name = f"{module} from row {weight_map.rows.start}" if module in matrices else module
+            matrices[name] = _permute_rows(matrix, weight_map.permutation)
         return matrices
 
-    def _read_tensor(self, weight_map: WeightMap) -> Tensor:
+    def _read_dequantized(self, weight_map: WeightMap, *, wide: bool) -> Tensor:
+        num_outputs, num_inputs = weight_map.shape
+        matrix = self._matrices.read_wide(_module_of(weight_map), (num_outputs, num_inputs))
+        matrix = _permute_rows(matrix[weight_map.rows, weight_map.columns], weight_map.permutation)
+        return self._factory.adopt(matrix, wide=wide)
+
+    def _read_tensor(self, weight_map: WeightMap, *, wide: bool = False) -> Tensor:
         part = [weight_map.rows, weight_map.columns]
         while part and part[-1] == WHOLE:
             part.pop()
-        tensor = self._source.read(weight_map.name, weight_map.shape, tuple(part))
+        tensor = self._source.read(weight_map.name, weight_map.shape, tuple(part), wide=wide)
         return _permute_rows(tensor, weight_map.permutation)
 
     def _skip(self, maps: list[WeightMap]) -> None:

@@ -15,7 +15,7 @@ class Options:
     """A key that is missing or null takes its default. If it has no default, that is an error."""
 
     def __init__(self, raw: dict[str, Any], file: str = "config.json", path: str = "") -> None:
-        self._raw = raw
+        self.raw = raw
         self._file = file
         self._path = path
 
@@ -24,14 +24,14 @@ class Options:
         return Options(self.read(name, dict[str, Any], {}), self._file, f"{self._path}{name}.")
 
     def read(self, name: str, kind: Any, default: Any = None) -> Any:
-        value = self._raw.get(name)
+        value = self.raw.get(name)
         try:
             return msgspec.convert(default if value is None else value, kind)
         except msgspec.ValidationError as error:
             raise UserError(f"{self._file} has no valid {self._path}{name}: {error}") from error
 
     def optional(self, name: str, kind: Any) -> Any:
-        return None if self._raw.get(name) is None else self.read(name, kind)
+        return None if self.raw.get(name) is None else self.read(name, kind)
 
     def count(self, name: str, default: int | None = None) -> int:
         """Reads a positive integer."""
@@ -52,12 +52,12 @@ class Options:
     def require(self, allowed: dict[str, tuple[Any, ...]]) -> None:
         """Refuses keys that would change the result. `allowed` has the values under which they do not."""
         for name, values in allowed.items():
-            value = self._raw.get(name)
+            value = self.raw.get(name)
             if value is not None and value not in values:
                 self.refuse(name)
 
     def refuse(self, name: str, advice: str = "") -> NoReturn:
-        found = self._raw.get(name)
+        found = self.raw.get(name)
         # A number in quotes would otherwise look like the number itself, which may well be supported.
         value = f'the text "{found[:80]}"' if isinstance(found, str) and found.isdigit() else str(found)[:80]
         raise UserError(f"{self._file} sets {self._path}{name} to {value}, which is not supported{advice}")

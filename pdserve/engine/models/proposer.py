@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from pdserve.engine.layers.layer import HiddenState, Layer, LayerSpec
 from pdserve.engine.layers.ops import Ops, Tensor
-from pdserve.engine.layers.weights import WHOLE, LinearTarget, TensorTarget, WeightMap, Weights, whole_tensor
+from pdserve.engine.layers.weights import WHOLE, LinearTarget, NormTarget, WeightMap, Weights, whole_tensor
 
-_TOKEN_NORM = TensorTarget("token_norm")
-_HIDDEN_NORM = TensorTarget("hidden_norm")
+_TOKEN_NORM = NormTarget("token_norm")
+_HIDDEN_NORM = NormTarget("hidden_norm")
 _TOKEN_PROJECTION = LinearTarget("token_projection", quantizable=False)
 _HIDDEN_PROJECTION = LinearTarget("hidden_projection", quantizable=False)
-FINAL_NORM = TensorTarget("final_norm")
+FINAL_NORM = NormTarget("final_norm")
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ def choose_proposer(spec: ModelSpec, settings: EngineSettings) -> ModelSpec:
     if read_mtp(settings) is None:
         return spec
     if spec.available_proposer is None:
-        model_types = " and ".join(family.model_type for family in all_families() if family.make_proposer)
+        model_types = ", ".join(family.model_type for family in all_families() if family.make_proposer)
         raise refusal(
             f"mtp needs a layer for multi-token prediction, and this model has none: only {model_types} do, unless "
-            "their num_nextn_predict_layers is 0. The method ngram works with any model"
+            "their config.json counts no such layer. The method ngram works with any model"
         )
     return replace(spec, proposer=spec.available_proposer)
 

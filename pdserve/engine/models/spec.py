@@ -24,6 +24,7 @@ class HeadSpec:
     hidden_size: int
     vocab_size: int
     tied: bool  # The embedding serves as the projection, unless the checkpoint has one as well.
+    embedding_scale: float = 1.0  # It multiplies the embeddings of the inputs, but not a tied projection.
 
     @property
     def num_weights(self) -> int:
@@ -55,6 +56,7 @@ class ModelSpec:
     identity: str  # A hash of everything that decides the text, given the weights.
     unused_prefixes: tuple[str, ...]  # Tensors whose names begin so may be in the checkpoint without being read.
     available_proposer: ProposerSpec | None  # The model's MTP layer, whether or not it runs.
+    zero_centered_norms: bool = False  # Whether the checkpoint stores the weight of each `NormTarget` less 1.
     proposer: ProposerSpec | None = None  # The MTP layer, if it runs.
     shard: Shard = field(default=Shard())
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.hub.multimodal import flatten_config
 from pdserve.common.identity import identify
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.models.options import Options
@@ -65,7 +66,7 @@ def choose_quantization(files: ModelFiles, settings: EngineSettings) -> Quantiza
 
 
 def _read_format(files: ModelFiles) -> Format | None:
-    config = Options(files.read_json("config.json"))
+    config = Options(flatten_config(files.read_json("config.json")))
     # Early checkpoints from compressed-tensors use the second key.
     for key in ("quantization_config", "compression_config"):
         if config.optional(key, dict[str, Any]):

@@ -34,6 +34,10 @@ class Matrices:
     def __contains__(self, name: str) -> bool:
         return any(f"{name}.{suffix}" in self._source for suffix in ("weight", *_MARKER_TENSORS))
 
+    def is_quantized(self, name: str, *, quantizable: bool) -> bool:
+        """Says whether a layer will be quantized. It is `quantizable` if it is read by `read`."""
+        return (quantizable and self._scheme is not None) or self._is_stored_quantized(name)
+
     def read(self, name: str, shape: tuple[int, int], rows: slice = _ALL, columns: slice = _ALL) -> Matrix:
         if not self._scheme or self._is_stored_quantized(name):
             return self.read_as_stored(name, shape, rows, columns)
@@ -50,7 +54,7 @@ class Matrices:
         return self._source.read(f"{name}.weight", shape, part)
 
     def read_wide(self, name: str, shape: tuple[int, int]) -> Tensor:
-        """Reads a whole matrix in FP32, as a MoE router needs. A few checkpoints store even that one quantized."""
+        """Reads a whole matrix in FP32, whether or not the checkpoint stores it quantized."""
         if self._is_stored_quantized(name):
             return self._tensors.place(self._read_quantized(name, shape, _ALL).weights(shape[1]))
         return self._source.read(f"{name}.weight", shape, wide=True)

@@ -19,12 +19,18 @@ class Family:
     defaults: dict[str, Any]  # The values of the keys that its config.json may leave out.
     # Its keys that would change the result and are not implemented, with the values under which they do not change it.
     must_be: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    # A multimodal family has its language model's keys in `text_config`, where this is the `model_type`.
+    text_model_type: str | None = None
     # Takes the number of layers as its last argument, and returns a mixer for each layer.
     read_mixers: Callable[[Options, Rope, int], Sequence[MixerSpec]] = field(default=GroupedAttentionReader())
     mlp_bias: str | bool = False  # A fixed value, or the name of the key that sets it.
+    zero_centered_norms: bool = False  # Whether the layers' and the final norms multiply by 1 + their weight.
+    output_norms: bool = False  # Whether a layer has a norm after its mixer and its MLP too.
+    scales_embedding: bool = False  # Whether embeddings are multiplied by the square root of their size.
     # Takes the number of layers as its last argument. It is None for a dense family.
     read_moe: Callable[[Options, int], MoEConfig] | None = None
     # Describes the first layer for multi-token prediction (MTP), given the decoder's layers.
     make_proposer: Callable[[Sequence[LayerSpec], MoEConfig | None], ProposerSpec] | None = None
     # How the names of the MTP layers' tensors begin. They may be left unread. {} counts on from the decoder's layers.
     mtp_prefix: str | None = None
+    mtp_layers_key: str = "num_nextn_predict_layers"  # The key that counts the MTP layers. Its default is 1.

@@ -100,12 +100,14 @@ class CompressedTensors:
     def read(self, layer: StoredLayer) -> Quantized:
         """A target that names the layer takes precedence over a pattern, and a pattern over the layer's class."""
         group_by_target = {target: group for group in self.groups for target in group.targets}
+        # In a multimodal checkpoint, targets have the longer names of its language model's layers.
+        stored_name = layer.checkpoint.stored_name(f"{layer.name}.weight_scale").removesuffix(".weight_scale")
         matching_patterns = [
             target
             for target in sorted(group_by_target)
-            if target.startswith(_PATTERN_PREFIX) and re.match(target.removeprefix(_PATTERN_PREFIX), layer.name)
+            if target.startswith(_PATTERN_PREFIX) and re.match(target.removeprefix(_PATTERN_PREFIX), stored_name)
         ]
-        for target in (layer.name, *matching_patterns, _LINEAR_CLASS):
+        for target in (stored_name, *matching_patterns, _LINEAR_CLASS):
             if target in group_by_target:
                 return group_by_target[target].read(layer)
         raise UserError(f"the checkpoint's {layer.name} is quantized, but no targets in config.json include it")
