@@ -4,50 +4,53 @@ import random
 
 import pytest
 
+from pdserve.common.cache_shape import FULL_CACHE, CacheShape
 from pdserve.common.prompt import Prompt
 from pdserve.common.settings import Role
 from pdserve.engine import messages
 from pdserve.engine.speculation.mtp import Mtp
-from tests.support.fake_device import Foresight, Node, TwoNodes, successor
+from tests.support.fake_device import B, Foresight, Node, TwoNodes, successor
 
 
-@pytest.mark.parametrize(
-    ("batch", "speculation"),
-    [
-        *enumerate(
-            [
-                *[None] * 8,
-                Foresight(num_speculative_tokens=2, disable_by_batch_size=4),
-                Foresight(num_speculative_tokens=7, disable_by_batch_size=4),
-                Mtp(num_speculative_tokens=1, disable_by_batch_size=4),
-                Mtp(num_speculative_tokens=3, disable_by_batch_size=4),
-                Mtp(num_speculative_tokens=6, disable_by_batch_size=2),
-            ]
-        )
-    ],
-)
-def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch, speculation):
-    # Long uniform walks, since full pools and reads that outlast their loan are rare in short ones.
+SPECULATIONS = [
+    Foresight(num_speculative_tokens=2, disable_by_batch_size=4),
+    Foresight(num_speculative_tokens=7, disable_by_batch_size=4),
+    Mtp(num_speculative_tokens=1, disable_by_batch_size=4),
+    Mtp(num_speculative_tokens=3, disable_by_batch_size=4),
+    Mtp(num_speculative_tokens=6, disable_by_batch_size=2),
+]
+SHAPES = {
+    "window": CacheShape(window=3, window_blocks=2),
+    "only windows": CacheShape(has_full=False, window=6, window_blocks=1),
+    "state": CacheShape(state_blocks=3),
+}
+
+
+def walk_at_random(seeds, speculation, shape=FULL_CACHE, prefix_len=16):
+    """Long uniform walks, since full pools and reads that outlast their loan are rare in short ones."""
     checked = accepted = 0
-    for seed in range(50 * batch, 50 * batch + 50):
+    min_blocks = shape.max_blocks(prefix_len + 20, B, margin=1)
+    for seed in seeds:
         print("seed", seed)
         rng = random.Random(seed)
         world = TwoNodes(
-            blocks=rng.randint(9, 20),
+            blocks=rng.randint(min_blocks, 2 * min_blocks + 2),
             host_slots=rng.choice([0, 3, 30]),
             budget=rng.randint(1, 12),
             max_seqs=rng.randint(1, 5),
             caching=rng.random() < 0.8,
             depth=rng.randint(1, 2),
             speculation=speculation,
+            shape=shape,
+            margin=1,
         )
         if seed % 3 == 0:
             world.set_slo(rng)
-        prefixes = [rng.choices(range(1, 9), k=16) for _ in range(5)]
+        prefixes = [rng.choices(range(1, 9), k=prefix_len) for _ in range(5)]
         for _ in range(600):
             side, action = rng.randint(0, 1), rng.random()
             if action < 0.05:
-                tokens = rng.choice(prefixes)[: rng.randint(0, 16)] + rng.choices([1, 2], k=rng.randint(1, 8))
+                tokens = rng.choice(prefixes)[: rng.randint(0, prefix_len)] + rng.choices([1, 2], k=rng.randint(1, 8))
                 how = rng.choice(["local", "prefill", "prefill", "prefill", "share", "held", "suspect"])
                 whose = (rng.choice([0, 0, 0, 0, 1, 2]), rng.randint(0, 1)) if seed % 2 else ()
                 world.submit(side, tokens, rng.randint(1, 12), how, rng.choice([None, None, None, 0]), *whose)
@@ -66,6 +69,17 @@ def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch,
         for load in (node.scheduler.load() for node in world.nodes):
             checked, accepted = checked + load.draft_tokens, accepted + sum(load.accepted_drafts)
     assert checked > accepted > 100 if speculation else checked == 0
+
+
+@pytest.mark.parametrize(("batch", "speculation"), list(enumerate([None] * 8 + SPECULATIONS)))
+def test_any_order_of_events_ends_with_the_right_text_and_no_block_in_use(batch, speculation):
+    walk_at_random(range(50 * batch, 50 * batch + 50), speculation)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize(("batch", "speculation"), list(enumerate([None, None, SPECULATIONS[1], SPECULATIONS[3]])))
+def test_the_same_holds_with_windows_and_states(kind, batch, speculation):
+    walk_at_random(range(20 * batch, 20 * batch + 20), speculation, SHAPES[kind], prefix_len=36)
 
 
 def lengths(steps):

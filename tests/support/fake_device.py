@@ -1,13 +1,17 @@
 """Engines with a fake device, whose KV can be checked exactly.
 
 A slot's KV is the prefix that it was computed from, and the next token is a hash of every slot that attention
-reads. So any wrong, stale or missing slot changes the text, or trips an assertion first.
+reads. So any wrong, stale or missing slot changes the text, or trips an assertion first. The blocks of a window's page
+and of a state hold that prefix too, each with its place among them.
 """
 
 import zlib
+from array import array
 from collections import defaultdict, deque
 
+from pdserve.common.cache_shape import FULL_CACHE, MARGIN_TOKENS
 from pdserve.common.prompt import Prompt
+from pdserve.common.sampling import Rules
 from pdserve.common.steptime import StepTime
 from pdserve.engine import messages
 from pdserve.engine.cache.manager import CacheManager
@@ -57,25 +61,41 @@ class Foresight(Speculation, tag="foresight", frozen=True):
 class Node:
     """An engine with a fake device: steps and swaps take effect only when the test says that they finish."""
 
-    def __init__(self, blocks=16, host_slots=0, budget=8, max_seqs=4, caching=True, depth=2, speculation=None):
+    def __init__(
+        self,
+        blocks=16,
+        host_slots=0,
+        budget=8,
+        max_seqs=4,
+        caching=True,
+        depth=2,
+        speculation=None,
+        shape=FULL_CACHE,
+        margin=MARGIN_TOKENS,
+    ):
+        self.shape = shape
         self.cache = PrefixCache(blocks, host_slots if caching else 0, enabled=caching)
         self.lookahead = int(bool(speculation and speculation.in_model))
-        self.lifecycle = SequenceLifecycle(CacheManager(self.cache, B, lookahead=self.lookahead), max_seqs)
+        self.lifecycle = SequenceLifecycle(
+            CacheManager(self.cache, B, shape=shape, lookahead=self.lookahead, margin=margin), max_seqs
+        )
         sizes = self.lifecycle, budget, max_seqs
         self.scheduler = DraftingScheduler(*sizes, speculation) if speculation else Scheduler(*sizes)
         self.pool, self.host = [[None] * B for _ in range(blocks)], {}
         self.cache.pool.on_free = lambda block: self.pool.__setitem__(block, [None] * B)
         self.depth, self.budget, self.samples = depth, budget, []
         self.scored = defaultdict(set)
-        self.tables = {}  # by id, as a backend that copies only what was added would have them
+        self.tables = defaultdict(
+            lambda: ([], [])
+        )  # by id, as a backend that copies only what was added would have them
 
     def schedule(self):
         self.scheduler.admit()
         step = self.scheduler.schedule() if len(self.scheduler.in_flight) < self.depth else None
         for item in step or ():
-            table = self.tables.setdefault(item.table_id, [])
-            table += item.blocks[len(table) :]
-            assert item.table_id and table == item.blocks
+            for table, blocks in zip(self.tables[item.table_id], (item.blocks, item.window_blocks), strict=True):
+                table += blocks[len(table) :]
+                assert item.table_id and table == blocks
         assert not step or sum(len(item.tokens) for item in step) == self.scheduler.work[-1].tokens <= self.budget
         return step
 
@@ -88,12 +108,15 @@ class Node:
 
     def _compute(self, item, outcome):
         """With a lookahead, a slot also has the token after it, as a prediction layer's KV does."""
-        assert len(item.blocks) * B >= item.end
         sequence, reach = self.lifecycle.sequences[item.sequence], 1 + self.lookahead
-        slots, request = [slot for block in item.blocks for slot in self.pool[block]], sequence.request
+        request = sequence.request
         first = self.samples[item.feed] if item.feed >= 0 else item.tokens[0]
-        tokens = (*(slots[item.start - 1][: item.start] if item.start else ()), first, *item.tokens[1:])
-        assert slots[: item.start] == [tokens[: n + reach] for n in range(item.start)]
+        tokens = (*sequence.tokens[: item.start], first, *item.tokens[1:])
+        for position in range(item.start):
+            for block, place in self._blocks_at(item, position):
+                assert self.pool[block][position % B] == (place, tokens[: position + reach])
+        if self.shape.state_blocks:
+            self._advance_state(item, tokens)
         samples = [successor(tokens[:position]) for position in item.sampled]
         if item.sampling and sequence.drops_sample:
             samples[0] = 22 - samples[0]  # It was drawn without its mask.
@@ -108,7 +131,8 @@ class Node:
         if item.propose:
             outcome.drafts[item.sequence] = foresee(following[: item.sampled[item.accepted(samples)] + 1], item.propose)
         if item.seal:
-            self.pool[item.blocks[item.end // B]][item.end % B :] = [None] * (B - item.end % B)
+            for block, _ in self._blocks_at(item, item.end):
+                self.pool[block][item.end % B :] = [None] * (B - item.end % B)
         for position, token in zip(item.sampled, samples, strict=True):
             outcome.logprobs[len(outcome.tokens)] = item.sequence, position
             outcome.tokens.append(token)
@@ -117,12 +141,32 @@ class Node:
             self.scored[item.sequence] |= set(range(item.start + 1, item.start + 1 + len(item.scoring.tokens)))
 
     def _write(self, item, position, kv):
-        self.pool[item.blocks[position // B]][position % B] = kv
+        for block, place in self._blocks_at(item, position):
+            self.pool[block][position % B] = place, kv
+
+    def _blocks_at(self, item, position):
+        """Lists the blocks in which the item reads or writes this position, each with its place in its page."""
+        page = position // B
+        found = [(item.blocks[page], "full")] if self.shape.has_full else []
+        if position > item.start - self.shape.window:
+            width = self.shape.window_blocks
+            found += [(item.window_blocks[page * width + place], place) for place in range(width)]
+        return found
+
+    def _advance_state(self, item, tokens):
+        def state(position):
+            return [[(place, tokens[:position])] * B for place in range(self.shape.state_blocks)]
+
+        assert [self.pool[block] for block in array("i", item.state_in)] == (state(item.start) if item.start else [])
+        for position, packed in zip(range(item.end - item.drafts, item.end + 1), item.states_out, strict=True):
+            for block, content in zip(array("i", packed), state(position), strict=True):
+                self.pool[block] = content
 
     def pause(self, choose):
         """As when a mask is late, or those for some drafts: of one that samples in the only step in flight."""
         if len(self.scheduler.in_flight) == 1:
             sequences = [self.lifecycle.sequences[i.sequence] for i in self.scheduler.in_flight[0] if i.sampling]
+            sequences = [sequence for sequence in sequences if sequence.request.rules]
             if candidates := [s for s in sequences if not s.drops_sample and s.state is State.RUNNING]:
                 if (sequence := choose(candidates)).checkable and choose([False, True]):
                     sequence.checkable -= 1
@@ -197,6 +241,7 @@ class TwoNodes:
             max_tokens,
             stop_token_ids=frozenset([STOP]),
             borrow_min_tokens=None if how in ("local", "suspect") else 0,
+            rules=Rules(grammar="any") if number % 3 else None,
             held=how == "held",
             suspect=how == "suspect",
             prompt_logprobs=prompt_logprobs,
@@ -289,7 +334,10 @@ class TwoNodes:
                 target = there.begin_read(messages.Read(number, b"", b"", event.blocks, self.next_block[number], 0))
                 self.next_block[number] += len(event.blocks)
                 if target is not None:
-                    self.reads.append((number, event.blocks, target, event.last))
+                    self.reads.append((number, event.blocks, target, event.last and not event.recent_blocks))
+                if target is not None and event.recent_blocks:
+                    read = messages.Read(number, b"", b"", event.recent_blocks, 0, 0, recent_end=event.end)
+                    self.reads.append((number, event.recent_blocks, there.begin_read(read), True))
             case messages.Confirmed():
                 there.end_borrow(number, event.end)
             case messages.Refused():

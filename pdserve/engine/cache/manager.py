@@ -278,8 +278,10 @@ class SequenceCache:
         num_cached = self._count_full(hit)
         demands = [Demand(self._keys.full(range(num_cached)), 0 if end is None else self._count_full(end) - num_cached)]
         if recent := self._recent:
-            num_new = 0 if end is None else recent.count_new(hit, end)
-            demands.append(Demand(self._keys.recent(recent.needed(hit)), num_new, recent.width))
+            demand = Demand(self._keys.recent(recent.needed(hit)), num_new=0, width=recent.width)
+            if end is not None:
+                demand = demand._replace(num_new=recent.count_new(hit, end), num_later=recent.count_later(hit, end))
+            demands.append(demand)
         reservation = self._manager.prefix_cache.reserve(demands, headroom=headroom, may_wait=end is not None)
         if reservation is None:
             return None

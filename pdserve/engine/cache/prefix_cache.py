@@ -28,6 +28,7 @@ class Demand(NamedTuple):
     hashes: list[bytes]  # Each of these must be cached, in either tier.
     num_new: int
     width: int = 1
+    num_later: int = 0  # It may take this many more soon. The host tier makes room for them too.
 
 
 class Pages(NamedTuple):
@@ -80,7 +81,9 @@ class PrefixCache:
             for demand, found in zip(demands, on_device, strict=True)
         )
         if may_wait:
-            fits = num_blocks + headroom <= self.pool.num_available + self._num_saving and self.make_room(num_blocks)
+            room = self.pool.num_available + self._num_saving
+            later = sum(demand.num_later * demand.width for demand in demands)
+            fits = num_blocks + headroom <= room and self.make_room(min(num_blocks + later, room))
         else:
             fits = num_blocks + headroom <= self.pool.num_available
         if not fits:

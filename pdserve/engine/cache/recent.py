@@ -52,6 +52,10 @@ class RecentPages(ABC):
         """Returns how many pages of its own a sequence reserves in order to get from `hit` to `end`."""
 
     @abstractmethod
+    def count_later(self, hit: int, end: int) -> int:
+        """Returns how many more pages it will take if the pool can spare them."""
+
+    @abstractmethod
     def begin(self, pages: Pages, *, hit: int, shared: int) -> None:
         """Takes a reservation's pages. Some other prompt is known to have the first `shared` tokens too."""
 

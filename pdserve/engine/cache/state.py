@@ -20,6 +20,7 @@ from pdserve.engine.step import ScheduledSequence
 _UNBOUNDED = 1 << 62
 # An answer's newest checkpoint may lie in tokens that its client never gets, so the one before it is kept as well.
 _ANSWER_CHECKPOINTS = 2
+_PROMPT_CHECKPOINTS = 2
 
 
 class StatePages(RecentPages):
@@ -43,6 +44,7 @@ class StatePages(RecentPages):
         self._states: dict[int, int] = {}  # The page of each position, once the steps in flight have run.
         self._checkpoints: set[int] = set()  # The positions among those whose pages no step may write.
         self._packed: dict[int, bytes] = {}  # The blocks of some of its pages, as steps name them.
+        self._hit = 0
         self._committed = 0
         self._last_checkpoint = 0
         self._stops: list[int] = []  # The positions of the prompt's checkpoints, at which chunks must end.
@@ -58,10 +60,14 @@ class StatePages(RecentPages):
     def count_new(self, hit: int, end: int) -> int:
         return self._num_reserved
 
+    def count_later(self, hit: int, end: int) -> int:
+        return _PROMPT_CHECKPOINTS + _ANSWER_CHECKPOINTS
+
     def begin(self, pages: Pages, *, hit: int, shared: int) -> None:
         self._spare = pages.new
         self._states = {hit: pages.cached[0]} if hit else {}
         self._checkpoints = set(self._states)
+        self._hit = hit
         self._committed = hit
         self._last_checkpoint = hit
         self._answer_from = len(self._prompt.tokens)
@@ -85,7 +91,7 @@ class StatePages(RecentPages):
     def describe(self, item: ScheduledSequence) -> None:
         start = item.start
         states = self._states
-        if len(states) > 1:
+        if len(states) > 1 or start not in states:
             self._reuse_all_but(start)
         page = states.get(start)
         if page is not None:
@@ -195,10 +201,14 @@ class StatePages(RecentPages):
             return
         self._checkpoints.remove(position)
         self._packed.pop(page, None)
+        if position != self._hit:  # A hit's state is cached already, unless its copy from the host tier has failed.
+            self._cache_checkpoint(position, page)
+        self._pool.release([page], keep=True)
+
+    def _cache_checkpoint(self, position: int, page: int) -> None:
         (key,) = self._keys.recent(self.needed(position))
         is_new = key not in self._pool
         self._pool.publish(page, key)
-        self._pool.release([page], keep=True)
         if position < self._answer_from:
             self._prompt_keys.append(key)
         elif is_new:

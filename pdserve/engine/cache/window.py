@@ -34,6 +34,9 @@ class WindowPages(RecentPages):
     def count_new(self, hit: int, end: int) -> int:
         return min(ceil_div(end - hit, self._block_size), self._num_reserved)
 
+    def count_later(self, hit: int, end: int) -> int:
+        return ceil_div(end - hit, self._block_size) - self.count_new(hit, end)
+
     def begin(self, pages: Pages, *, hit: int, shared: int) -> None:
         self._spare = pages.new
         self._num_published = hit // self._block_size
