@@ -11,7 +11,6 @@ from pdserve.engine import messages
 from pdserve.engine.speculation.mtp import Mtp
 from tests.support.fake_device import B, Foresight, Node, TwoNodes, successor
 
-
 SPECULATIONS = [
     Foresight(num_speculative_tokens=2, disable_by_batch_size=4),
     Foresight(num_speculative_tokens=7, disable_by_batch_size=4),
