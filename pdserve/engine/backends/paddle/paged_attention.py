@@ -172,7 +172,9 @@ class PagedAttention:
 
     def _gather(self, rows: _RowsByBlock, layer: AttentionLayer, shape: list[int]) -> tuple[Tensor, Tensor]:
         key_rows = self._rows_of(rows, layer)
-        keys, values = self._rows.gather(key_rows, key_rows + self._layout.block_size, layer.scales)
+        key_scale, value_scale = layer.scales
+        keys = self._rows.gather(key_rows, key_scale)
+        values = self._rows.gather(key_rows + self._layout.block_size, value_scale)
         return keys.reshape(shape), values.reshape(shape)
 
     def _attend_bucket(self, q: Tensor, layer: AttentionLayer, bucket: _Bucket) -> Tensor:

@@ -42,10 +42,13 @@ class KVRows(Protocol):
 
     dtype: Any  # The type of what `store` takes and `gather` returns.
 
-    def store(self, rows: Tensor, kv: Tensor, scales: KVScales) -> None:
-        """`kv` is [token, k|v, kv_head, dim]. `rows` is flat, and in the same order."""
+    def store(self, rows: Tensor, kv: Tensor, scales: Sequence[float]) -> None:
+        """`kv` is [token, k|v, kv_head, dim], with a scale for each of k and v. A latent has one of those two.
 
-    def gather(self, key_rows: Tensor, value_rows: Tensor, scales: KVScales) -> tuple[Tensor, Tensor]: ...
+        `rows` is flat, and in the same order.
+        """
+
+    def gather(self, rows: Tensor, scale: float) -> Tensor: ...
 
     def wipe(self, rows: NDArray[np.int64]) -> None: ...
 
@@ -67,11 +70,11 @@ class _PlainRows:
         self._width = matrix.shape[1]
         self.dtype = matrix.dtype
 
-    def store(self, rows: Tensor, kv: Tensor, scales: KVScales) -> None:
+    def store(self, rows: Tensor, kv: Tensor, scales: Sequence[float]) -> None:
         paddle.scatter_(self._matrix, rows, kv.reshape([-1, self._width]))
 
-    def gather(self, key_rows: Tensor, value_rows: Tensor, scales: KVScales) -> tuple[Tensor, Tensor]:
-        return paddle.gather(self._matrix, key_rows), paddle.gather(self._matrix, value_rows)
+    def gather(self, rows: Tensor, scale: float) -> Tensor:
+        return paddle.gather(self._matrix, rows)
 
     def wipe(self, rows: NDArray[np.int64]) -> None:
         paddle.scatter_(self._matrix, from_host(rows), paddle.zeros([len(rows), self._width], self.dtype))
@@ -87,21 +90,17 @@ class _Fp8Rows:
         all_pairs_of_codes = np.arange(1 << 16, dtype=np.uint16).view(np.uint8)
         self._values_of_pairs = E4M3[all_pairs_of_codes].view(np.uint64)
 
-    def store(self, rows: Tensor, kv: Tensor, scales: KVScales) -> None:
-        factors = from_host([1 / scale for scale in scales], "float32").reshape([2, 1, 1])
+    def store(self, rows: Tensor, kv: Tensor, scales: Sequence[float]) -> None:
+        factors = from_host([1 / scale for scale in scales], "float32").reshape([-1, 1, 1])
         # The cast would turn a value beyond E4M3's range into NaN.
         clipped = (kv * factors).clip(-LARGEST["fp8"], LARGEST["fp8"])
         codes = PaddleCodes().cast(clipped, "fp8")
         self._matrix[rows.numpy()] = codes.numpy().reshape(-1, self._matrix.shape[1])
 
-    def gather(self, key_rows: Tensor, value_rows: Tensor, scales: KVScales) -> tuple[Tensor, Tensor]:
-        key_scale, value_scale = scales
-        return self._dequantize(key_rows, key_scale), self._dequantize(value_rows, value_scale)
-
-    def wipe(self, rows: NDArray[np.int64]) -> None:
-        self._matrix[rows] = 0
-
-    def _dequantize(self, rows: Tensor, scale: float) -> Tensor:
+    def gather(self, rows: Tensor, scale: float) -> Tensor:
         codes = self._matrix.take(rows.numpy(), axis=0)
         values = self._values_of_pairs.take(codes.view(np.uint16)).view(np.float32)
         return from_host(values).scale_(scale)
+
+    def wipe(self, rows: NDArray[np.int64]) -> None:
+        self._matrix[rows] = 0
