@@ -1,4 +1,4 @@
-"""Defines the four standard loads, for any engine."""
+"""Defines the standard loads, for any engine."""
 
 import statistics
 from collections.abc import Callable
@@ -11,7 +11,9 @@ LOADS: dict[str, tuple[str, Callable[[Run], float]]] = {
     "prefill": ("input tok/s", lambda run: 16 * 4096 / run(16, 4096, 1)),
     "step64": ("ms", lambda run: (run(64, 1024, 257) - run(64, 1024, 1)) / 256 * 1000),
     "batch": ("output tok/s", lambda run: 256 * 256 / run(256, 1024, 256)),
+    "long": ("input tok/s", lambda run: 4 * 32_000 / run(4, 32_000, 32)),
 }
+DEFAULT_LOADS = ["single", "prefill", "step64", "batch"]
 
 
 def worded(figure: float) -> str:

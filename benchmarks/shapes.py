@@ -21,9 +21,33 @@ _QWEN3 = {
     "rope_theta": 1e6,
     "eos_token_id": 151_645,
 }
+_QWEN3_5 = {
+    "vocab_size": 248_320,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262_144,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "mtp_num_hidden_layers": 1,
+    "eos_token_id": 248_044,
+}
+_DEEPSEEK = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "max_position_embeddings": 163_840,
+}
+_YARN = {"rope_type": "yarn", "original_max_position_embeddings": 4096}
+_BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
-def _sizes(*, layers: int, hidden: int, mlp: int, heads: int) -> dict[str, Any]:
+def _sizes(*, layers: int, hidden: int, mlp: int | None, heads: int) -> dict[str, Any]:
     return {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads}
 
 
@@ -52,6 +76,70 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1536,
         "moe_layer_start_index": 1,
         "eos_token_id": 2,
+    },
+    "qwen3.5-9b": {
+        **_QWEN3_5,
+        **_sizes(layers=32, hidden=4096, mlp=12_288, heads=16),
+        "model_type": "qwen3_5_text",
+        "num_key_value_heads": 4,
+    },
+    "qwen3.5-35b-a3b": {
+        **_QWEN3_5,
+        **_sizes(layers=40, hidden=2048, mlp=None, heads=16),
+        "model_type": "qwen3_5_moe_text",
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "quantization_config": _BLOCK_FP8,
+    },
+    "deepseek-v2-lite": {
+        **_DEEPSEEK,
+        **_sizes(layers=27, hidden=2048, mlp=10_944, heads=16),
+        "model_type": "deepseek_v2",
+        "vocab_size": 102_400,
+        "q_lora_rank": None,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1408,
+        "topk_method": "greedy",
+        "rope_scaling": {**_YARN, "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707},
+        "eos_token_id": 100_001,
+    },
+    # One dense layer and three with experts, whose weights take 39 GB.
+    "deepseek-v3-4-layers": {
+        **_DEEPSEEK,
+        **_sizes(layers=4, hidden=7168, mlp=18_432, heads=128),
+        "model_type": "deepseek_v3",
+        "vocab_size": 129_280,
+        "q_lora_rank": 1536,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "rope_scaling": {**_YARN, "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+        "quantization_config": _BLOCK_FP8,
+        "eos_token_id": 1,
+    },
+    "gpt-oss-20b": {
+        **_sizes(layers=24, hidden=2880, mlp=2880, heads=64),
+        "model_type": "gpt_oss",
+        "vocab_size": 201_088,
+        "head_dim": 64,
+        "num_key_value_heads": 8,
+        "sliding_window": 128,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 150_000,
+        "rope_scaling": {**_YARN, "factor": 32, "truncate": False},
+        "quantization_config": {"quant_method": "mxfp4"},
+        "eos_token_id": 200_002,
     },
 }
 

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from xml.etree.ElementTree import tostring
 
-from benchmarks.loads import LOADS, Figures, measure, worded
+from benchmarks.loads import DEFAULT_LOADS, LOADS, Figures, measure, worded
 from benchmarks.peer import measure_peer
 from benchmarks.standard_loads import SampledTarget, over_http, print_short_prompt, serve
 from pdserve.bench.load.target import Target
@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, required=True, help="a checkout of sgl-project/mini-sglang")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
-    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=DEFAULT_LOADS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="where to write an SVG")
     options, flags = parser.parse_known_args()

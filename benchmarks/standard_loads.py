@@ -1,6 +1,6 @@
-"""The four standard loads over HTTP against one mixed node, with random weights.
+"""The standard loads over HTTP against one mixed node, with random weights.
 
-    python -m benchmarks.standard_loads [--shape qwen3-30b-a3b] [--loads single step64] [flags of pdctl serve]
+    python -m benchmarks.standard_loads [--shape qwen3-30b-a3b] [--loads single long] [flags of pdctl serve]
 
 Run `pdctl warmup` first, or this twice, for the start-up time with compiled kernels.
 """
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import msgspec
 import uvloop
 
-from benchmarks.loads import LOADS, Run, measure
+from benchmarks.loads import DEFAULT_LOADS, LOADS, Run, measure
 from benchmarks.shapes import SHAPES, write_shape
 from pdserve.bench.load.client import drive
 from pdserve.bench.load.requests import Request, synthetic
@@ -75,7 +75,7 @@ def serve(shape: str, flags: list[str], timeout_s: float = 1200) -> Iterator[End
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=DEFAULT_LOADS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sampled", action="store_true", help="at temperature 0.7 and top-p 0.9")
     options, flags = parser.parse_known_args()

@@ -3,85 +3,102 @@
     python -m benchmarks.step_limit [--shape qwen3-30b-a3b]
 
 For a model with experts, it runs that load in this process with the same random weights, and counts the experts that
-each step's routers choose. That needs a GPU.
+each step's routers choose. That needs a GPU. Activations are not counted.
 """
 
 import argparse
 import statistics
 import tempfile
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks.shapes import SHAPES, random_prompt, write_shape
-from pdserve.common.arithmetic import ceil_div
-from pdserve.common.hub.download import ModelFiles
-from pdserve.common.sampling import Sampling
-from pdserve.common.settings import EngineSettings
-from pdserve.engine.backends.base import load_backend
-from pdserve.engine.backends.cuda import routing
-from pdserve.engine.cache.groups import BlockLayout
+from pdserve.engine.cache.groups import STATE_VALUE_BYTES, State, Window
 from pdserve.engine.layers.moe import MoESpec
-from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.spec import ModelSpec
-from pdserve.engine.step import ScheduledSequence, Step
+from tests.support.backends import CUDA, blocks_for, open_backend
+from tests.support.steps import Pool
 
 SEQUENCES = 64
 PROMPT_TOKENS = 1024
 STEPS = 256
 VALUE_BYTES = 2
+# The bytes of a weight of the routed experts, and of the layers' other matrices, by the shape's quant_method.
+WEIGHT_BYTES = {None: (VALUE_BYTES, VALUE_BYTES), "fp8": (1, 1), "mxfp4": (4.25 / 8, VALUE_BYTES)}
 
 
 def count_experts(shape: str, num_steps: int) -> list[int]:
     """Returns, for each step, the number of experts that have at least one token, summed over the layers."""
-    sequence_blocks = ceil_div(PROMPT_TOKENS + num_steps, EngineSettings().block_size)
-    settings = EngineSettings(
-        backend="cuda", load_format="dummy", enforce_eager=True, num_gpu_blocks_override=SEQUENCES * sequence_blocks
-    )
-    spec = read_config(SHAPES[shape])
-    with tempfile.TemporaryDirectory() as folder:
-        backend = load_backend(ModelFiles(write_shape(shape, folder), ""), spec, settings)
+    from pdserve.engine.backends.cuda import routing
 
-    def scheduled(sequence: int, start: int, tokens: list[int]) -> ScheduledSequence:
-        blocks = list(range(sequence * sequence_blocks, (sequence + 1) * sequence_blocks))
-        return ScheduledSequence(sequence, start, tokens, blocks, Sampling())
+    with tempfile.TemporaryDirectory() as parent:
+        folder = write_shape(shape, parent)
+        num_blocks = SEQUENCES * blocks_for(folder, PROMPT_TOKENS + num_steps, CUDA)
+        backend = open_backend(
+            folder,
+            CUDA,
+            load_format="dummy",
+            enforce_eager=True,
+            num_gpu_blocks_override=num_blocks,
+            max_num_seqs=SEQUENCES,
+        )
+    pool = Pool(backend)
+    texts = [random_prompt(PROMPT_TOKENS, SHAPES[shape]["vocab_size"]) for _ in range(SEQUENCES)]
+    sequences = [pool.sequence(tokens) for tokens in texts]
 
-    def run_greedy(step: Step) -> list[int]:
-        return list(backend.logits(step).argmax(-1).tolist())
+    def extend_greedily(numbers: range) -> None:
+        logits = backend.logits([sequences[number].up_to(len(texts[number])) for number in numbers])
+        for number, token in zip(numbers, logits.argmax(-1).tolist(), strict=True):
+            texts[number].append(token)
 
-    tokens = []
-    for sequence in range(SEQUENCES):
-        tokens += run_greedy([scheduled(sequence, 0, random_prompt(PROMPT_TOKENS, spec.vocab_size))])
+    for number in range(SEQUENCES):
+        extend_greedily(range(number, number + 1))
 
     counts: list[int] = []
     route = routing.route
 
-    def route_and_count(x: Tensor, router: routing.Router, slots: Tensor) -> routing.Routes:
-        routes = route(x, router, slots)
+    def route_and_count(*arguments: Any, **keywords: Any) -> routing.Routes:
+        routes = route(*arguments, **keywords)
         counts[-1] += len(routes.experts.unique())
         return routes
 
     with patch.object(routing, "route", route_and_count):
-        for position in range(PROMPT_TOKENS, PROMPT_TOKENS + num_steps):
+        for _ in range(num_steps):
             counts.append(0)
-            tokens = run_greedy([scheduled(sequence, position, [token]) for sequence, token in enumerate(tokens)])
+            extend_greedily(range(SEQUENCES))
     return counts
 
 
-def step_bytes(spec: ModelSpec, num_experts_read: float) -> dict[str, float]:
-    """Each matrix is read once, and so is each sequence's KV at its mean length. Activations are not counted."""
+def weight_bytes(spec: ModelSpec, num_experts_read: float, quant_method: str | None) -> dict[str, float]:
+    """Each matrix is read once. No scheme quantizes the head."""
     expert_weights = 0
-    other_weights = spec.vocab_size * spec.hidden_size
+    other_weights = 0
     for layer in spec.layers:
         other_weights += layer.mixer.num_weights + layer.mlp.num_active_weights
         if isinstance(layer.mlp, MoESpec):
             expert_weights = layer.mlp.expert_weights
             other_weights -= layer.mlp.config.top_k * expert_weights
-    token_bytes = BlockLayout(spec.cache_groups(), block_size=1, value_bytes=VALUE_BYTES).block_bytes
+    expert_bytes, other_bytes = WEIGHT_BYTES[quant_method]
     return {
-        "experts": num_experts_read * expert_weights * VALUE_BYTES,
-        "other weights": other_weights * VALUE_BYTES,
-        "KV": SEQUENCES * (PROMPT_TOKENS + STEPS / 2) * token_bytes,
+        "experts": num_experts_read * expert_weights * expert_bytes,
+        "other weights": other_weights * other_bytes + spec.vocab_size * spec.hidden_size * VALUE_BYTES,
     }
+
+
+def cache_bytes(spec: ModelSpec) -> dict[str, float]:
+    """Each sequence's KV is read at its mean length, or a window's. A state is both read and written."""
+    mean_length = PROMPT_TOKENS + STEPS / 2
+    sizes = {"KV": 0.0, "states": 0.0}
+    for group in spec.cache_groups():
+        retention = group.cache.retention
+        values = SEQUENCES * len(group.layers) * len(group.cache.shards) * group.cache.values_per_shard
+        if isinstance(retention, State):
+            sizes["states"] += 2 * values * STATE_VALUE_BYTES
+        else:
+            length = min(mean_length, retention.size) if isinstance(retention, Window) else mean_length
+            sizes["KV"] += values * length * VALUE_BYTES
+    return sizes
 
 
 def main() -> None:
@@ -100,7 +117,8 @@ def main() -> None:
         print(
             f"{'experts a layer':24}{mean_experts / num_layers:8.1f}   (of {mixtures[0].config.num_experts}; {spread})"
         )
-    sizes = step_bytes(spec, mean_experts)
+    quant_method = SHAPES[options.shape].get("quantization_config", {}).get("quant_method")
+    sizes = weight_bytes(spec, mean_experts, quant_method) | cache_bytes(spec)
     for name, size in sizes.items():
         print(f"{f'{name}, GB':24}{size / 1e9:8.2f}")
     print(f"{'limit, ms':24}{sum(sizes.values()) / options.bandwidth / 1e6:8.2f}")
