@@ -35,7 +35,7 @@ _PROMPT_FILES = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ]
-_TEXT_FILES = [*_PROMPT_FILES, "tokenizer.json", "tokenizer.model", "hf_quant_config.json", _INDEX]
+_TEXT_FILES = [*_PROMPT_FILES, "tokenizer.json", "tokenizer.model", "tiktoken.model", "hf_quant_config.json", _INDEX]
 
 
 @dataclass(frozen=True)
@@ -105,18 +105,22 @@ class ModelFiles:
         return bool(paths) and all(path.exists() for path in paths)
 
     def read_tokenizer(self) -> str:
-        """The text of tokenizer.json, which is made from a SentencePiece model if there is only that."""
+        """The text of tokenizer.json, which is made from a SentencePiece or tiktoken model if there is only that."""
         text = self.read_text("tokenizer.json")
         if text is not None:
             return text
+        from pdserve.common.hub import sentencepiece, tiktoken  # They load libraries that most commands do without.
+
+        tokenizer_config = self.read_json("tokenizer_config.json", required=False)
         if "tokenizer.model" not in self.contents:
+            if "tiktoken.model" in self.contents:
+                return tiktoken.convert(
+                    self.contents["tiktoken.model"], self.folder / "tiktoken.model", tokenizer_config
+                )
             path = self.folder / "tokenizer.json"
             raise UserError(f"{path} is missing; a tokenizer in another format must be converted to it first")
-        from pdserve.common.hub.sentencepiece import convert  # It loads libraries that most commands do without.
-
         special_tokens = self.read_json("special_tokens_map.json", required=False)
-        tokenizer_config = self.read_json("tokenizer_config.json", required=False)
-        return convert(
+        return sentencepiece.convert(
             content=self.contents["tokenizer.model"],
             path=self.folder / "tokenizer.model",
             settings=special_tokens | tokenizer_config,
