@@ -153,6 +153,7 @@ def group(weights=None, **others):
         ("gptq", {"bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format to marlin"),
         ("gptq", {"bits": 4, "dynamic": {"+:.*": {"bits": 2}}}, "bits to 2"),
         ("modelopt", {"quant_algo": "W4A8_AWQ"}, "quant_algo to W4A8_AWQ"),
+        ("modelopt", {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}}, "MXFP8"),
         ("modelopt", {"quant_algo": "NVFP4", "group_size": 32}, "group_size to 32"),
         ("compressed-tensors", group({"num_bits": 2}), r"config_groups\.a\.weights\.num_bits to 2"),
         ("compressed-tensors", group({"type": "float", "group_size": 32}), "strategy to group"),

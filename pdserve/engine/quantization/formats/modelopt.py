@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's checkpoints, in NVFP4 or FP8. With NVFP4, inputs stay in 16 bits, so their scales are not used."""
+"""NVIDIA ModelOpt's checkpoints, in NVFP4, FP8 or both. With NVFP4, inputs stay in 16 bits, and need no scales."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,19 +17,18 @@ class ModelOpt:
     marker_tensors: ClassVar[tuple[str, ...]] = ("weight_scale",)
 
     scheme: str
+    mixed: bool = False  # Whether some layers are in FP8, and the others in NVFP4.
 
     @classmethod
     def parse(cls, options: Options) -> "ModelOpt":
         # hf_quant_config.json nests the options under this key.
         if options.optional("quantization", dict[str, Any]):
             options = options.within("quantization")
-        scheme = _SCHEME_BY_ALGORITHM.get(options.read("quant_algo", str).upper())
-        if scheme is None:
-            options.refuse("quant_algo")
-        options.require({"pre_quant_scale": (False,)})
-        if scheme == "nvfp4":
-            options.require({"group_size": (FP4_GROUP,)})
-        return cls(scheme)
+        if options.read("quant_algo", str).upper() != "MIXED_PRECISION":
+            return cls(_parse_scheme(options))
+        layers = options.within("quantized_layers")
+        schemes = {_parse_scheme(layers.within(name)) for name in options.read("quantized_layers", dict[str, Any])}
+        return cls("nvfp4" if "nvfp4" in schemes else "fp8", mixed=len(schemes) > 1)
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -37,6 +36,16 @@ class ModelOpt:
 
     def read(self, layer: StoredLayer) -> Quantized:
         layer.skip("input_scale")
-        if self.scheme == "fp8":
+        if self.scheme == "fp8" or (self.mixed and "weight_scale_2" not in layer):
             return read_fp8(layer, "weight_scale")
         return layer.nvfp4("weight", factor=layer.scales("weight_scale_2").item())
+
+
+def _parse_scheme(options: Options) -> str:
+    scheme = _SCHEME_BY_ALGORITHM.get(options.read("quant_algo", str).upper())
+    if scheme is None:
+        options.refuse("quant_algo")
+    options.require({"pre_quant_scale": (False,)})
+    if scheme == "nvfp4":
+        options.require({"group_size": (FP4_GROUP,)})
+    return scheme
