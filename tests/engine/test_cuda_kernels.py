@@ -158,14 +158,6 @@ def test_gathering_lays_contexts_end_to_end(torch, draw, kv_heads, dim, block_si
     torch.testing.assert_close(out, expected.to(out.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def test_silu_mul(torch, draw):
-    from pdserve.engine.backends.cuda.kernels import silu_mul
-
-    gate_up = draw(5, 2 * 1100)
-    gate, up = gate_up.float().chunk(2, -1)
-    assert_close(silu_mul(gate_up), torch.nn.functional.silu(gate) * up)
-
-
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (20, 10, 128, True)])
 def test_rope_and_store(torch, draw, heads, kv_heads, dim, normed):
     from pdserve.engine.backends.cuda.kernels import rope_and_store

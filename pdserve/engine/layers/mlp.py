@@ -1,7 +1,8 @@
-"""The gated MLP with a SiLU, also known as SwiGLU."""
+"""The gated MLP. With a SiLU as its activation, it is also known as SwiGLU."""
 
 from dataclasses import dataclass
 
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.layer import MLP_NORM, HiddenState
 from pdserve.engine.layers.ops import Ops, Tensor, row_parallel_linear
 from pdserve.engine.layers.weights import LinearTarget, WeightMap, Weights, column_parallel, row_parallel
@@ -17,6 +18,7 @@ class MLPSpec:
     width: int
     has_bias: bool
     module: str = "mlp"  # How the names of its tensors begin within the layer.
+    activation: Activation = SILU
 
     @property
     def num_weights(self) -> int:
@@ -40,5 +42,7 @@ class MLPSpec:
         ]
 
     def forward(self, ops: Ops, weights: Weights, x: Tensor, residual: Tensor | None) -> HiddenState:
-        x, residual = ops.norm_linear(x, residual, weights[MLP_NORM.name], weights[GATE_UP.name], gated=True)
+        x, residual = ops.norm_linear(
+            x, residual, weights[MLP_NORM.name], weights[GATE_UP.name], gated=True, activation=self.activation
+        )
         return row_parallel_linear(ops, x, weights[DOWN.name], residual)

@@ -1,6 +1,9 @@
 """The operations that a backend provides, against which every layer's forward pass is written once."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
+
+from pdserve.engine.layers.activation import SILU, Activation
 
 # A backend's own tensor type.
 Tensor = Any
@@ -9,6 +12,18 @@ Linear = Any
 Router = Any
 Routes = Any
 Experts = Any
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertEpilogue:
+    """What a layer's experts apply to the results of their matrices."""
+
+    activation: Activation = SILU
+    gate_up_bias: Tensor | None = None  # [expert, 2 * width], with the gate's half first
+    down_bias: Tensor | None = None  # [expert, hidden]
+
+
+PLAIN_EXPERTS = ExpertEpilogue()
 
 
 class Collectives(Protocol):
@@ -34,14 +49,21 @@ class Ops(Protocol):
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the RMS norm of x + residual, and that sum. It may overwrite both inputs."""
 
-    def linear(self, x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
-        """If `gated`, the result is the SiLU of the first half of the outputs, times their second half."""
+    def linear(self, x: Tensor, linear: Linear, *, gated: bool = False, activation: Activation = SILU) -> Tensor:
+        """If `gated`, the first half of the outputs is the gate, which `activation` combines with the second half."""
 
     def linear_onto(self, x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns (output, residual), or (their sum, None) if it fuses the add. It may overwrite `residual`."""
 
     def norm_linear(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        linear: Linear,
+        *,
+        gated: bool = False,
+        activation: Activation = SILU,
     ) -> tuple[Tensor, Tensor]:
         """Does `add_norm`, and then applies `linear` to the norm."""
 
@@ -50,6 +72,9 @@ class Ops(Protocol):
 
     def run_mixer(self, layer: int, queries: Tensor) -> Tensor:
         """Has a layer's mixer kernel combine each token with those before it. Returns [token, width]."""
+
+    def scale_by_gate(self, values: Tensor, x: Tensor, gate: Tensor) -> Tensor:
+        """Multiplies each token's `values`, in place, by the sigmoid of its `x` times `gate`, which is [1, hidden]."""
 
     def route(self, x: Tensor, router: Router) -> Routes:
         """Chooses each token's experts and their weights."""

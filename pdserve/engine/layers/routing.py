@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdserve.common.errors import UserError
+from pdserve.engine.layers.activation import SILU, Activation
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,31 @@ class MoEConfig:
     sigmoid: bool = False  # Whether scores come from a sigmoid instead of a softmax.
     # The name within the MLP, and the shape, of a bias that is added to the scores for choosing but not for weighting.
     bias: tuple[str, tuple[int, ...]] | None = None
-    # Only experts of the `top_groups` best groups are chosen. A group's score is the sum of its two best experts'.
+    # Only experts of the `top_groups` best groups are chosen.
     num_groups: int = 1
     top_groups: int = 1
     # If this is set, a token's weights are divided by their sum, or by this value if the sum is smaller.
     least_sum: float | None = None
     scale: float = 1.0
+    group_score_experts: int = 2  # A group's score is the sum of the scores of this many of its best experts: 1 or 2.
+    router_name: str = "gate"  # Within the MLP.
+    bias_in_logits: bool = (
+        False  # Whether `bias` is an ordinary bias of the router, which then affects the weights too.
+    )
+    # The width of one shared expert, in place of `num_shared`, whose output is scaled by a sigmoid gate of its own.
+    gated_shared_width: int = 0
+    # Whether the experts are stored as GPT-OSS's are: with biases, in one tensor in which gate and up alternate.
+    interleaved: bool = False
+    activation: Activation = SILU  # Only interleaved experts may have another.
 
     def __post_init__(self) -> None:
+        assert self.interleaved or self.activation == SILU
         group_size, remainder = divmod(self.num_experts, self.num_groups)
-        if remainder or self.top_groups > self.num_groups or group_size < min(2, self.num_groups):
+        if (
+            remainder
+            or self.top_groups > self.num_groups
+            or group_size < min(self.group_score_experts, self.num_groups)
+        ):
             raise UserError(
                 f"config.json cannot pick {self.top_groups} of {self.num_groups} equal groups of two or more "
                 f"from {self.num_experts} experts"
@@ -41,6 +57,11 @@ class MoEConfig:
         if self.top_k > num_candidates:
             raise UserError(f"config.json gives a token {self.top_k} experts out of {num_candidates}")
 
+    @property
+    def shared_width(self) -> int:
+        """The width of the one MLP that the shared experts amount to."""
+        return self.gated_shared_width or self.num_shared * self.width
+
     def choose(
         self, logits: NDArray[np.float32], bias: NDArray[np.float32] | None
     ) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
@@ -48,6 +69,9 @@ class MoEConfig:
 
         Among experts with equal scores, the first is chosen.
         """
+        if bias is not None and self.bias_in_logits:
+            logits = logits + bias
+            bias = None
         if self.sigmoid:
             scores = np.exp(-np.logaddexp(0, -logits))
         else:
@@ -64,6 +88,6 @@ class MoEConfig:
 
     def _keep_best_groups(self, scores: NDArray[np.float32]) -> NDArray[np.float32]:
         grouped = scores.reshape(len(scores), self.num_groups, -1)
-        group_scores = np.sort(grouped)[..., -2:].sum(-1)
+        group_scores = np.sort(grouped)[..., -self.group_score_experts :].sum(-1)
         group_ranks = np.argsort(-group_scores, kind="stable").argsort()
         return np.where(group_ranks[..., None] < self.top_groups, grouped, -np.inf).reshape(scores.shape)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.layers.layer import Layer, LayerSpec
+from pdserve.engine.layers.moe import InterleavedExpertsTarget
 from pdserve.engine.layers.ops import Collectives, Experts, Linear, Router, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.layers.weights import (
@@ -21,9 +22,10 @@ from pdserve.engine.layers.weights import (
     WeightMap,
     Weights,
 )
-from pdserve.engine.models.checkpoint import Checkpoint, Source, Tensors, WeightsIdentity
+from pdserve.engine.models.checkpoint import Checkpoint, Source, WeightsIdentity
 from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.dummy import DummyWeights
+from pdserve.engine.models.interleaved_experts import ExpertsFactory, load_interleaved_experts
 from pdserve.engine.models.paddle_layout import in_hugging_face_layout
 from pdserve.engine.models.proposer import FINAL_NORM, MTPLayer
 from pdserve.engine.models.proposer_choice import find_mtp_source
@@ -31,10 +33,10 @@ from pdserve.engine.models.spec import EMBEDDING, LM_HEAD, HeadSpec, ModelSpec
 from pdserve.engine.quantization.choice import Quantization, choose_quantization
 from pdserve.engine.quantization.kv_scales import read_kv_scales
 from pdserve.engine.quantization.matrices import Matrices, Matrix, any_quantized, join_alike, require_alike
-from pdserve.engine.quantization.matrix import Codes, Quantized
+from pdserve.engine.quantization.matrix import Quantized
 
 
-class WeightFactory(Tensors, Codes, Protocol):
+class WeightFactory(ExpertsFactory, Protocol):
     """How a backend puts weights into the forms that its operations take."""
 
     def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
@@ -43,13 +45,7 @@ class WeightFactory(Tensors, Codes, Protocol):
     def make_router(self, weight: Tensor, bias: Tensor | None, config: MoEConfig, local_experts: range) -> Router:
         """Takes [expert, hidden] and [expert] in FP32. The router picks `local_experts` only, numbered from 0."""
 
-    def make_experts(self, gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
-        """Takes one [out, in] matrix of each kind for each expert."""
-
     def make_quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> Linear: ...
-
-    def make_quantized_experts(self, gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
-        """Takes two matrices for each expert. Those in a list have one form, but each has its own column order."""
 
 
 def load_decoder(
@@ -152,6 +148,10 @@ class _Loader:
                 maps_by_target[other] += maps_by_target.pop(target)
 
     def _load_target(self, target: Target, maps: list[WeightMap]) -> Any:
+        if isinstance(target, InterleavedExpertsTarget):
+            return load_interleaved_experts(
+                target, maps, source=self._source, quantization=self._quantization, factory=self._factory
+            )
         self._skip([weight_map for weight_map in maps if not weight_map.is_local])
         maps = [weight_map for weight_map in maps if weight_map.is_local]
         match target:

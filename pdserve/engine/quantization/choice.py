@@ -11,6 +11,7 @@ from pdserve.common.identity import identify
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.models.options import Options
 from pdserve.engine.quantization.formats import FORMATS, Format
+from pdserve.engine.quantization.mxfp4 import MXFP4
 from pdserve.engine.quantization.schemes import ALIASES, SCHEMES
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ def choose_quantization(files: ModelFiles, settings: EngineSettings) -> Quantiza
     requested = None if flag == "none" else ALIASES.get(flag, flag)
     stored = _read_format(files)
     if stored and stored.scheme:
+        if stored.scheme == MXFP4 and files.read_json("config.json").get("model_type") != "gpt_oss":
+            raise UserError("config.json sets quant_method to mxfp4, which is supported only for gpt_oss")
         if requested and requested not in (*stored.methods, *stored.aliases):
             raise UserError(
                 f"--quantization {flag} does not describe this checkpoint, which is quantized already "

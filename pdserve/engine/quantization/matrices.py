@@ -25,7 +25,8 @@ class Matrices:
         self._source = source
         self._format = quantization.format
         self._tensors = tensors
-        self._scheme = SCHEMES[quantization.scheme] if quantization.scheme else None
+        # MXFP4 is not among these schemes, since it leaves every linear layer in floats.
+        self._scheme = SCHEMES.get(quantization.scheme) if quantization.scheme else None
         if self._format and not isinstance(source, Checkpoint):
             raise UserError(
                 "a quantized checkpoint in Paddle's layout is not supported; use --quantization on its BF16 twin"

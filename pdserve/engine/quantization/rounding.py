@@ -3,10 +3,15 @@
 They use only methods that Paddle's and PyTorch's tensors both have, so they run on either backend's device.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from pdserve.engine.layers.ops import Tensor
-from pdserve.engine.quantization.matrix import LARGEST, Activations, Codes
+from pdserve.engine.quantization.matrix import E2M1, LARGEST, Activations, Codes
+
+# The other eight E2M1 values are the negatives of these.
+E2M1_MAGNITUDES: list[float] = E2M1[:8].tolist()
 
 
 def in_groups(matrix: Tensor, group_size: int) -> Tensor:
@@ -33,3 +38,13 @@ def round_symmetric(matrix: Tensor, kind: Activations, group_size: int, tensors:
     if kind == "int8":
         scaled = scaled.round()
     return tensors.cast(scaled, kind), scales
+
+
+def round_to_e2m1(values: Tensor, tensors: Codes) -> Tensor:
+    """Returns the code of the nearest E2M1 to each value, as FP32."""
+    magnitudes = values.abs()
+    # A code is its sign bit plus the number of midpoints between E2M1 values that its magnitude exceeds.
+    codes = tensors.cast(values < 0, "float32") * len(E2M1_MAGNITUDES)
+    for below, above in pairwise(E2M1_MAGNITUDES):
+        codes += tensors.cast(magnitudes > (below + above) / 2, "float32")
+    return codes

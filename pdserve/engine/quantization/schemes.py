@@ -5,19 +5,23 @@ A scheme must quantize each row from that row alone, so that a rank can quantize
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
 
 from pdserve.engine.layers.ops import Tensor
-from pdserve.engine.quantization.matrix import E2M1, E4M3, FP4_GROUP, Codes, Quantized
-from pdserve.engine.quantization.rounding import divide_exactly, in_groups, round_symmetric, safe_divisor
+from pdserve.engine.quantization.matrix import E4M3, FP4_GROUP, Codes, Quantized
+from pdserve.engine.quantization.rounding import (
+    E2M1_MAGNITUDES,
+    divide_exactly,
+    in_groups,
+    round_symmetric,
+    round_to_e2m1,
+    safe_divisor,
+)
 
 # A scheme takes an FP32 matrix, [out, in].
 Scheme = Callable[[Tensor, Codes], Quantized]
 
 _MAX_GROUP_SIZE = 128
 _MAX_INT4_CODE = 15.0
-# The other eight E2M1 values are the negatives of these.
-_E2M1_MAGNITUDES: list[float] = E2M1[:8].tolist()
 
 
 def wint8(weight: Tensor, tensors: Codes) -> Quantized:
@@ -72,16 +76,11 @@ def nvfp4(weight: Tensor, tensors: Codes) -> Quantized:
     """W4A16 in NVFP4: E2M1 weights with an E4M3 scale for each 16 inputs, and an FP32 factor for each row."""
     groups = in_groups(weight, math.gcd(weight.shape[1], FP4_GROUP))
     num_groups = groups.shape[1]
-    magnitudes = groups.abs()
     # The groups' scales are themselves quantized, to E4M3 with one FP32 factor for the row.
-    ideal_scales = divide_exactly(magnitudes.amax(-1), _E2M1_MAGNITUDES[-1], tensors)
+    ideal_scales = divide_exactly(groups.abs().amax(-1), E2M1_MAGNITUDES[-1], tensors)
     scale_codes, factors = round_symmetric(ideal_scales, "fp8", num_groups, tensors)
     actual_scales = tensors.place(E4M3)[tensors.cast(scale_codes, "int64")] * factors
-    magnitudes = magnitudes / safe_divisor(actual_scales, tensors)
-    # A code is its sign bit plus the number of midpoints between E2M1 values that its magnitude exceeds.
-    codes = tensors.cast(groups < 0, "float32") * len(_E2M1_MAGNITUDES)
-    for below, above in pairwise(_E2M1_MAGNITUDES):
-        codes += tensors.cast(magnitudes > (below + above) / 2, "float32")
+    codes = round_to_e2m1(groups / safe_divisor(actual_scales, tensors), tensors)
     return Quantized(
         kind="fp4",
         codes=tensors.cast(codes.reshape(weight.shape), "uint8"),

@@ -11,18 +11,20 @@ import triton
 import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
+from pdserve.engine.backends.cuda.activation import activate, activate_interleaved
 from pdserve.engine.backends.cuda.kernels import shared_memory_bytes
 from pdserve.engine.backends.cuda.linear import num_outputs
-from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
+from pdserve.engine.backends.cuda.overlap import await_inputs, await_inputs_first, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.backends.cuda.routing import Routes
-from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.layers.ops import PLAIN_EXPERTS, ExpertEpilogue, Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
     gate_up: Tensor  # [expert, 2 * width, hidden], with the gate's rows first
     down: Tensor  # [expert, hidden, width]
+    epilogue: ExpertEpilogue
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +44,16 @@ _TILINGS = {
     math.inf: _Tiling(pairs=128, rows=256, columns=64, warps=8, stages=4),
 }
 _SUM_BLOCK = 512
+_GATE_UP_WARPS = 8
+_DOWN_WARPS = 8
 
 
-def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> Experts:
+def make_experts(
+    gates: list[Tensor], ups: list[Tensor], downs: list[Tensor], epilogue: ExpertEpilogue = PLAIN_EXPERTS
+) -> Experts:
     num_experts = len(gates)
     gate_up = torch.cat([matrix for gate_and_up in zip(gates, ups, strict=True) for matrix in gate_and_up])
-    experts = Experts(gate_up=gate_up.unflatten(0, (num_experts, -1)), down=torch.stack(downs))
+    experts = Experts(gate_up=gate_up.unflatten(0, (num_experts, -1)), down=torch.stack(downs), epilogue=epilogue)
     # No warm-up step is sure to use every tiling, so each is compiled here, with a token that goes to no expert.
     dummy_token = gate_up[:1]
     for tiling in _TILINGS.values():
@@ -78,7 +84,15 @@ def sum_choices(pair_outputs: Tensor, routes: Routes, shared: Tensor | None) -> 
     out = pair_outputs.new_empty(num_tokens, hidden)
     grid = (num_tokens, ceil_div(hidden, _SUM_BLOCK))
     _sum_choices[grid](
-        pair_outputs, routes.experts, shared, out, HIDDEN=hidden, TOP_K=top_k, BLOCK=_SUM_BLOCK, num_warps=2
+        pair_outputs,
+        routes.experts,
+        shared,
+        out,
+        HIDDEN=hidden,
+        TOP_K=top_k,
+        BLOCK=_SUM_BLOCK,
+        num_warps=2,
+        launch_pdl=overlaps(),
     )
     return out
 
@@ -94,11 +108,12 @@ def max_pair_tiles(routes: Routes, num_experts: int, tile_pairs: int) -> int:
 
 def _run_experts(x: Tensor, routes: Routes, experts: Experts, tiling: _Tiling) -> Tensor:
     """Returns the weighted outputs, [pair, hidden]. The row of a pair that has no expert is not written."""
-    intermediate = _grouped_gemm(x, experts.gate_up, routes, tiling, gated=True)
-    return _grouped_gemm(intermediate, experts.down, routes, tiling, gated=False)
+    intermediate = _grouped_gemm(x, experts, routes, tiling, gated=True)
+    return _grouped_gemm(intermediate, experts, routes, tiling, gated=False)
 
 
-def _grouped_gemm(x: Tensor, weight: Tensor, routes: Routes, tiling: _Tiling, *, gated: bool) -> Tensor:
+def _grouped_gemm(x: Tensor, experts: Experts, routes: Routes, tiling: _Tiling, *, gated: bool) -> Tensor:
+    weight = experts.gate_up if gated else experts.down
     num_tokens, top_k = routes.experts.shape
     num_experts, weight_rows, in_features = weight.shape
     out_features = num_outputs(weight_rows, gated=gated)
@@ -110,6 +125,7 @@ def _grouped_gemm(x: Tensor, weight: Tensor, routes: Routes, tiling: _Tiling, *,
         limit_bytes=shared_memory_bytes(x.device),
         x=x,
         weight=weight,
+        bias=experts.epilogue.gate_up_bias if gated else experts.epilogue.down_bias,
         out=out,
         counts=routes.counts,
         pairs=routes.pairs,
@@ -120,35 +136,45 @@ def _grouped_gemm(x: Tensor, weight: Tensor, routes: Routes, tiling: _Tiling, *,
         N=out_features,
         K=in_features,
         GATED=gated,
+        ACTIVATION=experts.epilogue.activation,
         BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
         BLOCK_M=tiling.pairs,
         BLOCK_N=tiling.rows,
         BLOCK_K=tiling.columns,
         num_warps=tiling.warps,
+        launch_pdl=overlaps(),
     )
     return out
 
 
 @triton.jit
-def find_expert(
-    counts: tl.tensor, tile_m: int, EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
+def find_pairs(
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    num_tokens: int,
+    tile_m: int,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Finds the expert that a tile of pairs belongs to. Past the last tile, that is EXPERTS or more.
-
-    Also returns the number of tiles that each expert has, and which experts come before the one that was found.
-    """
+    """Returns a tile's expert, its BLOCK_M pairs, and which of those exist. Past the last tile, the expert is -1."""
     expert_ids = tl.arange(0, BLOCK_EXPERTS)
     pairs_per_expert = tl.load(counts + expert_ids, expert_ids < EXPERTS, other=0)
     tiles_per_expert = tl.cdiv(pairs_per_expert, BLOCK_M)
     is_earlier = tl.cumsum(tiles_per_expert, axis=0) <= tile_m
     expert = tl.sum(is_earlier.to(tl.int32))
-    return expert, tiles_per_expert, is_earlier
+    tile_in_expert = tile_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
+    list_indices = tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)
+    pair_mask = list_indices < tl.load(counts + expert, expert < EXPERTS, other=0)
+    pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0)
+    return tl.where(expert < EXPERTS, expert, -1), pair_ids, pair_mask
 
 
 @triton.jit(do_not_specialize=["num_tokens", "top_k"])
 def _grouped_gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
@@ -159,6 +185,7 @@ def _grouped_gemm_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -166,19 +193,17 @@ def _grouped_gemm_kernel(
 ) -> None:
     """Each program multiplies BLOCK_M of one expert's pairs by BLOCK_N rows of its weights.
 
-    Programs past the last tile end at once. If GATED, `x` has a row for each token, and the result is silu(gate) * up.
+    Programs past the last tile end at once. If GATED, `x` has a row for each token, and the activation is applied.
     If not, `x` has a row for each pair, and the result is multiplied by the pair's routing weight.
     """
     BLOCK_OUTPUTS: tl.constexpr = BLOCK_N // (1 + GATED)
     tile_m = tl.program_id(0) // tl.cdiv(N, BLOCK_OUTPUTS)
     tile_n = tl.program_id(0) % tl.cdiv(N, BLOCK_OUTPUTS)
     first_output = tile_n * BLOCK_OUTPUTS
-    expert, tiles_per_expert, is_earlier = find_expert(counts, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
-    if expert < EXPERTS:
-        tile_in_expert = tile_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
-        list_indices = tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)
-        pair_mask = list_indices < tl.load(counts + expert)
-        pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0).to(tl.int64)
+    await_inputs()
+    expert, pair_ids, pair_mask = find_pairs(counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    if expert >= 0:
+        pair_ids = pair_ids.to(tl.int64)
         offsets_k = tl.arange(0, BLOCK_K)
         offsets_n = tl.arange(0, BLOCK_N)
         # Gate and up rows are interleaved, so that one dot computes both and one thread has both values of an output.
@@ -196,9 +221,10 @@ def _grouped_gemm_kernel(
             weight_tile = tl.load(weight_ptrs + start, mask_k[:, None], other=0.0)
             accumulator = tl.dot(x_tile, weight_tile, accumulator)
 
+        if bias is not None:
+            accumulator += tl.load(bias + expert * (1 + GATED) * N + rows)[None, :]
         if GATED:
-            gate, up = tl.split(tl.reshape(accumulator, [BLOCK_M, BLOCK_OUTPUTS, 2]))
-            results = gate * tl.sigmoid(gate) * up
+            results = activate_interleaved(accumulator, ACTIVATION)
         else:
             results = accumulator * tl.load(routing_weights + pair_ids)[:, None]
         outputs = first_output + tl.arange(0, BLOCK_OUTPUTS)[None, :]
@@ -218,6 +244,7 @@ def _sum_choices(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < HIDDEN
+    await_inputs()
     total = tl.zeros([BLOCK], tl.float32)
     if shared is not None:
         total += tl.load(shared + token * HIDDEN + columns, mask=mask, other=0.0)
@@ -238,17 +265,20 @@ def _mix_one_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor |
     _gate_up_gemv[(width, top_k)](
         x,
         experts.gate_up,
+        experts.epilogue.gate_up_bias,
         routes.experts,
         intermediate,
         HIDDEN=hidden,
         WIDTH=width,
-        BLOCK_K=2048,
-        num_warps=8,
+        ACTIVATION=experts.epilogue.activation,
+        BLOCK_K=256 * _GATE_UP_WARPS,
+        num_warps=_GATE_UP_WARPS,
         launch_pdl=overlaps(),
     )
     _down_gemv[(hidden,)](
         intermediate,
         experts.down,
+        experts.epilogue.down_bias,
         routes.experts,
         routes.weights,
         shared,
@@ -258,7 +288,7 @@ def _mix_one_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor |
         TOP_K=top_k,
         BLOCK_CHOICES=triton.next_power_of_2(top_k),
         BLOCK_K=256,
-        num_warps=8,
+        num_warps=_DOWN_WARPS,
         launch_pdl=overlaps(),
     )
     return out
@@ -268,14 +298,16 @@ def _mix_one_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor |
 def _gate_up_gemv(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor | None,
     experts: tl.tensor,
     intermediate: tl.tensor,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Each program computes one element of silu(gate) * up for one chosen expert."""
-    await_inputs()
+    """Each program computes one activation of one chosen expert."""
+    await_inputs_first()
     row = tl.program_id(0)
     choice = tl.program_id(1)
     expert = tl.load(experts + choice).to(tl.int64)
@@ -289,13 +321,18 @@ def _gate_up_gemv(
         gate_sums += tl.load(gate_row + columns, mask=mask, other=0.0).to(tl.float32) * x_tile
         up_sums += tl.load(gate_row + WIDTH * HIDDEN + columns, mask=mask, other=0.0).to(tl.float32) * x_tile
     gate = tl.sum(gate_sums)
-    tl.store(intermediate + choice * WIDTH + row, gate * tl.sigmoid(gate) * tl.sum(up_sums))
+    up = tl.sum(up_sums)
+    if bias is not None:
+        gate += tl.load(bias + expert * 2 * WIDTH + row, expert >= 0, other=0.0)
+        up += tl.load(bias + (expert * 2 + 1) * WIDTH + row, expert >= 0, other=0.0)
+    tl.store(intermediate + choice * WIDTH + row, activate(gate, up, ACTIVATION))
 
 
 @triton.jit
 def _down_gemv(
     intermediate: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor | None,
     experts: tl.tensor,
     routing_weights: tl.tensor,
     shared: tl.tensor | None,
@@ -306,20 +343,30 @@ def _down_gemv(
     BLOCK_CHOICES: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Each program multiplies the same row of all the chosen experts, so it also computes their weighted sum."""
-    await_inputs()
+    """Each program multiplies the same row of all the chosen experts, so it also computes their weighted sum.
+
+    The routes are complete before this kernel starts, so it loads its weights while `_gate_up_gemv` is still running.
+    """
     row = tl.program_id(0)
     choices = tl.arange(0, BLOCK_CHOICES)[:, None]
-    top_ids = tl.load(experts + choices, choices < TOP_K, other=-1).to(tl.int64)
+    offsets_k = tl.arange(0, BLOCK_K)[None, :]
+    top_ids = tl.load(experts + choices, choices < TOP_K, other=-1, cache_modifier=".cg").to(tl.int64)
+    weight_rows = top_ids * HIDDEN + row
+    weight_tiles = ()
+    for start in tl.static_range(0, WIDTH, BLOCK_K):
+        mask = (top_ids >= 0) & (start + offsets_k < WIDTH)
+        weight_tile = tl.load(weight + weight_rows * WIDTH + start + offsets_k, mask=mask, other=0.0)
+        weight_tiles += (weight_tile,)  # type: ignore[assignment]
+    await_inputs()
+
     top_weights = tl.load(routing_weights + choices, choices < TOP_K, other=0.0)
     accumulator = tl.zeros([BLOCK_CHOICES, BLOCK_K], tl.float32)
-    for start in tl.static_range(0, WIDTH, BLOCK_K):
-        columns = start + tl.arange(0, BLOCK_K)[None, :]
-        mask = (top_ids >= 0) & (columns < WIDTH)
-        weight_ptrs = weight + (top_ids * HIDDEN + row) * WIDTH + columns
-        weight_tile = tl.load(weight_ptrs, mask=mask, other=0.0).to(tl.float32)
-        x_tile = tl.load(intermediate + choices * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
-        accumulator += weight_tile * x_tile
+    for tile in tl.static_range(len(weight_tiles)):
+        columns = tile * BLOCK_K + offsets_k
+        x_tile = tl.load(intermediate + choices * WIDTH + columns, (top_ids >= 0) & (columns < WIDTH), other=0.0)
+        accumulator += weight_tiles[tile].to(tl.float32) * x_tile.to(tl.float32)
+    if bias is not None:
+        accumulator += tl.where(offsets_k == 0, tl.load(bias + weight_rows, top_ids >= 0, other=0.0), 0.0)
     total = tl.sum(accumulator * top_weights)
     if shared is not None:
         total += tl.load(shared + row)

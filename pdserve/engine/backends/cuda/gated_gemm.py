@@ -1,4 +1,4 @@
-"""A persistent GEMM with a fused SwiGLU, for many tokens on Hopper. Gate and up never leave the registers."""
+"""A persistent GEMM with a fused activation, for many tokens on Hopper. Gate and up never leave the registers."""
 
 from functools import cache
 
@@ -8,7 +8,9 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pdserve.common.arithmetic import ceil_div
+from pdserve.engine.backends.cuda.activation import activate
 from pdserve.engine.backends.cuda.kernels import num_sms
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Tensor
 
 _BLOCK_M = 128
@@ -29,8 +31,8 @@ def is_suitable(x: Tensor, weight: Tensor) -> bool:
     return _num_tiles(x, weight) >= _MIN_WAVES * num_sms(x.device)
 
 
-def multiply(x: Tensor, weight: Tensor) -> Tensor:
-    """Returns silu(gate) * up. `x` is [token, in]. `weight` is [2 * out, in], with the gate's rows first."""
+def multiply(x: Tensor, weight: Tensor, activation: Activation = SILU) -> Tensor:
+    """`x` is [token, in]. `weight` is [2 * out, in], with the gate's rows first."""
     out_features = len(weight) // 2
     in_features = weight.shape[1]
     out = x.new_empty(len(x), out_features)
@@ -42,6 +44,7 @@ def multiply(x: Tensor, weight: Tensor) -> Tensor:
         num_tokens=len(x),
         N=out_features,
         K=in_features,
+        ACTIVATION=activation,
         BLOCK_M=_BLOCK_M,
         BLOCK_N=_BLOCK_N,
         BLOCK_K=_BLOCK_K,
@@ -72,6 +75,7 @@ def _gated_gemm(
     num_tokens: int,
     N: tl.constexpr,
     K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -93,4 +97,4 @@ def _gated_gemm(
             accumulator = tl.dot(x_tile, weight_tile.T, accumulator)
         gate_and_up = tl.permute(tl.reshape(accumulator, [BLOCK_M, 2, BLOCK_N]), 0, 2, 1)
         gate, up = tl.split(gate_and_up)
-        out.store([start_m, start_n], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+        out.store([start_m, start_n], activate(gate, up, ACTIVATION).to(out.dtype))

@@ -1,10 +1,10 @@
 """Linear layers. A 16-bit layer is a tuple of its weight and bias; a quantized one is an object with its own kernels.
 
 With few tokens, a layer's time is that of reading its weights. Our own kernels run those cases: a GEMV for one token,
-with the norm and the SwiGLU fused in, and a skinny GEMM with the SwiGLU. `gated_gemm` and cuBLAS run the rest.
+with the norm and the activation fused in, and a skinny GEMM with the activation. `gated_gemm` and cuBLAS run the rest.
 
 In all GEMM and GEMV kernels, M counts tokens, N outputs and K inputs. A *gated* layer has 2 * N rows of weights, the
-gate's and then the up projection's, and returns silu(gate) * up.
+gate's and then the up projection's, and its activation combines the two.
 """
 
 from dataclasses import dataclass
@@ -15,8 +15,10 @@ import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda import gated_gemm, kernels
+from pdserve.engine.backends.cuda.activation import activate_interleaved, apply_activation
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.pipelining import launch_pipelined
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Linear, Tensor
 
 _MAX_SKINNY_TOKENS = 64
@@ -39,13 +41,14 @@ class FusedNorm:
 
 @dataclass(frozen=True, slots=True)
 class PendingGate:
-    """A gated layer's output before its SwiGLU, which the next layer may apply as it reads its input."""
+    """A gated layer's output before its activation, which the next layer may apply as it reads its input."""
 
     gate_up: Tensor
+    activation: Activation = SILU
 
 
 def apply_pending_gate(x: Tensor | PendingGate) -> Tensor:
-    return kernels.silu_mul(x.gate_up) if isinstance(x, PendingGate) else x
+    return apply_activation(x.gate_up, x.activation) if isinstance(x, PendingGate) else x
 
 
 def num_outputs(weight_rows: int, *, gated: bool) -> int:
@@ -59,19 +62,19 @@ def make_linear(weights: list[Tensor], biases: list[Tensor]) -> Linear:
     return weight, bias
 
 
-def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
+def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False, activation: Activation = SILU) -> Tensor:
     if not isinstance(linear, tuple):
-        return linear.apply(x, gated=gated)
+        return linear.apply(x, gated=gated, activation=activation)
     weight, bias = linear
     x = apply_pending_gate(x)
     if len(x) == 1:
-        return gemv(x, weight, bias, gated=gated)
+        return gemv(x, weight, bias, gated=gated, activation=activation)
     if len(x) <= _MAX_SKINNY_TOKENS and len(weight) >= _MIN_SKINNY_ROWS:
-        return _skinny_gemm(x, weight, bias, gated=gated)
+        return _skinny_gemm(x, weight, bias, gated=gated, activation=activation)
     if gated and bias is None and gated_gemm.is_suitable(x, weight):
-        return gated_gemm.multiply(x, weight)
+        return gated_gemm.multiply(x, weight, activation)
     out = torch.nn.functional.linear(x, weight, bias)
-    return kernels.silu_mul(out) if gated else out
+    return apply_activation(out, activation) if gated else out
 
 
 def linear_onto(x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -87,18 +90,25 @@ def linear_onto(x: Tensor, linear: Linear, residual: Tensor) -> tuple[Tensor, Te
 
 
 def norm_linear(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, linear: Linear, *, gated: bool = False
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    linear: Linear,
+    *,
+    gated: bool = False,
+    activation: Activation = SILU,
 ) -> tuple[Tensor, Tensor]:
     """Applies the layer to the RMSNorm, with `weight`, of x + residual. Returns its output and the new residual."""
     if not isinstance(linear, tuple):
-        out, new_residual = linear.apply_to_norm(x, residual, weight, eps, gated=gated)
+        out, new_residual = linear.apply_to_norm(x, residual, weight, eps, gated=gated, activation=activation)
         return out, new_residual
     if len(x) == 1:
         linear_weight, bias = linear
         norm = FusedNorm(residual=residual, weight=weight, eps=eps, new_residual=torch.empty_like(x))
-        return gemv(x, linear_weight, bias, gated=gated, norm=norm), norm.new_residual
+        return gemv(x, linear_weight, bias, gated=gated, activation=activation, norm=norm), norm.new_residual
     normed, new_residual = kernels.add_norm(x, residual, weight, eps)
-    return apply_linear(normed, linear, gated=gated), new_residual
+    return apply_linear(normed, linear, gated=gated, activation=activation), new_residual
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +153,7 @@ def gemv(
     bias: Tensor | None = None,
     *,
     gated: bool = False,
+    activation: Activation = SILU,
     norm: FusedNorm | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -163,6 +174,7 @@ def gemv(
         N=out_features,
         K=in_features,
         GATED=gated,
+        ACTIVATION=activation,
         BLOCK_N=tiling.rows,
         BLOCK_K=256 * tiling.warps,
         num_warps=tiling.warps,
@@ -171,7 +183,7 @@ def gemv(
     return out
 
 
-def _skinny_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Tensor:
+def _skinny_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool, activation: Activation) -> Tensor:
     weight_rows, in_features = weight.shape
     out_features = num_outputs(weight_rows, gated=gated)
     out = x.new_empty(len(x), out_features)
@@ -189,6 +201,7 @@ def _skinny_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, *, gated: bool)
         N=out_features,
         K=in_features,
         GATED=gated,
+        ACTIVATION=activation,
         BLOCK_M=tiling.tokens,
         BLOCK_N=tiling.rows,
         BLOCK_K=tiling.columns,
@@ -217,13 +230,13 @@ def epilogue(
     token_mask: tl.tensor,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    """Adds the bias to `results`, [token, weight row], applies the SwiGLU, and stores them."""
+    """Adds the bias to `results`, [token, weight row], applies the activation, and stores them."""
     if bias is not None:
         results += tl.load(bias + rows)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
-        results = gate * tl.sigmoid(gate) * up
+        results = activate_interleaved(results, ACTIVATION)
     outputs = tl.program_id(0) * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
     tokens = tl.arange(0, results.shape[0])[:, None]
     tl.store(out + tokens * N + outputs, results, token_mask & (outputs < N))
@@ -250,6 +263,7 @@ def _gemv_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -281,7 +295,7 @@ def _gemv_kernel(
     results = tl.sum(accumulator, axis=1)
     if norm_weight is not None:
         results *= tl.rsqrt(tl.sum(squares) / K + eps)
-    epilogue(results[None, :], bias, rows, out, token_mask=True, N=N, GATED=GATED)
+    epilogue(results[None, :], bias, rows, out, token_mask=True, N=N, GATED=GATED, ACTIVATION=ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -294,6 +308,7 @@ def _skinny_gemm_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -312,4 +327,4 @@ def _skinny_gemm_kernel(
         x_tile = tl.load(x_ptrs + start, (tokens < num_tokens) & mask_k[None, :], other=0.0)
         weight_tile = tl.load(weight_ptrs + start, mask_k[:, None], other=0.0, eviction_policy="evict_first")
         accumulator = tl.dot(x_tile, weight_tile, accumulator)
-    epilogue(accumulator, bias, rows, out, token_mask=tokens < num_tokens, N=N, GATED=GATED)
+    epilogue(accumulator, bias, rows, out, token_mask=tokens < num_tokens, N=N, GATED=GATED, ACTIVATION=ACTIVATION)

@@ -9,15 +9,19 @@ import torch
 from numpy.typing import NDArray
 
 from pdserve.engine.backends.cuda import experts, kernels, routing
+from pdserve.engine.backends.cuda.activation import scale_by_gate
 from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.inputs import Inputs
 from pdserve.engine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
 from pdserve.engine.backends.cuda.mixer_kernel import CudaMixerKernel
-from pdserve.engine.backends.cuda.quantized.experts import QuantizedExperts, make_quantized_experts
+from pdserve.engine.backends.cuda.quantized.experts import make_quantized_experts
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
-from pdserve.engine.layers.ops import Collectives, Experts, Linear, Tensor
+from pdserve.engine.backends.cuda.quantized.mxfp4 import make_mxfp4_experts
+from pdserve.engine.layers.activation import SILU, Activation
+from pdserve.engine.layers.ops import PLAIN_EXPERTS, Collectives, ExpertEpilogue, Experts, Linear, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
+from pdserve.engine.quantization.mxfp4 import Mxfp4
 
 
 class CudaWeightFactory:
@@ -47,11 +51,20 @@ class CudaWeightFactory:
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(torch.float8_e4m3fn).view(torch.uint8) if dtype == "fp8" else tensor.to(getattr(torch, dtype))
 
+    def make_norm(self, weight: Tensor) -> Tensor:
+        # FP16 has three more bits than BF16, and takes no longer to read. Every kernel widens a norm's weight to FP32.
+        return weight.to(torch.float16)
+
     def make_quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> Linear:
         return make_quantized_linear(matrix, bias, self._scratch)
 
-    def make_quantized_experts(self, gate_ups: list[Quantized], downs: list[Quantized]) -> Experts:
-        return make_quantized_experts(gate_ups, downs, self._dtype)
+    def make_quantized_experts(
+        self, gate_ups: list[Quantized], downs: list[Quantized], epilogue: ExpertEpilogue = PLAIN_EXPERTS
+    ) -> Experts:
+        return make_quantized_experts(gate_ups, downs, self._dtype, epilogue)
+
+    def make_mxfp4_experts(self, gate_ups: list[Mxfp4], downs: list[Mxfp4], epilogue: ExpertEpilogue) -> Experts:
+        return make_mxfp4_experts(gate_ups, downs, epilogue, self._dtype)
 
     def make_router(
         self, weight: Tensor, bias: Tensor | None, config: MoEConfig, local_experts: range
@@ -72,6 +85,7 @@ class CudaOps:
 
     linear = staticmethod(apply_linear)
     linear_onto = staticmethod(linear_onto)
+    scale_by_gate = staticmethod(scale_by_gate)
 
     def embed(self, table: Tensor) -> Tensor:
         tokens = self.inputs.tokens.device[: self.num_tokens]
@@ -81,9 +95,16 @@ class CudaOps:
         return kernels.add_norm(x, residual, weight, self.norm_eps)
 
     def norm_linear(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        linear: Linear,
+        *,
+        gated: bool = False,
+        activation: Activation = SILU,
     ) -> tuple[Tensor, Tensor]:
-        return norm_linear(x, residual, weight, self.norm_eps, linear, gated=gated)
+        return norm_linear(x, residual, weight, self.norm_eps, linear, gated=gated, activation=activation)
 
     def store(self, layer: int, projected: Tensor) -> Tensor:
         return self.mixer_kernels[layer].store(layer, projected)
@@ -99,9 +120,9 @@ class CudaOps:
         return routing.route(x, router, self.inputs.slots.device)
 
     def run_experts(self, x: Tensor, routes: routing.Routes, layer_experts: Experts, shared: Tensor | None) -> Tensor:
-        if isinstance(layer_experts, QuantizedExperts):
-            return layer_experts.mix(x, routes, shared)
-        return experts.mix(x, routes, layer_experts, shared)
+        if isinstance(layer_experts, experts.Experts):
+            return experts.mix(x, routes, layer_experts, shared)
+        return layer_experts.mix(x, routes, shared)
 
     def sampled_rows(self, x: Tensor) -> Tensor:
         if self.num_kept_rows is None:

@@ -23,3 +23,14 @@ def await_inputs() -> None:
     if tl.target_info.cuda_capability_geq(9):
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def await_inputs_first() -> None:
+    """Like `await_inputs`, but the next kernel starts only after the wait.
+
+    That kernel may therefore read this one's inputs before its own wait. It must read them past the L1 cache.
+    """
+    if tl.target_info.cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,15 +1,18 @@
 """Mixtures of experts in Paddle. The host chooses the experts, and each expert then runs once for all its tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pdserve.engine.backends.paddle.activation import activate
 from pdserve.engine.backends.paddle.library import from_host, paddle
-from pdserve.engine.backends.paddle.quantized import Packed, gemm
-from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.backends.paddle.quantized import Matrix, Packed, gemm
+from pdserve.engine.layers.ops import PLAIN_EXPERTS, ExpertEpilogue, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
+from pdserve.engine.quantization.mxfp4 import Mxfp4
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +24,20 @@ class Router:
 
 
 @dataclass(frozen=True, slots=True)
-class Expert:
-    gate_up: Tensor | Packed  # [gate|up * width, hidden]
-    down: Tensor | Packed  # [hidden, width]
+class Experts:
+    gate_ups: Sequence[Matrix]  # Each is [gate|up * width, hidden].
+    downs: Sequence[Matrix]  # Each is [hidden, width].
+    epilogue: ExpertEpilogue
+
+    def run(self, x: Tensor, expert: int) -> Tensor:
+        """Returns one expert's output in FP32."""
+        gate_up = gemm(x, self.gate_ups[expert])
+        if self.epilogue.gate_up_bias is not None:
+            gate_up.add_(self.epilogue.gate_up_bias[expert])
+        outputs = gemm(activate(gate_up, self.epilogue.activation), self.downs[expert])
+        if self.epilogue.down_bias is not None:
+            outputs.add_(self.epilogue.down_bias[expert])
+        return outputs.astype("float32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +49,24 @@ class Route:
     weights: NDArray[np.float32]
 
 
-def make_experts(gates: list[Tensor], ups: list[Tensor], downs: list[Tensor]) -> list[Expert]:
-    return [Expert(paddle.concat([gate, up]), down) for gate, up, down in zip(gates, ups, downs, strict=True)]
+def make_experts(
+    gates: list[Tensor], ups: list[Tensor], downs: list[Tensor], epilogue: ExpertEpilogue = PLAIN_EXPERTS
+) -> Experts:
+    return Experts([paddle.concat([gate, up]) for gate, up in zip(gates, ups, strict=True)], downs, epilogue)
 
 
-def make_quantized_experts(gate_ups: list[Quantized], downs: list[Quantized]) -> list[Expert]:
-    return [Expert(Packed.of(gate_up), Packed.of(down)) for gate_up, down in zip(gate_ups, downs, strict=True)]
+def make_quantized_experts(
+    gate_ups: list[Quantized], downs: list[Quantized], epilogue: ExpertEpilogue = PLAIN_EXPERTS
+) -> Experts:
+    return Experts([Packed.of(matrix) for matrix in gate_ups], [Packed.of(matrix) for matrix in downs], epilogue)
+
+
+def make_mxfp4_experts(gate_ups: list[Mxfp4], downs: list[Mxfp4], epilogue: ExpertEpilogue) -> Experts:
+    return Experts(gate_ups, downs, epilogue)
+
+
+def scale_by_gate(values: Tensor, x: Tensor, gate: Tensor) -> Tensor:
+    return values.multiply_(paddle.nn.functional.sigmoid(gemm(x, gate)))
 
 
 def route(x: Tensor, router: Router) -> list[Route]:
@@ -56,12 +82,10 @@ def route(x: Tensor, router: Router) -> list[Route]:
     return routes
 
 
-def run_experts(x: Tensor, routes: list[Route], experts: list[Expert], shared: Tensor | None) -> Tensor:
+def run_experts(x: Tensor, routes: list[Route], experts: Experts, shared: Tensor | None) -> Tensor:
     total = paddle.zeros(x.shape, "float32") if shared is None else shared.astype("float32")
     for each_route in routes:
-        expert = experts[each_route.expert]
         rows = from_host(each_route.tokens)
-        activations = paddle.nn.functional.swiglu(gemm(paddle.gather(x, rows), expert.gate_up))
-        outputs = gemm(activations, expert.down).astype("float32")
+        outputs = experts.run(paddle.gather(x, rows), each_route.expert)
         paddle.index_add_(total, rows, 0, outputs.multiply_(from_host(each_route.weights[:, None])))
     return total.astype(x.dtype)

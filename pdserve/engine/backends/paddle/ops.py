@@ -5,8 +5,10 @@ from numpy.typing import NDArray
 
 from pdserve.engine.backends.mixer_kernels import MixerKernel, MixerKernels
 from pdserve.engine.backends.paddle import experts
+from pdserve.engine.backends.paddle.activation import activate
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, gemm
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Collectives, Linear, Router, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
@@ -17,6 +19,7 @@ class PaddleWeightFactory(PaddleCodes):
     framework = "paddle"
     make_experts = staticmethod(experts.make_experts)
     make_quantized_experts = staticmethod(experts.make_quantized_experts)
+    make_mxfp4_experts = staticmethod(experts.make_mxfp4_experts)
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
@@ -38,6 +41,9 @@ class PaddleWeightFactory(PaddleCodes):
         bias = paddle.concat(biases) if biases else None
         return weight, bias
 
+    def make_norm(self, weight: Tensor) -> Tensor:
+        return weight.astype(self._dtype)
+
     def make_quantized_linear(self, matrix: Quantized, bias: Tensor | None) -> Linear:
         return Packed.of(matrix), bias
 
@@ -45,12 +51,12 @@ class PaddleWeightFactory(PaddleCodes):
         return experts.Router(weight=weight, bias=bias, config=config, local_experts=local_experts)
 
 
-def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False) -> Tensor:
+def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False, activation: Activation = SILU) -> Tensor:
     weight, bias = linear
     out = gemm(x, weight)
     if bias is not None:
         out.add_(bias)
-    return paddle.nn.functional.swiglu(out) if gated else out
+    return activate(out, activation) if gated else out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -69,6 +75,7 @@ def take_rows(matrix: Tensor, rows: list[int]) -> Tensor:
 
 class PaddleOps:
     linear = staticmethod(apply_linear)
+    scale_by_gate = staticmethod(experts.scale_by_gate)
     route = staticmethod(experts.route)
     run_experts = staticmethod(experts.run_experts)
 
@@ -100,10 +107,17 @@ class PaddleOps:
         return apply_linear(x, linear), residual
 
     def norm_linear(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, linear: Linear, *, gated: bool = False
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        linear: Linear,
+        *,
+        gated: bool = False,
+        activation: Activation = SILU,
     ) -> tuple[Tensor, Tensor]:
         x, residual = self.add_norm(x, residual, weight)
-        return apply_linear(x, linear, gated=gated), residual
+        return apply_linear(x, linear, gated=gated, activation=activation), residual
 
     def store(self, layer: int, projected: Tensor) -> Tensor:
         return self._kernels[layer].store(layer, projected)

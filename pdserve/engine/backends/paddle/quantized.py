@@ -12,10 +12,14 @@ from numpy.typing import NDArray
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import E2M1, E4M3, INT4_MIDDLE, Quantized
+from pdserve.engine.quantization.mxfp4 import EXPONENT_BIAS, GROUP_SIZE, Mxfp4
 from pdserve.engine.quantization.rounding import in_groups, round_symmetric
 
 _MAX_DEQUANTIZED_VALUES = 1 << 21  # The number of weights that are dequantized to FP32 at a time.
 _FOUR_BIT_KINDS = ("int4", "fp4")
+# The two MXFP4 values in each byte, and the scale for each exponent.
+_E2M1_PAIRS = np.stack([np.tile(E2M1, 16), np.repeat(E2M1, 16)], axis=1)
+_POWERS_OF_TWO = np.ldexp(np.float32(1), np.arange(255) - EXPONENT_BIAS)
 
 
 class PaddleCodes:
@@ -49,8 +53,13 @@ class Packed:
         return cls(pieces=pieces, columns=columns, order=order)
 
 
-def gemm(x: Tensor, matrix: Tensor | Packed) -> Tensor:
+Matrix = Tensor | Packed | Mxfp4
+
+
+def gemm(x: Tensor, matrix: Matrix) -> Tensor:
     """Multiplies [token, in] with the transpose of [out, in]."""
+    if isinstance(matrix, Mxfp4):
+        return _mxfp4_gemm(x, matrix)
     if not isinstance(matrix, Packed):
         return paddle.matmul(x, matrix, transpose_y=True)
     inputs = x.astype("float32")
@@ -62,6 +71,19 @@ def gemm(x: Tensor, matrix: Tensor | Packed) -> Tensor:
         codes, scales = round_symmetric(inputs, first_piece.activations, group_size, PaddleCodes())
         inputs = _dequantize(Quantized(first_piece.activations, codes, scales), matrix.columns)
     outputs = [paddle.matmul(inputs, _dequantize(piece, matrix.columns), transpose_y=True) for piece in matrix.pieces]
+    return paddle.concat(outputs, axis=1).astype(x.dtype)
+
+
+def _mxfp4_gemm(x: Tensor, matrix: Mxfp4) -> Tensor:
+    inputs = x.astype("float32")
+    columns = x.shape[1]
+    piece_rows = max(1, _MAX_DEQUANTIZED_VALUES // columns)
+    outputs = []
+    for first in range(0, matrix.codes.shape[0], piece_rows):
+        rows = slice(first, first + piece_rows)
+        values = in_groups(_look_up(_E2M1_PAIRS, matrix.codes[rows]), GROUP_SIZE)
+        weights = values * _look_up(_POWERS_OF_TWO, matrix.exponents[rows]).unsqueeze(-1)
+        outputs.append(paddle.matmul(inputs, weights.reshape([-1, columns]), transpose_y=True))
     return paddle.concat(outputs, axis=1).astype(x.dtype)
 
 
@@ -95,4 +117,4 @@ def _dequantize(piece: Quantized, columns: int) -> Tensor:
 
 
 def _look_up(table: NDArray[np.float32], codes: Tensor) -> Tensor:
-    return paddle.gather(from_host(table), codes.astype("int32").flatten()).reshape(codes.shape)
+    return paddle.gather(from_host(table), codes.astype("int32").flatten()).reshape([codes.shape[0], -1])

@@ -8,6 +8,7 @@ from pdserve.engine.quantization.formats.compressed_tensors import CompressedTen
 from pdserve.engine.quantization.formats.fp8 import Fp8
 from pdserve.engine.quantization.formats.gptq import Gptq
 from pdserve.engine.quantization.formats.modelopt import ModelOpt
+from pdserve.engine.quantization.formats.mxfp4 import Mxfp4Format
 from pdserve.engine.quantization.formats.stored_layer import StoredLayer
 from pdserve.engine.quantization.matrix import Quantized
 
@@ -38,4 +39,4 @@ class Format(Protocol):
         """Returns all the rows of this rank's columns, in NumPy arrays."""
 
 
-FORMATS: tuple[type[Format], ...] = (Fp8, Awq, Gptq, CompressedTensors, ModelOpt)
+FORMATS: tuple[type[Format], ...] = (Fp8, Awq, Gptq, CompressedTensors, ModelOpt, Mxfp4Format)

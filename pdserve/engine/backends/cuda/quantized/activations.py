@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
+from pdserve.engine.backends.cuda.activation import activate
 from pdserve.engine.backends.cuda.linear import FusedNorm, PendingGate
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix
@@ -25,7 +26,7 @@ class QuantizedInput:
 
 
 def quantize_input(x: Tensor | PendingGate, matrix: PackedMatrix, norm: FusedNorm | None = None) -> QuantizedInput:
-    """The kernel also applies a pending SwiGLU or the norm, so that their results are never stored in 16 bits."""
+    """The kernel also applies a pending activation or the norm, so that their results are never stored in 16 bits."""
     assert matrix.activations
     values = x.gate_up if isinstance(x, PendingGate) else x
     num_tokens = len(values)
@@ -44,7 +45,7 @@ def quantize_input(x: Tensor | PendingGate, matrix: PackedMatrix, norm: FusedNor
         MAX_CODE=LARGEST[matrix.activations],
         WIDTH=layout.in_features,
         GROUPS=layout.num_groups,
-        GATED=isinstance(x, PendingGate),
+        ACTIVATION=x.activation if isinstance(x, PendingGate) else None,
         BLOCK=block,
         GROUP_SIZE=min(layout.span, block),
         num_warps=min(max(block // 512, 1), 16),
@@ -65,11 +66,12 @@ def _quantize(
     MAX_CODE: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
 ) -> None:
-    """Each program quantizes one token. If GATED, a row of `x` is 2 * WIDTH long, and holds gate and then up."""
+    """Each program quantizes one token. With an ACTIVATION, a row of `x` holds gate and then up."""
+    GATED: tl.constexpr = ACTIVATION is not None
     row = tl.program_id(0).to(tl.int64)
     groups = tl.arange(0, BLOCK // GROUP_SIZE)[:, None]
     columns = groups * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
@@ -79,9 +81,8 @@ def _quantize(
 
     values = tl.load(x + offsets + GATED * row * WIDTH, mask=mask, other=0.0).to(tl.float32)
     if GATED:
-        sigmoid = tl.sigmoid(values)
         up = tl.load(x + offsets + (row + 1) * WIDTH, mask=mask, other=0.0).to(tl.float32)
-        values *= sigmoid * up
+        values = activate(values, up, ACTIVATION)
     if residual is not None:
         values += tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
     if norm_weight is not None:

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.backends.cuda.experts import find_expert, max_pair_tiles
+from pdserve.engine.backends.cuda.activation import activate_interleaved
+from pdserve.engine.backends.cuda.experts import find_pairs, max_pair_tiles
 from pdserve.engine.backends.cuda.kernels import num_sms, shared_memory_bytes
 from pdserve.engine.backends.cuda.linear import num_outputs
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
@@ -18,13 +19,16 @@ from pdserve.engine.backends.cuda.quantized import tilings
 from pdserve.engine.backends.cuda.quantized.activations import QuantizedInput
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, decode_scales, load_scales, load_weights
 from pdserve.engine.backends.cuda.routing import Routes
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Tensor
 
 _MAX_SPLITS = 8
 _REDUCE_BLOCK = 1024
 
 
-def gemm(x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, *, gated: bool) -> Tensor:
+def gemm(
+    x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, *, gated: bool, activation: Activation = SILU
+) -> Tensor:
     x_values, x_scales = _values_and_scales(x)
     num_tokens = len(x_values)
     weight_rows = len(matrix.words)
@@ -64,6 +68,7 @@ def gemm(x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, 
         iterations_per_split=iterations_per_split,
         N=out_features,
         GATED=gated,
+        ACTIVATION=activation,
         BLOCK_M=tiling.tokens,
         BLOCK_N=tiling.rows,
         BLOCK_K=block_k,
@@ -78,6 +83,7 @@ def gemm(x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, 
             num_splits,
             N=out_features,
             GATED=gated,
+            ACTIVATION=activation,
             MAX_SPLITS=_MAX_SPLITS,
             BLOCK_N=_REDUCE_BLOCK,
             launch_pdl=overlaps(),
@@ -86,7 +92,14 @@ def gemm(x: Tensor | QuantizedInput, matrix: PackedMatrix, bias: Tensor | None, 
 
 
 def experts_gemm(
-    x: Tensor | QuantizedInput, matrix: PackedMatrix, routes: Routes, tokens_per_expert: float, *, gated: bool
+    x: Tensor | QuantizedInput,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    routes: Routes,
+    tokens_per_expert: float,
+    *,
+    gated: bool,
+    activation: Activation,
 ) -> Tensor:
     """Returns [pair, out], multiplied by the routing weights unless `gated`. `x` has a row per token or per pair."""
     assert routes.counts is not None
@@ -111,6 +124,7 @@ def experts_gemm(
         LAYOUT=matrix.layout,
         x=x_values,
         x_scales=x_scales,
+        bias=bias,
         out=out,
         counts=routes.counts,
         pairs=routes.pairs,
@@ -121,6 +135,7 @@ def experts_gemm(
         BLOCK_EXPERTS=triton.next_power_of_2(num_experts),
         N=out_features,
         GATED=gated,
+        ACTIVATION=activation,
         BLOCK_M=tiling.tokens,
         BLOCK_N=tiling.rows,
         BLOCK_K=_block_k(tiling, matrix),
@@ -176,7 +191,7 @@ def _mainloop(
         x_tile = tl.load(x + tokens[None, :] * K + columns[:, None], mask_k[:, None], other=0.0)
         if x_scales is None:
             weights = load_weights(words, scales, factors, DECODE, LAYOUT, rows, start, BLOCK_K)
-            accumulator = _wait_for_dot(tl.dot(weights.to(x_tile.dtype), x_tile, accumulator))
+            accumulator = wait_for_dot(tl.dot(weights.to(x_tile.dtype), x_tile, accumulator))
         else:
             code_ptrs = words.to(x.dtype) + rows[:, None] * (LAYOUT.row_words * 4) + columns[None, :]
             codes = tl.load(code_ptrs, mask_k[None, :], other=0.0)
@@ -191,7 +206,7 @@ def _mainloop(
 
 
 @triton.jit
-def _wait_for_dot(accumulator: tl.tensor) -> tl.tensor:
+def wait_for_dot(accumulator: tl.tensor) -> tl.tensor:
     """Passes the accumulator through empty inline assembly, which makes the compiler wait for the dot to finish.
 
     Triton 3.6 would otherwise decode the next weights into registers that Hopper's tensor cores are still reading
@@ -228,11 +243,11 @@ def _store_tile(
     tile_n: int,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    """Stores `results`, [token, weight row], after the SwiGLU if GATED."""
+    """Stores `results`, [token, weight row], after the activation if GATED."""
     if GATED:
-        gate, up = tl.split(tl.reshape(results, [results.shape[0], results.shape[1] // 2, 2]))
-        results = gate * tl.sigmoid(gate) * up
+        results = activate_interleaved(results, ACTIVATION)
     outputs = tile_n * results.shape[1] + tl.arange(0, results.shape[1])[None, :]
     tl.store(out + out_rows[:, None] * N + outputs, results, row_mask[:, None] & (outputs < N))
 
@@ -253,6 +268,7 @@ def _packed_gemm(
     iterations_per_split: int,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -273,11 +289,13 @@ def _packed_gemm(
     x_rows = tokens * token_mask  # Tokens past the end read row 0, and their results are not stored.
     results = _mainloop(words, scales, factors, DECODE, LAYOUT, rows, x, x_scales, x_rows, first, end, BLOCK_K, STAGES)
     if partial_sums is not None:
-        _store_tile(results, partial_sums, split * num_tokens + tokens, token_mask, tile_n, (1 + GATED) * N, False)
+        _store_tile(
+            results, partial_sums, split * num_tokens + tokens, token_mask, tile_n, (1 + GATED) * N, False, None
+        )
     else:
         if bias is not None:
             results += tl.load(bias + rows)[None, :]
-        _store_tile(results, out, tokens, token_mask, tile_n, N, GATED)
+        _store_tile(results, out, tokens, token_mask, tile_n, N, GATED, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
@@ -288,10 +306,11 @@ def _reduce_splits(
     num_splits: int,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Finishes a split-K GEMM: adds up `partial_sums`, [split, token, weight row], and applies the bias and SwiGLU."""
+    """Ends a split-K GEMM: sums `partial_sums`, [split, token, weight row], and applies the bias and activation."""
     WEIGHT_ROWS: tl.constexpr = (1 + GATED) * N
     token = tl.program_id(0) + tl.arange(0, 1)
     tile_n = tl.program_id(1)
@@ -304,7 +323,7 @@ def _reduce_splits(
         row = split * tl.num_programs(0) + tl.program_id(0)
         sum_ptrs = partial_sums + row * WEIGHT_ROWS + offsets
         total += tl.load(sum_ptrs, (split < num_splits) & (offsets < WEIGHT_ROWS), other=0.0)
-    _store_tile(total, out, token, token >= 0, tile_n, N, GATED)
+    _store_tile(total, out, token, token >= 0, tile_n, N, GATED, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "pairs_per_x_row"])
@@ -316,6 +335,7 @@ def _packed_experts(
     LAYOUT: tl.constexpr,
     x: tl.tensor,
     x_scales: tl.tensor | None,
+    bias: tl.tensor | None,
     out: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
@@ -326,6 +346,7 @@ def _packed_experts(
     BLOCK_EXPERTS: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -335,16 +356,14 @@ def _packed_experts(
     tiles_n = tl.cdiv((1 + GATED) * N, BLOCK_N)
     tile_m = tl.program_id(0) // tiles_n
     tile_n = tl.program_id(0) % tiles_n
-    expert, tiles_per_expert, is_earlier = find_expert(counts, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
-    if expert < EXPERTS:
-        tile_in_expert = tile_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
-        list_indices = tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)
-        pair_mask = list_indices < tl.load(counts + expert)
-        pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0)
+    expert, pair_ids, pair_mask = find_pairs(counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    if expert >= 0:
         rows = expert * (1 + GATED) * N + _tile_rows(tile_n, N, BLOCK_N, GATED)
         x_rows = (pair_ids // pairs_per_x_row).to(tl.int64)
         end = tl.cdiv(LAYOUT.in_features, BLOCK_K)
         results = _mainloop(words, scales, factors, DECODE, LAYOUT, rows, x, x_scales, x_rows, 0, end, BLOCK_K, STAGES)
+        if bias is not None:
+            results += tl.load(bias + rows)[None, :]
         if not GATED:
             results *= tl.load(routing_weights + pair_ids)[:, None]
-        _store_tile(results, out, pair_ids.to(tl.int64), pair_mask, tile_n, N, GATED)
+        _store_tile(results, out, pair_ids.to(tl.int64), pair_mask, tile_n, N, GATED, ACTIVATION)

@@ -16,20 +16,47 @@ from pdserve.engine.backends.cuda.quantized.packed import (
     load_words,
 )
 from pdserve.engine.backends.cuda.routing import Routes
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Tensor
 
 
-def gemv(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, *, gated: bool, norm: FusedNorm | None = None) -> Tensor:
+def gemv(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    *,
+    gated: bool,
+    activation: Activation = SILU,
+    norm: FusedNorm | None = None,
+) -> Tensor:
     out = x.new_empty(1, num_outputs(len(matrix.words), gated=gated))
-    _launch(x, matrix, out, gated=gated, bias=bias, norm=norm)
+    _launch(x, matrix, out, gated=gated, activation=activation, bias=bias, norm=norm)
     return out
 
 
-def experts_gemv(x: Tensor, matrix: PackedMatrix, num_experts: int, routes: Routes, *, gated: bool) -> Tensor:
+def experts_gemv(
+    x: Tensor,
+    matrix: PackedMatrix,
+    bias: Tensor | None,
+    num_experts: int,
+    routes: Routes,
+    *,
+    gated: bool,
+    activation: Activation,
+) -> Tensor:
     """Returns [choice, out], multiplied by the routing weights unless `gated`. `x` has one row, or one per choice."""
     top_k = routes.experts.shape[1]
     out = x.new_empty(top_k, num_outputs(len(matrix.words) // num_experts, gated=gated))
-    _launch(x, matrix, out, gated=gated, experts=routes.experts, routing_weights=None if gated else routes.weights)
+    _launch(
+        x,
+        matrix,
+        out,
+        gated=gated,
+        activation=activation,
+        bias=bias,
+        experts=routes.experts,
+        routing_weights=None if gated else routes.weights,
+    )
     return out
 
 
@@ -39,7 +66,8 @@ def _launch(
     out: Tensor,
     *,
     gated: bool,
-    bias: Tensor | None = None,
+    activation: Activation,
+    bias: Tensor | None,
     norm: FusedNorm | None = None,
     experts: Tensor | None = None,
     routing_weights: Tensor | None = None,
@@ -65,6 +93,7 @@ def _launch(
         routing_weights=routing_weights,
         N=out_features,
         GATED=gated,
+        ACTIVATION=activation,
         X_PER_CHOICE=len(x) > 1,
         BLOCK_N=tiling.rows,
         BLOCK_K=num_threads * CHUNK_BITS // matrix.layout.bits,
@@ -91,6 +120,7 @@ def _packed_gemv(
     routing_weights: tl.tensor | None,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     X_PER_CHOICE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -147,6 +177,8 @@ def _packed_gemv(
         results *= tl.load(factors + rows)
     if norm_weight is not None:
         results *= tl.rsqrt(tl.sum(squares) / K + eps)
+    if bias is not None:
+        results += tl.load(bias + rows)
     if routing_weights is not None:
         results *= tl.load(routing_weights + choice)
-    epilogue(results[None, :], bias, rows, out + choice * N, token_mask=True, N=N, GATED=GATED)
+    epilogue(results[None, :], None, rows, out + choice * N, token_mask=True, N=N, GATED=GATED, ACTIVATION=ACTIVATION)

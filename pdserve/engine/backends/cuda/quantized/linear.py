@@ -13,6 +13,7 @@ from pdserve.engine.backends.cuda.quantized.activations import QuantizedInput, p
 from pdserve.engine.backends.cuda.quantized.gemm import gemm
 from pdserve.engine.backends.cuda.quantized.gemv import gemv
 from pdserve.engine.backends.cuda.quantized.packed import PackedMatrix, load_weights, pack
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.quantization.matrix import Quantized
 
@@ -32,22 +33,29 @@ class QuantizedLinear:
     # Holds the dequantized matrix. All layers and CUDA graphs share it, so capturing a graph takes no more memory.
     scratch: Tensor
 
-    def apply(self, x: Tensor | PendingGate, *, gated: bool) -> Tensor | PendingGate:
+    def apply(self, x: Tensor | PendingGate, *, gated: bool, activation: Activation = SILU) -> Tensor | PendingGate:
         num_tokens = len(x.gate_up if isinstance(x, PendingGate) else x)
         if self._quantizes_input(num_tokens):
-            return self._apply_w8a8(quantize_input(x, self.matrix), gated=gated)
+            return self._apply_w8a8(quantize_input(x, self.matrix), gated=gated, activation=activation)
         x = apply_pending_gate(x)
         if self.order is not None:
             x = permute_columns(x, self.order)
         if num_tokens == 1:
-            return gemv(x, self.matrix, self.bias, gated=gated)
+            return gemv(x, self.matrix, self.bias, gated=gated, activation=activation)
         if num_tokens <= _MAX_PACKED_GEMM_TOKENS:
-            return gemm(x, self.matrix, self.bias, gated=gated)
+            return gemm(x, self.matrix, self.bias, gated=gated, activation=activation)
         weight = dequantize(self.matrix, self.scratch)
-        return apply_linear(x, (weight, self.bias), gated=gated)
+        return apply_linear(x, (weight, self.bias), gated=gated, activation=activation)
 
     def apply_to_norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, gated: bool
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        *,
+        gated: bool,
+        activation: Activation = SILU,
     ) -> tuple[Tensor | PendingGate, Tensor]:
         """Applies the layer to the RMSNorm of x + residual. Returns its output and the new residual."""
         num_tokens = len(x)
@@ -55,11 +63,13 @@ class QuantizedLinear:
         can_fuse_norm = self.order is None and (num_tokens == 1 or self._quantizes_input(num_tokens))
         if not can_fuse_norm:
             normed, new_residual = kernels.add_norm(x, residual, weight, eps)
-            return self.apply(normed, gated=gated), new_residual
+            return self.apply(normed, gated=gated, activation=activation), new_residual
         norm = FusedNorm(residual=residual, weight=weight, eps=eps, new_residual=torch.empty_like(x))
         if num_tokens == 1:
-            return gemv(x, self.matrix, self.bias, gated=gated, norm=norm), norm.new_residual
-        return self._apply_w8a8(quantize_input(x, self.matrix, norm), gated=gated), norm.new_residual
+            return gemv(x, self.matrix, self.bias, gated=gated, activation=activation, norm=norm), norm.new_residual
+        return self._apply_w8a8(
+            quantize_input(x, self.matrix, norm), gated=gated, activation=activation
+        ), norm.new_residual
 
     def _quantizes_input(self, num_tokens: int) -> bool:
         if not self.matrix.activations or num_tokens <= 1:
@@ -67,15 +77,15 @@ class QuantizedLinear:
         # A scale for each group costs each sum another FMA, which for many tokens is slower than a 16-bit GEMM.
         return self.matrix.layout.num_groups == 1 or num_tokens <= _MAX_PACKED_GEMM_TOKENS
 
-    def _apply_w8a8(self, x: QuantizedInput, *, gated: bool) -> Tensor | PendingGate:
+    def _apply_w8a8(self, x: QuantizedInput, *, gated: bool, activation: Activation) -> Tensor | PendingGate:
         if len(x.codes) <= _MAX_OWN_FP8_TOKENS or not _can_use_scaled_mm(self.matrix, x.dtype):
-            return gemm(x, self.matrix, self.bias, gated=gated)
+            return gemm(x, self.matrix, self.bias, gated=gated, activation=activation)
         weight_codes = self.matrix.words.view(x.codes.dtype).T
         weight_scales = self.matrix.scales.view(1, -1)
         out = torch._scaled_mm(
             x.codes, weight_codes, x.scales, weight_scales, self.bias, out_dtype=x.dtype, use_fast_accum=True
         )
-        return PendingGate(out) if gated else out
+        return PendingGate(out, activation) if gated else out
 
 
 def make_quantized_linear(matrix: Quantized, bias: Tensor | None, scratch: Tensor) -> QuantizedLinear:
