@@ -1,7 +1,11 @@
 """Predicts how long a step takes, from the steps seen so far. Chunk sizes, placement and hang detection use this."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
+
+from pdserve.common.cache_shape import CacheShape
 
 # Steps are planned to take at most this share of the ITL target. Their times vary, and a single long gap between
 # tokens makes a short answer miss the SLO.
@@ -21,20 +25,76 @@ _MAX_RELATIVE_ERROR = 1.0
 # Each step moves every term this share of the way back to its initial value. A uniform load cannot tell the terms
 # apart, so over hours they would drift until the model was wrong for any other load.
 _DECAY_TO_INITIAL = 2e-4
+_MAX_CHUNK_TOKENS = 2**20  # This only bounds a search. No step has so many tokens.
 
 
 class Work(NamedTuple):
     """The quantities that decide how long a step takes."""
 
     tokens: int
-    keys: int  # The positions whose KV is read, counted once for each sequence.
+    keys: int  # The positions whose KV is read, counted once for each sequence. `WorkCounter` has the unit.
     pairs: float  # The query-key pairs that the prefill chunks attend over.
     sequences: int
 
 
-def chunk_pairs(start: int, tokens: float) -> float:
+def chunk_pairs(start: float, tokens: float) -> float:
     """The query-key pairs of a chunk of `tokens` that follows `start` earlier tokens."""
     return tokens * (start + tokens / 2)
+
+
+@dataclass(frozen=True, slots=True)
+class WorkCounter:
+    """Counts keys and pairs for a model's kind of cache.
+
+    A key is one token's share of a block, so that the keys of every kind of layer stand for the same bytes and cost
+    about the same time. A position in a window is therefore as many keys as the window's pages have blocks.
+    """
+
+    has_full: bool = True
+    window: int = 0
+    window_blocks: int = 0
+    state_size: int = 0  # The size of a recurrent state, in keys.
+
+    @classmethod
+    def of(cls, shape: CacheShape, block_size: int) -> "WorkCounter":
+        return cls(
+            has_full=shape.has_full,
+            window=shape.window,
+            window_blocks=shape.window_blocks,
+            state_size=shape.state_blocks * block_size,
+        )
+
+    @property
+    def state_keys(self) -> int:
+        """What a state adds for each sequence in a step, which both reads and writes it."""
+        return 2 * self.state_size
+
+    def keys(self, start: int, tokens: int) -> int:
+        """The keys that a step reads in order to compute `tokens` that follow `start` earlier ones."""
+        keys = self.has_full * (start + tokens) + self.state_keys
+        if self.window:
+            keys += self.window_blocks * (min(start, self.window - 1) + tokens)
+        return keys
+
+    def decode_keys(self, starts: list[int]) -> int:
+        """The sum of `keys` over decodes at these positions."""
+        keys = self.has_full * sum(starts) + len(starts) * (self.has_full + self.window_blocks + self.state_keys)
+        if self.window:
+            reach = self.window - 1
+            keys += self.window_blocks * sum([start if start < reach else reach for start in starts])
+        return keys
+
+    def pairs(self, start: float, tokens: float) -> float:
+        """The query-key pairs of a chunk of `tokens` that follows `start` earlier tokens."""
+        if not self.window:
+            return chunk_pairs(start, tokens)
+        # The tokens that come before the window is full attend to all earlier ones.
+        early_tokens = min(tokens, max(0, self.window - start))
+        in_window = chunk_pairs(start, early_tokens) + (tokens - early_tokens) * self.window
+        return self.has_full * chunk_pairs(start, tokens) + self.window_blocks * in_window
+
+
+FULL_ATTENTION = WorkCounter()
 
 
 def step_budget_s(itl_target_s: float, overrun_s: float) -> float:
@@ -65,6 +125,7 @@ class StepTime:
     token_s: float = 0.001
     pair_s: float = 0.0
     key_s: float = 0.0
+    counter: WorkCounter = FULL_ATTENTION
     _initial: _Terms = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -86,11 +147,15 @@ class StepTime:
 
     def chunk_s(self, start: int, tokens: int) -> float:
         """The time that a chunk adds to a step that is bound by arithmetic."""
-        return tokens * self.token_s + chunk_pairs(start, tokens) * self.pair_s + (start + tokens) * self.key_s
+        pairs = self.counter.pairs(start, tokens)
+        return tokens * self.token_s + pairs * self.pair_s + self.counter.keys(start, tokens) * self.key_s
 
     def chunk_within(self, start: int, time_s: float) -> int:
-        """The tokens of the longest chunk that adds at most `time_s`. It solves the quadratic in `chunk_s`."""
-        time_s -= start * self.key_s
+        """The tokens of the longest chunk that adds at most `time_s`."""
+        if self.counter.window:
+            return bisect_right(range(1, _MAX_CHUNK_TOKENS), time_s, key=partial(self.chunk_s, start))
+        # Without a window, `chunk_s` is a quadratic.
+        time_s -= self.counter.keys(start, 0) * self.key_s
         if time_s <= 0:
             return 0
         linear_s = self.token_s + self.key_s + start * self.pair_s
