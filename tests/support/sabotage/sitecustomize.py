@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 CRASH_TOKENS = [250, 251, 252]
+BLOCK_SIZE = 16
 SLOW_TOKEN_S = 0.004
 PACED_STEP_S = 0.06
 
@@ -109,6 +110,33 @@ def foreign(patch):
         submit(self, request)
 
     patch(SequenceLifecycle, "submit", submit_other_tokens)
+
+
+@_planted_in(_ENGINE)
+def swapped(patch):
+    """In one of twenty steps with two decodes, they read each other's state, or a page of each other's window."""
+    from itertools import count
+
+    from pdserve.engine.backends.paddle.backend import PaddleBackend
+
+    forward = PaddleBackend.forward
+    chances = count(1)
+
+    def swap_and_forward(self, step):
+        width = self.capacity.shape.window_blocks
+        decodes = [item for item in step if len(item.tokens) == 1 and item.start >= BLOCK_SIZE]
+        if len(decodes) >= 2 and next(chances) % 20 == 0:
+            one, other = decodes[:2]
+            one.state_in, other.state_in = other.state_in, one.state_in
+            # The tables are the scheduler's own lists, so they are copied. The pages are the last full ones.
+            tables = [list(item.window_blocks) for item in (one, other)]
+            ends = [item.start // BLOCK_SIZE * width for item in (one, other)]
+            pages = [slice(end - width, end) for end in ends]
+            tables[0][pages[0]], tables[1][pages[1]] = tables[1][pages[1]], tables[0][pages[0]]
+            one.window_blocks, other.window_blocks = tables
+        forward(self, step)
+
+    patch(PaddleBackend, "forward", swap_and_forward)
 
 
 @_planted_in(_ENGINE)
