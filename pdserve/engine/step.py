@@ -3,7 +3,7 @@
 import msgspec
 
 from pdserve.common.sampling import Logprobs, Sampling
-from pdserve.common.steptime import Work, chunk_pairs
+from pdserve.common.steptime import FULL_ATTENTION, Work, WorkCounter
 
 MAX_DRAFTS = 256  # The most draft tokens in a step. It lets a backend bound its number of samples.
 
@@ -78,20 +78,20 @@ class StepOutput(msgspec.Struct):
     drafts: dict[int, list[int]] = {}  # By sequence, for each `propose`. They follow its last accepted sample.
 
 
-def work_of_shape(shape: Shape) -> Work:
+def work_of_shape(shape: Shape, counter: WorkCounter = FULL_ATTENTION) -> Work:
     tokens = 0
     keys = 0
     pairs = 0.0
     for start, count in shape:
         tokens += count
-        keys += start + count
+        keys += counter.keys(start, count)
         if count > 1:
-            pairs += chunk_pairs(start, count)
+            pairs += counter.pairs(start, count)
     return Work(tokens=tokens, keys=keys, pairs=pairs, sequences=len(shape))
 
 
-def work_of(step: Step) -> Work:
-    return work_of_shape([(item.start, len(item.tokens)) for item in step])
+def work_of(step: Step, counter: WorkCounter = FULL_ATTENTION) -> Work:
+    return work_of_shape([(item.start, len(item.tokens)) for item in step], counter)
 
 
 def sampled_rows(step: Step) -> list[int]:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from itertools import pairwise
 
 from pdserve.common.sampling import Sampling
-from pdserve.common.steptime import StepTime, chunk_pairs
+from pdserve.common.steptime import FULL_ATTENTION, StepTime, WorkCounter
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.cache.dummy import DummyBlocks
 from pdserve.engine.speculation.base import Speculation
@@ -49,7 +49,8 @@ class StepTimer:
         tokens = min(1024 if is_accelerator else 64, capacity.max_step_tokens, capacity.max_model_len)
         sequences = min(32 if is_accelerator else 4, capacity.max_step_tokens, max_num_seqs)
         longest = capacity.max_model_len if is_accelerator else 0
-        return first_model(self.time_shape, tokens, sequences, attention_share, longest)
+        counter = WorkCounter.of(capacity.shape, self._block_size)
+        return first_model(self.time_shape, tokens, sequences, attention_share, longest, counter=counter)
 
     def time_shape(self, shape: Shape, repeats: int = 2) -> float:
         return time_step(self._backend, make_step(self._backend, self._block_size, shape), repeats)
@@ -91,7 +92,13 @@ def time_step(backend: Backend, step: Step, repeats: int) -> float:
 
 
 def first_model(
-    time_s: Callable[[Shape], float], tokens: int, sequences: int, attention_share: float, longest: int = 0
+    time_s: Callable[[Shape], float],
+    tokens: int,
+    sequences: int,
+    attention_share: float,
+    longest: int = 0,
+    *,
+    counter: WorkCounter = FULL_ATTENTION,
 ) -> StepTime:
     """Fits the model to a lone decode, a chunk of `tokens`, a chunk of half as many, and a batch of decodes.
 
@@ -101,16 +108,28 @@ def first_model(
     floor_s = time_s([(0, 1)])
     whole_s = time_s([(0, tokens)])
     half_s = time_s([(0, max(1, tokens // 2))])
-    pair_share = attention_share * ATTENTION_HANDICAP
+    # The share is that of all layers, and a pair is counted once for each block of a page.
+    pair_share = attention_share * ATTENTION_HANDICAP / (counter.has_full + counter.window_blocks)
     # The bounds keep every term above zero when the timings are noisy. The engine refines the terms as it serves.
     overhead_s = min(max(2 * half_s - whole_s, floor_s / 8), floor_s)
     arithmetic_s = max(whole_s - overhead_s, floor_s / 4)
-    keys_s = time_s([(tokens - 1, 1)] * sequences) - time_s([(0, 1)] * sequences)
-    key_s = max(keys_s, floor_s / 100) / tokens / sequences
+    # At position 0 there is no state to read, which would pass for a cost of the context.
+    shortest = min(1, tokens - 1) if counter.state_size else 0
+    keys_s = time_s([(tokens - 1, 1)] * sequences) - time_s([(shortest, 1)] * sequences)
+    key_s = max(keys_s, floor_s / 100) / (counter.keys(tokens - 1, 1) - counter.state_keys) / sequences
     depth = min(_MAX_DEPTH, longest // tokens - 2)
     if depth >= _MIN_DEPTH:
         start = depth * tokens
-        pair_s = (time_s([(start, tokens)]) - whole_s - start * key_s) / (start * tokens)
+        added_keys = counter.keys(start, tokens) - counter.keys(0, tokens)
+        added_pairs = counter.pairs(start, tokens) - counter.pairs(0, tokens)
+        pair_s = (time_s([(start, tokens)]) - whole_s - added_keys * key_s) / added_pairs
         pair_share = min(max(pair_s * tokens / arithmetic_s, pair_share / 20), pair_share * 4)
-    token_s = arithmetic_s / (tokens + chunk_pairs(0, tokens) * pair_share)
-    return StepTime(floor_s=floor_s, overhead_s=overhead_s, token_s=token_s, pair_s=token_s * pair_share, key_s=key_s)
+    token_s = arithmetic_s / (tokens + counter.pairs(0, tokens) * pair_share)
+    return StepTime(
+        floor_s=floor_s,
+        overhead_s=overhead_s,
+        token_s=token_s,
+        pair_s=token_s * pair_share,
+        key_s=key_s,
+        counter=counter,
+    )

@@ -122,7 +122,7 @@ class DraftingScheduler(Scheduler):
         if not 0 < len(rows) <= speculation.disable_by_batch_size or self._steps_with_drafts >= _MAX_STEPS_WITH_DRAFTS:
             return _StepDrafts(DraftWork(), 0.0)
 
-        keys = sum([item.end for item, _ in rows])
+        keys = self.step_time.counter.decode_keys([item.end - 1 for item, _ in rows])
         decodes_s = self.step_time.predict_s(Work(len(rows), keys, 0.0, len(rows)))
         proposal_lengths = self._plan_proposals(rows, decodes_s) if speculation.in_model else [0] * len(rows)
         self._attach_drafts(rows, decodes_s, passes=max(proposal_lengths))
@@ -133,7 +133,7 @@ class DraftingScheduler(Scheduler):
                 item.propose = max(0, sequence.cache.extend(wanted_end, headroom=self._headroom()) - next_end)
         work = DraftWork(
             drafts=sum([item.drafts for item, _ in rows]),
-            keys=sum([item.drafts * item.end for item, _ in rows]),
+            keys=sum([item.drafts * self._keys(item) for item, _ in rows if item.drafts]),
             passes=max([item.propose for item, _ in rows]),
         )
         if work.drafts:
@@ -151,7 +151,7 @@ class DraftingScheduler(Scheduler):
         offers = []
         for item, _ in rows:
             chances = [1.0] * len(depths) if is_probe else self._drafter(item).chances(depths)
-            offers.append(Offer(chances, item.end))
+            offers.append(Offer(chances, self._keys(item)))
         return allot(offers, len(rows), self._max_drafts(), lambda work: self._time_s(decodes_s, work))
 
     def _attach_drafts(self, rows: _Rows, decodes_s: float, *, passes: int) -> None:
@@ -168,7 +168,7 @@ class DraftingScheduler(Scheduler):
             chances = chances[skipped : skipped + tokens_left]
             if chances:
                 candidates.append((item, sequence, drafts[skipped:]))
-                offers.append(Offer(chances, item.end))
+                offers.append(Offer(chances, self._keys(item)))
         if not offers:
             return
 
@@ -181,6 +181,10 @@ class DraftingScheduler(Scheduler):
                 item.drafts = sequence.cache.add_drafts(item, count, headroom=self._headroom())
                 item.tokens = item.tokens + drafts[: item.drafts]
                 sequence.checkable = item.drafts
+
+    def _keys(self, item: ScheduledSequence) -> int:
+        """Returns the keys that the item's last token reads."""
+        return self.step_time.counter.keys(item.end - 1, 1)
 
     def _max_drafts(self) -> int:
         return min(MAX_DRAFTS, self._max_step_tokens - self.work[-1].tokens)
@@ -231,4 +235,4 @@ class DraftingScheduler(Scheduler):
             self._accepted_by_depth[depth] += 1
             # The planner sizes for a load at which drafting has backed off, so each token counts as a decode.
             self._decode_tokens += 1
-            self._decode_keys += item.start + 2 + depth
+            self._decode_keys += self.step_time.counter.keys(item.start + 1 + depth, 1)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from pdserve.common.sampling import Logprobs
 from pdserve.common.settings import Role
-from pdserve.common.steptime import StepTime, Work, chunk_pairs
+from pdserve.common.steptime import StepTime, Work
 from pdserve.engine import messages
 from pdserve.engine.scheduler.fairness import Fairness
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
@@ -137,7 +137,7 @@ class Scheduler:
             if sequence.late:
                 late_tokens += tokens
             else:
-                backlog_pairs += chunk_pairs(sequence.computed, tokens)
+                backlog_pairs += self.step_time.counter.pairs(sequence.computed, tokens)
         num_blocked = sum(not sequence.is_loan for queue in admission.blocked for sequence in queue)
         return messages.Load(
             running=len(admission.admitted),
@@ -213,7 +213,7 @@ class Scheduler:
         return all(sequence.cache.grow(sequence.known, start=sequence.scheduled) for sequence in ready)
 
     def _decode_work(self, decoding: list[Sequence]) -> Work:
-        keys = sum([sequence.scheduled + 1 for sequence in decoding])
+        keys = self.step_time.counter.decode_keys([sequence.scheduled for sequence in decoding])
         return Work(len(decoding), keys, 0.0, len(decoding))
 
     def _make_step(self, ready: list[Sequence]) -> Step:
@@ -268,7 +268,8 @@ class Scheduler:
                 self.step_time, itl_target_s, overrun_s, decodes
             ):
                 begun.append(sequence)
-                decodes = Work(decodes.tokens + 1, decodes.keys + sequence.scheduled + 1, 0.0, decodes.sequences + 1)
+                keys = self.step_time.counter.keys(sequence.scheduled, 1)
+                decodes = Work(decodes.tokens + 1, decodes.keys + keys, 0.0, decodes.sequences + 1)
         count_overtaking(beginning, begun)
         if is_full(self.step_time, itl_target_s, overrun_s, decodes):
             prefilling = [
@@ -311,8 +312,9 @@ class Scheduler:
             chunk_s = model.chunk_s(start, size)
             spare_s -= chunk_s
             self._prefill_s += chunk_s
-            pairs = chunk_pairs(start, size) if size > 1 else 0
-            work = Work(work.tokens + size, work.keys + start + size, work.pairs + pairs, work.sequences + 1)
+            keys = model.counter.keys(start, size)
+            pairs = model.counter.pairs(start, size) if size > 1 else 0
+            work = Work(work.tokens + size, work.keys + keys, work.pairs + pairs, work.sequences + 1)
             if fills_step:
                 break
         count_overtaking(prefilling, sizes)
