@@ -68,6 +68,7 @@ class Borrower:
                 end = await self._read_chunks(conversation, grant, wanted, outcome, on_first_chunk)
                 cached = await self._confirm(conversation, self._prompt_until(request, end))
                 self._engine.send(messages.EndBorrow(wanted.id, confirmed=end, cached=cached))
+                outcome.tokens = max(0, end - wanted.start)
         except Exception as error:  # Whatever went wrong, the sequence must go on.
             self._engine.send(messages.EndBorrow(wanted.id, confirmed=0))
             outcome.detail = describe(error)

@@ -49,6 +49,7 @@ class Lenders:
             self.note_path(lender, outcome.path)
             totals = self._totals.transfers[outcome.path]
             totals.loans += 1
+            totals.tokens += outcome.tokens
             totals.size_bytes += outcome.size_bytes
             totals.duration_s += outcome.duration_s
 

@@ -314,14 +314,16 @@ class Report(_message.Message):
     def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., transfers: _Optional[_Mapping[str, TransferTotals]] = ..., loan_failures: _Optional[int] = ..., last_loan_failure: _Optional[str] = ..., preemptions: _Optional[int] = ..., cache_queried_tokens: _Optional[int] = ..., cache_hit_tokens: _Optional[int] = ..., step_key_s: _Optional[float] = ..., step_overhead_s: _Optional[float] = ..., prompt_token_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., decode_tokens: _Optional[int] = ..., decode_keys: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., step_pair_s: _Optional[float] = ..., late_tokens: _Optional[int] = ..., backlog_pairs: _Optional[float] = ..., unasked_tokens: _Optional[int] = ..., held_back: _Optional[int] = ..., startup_s: _Optional[float] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
-    __slots__ = ("loans", "size_bytes", "duration_s")
+    __slots__ = ("loans", "size_bytes", "duration_s", "tokens")
     LOANS_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     loans: int
     size_bytes: int
     duration_s: float
-    def __init__(self, loans: _Optional[int] = ..., size_bytes: _Optional[int] = ..., duration_s: _Optional[float] = ...) -> None: ...
+    tokens: int
+    def __init__(self, loans: _Optional[int] = ..., size_bytes: _Optional[int] = ..., duration_s: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class BorrowerMessage(_message.Message):
     __slots__ = ("request", "finished_reading", "proof")
