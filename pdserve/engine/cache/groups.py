@@ -102,9 +102,9 @@ class BlockLayout:
         self.state_values_per_block = 0
         if self.state and isinstance(self.state.cache.retention, State):
             row_values = self.state.cache.retention.row_values
-            self.state_values_per_block = round_down(self.shard_bytes // STATE_VALUE_BYTES, row_values)
-            if not self.state_values_per_block:
-                raise UserError(f"--block-size {block_size} is too small to hold a row of this model's state")
+            if self.shard_bytes % (row_values * STATE_VALUE_BYTES):
+                raise UserError(f"--block-size {block_size} gives blocks that do not hold whole rows of the state")
+            self.state_values_per_block = self.shard_bytes // STATE_VALUE_BYTES
             state_values = len(self.state.layers) * self.state.cache.values_per_shard
             state_blocks = ceil_div(state_values, self.state_values_per_block)
         self.shape = CacheShape(
