@@ -42,6 +42,9 @@ class WeightFactory(ExpertsFactory, Protocol):
     def make_linear(self, weights: list[Tensor], biases: list[Tensor]) -> Linear:
         """Returns one layer whose output is that of the [out, in] matrices `weights`, side by side."""
 
+    def make_norm(self, weight: Tensor) -> Tensor:
+        """Takes a norm's weight in FP32, whose values near 1 would lose much of their detail in BF16."""
+
     def make_router(self, weight: Tensor, bias: Tensor | None, config: MoEConfig, local_experts: range) -> Router:
         """Takes [expert, hidden] and [expert] in FP32. The router picks `local_experts` only, numbered from 0."""
 
@@ -175,7 +178,7 @@ class _Loader:
             return self._read_tensor(weight_map)
         # Dummy weights are drawn around 1 already.
         offset = 0.0 if isinstance(self._source, DummyWeights) else 1.0
-        return self._read_tensor(weight_map, wide=True) + offset
+        return self._factory.make_norm(self._read_tensor(weight_map, wide=True) + offset)
 
     def _load_linear(self, maps: list[WeightMap], *, quantizable: bool) -> Linear:
         matrices = self._read_matrices([each for each in maps if _is_matrix(each)], quantizable=quantizable)
