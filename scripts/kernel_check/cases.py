@@ -12,6 +12,9 @@ import torch
 
 from pdserve.engine.backends.cuda import decode_attention, experts, kernels, routing
 from pdserve.engine.backends.cuda.edits import apply_edits
+from pdserve.engine.backends.cuda.gated_delta.chunks import run_long_sequences
+from pdserve.engine.backends.cuda.gated_delta.decodes import run_short_sequences
+from pdserve.engine.backends.cuda.gated_delta.heads import LayerTensors, Sizes
 from pdserve.engine.backends.cuda.gathering import gather
 from pdserve.engine.backends.cuda.linear import apply_linear, linear_onto, make_linear, norm_linear
 from pdserve.engine.backends.cuda.logprobs import score
@@ -19,6 +22,7 @@ from pdserve.engine.backends.cuda.quantized.experts import make_quantized_expert
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
 from pdserve.engine.backends.cuda.sampler import sample
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit
+from pdserve.engine.layers.gated_delta import Projections
 from pdserve.engine.layers.ops import Linear, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Activations, Kind, Quantized
@@ -167,6 +171,28 @@ def _attention(dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> None:
         )
 
 
+def _gated_delta(dtype: torch.dtype) -> None:
+    """These are the sizes of Qwen3.5-9B."""
+    rows = 256
+    sizes = Sizes(
+        key_heads=16,
+        value_heads=32,
+        dim=128,
+        conv_width=4,
+        state_rows=137,
+        num_shards=4,
+        rows_per_block=256,
+        state_blocks=103,
+        norm_eps=_EPS,
+    )
+    floats = _empty(rows, dtype=torch.float32)
+    layer = LayerTensors(pool=floats, first_state_row=0, conv=floats, a_log=floats, dt_bias=floats, output_norm=floats)
+    projected = Projections(*_empty(rows, 12_352, dtype=dtype).split(12_288, dim=1))
+    out = _empty(rows, _HIDDEN, dtype=dtype)
+    run_short_sequences(projected, layer, sizes, table=_empty(rows), out=out, at_once=rows)
+    run_long_sequences(projected, layer, sizes, table=_empty(rows), out=out)
+
+
 def _embedding_and_sampling(dtype: torch.dtype) -> None:
     rows = 4
     table = _empty(rows)
@@ -202,6 +228,7 @@ def _list_cases() -> dict[str, Callable[[], None]]:
     for name in ("bfloat16", "float16"):
         dtype = getattr(torch, name)
         cases[f"sampling/{name}"] = partial(_embedding_and_sampling, dtype)
+        cases[f"gated-delta/{name}"] = partial(_gated_delta, dtype)
         cases[f"routing/{name}"] = partial(_grouped_routing, dtype)
         for heads, kv_heads, dim in ((14, 2, 64), (32, 8, 128), (32, 1, 256)):
             cases[f"attention-{dim}/{name}"] = partial(_attention, dtype, heads=heads, kv_heads=kv_heads, dim=dim)

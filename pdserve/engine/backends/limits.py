@@ -4,10 +4,12 @@ from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.mixer_kernels import MIXER_KERNELS, kernel_name
 from pdserve.engine.cache.groups import check_groups
+from pdserve.engine.layers.gated_delta import GatedDelta
 from pdserve.engine.layers.grouped_attention import GroupedAttention
 from pdserve.engine.models.spec import ModelSpec
 
 _CUDA_HEAD_DIMS = (64, 128, 256)
+_CUDA_RECURRENT_HEAD_DIMS = (16, 32, 64, 128)
 
 
 def check_mixers(backend: str, spec: ModelSpec) -> None:
@@ -24,6 +26,11 @@ def check_cuda_limits(spec: ModelSpec, settings: EngineSettings) -> None:
         if isinstance(mixer, GroupedAttention) and mixer.head_dim not in _CUDA_HEAD_DIMS:
             raise UserError(
                 f"the cuda backend takes a head_dim among {_CUDA_HEAD_DIMS}, and this model's is {mixer.head_dim}"
+            )
+        if isinstance(mixer, GatedDelta) and mixer.head_dim not in _CUDA_RECURRENT_HEAD_DIMS:
+            raise UserError(
+                f"the cuda backend takes a linear_key_head_dim among {_CUDA_RECURRENT_HEAD_DIMS}, "
+                f"and this model's is {mixer.head_dim}"
             )
 
 

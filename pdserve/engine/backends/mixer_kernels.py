@@ -49,6 +49,8 @@ MIXER_KERNELS = LazyRegistry[Callable[[Any, list[Layer], Any], Any]](
     built_in={
         "paddle.grouped_attention": "pdserve.engine.backends.paddle.grouped_attention:GroupedAttentionKernel",
         "cuda.grouped_attention": "pdserve.engine.backends.cuda.grouped_attention:GroupedAttentionKernel",
+        "paddle.gated_delta": "pdserve.engine.backends.paddle.gated_delta:GatedDeltaKernel",
+        "cuda.gated_delta": "pdserve.engine.backends.cuda.gated_delta.kernel:GatedDeltaKernel",
     },
 )
 

@@ -36,6 +36,8 @@ _MAX_PIECEWISE_ELEMENTS = 6 << 20
 # A short chunk replays a full graph too, with a row for each token. Each row reads the context anew, and up to this
 # many keys that costs less than a piecewise replay. Drafts do not count, as their few rows read the same keys at once.
 _MAX_REREAD_KEYS = 1 << 14
+# In a full graph, recurrent layers take a chunk's tokens one after another. Longer chunks are quicker in tiles.
+_MAX_STEPWISE_TOKENS = 16
 
 
 class Runner:
@@ -132,6 +134,8 @@ class Runner:
 
         reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
         suits_full_graph = not num_scored and reread_keys <= _MAX_REREAD_KEYS
+        if suits_full_graph and self._layout.state:
+            suits_full_graph = all(len(item.tokens) - item.drafts <= _MAX_STEPWISE_TOKENS for item in step)
         if suits_full_graph and (size := _smallest_size(self._full_graphs, num_tokens)):
             batch = self._stage(step, padded_rows=size, as_decodes=True)
             hidden = self._full_graphs[size].replay()[:num_tokens]

@@ -1,0 +1,336 @@
+"""The chunked form of the gated delta rule, which takes long sequences through the tensor cores a tile at a time.
+
+Each token adds outer(key, update) to the state. With S as the state before a tile, and `kept` as how much of it is left
+at each token, the tile's tokens do this at once:
+
+    updates = solver @ (values - kept * (keys @ S))
+    outputs = kept * (queries @ S) + scores @ updates
+    S = kept[-1] * S + keys.T @ (remaining * updates)
+
+`solver` and `scores` are lower triangular, and `remaining` is how much of each update is left after the tile. None of
+them depends on S, so they are made for all tiles in parallel, and only the three lines above run in order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from pdserve.common.arithmetic import ceil_div
+from pdserve.engine.backends.cuda.gated_delta.heads import (
+    L2_NORM_EPS,
+    LayerTensors,
+    Sizes,
+    first_column,
+    history_row,
+    log_decay,
+    silu,
+    state_pointers,
+)
+from pdserve.engine.backends.cuda.gated_delta.table import (
+    MAX_SHORT_TOKENS,
+    TILE_TOKENS,
+    load_counts,
+    load_record,
+    load_tile,
+)
+from pdserve.engine.backends.cuda.kernels import shared_memory_bytes
+from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
+from pdserve.engine.backends.cuda.pipelining import launch_pipelined
+from pdserve.engine.layers.gated_delta import Projections
+from pdserve.engine.layers.ops import Tensor
+
+_CONVOLVE_WARPS = 8
+_SOLVE_WARPS = 4
+_NORM_WARPS = 8
+_SCAN_COLUMNS = 64
+_SCAN_WARPS = 4
+_SCAN_STAGES = 3
+# Programs are launched for this many sequences, and for this many partial tiles. Further ones are taken in turn.
+_SEQUENCES_AT_ONCE = 8
+_LOG2_TILE_TOKENS = tl.constexpr(TILE_TOKENS.value.bit_length() - 1)
+
+
+def run_long_sequences(
+    projected: Projections, layer: LayerTensors, sizes: Sizes, *, table: Tensor, out: Tensor
+) -> None:
+    qkvz, gates = projected
+    num_rows = len(qkvz)
+    sequences_at_once = min(_SEQUENCES_AT_ONCE, ceil_div(num_rows, MAX_SHORT_TOKENS))
+    tiles_at_once = num_rows // TILE_TOKENS.value + sequences_at_once
+    qkv_heads = 2 * sizes.key_heads + sizes.value_heads
+    qkv = qkvz.new_empty(num_rows, qkv_heads * sizes.dim)
+    triangles = qkvz.new_empty(num_rows, sizes.value_heads, 2, TILE_TOKENS.value)  # The solver, and the scores.
+    decays = qkvz.new_empty(sizes.value_heads, 2, num_rows, dtype=torch.float32)  # `kept`, and `remaining`.
+
+    _convolve[(qkv_heads, tiles_at_once)](
+        qkvz,
+        table,
+        layer.pool,
+        layer.first_state_row,
+        layer.conv,
+        qkv,
+        QKVZ_STRIDE=qkvz.stride(0),
+        SIZES=sizes,
+        num_warps=_CONVOLVE_WARPS,
+        launch_pdl=overlaps(),
+    )
+    _solve[(sizes.key_heads, tiles_at_once)](
+        qkv,
+        gates,
+        table,
+        layer.a_log,
+        layer.dt_bias,
+        triangles,
+        decays,
+        num_rows,
+        GATES_STRIDE=gates.stride(0),
+        SIZES=sizes,
+        num_warps=_SOLVE_WARPS,
+        num_stages=1,
+        launch_pdl=overlaps(),
+    )
+    block_columns = min(_SCAN_COLUMNS, sizes.dim)
+    launch_pipelined(
+        _scan,
+        grid=(sizes.dim // block_columns, sizes.value_heads, sequences_at_once),
+        stages=_SCAN_STAGES,
+        limit_bytes=shared_memory_bytes(qkvz.device),
+        stages_keyword="STAGES",
+        qkvz=qkvz,
+        qkv=qkv,
+        triangles=triangles,
+        decays=decays,
+        table=table,
+        pool=layer.pool,
+        first_state_row=layer.first_state_row,
+        out=out,
+        num_rows=num_rows,
+        QKVZ_STRIDE=qkvz.stride(0),
+        SIZES=sizes,
+        BLOCK_V=block_columns,
+        num_warps=_SCAN_WARPS,
+        launch_pdl=overlaps(),
+    )
+    _gated_norm[(sizes.value_heads, tiles_at_once)](
+        qkvz,
+        table,
+        layer.output_norm,
+        out,
+        QKVZ_STRIDE=qkvz.stride(0),
+        SIZES=sizes,
+        num_warps=_NORM_WARPS,
+        launch_pdl=overlaps(),
+    )
+
+
+@triton.jit(do_not_specialize=["first_state_row"])
+def _convolve(
+    qkvz: tl.tensor,
+    table: tl.tensor,
+    pool: tl.tensor,
+    first_state_row: int,
+    conv: tl.tensor,
+    qkv: tl.tensor,
+    QKVZ_STRIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> None:
+    """A program computes one head of q, k or v for a tile. Queries and keys get unit length."""
+    HISTORY: tl.constexpr = SIZES.conv_width - 1
+    QKV_STRIDE: tl.constexpr = (2 * SIZES.key_heads + SIZES.value_heads) * SIZES.dim
+    qkv_head = tl.program_id(0)
+    part = tl.minimum(qkv_head // SIZES.key_heads, 2)
+    head_in_part = qkv_head - part * SIZES.key_heads
+    value_head = tl.where(part < 2, head_in_part * (SIZES.value_heads // SIZES.key_heads), head_in_part)
+    dims = tl.arange(0, SIZES.dim)[None, :]
+    columns = qkv_head * SIZES.dim + dims
+
+    _, _, num_tiles = load_counts(table)
+    await_inputs()
+    for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+        rows, tokens, exists, state_in = load_tile(table, tile)
+        convolved = tl.full([TILE_TOKENS, SIZES.dim], 0.0, tl.float32)
+        for tap in tl.static_range(HISTORY + 1):
+            is_in_step = exists & (tokens + tap >= HISTORY)
+            input_ptrs = qkvz + (rows[:, None] + tap - HISTORY) * QKVZ_STRIDE + columns
+            inputs = tl.load(input_ptrs, is_in_step[:, None], other=0.0)
+            convolved += inputs.to(tl.float32) * tl.load(conv + columns * SIZES.conv_width + tap)
+        if (state_in > 0) & (tl.min(tokens) == 0):
+            # Token t reads the history's slot s through the tap s - t.
+            for slot in range(HISTORY):
+                slot_row = history_row(slot, part, SIZES)
+                earlier = tl.load(
+                    state_pointers(pool, table + state_in, first_state_row, value_head, slot_row, SIZES) + dims
+                )
+                taps = slot - tokens[:, None]
+                convolved += earlier * tl.load(conv + columns * SIZES.conv_width + taps, taps >= 0, other=0.0)
+        activated = silu(convolved)
+        if part < 2:
+            activated *= tl.rsqrt(tl.sum(activated * activated, axis=1, keep_dims=True) + L2_NORM_EPS)
+        tl.store(qkv + rows[:, None] * QKV_STRIDE + columns, activated, exists[:, None])
+
+
+@triton.jit
+def _invert(lower: tl.tensor) -> tl.tensor:
+    """Returns the inverse of the identity plus `lower`, which is strictly lower triangular.
+
+    It inverts blocks along the diagonal, and doubles their size in each round. Every entry then stays within about
+    [-1, 1], so FP16 is precise enough. The powers of `lower`, in contrast, are huge if the keys are alike.
+    """
+    rows = tl.arange(0, TILE_TOKENS)[:, None]
+    columns = tl.arange(0, TILE_TOKENS)[None, :]
+    lower = lower.to(tl.float16)
+    inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0)).to(tl.float16)
+    for level in tl.static_range(1, _LOG2_TILE_TOKENS):
+        between_blocks = tl.where((rows ^ columns) >> level == 1, lower, 0.0).to(tl.float16)
+        half_product = tl.dot(inverse, between_blocks).to(tl.float16)
+        inverse -= tl.dot(half_product, inverse).to(tl.float16)
+    return inverse.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _solve(
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    table: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    triangles: tl.tensor,
+    decays: tl.tensor,
+    num_rows: int,
+    GATES_STRIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> None:
+    """A program makes a tile's triangles and decays, for all the value heads of one key head."""
+    GROUP_SIZE: tl.constexpr = SIZES.value_heads // SIZES.key_heads
+    QKV_STRIDE: tl.constexpr = (2 * SIZES.key_heads + SIZES.value_heads) * SIZES.dim
+    key_head = tl.program_id(0)
+    indices = tl.arange(0, TILE_TOKENS)
+    distances = indices[:, None] - indices[None, :]
+
+    _, _, num_tiles = load_counts(table)
+    await_inputs()
+    for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+        rows, _tokens, exists, _state_in = load_tile(table, tile)
+        query_ptrs = qkv + rows[:, None] * QKV_STRIDE + key_head * SIZES.dim + tl.arange(0, SIZES.dim)[None, :]
+        queries = tl.load(query_ptrs, exists[:, None], other=0.0)
+        keys = tl.load(query_ptrs + SIZES.key_heads * SIZES.dim, exists[:, None], other=0.0)
+        key_overlaps = tl.dot(keys, keys.T)
+        query_overlaps = tl.dot(queries, keys.T)
+        for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
+            gate_ptrs = gates + rows * GATES_STRIDE + head
+            betas = tl.sigmoid(tl.load(gate_ptrs, exists, other=0.0).to(tl.float32))
+            a = tl.load(gate_ptrs + SIZES.value_heads, exists, other=0.0)
+            log_decays = tl.where(exists, log_decay(a, tl.load(a_log + head), tl.load(dt_bias + head)), 0.0)
+            log_kept = tl.cumsum(log_decays, axis=0)
+            kept_ptrs = decays + 2 * head * num_rows + rows
+            tl.store(kept_ptrs, tl.exp(log_kept), exists)
+            tl.store(kept_ptrs + num_rows, tl.exp(tl.min(log_kept) - log_kept), exists)
+
+            # This is how much of each token's update is left at each later token.
+            pair_decays = tl.exp(tl.where(distances >= 0, log_kept[:, None] - log_kept[None, :], -float("inf")))
+            solver_ptrs = triangles + (rows[:, None] * SIZES.value_heads + head) * 2 * TILE_TOKENS + indices[None, :]
+            tl.store(solver_ptrs + TILE_TOKENS, query_overlaps * pair_decays, exists[:, None])
+            inverse = _invert(tl.where(distances > 0, betas[:, None] * key_overlaps * pair_decays, 0.0))
+            tl.store(solver_ptrs, inverse * betas[None, :], exists[:, None])
+
+
+@triton.jit(do_not_specialize=["first_state_row", "num_rows"])
+def _scan(
+    qkvz: tl.tensor,
+    qkv: tl.tensor,
+    triangles: tl.tensor,
+    decays: tl.tensor,
+    table: tl.tensor,
+    pool: tl.tensor,
+    first_state_row: int,
+    out: tl.tensor,
+    num_rows: int,
+    QKVZ_STRIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A program takes some columns of one head's state through a sequence's tiles.
+
+    Everything is transposed, because only the left operand of a product can stay in registers. So the state is
+    [value dim, key dim], and updates and outputs are [value dim, token].
+    """
+    HISTORY: tl.constexpr = SIZES.conv_width - 1
+    QKV_STRIDE: tl.constexpr = (2 * SIZES.key_heads + SIZES.value_heads) * SIZES.dim
+    TRIANGLES_STRIDE: tl.constexpr = SIZES.value_heads * 2 * TILE_TOKENS
+    OUT_STRIDE: tl.constexpr = SIZES.value_heads * SIZES.dim
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    head = tl.program_id(1)
+    key_dims = tl.arange(0, SIZES.dim)
+    value_dims = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    indices = tl.arange(0, TILE_TOKENS)
+    query_offsets = indices[:, None] * QKV_STRIDE + first_column(head, 0, SIZES) + key_dims[None, :]
+    value_offsets = indices[:, None] * QKV_STRIDE + first_column(head, 2, SIZES) + value_dims[None, :]
+    solver_offsets = indices[:, None] * TRIANGLES_STRIDE + head * 2 * TILE_TOKENS + indices[None, :]
+    out_offsets = indices[:, None] * OUT_STRIDE + head * SIZES.dim + value_dims[None, :]
+    head_decays = decays + 2 * head * num_rows
+
+    num_short, num_sequences, _ = load_counts(table)
+    await_inputs()
+    for sequence in range(num_short + tl.program_id(2), num_sequences, tl.num_programs(2)):
+        first_row, num_tokens, _num_drafts, state_in, state_out = load_record(table, sequence)
+        end_row = first_row + num_tokens
+        rows_in = state_pointers(pool, table + state_in, first_state_row, head, key_dims[:, None], SIZES)
+        state = tl.load(rows_in + value_dims[None, :], state_in > 0, other=0.0).T
+
+        for start in tl.range(first_row, end_row, TILE_TOKENS, num_stages=STAGES):
+            row = tl.cast(start, tl.int64)
+            exists = start + indices < end_row
+            tile_qkv = qkv + row * QKV_STRIDE
+            tile_triangles = triangles + row * TRIANGLES_STRIDE
+            queries = tl.load(tile_qkv + query_offsets, exists[:, None], other=0.0)
+            keys = tl.load(tile_qkv + query_offsets + SIZES.key_heads * SIZES.dim, exists[:, None], other=0.0)
+            values = tl.load(tile_qkv + value_offsets, exists[:, None], other=0.0)
+            solver = tl.load(tile_triangles + solver_offsets, exists[:, None], other=0.0)
+            scores = tl.load(tile_triangles + solver_offsets + TILE_TOKENS, exists[:, None], other=0.0)
+            kept = tl.load(head_decays + start + indices, exists, other=0.0)[None, :]
+            remaining = tl.load(head_decays + num_rows + start + indices, exists, other=0.0)[None, :]
+            kept_at_end = tl.load(head_decays + tl.minimum(start + TILE_TOKENS, end_row) - 1)
+
+            rounded_state = state.to(dtype)
+            errors = values.T.to(tl.float32) - kept * tl.dot(rounded_state, keys.T)
+            outputs = kept * tl.dot(rounded_state, queries.T)
+            updates = tl.dot(errors.to(dtype), solver.T)
+            outputs = tl.dot(updates.to(dtype), scores.T, outputs)
+            state = tl.dot((updates * remaining).to(dtype), keys, state * kept_at_end)
+            tl.store(out + row * OUT_STRIDE + out_offsets, outputs.to(dtype).T, exists[:, None])
+
+        rows_out = state_pointers(pool, table + state_out, first_state_row, head, key_dims[:, None], SIZES)
+        tl.store(rows_out + value_dims[None, :], state.T)
+        # `_convolve` could not write the new history, as its other programs were still reading the old one.
+        parts = tl.minimum(tl.arange(0, 4), 2)[:, None]
+        for slot in tl.static_range(HISTORY):
+            input_row = qkvz + (end_row - HISTORY + slot).to(tl.int64) * QKVZ_STRIDE
+            inputs = tl.load(input_row + first_column(head, parts, SIZES) + value_dims[None, :])
+            slot_rows = history_row(slot, parts, SIZES)
+            slot_out = state_pointers(pool, table + state_out, first_state_row, head, slot_rows, SIZES)
+            tl.store(slot_out + value_dims[None, :], inputs)
+
+
+@triton.jit
+def _gated_norm(
+    qkvz: tl.tensor,
+    table: tl.tensor,
+    output_norm: tl.tensor,
+    out: tl.tensor,
+    QKVZ_STRIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> None:
+    """A program finishes one head's outputs for a tile, in place. It also applies the queries' 1 / sqrt(dim)."""
+    head = tl.program_id(0)
+    dims = tl.arange(0, SIZES.dim)[None, :]
+    _, _, num_tiles = load_counts(table)
+    await_inputs()
+    for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+        rows, _tokens, exists, _state_in = load_tile(table, tile)
+        out_ptrs = out + (rows[:, None] * SIZES.value_heads + head) * SIZES.dim + dims
+        z_ptrs = qkvz + rows[:, None] * QKVZ_STRIDE + first_column(head, 3, SIZES) + dims
+        outputs = tl.load(out_ptrs, exists[:, None], other=0.0).to(tl.float32) * SIZES.dim**-0.5
+        z = tl.load(z_ptrs, exists[:, None], other=0.0).to(tl.float32)
+        outputs *= tl.rsqrt(tl.sum(outputs * outputs, axis=1, keep_dims=True) / SIZES.dim + SIZES.norm_eps)
+        tl.store(out_ptrs, outputs * tl.load(output_norm + dims) * silu(z), exists[:, None])
