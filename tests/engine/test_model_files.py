@@ -25,8 +25,8 @@ from tests.support.plugins import install_plugin
         ({"model_type": "mixtral"}, "mixtral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         (
-            {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]},
-            "architecture DeepseekV3ForCausalLM",
+            {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]},
+            "architecture DeepseekV32ForCausalLM",
         ),
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
         ({"use_sliding_window": True}, "use_sliding_window"),

@@ -15,7 +15,7 @@ from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.proposer_choice import choose_proposer
 from pdserve.engine.step import ScheduledSequence, Scoring
 from tests.engine.test_checking import forcing
-from tests.reference.checkpoints import TINY, VOCAB, write_tiny
+from tests.reference.checkpoints import TINY, VOCAB, tiny_config, write_tiny
 from tests.reference.drafts import DRAFTS, MTP, PREDICTING, PROMPTS, RECORD, write_predicting, write_predicting_paddle
 from tests.support.backends import CPU, CUDA, EVERYWHERE, fill_with_nan, open_backend
 
@@ -194,15 +194,18 @@ def test_the_layer_changes_no_logit_of_the_decoder_with_dummy_weights_too(tmp_pa
     tolerance = 1e-5 if where is CPU else 0.02
     assert np.linalg.norm(drafting.logits(step) - expected) / np.linalg.norm(expected) < tolerance
     assert len(drafting.launch(step).result().drafts[step[0].sequence]) == DRAFTS
-    assert drafting.pool.block_bytes * 3 == plain.pool.block_bytes * 4
+    num_layers = tiny_config(name)["num_hidden_layers"]
+    assert drafting.pool.block_bytes * num_layers == plain.pool.block_bytes * (num_layers + 1)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
 @pytest.mark.parametrize("settings", [{"quantization": "wint8"}, {"kv_cache_dtype": "fp8"}], ids=str)
-def test_quantized_drafts_stay_near_the_exact_ones(tmp_path, monkeypatch, settings, where):
-    rig = Rig(monkeypatch, "glm4_moe", write_predicting(tmp_path, "glm4_moe"), where, **settings)
+# The second model is 1.6 times as sensitive to rounding, by what BF16 costs transformers on it.
+@pytest.mark.parametrize(("name", "max_error"), [("glm4_moe", 0.2), ("glm4_moe_lite", 0.32)])
+def test_quantized_drafts_stay_near_the_exact_ones(tmp_path, monkeypatch, name, max_error, settings, where):
+    rig = Rig(monkeypatch, name, write_predicting(tmp_path, name), where, **settings)
     rig.prefill()
-    assert 1e-3 < rig.error() < 0.2
+    assert 1e-3 < rig.error() < max_error
 
 
 def test_the_fingerprint_covers_the_layer_and_the_weights_in_its_folder(tmp_path):

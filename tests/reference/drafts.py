@@ -10,7 +10,12 @@ from tests.reference.tensors import save_bfloat16, to_bfloat16
 
 RECORD = Path(__file__).with_name("drafts.npz")
 # Each token takes every expert. Otherwise 16 bits flip some choices, and a tolerance for that would hide wrong wiring.
-PREDICTING = {"ernie4_5_moe": {"moe_k": 8}, "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 3}}
+PREDICTING = {
+    "ernie4_5_moe": {"moe_k": 8},
+    "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 3},
+    "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 4},
+    "glm4_moe_lite": {},
+}
 # The record has each prompt's greedy answer, and the logits of so many drafts after each token of that.
 ANSWER_TOKENS = 5
 DRAFTS = 3

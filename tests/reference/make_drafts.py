@@ -10,8 +10,12 @@ from tests.reference.drafts import ANSWER_TOKENS, DRAFTS, PREDICTING, PROMPTS, R
 
 
 def with_predictor(model):
-    if model.config.model_type == "glm4_moe":  # transformers knows its layer only by the published models' numbers.
+    # transformers knows the other families' layers only by the numbers that they have in the published models.
+    if model.config.model_type != "ernie4_5_moe":
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}.*"]
+    if model.config.model_type == "glm4_moe_lite":  # Its config class does not describe the layer.
+        model.config.num_mtp_layers = 1
+        model.config.mtp_mlp_layer_types = ["sparse"]
     return model, MtpModel.from_pretrained(model, device_map={"": "cpu"})
 
 

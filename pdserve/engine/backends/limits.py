@@ -6,6 +6,7 @@ from pdserve.engine.backends.mixer_kernels import MIXER_KERNELS, kernel_name
 from pdserve.engine.cache.groups import check_groups
 from pdserve.engine.layers.gated_delta import GatedDelta
 from pdserve.engine.layers.grouped_attention import GroupedAttention
+from pdserve.engine.layers.latent_attention import LatentAttention
 from pdserve.engine.models.spec import ModelSpec
 
 _CUDA_HEAD_DIMS = (64, 128, 256)
@@ -32,6 +33,21 @@ def check_cuda_limits(spec: ModelSpec, settings: EngineSettings) -> None:
                 f"the cuda backend takes a linear_key_head_dim among {_CUDA_RECURRENT_HEAD_DIMS}, "
                 f"and this model's is {mixer.head_dim}"
             )
+        if isinstance(mixer, LatentAttention):
+            _check_cuda_latent_sizes(mixer)
+
+
+def _check_cuda_latent_sizes(mixer: LatentAttention) -> None:
+    multiples_of_16 = tuple(range(16, 257, 16))
+    sizes = {
+        "kv_lora_rank": (mixer.latent_dim, (16, 32, 64, 128, 256, 512)),
+        "qk_rope_head_dim": (mixer.rope_dim, (16, 32, 64)),
+        "qk_nope_head_dim": (mixer.nope_dim, multiples_of_16),
+        "v_head_dim": (mixer.value_dim, multiples_of_16),
+    }
+    for key, (size, supported) in sizes.items():
+        if size not in supported:
+            raise UserError(f"the cuda backend takes a {key} among {supported}, and this model's is {size}")
 
 
 def check_paddle_limits(settings: EngineSettings, *, on_cpu: bool) -> None:

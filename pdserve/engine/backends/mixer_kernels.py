@@ -51,6 +51,7 @@ MIXER_KERNELS = LazyRegistry[Callable[[Any, list[Layer], Any], Any]](
         "cuda.grouped_attention": "pdserve.engine.backends.cuda.grouped_attention:GroupedAttentionKernel",
         "paddle.gated_delta": "pdserve.engine.backends.paddle.gated_delta:GatedDeltaKernel",
         "cuda.gated_delta": "pdserve.engine.backends.cuda.gated_delta.kernel:GatedDeltaKernel",
+        "paddle.latent_attention": "pdserve.engine.backends.paddle.latent_attention:LatentAttentionKernel",
     },
 )
 

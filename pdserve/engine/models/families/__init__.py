@@ -20,6 +20,10 @@ FAMILIES = LazyRegistry[Family](
         "ernie4_5": f"{__name__}.ernie:ERNIE",
         "ernie4_5_moe": f"{__name__}.ernie:ERNIE_MOE",
         "glm4_moe": f"{__name__}.glm:GLM_MOE",
+        "glm4_moe_lite": f"{__name__}.glm:GLM_MOE_LITE",
+        "deepseek_v2": f"{__name__}.deepseek:DEEPSEEK_V2",
+        "deepseek_v3": f"{__name__}.deepseek:DEEPSEEK_V3",
+        "kimi_k2": f"{__name__}.deepseek:KIMI_K2",
     },
 )
 

@@ -1,49 +1,26 @@
-"""GLM-4.5, a mixture of experts."""
+"""GLM-4.5 and GLM-4.7-Flash. Both have DeepSeek-V3's experts and MTP layer, and the second has its attention too."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from pdserve.engine.layers.grouped_attention import GroupedAttentionReader
-from pdserve.engine.layers.layer import LayerSpec
-from pdserve.engine.layers.moe import MoESpec
+from pdserve.engine.layers.latent_attention import read_latent_attention
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.models.families.base import Family
+from pdserve.engine.models.families.deepseek import DEEPSEEK_V3, SIGMOID_ROUTING, SigmoidMoEReader, make_proposer
 from pdserve.engine.models.options import Options
-from pdserve.engine.models.proposer import ProposerSpec
 
 
-def _read_moe(options: Options, num_layers: int) -> MoEConfig:
-    num_experts = options.count("n_routed_experts", options.count("num_local_experts", 128))
-    return MoEConfig(
-        layers=tuple(range(options.index("first_k_dense_replace", 1), num_layers)),
-        num_experts=num_experts,
-        top_k=options.count("num_experts_per_tok", 8),
-        width=options.count("moe_intermediate_size"),
-        num_shared=options.index("n_shared_experts", 1),
-        sigmoid=True,
-        bias=("gate.e_score_correction_bias", (num_experts,)),
-        num_groups=options.count("n_group", 1),
-        top_groups=options.count("topk_group", 1),
-        least_sum=1e-20 if options.read("norm_topk_prob", bool, True) else None,
-        scale=options.amount("routed_scaling_factor", 1.0),
-    )
-
-
-def _make_proposer(layers: Sequence[LayerSpec], moe: MoEConfig | None) -> ProposerSpec:
-    """The MTP layer is numbered after the decoder's last layer, and always has experts.
-
-    GLM-4.5 keeps copies of the embedding and of the head beside it, and GLM-4.6 does not. Neither is read.
-    """
-    assert moe
-    prefix = f"model.layers.{len(layers)}"
-    last_layer = layers[-1]
-    return ProposerSpec(
-        layer=replace(last_layer, prefix=prefix, mlp=MoESpec(last_layer.hidden_size, moe)),
-        token_norm=f"{prefix}.enorm",
-        hidden_norm=f"{prefix}.hnorm",
-        projection=f"{prefix}.eh_proj",
-        final_norm=f"{prefix}.shared_head.norm",
-    )
+def _read_lite_moe(options: Options, num_layers: int) -> MoEConfig:
+    moe = SigmoidMoEReader(num_experts=64, top_k=4, scale=1.8)(options, num_layers)
+    mlp_types = options.optional("mlp_layer_types", list[Literal["dense", "sparse"]])
+    if mlp_types is None:
+        # transformers then makes the first layer dense, whatever this key says.
+        options.require({"first_k_dense_replace": (1,)})
+        return moe
+    if len(mlp_types) != num_layers:
+        options.refuse("mlp_layer_types", f": it needs an entry for each of the {num_layers} layers")
+    return replace(moe, layers=tuple(index for index, mlp_type in enumerate(mlp_types) if mlp_type == "sparse"))
 
 
 GLM_MOE = Family(
@@ -56,9 +33,26 @@ GLM_MOE = Family(
         "num_key_value_heads": 8,
         "partial_rotary_factor": 0.5,
     },
-    must_be={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
+    must_be={**SIGMOID_ROUTING},
     read_mixers=GroupedAttentionReader(qkv_bias="attention_bias", qk_norm="use_qk_norm"),
-    read_moe=_read_moe,
-    make_proposer=_make_proposer,
+    read_moe=SigmoidMoEReader(num_experts=128, top_k=8, scale=1.0),
+    make_proposer=make_proposer,
+    mtp_prefix="model.layers.{}.",
+)
+GLM_MOE_LITE = Family(
+    model_type="glm4_moe_lite",
+    architectures=("Glm4MoeLiteForCausalLM",),
+    defaults={
+        **DEEPSEEK_V3.defaults,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 202752,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+    },
+    must_be=DEEPSEEK_V3.must_be,
+    read_mixers=read_latent_attention,
+    read_moe=_read_lite_moe,
+    make_proposer=make_proposer,
     mtp_prefix="model.layers.{}.",
 )
