@@ -222,8 +222,8 @@ class _Loader:
 
     def _read_dequantized(self, weight_map: WeightMap, *, wide: bool) -> Tensor:
         num_outputs, num_inputs = weight_map.shape
-        matrix = self._matrices.read_wide(_module_of(weight_map), (num_outputs, num_inputs))
-        matrix = _permute_rows(matrix[weight_map.rows, weight_map.columns], weight_map.permutation)
+        matrix = self._matrices.read_wide(_module_of(weight_map), (num_outputs, num_inputs), weight_map.rows)
+        matrix = _permute_rows(matrix[:, weight_map.columns], weight_map.permutation)
         return self._factory.adopt(matrix, wide=wide)
 
     def _read_tensor(self, weight_map: WeightMap, *, wide: bool = False) -> Tensor:

@@ -54,11 +54,11 @@ class Matrices:
         part = (rows,) if columns == _ALL else (rows, columns)
         return self._source.read(f"{name}.weight", shape, part)
 
-    def read_wide(self, name: str, shape: tuple[int, int]) -> Tensor:
-        """Reads a whole matrix in FP32, whether or not the checkpoint stores it quantized."""
+    def read_wide(self, name: str, shape: tuple[int, int], rows: slice) -> Tensor:
+        """Reads whole rows in FP32, whether or not the checkpoint stores it quantized."""
         if self._is_stored_quantized(name):
-            return self._tensors.place(self._read_quantized(name, shape, _ALL).weights(shape[1]))
-        return self._source.read(f"{name}.weight", shape, wide=True)
+            return self._tensors.place(self._read_quantized(name, shape, _ALL)[rows].weights(shape[1]))
+        return self._source.read(f"{name}.weight", shape, (rows,), wide=True)
 
     def skip(self, names: list[str]) -> None:
         """Records that this rank leaves these layers unread, because other ranks hold them."""

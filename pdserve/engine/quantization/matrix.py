@@ -122,10 +122,11 @@ class Quantized:
         zeros = default_zero_point(self.kind) if self.zeros is None else self.zeros[..., None]
         scales = self.scales if self.factors is None else E4M3[self.scales] * self.factors[:, None]
         grouped = (values.reshape(*scales.shape, -1) - zeros) * scales[..., None]
-        input_of_column = np.arange(inputs) if self.order is None else self.order
+        if self.order is None:
+            return np.asarray(grouped.reshape(self.shape), np.float32)
         weights = np.zeros((self.shape[0], inputs), np.float32)
         # The columns are added rather than assigned, because padding repeats an input.
-        np.add.at(weights.T, input_of_column, grouped.reshape(self.shape).T)
+        np.add.at(weights.T, self.order, grouped.reshape(self.shape).T)
         return weights
 
 
