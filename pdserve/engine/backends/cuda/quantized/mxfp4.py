@@ -295,7 +295,8 @@ def _mxfp4_experts(
     for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         # If BLOCK_K divides K, the mask is constant and the compiler removes it.
         mask_k = offsets_k < (K - start if K % BLOCK_K else BLOCK_K)
-        x_tile = tl.load(x_ptrs + start, mask_k & pair_mask[None, :], other=0.0)
+        # Large tiles are nearly full, and it takes fewer instructions to let their missing pairs read row 0.
+        x_tile = tl.load(x_ptrs + start, mask_k & pair_mask[None, :] if BLOCK_M < 128 else mask_k, other=0.0)
         word_tile = _load_fragments(words, bands, start, 128, K, BLOCK_K)
         exponent_tile = _load_fragments(exponents, bands, start, 8, K, BLOCK_K)
         weights = _dequantize(word_tile, exponent_tile, x_tile.dtype)
