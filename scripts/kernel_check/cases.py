@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pdserve.engine.backends.cuda import decode_attention, experts, kernels, routing
+from pdserve.engine.backends.cuda.activation import scale_by_gate
 from pdserve.engine.backends.cuda.edits import apply_edits
 from pdserve.engine.backends.cuda.gated_delta.chunks import run_long_sequences
 from pdserve.engine.backends.cuda.gated_delta.decodes import run_short_sequences
@@ -20,12 +21,15 @@ from pdserve.engine.backends.cuda.linear import apply_linear, linear_onto, make_
 from pdserve.engine.backends.cuda.logprobs import score
 from pdserve.engine.backends.cuda.quantized.experts import make_quantized_experts
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
+from pdserve.engine.backends.cuda.quantized.mxfp4 import make_mxfp4_experts
 from pdserve.engine.backends.cuda.sampler import sample
 from pdserve.engine.backends.step_output import ADJUSTMENT, LogitsEdit
+from pdserve.engine.layers.activation import GELU_TANH, clamped_swiglu
 from pdserve.engine.layers.gated_delta import Projections
-from pdserve.engine.layers.ops import Linear, Tensor
+from pdserve.engine.layers.ops import ExpertEpilogue, Linear, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Activations, Kind, Quantized
+from pdserve.engine.quantization.mxfp4 import GROUP_SIZE, Mxfp4
 
 # The sizes of a step lie so close together that none of the tilings falls between two.
 _TOKENS = (*range(1, 16), *range(16, 512, 16), *range(512, 8193, 256))
@@ -40,6 +44,9 @@ _ROW_LENGTHS = (1024, 2048, 28_672)
 _MOE_HIDDEN = 2048
 _QWEN3_MOE = MoEConfig(layers=(), num_experts=128, top_k=8, width=768, least_sum=0.0)
 _GROUPED_MOE = replace(_QWEN3_MOE, num_experts=256, sigmoid=True, num_groups=8, top_groups=4, scale=2.5)
+_DEEPSEEK_V2_MOE = replace(_QWEN3_MOE, num_experts=160, top_k=6, num_groups=8, top_groups=3, group_score_experts=1)
+_QWEN3_NEXT_MOE = replace(_QWEN3_MOE, num_experts=512, top_k=10)
+_GPT_OSS_MOE = replace(_QWEN3_MOE, num_experts=32, top_k=4, width=2880, bias_in_logits=True)
 
 
 @dataclass(frozen=True)
@@ -125,13 +132,52 @@ def _experts(form: Form | None, dtype: torch.dtype) -> None:
 
 def _router(config: MoEConfig, dtype: torch.dtype) -> routing.Router:
     weight = _empty(config.num_experts, _MOE_HIDDEN, dtype=torch.float32)
-    bias = _empty(config.num_experts, dtype=torch.float32) if config.sigmoid else None
+    bias = _empty(config.num_experts, dtype=torch.float32) if config.sigmoid or config.bias_in_logits else None
     return routing.make_router(weight, bias, config, held=range(config.num_experts), dtype=dtype)
 
 
-def _grouped_routing(dtype: torch.dtype) -> None:
+def _routing(dtype: torch.dtype) -> None:
     for tokens in (1, 2):
-        routing.route(_empty(tokens, _MOE_HIDDEN, dtype=dtype), _router(_GROUPED_MOE, dtype), slots=_empty(tokens))
+        x = _empty(tokens, _MOE_HIDDEN, dtype=dtype)
+        for config in (_GROUPED_MOE, _DEEPSEEK_V2_MOE, _QWEN3_NEXT_MOE):
+            routing.route(x, _router(config, dtype), slots=_empty(tokens))
+    scale_by_gate(torch.empty_like(x), x, gate=x[:1])
+
+
+def _gelu_mlp(form: Form | None, dtype: torch.dtype) -> None:
+    gate_up = _linear(form, dtype, outputs=2 * _MLP_WIDTH, inputs=_HIDDEN)
+    down = _linear(form, dtype, outputs=_HIDDEN, inputs=_MLP_WIDTH)
+    for tokens in (1, 2, 256, 8192):
+        inner = apply_linear(_empty(tokens, _HIDDEN, dtype=dtype), gate_up, gated=True, activation=GELU_TANH)
+        apply_linear(inner, down)
+
+
+def _gpt_oss_experts(stored: str, dtype: torch.dtype) -> None:
+    count = _GPT_OSS_MOE.num_experts
+    size = _GPT_OSS_MOE.width  # This is its hidden size too.
+    epilogue = ExpertEpilogue(
+        activation=clamped_swiglu(alpha=1.702, limit=7.0),
+        gate_up_bias=_empty(count, 2 * size, dtype=dtype),
+        down_bias=_empty(count, size, dtype=dtype),
+    )
+
+    def in_mxfp4(outputs: int) -> list[Mxfp4]:
+        codes = _empty(outputs, size // 2, dtype=torch.uint8)
+        return [Mxfp4(codes=codes, exponents=_empty(outputs, size // GROUP_SIZE, dtype=torch.uint8))] * count
+
+    if stored == "mxfp4":
+        mix = partial(make_mxfp4_experts(in_mxfp4(2 * size), in_mxfp4(size), epilogue, dtype).mix)
+    elif stored == "floats":
+        matrices = [_empty(size, size, dtype=dtype)] * count
+        mix = partial(experts.mix, experts=experts.make_experts(matrices, matrices, matrices, epilogue))
+    else:
+        gate_ups = [_quantized(_FORMS[stored], outputs=2 * size, inputs=size)] * count
+        downs = [_quantized(_FORMS[stored], outputs=size, inputs=size)] * count
+        mix = partial(make_quantized_experts(gate_ups, downs, dtype, epilogue).mix)
+    router = _router(_GPT_OSS_MOE, dtype)
+    for tokens in (1, 2):
+        routes = routing.route(_empty(tokens, _MOE_HIDDEN, dtype=dtype), router, slots=_empty(tokens))
+        mix(_empty(tokens, size, dtype=dtype), routes, shared=None)
 
 
 def _attention(dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> None:
@@ -229,9 +275,14 @@ def _list_cases() -> dict[str, Callable[[], None]]:
         dtype = getattr(torch, name)
         cases[f"sampling/{name}"] = partial(_embedding_and_sampling, dtype)
         cases[f"gated-delta/{name}"] = partial(_gated_delta, dtype)
-        cases[f"routing/{name}"] = partial(_grouped_routing, dtype)
+        cases[f"routing/{name}"] = partial(_routing, dtype)
+        cases[f"gpt-oss-experts/mxfp4-{name}"] = partial(_gpt_oss_experts, "mxfp4", dtype)
         for heads, kv_heads, dim in ((14, 2, 64), (32, 8, 128), (32, 1, 256)):
             cases[f"attention-{dim}/{name}"] = partial(_attention, dtype, heads=heads, kv_heads=kv_heads, dim=dim)
+    for name in ("floats", "fp8"):
+        cases[f"gpt-oss-experts/{name}"] = partial(_gpt_oss_experts, name, torch.bfloat16)
+    for name in ("bfloat16", "fp8"):
+        cases[f"gelu-mlp/{name}"] = partial(_gelu_mlp, *weights[name])
     return cases
 
 

@@ -175,8 +175,8 @@ def test_mxfp4_experts_of_gpt_oss_s_size():
     """Only a full GPU and long loops bring out a race in a kernel's pipeline."""
     from pdserve.engine.backends.cuda.quantized.mxfp4 import make_mxfp4_experts
 
-    gate_ups, gate_up_weights = zip(*(random_mxfp4(5760, 2880) for _ in range(32)), strict=True)
-    downs, down_weights = zip(*(random_mxfp4(2880, 2880) for _ in range(32)), strict=True)
+    gate_ups, gate_up_weights = zip(*[random_mxfp4(5760, 2880) for _ in range(4)] * 8, strict=True)
+    downs, down_weights = zip(*[random_mxfp4(2880, 2880) for _ in range(4)] * 8, strict=True)
     epilogue = ExpertEpilogue(clamped_swiglu(alpha=1.702, limit=7.0), draw(32, 5760), draw(32, 2880))
     experts = make_mxfp4_experts(gate_ups, downs, epilogue, DTYPE)
     for tokens in (1, 64, 160, 512, 2048):

@@ -202,8 +202,8 @@ def _grouped_gemm_kernel(
     first_output = tile_n * BLOCK_OUTPUTS
     await_inputs()
     expert, pair_ids, pair_mask = find_pairs(counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    pair_ids = pair_ids.to(tl.int64)
     if expert >= 0:
-        pair_ids = pair_ids.to(tl.int64)
         offsets_k = tl.arange(0, BLOCK_K)
         offsets_n = tl.arange(0, BLOCK_N)
         # Gate and up rows are interleaved, so that one dot computes both and one thread has both values of an output.
