@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import compress, repeat
 from operator import contains
 
-from pdserve.common.prompt import short_hash
+from pdserve.common.cache_shape import CacheShape
 from pdserve.common.registry.records import Fingerprint, NodeState
 from pdserve.common.settings import Role
 from pdserve.router.nodes.view import NodeView
@@ -17,11 +17,15 @@ class LendingGroup:
     """Nodes that can lend to each other."""
 
     fingerprint: Fingerprint
+    cache_shape: CacheShape
     decoders: list[NodeView] = field(default_factory=list)
     prefillers: list[NodeView] = field(default_factory=list)
     _nodes: list[NodeView] = field(default_factory=list)
     # Each node's set of cached blocks, in the order of `_nodes`, so that a search need not touch the nodes.
     _caches: list[set[int]] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
 
     def add(self, node: NodeView) -> None:
         if node.assignment.role is Role.PREFILL:
@@ -31,17 +35,17 @@ class LendingGroup:
         self._nodes.append(node)
         self._caches.append(node.cached)
 
-    def longest_prefix(self, hashes: Iterable[bytes], rng: random.Random) -> tuple[list[int], NodeView | None]:
-        """Returns the short hashes of the longest prefix that any node has cached, and one such node.
+    def longest_run(self, hashes: Iterable[int], rng: random.Random) -> tuple[list[int], NodeView | None]:
+        """Returns the longest leading run of these short hashes that any node has cached, and one such node.
 
         It follows one node for as long as that has the next block, and hashes no further than someone has it. So a
         prompt costs about one look at each node, whether none or all of them have seen its start.
         """
-        prefix: list[int] = []
+        run: list[int] = []
         holders = self._nodes
         caches = self._caches
         holder = rng.choice(self._nodes)
-        for block_hash in map(short_hash, hashes):
+        for block_hash in hashes:
             if block_hash not in holder.cached:
                 # This keeps the nodes that have the block. It runs in C, which matters with a thousand nodes.
                 holders = list(compress(holders, map(contains, caches, repeat(block_hash))))
@@ -49,8 +53,8 @@ class LendingGroup:
                     break
                 caches = [node.cached for node in holders]
                 holder = rng.choice(holders)
-            prefix.append(block_hash)
-        return prefix, holder if prefix else None
+            run.append(block_hash)
+        return run, holder if run else None
 
 
 class NodeIndex:
@@ -65,7 +69,7 @@ class NodeIndex:
             groups = self._groups.setdefault((state, node.model_key), {})
             group = groups.get(fingerprint)
             if group is None:
-                group = LendingGroup(fingerprint)
+                group = LendingGroup(fingerprint, node.member.cache_shape)
                 groups[fingerprint] = group
             group.add(node)
             if state is NodeState.READY:

@@ -5,21 +5,22 @@ given the time, so the simulator runs it too.
 """
 
 import random
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
+from pdserve.common.cache_shape import MARGIN_TOKENS
 from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import Fingerprint, NodeState
 from pdserve.common.settings import Role
+from pdserve.router.nodes.hits import CachedPrefix
 from pdserve.router.nodes.index import LendingGroup, NodeIndex
 from pdserve.router.nodes.view import NodeView
 
 # A stream with this few tokens left is not migrated, because decoding them takes no longer than the migration.
 FINISH_IN_PLACE_TOKENS = 8
-# The time to transfer a token's KV, over the time to compute it. It lies between what NVLink and TCP achieve.
-_FETCH_SHARE = 0.1
+# A loan of a state ends at a checkpoint, so the decode node computes about this many of the prompt's tokens anyway.
+_UNLENT_TOKENS = 2 * MARGIN_TOKENS
 # The nodes get this share of the TTFT target. The rest is for the way from the client and back.
 _NODES_SHARE = 0.97
 # A plan uses at most this share of the time left for a first token. The rest allows for errors in the predicted wait.
@@ -40,10 +41,8 @@ _OVERFLOW_MARGIN_S = 0.25
 _FULL_POOL_S = 5.0
 # The assumed wait, in steps, behind each answer that a node has no room to begin.
 _HELD_BACK_STEPS = 8
-# Hashing this many tokens holds the event loop for 20 ms. The chosen node still finds all of a longer prefix.
-_MAX_HASHED_TOKENS = 2**17
-# If a role has more nodes than this, a placement compares a random sample of this size, and one node that has the
-# longest prefix.
+# If a role has more nodes than this, a placement compares a random sample of this size, and the nodes that seem to
+# have the best hit.
 _MAX_CANDIDATES = 12
 
 
@@ -69,6 +68,7 @@ class Placement:
     itl_target_s: float = 0.0
     due_in_s: float | None = None  # The time left for the first token.
     loan_s: float = 0.0  # With such a deadline, the time that the decoder should allow for its loan.
+    shared_tokens: int = 0  # Whoever computes the prompt keeps a state here, where it parts from an earlier one.
 
 
 class _Source(NamedTuple):
@@ -99,8 +99,9 @@ class _Candidates:
 
     decoders: list[NodeView]
     prefillers: list[NodeView]
-    hits: dict[NodeView, int]  # Each node's cached tokens of the prompt. It is empty if no node has any.
+    hits: dict[NodeView, int]  # Each node's cached tokens of the prompt. It may be empty if no node has any.
     best_holder: NodeView | None  # The node with the most hits.
+    shared_tokens: int = 0
 
 
 class Placer:
@@ -124,7 +125,7 @@ class Placer:
             return None
         if not any(candidates.decoders for candidates in groups):
             groups = [replace(candidates, decoders=candidates.prefillers, prefillers=[]) for candidates in groups]
-        options = [self._best(job, candidates) for candidates in groups if candidates.decoders]
+        options = {self._best(job, candidates): candidates for candidates in groups if candidates.decoders}
         best = min(options, key=lambda option: (option.late, option.cost_s))
         decoder = best.decoder
         source = best.source
@@ -140,6 +141,7 @@ class Placer:
             itl_target_s=self.itl_target_s,
             due_in_s=due_in_s,
             loan_s=0.0 if due_in_s is None else source.time_s / _PLANNED_SHARE,
+            shared_tokens=options[best].shared_tokens,
         )
 
     def place_move(self, job: Job, source: NodeView, index: NodeIndex, now: float) -> Placement | None:
@@ -182,21 +184,17 @@ class Placer:
             hits={},
             best_holder=None,
         )
-        if job.local or len(candidates.decoders) + len(candidates.prefillers) < 2:  # One node leaves no choice.
+        num_compared = len(candidates.decoders) + len(candidates.prefillers)
+        if job.local or num_compared < 2:  # One node leaves no choice.
             return candidates
-        block_size = group.fingerprint.block_size
-        hashed = job.prompt.prefix(min(len(job.prompt.tokens) - 1, _MAX_HASHED_TOKENS))
-        prefix, best_holder = group.longest_prefix(hashed.block_hashes(block_size), self._rng)
-        if best_holder is None:
-            return candidates
-        peers = candidates.prefillers if best_holder.assignment.role is Role.PREFILL else candidates.decoders
-        if best_holder not in peers:
-            peers += _usable(job, [best_holder])
-        blocks_held = 0
-        for node in candidates.decoders + candidates.prefillers:
-            blocks_held = _blocks_held(node.cached, prefix, guess=blocks_held)
-            candidates.hits[node] = block_size * blocks_held
-        candidates.best_holder = max(candidates.hits, key=candidates.hits.__getitem__)
+        prefix = CachedPrefix(job.prompt, group, self._rng)
+        for holder in _usable(job, prefix.holders(num_compared)):
+            peers = candidates.prefillers if holder.assignment.role is Role.PREFILL else candidates.decoders
+            if holder not in peers:
+                peers.append(holder)
+        candidates.hits = prefix.hits(candidates.decoders + candidates.prefillers)
+        candidates.best_holder = max(candidates.hits, key=candidates.hits.__getitem__, default=None)
+        candidates.shared_tokens = prefix.shared_tokens
         return candidates
 
     def _best(self, job: Job, candidates: _Candidates) -> _Option:
@@ -221,7 +219,7 @@ class Placer:
             source = self._source(job, candidates, node, late=late)
             if remote:
                 fetched_tokens = len(job.prompt.tokens) - 1 - candidates.hits.get(node, 0)
-                fetch_s = fetched_tokens * _FETCH_SHARE * node.report.step_token_s
+                fetch_s = node.fetch_s(fetched_tokens)
                 lent = remote
                 if late:
                     # Late prompts queue on the nodes that will decode them, where their lenders cannot see them.
@@ -245,7 +243,7 @@ class Placer:
         prefill_s = node.prefill_s(cached + fetched, computed)
         time_s = node.wait_s + prefill_s
         if fetched:
-            time_s += fetched * _FETCH_SHARE * node.report.step_token_s
+            time_s += node.fetch_s(fetched)
         if late:
             time_s += node.late_wait_s
         return _Source(
@@ -260,7 +258,8 @@ class Placer:
         """Whether a prefill node should compute the prompt, rather than the node that will decode it."""
         if self._remote_prefill_min_tokens == 0:
             return True
-        if local.node.assignment.role is not Role.DECODE or local.computed_tokens < self._remote_prefill_min_tokens:
+        lent_tokens = local.computed_tokens - (_UNLENT_TOKENS if local.node.member.cache_shape.state_blocks else 0)
+        if local.node.assignment.role is not Role.DECODE or lent_tokens < self._remote_prefill_min_tokens:
             return False
         due_in_s = self._due_in_s(job) or 0
         if remote.node.late_wait_s > local.node.late_wait_s and local.time_s <= _SLACK_SHARE * due_in_s:
@@ -282,18 +281,6 @@ class Placer:
 def _usable(job: Job, nodes: list[NodeView]) -> list[NodeView]:
     # A lost node's streams are placed again before the index is rebuilt, so the index may still list that node.
     return [node for node in nodes if not node.unreachable and job.max_len <= node.member.max_model_len]
-
-
-def _blocks_held(cached: set[int], prefix: list[int], guess: int) -> int:
-    """Counts the leading blocks of `prefix` that a cache holds.
-
-    A cache evicts a block only after those that follow it, so this can bisect. It tries `guess` first, because most
-    nodes hold the same number.
-    """
-    holds_at_least_guess = guess == 0 or prefix[guess - 1] in cached
-    if holds_at_least_guess and (guess == len(prefix) or prefix[guess] not in cached):
-        return guess
-    return bisect_left(prefix, True, key=lambda block_hash: block_hash not in cached)
 
 
 def _crowding_s(job: Job, node: NodeView) -> float:

@@ -360,6 +360,7 @@ class Stream:
             prefiller=_peer(placement.prefiller),
             holder=_peer(placement.holder),
             borrow_min_tokens=placement.borrow_min_tokens,
+            shared_tokens=placement.shared_tokens,
             traceparent=self._record.span.traceparent,
             itl_target_s=placement.itl_target_s,
             due_in_s=placement.due_in_s,
