@@ -9,12 +9,13 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import find_model
 from pdserve.common.profile import FORMAT_VERSION, Profile
 from pdserve.common.runtime.tasks import first_of
 from pdserve.common.settings import DEFAULT_MODEL, EngineSettings, ModelSettings
-from pdserve.common.steptime import Work
+from pdserve.common.steptime import FULL_ATTENTION, Work, WorkCounter
 from pdserve.engine import messages
 from pdserve.engine.client import EngineClient
 from pdserve.engine.step import Shape, work_of_shape
@@ -35,7 +36,9 @@ class StepModel(TypedDict):
     sequence_s: float
 
 
-def shapes_to_time(max_tokens: int, max_seqs: int, max_len: int, kv_tokens: int) -> list[Shape]:
+def shapes_to_time(
+    max_tokens: int, max_seqs: int, max_len: int, kv_tokens: int, counter: WorkCounter = FULL_ATTENTION
+) -> list[Shape]:
     """Returns decode steps, prefill steps and mixed steps, as far as the engine's limits allow.
 
     A shape has a pair for each sequence: the tokens that it already has, and the tokens that the step computes.
@@ -48,14 +51,15 @@ def shapes_to_time(max_tokens: int, max_seqs: int, max_len: int, kv_tokens: int)
     mixed = [[(contexts[1], 1)] * batch + [(256, size)] for batch in (8, 64, 160) for size in chunk_sizes[1:9]]
 
     def fits(shape: Shape) -> bool:
-        work = work_of_shape(shape)
+        work = work_of_shape(shape, counter)
         longest = max(start + tokens for start, tokens in shape)
+        # Dummy steps keep their states in half of the pool, which is why a state's keys count in full here too.
         return work.tokens <= max_tokens and work.sequences <= max_seqs and work.keys <= kv_tokens and longest < max_len
 
     return [shape for shape in decodes + single_prefills + batched_prefills + mixed if fits(shape)]
 
 
-def fit_steps(timings: list[Timing]) -> StepModel:
+def fit_steps(timings: list[Timing], counter: WorkCounter = FULL_ATTENTION) -> StepModel:
     """Fits the step-time model to the timings, with the least relative error."""
     max_tokens = max(work.tokens for work, _ in timings)
     curve_tokens = [tokens for tokens in _CURVE_TOKENS if tokens < max_tokens]
@@ -66,6 +70,7 @@ def fit_steps(timings: list[Timing]) -> StepModel:
     constant = np.ones((len(timings), 1))
     segment_shares = np.clip((step_tokens - curve_tokens[:-1]) / np.diff(curve_tokens), 0, 1)  # [steps, segments]
     linear = np.array([(work.keys, work.pairs, work.sequences) for work, _ in timings], float)  # [steps, 3]
+    linear[:, 0] -= linear[:, 2] * counter.state_keys  # A profile counts a state's time as its sequence's.
     # Dividing each row by its measured time makes the errors relative.
     matrix = np.hstack([constant, segment_shares, linear]) / times_s[:, None]
     *curve_terms, key_s, pair_s, sequence_s = _non_negative_least_squares(matrix)
@@ -93,11 +98,13 @@ async def measure(
         ready = engine.ready
         first_step = await _time_step(engine, [(0, 1)], repeats=3)
         kv_tokens = ready.kv_blocks * settings.block_size
+        counter = WorkCounter.of(ready.cache_shape, settings.block_size)
         shapes = shapes_to_time(
             max_tokens=first_step.max_step_tokens,
             max_seqs=settings.max_num_seqs,
             max_len=ready.max_model_len,
             kv_tokens=kv_tokens,
+            counter=counter,
         )
         timings = []
         for num_done, shape in enumerate(shapes):
@@ -105,7 +112,7 @@ async def measure(
             estimate = await _time_step(engine, shape, repeats=1)
             repeats = max(2, round(_TIME_PER_SHAPE_S / estimate.duration_s))
             timed = await _time_step(engine, shape, repeats=repeats)
-            timings.append((work_of_shape(shape), timed.duration_s))
+            timings.append((work_of_shape(shape, counter), timed.duration_s))
     finally:
         await engine.close()
     device = ", ".join(gpu.partition(": ")[2] or gpu for gpu in ready.gpus) or "a CPU"
@@ -115,13 +122,15 @@ async def measure(
         description=f"{model.served_model_name or name}{weights_note}, {ready.backend} on {device}",
         gpus_per_node=settings.tensor_parallel_size,
         kv_tokens=kv_tokens,
-        kv_token_bytes=ready.kv_block_bytes // settings.block_size,
+        kv_token_bytes=ceil_div(ready.kv_block_bytes, settings.block_size),
+        block_size=settings.block_size,
+        cache_shape=ready.cache_shape,
         max_model_len=ready.max_model_len,
         max_step_tokens=first_step.max_step_tokens,
         max_num_seqs=settings.max_num_seqs,
         steps_in_flight=first_step.steps_in_flight,
         startup_s=round(startup_s, 1),
-        **fit_steps(timings),
+        **fit_steps(timings, counter),
     )
     return profile, timings
 

@@ -4,10 +4,11 @@ This module does no I/O, and is given the time.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from pdserve.common.cache_shape import MARGIN_TOKENS, window_slack
 from pdserve.common.settings import Role
 from pdserve.common.steptime import MIN_STEP_TO_FLOOR, decode_budget_s
 from pdserve.router.nodes.placement import MAX_SLACK_WAIT_S
@@ -49,10 +50,10 @@ class _DecayingSums:
         self.sums = [0.0] * num_counters
         self.span_s = 0.0  # The elapsed time, with the same decay. A sum divided by it is a rate.
         self._memory_s = memory_s
-        self._counters: dict[str, Sequence[float]] = {}
+        self._counters: Mapping[str, Sequence[float]] = {}
         self._read_at: float | None = None
 
-    def add(self, counters: dict[str, Sequence[float]], now: float) -> list[float]:
+    def add(self, counters: Mapping[str, Sequence[float]], now: float) -> list[float]:
         """Takes the present counters by node id, and returns the sums."""
         elapsed_s = 0.0 if self._read_at is None else now - self._read_at
         previous = self._counters
@@ -76,7 +77,7 @@ class DemandMeter:
         self._ttft_target_s = ttft_target_s
         self._itl_target_s = itl_target_s
         self._work = _DecayingSums(num_counters=4, memory_s=memory_s)
-        self._transfers = _DecayingSums(num_counters=2, memory_s=_TRANSFERS_MEMORY_S)
+        self._transfers = _DecayingSums(num_counters=3, memory_s=_TRANSFERS_MEMORY_S)
         self._chunks = _DecayingSums(num_counters=1, memory_s=memory_s)
         self._held_back = _DecayingSums(num_counters=1, memory_s=memory_s)
         self._held_back_s = 0.0
@@ -87,7 +88,8 @@ class DemandMeter:
         reports = [node.report for node in nodes]
         decoders = decoding_nodes(nodes)
         work = self._work.add({node.member.id: _work_counters(node) for node in nodes}, now)
-        tokens_moved, moving_s = self._transfers.add({node.member.id: _transfer_counters(node) for node in nodes}, now)
+        transfer_counters = {node.member.id: _transfer_counters(node) for node in nodes}
+        tokens_moved, keys_moved, moving_s = self._transfers.add(transfer_counters, now)
         (chunks_s,) = self._chunks.add({node.member.id: [node.report.prefill_s] for node in decoders}, now)
         held_back_s = self._read_held_back_s(decoders, now)
         if not self._work.span_s or not any(report.step_floor_s for report in reports):
@@ -110,14 +112,16 @@ class DemandMeter:
         nodes_if_compute_bound = (keys_per_s * key_s + output_tokens_per_s * token_s) / chunk_room
         # A sequence gets one token a step, so a rate times the step's length is what the nodes hold at any moment.
         running_sequences = output_tokens_per_s * step_s
-        running_tokens = keys_per_s * step_s
-        # While a prompt waits for its KV, it already holds blocks on the node that will decode it.
-        reserved_tokens = prompt_tokens_per_s * min(self._ttft_target_s, MAX_SLACK_WAIT_S)
-        pool_tokens = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
+        # Memory is counted in keys, as `WorkCounter` defines them.
+        running_keys = keys_per_s * step_s + running_sequences * fmean(map(_held_beyond_read, nodes))
+        # While a prompt waits for its KV, it already holds the blocks for its loan on the node that will decode it.
+        keys_per_token = keys_moved / tokens_moved if tokens_moved >= _MIN_TOKENS_MOVED else 1.0
+        reserved_keys = prompt_tokens_per_s * min(self._ttft_target_s, MAX_SLACK_WAIT_S) * keys_per_token
+        pool_keys = fmean(node.member.kv_blocks * node.member.fingerprint.block_size for node in nodes)
         max_num_seqs = max(1.0, fmean(report.max_num_seqs for report in reports))
         nodes_by_bound = {
             "the ITL target": max(nodes_if_memory_bound, nodes_if_compute_bound),
-            "KV memory": (running_tokens + reserved_tokens) / (MAX_KV_SHARE * pool_tokens),
+            "KV memory": (running_keys + reserved_keys) / (MAX_KV_SHARE * pool_keys),
             "the batch size": running_sequences / max_num_seqs,
         }
         decode_bound = max(nodes_by_bound, key=nodes_by_bound.__getitem__)
@@ -167,9 +171,16 @@ def _work_counters(node: NodeView) -> tuple[float, float, float, float]:
     return prefill_s, prompt_tokens, report.decode_tokens, report.decode_keys
 
 
-def _transfer_counters(node: NodeView) -> tuple[float, float]:
-    """The tokens whose KV the node has read from others, and the time that this took."""
+def _held_beyond_read(node: NodeView) -> int:
+    """The keys that a decode holds, less those that its step counts: a window has slack, and a state counts twice."""
+    counter = node.counter
+    return counter.window_blocks * window_slack(MARGIN_TOKENS) + counter.state_size - counter.state_keys
+
+
+def _transfer_counters(node: NodeView) -> tuple[float, float, float]:
+    """The tokens that the node's loans have spared it, the loans' size in keys, and the time that it read them for."""
     paths = node.report.transfers.values()
     member = node.member
-    tokens = sum(path.size_bytes / member.kv_block_bytes * member.fingerprint.block_size for path in paths)
-    return tokens, sum(path.duration_s for path in paths)
+    keys = sum(path.size_bytes / member.kv_block_bytes * member.fingerprint.block_size for path in paths)
+    tokens = keys if member.cache_shape.resumes_anywhere else sum(path.tokens for path in paths)
+    return tokens, keys, sum(path.duration_s for path in paths)

@@ -10,7 +10,7 @@ from pdserve.bench.goodput import ATTAINMENT, Slo, allowed_misses
 from pdserve.bench.load.traces import TOKENS_PER_HASH, Arrival
 from pdserve.bench.report.wording import figure
 from pdserve.common.profile import Profile
-from pdserve.common.steptime import Work, chunk_pairs
+from pdserve.common.steptime import Work
 
 
 @dataclass(frozen=True)
@@ -34,28 +34,33 @@ class Arithmetic:
 
 
 def work_out(requests: Sequence[Arrival], profile: Profile, slo: Slo) -> Arithmetic:
+    counter = profile.counter
     # The cost of a token in the step size that is most efficient.
     token_s = min(time_s / tokens for tokens, time_s in zip(profile.curve_tokens, profile.curve_s, strict=True))
     prefills_s = [
-        (request.input_len - cached) * token_s + chunk_pairs(cached, request.input_len - cached) * profile.pair_s
+        (request.input_len - cached) * token_s + counter.pairs(cached, request.input_len - cached) * profile.pair_s
         for request, cached in zip(requests, _cached_tokens(requests), strict=True)
     ]
     decode_steps = fmean(request.output_len - 1 for request in requests)
-    decode_keys = fmean((request.output_len - 1) * (request.input_len + request.output_len / 2) for request in requests)
-    context_len = round(decode_keys / decode_steps) if decode_steps else 1
+    # An answer's decodes read as many keys as a chunk of those tokens has pairs, if it starts half a token later.
+    answer_keys = fmean(counter.pairs(request.input_len + 0.5, request.output_len - 1) for request in requests)
+    context_keys = round(answer_keys / decode_steps) if decode_steps else 1
 
     def step_s(batch: int) -> float:
-        return profile.step_s(Work(tokens=batch, keys=batch * context_len, pairs=0, sequences=batch))
+        keys = batch * (context_keys + counter.state_keys)
+        return profile.step_s(Work(tokens=batch, keys=keys, pairs=0, sequences=batch))
 
-    # Shared prefixes take room only once, so the KV pool sets no sure limit on a load that has them.
+    # Shared prefixes take room only once, so in a load that has them only a state is sure to be a sequence's own.
     has_shared_prefixes = any(request.hash_ids for request in requests)
-    max_batch_by_kv = math.inf if has_shared_prefixes else profile.kv_tokens / context_len
+    own_keys = counter.state_size + (0 if has_shared_prefixes else context_keys)
+    max_batch_by_kv = profile.kv_tokens / own_keys if own_keys else math.inf
     max_batch = int(min(profile.max_num_seqs, max_batch_by_kv))
     batch = max((size for size in range(1, max_batch + 1) if step_s(size) <= slo.itl_s), default=1)
     decode_s = decode_steps * step_s(batch) / batch
     long_answer_len = sorted(request.output_len for request in requests)[len(requests) * 9 // 10]
+    max_len = profile.longest_sequence(profile.block_size)
     causes = Counter(
-        _why_unservable(request, prefill_s, profile, slo)
+        _why_unservable(request, prefill_s, profile, slo, max_len)
         for request, prefill_s in zip(requests, prefills_s, strict=True)
     )
     del causes[None]
@@ -82,14 +87,14 @@ def _cached_tokens(requests: Sequence[Arrival]) -> list[int]:
     return cached
 
 
-def _why_unservable(request: Arrival, prefill_s: float, profile: Profile, slo: Slo) -> str | None:
-    max_len = min(profile.max_model_len, profile.kv_tokens)
+def _why_unservable(request: Arrival, prefill_s: float, profile: Profile, slo: Slo, max_len: int) -> str | None:
     floor_s = profile.curve_s[0]
     if request.input_len + request.output_len > max_len:
         return f"are longer than the {max_len:,} tokens that a node takes"
     if max(prefill_s, floor_s) > slo.ttft_s:
         return "take an idle node longer than --slo-ttft-ms to prefill"
-    lone_decode_s = profile.step_s(Work(tokens=1, keys=request.input_len, pairs=0, sequences=1))
+    keys = profile.counter.keys(request.input_len - 1, 1)
+    lone_decode_s = profile.step_s(Work(tokens=1, keys=keys, pairs=0, sequences=1))
     if request.output_len > 1 and lone_decode_s > slo.itl_s:
         detail = f"the shortest step takes {figure(1000 * floor_s)} ms" if floor_s > slo.itl_s else "even alone"
         return f"decode more slowly than --slo-itl-ms ({detail})"

@@ -70,7 +70,7 @@ class _Cluster:
         self._result = Result([[] for _ in range(max(group_sizes, default=0) + 1)])
         self._clock = Clock()
         self._traffic = Traffic(scenario, self._clock, self._result, self._on_end)
-        self._blocks = Blocks.suiting(arrivals)
+        self._blocks = Blocks.suiting(arrivals, scenario.profile)
         self._arrived = 0
         self._unfinished = len(arrivals)
         self._wanted = {role: scenario.counts.get(role, 0) for role in Role}

@@ -1,7 +1,8 @@
 """The simulator's scheduler, which skips the work for sequences whose token values do not matter.
 
-Between its first token, the ends of its blocks and its last token, a decoding sequence does the same in every step. It
-then *coasts*: it counts in each step's work but has no item, so a step costs the same however many sequences coast.
+Between its first token, the ends of its blocks, the point where it fills its window and its last token, a decoding
+sequence does the same in every step. It then *coasts*: it counts in each step's work but has no item, so a step costs
+the same however many sequences coast.
 """
 
 import heapq
@@ -12,7 +13,7 @@ from pdserve.common.steptime import Work
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.scheduler.sequence import Sequence, State
-from pdserve.engine.step import Step
+from pdserve.engine.step import ScheduledSequence, Step
 
 FILLER_TOKEN = 0
 
@@ -30,6 +31,7 @@ class CoastingScheduler(Scheduler):
         self._num_steps = 0  # The number of steps scheduled so far.
         self._coasting_since: dict[Sequence, int] = {}
         self._coasting_keys = 0  # The coasting sequences read this many keys in the next step.
+        self.key_growth = 0  # They read this many more in each step after it.
         self._wake_ups: list[_WakeUp] = []  # A heap.
         self._tie_breakers = count()
 
@@ -55,7 +57,7 @@ class CoastingScheduler(Scheduler):
         return self._wake_ups[0].step - self._num_steps
 
     def next_work(self) -> Work:
-        """Returns the work of the next unchanged step. Each step after it has one more key for each sequence."""
+        """Returns the work of the next unchanged step. Each step after it has `key_growth` more keys."""
         return self._decode_work([])
 
     def advance(self, steps: int) -> None:
@@ -63,11 +65,11 @@ class CoastingScheduler(Scheduler):
         work = self.next_work()
         for index in range(steps - min(steps, len(self.work)), steps):
             self.work.popleft()
-            self.work.append(work._replace(keys=work.keys + index * work.sequences))
+            self.work.append(work._replace(keys=work.keys + index * self.key_growth))
         earlier_steps = steps - 1
-        self._note_decodes(work._replace(keys=work.keys + earlier_steps * work.sequences))
+        self._note_decodes(work._replace(keys=work.keys + earlier_steps * self.key_growth))
         self._decode_tokens += earlier_steps * work.sequences
-        self._decode_keys += earlier_steps * work.keys + earlier_steps * (earlier_steps - 1) // 2 * work.sequences
+        self._decode_keys += earlier_steps * work.keys + earlier_steps * (earlier_steps - 1) // 2 * self.key_growth
         self._count_steps(steps)
 
     def length(self, sequence: Sequence) -> int:
@@ -79,22 +81,38 @@ class CoastingScheduler(Scheduler):
         if since is None:
             return
         steps = self._num_steps - since
-        sequence.tokens += [FILLER_TOKEN] * steps
+        start = sequence.scheduled
+        tokens = [FILLER_TOKEN] * steps
+        if tokens and self.lifecycle.cache.shape.state_blocks:
+            # The steps have overwritten the state in place, just as one chunk of their tokens would.
+            sequence.cache.describe(ScheduledSequence(sequence.request.id, start, tokens, sequence.cache.blocks))
+        sequence.tokens += tokens
         sequence.scheduled += steps
         sequence.computed += steps
-        self._coasting_keys -= sequence.scheduled + 1
+        self._coasting_keys -= self.step_time.counter.keys(sequence.scheduled, 1)
+        self.key_growth -= self._growth_at(start)
 
     def _let_coast(self, sequence: Sequence) -> None:
-        steps = min(sequence.cache.capacity, sequence.request.max_len - 2) - sequence.scheduled
+        counter = self.step_time.counter
+        start = sequence.scheduled
+        end = min(sequence.cache.capacity, sequence.request.max_len - 2)
+        if start < counter.window - 1:
+            end = min(end, counter.window - 1)
+        steps = end - start
         if steps > 1:
             now = self._num_steps
             self._coasting_since[sequence] = now
-            self._coasting_keys += sequence.scheduled + 1
+            self._coasting_keys += counter.keys(start, 1)
+            self.key_growth += self._growth_at(start)
             heapq.heappush(self._wake_ups, _WakeUp(now + steps, next(self._tie_breakers), now, sequence))
+
+    def _growth_at(self, position: int) -> int:
+        counter = self.step_time.counter
+        return counter.has_full + (counter.window_blocks if position < counter.window - 1 else 0)
 
     def _count_steps(self, steps: int) -> None:
         self._num_steps += steps
-        self._coasting_keys += steps * len(self._coasting_since)
+        self._coasting_keys += steps * self.key_growth
 
     def _running(self) -> list[Sequence]:
         awake = filterfalse(self._coasting_since.__contains__, self.lifecycle.admission.admitted)

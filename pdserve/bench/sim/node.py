@@ -57,7 +57,6 @@ class SimNode:
         self.scheduler.step_time = _calibrated(scenario, max_tokens)
         self._turnaround_s = TURNAROUND_S if profile.steps_in_flight == 1 else 0.0
         fingerprint = Fingerprint(weights="sim", config="", kv_dtype="", block_size=blocks.size)
-        max_len = min(profile.max_model_len, num_blocks * blocks.size)
         block_bytes = blocks.size * profile.kv_token_bytes
         member = Member(
             id=name,
@@ -72,14 +71,16 @@ class SimNode:
             revision="",
             tokenizer="",
             fingerprint=fingerprint,
-            max_model_len=max_len,
+            max_model_len=profile.longest_sequence(blocks.size),
             kv_blocks=num_blocks,
             kv_block_bytes=block_bytes,
+            cache_shape=blocks.shape,
         )
         self.view = NodeView(member, Assignment(role))
         self.sending_until = 0.0
         self.receiving_until = 0.0
         self.bytes_received = 0
+        self.tokens_borrowed = 0
         self._link_bytes_per_s = scenario.link_bytes_per_s
 
         rng = random.Random(f"{scenario.seed} {name}")
@@ -164,7 +165,7 @@ class SimNode:
         ends = self.step_ends
         noise = self._noise
         step_s = self._step_s(work)
-        growth_s = work.sequences * self._profile.key_s
+        growth_s = self.scheduler.key_growth * self._profile.key_s
         end = ends[-1]
         for number in range(len(ends), len(ends) + steps):
             end += step_s * noise[number % _NOISE_PERIOD]
@@ -186,7 +187,7 @@ class SimNode:
             work = self.scheduler.next_work()
             model = self.scheduler.step_time
             planned_s = model.predict_s(work)
-            growth_s = work.sequences * model.key_s
+            growth_s = self.scheduler.key_growth * model.key_s
             self.scheduler.advance(steps)
             for index, end in enumerate(self._cruise[:steps]):
                 self._note_step(end, planned_s + index * growth_s)
@@ -223,6 +224,7 @@ class SimNode:
         report.startup_s = self._profile.startup_s
         if self.bytes_received:
             totals = report.transfers["sim"]
+            totals.tokens = self.tokens_borrowed
             totals.size_bytes = self.bytes_received
             totals.duration_s = self.bytes_received / self._link_bytes_per_s
         if changes := self.lifecycle.cache.prefix_cache.take_changes():
@@ -239,9 +241,12 @@ def _calibrated(scenario: Scenario, max_tokens: int) -> StepTime:
     profile = scenario.profile
 
     def time_s(shape: Shape) -> float:
-        return profile.step_s(work_of_shape(shape))
+        return profile.step_s(work_of_shape(shape, profile.counter))
 
     share = scenario.assumed_attention_share
     if share is None:
         share = profile.pair_s * (profile.curve_tokens[-1] / profile.curve_s[-1]) / ATTENTION_HANDICAP
-    return first_model(time_s, tokens=min(1024, max_tokens), sequences=32, attention_share=share)
+        share *= profile.cache_shape.blocks_per_page
+    return first_model(
+        time_s, tokens=min(1024, max_tokens), sequences=32, attention_share=share, counter=profile.counter
+    )

@@ -49,6 +49,7 @@ class _Loan:
     lender: SimNode
     borrower: SimNode
     borrower_id: int  # The id of the borrower's sequence.
+    start: int  # The borrower has the KV below this position.
 
 
 class Traffic:
@@ -144,6 +145,7 @@ class Traffic:
         )
         command.borrow_min_tokens = placement.borrow_min_tokens if placement.prefiller or placement.holder else None
         command.held = held
+        command.shared_tokens = placement.shared_tokens
         command.itl_target_s = placement.itl_target_s
         command.deadline_s = deadline_s
         command.loan_s = placement.loan_s
@@ -169,11 +171,12 @@ class Traffic:
         view = placement.prefiller if computes else placement.holder
         assert view is not None
         lender = self.nodes[view]
-        self._loans[number] = _Loan(lender, borrower, wanted.id)
+        self._loans[number] = _Loan(lender=lender, borrower=borrower, borrower_id=wanted.id, start=wanted.start)
         purpose = messages.Purpose.PREFILL if computes else messages.Purpose.SHARE
         tokens = attempt.tokens[: wanted.end]
         command = messages.Submit(number, purpose, Prompt(tokens), prompt_len=len(tokens), lend_from=wanted.start)
         command.borrow_min_tokens = 0 if computes and placement.holder else None
+        command.shared_tokens = placement.shared_tokens
         command.itl_target_s = placement.itl_target_s
         command.deadline_s = attempt.deadline_s if computes else None
         if computes:
@@ -188,12 +191,13 @@ class Traffic:
         lender = loan.lender
         borrower = loan.borrower
         now = self._clock.now
-        size_bytes = len(chunk.blocks) * lender.view.member.kv_block_bytes
+        size_bytes = (len(chunk.blocks) + len(chunk.recent_blocks)) * lender.view.member.kv_block_bytes
         duration_s = size_bytes / self._scenario.link_bytes_per_s
         borrower.bytes_received += size_bytes
         lender.sending_until = max(now, lender.sending_until) + duration_s
         borrower.receiving_until = max(now, borrower.receiving_until) + duration_s
         if chunk.last:
+            borrower.tokens_borrowed += max(0, chunk.end - loan.start)
             read_at = max(lender.sending_until, borrower.receiving_until)
             self._clock.at(read_at + CONFIRMATION_S * self.host_slowdown, self._end_loan, chunk.id, chunk.end)
 
@@ -201,7 +205,13 @@ class Traffic:
         loan = self._loans.pop(number)
         self._cancel(loan.lender, number)
         loan.borrower.catch_up()
-        loan.borrower.lifecycle.end_borrow(loan.borrower_id, confirmed)
+        lifecycle = loan.borrower.lifecycle
+        if confirmed > loan.start and not lifecycle.cache.shape.resumes_anywhere:
+            # An engine goes on from a lender's window or state only if it has read that.
+            read = messages.Read(loan.borrower_id, b"", b"", blocks=[], first=0, reply_to=0, recent_end=confirmed)
+            if lifecycle.begin_read(read) is not None:
+                lifecycle.end_read(loan.borrower_id)
+        lifecycle.end_borrow(loan.borrower_id, confirmed)
         loan.borrower.run()
 
     def _hand_over(self, number: int) -> None:

@@ -12,6 +12,7 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.profile import read_profile
 from pdserve.common.sampling import MIN_LOGPROB, Logprobs
 from pdserve.common.settings import EngineSettings
+from pdserve.common.steptime import WorkCounter
 from pdserve.engine.backends.base import Backend
 from pdserve.engine.backends.capacity import block_layout, fit_capacity, host_pool
 from pdserve.engine.backends.sampling import gumbel_noise, noise_key
@@ -37,13 +38,20 @@ class SimBackend(Backend):
         self._profile = read_profile(settings.sim_profile)
         self.gpus: list[str] = []
         self.depth = self._profile.steps_in_flight
+        # A profile with windows or states is simulated with those, whichever model lends the node its tokenizer.
+        if self._profile.cache_shape.resumes_anywhere:
+            shape = block_layout(spec, settings).shape
+            self._counter = WorkCounter.of(shape, settings.block_size)
+        else:
+            shape = self._profile.shape_in_blocks_of(settings.block_size)
+            self._counter = self._profile.counter
         self.capacity = fit_capacity(
             spec,
             settings,
             block_bytes=_BLOCK_BYTES,
             spare_bytes=self._profile.kv_tokens // settings.block_size * _BLOCK_BYTES,
             max_step_tokens=settings.max_num_batched_tokens or self._profile.max_step_tokens,
-            shape=block_layout(spec, settings).shape,
+            shape=shape,
         )
         self.pool: Pool = host_pool(self.capacity, _BLOCK_BYTES)
         self._vocabulary = np.arange(spec.vocab_size, dtype=np.uint32)
@@ -55,7 +63,7 @@ class SimBackend(Backend):
 
     def forward(self, step: Step) -> None:
         self._step = step
-        self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work_of(step))
+        self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work_of(step, self._counter))
 
     def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
         output = StepOutput(tokens=[])
