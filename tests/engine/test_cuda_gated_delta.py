@@ -35,7 +35,7 @@ class Rig:
         torch.manual_seed(0)
         self.pool = torch.full((40 * STATE_BLOCKS, SHARDS, ROWS_PER_BLOCK, DIM), torch.nan)
         self._free = iter(torch.randperm(len(self.pool)).int().split(STATE_BLOCKS))
-        self.conv = torch.randn(QKV_WIDTH, 1, CONV_WIDTH) / 2
+        self.conv = torch.randn(CONV_WIDTH, QKV_WIDTH) / 2
         self.a_log = torch.tensor([-7.0, -4.0, -2.0, 3.0])
         self.dt_bias = torch.randn(VALUE_HEADS)
         self.output_norm = 1 + torch.randn(DIM) / 4
@@ -101,7 +101,7 @@ class Rig:
         qkv, z, b, a = projected.split([QKV_WIDTH, VALUE_HEADS * DIM, VALUE_HEADS, VALUE_HEADS])
         matrix, history = state.split([DIM, STATE_ROWS - DIM], dim=1)
         window = torch.cat([history.view(VALUE_HEADS, -1, 3, DIM), by_value_head(qkv)[:, None]], dim=1)
-        taps = by_value_head(self.conv[:, 0]).movedim(-1, 1)
+        taps = by_value_head(self.conv.T).movedim(-1, 1)
         query, key, value = torch.nn.functional.silu((window * taps).sum(1)).split(1, dim=1)
         query = query / (query.square().sum(-1, keepdim=True) + EPS).sqrt() / DIM**0.5
         key = key / (key.square().sum(-1, keepdim=True) + EPS).sqrt()

@@ -41,6 +41,7 @@ from pdserve.engine.layers.ops import Tensor
 
 _CONVOLVE_WARPS = 8
 _SOLVE_WARPS = 4
+_SOLVE_REGISTERS = 168
 _NORM_WARPS = 8
 _SCAN_COLUMNS = 64
 _SCAN_WARPS = 4
@@ -57,12 +58,11 @@ def run_long_sequences(
     num_rows = len(qkvz)
     sequences_at_once = min(_SEQUENCES_AT_ONCE, ceil_div(num_rows, MAX_SHORT_TOKENS))
     tiles_at_once = num_rows // TILE_TOKENS.value + sequences_at_once
-    qkv_heads = 2 * sizes.key_heads + sizes.value_heads
-    qkv = qkvz.new_empty(num_rows, qkv_heads * sizes.dim)
+    qkv = qkvz.new_empty(num_rows, sizes.channels)
     triangles = qkvz.new_empty(num_rows, sizes.value_heads, 2, TILE_TOKENS.value)  # The solver, and the scores.
     decays = qkvz.new_empty(sizes.value_heads, 2, num_rows, dtype=torch.float32)  # `kept`, and `remaining`.
 
-    _convolve[(qkv_heads, tiles_at_once)](
+    _convolve[(sizes.channels // sizes.dim, tiles_at_once)](
         qkvz,
         table,
         layer.pool,
@@ -74,7 +74,7 @@ def run_long_sequences(
         num_warps=_CONVOLVE_WARPS,
         launch_pdl=overlaps(),
     )
-    _solve[(sizes.key_heads, tiles_at_once)](
+    _solve[(sizes.value_heads, tiles_at_once)](
         qkv,
         gates,
         table,
@@ -86,10 +86,13 @@ def run_long_sequences(
         GATES_STRIDE=gates.stride(0),
         SIZES=sizes,
         num_warps=_SOLVE_WARPS,
+        maxnreg=_SOLVE_REGISTERS,
         num_stages=1,
         launch_pdl=overlaps(),
     )
     block_columns = min(_SCAN_COLUMNS, sizes.dim)
+    # The kernel makes its own descriptors, in memory that Triton asks for at each launch.
+    triton.set_allocator(lambda size, alignment, stream: qkv.new_empty(size, dtype=torch.uint8))
     launch_pipelined(
         _scan,
         grid=(sizes.dim // block_columns, sizes.value_heads, sequences_at_once),
@@ -136,7 +139,6 @@ def _convolve(
 ) -> None:
     """A program computes one head of q, k or v for a tile. Queries and keys get unit length."""
     HISTORY: tl.constexpr = SIZES.conv_width - 1
-    QKV_STRIDE: tl.constexpr = (2 * SIZES.key_heads + SIZES.value_heads) * SIZES.dim
     qkv_head = tl.program_id(0)
     part = tl.minimum(qkv_head // SIZES.key_heads, 2)
     head_in_part = qkv_head - part * SIZES.key_heads
@@ -146,27 +148,26 @@ def _convolve(
 
     _, _, num_tiles = load_counts(table)
     await_inputs()
-    for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+    for tile in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         rows, tokens, exists, state_in = load_tile(table, tile)
         convolved = tl.full([TILE_TOKENS, SIZES.dim], 0.0, tl.float32)
         for tap in tl.static_range(HISTORY + 1):
             is_in_step = exists & (tokens + tap >= HISTORY)
             input_ptrs = qkvz + (rows[:, None] + tap - HISTORY) * QKVZ_STRIDE + columns
             inputs = tl.load(input_ptrs, is_in_step[:, None], other=0.0)
-            convolved += inputs.to(tl.float32) * tl.load(conv + columns * SIZES.conv_width + tap)
+            convolved += inputs.to(tl.float32) * tl.load(conv + tap * SIZES.channels + columns)
         if (state_in > 0) & (tl.min(tokens) == 0):
-            # Token t reads the history's slot s through the tap s - t.
             for slot in range(HISTORY):
                 slot_row = history_row(slot, part, SIZES)
-                earlier = tl.load(
-                    state_pointers(pool, table + state_in, first_state_row, value_head, slot_row, SIZES) + dims
-                )
-                taps = slot - tokens[:, None]
-                convolved += earlier * tl.load(conv + columns * SIZES.conv_width + taps, taps >= 0, other=0.0)
+                slot_in = state_pointers(pool, table + state_in, first_state_row, value_head, slot_row, SIZES)
+                earlier = tl.load(slot_in + dims)
+                for token in range(slot + 1):
+                    term = earlier * tl.load(conv + (slot - token) * SIZES.channels + columns)
+                    convolved += tl.where(tokens[:, None] == token, term, 0.0)
         activated = silu(convolved)
         if part < 2:
             activated *= tl.rsqrt(tl.sum(activated * activated, axis=1, keep_dims=True) + L2_NORM_EPS)
-        tl.store(qkv + rows[:, None] * QKV_STRIDE + columns, activated, exists[:, None])
+        tl.store(qkv + rows[:, None] * SIZES.channels + columns, activated, exists[:, None])
 
 
 @triton.jit
@@ -200,38 +201,45 @@ def _solve(
     GATES_STRIDE: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> None:
-    """A program makes a tile's triangles and decays, for all the value heads of one key head."""
-    GROUP_SIZE: tl.constexpr = SIZES.value_heads // SIZES.key_heads
-    QKV_STRIDE: tl.constexpr = (2 * SIZES.key_heads + SIZES.value_heads) * SIZES.dim
-    key_head = tl.program_id(0)
+    """A program makes one value head's triangles and decays for a tile."""
+    head = tl.program_id(0)
+    dims = tl.arange(0, SIZES.dim)[None, :]
     indices = tl.arange(0, TILE_TOKENS)
     distances = indices[:, None] - indices[None, :]
 
     _, _, num_tiles = load_counts(table)
     await_inputs()
-    for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+    for tile in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         rows, _tokens, exists, _state_in = load_tile(table, tile)
-        query_ptrs = qkv + rows[:, None] * QKV_STRIDE + key_head * SIZES.dim + tl.arange(0, SIZES.dim)[None, :]
-        queries = tl.load(query_ptrs, exists[:, None], other=0.0)
-        keys = tl.load(query_ptrs + SIZES.key_heads * SIZES.dim, exists[:, None], other=0.0)
-        key_overlaps = tl.dot(keys, keys.T)
-        query_overlaps = tl.dot(queries, keys.T)
-        for head in range(key_head * GROUP_SIZE, (key_head + 1) * GROUP_SIZE):
-            gate_ptrs = gates + rows * GATES_STRIDE + head
-            betas = tl.sigmoid(tl.load(gate_ptrs, exists, other=0.0).to(tl.float32))
-            a = tl.load(gate_ptrs + SIZES.value_heads, exists, other=0.0)
-            log_decays = tl.where(exists, log_decay(a, tl.load(a_log + head), tl.load(dt_bias + head)), 0.0)
-            log_kept = tl.cumsum(log_decays, axis=0)
-            kept_ptrs = decays + 2 * head * num_rows + rows
-            tl.store(kept_ptrs, tl.exp(log_kept), exists)
-            tl.store(kept_ptrs + num_rows, tl.exp(tl.min(log_kept) - log_kept), exists)
+        queries = tl.load(
+            qkv + rows[:, None] * SIZES.channels + first_column(head, 0, SIZES) + dims, exists[:, None], other=0.0
+        )
+        keys = tl.load(
+            qkv + rows[:, None] * SIZES.channels + first_column(head, 1, SIZES) + dims, exists[:, None], other=0.0
+        )
+        gate_ptrs = gates + rows * GATES_STRIDE + head
+        betas = tl.sigmoid(tl.load(gate_ptrs, exists, other=0.0).to(tl.float32))
+        a = tl.load(gate_ptrs + SIZES.value_heads, exists, other=0.0)
+        log_decays = tl.where(exists, log_decay(a, tl.load(a_log + head), tl.load(dt_bias + head)), 0.0)
+        log_kept = tl.cumsum(log_decays, axis=0)
+        kept_ptrs = decays + 2 * head * num_rows + rows
+        tl.store(kept_ptrs, tl.exp(log_kept), exists)
+        tl.store(kept_ptrs + num_rows, tl.exp(tl.min(log_kept) - log_kept), exists)
 
-            # This is how much of each token's update is left at each later token.
-            pair_decays = tl.exp(tl.where(distances >= 0, log_kept[:, None] - log_kept[None, :], -float("inf")))
-            solver_ptrs = triangles + (rows[:, None] * SIZES.value_heads + head) * 2 * TILE_TOKENS + indices[None, :]
-            tl.store(solver_ptrs + TILE_TOKENS, query_overlaps * pair_decays, exists[:, None])
-            inverse = _invert(tl.where(distances > 0, betas[:, None] * key_overlaps * pair_decays, 0.0))
-            tl.store(solver_ptrs, inverse * betas[None, :], exists[:, None])
+        # This is how much of each token's update is left at each later token.
+        pair_decays = tl.exp(tl.where(distances >= 0, log_kept[:, None] - log_kept[None, :], -float("inf")))
+        scores = tl.dot(queries, keys.T) * pair_decays
+        lower = tl.where(distances > 0, betas[:, None] * tl.dot(keys, keys.T) * pair_decays, 0.0)
+        solver_ptrs = triangles + (rows[:, None] * SIZES.value_heads + head) * 2 * TILE_TOKENS + indices[None, :]
+        tl.store(solver_ptrs + TILE_TOKENS, scores, exists[:, None])
+        tl.store(solver_ptrs, _invert(lower) * betas[None, :], exists[:, None])
+
+
+@triton.jit
+def _tiles_of(
+    matrix: tl.tensor, num_rows: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor_descriptor:
+    return tl.make_tensor_descriptor(matrix, [num_rows, WIDTH], strides=[WIDTH, 1], block_shape=[TILE_TOKENS, COLUMNS])
 
 
 @triton.jit(do_not_specialize=["first_state_row", "num_rows"])
@@ -256,38 +264,34 @@ def _scan(
     [value dim, key dim], and updates and outputs are [value dim, token].
     """
     HISTORY: tl.constexpr = SIZES.conv_width - 1
-    QKV_STRIDE: tl.constexpr = (2 * SIZES.key_heads + SIZES.value_heads) * SIZES.dim
-    TRIANGLES_STRIDE: tl.constexpr = SIZES.value_heads * 2 * TILE_TOKENS
-    OUT_STRIDE: tl.constexpr = SIZES.value_heads * SIZES.dim
     dtype: tl.constexpr = qkv.dtype.element_ty
     head = tl.program_id(1)
     key_dims = tl.arange(0, SIZES.dim)
-    value_dims = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    first_value_dim = tl.program_id(0) * BLOCK_V
+    value_dims = first_value_dim + tl.arange(0, BLOCK_V)
     indices = tl.arange(0, TILE_TOKENS)
-    query_offsets = indices[:, None] * QKV_STRIDE + first_column(head, 0, SIZES) + key_dims[None, :]
-    value_offsets = indices[:, None] * QKV_STRIDE + first_column(head, 2, SIZES) + value_dims[None, :]
-    solver_offsets = indices[:, None] * TRIANGLES_STRIDE + head * 2 * TILE_TOKENS + indices[None, :]
-    out_offsets = indices[:, None] * OUT_STRIDE + head * SIZES.dim + value_dims[None, :]
     head_decays = decays + 2 * head * num_rows
 
     num_short, num_sequences, _ = load_counts(table)
     await_inputs()
-    for sequence in range(num_short + tl.program_id(2), num_sequences, tl.num_programs(2)):
+    for sequence in tl.range(num_short + tl.program_id(2), num_sequences, tl.num_programs(2), disable_licm=True):
         first_row, num_tokens, _num_drafts, state_in, state_out = load_record(table, sequence)
         end_row = first_row + num_tokens
         rows_in = state_pointers(pool, table + state_in, first_state_row, head, key_dims[:, None], SIZES)
         state = tl.load(rows_in + value_dims[None, :], state_in > 0, other=0.0).T
 
+        # These end with the sequence. They read zeros beyond its last row, and write nothing there.
+        key_tiles = _tiles_of(qkv, end_row, SIZES.channels, SIZES.dim)
+        value_tiles = _tiles_of(qkv, end_row, SIZES.channels, BLOCK_V)
+        triangle_tiles = _tiles_of(triangles, end_row, SIZES.value_heads * 2 * TILE_TOKENS, TILE_TOKENS)
+        out_tiles = _tiles_of(out, end_row, SIZES.value_heads * SIZES.dim, BLOCK_V)
         for start in tl.range(first_row, end_row, TILE_TOKENS, num_stages=STAGES):
-            row = tl.cast(start, tl.int64)
+            queries = key_tiles.load([start, first_column(head, 0, SIZES)])
+            keys = key_tiles.load([start, first_column(head, 1, SIZES)])
+            values = value_tiles.load([start, first_column(head, 2, SIZES) + first_value_dim])
+            solver = triangle_tiles.load([start, 2 * head * TILE_TOKENS])
+            scores = triangle_tiles.load([start, (2 * head + 1) * TILE_TOKENS])
             exists = start + indices < end_row
-            tile_qkv = qkv + row * QKV_STRIDE
-            tile_triangles = triangles + row * TRIANGLES_STRIDE
-            queries = tl.load(tile_qkv + query_offsets, exists[:, None], other=0.0)
-            keys = tl.load(tile_qkv + query_offsets + SIZES.key_heads * SIZES.dim, exists[:, None], other=0.0)
-            values = tl.load(tile_qkv + value_offsets, exists[:, None], other=0.0)
-            solver = tl.load(tile_triangles + solver_offsets, exists[:, None], other=0.0)
-            scores = tl.load(tile_triangles + solver_offsets + TILE_TOKENS, exists[:, None], other=0.0)
             kept = tl.load(head_decays + start + indices, exists, other=0.0)[None, :]
             remaining = tl.load(head_decays + num_rows + start + indices, exists, other=0.0)[None, :]
             kept_at_end = tl.load(head_decays + tl.minimum(start + TILE_TOKENS, end_row) - 1)
@@ -298,7 +302,7 @@ def _scan(
             updates = tl.dot(errors.to(dtype), solver.T)
             outputs = tl.dot(updates.to(dtype), scores.T, outputs)
             state = tl.dot((updates * remaining).to(dtype), keys, state * kept_at_end)
-            tl.store(out + row * OUT_STRIDE + out_offsets, outputs.to(dtype).T, exists[:, None])
+            out_tiles.store([start, head * SIZES.dim + first_value_dim], outputs.to(dtype).T)
 
         rows_out = state_pointers(pool, table + state_out, first_state_row, head, key_dims[:, None], SIZES)
         tl.store(rows_out + value_dims[None, :], state.T)
@@ -326,7 +330,7 @@ def _gated_norm(
     dims = tl.arange(0, SIZES.dim)[None, :]
     _, _, num_tiles = load_counts(table)
     await_inputs()
-    for tile in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+    for tile in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         rows, _tokens, exists, _state_in = load_tile(table, tile)
         out_ptrs = out + (rows[:, None] * SIZES.value_heads + head) * SIZES.dim + dims
         z_ptrs = qkvz + rows[:, None] * QKVZ_STRIDE + first_column(head, 3, SIZES) + dims

@@ -19,6 +19,7 @@ from pdserve.engine.layers.gated_delta import Projections
 from pdserve.engine.layers.ops import Tensor
 
 _WARPS = 8
+_REGISTERS = 128
 
 
 def run_short_sequences(
@@ -40,6 +41,7 @@ def run_short_sequences(
         GATES_STRIDE=projected.gates.stride(0),
         SIZES=sizes,
         num_warps=_WARPS,
+        maxnreg=_REGISTERS,
         launch_pdl=overlaps(),
     )
 
@@ -70,21 +72,23 @@ def _run_short_sequences(
     columns = first_column(head, parts, SIZES) + dims[:, None]
 
     num_short, _, _ = load_counts(table)
-    for sequence in range(tl.program_id(1), num_short, tl.num_programs(1)):
+    for sequence in tl.range(tl.program_id(1), num_short, tl.num_programs(1), disable_licm=True):
         # The state is loaded while the projections are still being computed. No other kernel of this step writes it,
         # and every step begins with the embedding kernel, which waits for the step before.
         first_row, num_tokens, num_drafts, state_in, states_out = load_record(table, sequence)
         has_state = state_in > 0
         rows_in = state_pointers(pool, table + state_in, first_state_row, head, dims[:, None], SIZES)
         state = tl.load(rows_in + dims[None, :], has_state, other=0.0, eviction_policy="evict_first")
-        history: tuple[tl.tensor, ...] = ()
+        history = ()
         for slot in tl.static_range(HISTORY):
             slot_rows = history_row(slot, convolved_parts, SIZES)
             slot_in = state_pointers(pool, table + state_in, first_state_row, head, slot_rows, SIZES)
-            history += (tl.load(slot_in + dims[:, None], has_state & is_convolved, other=0.0),)
-        taps: tuple[tl.tensor, ...] = ()
+            earlier = tl.load(slot_in + dims[:, None], has_state & is_convolved, other=0.0)
+            history += (earlier,)  # type: ignore[assignment]
+        taps = ()
         for tap in tl.static_range(HISTORY + 1):
-            taps += (tl.load(conv + columns * SIZES.conv_width + tap, is_convolved, other=0.0),)
+            tap_weights = tl.load(conv + tap * SIZES.channels + columns, is_convolved, other=0.0)
+            taps += (tap_weights,)  # type: ignore[assignment]
         head_a_log = tl.load(a_log + head)
         head_dt_bias = tl.load(dt_bias + head)
         norm_weight = tl.load(output_norm + dims)
@@ -94,7 +98,7 @@ def _run_short_sequences(
         next_inputs = tl.load(qkvz + row * QKVZ_STRIDE + columns)
         next_b = tl.load(gates + row * GATES_STRIDE + head)
         next_a = tl.load(gates + row * GATES_STRIDE + SIZES.value_heads + head)
-        for token in range(num_tokens):
+        for token in tl.range(num_tokens, disable_licm=True):
             inputs = next_inputs.to(tl.float32)
             beta = tl.sigmoid(next_b.to(tl.float32))
             decay = tl.exp(log_decay(next_a, head_a_log, head_dt_bias))
@@ -104,8 +108,8 @@ def _run_short_sequences(
             next_a = tl.load(gates + (row + 1) * GATES_STRIDE + SIZES.value_heads + head, has_next)
 
             window = history + (inputs,)  # noqa: RUF005  # Triton cannot unpack a tuple into another.
-            convolved = window[0] * taps[0]
-            for tap in tl.static_range(1, HISTORY + 1):
+            convolved = tl.zeros_like(inputs)
+            for tap in tl.static_range(HISTORY + 1):
                 convolved += window[tap] * taps[tap]
             history = window[1:]
             activated = silu(tl.where(is_convolved, convolved, inputs))

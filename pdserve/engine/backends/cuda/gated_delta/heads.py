@@ -25,12 +25,17 @@ class Sizes:
     state_blocks: int
     norm_eps: float
 
+    @property
+    def channels(self) -> int:
+        """The width of q, k and v together."""
+        return (2 * self.key_heads + self.value_heads) * self.dim
+
 
 @dataclass(frozen=True, slots=True)
 class LayerTensors:
     pool: Tensor  # FP32 [block, shard, row, dim]
     first_state_row: int  # Where the layer's rows begin in each shard's part of a state.
-    conv: Tensor
+    conv: Tensor  # [tap, channel]
     a_log: Tensor
     dt_bias: Tensor
     output_norm: Tensor
@@ -47,10 +52,16 @@ def state_pointers(
 ) -> tl.tensor:
     """Returns where these rows of a value head's state begin. `blocks` points to the list of the state's blocks."""
     heads_per_shard: tl.constexpr = SIZES.value_heads // SIZES.num_shards
-    shard_rows = first_state_row + head % heads_per_shard * SIZES.state_rows + rows
-    block = tl.load(blocks + shard_rows // SIZES.rows_per_block).to(tl.int64)
-    part = block * SIZES.num_shards + head // heads_per_shard
-    return pool + (part * SIZES.rows_per_block + shard_rows % SIZES.rows_per_block) * SIZES.dim
+    head_start = first_state_row + head % heads_per_shard * SIZES.state_rows
+    # A head spans only a few blocks. Choosing among those takes far fewer registers than a lookup for each row.
+    MAX_BLOCKS: tl.constexpr = (SIZES.state_rows - 2) // SIZES.rows_per_block + 2
+    shifts = tl.zeros_like(rows)
+    for step in tl.static_range(MAX_BLOCKS):
+        index = tl.minimum(head_start // SIZES.rows_per_block + step, SIZES.state_blocks - 1)
+        first_row = index * SIZES.rows_per_block - head_start
+        first_pool_row = (tl.load(blocks + index) * SIZES.num_shards + head // heads_per_shard) * SIZES.rows_per_block
+        shifts = tl.where((rows >= first_row) | (step == 0), first_pool_row - first_row, shifts)
+    return pool + (rows + shifts).to(tl.uint32).to(tl.int64) * SIZES.dim
 
 
 @triton.jit

@@ -58,7 +58,7 @@ class GatedDeltaKernel(CudaMixerKernel):
             layer.index: LayerTensors(
                 pool=rows,
                 first_state_row=self._state_rows.of_layer(layer.index).start,
-                conv=layer.weights[CONV.name],
+                conv=layer.weights[CONV.name].flatten(1).T.contiguous(),
                 a_log=layer.weights[A_LOG.name],
                 dt_bias=layer.weights[DT_BIAS.name],
                 output_norm=layer.weights[OUTPUT_NORM.name],
