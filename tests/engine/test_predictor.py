@@ -1,6 +1,8 @@
 """The MTP layer's drafts have the logits that were recorded from transformers. No text would show wrong wiring."""
 
 import json
+from array import array
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -16,7 +18,16 @@ from pdserve.engine.models.proposer_choice import choose_proposer
 from pdserve.engine.step import ScheduledSequence, Scoring
 from tests.engine.test_checking import forcing
 from tests.reference.checkpoints import TINY, VOCAB, tiny_config, write_tiny
-from tests.reference.drafts import DRAFTS, MTP, PREDICTING, PROMPTS, RECORD, write_predicting, write_predicting_paddle
+from tests.reference.drafts import (
+    DRAFTS,
+    MTP,
+    PREDICTING,
+    PROMPTS,
+    RECORD,
+    RECURRENT,
+    write_predicting,
+    write_predicting_paddle,
+)
 from tests.support.backends import CPU, CUDA, EVERYWHERE, fill_with_nan, open_backend
 
 REFERENCE = np.load(RECORD)
@@ -26,12 +37,15 @@ BLOCKS = 48
 class Text:
     """A prompt and its recorded answer, in scattered blocks."""
 
-    def __init__(self, name, case):
+    def __init__(self, name, case, state_blocks=0):
         self.number = list(PROMPTS).index(case)
         self.prompt_len = len(PROMPTS[case])
         self.tokens = PROMPTS[case] + REFERENCE[f"{name}.{case}.answer"].tolist()
         self.blocks = list(range(self.number, BLOCKS, len(PROMPTS)))[::-1]
         self.draft_logits = REFERENCE[f"{name}.{case}"]
+        self._state_blocks = state_blocks
+        self._free_blocks = count(BLOCKS + self.number, len(PROMPTS))
+        self._states = {0: b""}
 
     def item(self, start, end, propose=DRAFTS, right=0, wrong=0):
         """It samples if it reaches the prompt's end. It brings so many `right` drafts, followed by `wrong` ones."""
@@ -47,6 +61,11 @@ class Text:
             item.drafts = right + wrong
             item.propose = propose
         item.blocks = self.blocks[: ceil_div(item.end + max(0, item.propose - 1), 16)]
+        if self._state_blocks:
+            item.state_in = self._states[start]
+            for position in range(item.end - item.drafts, item.end + 1):
+                self._states[position] = array("i", islice(self._free_blocks, self._state_blocks)).tobytes()
+                item.states_out.append(self._states[position])
         return item
 
     def decode(self, answer_tokens, propose=DRAFTS, right=0, wrong=0):
@@ -59,9 +78,10 @@ class Rig:
     """Forces the recorded answers on a backend, and collects the logits of its drafts beside the expected ones."""
 
     def __init__(self, monkeypatch, name, folder, where=CPU, **settings):
-        self.backend = open_backend(folder, where, **{"speculative_config": MTP, "max_num_seqs": 4, **settings})
-        fill_with_nan(self.backend.pool, range(BLOCKS))
-        self.texts = [Text(name, case) for case in PROMPTS]
+        defaults = {"speculative_config": MTP, "max_num_seqs": 4, "num_gpu_blocks_override": 4 * BLOCKS}
+        self.backend = open_backend(folder, where, **defaults | settings)
+        fill_with_nan(self.backend.pool, range(self.backend.capacity.num_blocks))
+        self.texts = [Text(name, case, self.backend.capacity.shape.state_blocks) for case in PROMPTS]
         self.projected = []  # The results of the latest step's calls of `Decoder.logits`.
         self._name = name
         self._found_and_expected = []
@@ -182,7 +202,7 @@ def test_paddle_s_layout_gives_the_same_drafts_wherever_the_layer_is(tmp_path, m
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
-@pytest.mark.parametrize("name", PREDICTING)
+@pytest.mark.parametrize("name", [name for name in PREDICTING if name not in RECURRENT])
 def test_the_layer_changes_no_logit_of_the_decoder_with_dummy_weights_too(tmp_path, name, where):
     write_tiny(tmp_path, name).joinpath("model.safetensors").unlink()
     plain, drafting = (

@@ -15,7 +15,10 @@ PREDICTING = {
     "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 3},
     "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 4},
     "glm4_moe_lite": {},
+    "qwen3_5": {},
+    "qwen3_next": {"num_experts_per_tok": 4},
 }
+RECURRENT = ("qwen3_5", "qwen3_next")
 # The record has each prompt's greedy answer, and the logits of so many drafts after each token of that.
 ANSWER_TOKENS = 5
 DRAFTS = 3

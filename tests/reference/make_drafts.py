@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from transformers.modeling_layers import MtpModel
 
-from tests.reference.drafts import ANSWER_TOKENS, DRAFTS, PREDICTING, PROMPTS, RECORD, write_predicting
+from tests.reference.drafts import ANSWER_TOKENS, DRAFTS, PREDICTING, PROMPTS, RECORD, RECURRENT, write_predicting
+from tests.reference.hybrid_mtp import HybridMtp
 
 
-def with_predictor(model):
+def with_predictor(name, model):
+    if name in RECURRENT:
+        return model, HybridMtp(model)
     # transformers knows the other families' layers only by the numbers that they have in the published models.
     if model.config.model_type != "ernie4_5_moe":
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}.*"]
@@ -19,7 +22,7 @@ def with_predictor(model):
     return model, MtpModel.from_pretrained(model, device_map={"": "cpu"})
 
 
-def generate(model, prompt):
+def generate(model, prompt, *, use_mtp):
     """Returns the greedy answer under `use_mtp`, and each draft's logits by the length of the answer before it."""
     drafted = {}
     forward = MtpModel.forward
@@ -32,7 +35,7 @@ def generate(model, prompt):
     model.generation_config.eos_token_id = None
     ids = torch.tensor([prompt])
     with patch.object(MtpModel, "forward", watched):
-        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=ANSWER_TOKENS, use_mtp=True)
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=ANSWER_TOKENS, use_mtp=use_mtp)
     return out[0, len(prompt) :].tolist(), drafted
 
 
@@ -55,12 +58,13 @@ def record_drafts(scratch, load):
     for name in PREDICTING:
         folder = write_predicting(scratch / f"{name}-drafts", name)
         pairs = []
-        exact, rounded = (with_predictor(load(folder, dtype)) for dtype in (torch.float32, torch.bfloat16))
+        exact, rounded = (with_predictor(name, load(folder, dtype)) for dtype in (torch.float32, torch.bfloat16))
         for case, prompt in PROMPTS.items():
-            answer, drafted = generate(exact[0], prompt)
+            answer, drafted = generate(exact[0], prompt, use_mtp=name not in RECURRENT)
             texts = [prompt + answer[:length] for length in range(1, ANSWER_TOKENS + 1)]
             logits = torch.stack([draft(*exact, text) for text in texts])
-            assert drafted and all(torch.allclose(logits[n - 1, 0], each, atol=1e-3) for n, each in drafted.items())
+            assert drafted or name in RECURRENT
+            assert all(torch.allclose(logits[n - 1, 0], each, atol=1e-3) for n, each in drafted.items())
             arrays[f"{name}.{case}.answer"] = np.array(answer)
             arrays[f"{name}.{case}"] = logits.numpy()
             pairs += [(run, draft(*rounded, text, run.argmax(-1))) for run, text in zip(logits, texts, strict=True)]
