@@ -1,4 +1,4 @@
-"""The MTP layer of Qwen3.5 and Qwen3-Next. transformers leaves it unread, so this builds it from the model's classes."""
+"""The MTP layer of Qwen3.5 and Qwen3-Next. transformers leaves it unread, so it is built here from its classes."""
 
 from copy import deepcopy
 
