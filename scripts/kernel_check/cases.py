@@ -30,6 +30,7 @@ from pdserve.engine.layers.ops import ExpertEpilogue, Linear, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Activations, Kind, Quantized
 from pdserve.engine.quantization.mxfp4 import GROUP_SIZE, Mxfp4
+from scripts.kernel_check.latent_attention import run_latent_attention
 
 # The sizes of a step lie so close together that none of the tilings falls between two.
 _TOKENS = (*range(1, 16), *range(16, 512, 16), *range(512, 8193, 256))
@@ -275,6 +276,7 @@ def _list_cases() -> dict[str, Callable[[], None]]:
         dtype = getattr(torch, name)
         cases[f"sampling/{name}"] = partial(_embedding_and_sampling, dtype)
         cases[f"gated-delta/{name}"] = partial(_gated_delta, dtype)
+        cases[f"latent-attention/{name}"] = partial(run_latent_attention, dtype)
         cases[f"routing/{name}"] = partial(_routing, dtype)
         cases[f"gpt-oss-experts/mxfp4-{name}"] = partial(_gpt_oss_experts, "mxfp4", dtype)
         for heads, kv_heads, dim in ((14, 2, 64), (32, 8, 128), (32, 1, 256)):

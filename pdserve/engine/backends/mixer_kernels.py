@@ -52,6 +52,7 @@ MIXER_KERNELS = LazyRegistry[Callable[[Any, list[Layer], Any], Any]](
         "paddle.gated_delta": "pdserve.engine.backends.paddle.gated_delta:GatedDeltaKernel",
         "cuda.gated_delta": "pdserve.engine.backends.cuda.gated_delta.kernel:GatedDeltaKernel",
         "paddle.latent_attention": "pdserve.engine.backends.paddle.latent_attention:LatentAttentionKernel",
+        "cuda.latent_attention": "pdserve.engine.backends.cuda.latent_attention.kernel:LatentAttentionKernel",
     },
 )
 

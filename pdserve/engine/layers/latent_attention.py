@@ -50,6 +50,7 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
     "index_head_dim": (),
     "llama_4_scaling": (),
     "sliding_window": (),
+    "use_mla": (True,),
 }
 
 
