@@ -59,7 +59,7 @@ COPY pyproject.toml constraints.txt deploy/image/requirements.py ./
 RUN python requirements.py cuda rdma > requirements.txt \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 ARG CUDA_ARCHITECTURES="8.0 9.0a"
-ARG HEAD_SIZES="64 128"
+ARG HEAD_SIZES="64 128 192 256"
 ARG DTYPES="bfloat16 float16"
 # Left alone, ninja starts a compiler for every core, and each can take gigabytes.
 ARG MAX_JOBS=4

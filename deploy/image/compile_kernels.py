@@ -5,11 +5,15 @@ import itertools
 import os
 import shutil
 
+# Latent attention has keys of this size beside smaller values, and uses FlashInfer only on Hopper.
+_LATENT_KEY_SIZE = 192
+_LATENT_VALUE_SIZE = 128
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architectures", nargs="+", required=True, help="compute capabilities, such as 8.0 9.0a")
-    parser.add_argument("--head-sizes", nargs="+", required=True, type=int, choices=(64, 128, 256))
+    parser.add_argument("--head-sizes", nargs="+", required=True, type=int, choices=(64, 128, 192, 256))
     parser.add_argument("--dtypes", nargs="+", required=True, choices=("bfloat16", "float16"))
     arguments = parser.parse_args()
 
@@ -24,6 +28,9 @@ def main() -> None:
         variants.append(("fa3", None))
     combinations = itertools.product(variants, arguments.head_sizes, arguments.dtypes)
     for (backend, fp8_dtype), head_size, dtype_name in combinations:
+        is_latent = head_size == _LATENT_KEY_SIZE
+        if is_latent and backend != "fa3":
+            continue
         kv_note = ", FP8 KV" if fp8_dtype else ""
         print(f"compiling {backend} for {dtype_name}{kv_note} and head size {head_size}", flush=True)
         dtype = getattr(torch, dtype_name)
@@ -34,7 +41,7 @@ def main() -> None:
             dtype,  # of the output
             torch.int32,  # of the indices
             head_size,  # of the queries and keys
-            head_size,  # of the values
+            _LATENT_VALUE_SIZE if is_latent else head_size,  # of the values
             0,  # no position encoding
             False,  # no sliding window
             False,  # no cap on the logits
