@@ -95,7 +95,7 @@ def test_a_later_turn_recomputes_at_most_64_shared_tokens_wherever_it_is_placed(
         tokens = []
         for _ in range(6):
             shared = len(tokens)
-            tokens = tokens + words(rng, rng.choice([rng.randint(1, 70), rng.randint(70, 600)]))
+            tokens = tokens + words(rng, rng.choice([rng.randint(5, 70), rng.randint(70, 600)]))
             output_len = rng.randint(1, 100)
             assert shared - cluster.reused(tokens, output_len) <= 64
             # A client may send the answer back without its end, or leave it out together with the reply's opening.

@@ -14,6 +14,7 @@ from pdserve.router.nodes.hits import CachedPrefix
 from pdserve.router.nodes.index import NodeIndex
 from pdserve.router.nodes.placement import Job, Placement, Placer
 from pdserve.router.nodes.view import NodeView
+from tests.router.rig import request, running_rig, settle
 from tests.support import fake_device
 
 STATES = CacheShape(state_blocks=100)
@@ -95,6 +96,14 @@ def test_only_a_model_with_states_is_told_where_its_prompt_parts_from_another():
     for shape, shared_tokens in ((STATES, 2048), (WINDOWS, 0), (FULL_CACHE, 0)):
         placement = place(node("prefill", shape), node("decode", shape, full=2048))
         assert placement.shared_tokens == shared_tokens
+
+
+async def test_the_node_is_sent_the_shared_tokens():
+    async with running_rig() as rig:
+        connection = (await rig.add()).connection
+        rig.dispatcher.start_at(request(), Placement(rig.fleet.views[0], shared_tokens=2))
+        await settle()
+        assert connection.last_start.shared_tokens == 2
 
 
 @pytest.mark.parametrize("shape", [STATES, WINDOWS, ONLY_WINDOWS], ids=str)
