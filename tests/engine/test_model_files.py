@@ -90,10 +90,10 @@ def test_each_family_says_in_its_own_way_which_layers_are_sparse(name, change, l
 def test_the_manual_s_example_of_a_family_is_all_that_one_needs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/design/extending.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    (example,) = [code for code in examples if "MISTRAL = Family(" in code]
-    entry_points = {"pdserve.families": {"mistral": "MISTRAL"}}
-    install_plugin(tmp_path, monkeypatch, name="mistral", source=textwrap.dedent(example), entry_points=entry_points)
-    raw = TINY["llama"] | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    (example,) = [code for code in examples if "MINISTRAL = Family(" in code]
+    entry_points = {"pdserve.families": {"ministral": "MINISTRAL"}}
+    install_plugin(tmp_path, monkeypatch, name="ministral", source=textwrap.dedent(example), entry_points=entry_points)
+    raw = TINY["llama"] | {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
     assert read_config(raw | {"sliding_window": None}) == read_config(TINY["llama"])
     with pytest.raises(UserError, match="sliding_window to 4096"):
         read_config(raw)

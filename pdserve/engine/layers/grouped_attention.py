@@ -173,8 +173,12 @@ class GroupedAttention:
         )
 
 
-def no_windows(options: Options, num_layers: int) -> Windows:
+def _refuse_windows(options: Options, num_layers: int) -> Windows:
     options.require({"use_sliding_window": (False,)})
+    return full_attention_only(options, num_layers)
+
+
+def full_attention_only(options: Options, num_layers: int) -> Windows:
     _read_layer_types(options, supported={_FULL})
     return [None] * num_layers
 
@@ -208,11 +212,17 @@ class GroupedAttentionReader:
     rope_interleaved: bool = False
     output_gate: bool = False
     sinks: bool = False
-    read_windows: Callable[[Options, int], Windows] = no_windows  # Takes the number of layers as its last argument.
+    # Takes the number of layers as its last argument.
+    read_windows: Callable[[Options, int], Windows] = _refuse_windows
 
     def __call__(self, options: Options, rope: Rope, num_layers: int) -> list[GroupedAttention]:
         attention = self.read_layer(options, rope)
-        return [replace(attention, window=window) for window in self.read_windows(options, num_layers)]
+        context_length = rope.context_length(options.count("max_position_embeddings"))
+        # A window that covers the whole context is full attention, whose cache can be reused from any block.
+        return [
+            replace(attention, window=window) if window and window < context_length else attention
+            for window in self.read_windows(options, num_layers)
+        ]
 
     def read_layer(self, options: Options, rope: Rope) -> GroupedAttention:
         """Returns the attention of a layer that has no window."""

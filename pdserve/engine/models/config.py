@@ -59,7 +59,10 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
     # A model without dense layers need not give their width.
     default_width = moe.width if moe and len(moe.layers) == num_layers else None
     dense_mlp = MLPSpec(
-        hidden_size, options.count("intermediate_size", default_width), has_bias=options.switch(family.mlp_bias)
+        hidden_size,
+        options.count("intermediate_size", default_width),
+        has_bias=options.switch(family.mlp_bias),
+        activation=family.activation,
     )
     layers = [
         LayerSpec(

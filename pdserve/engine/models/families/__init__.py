@@ -9,6 +9,10 @@ FAMILIES = LazyRegistry[Family](
     entry_point_group="pdserve.families",
     built_in={
         "llama": f"{__name__}.llama:LLAMA",
+        "mistral": f"{__name__}.mistral:MISTRAL",
+        "gemma3_text": f"{__name__}.gemma3:GEMMA3_TEXT",
+        "gemma3": f"{__name__}.gemma3:GEMMA3",
+        "gpt_oss": f"{__name__}.gpt_oss:GPT_OSS",
         "qwen2": f"{__name__}.qwen:QWEN2",
         "qwen3": f"{__name__}.qwen:QWEN3",
         "qwen3_moe": f"{__name__}.qwen:QWEN3_MOE",

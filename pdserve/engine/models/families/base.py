@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.grouped_attention import GroupedAttentionReader
 from pdserve.engine.layers.layer import LayerSpec, MixerSpec
 from pdserve.engine.layers.rope import Rope
@@ -24,6 +25,7 @@ class Family:
     # Takes the number of layers as its last argument, and returns a mixer for each layer.
     read_mixers: Callable[[Options, Rope, int], Sequence[MixerSpec]] = field(default=GroupedAttentionReader())
     mlp_bias: str | bool = False  # A fixed value, or the name of the key that sets it.
+    activation: Activation = SILU  # That of the dense MLPs.
     zero_centered_norms: bool = False  # Whether the layers' and the final norms multiply by 1 + their weight.
     output_norms: bool = False  # Whether a layer has a norm after its mixer and its MLP too.
     scales_embedding: bool = False  # Whether embeddings are multiplied by the square root of their size.
