@@ -6,13 +6,15 @@ The tensors are on PyTorch's meta device. They have no memory, but the types, st
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
-from pdserve.engine.backends.cuda import decode_attention, experts, kernels, routing
+from pdserve.engine.backends.cuda import chunk_attention, decode_attention, experts, kernels, routing
 from pdserve.engine.backends.cuda.activation import scale_by_gate
 from pdserve.engine.backends.cuda.edits import apply_edits
+from pdserve.engine.backends.cuda.flashinfer_chunks import apply_sinks_and_gates
 from pdserve.engine.backends.cuda.gated_delta.chunks import run_long_sequences
 from pdserve.engine.backends.cuda.gated_delta.decodes import run_short_sequences
 from pdserve.engine.backends.cuda.gated_delta.heads import LayerTensors, Sizes
@@ -240,6 +242,30 @@ def _gated_delta(dtype: torch.dtype) -> None:
     run_long_sequences(projected, layer, sizes, table=_empty(rows), out=out)
 
 
+def _windowed_attention(dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> None:
+    """It has sinks and gates too."""
+    rows = 4
+    queries = _empty(rows, heads, dim, dtype=dtype)
+    qkv = _empty(rows, 2 * (heads + kv_heads) * dim, dtype=dtype)
+    rope = _empty(rows, dim, dtype=torch.float32)
+    sinks = _empty(heads, dtype=dtype)
+    table = _empty(rows)
+    scratch = decode_attention.make_scratch(
+        max_decodes=rows, num_heads=heads, num_kv_heads=kv_heads, head_dim=dim, device=queries.device
+    )
+    tiling = chunk_attention.choose_tiling(head_dim=dim, group_size=heads // kv_heads, device=queries.device)
+    apply_sinks_and_gates(queries, log_sums=_empty(rows, heads, dtype=torch.float32), sinks=sinks, gates=queries)
+    for pool_dtype, scales in ((dtype, None), (torch.uint8, (0.5, 0.5))):
+        keys = _empty(rows, kv_heads, 12, 2, _BLOCK_SIZE, dim, dtype=pool_dtype)[:, :, 1, 0]
+        kernels.rope_and_store(
+            qkv, table, table, rope, (None, None), queries, keys, _EPS, scales, gates=queries, tables=(table, table)
+        )
+        shared: dict[str, Any] = {"keys": keys, "block_tables": table, "out": queries, "scales": scales}
+        shared |= {"softmax_scale": 0.1, "sinks": sinks, "gates": queries}
+        decode_attention.attend(queries, kv_splits=table, num_splits=rows, scratch=scratch, **shared)
+        chunk_attention.attend(queries, tiles=table, num_tiles=1, tiling=tiling, window=1024, **shared)
+
+
 def _embedding_and_sampling(dtype: torch.dtype) -> None:
     rows = 4
     table = _empty(rows)
@@ -285,6 +311,8 @@ def _list_cases() -> dict[str, Callable[[], None]]:
         cases[f"gpt-oss-experts/{name}"] = partial(_gpt_oss_experts, name, torch.bfloat16)
     for name in ("bfloat16", "fp8"):
         cases[f"gelu-mlp/{name}"] = partial(_gelu_mlp, *weights[name])
+    for heads, kv_heads, dim in ((64, 8, 64), (32, 8, 128), (16, 8, 256)):
+        cases[f"windowed-{dim}/bfloat16"] = partial(_windowed_attention, torch.bfloat16, heads, kv_heads, dim)
     return cases
 
 

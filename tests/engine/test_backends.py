@@ -165,14 +165,14 @@ def test_steps_of_every_size_give_the_same_logits_whichever_graph_takes_them(tmp
 def test_gathered_contexts_give_the_logits_of_paged_ones_and_a_bad_one_spoils_only_itself(
     tmp_path, monkeypatch, name, kv_cache_dtype
 ):
-    from pdserve.engine.backends.cuda import grouped_attention
+    from pdserve.engine.backends.cuda import flashinfer_chunks
 
     folder = write_tiny(tmp_path, name)
     tables = interleaved_tables(4, num_blocks=64)
 
     def run(min_reads_to_gather):
-        monkeypatch.setattr(grouped_attention, "_MIN_READS_TO_GATHER", min_reads_to_gather)
-        monkeypatch.setattr(grouped_attention, "_MIN_READS_TO_GATHER_FP8", min_reads_to_gather)
+        monkeypatch.setattr(flashinfer_chunks, "_MIN_READS_TO_GATHER", min_reads_to_gather)
+        monkeypatch.setattr(flashinfer_chunks, "_MIN_READS_TO_GATHER_FP8", min_reads_to_gather)
         backend = open_backend(folder, CUDA, kv_cache_dtype=kv_cache_dtype, max_num_seqs=4)
         fill_with_nan(backend.pool, range(64))
         backend.logits([item(PROMPT, 0, 15, tables[0], sampling=None), item(PROMPT, 0, 37, tables[1], sampling=None)])

@@ -17,18 +17,23 @@ ROW_LENGTH = 12
 class Device:
     """Does the writes of each placement to a NumPy array, and checks that the step then finds its tables there."""
 
-    def __init__(self):
-        self._rows = TableRows(num_rows=NUM_ROWS, row_length=ROW_LENGTH)
-        self._matrix = np.full(NUM_ROWS * ROW_LENGTH, -1)
+    def __init__(self, window_blocks=0):
+        self._window_blocks = window_blocks
+        self._rows = TableRows(num_rows=NUM_ROWS, row_length=ROW_LENGTH, window_blocks=window_blocks)
+        self._matrix = np.full((1 + window_blocks, NUM_ROWS * ROW_LENGTH), -1)
 
     def run(self, *tables):
         """Takes pairs of an id and a table. Returns the blocks that were sent."""
         step = [ScheduledSequence(0, 0, [0], blocks, table_id=table_id) for table_id, blocks in tables]
+        for item in step:
+            # The number of each window block says which page it belongs to, and which of that page's blocks it is.
+            item.window_blocks = [1000 * (1 + n) + block for block in item.blocks for n in range(self._window_blocks)]
         placement = self._rows.place(step)
-        self._matrix[placement.destinations()] = placement.blocks
+        self._matrix.flat[placement.destinations()] = placement.blocks
         for item, offset in zip(step, placement.offsets, strict=True):
             expected = item.blocks[:ROW_LENGTH]
-            assert self._matrix[offset : offset + len(expected)].tolist() == expected
+            for plane, row in enumerate(self._matrix[:, offset : offset + len(expected)]):
+                assert row.tolist() == [1000 * plane + block for block in expected]
         return placement.blocks
 
 
@@ -37,6 +42,12 @@ def test_only_added_blocks_are_sent():
     assert device.run((1, [5, 6]), (2, [7])) == [5, 6, 7]
     assert device.run((2, [7]), (1, [5, 6])) == []
     assert device.run((1, [5, 6, 8]), (2, [7, 9, 3])) == [8, 9, 3]
+
+
+def test_only_added_window_pages_are_sent():
+    device = Device(window_blocks=2)
+    assert device.run((1, [5, 6])) == [5, 6, 1005, 1006, 2005, 2006]
+    assert device.run((1, [5, 6, 8])) == [8, 1008, 2008]
 
 
 def test_a_table_without_an_id_is_sent_every_time():
@@ -75,9 +86,9 @@ def test_a_step_with_more_tables_than_rows_is_refused():
 GROWTH_BY_TABLE = st.lists(st.tuples(st.integers(0, 2 * NUM_ROWS), st.integers(0, 3)), max_size=NUM_ROWS)
 
 
-@given(st.lists(GROWTH_BY_TABLE, max_size=30))
-def test_every_step_finds_its_tables_however_they_come_and_grow(steps):
-    device = Device()
+@given(st.lists(GROWTH_BY_TABLE, max_size=30), st.sampled_from([0, 3]))
+def test_every_step_finds_its_tables_however_they_come_and_grow(steps, window_blocks):
+    device = Device(window_blocks)
     tables = {}
     new_blocks = count()
     for growths in steps:

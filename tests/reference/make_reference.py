@@ -23,7 +23,9 @@ HERE = Path(__file__).parent
 
 
 def load(folder, dtype, **options):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, **options
+    )
     # transformers knows a layer for multi-token prediction only by the numbers that it has in published models.
     draft = f"model.layers.{model.config.get_text_config().num_hidden_layers}."
     assert not report["missing_keys"] and all(key.startswith(draft) for key in report["unexpected_keys"]), report

@@ -134,7 +134,12 @@ def _attention_shapes(config):
     hidden = config["hidden_size"]
     query_width = config["num_attention_heads"] * config["head_dim"]
     kv_width = config["num_key_value_heads"] * config["head_dim"]
-    matrices = {"q": (query_width, hidden), "k": (kv_width, hidden), "v": (kv_width, hidden), "o": (hidden, query_width)}
+    matrices = {
+        "q": (query_width, hidden),
+        "k": (kv_width, hidden),
+        "v": (kv_width, hidden),
+        "o": (hidden, query_width),
+    }
     tensors = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for name, shape in matrices.items():
         tensors[f"self_attn.{name}_proj.weight"] = shape

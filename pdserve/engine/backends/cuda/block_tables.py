@@ -3,17 +3,22 @@
 import numpy as np
 import torch
 
+from pdserve.common.arithmetic import round_up
 from pdserve.engine.backends.cuda.edits import upload
 from pdserve.engine.backends.table_rows import TableRows
 from pdserve.engine.step import Step
 
 
 class BlockTables:
-    def __init__(self, *, max_sequences: int, max_blocks: int) -> None:
+    def __init__(self, *, max_sequences: int, max_blocks: int, window_blocks: int = 0) -> None:
         # Sequences that sit a step out, as chunks and loans often do, keep their rows in the second half.
         num_rows = 2 * max_sequences
-        self._rows = TableRows(num_rows=num_rows, row_length=max_blocks)
-        self.blocks = torch.zeros(num_rows * max_blocks, dtype=torch.int32, device="cuda")
+        # Each plane starts at a multiple of 16 bytes, since Triton compiles again for another alignment.
+        row_length = round_up(max_blocks, 4)
+        self._rows = TableRows(num_rows=num_rows, row_length=row_length, window_blocks=window_blocks)
+        self._matrix = torch.zeros((1 + window_blocks) * num_rows * row_length, dtype=torch.int32, device="cuda")
+        # `window_blocks[n]` has block n of each window page. A sequence's table has the same offset in all of these.
+        self.blocks, *self.window_blocks = self._matrix.split(num_rows * row_length)
 
     def update(self, step: Step) -> list[int]:
         """Queues the writes that the step needs, and returns where each of its tables begins in `blocks`.
@@ -28,5 +33,5 @@ class BlockTables:
             num_blocks = len(placement.blocks)
             sent = upload([placement.destinations().view(np.int32), np.array(placement.blocks, np.int32)], self.blocks)
             destinations = sent[: 2 * num_blocks].view(torch.int64)
-            self.blocks.index_copy_(0, destinations, sent[2 * num_blocks :])
+            self._matrix.index_copy_(0, destinations, sent[2 * num_blocks :])
         return placement.offsets

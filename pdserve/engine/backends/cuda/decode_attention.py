@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.fp8_attention import attend_fp8_split
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.layers.ops import Tensor
@@ -23,19 +24,44 @@ SPLIT_WORDS = 6
 SPLIT_END_WORD = 3
 _TARGET_PROGRAMS = 512
 _KEYS_PER_UNIT = 64  # Splits are made of whole units.
+_MAX_UNSPLIT_WINDOW = 128  # For so few keys, merging the splits would take longer than they save.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def max_kv_splits(num_decodes: int, num_kv_heads: int) -> int:
-    return num_decodes + _TARGET_PROGRAMS // num_kv_heads
+@dataclass(frozen=True, slots=True)
+class _Tiling:
+    keys: int
+    num_warps: int
+    num_stages: int
+
+
+# These are by the size of a head. FP8 tiles have half the bytes, so they need one more stage to keep as many in flight.
+_TILINGS = {64: _Tiling(64, 2, 2), 128: _Tiling(64, 2, 2), 256: _Tiling(32, 2, 2)}
+_FP8_TILINGS = {64: _Tiling(64, 2, 3), 128: _Tiling(64, 2, 3), 256: _Tiling(32, 2, 3)}
+
+
+def max_kv_splits(num_decodes: int, num_kv_heads: int, *, window: int | None = None) -> int:
+    max_splits = num_decodes + _TARGET_PROGRAMS // num_kv_heads
+    return min(max_splits, num_decodes * _max_splits_in(window)) if window else max_splits
+
+
+def _max_splits_in(window: int) -> int:
+    return 1 if window <= _MAX_UNSPLIT_WINDOW else ceil_div(window, _KEYS_PER_UNIT)
 
 
 def plan_kv_splits(
-    lengths: NDArray[np.int32], table_offsets: NDArray[np.int32], num_kv_heads: int
+    lengths: NDArray[np.int32], table_offsets: NDArray[np.int32], num_kv_heads: int, *, window: int | None = None
 ) -> NDArray[np.int64]:
-    """Returns [split, word] for decodes with these numbers of keys. Each gets splits in proportion to its length."""
-    units = (lengths.astype(np.int64) + _KEYS_PER_UNIT - 1) // _KEYS_PER_UNIT
+    """Returns [split, word] for decodes with these numbers of keys. Each gets splits in proportion to its length.
+
+    With a window, the splits cover only that many of the last keys.
+    """
+    num_keys = np.minimum(lengths, window) if window else lengths
+    units = (num_keys.astype(np.int64) + _KEYS_PER_UNIT - 1) // _KEYS_PER_UNIT
     fair_shares = units * (_TARGET_PROGRAMS // num_kv_heads) // max(1, units.sum())
     splits_per_decode = np.minimum(np.maximum(fair_shares, 1), units)
+    if window:
+        splits_per_decode = np.minimum(splits_per_decode, _max_splits_in(window))
 
     # From here on, each array has an element for each split.
     decodes = np.repeat(np.arange(len(lengths)), splits_per_decode)
@@ -44,7 +70,11 @@ def plan_kv_splits(
     num_units = units[decodes]
     numbers = np.arange(len(decodes)) - first_splits
     starts = num_units * numbers // num_splits * _KEYS_PER_UNIT
-    ends = np.minimum(num_units * (numbers + 1) // num_splits * _KEYS_PER_UNIT, lengths[decodes])
+    ends = np.minimum(num_units * (numbers + 1) // num_splits * _KEYS_PER_UNIT, num_keys[decodes])
+    if window:
+        first_keys = (lengths - num_keys)[decodes]
+        starts += first_keys
+        ends += first_keys
     return np.array([decodes, table_offsets[decodes], starts, ends, first_splits, num_splits]).T
 
 
@@ -78,11 +108,15 @@ def attend(
     scratch: Scratch,
     out: Tensor,
     scales: tuple[float, float] | None = None,
+    softmax_scale: float | None = None,
+    sinks: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> None:
-    """`queries` and `out` are [decode, head, dim]. `keys` and `scales` are as in `rope_and_store`."""
+    """`queries`, `gates` and `out` are [decode, head, dim]. `keys` and `scales` are as in `rope_and_store`."""
     _, num_kv_heads, block_size, head_dim = keys.shape
     group_size = queries.shape[1] // num_kv_heads
     key_scale, value_scale = scales or (None, None)
+    tiling = (_FP8_TILINGS if scales else _TILINGS)[head_dim]
     _attend[(num_splits * num_kv_heads,)](
         queries,
         keys,
@@ -94,17 +128,18 @@ def attend(
         out,
         key_scale,
         value_scale,
+        sinks,
+        gates,
         KV_HEADS=num_kv_heads,
         GROUP=group_size,
         GROUP_BLOCK=triton.next_power_of_2(group_size),
         DIM=head_dim,
-        SCALE=head_dim**-0.5 / math.log(2),
+        SCALE=(softmax_scale or head_dim**-0.5) / math.log(2),
         BLOCK_SIZE=block_size,
         HEAD_STRIDE=keys.stride(1),
-        TILE=min(_KEYS_PER_UNIT, 8192 // head_dim),
-        num_warps=2,
-        # FP8 tiles have half the bytes, so they need one more stage to keep as many bytes in flight.
-        num_stages=3 if scales else 2,
+        TILE=tiling.keys,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
         launch_pdl=overlaps(),
     )
 
@@ -121,6 +156,8 @@ def _attend(
     out: tl.tensor,
     key_scale: tl.tensor | None,
     value_scale: tl.tensor | None,
+    sinks: tl.tensor | None,
+    gates: tl.tensor | None,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
@@ -143,15 +180,19 @@ def _attend(
     offsets = tl.arange(0, TILE)
     # A tile's blocks are read one iteration early, so that the loads of its keys need not wait for them.
     next_blocks = tl.load(table + (start + offsets) // BLOCK_SIZE, start + offsets < end, 0)
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    ROWS: tl.constexpr = max(16, GROUP_BLOCK)  # Tensor cores take no fewer than 16 rows.
+    members = tl.arange(0, ROWS)
+    heads = kv_head * GROUP + members
+    is_head = members < GROUP
+    if sinks is not None:
+        # Only a decode's first split counts the sink.
+        sink = tl.load(sinks + heads, is_head & (split == first_split), float("-inf")).to(tl.float32) * _LOG2_E
     await_inputs()
     if num_splits > 0:
-        HEADS: tl.constexpr = KV_HEADS * GROUP
-        ROWS: tl.constexpr = max(16, GROUP_BLOCK)  # Tensor cores take no fewer than 16 rows.
-        members = tl.arange(0, ROWS)
         columns = tl.arange(0, DIM)[None, :]
-        heads = kv_head * GROUP + members
-        is_head = members < GROUP
-        query = tl.load(queries + (decode * HEADS + heads[:, None]) * DIM + columns, is_head[:, None], 0.0)
+        query_offsets = (decode * HEADS + heads[:, None]) * DIM + columns
+        query = tl.load(queries + query_offsets, is_head[:, None], 0.0)
         if key_scale is not None:
             total, max_score, weight_sum = attend_fp8_split(
                 query,
@@ -185,9 +226,18 @@ def _attend(
                 total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None])
                 max_score = new_max
                 weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+        if sinks is not None:
+            top_score = tl.maximum(max_score, sink)
+            keys_share = tl.exp2(max_score - top_score)
+            total *= keys_share[:, None]
+            weight_sum = weight_sum * keys_share + tl.exp2(sink - top_score)
+            max_score = top_score
         total /= weight_sum[:, None]
+        if gates is not None:
+            # Merging is linear, so each split can apply the gate.
+            total *= tl.sigmoid(tl.load(gates + query_offsets, is_head[:, None], 0.0).to(tl.float32))
         if num_splits == 1:
-            tl.store(out + (decode * HEADS + heads[:, None]) * DIM + columns, total, is_head[:, None])
+            tl.store(out + query_offsets, total, is_head[:, None])
         else:
             tl.store(split_outputs + (split * HEADS + heads[:, None]) * DIM + columns, total, is_head[:, None])
             tl.store(log_sums + split * HEADS + heads, max_score + tl.log2(weight_sum), is_head)

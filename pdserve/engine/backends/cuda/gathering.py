@@ -48,15 +48,14 @@ def gather(
 
 
 @triton.jit
-def _load_rows(
-    pool: tl.tensor, rows: tl.tensor, mask: tl.tensor, scale: tl.tensor | None, DIM: tl.constexpr
-) -> tl.tensor:
-    if scale is not None:
+def load_rows(pool: tl.tensor, rows: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Returns keys or values in 16 bits. Those of an FP8 pool have yet to be multiplied by their scale."""
+    if pool.dtype.element_ty == tl.uint8:
         pairs = pool.to(tl.pointer_type(tl.int16)) + rows * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
         even, odd = split_e4m3(tl.load(pairs, mask, 0))
-        values = tl.interleave(even, odd).to(tl.float32) * scale
+        values = tl.interleave(even, odd)
     else:
-        values = tl.load(pool + rows * DIM + tl.arange(0, DIM)[None, :], mask, 0.0).to(tl.float32)
+        values = tl.load(pool + rows * DIM + tl.arange(0, DIM)[None, :], mask, 0.0)
     return values
 
 
@@ -85,8 +84,12 @@ def _gather(
     blocks = tl.load(table + positions // BLOCK_SIZE, is_key, 0).to(tl.int64)
     key_rows = ((blocks * KV_HEADS + kv_head) * (HEAD_STRIDE // DIM) + positions % BLOCK_SIZE)[:, None]
     mask = is_key[:, None]
-    key = _load_rows(keys, key_rows, mask, key_scale, DIM)
-    value = _load_rows(keys, key_rows + BLOCK_SIZE, mask, value_scale, DIM).to(out_values.dtype.element_ty)
+    key = load_rows(keys, key_rows, mask, DIM).to(tl.float32)
+    value = load_rows(keys, key_rows + BLOCK_SIZE, mask, DIM).to(tl.float32)
+    if key_scale is not None:
+        key *= key_scale
+        value *= value_scale
+    value = value.to(out_values.dtype.element_ty)
     out_offsets = ((first_key + positions[:, None]) * KV_HEADS + kv_head) * DIM + tl.arange(0, DIM)[None, :]
     # Attention reads on into the next sequence with weights of 0, which would not cancel a value that is not finite.
     # So the fault is moved from the value to its key, where it spoils only its own sequence.

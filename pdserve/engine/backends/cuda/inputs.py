@@ -33,17 +33,27 @@ class Batch:
 class Inputs:
     """Each vector is long enough for any step."""
 
-    def __init__(self, *, max_tokens: int, max_samples: int, max_blocks: int, block_size: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        *,
+        max_tokens: int,
+        max_samples: int,
+        max_blocks: int,
+        block_size: int,
+        vocab_size: int,
+        window_blocks: int = 0,
+    ) -> None:
         self.max_rows = max(max_tokens, max_samples)
         self.max_samples = max_samples
         self._block_size = block_size
         self._vocab_size = vocab_size
-        self.tables = BlockTables(max_sequences=max_samples, max_blocks=max_blocks)
+        self.tables = BlockTables(max_sequences=max_samples, max_blocks=max_blocks, window_blocks=window_blocks)
         self.buffer = StagingBuffer()
         self.tokens = self.buffer.add(self.max_rows)
         self.feeds = self.buffer.add(self.max_rows)  # As `ScheduledSequence.feed`, for each row.
         self.positions = self.buffer.add(self.max_rows)
-        self.slots = self.buffer.add(self.max_rows)  # Where in the pool each row's KV goes, or -1 for padding.
+        # Where in the pool each row's KV of full attention goes, or 0 if the model has none. It is -1 for padding.
+        self.slots = self.buffer.add(self.max_rows)
         self.sampled_rows = self.buffer.add(self.max_rows)
         self.sampling = self.buffer.add(max_samples * PARAMETER_WORDS)
 
@@ -98,8 +108,11 @@ class Inputs:
             feeds.append(item.feed)
             feeds += [-1] * (len(span) - 1)
             positions += span
-            # This is `slot` written out, since a call for each token of a long chunk would delay the step.
-            slots += [item.blocks[position // block_size] * block_size + position % block_size for position in span]
+            if blocks := item.blocks:
+                # This is `slot` written out, since a call for each token of a long chunk would delay the step.
+                slots += [blocks[position // block_size] * block_size + position % block_size for position in span]
+            else:
+                slots += [0] * len(span)
         self.tokens.put(tokens, pad_to=padded_rows)
         self.feeds.put(feeds, pad_to=padded_rows, padding=-1)
         self.positions.put(positions, pad_to=padded_rows)

@@ -1,4 +1,4 @@
-"""Triton kernels for embedding, RMSNorm, SwiGLU and RoPE, and the GPU properties that launches depend on.
+"""Triton kernels for embedding, RMSNorm and RoPE, and the GPU properties that launches depend on.
 
 Each kernel computes in FP32. Only a kernel's grid varies from step to step, so nothing compiles after warm-up.
 """
@@ -14,7 +14,6 @@ from pdserve.engine.backends.cuda.e4m3 import to_e4m3
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.layers.ops import Tensor
 
-_SILU_BLOCK = 1024
 _ROPE_BLOCK_HEADS = 8
 
 
@@ -111,28 +110,6 @@ def _add_norm(
     tl.store(out_ptrs, values * inverse_rms * norm_weight, mask=mask)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """Returns silu(gate) * up, where each row of `gate_up` holds its gate and then its up."""
-    num_tokens = gate_up.shape[0]
-    width = gate_up.shape[1] // 2
-    out = gate_up.new_empty(num_tokens, width)
-    grid = (num_tokens * ceil_div(width, _SILU_BLOCK),)
-    _silu_mul[grid](gate_up, out, WIDTH=width, BLOCK=_SILU_BLOCK, launch_pdl=overlaps())
-    return out
-
-
-@triton.jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64) // tl.cdiv(WIDTH, BLOCK)
-    column_block = tl.program_id(0) % tl.cdiv(WIDTH, BLOCK)
-    columns = column_block * BLOCK + tl.arange(0, BLOCK)
-    mask = columns < WIDTH
-    await_inputs()
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=mask).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask=mask).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=mask)
-
-
 def rope_and_store(
     qkv: Tensor,
     positions: Tensor,
@@ -143,6 +120,9 @@ def rope_and_store(
     keys: Tensor,
     eps: float,
     scales: tuple[float, float] | None = None,
+    *,
+    gates: Tensor | None = None,
+    tables: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """Applies RoPE to q and k. Writes q to `queries`, [token, head, dim], and k and v to the KV cache.
 
@@ -150,9 +130,15 @@ def rope_and_store(
     right after its keys. A token whose slot is -1 writes no KV.
 
     With `scales`, the pool is uint8, and holds the keys and values in E4M3, divided by their scale.
+
+    With `gates`, each query head in `qkv` is followed by its gate, which is copied there.
+
+    `tables` are block tables, and where each token's own begins. With them, a token's KV goes to its position in that
+    table, and its slot only says whether it is padding.
     """
     _, num_kv_heads, block_size, head_dim = keys.shape
-    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    num_heads = queries.shape[1]
+    block_tables, table_offsets = tables or (None, None)
     q_norm, k_norm = norms
     head_tiles = ceil_div(num_heads, _ROPE_BLOCK_HEADS) + ceil_div(num_kv_heads, _ROPE_BLOCK_HEADS)
     _rope_and_store[(qkv.shape[0], head_tiles)](
@@ -164,6 +150,9 @@ def rope_and_store(
         k_norm,
         queries,
         keys,
+        gates,
+        block_tables,
+        table_offsets,
         eps,
         inverse_key_scale=1 / scales[0] if scales else None,
         inverse_value_scale=1 / scales[1] if scales else None,
@@ -197,6 +186,9 @@ def _rope_and_store(
     k_norm: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
+    gates: tl.tensor | None,
+    block_tables: tl.tensor | None,
+    table_offsets: tl.tensor | None,
     eps: float,
     inverse_key_scale: tl.tensor | None,
     inverse_value_scale: tl.tensor | None,
@@ -219,10 +211,14 @@ def _rope_and_store(
     heads = head_tile * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     # Giving every tensor the same shape avoids shuffles between threads.
     columns = tl.broadcast_to(tl.arange(0, HALF)[None, :], BLOCK_HEADS, HALF)
-    cos_ptrs = rope + tl.load(positions + token).to(tl.int64) * HEAD_DIM + columns
+    position = tl.load(positions + token)
+    cos_ptrs = rope + position.to(tl.int64) * HEAD_DIM + columns
     cos = tl.load(cos_ptrs)
     sin = tl.load(cos_ptrs + HALF)
     slot = tl.load(slots + token).to(tl.int64)
+    if block_tables is not None:
+        block = tl.load(block_tables + tl.load(table_offsets + token) + position // KV_BLOCK_SIZE, slot >= 0, 0)
+        slot = tl.where(slot >= 0, block.to(tl.int64) * KV_BLOCK_SIZE + position % KV_BLOCK_SIZE, -1)
     if QK_NORM:
         norm_ptrs = tl.where(is_query, q_norm, k_norm) + columns
         norm_low = tl.load(norm_ptrs).to(tl.float32)
@@ -231,12 +227,19 @@ def _rope_and_store(
 
     kv_mask = ~is_query & (heads < KV_HEADS) & (slot >= 0)
     mask = kv_mask | (is_query & (heads < HEADS))
-    qkv_heads = token * (HEADS + 2 * KV_HEADS) + tl.where(is_query, 0, HEADS) + heads
+    QUERY_STRIDE: tl.constexpr = 1 if gates is None else 2
+    first_key_head = QUERY_STRIDE * HEADS
+    qkv_heads = token * (first_key_head + 2 * KV_HEADS) + tl.where(
+        is_query, QUERY_STRIDE * heads, first_key_head + heads
+    )
     qk_ptrs = qkv + qkv_heads * HEAD_DIM + columns
     low = tl.load(qk_ptrs, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(qk_ptrs + HALF, mask=mask, other=0.0).to(tl.float32)
     value_low = tl.load(qk_ptrs + KV_HEADS * HEAD_DIM, mask=kv_mask)
     value_high = tl.load(qk_ptrs + KV_HEADS * HEAD_DIM + HALF, mask=kv_mask)
+    if gates is not None:
+        gate_low = tl.load(qk_ptrs + HEAD_DIM, mask=mask & is_query)
+        gate_high = tl.load(qk_ptrs + HEAD_DIM + HALF, mask=mask & is_query)
     if QK_NORM:
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, axis=1) / HEAD_DIM + eps)[:, None]
         low = low * inverse_rms * norm_low
@@ -245,9 +248,12 @@ def _rope_and_store(
     rotated_high = high * cos + low * sin
 
     if is_query:
-        query_ptrs = queries + (token * HEADS + heads) * HEAD_DIM + columns
-        tl.store(query_ptrs, rotated_low, mask=mask)
-        tl.store(query_ptrs + HALF, rotated_high, mask=mask)
+        query_offsets = (token * HEADS + heads) * HEAD_DIM + columns
+        tl.store(queries + query_offsets, rotated_low, mask=mask)
+        tl.store(queries + query_offsets + HALF, rotated_high, mask=mask)
+        if gates is not None:
+            tl.store(gates + query_offsets, gate_low, mask=mask)
+            tl.store(gates + query_offsets + HALF, gate_high, mask=mask)
     else:
         head_ptrs = keys + (slot // KV_BLOCK_SIZE * KV_HEADS + heads) * HEAD_STRIDE
         key_ptrs = head_ptrs + slot % KV_BLOCK_SIZE * HEAD_DIM + columns

@@ -1,6 +1,6 @@
 """What the cuda backend asks of a mixer kernel, beyond what every backend does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -14,6 +14,14 @@ from pdserve.engine.layers.ops import Tensor
 class CudaKernelContext(KernelContext):
     dtype: torch.dtype
     inputs: Inputs  # A kernel adds its own vectors to `inputs.buffer` when it is made.
+    _workspaces: dict[object, Tensor] = field(default_factory=dict)
+
+    def workspace(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Returns a buffer that all kernels share if they ask for the same, so it keeps nothing beyond one layer."""
+        key = (name, shape, dtype)
+        if key not in self._workspaces:
+            self._workspaces[key] = torch.zeros(shape, dtype=dtype, device="cuda")
+        return self._workspaces[key]
 
 
 class CudaMixerKernel(MixerKernel, Protocol):

@@ -64,6 +64,7 @@ class Runner:
             max_blocks=ceil_div(max_model_len, settings.block_size),
             block_size=settings.block_size,
             vocab_size=spec.vocab_size,
+            window_blocks=layout.shape.window_blocks,
         )
         context = CudaKernelContext(
             shard=spec.shard,

@@ -2,12 +2,23 @@
 
 from dataclasses import replace
 
-from pdserve.engine.layers.grouped_attention import GroupedAttentionReader, Windows, full_attention_only, windows_by_layer_type
+from pdserve.engine.layers.grouped_attention import (
+    GroupedAttentionReader,
+    Windows,
+    full_attention_only,
+    windows_by_layer_type,
+)
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.models.families.base import Family
 from pdserve.engine.models.options import Count, Options
 
-_DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096,}
+_DEFAULTS = {
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+}
 
 
 def _uses_window(options: Options) -> bool:
@@ -30,7 +41,9 @@ def _read_moe_windows(options: Options, num_layers: int) -> Windows:
     return windows_by_layer_type(options, is_sliding_by_default=[True] * num_layers)
 
 
-_QWEN3_ATTENTION = GroupedAttentionReader(qkv_bias="attention_bias", out_bias="attention_bias", qk_norm=True, read_windows=_read_windows)
+_QWEN3_ATTENTION = GroupedAttentionReader(
+    qkv_bias="attention_bias", out_bias="attention_bias", qk_norm=True, read_windows=_read_windows
+)
 
 
 def _read_moe(options: Options, num_layers: int) -> MoEConfig:
