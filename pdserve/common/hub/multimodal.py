@@ -33,7 +33,8 @@ def flatten_config(raw: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(text_config, dict):
         return raw
     outer = {key: raw[key] for key in _OUTER_KEYS if raw.get(key) is not None}
-    return {"vocab_size": _DEFAULT_VOCAB_SIZES.get(str(raw.get("model_type"))), **text_config, **outer}
+    default_vocab_size = _DEFAULT_VOCAB_SIZES.get(str(raw.get("model_type")), raw.get("vocab_size"))
+    return {"vocab_size": default_vocab_size, **text_config, **outer}
 
 
 def text_only_name(name: str) -> str:
