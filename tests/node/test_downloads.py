@@ -130,3 +130,27 @@ def test_what_a_backend_cannot_run_is_found_before_the_download(hub, repo, tmp_p
     monkeypatch.setattr(model_files, "choose_backend", lambda _: "cuda")
     assert_refused(hub, repo, "not float32", dtype="float32")
     assert_refused(hub, write_tiny(tmp_path / "narrow", head_dim=80), "this model's is 80")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk"),
+        ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate"),
+        ("gpt_oss", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+    ],
+)
+def test_an_unsupported_option_of_each_kind_of_model_is_refused_first(hub, tmp_path, name, change, words):
+    hub.push(write_tiny(tmp_path / "repo", name, shards=2, **change))
+    with pytest.raises(UserError, match=words):
+        fetch()
+    assert hub.downloaded_weights() == []
+
+
+def test_mistral_s_second_copy_of_the_weights_is_left_on_the_hub(hub, tmp_path):
+    repo = write_tiny(tmp_path / "repo", "mistral", shards=2)
+    shutil.copy(repo / FIRST, repo / "consolidated.safetensors")
+    hub.push(repo)
+    assert fetch().has_weights()
+    assert hub.downloaded_weights() == [FIRST, SECOND]
