@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 from pdserve.common.errors import UserError
+from pdserve.common.settings import EngineSettings
+from pdserve.engine.backends.limits import check_cuda_limits
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.families import FAMILIES, all_families
-from tests.reference.checkpoints import TINY, save_bfloat16, write_tiny
+from tests.reference.checkpoints import TINY, save_bfloat16, tiny_config, write_tiny
 from tests.support.backends import open_backend
 from tests.support.plugins import install_plugin
 
@@ -115,6 +117,13 @@ def test_only_the_experts_that_a_token_takes_count_as_its_arithmetic():
     sparse = TINY["qwen3_moe"] | {"num_experts": 48, "mlp_only_layers": []}
     as_much = TINY["llama"] | {"intermediate_size": 3 * 48 + 48 // 3}  # three experts, and the router
     assert read_config(sparse).attention_share == pytest.approx(read_config(as_much).attention_share)
+
+
+def test_gemma_never_runs_in_float16():
+    spec = read_config(tiny_config("gemma3_text") | {"dtype": "float16"})
+    assert spec.dtype == "bfloat16"
+    with pytest.raises(UserError, match="exceed the range of --dtype float16"):
+        check_cuda_limits(spec, EngineSettings(dtype="float16"))
 
 
 def test_yarn_extends_the_context_as_qwen_s_instructions_expect():

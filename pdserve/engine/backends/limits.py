@@ -23,6 +23,8 @@ def check_mixers(backend: str, spec: ModelSpec) -> None:
 def check_cuda_limits(spec: ModelSpec, settings: EngineSettings) -> None:
     if settings.dtype == "float32":
         raise UserError("the cuda backend runs --dtype bfloat16 or float16, not float32")
+    if settings.dtype == "float16" and spec.overflows_float16:
+        raise UserError("this model's activations exceed the range of --dtype float16; use bfloat16")
     for mixer in {layer.mixer for layer in spec.running_layers}:
         if isinstance(mixer, GroupedAttention) and mixer.head_dim not in _CUDA_HEAD_DIMS:
             raise UserError(

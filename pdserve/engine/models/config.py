@@ -87,11 +87,12 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         head=head,
         norm_eps=norm_eps,
         max_positions=rope.context_length(max_position_embeddings),
-        dtype="float16" if stored_dtype == "float16" else "bfloat16",
+        dtype="float16" if stored_dtype == "float16" and not family.overflows_float16 else "bfloat16",
         identity=_identify(family, head=head, mixers=mixers, dense_mlp=dense_mlp, moe=moe, norm_eps=norm_eps),
         unused_prefixes=unused_prefixes,
         available_proposer=family.make_proposer(layers, moe) if family.make_proposer and num_mtp_layers else None,
         zero_centered_norms=family.zero_centered_norms,
+        overflows_float16=family.overflows_float16,
     )
 
 

@@ -57,6 +57,7 @@ class ModelSpec:
     unused_prefixes: tuple[str, ...]  # Tensors whose names begin so may be in the checkpoint without being read.
     available_proposer: ProposerSpec | None  # The model's MTP layer, whether or not it runs.
     zero_centered_norms: bool = False  # Whether the checkpoint stores the weight of each `NormTarget` less 1.
+    overflows_float16: bool = False
     proposer: ProposerSpec | None = None  # The MTP layer, if it runs.
     shard: Shard = field(default=Shard())
 

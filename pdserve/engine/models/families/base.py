@@ -29,6 +29,7 @@ class Family:
     zero_centered_norms: bool = False  # Whether the layers' and the final norms multiply by 1 + their weight.
     output_norms: bool = False  # Whether a layer has a norm after its mixer and its MLP too.
     scales_embedding: bool = False  # Whether embeddings are multiplied by the square root of their size.
+    overflows_float16: bool = False  # Whether its trained models have activations beyond the range of FP16.
     # Takes the number of layers as its last argument. It is None for a dense family.
     read_moe: Callable[[Options, int], MoEConfig] | None = None
     # Describes the first layer for multi-token prediction (MTP), given the decoder's layers.

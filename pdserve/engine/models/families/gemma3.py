@@ -56,6 +56,7 @@ GEMMA3_TEXT = Family(
     zero_centered_norms=True,
     output_norms=True,
     scales_embedding=True,
+    overflows_float16=True,
 )
 GEMMA3 = replace(
     GEMMA3_TEXT,
