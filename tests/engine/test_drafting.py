@@ -25,6 +25,7 @@ from tests.support.fake_device import B, Foresight, Node
         ({"model": "[ngram]", "prompt_lookup_min": 7, "disable_by_batch_size": 4}, ("ngram", 8, 4, (7, 7))),
         ({"method": "ngram_match", "max_ngram_size": 9, "min_ngram_size": 3, "model": None}, ("ngram", 8, 128, (3, 9))),
         ({"method": "ernie_mtp"}, ("mtp", 1, 128, None)),
+        ({"method": "qwen3_next_mtp"}, ("mtp", 1, 128, None)),
         (
             {"method": "mtp", "num_model_steps": 2, "mtp_strategy": "default", "model": "m/mtp"},
             ("mtp", 2, 128, "m/mtp"),

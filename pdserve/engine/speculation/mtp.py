@@ -8,7 +8,7 @@ from pdserve.engine.speculation.base import NO_GUESS, DraftCount, Drafter, Guess
 
 
 class Mtp(Speculation, tag="mtp", frozen=True, kw_only=True):
-    aliases = ("glm4_moe_mtp", "ernie_mtp")
+    aliases = ("glm4_moe_mtp", "ernie_mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp")
     in_model = True
 
     num_model_steps: DraftCount | None = None
