@@ -13,14 +13,16 @@ from urllib.request import urlopen
 
 from pdserve.common.errors import UserError
 from pdserve.common.sampling import Sampling
-from tests.reference.checkpoints import TINY, write_tiny
+from tests.reference.checkpoints import write_tiny
 from tests.support import network
+from tests.support.backends import blocks_for
 from tests.support.client import wait_until
 from tests.support.cluster import Cluster, Process
 from tests.support.etcd import Etcd
 from tests.support.rules import write_byte_model
 
-NODE_FLAGS = ["--num-gpu-blocks-override=64", "--max-num-batched-tokens=32", "--swap-space=0.002"]
+NODE_FLAGS = ["--max-num-batched-tokens=32", "--swap-space=0.002"]
+POOL_TOKENS = 1024
 PLANNER_FLAGS = ["--slo-ttft-ms=2000", "--slo-itl-ms=400", "--min-prefill=1", "--min-decode=1"]
 TOGETHER = {
     "speculative_config": '{"method": "ngram"}',
@@ -49,7 +51,7 @@ class Fleet:
         self.drafts = Counter()  # right ones, by node
         sizes = [options.tensor_parallel_size, 1, 1, options.tensor_parallel_size]  # so that every pair of sizes lends
         self.slots = [
-            Slot(role, host, _node_flags(options, size))
+            Slot(role, host, _node_flags(options, size, cluster.model))
             for host, role, size in zip(hosts, ["prefill", "decode"] * 2, sizes, strict=True)
         ]
         for slot in self.slots:
@@ -102,8 +104,10 @@ class Fleet:
         wait_until(accepted, what="the node to register")
 
 
-def _node_flags(options, size):
+def _node_flags(options, size, model):
     flags = [*NODE_FLAGS, f"--kv-cache-dtype={options.kv_cache_dtype}", f"--tensor-parallel-size={size}"]
+    num_blocks = blocks_for(model, POOL_TOKENS, {"kv_cache_dtype": options.kv_cache_dtype})
+    flags.append(f"--num-gpu-blocks-override={num_blocks}")
     if options.speculative_config:
         flags.append(f"--speculative-config={options.speculative_config}")
     if options.backend == "cuda":
@@ -121,7 +125,7 @@ def draw_turn(rng, history):
 def make_parser(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--family", choices=TINY, default="llama", help="of the tiny model")
+    parser.add_argument("--family", default="llama", help="a tiny model of tests/reference")
     parser.add_argument("--backend", choices=["paddle", "cuda"], default="paddle", help="on cuda, all share GPU 0")
     parser.add_argument("--speculative-config")
     parser.add_argument("--kv-cache-dtype", default="auto")
