@@ -143,11 +143,12 @@ def _log_summary(settings: EngineSettings, ready: messages.Ready, dtype: str) ->
         model += f", as {settings.tensor_parallel_size} ranks"
     if settings.load_format == "dummy":
         model += ", with random weights"
-    size = f"{ready.kv_blocks * ready.kv_block_bytes / 1e9:.2f} GB"
-    pool = f"{ready.kv_blocks * settings.block_size:,} tokens in {size}"
-    if not ready.cache_shape.resumes_anywhere:
-        num_sequences = ready.kv_blocks // ready.cache_shape.blocks_held(_EXAMPLE_TOKENS, settings.block_size)
-        pool = f"{num_sequences:,} sequences of {_EXAMPLE_TOKENS:,} tokens in {size}"
+    pool_gb = ready.kv_blocks * ready.kv_block_bytes / 1e9
+    if ready.cache_shape.resumes_anywhere:
+        pool = f"{ready.kv_blocks * settings.block_size:,} tokens in {pool_gb:.2f} GB"
+    else:
+        example_mb = ready.cache_shape.blocks_held(_EXAMPLE_TOKENS, settings.block_size) * ready.kv_block_bytes / 1e6
+        pool = f"{pool_gb:.2f} GB, of which a sequence of {_EXAMPLE_TOKENS:,} tokens takes {example_mb:,.0f} MB"
     if settings.fp8_kv:
         pool += ", as FP8"
     log.info("%s; the KV pool holds %s", model, pool)
