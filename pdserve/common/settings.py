@@ -182,6 +182,12 @@ class EngineSettings(Settings):
     swap_space: float = setting(
         0.0, "GiB of host memory, per node, for prefix blocks evicted from the pool.", minimum=0
     )
+    max_encoder_cache: int = setting(
+        0,
+        "Tokens of images whose embeddings a node keeps. It always keeps enough for the largest image.",
+        minimum=-1,  # FastDeploy's default, which also leaves the size to the engine.
+        maximum=1 << 24,
+    )
     tensor_parallel_size: int = setting(1, "GPUs, or CPU processes, that share a node's model.", minimum=1, maximum=64)
     enable_expert_parallel: bool = setting(False, "Give each rank whole experts, not a slice of every expert.")
     enforce_eager: bool = setting(False, "Do not use CUDA graphs.")

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from pdserve.common.media import MediaSpan, Pixels
 from pdserve.common.sampling import Logprobs, Sampling
 from pdserve.common.steptime import FULL_ATTENTION, Work, WorkCounter
 
@@ -13,6 +14,15 @@ class Scoring(msgspec.Struct, array_like=True, gc=False):
 
     tokens: list[int]  # The tokens to score, from the position `ScheduledSequence.start` + 1 on.
     top: int  # How many of the likeliest tokens to list at each position.
+
+
+class MediaUse(msgspec.Struct, array_like=True, gc=False):
+    """A media item of which a step computes some tokens. A backend keeps each item's embeddings until it is told."""
+
+    key: bytes  # The embeddings are kept under this.
+    span: MediaSpan
+    pixels: Pixels | None = None  # If these are given, the step encodes them before it uses the embeddings.
+    evicted: list[bytes] = []  # Before that, it drops these embeddings. No item of this step or a later one uses them.
 
 
 class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
@@ -43,6 +53,9 @@ class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     state_in: bytes = b""
     # The states after each of the last 1 + `drafts` tokens. The first may be written over `state_in`.
     states_out: list[bytes] = []
+    media: list[MediaUse] = []  # The items that have tokens between `start` and `end`, in order.
+    # With M-RoPE, text before the first of those has its position plus this on each axis. `MediaSpan` has the rest.
+    rope_shift: int = 0
 
     @property
     def end(self) -> int:

@@ -107,7 +107,7 @@ FOREIGN_FLAGS = {
     ),
     **_ignored(
         "only text is served",
-        options="limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb max-encoder-cache max-processor-cache",
+        options="limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb max-processor-cache",
     ),
     **_ignored("--drain-timeout-s bounds a shutdown", options="timeout-graceful-shutdown"),
     **_refused(

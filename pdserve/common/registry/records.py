@@ -84,6 +84,7 @@ class Member(msgspec.Struct, frozen=True):
     started_at: float = 0.0  # In seconds since the epoch. It only breaks ties between versions of a model.
     served_model_aliases: tuple[str, ...] = ()  # the model's names after the first
     cache_shape: CacheShape = FULL_CACHE
+    has_encoder: bool = False  # whether it takes images
     version: int = FORMAT_VERSION
 
 

@@ -20,7 +20,12 @@ SILENCE_S = 3.0  # A peer that has sent nothing for this long is taken for lost.
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_REQUEST_TYPES = {"Generate": pb.Commands, "Watch": pb.WatchRequest, "Borrow": pb.BorrowerMessage}
+_REQUEST_TYPES = {
+    "Generate": pb.Commands,
+    "Watch": pb.WatchRequest,
+    "Borrow": pb.BorrowerMessage,
+    "Media": pb.MediaPiece,
+}
 _CALLER_PROOF_S = 10.0
 _MAX_PREPARED_CALLS = 8
 _MAX_REASON_CHARACTERS = 400

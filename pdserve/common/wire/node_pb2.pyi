@@ -8,12 +8,62 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Prompt(_message.Message):
-    __slots__ = ("tokens", "salt")
+    __slots__ = ("tokens", "salt", "media", "media_source")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_SOURCE_FIELD_NUMBER: _ClassVar[int]
     tokens: bytes
     salt: bytes
-    def __init__(self, tokens: _Optional[bytes] = ..., salt: _Optional[bytes] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[MediaSpan]
+    media_source: str
+    def __init__(self, tokens: _Optional[bytes] = ..., salt: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[MediaSpan, _Mapping]]] = ..., media_source: _Optional[str] = ...) -> None: ...
+
+class MediaSpan(_message.Message):
+    __slots__ = ("hash", "start", "rows", "columns", "time", "origin", "next_position")
+    HASH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    NEXT_POSITION_FIELD_NUMBER: _ClassVar[int]
+    hash: bytes
+    start: int
+    rows: int
+    columns: int
+    time: int
+    origin: int
+    next_position: int
+    def __init__(self, hash: _Optional[bytes] = ..., start: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., time: _Optional[int] = ..., origin: _Optional[int] = ..., next_position: _Optional[int] = ...) -> None: ...
+
+class MediaRequest(_message.Message):
+    __slots__ = ("number", "hash")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    HASH_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    hash: bytes
+    def __init__(self, number: _Optional[int] = ..., hash: _Optional[bytes] = ...) -> None: ...
+
+class MediaPiece(_message.Message):
+    __slots__ = ("source", "number", "frames", "height", "width", "data", "refusal", "proof")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    number: int
+    frames: int
+    height: int
+    width: int
+    data: bytes
+    refusal: str
+    proof: bytes
+    def __init__(self, source: _Optional[str] = ..., number: _Optional[int] = ..., frames: _Optional[int] = ..., height: _Optional[int] = ..., width: _Optional[int] = ..., data: _Optional[bytes] = ..., refusal: _Optional[str] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "address")

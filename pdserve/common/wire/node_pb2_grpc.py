@@ -49,6 +49,11 @@ class NodeStub(object):
                 request_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.BorrowerMessage.SerializeToString,
                 response_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.LenderMessage.FromString,
                 _registered_method=True)
+        self.Media = channel.stream_stream(
+                '/pdserve.v1.Node/Media',
+                request_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.MediaPiece.SerializeToString,
+                response_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.MediaRequest.FromString,
+                _registered_method=True)
 
 
 class NodeServicer(object):
@@ -75,6 +80,13 @@ class NodeServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Media(self, request_iterator, context):
+        """One call for each router, to a node that has an encoder. The node asks for pixels, and the router sends them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +104,11 @@ def add_NodeServicer_to_server(servicer, server):
                     servicer.Borrow,
                     request_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.BorrowerMessage.FromString,
                     response_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.LenderMessage.SerializeToString,
+            ),
+            'Media': grpc.stream_stream_rpc_method_handler(
+                    servicer.Media,
+                    request_deserializer=pdserve_dot_common_dot_wire_dot_node__pb2.MediaPiece.FromString,
+                    response_serializer=pdserve_dot_common_dot_wire_dot_node__pb2.MediaRequest.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +192,33 @@ class Node(object):
             '/pdserve.v1.Node/Borrow',
             pdserve_dot_common_dot_wire_dot_node__pb2.BorrowerMessage.SerializeToString,
             pdserve_dot_common_dot_wire_dot_node__pb2.LenderMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Media(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/pdserve.v1.Node/Media',
+            pdserve_dot_common_dot_wire_dot_node__pb2.MediaPiece.SerializeToString,
+            pdserve_dot_common_dot_wire_dot_node__pb2.MediaRequest.FromString,
             options,
             channel_credentials,
             insecure,

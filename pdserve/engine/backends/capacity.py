@@ -10,6 +10,7 @@ import psutil
 from kvtransfer import PROBE_BLOCKS, HostPool
 from pdserve.common.cache_shape import FULL_CACHE, CacheShape
 from pdserve.common.errors import UserError
+from pdserve.common.media import MAX_ITEM_TOKENS
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.models.spec import ModelSpec
@@ -42,6 +43,16 @@ def wanted_model_len(spec: ModelSpec, settings: EngineSettings) -> int:
     if settings.max_model_len and settings.max_model_len > spec.max_positions:
         raise UserError(f"--max-model-len {settings.max_model_len} is above the model's limit, {spec.max_positions}")
     return settings.max_model_len or spec.max_positions
+
+
+def max_item_tokens(spec: ModelSpec, settings: EngineSettings) -> int:
+    """Returns the tokens of the largest media item that a backend must be able to encode."""
+    return min(MAX_ITEM_TOKENS, wanted_model_len(spec, settings)) if spec.encoder else 0
+
+
+def encoder_cache_tokens(spec: ModelSpec, settings: EngineSettings) -> int:
+    """Returns how many tokens' embeddings a backend keeps at most. They always have room for the largest item."""
+    return max(settings.max_encoder_cache, max_item_tokens(spec, settings)) if spec.encoder else 0
 
 
 def fit_capacity(

@@ -7,6 +7,7 @@ from pdserve.engine.cache.groups import CacheGroup, LayerCache
 from pdserve.engine.layers.layer import LayerSpec
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.weights import WHOLE, LinearTarget, TensorTarget, WeightMap, whole_tensor
+from pdserve.engine.models.encoder import EncoderSpec
 from pdserve.engine.models.proposer import FINAL_NORM, ProposerSpec
 from pdserve.engine.models.shard import Shard
 
@@ -60,6 +61,7 @@ class ModelSpec:
     overflows_float16: bool = False
     proposer: ProposerSpec | None = None  # The MTP layer, if it runs.
     shard: Shard = field(default=Shard())
+    encoder: EncoderSpec | None = None
 
     @property
     def hidden_size(self) -> int:
