@@ -228,10 +228,10 @@ def _gated_delta(dtype: torch.dtype) -> None:
         value_heads=32,
         dim=128,
         conv_width=4,
-        state_rows=137,
+        state_rows=144,
         num_shards=4,
         rows_per_block=256,
-        state_blocks=103,
+        state_blocks=108,
         norm_eps=_EPS,
     )
     floats = _empty(rows, dtype=torch.float32)

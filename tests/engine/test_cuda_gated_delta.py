@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.engine.layers.gated_delta import Projections
+from pdserve.engine.layers.gated_delta import MAX_PENDING, Projections
 from pdserve.engine.step import ScheduledSequence
 from tests.engine.test_cuda_kernels import DEVICE
 
@@ -18,9 +18,10 @@ KEY_HEADS = 2
 VALUE_HEADS = 4
 SHARDS = 2
 CONV_WIDTH = 4
-STATE_ROWS = DIM + 3 * (CONV_WIDTH - 1)
-FIRST_ROW = 7
-ROWS_PER_BLOCK = 24
+HISTORY_END = DIM + 3 * (CONV_WIDTH - 1)
+STATE_ROWS = HISTORY_END + 2 * MAX_PENDING + 1
+FIRST_ROW = STATE_ROWS
+ROWS_PER_BLOCK = 56
 LAYER_ROWS = slice(FIRST_ROW, FIRST_ROW + VALUE_HEADS // SHARDS * STATE_ROWS)
 STATE_BLOCKS = ceil_div(LAYER_ROWS.stop, ROWS_PER_BLOCK)
 QKV_WIDTH = (2 * KEY_HEADS + VALUE_HEADS) * DIM
@@ -40,7 +41,7 @@ class Rig:
         self.dt_bias = torch.randn(VALUE_HEADS)
         self.output_norm = 1 + torch.randn(DIM) / 4
 
-    def item(self, num_tokens, *, drafts=0, has_state=True, in_place=True):
+    def item(self, num_tokens, *, drafts=0, has_state=True, in_place=True, pending=2):
         states_out = [next(self._free).numpy().tobytes() for _ in range(1 + drafts)]
         item = ScheduledSequence(0, 0, [0] * num_tokens, [], drafts=drafts, states_out=states_out)
         if has_state:
@@ -48,6 +49,9 @@ class Rig:
             state = torch.randn(VALUE_HEADS, STATE_ROWS, DIM) / 4
             by_key_head = state.view(KEY_HEADS, -1, STATE_ROWS, DIM)
             by_key_head[:, 1:, DIM:] = by_key_head[:, :1, DIM:]
+            state[:, HISTORY_END:-1].unflatten(1, (2, MAX_PENDING))[:, :, pending:] = 0
+            state[:, -1] = 0
+            state[:, -1, :2] = torch.tensor([-0.3 * pending, pending])
             self.pool[places(item.state_in)] = state.view(SHARDS, -1, DIM)
         return item
 
@@ -88,7 +92,7 @@ class Rig:
         for item in step:
             state = torch.zeros(VALUE_HEADS, STATE_ROWS, DIM)
             if item.state_in:
-                state = self.pool[places(item.state_in)].view_as(state)
+                state = merged(self.pool[places(item.state_in)]).view_as(state)
             unkept = [None] * (len(item.tokens) - len(item.states_out))
             for state_out in unkept + item.states_out:
                 row = next(rows)
@@ -99,7 +103,7 @@ class Rig:
 
     def _advance(self, state, projected):
         qkv, z, b, a = projected.split([QKV_WIDTH, VALUE_HEADS * DIM, VALUE_HEADS, VALUE_HEADS])
-        matrix, history = state.split([DIM, STATE_ROWS - DIM], dim=1)
+        matrix, history, none_pending = state.tensor_split([DIM, HISTORY_END], dim=1)
         window = torch.cat([history.view(VALUE_HEADS, -1, 3, DIM), by_value_head(qkv)[:, None]], dim=1)
         taps = by_value_head(self.conv.T).movedim(-1, 1)
         query, key, value = torch.nn.functional.silu((window * taps).sum(1)).split(1, dim=1)
@@ -109,13 +113,24 @@ class Rig:
         matrix = matrix + key.mT * (value - key @ matrix) * b.sigmoid()[:, None, None]
         output = query @ matrix
         output = output / (output.square().mean(-1, keepdim=True) + EPS).sqrt() * self.output_norm
-        return output.flatten() * torch.nn.functional.silu(z), torch.cat([matrix, window[:, 1:].flatten(1, 2)], dim=1)
+        new_state = torch.cat([matrix, window[:, 1:].flatten(1, 2), none_pending], dim=1)
+        return output.flatten() * torch.nn.functional.silu(z), new_state
 
 
 def by_value_head(channels):
     """Turns [channel, ...] into [value head, q|k|v, dim, ...]."""
     parts = channels.unflatten(0, (-1, DIM)).split([KEY_HEADS, KEY_HEADS, VALUE_HEADS])
     return torch.stack([part.repeat_interleave(VALUE_HEADS // len(part), dim=0) for part in parts], dim=1)
+
+
+def merged(shards):
+    """Takes a state as [shard, row, dim], and returns the same state without pending tokens."""
+    state = shards.reshape(VALUE_HEADS, STATE_ROWS, DIM).clone()
+    keys, updates, scalars = state[:, HISTORY_END:].split(MAX_PENDING, dim=1)
+    assert torch.equal(keys.any(dim=2).sum(1), scalars[:, 0, 1])
+    state[:, :DIM] = scalars[:, :, :1].exp() * state[:, :DIM] + keys.mT @ updates
+    state[:, HISTORY_END:] = 0
+    return state.view_as(shards)
 
 
 def places(state):
@@ -125,32 +140,34 @@ def places(state):
     return blocks[rows // ROWS_PER_BLOCK], torch.arange(SHARDS)[:, None], rows % ROWS_PER_BLOCK
 
 
-def assert_agrees(rig, step, *, all_short, repeats_a_token=False):
+def assert_agrees(rig, step, *, tolerance, all_short=False, repeats_a_token=False):
     num_tokens = sum(len(item.tokens) for item in step)
     projected = torch.randn(num_tokens + 3, WIDTH + 2 * VALUE_HEADS).to(DTYPE)
     if repeats_a_token:
         projected[:] = projected[0]
         projected[:, WIDTH : WIDTH + VALUE_HEADS] = 5  # Each token then overwrites nearly all that its key holds.
     projected[num_tokens:] = torch.nan
-    found = rig.run(step, projected, all_short=all_short)
-    for actual, expected in zip(found, rig.expect(step, projected), strict=True):
+    outputs, pool = rig.run(step, projected, all_short=all_short)
+    for state in (state for item in step for state in item.states_out):
+        pool[places(state)] = merged(pool[places(state)])
+    for actual, expected in zip((outputs, pool), rig.expect(step, projected), strict=True):
         assert torch.equal(actual.isnan(), expected.isnan())
         errors = (actual - expected).nan_to_num().flatten(1).norm(dim=1)
-        assert (errors <= (4e-3 if all_short else 2e-2) * expected.nan_to_num().flatten(1).norm(dim=1)).all()
+        assert (errors <= tolerance * expected.nan_to_num().flatten(1).norm(dim=1)).all()
 
 
 def test_decodes_drafts_and_short_chunks():
     rig = Rig()
     step = [
-        rig.item(1),
+        *(rig.item(1, pending=pending) for pending in range(MAX_PENDING + 1)),
         rig.item(1, has_state=False),
         rig.item(1, in_place=False),
         rig.item(5, drafts=4),
         rig.item(2, drafts=1, in_place=False),
-        rig.item(11),
+        rig.item(11, pending=3),
         rig.item(2, has_state=False),
     ]
-    assert_agrees(rig, step, all_short=True)
+    assert_agrees(rig, step, tolerance=4e-3, all_short=True)
 
 
 def test_long_chunks_beside_short_ones():
@@ -158,16 +175,16 @@ def test_long_chunks_beside_short_ones():
     step = [
         rig.item(1),
         rig.item(11, drafts=10),
-        rig.item(150),
+        rig.item(150, pending=3),
         rig.item(8),
         rig.item(64, has_state=False),
         rig.item(65, in_place=False),
         *(rig.item(9) for _ in range(8)),
     ]
-    assert_agrees(rig, step, all_short=False)
+    assert_agrees(rig, step, tolerance=2e-2)
 
 
 def test_a_chunk_of_equal_tokens():
-    """Equal keys make the tile's triangular system as ill-conditioned as it can be."""
+    """Equal keys make the tile's triangular system as ill-conditioned as it can be, and rounding errors all add up."""
     rig = Rig()
-    assert_agrees(rig, [rig.item(130)], all_short=False, repeats_a_token=True)
+    assert_agrees(rig, [rig.item(130)], tolerance=5e-2, repeats_a_token=True)

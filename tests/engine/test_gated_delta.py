@@ -86,8 +86,28 @@ def test_a_state_has_one_layout_on_every_backend(backend):
     backend.logits([item])
     blocks = read(backend, blocks_of(item.states_out[0])).view(np.float32)
     shards = np.hstack(blocks.reshape(len(blocks), 2, -1))
-    found = shards[:, : expected.size // 2].reshape(expected.shape)
+    heads = shards[:, : 4 * 32 * 16].reshape(8, 32, 16)
+    found, keys, updates, scalars = np.split(heads, [25, 28, 31], axis=1)
+    found[:, :16] = np.exp(scalars[:, :, :1]) * found[:, :16] + keys.transpose(0, 2, 1) @ updates
     assert distance(found, expected) < (1e-4 if backend.dtype == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("start", [137, 147])
+def test_pending_tokens_from_another_backend_count(backend, start):
+    """Each head's matrix is rewritten as the sum of a scaled one and of three pending tokens."""
+    sequence = Pool(backend).sequence(PROMPT)
+    item = sequence.up_to(start, sampling=None)
+    backend.logits([item])
+    state_blocks = blocks_of(item.states_out[0])
+    blocks = read(backend, state_blocks).view(np.float32).reshape(len(state_blocks), 2, -1)
+    shards = np.hstack(blocks)
+    heads = shards[:, : 2 * 4 * 32 * 16].reshape(2, -1, 32, 16)
+    matrices, _, keys, updates, scalars = np.split(heads, [16, 25, 28, 31], axis=2)
+    keys[:], updates[:] = np.random.RandomState(0).standard_normal((2, *keys.shape))
+    scalars[..., :2] = [-1, 3]
+    matrices[:] = (matrices - keys.swapaxes(2, 3) @ updates) * np.e
+    backend.pool.write(state_blocks, memoryview(np.stack(np.hsplit(shards, len(blocks)))).cast("B"))
+    assert_close(backend.logits([sequence.up_to(148)]), NAME, backend, [4])
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)

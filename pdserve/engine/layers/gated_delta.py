@@ -23,6 +23,7 @@ from pdserve.engine.layers.weights import WHOLE, LinearTarget, TensorTarget, Wei
 from pdserve.engine.models.shard import Shard
 
 L2_NORM_EPS = 1e-6
+MAX_PENDING = 3
 
 _QKVZ = LinearTarget("qkvz")
 # Quantized checkpoints leave this small layer as it is, because its errors would add up in the state.
@@ -46,9 +47,16 @@ class Projections(NamedTuple):
 class GatedDelta:
     """A kernel's `store` advances the states. That gives the tokens' outputs too, so there is nothing left to `run`.
 
-    A value head's state is `state_rows` rows of `head_dim` values. The rows of S come first. The convolution's last
-    inputs follow as [token, q|k|v], from the oldest token on. Each value head has its own copy of those of its key
-    head, so that it can be updated in place without regard to any other head.
+    A value head's state is `state_rows` rows of `head_dim` values, in this order:
+
+    - A matrix M of `head_dim` rows.
+    - The convolution's last inputs as [token, q|k|v], from the oldest token on. Each value head has its own copy of
+      those of its key head, so that it can be updated in place without regard to any other head.
+    - `MAX_PENDING` keys, and then as many updates, of *pending* tokens. Unused rows are zeros.
+    - A row that begins with `log_kept` and the number of pending tokens, and is otherwise zeros.
+
+    S is exp(log_kept) * M + keys.T @ updates. So a decode can add its token to the pending ones and leave M as it is,
+    which saves a third of its memory traffic. A kernel must read pending tokens, but need not leave any.
     """
 
     kind: ClassVar[str] = "gated_delta"
@@ -87,7 +95,7 @@ class GatedDelta:
 
     @property
     def state_rows(self) -> int:
-        return self.head_dim + 3 * (self.conv_width - 1)
+        return self.head_dim + 3 * (self.conv_width - 1) + 2 * MAX_PENDING + 1
 
     def num_value_heads(self, shard: Shard) -> int:
         return len(shard.indices(self.total_shards)) * self.heads_per_shard

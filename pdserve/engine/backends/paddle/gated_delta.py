@@ -12,7 +12,16 @@ from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.ops import rms_norm
 from pdserve.engine.backends.paddle.pool import DevicePool
 from pdserve.engine.backends.state_rows import StateRows
-from pdserve.engine.layers.gated_delta import A_LOG, CONV, DT_BIAS, L2_NORM_EPS, OUTPUT_NORM, GatedDelta, Projections
+from pdserve.engine.layers.gated_delta import (
+    A_LOG,
+    CONV,
+    DT_BIAS,
+    L2_NORM_EPS,
+    MAX_PENDING,
+    OUTPUT_NORM,
+    GatedDelta,
+    Projections,
+)
 from pdserve.engine.layers.layer import Layer
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.step import Step
@@ -143,11 +152,12 @@ class GatedDeltaKernel(MixerKernel):
             output, state = _apply_delta_rule(state, *tile)
             outputs.append(output)
         history = inputs[:, :, num_tokens:].reshape([*leading_axes, -1, dim])
-        new_rows = paddle.concat([state, history], axis=2).reshape([-1, dim])
+        none_pending = paddle.zeros([*leading_axes, 2 * MAX_PENDING + 1, dim], "float32")
+        new_rows = paddle.concat([state, history, none_pending], axis=2).reshape([-1, dim])
         paddle.scatter_(self._pool_rows, self._locate(batch.blocks_out, self._state_rows.of_layer(layer)), new_rows)
         return paddle.concat(outputs, axis=2).transpose([0, 2, 1, 3]).reshape([-1, self._num_heads, dim])
 
-    def _read_states(self, layer: int, batch: _SpanBatch) -> list[Tensor]:
+    def _read_states(self, layer: int, batch: _SpanBatch) -> tuple[Tensor, Tensor]:
         """Returns S and the convolution's last inputs, each as [span, head, row, dim]."""
         dim = self._mixer.head_dim
         shape = [len(batch.blocks_out), self._num_heads, self._mixer.state_rows, dim]
@@ -156,7 +166,9 @@ class GatedDeltaKernel(MixerKernel):
         else:
             rows = self._locate(batch.blocks_in, self._state_rows.of_layer(layer))
             states = paddle.gather(self._pool_rows, rows).reshape(shape)
-        return list(paddle.split(states, [dim, -1], axis=2))
+        matrix, history, keys, updates, scalars = paddle.split(states, [dim, -1, MAX_PENDING, MAX_PENDING, 1], axis=2)
+        kept = scalars[:, :, :, :1].exp()
+        return paddle.matmul(keys, updates, transpose_x=True).add_(matrix * kept), history
 
     def _locate(self, blocks: NDArray[np.int32], rows: range) -> Tensor:
         """Returns where in the pool these rows of each shard's state are, flattened from [span, shard, row]."""

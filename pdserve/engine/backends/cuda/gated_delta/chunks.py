@@ -18,13 +18,16 @@ import triton.language as tl
 from pdserve.common.arithmetic import ceil_div
 from pdserve.engine.backends.cuda.gated_delta.heads import (
     L2_NORM_EPS,
+    MAX_PENDING,
     LayerTensors,
+    Place,
     Sizes,
     first_column,
     history_row,
+    locate_state,
     log_decay,
+    row_pointers,
     silu,
-    state_pointers,
 )
 from pdserve.engine.backends.cuda.gated_delta.table import (
     MAX_SHORT_TOKENS,
@@ -99,7 +102,6 @@ def run_long_sequences(
         stages=_SCAN_STAGES,
         limit_bytes=shared_memory_bytes(qkvz.device),
         stages_keyword="STAGES",
-        qkvz=qkvz,
         qkv=qkv,
         triangles=triangles,
         decays=decays,
@@ -108,11 +110,13 @@ def run_long_sequences(
         first_state_row=layer.first_state_row,
         out=out,
         num_rows=num_rows,
-        QKVZ_STRIDE=qkvz.stride(0),
         SIZES=sizes,
         BLOCK_V=block_columns,
         num_warps=_SCAN_WARPS,
         launch_pdl=overlaps(),
+    )
+    _finish_states[(sizes.value_heads, sequences_at_once)](
+        qkvz, table, layer.pool, layer.first_state_row, QKVZ_STRIDE=qkvz.stride(0), SIZES=sizes, launch_pdl=overlaps()
     )
     _gated_norm[(sizes.value_heads, tiles_at_once)](
         qkvz,
@@ -157,10 +161,9 @@ def _convolve(
             inputs = tl.load(input_ptrs, is_in_step[:, None], other=0.0)
             convolved += inputs.to(tl.float32) * tl.load(conv + tap * SIZES.channels + columns)
         if (state_in > 0) & (tl.min(tokens) == 0):
+            old = locate_state(pool, table + state_in, first_state_row, value_head, SIZES)
             for slot in range(HISTORY):
-                slot_row = history_row(slot, part, SIZES)
-                slot_in = state_pointers(pool, table + state_in, first_state_row, value_head, slot_row, SIZES)
-                earlier = tl.load(slot_in + dims)
+                earlier = tl.load(row_pointers(old, history_row(slot, part, SIZES), SIZES) + dims)
                 for token in range(slot + 1):
                     term = earlier * tl.load(conv + (slot - token) * SIZES.channels + columns)
                     convolved += tl.where(tokens[:, None] == token, term, 0.0)
@@ -242,9 +245,21 @@ def _tiles_of(
     return tl.make_tensor_descriptor(matrix, [num_rows, WIDTH], strides=[WIDTH, 1], block_shape=[TILE_TOKENS, COLUMNS])
 
 
+@triton.jit
+def _load_matrix(place: Place, exists: tl.tensor, value_dims: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Returns these columns of S, with the pending tokens merged into it."""
+    key_dims = tl.arange(0, SIZES.dim)[:, None]
+    matrix = tl.load(row_pointers(place, key_dims, SIZES) + value_dims[None, :], exists, other=0.0)
+    matrix *= tl.exp(tl.load(row_pointers(place, SIZES.scalars_row, SIZES), exists, other=0.0))
+    for index in tl.static_range(MAX_PENDING):
+        key_ptrs = row_pointers(place, SIZES.pending_keys_row + index, SIZES) + key_dims
+        update_ptrs = row_pointers(place, SIZES.pending_updates_row + index, SIZES) + value_dims[None, :]
+        matrix += tl.load(key_ptrs, exists, other=0.0) * tl.load(update_ptrs, exists, other=0.0)
+    return matrix
+
+
 @triton.jit(do_not_specialize=["first_state_row", "num_rows"])
 def _scan(
-    qkvz: tl.tensor,
     qkv: tl.tensor,
     triangles: tl.tensor,
     decays: tl.tensor,
@@ -253,7 +268,6 @@ def _scan(
     first_state_row: int,
     out: tl.tensor,
     num_rows: int,
-    QKVZ_STRIDE: tl.constexpr,
     SIZES: tl.constexpr,
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
@@ -263,10 +277,8 @@ def _scan(
     Everything is transposed, because only the left operand of a product can stay in registers. So the state is
     [value dim, key dim], and updates and outputs are [value dim, token].
     """
-    HISTORY: tl.constexpr = SIZES.conv_width - 1
     dtype: tl.constexpr = qkv.dtype.element_ty
     head = tl.program_id(1)
-    key_dims = tl.arange(0, SIZES.dim)
     first_value_dim = tl.program_id(0) * BLOCK_V
     value_dims = first_value_dim + tl.arange(0, BLOCK_V)
     indices = tl.arange(0, TILE_TOKENS)
@@ -277,8 +289,8 @@ def _scan(
     for sequence in tl.range(num_short + tl.program_id(2), num_sequences, tl.num_programs(2), disable_licm=True):
         first_row, num_tokens, _num_drafts, state_in, state_out = load_record(table, sequence)
         end_row = first_row + num_tokens
-        rows_in = state_pointers(pool, table + state_in, first_state_row, head, key_dims[:, None], SIZES)
-        state = tl.load(rows_in + value_dims[None, :], state_in > 0, other=0.0).T
+        old = locate_state(pool, table + state_in, first_state_row, head, SIZES)
+        state = _load_matrix(old, state_in > 0, value_dims, SIZES).T
 
         # These end with the sequence. They read zeros beyond its last row, and write nothing there.
         key_tiles = _tiles_of(qkv, end_row, SIZES.channels, SIZES.dim)
@@ -304,16 +316,36 @@ def _scan(
             state = tl.dot((updates * remaining).to(dtype), keys, state * kept_at_end)
             out_tiles.store([start, head * SIZES.dim + first_value_dim], outputs.to(dtype).T)
 
-        rows_out = state_pointers(pool, table + state_out, first_state_row, head, key_dims[:, None], SIZES)
-        tl.store(rows_out + value_dims[None, :], state.T)
-        # `_convolve` could not write the new history, as its other programs were still reading the old one.
-        parts = tl.minimum(tl.arange(0, 4), 2)[:, None]
-        for slot in tl.static_range(HISTORY):
-            input_row = qkvz + (end_row - HISTORY + slot).to(tl.int64) * QKVZ_STRIDE
-            inputs = tl.load(input_row + first_column(head, parts, SIZES) + value_dims[None, :])
-            slot_rows = history_row(slot, parts, SIZES)
-            slot_out = state_pointers(pool, table + state_out, first_state_row, head, slot_rows, SIZES)
-            tl.store(slot_out + value_dims[None, :], inputs)
+        new = locate_state(pool, table + state_out, first_state_row, head, SIZES)
+        tl.store(row_pointers(new, tl.arange(0, SIZES.dim)[:, None], SIZES) + value_dims[None, :], state.T)
+
+
+@triton.jit(do_not_specialize=["first_state_row"])
+def _finish_states(
+    qkvz: tl.tensor,
+    table: tl.tensor,
+    pool: tl.tensor,
+    first_state_row: int,
+    QKVZ_STRIDE: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> None:
+    """Writes the rest of a head's new state. Several programs of each earlier kernel had to read the old rows."""
+    HISTORY: tl.constexpr = SIZES.conv_width - 1
+    head = tl.program_id(0)
+    dims = tl.arange(0, SIZES.dim)
+    num_short, num_sequences, _ = load_counts(table)
+    await_inputs()
+    for sequence in range(num_short + tl.program_id(1), num_sequences, tl.num_programs(1)):
+        first_row, num_tokens, _num_drafts, _state_in, state_out = load_record(table, sequence)
+        new = locate_state(pool, table + state_out, first_state_row, head, SIZES)
+        rows = SIZES.dim + tl.arange(0, triton.next_power_of_2(SIZES.state_rows - SIZES.dim))[:, None]
+        slots = (rows - SIZES.dim) // 3
+        parts = (rows - SIZES.dim) % 3
+        input_rows = (first_row + num_tokens - HISTORY + slots).to(tl.int64)
+        input_ptrs = qkvz + input_rows * QKVZ_STRIDE + first_column(head, parts, SIZES) + dims[None, :]
+        # The rows after the history become zeros, as no token is pending.
+        inputs = tl.load(input_ptrs, slots < HISTORY, other=0.0)
+        tl.store(row_pointers(new, rows, SIZES) + dims[None, :], inputs, rows < SIZES.state_rows)
 
 
 @triton.jit

@@ -1,6 +1,8 @@
 """What the kernels for decodes and for chunks share: their arguments, and where each head's data is."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,6 +11,7 @@ from pdserve.engine.layers import gated_delta
 from pdserve.engine.layers.ops import Tensor
 
 L2_NORM_EPS = tl.constexpr(gated_delta.L2_NORM_EPS)
+MAX_PENDING = tl.constexpr(gated_delta.MAX_PENDING)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,23 @@ class Sizes:
         """The width of q, k and v together."""
         return (2 * self.key_heads + self.value_heads) * self.dim
 
+    @property
+    def segment_rows(self) -> int:
+        """No aligned run of so many rows of a head is split between two blocks."""
+        return math.gcd(self.dim, self.state_rows, self.rows_per_block)
+
+    @property
+    def pending_keys_row(self) -> int:
+        return self.pending_updates_row - gated_delta.MAX_PENDING
+
+    @property
+    def pending_updates_row(self) -> int:
+        return self.scalars_row - gated_delta.MAX_PENDING
+
+    @property
+    def scalars_row(self) -> int:
+        return self.state_rows - 1
+
 
 @dataclass(frozen=True, slots=True)
 class LayerTensors:
@@ -41,27 +61,39 @@ class LayerTensors:
     output_norm: Tensor
 
 
+class Place(NamedTuple):
+    """Where one value head's state is."""
+
+    pool: tl.tensor
+    blocks: tl.tensor  # Points to the list of the state's blocks.
+    head_start: tl.tensor  # The head's first row in its shard's part of the state.
+    shard: tl.tensor
+
+
 @triton.jit
-def state_pointers(
-    pool: tl.tensor,
-    blocks: tl.tensor,
-    first_state_row: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    SIZES: tl.constexpr,
-) -> tl.tensor:
-    """Returns where these rows of a value head's state begin. `blocks` points to the list of the state's blocks."""
+def locate_state(
+    pool: tl.tensor, blocks: tl.tensor, first_state_row: tl.tensor, head: tl.tensor, SIZES: tl.constexpr
+) -> Place:
     heads_per_shard: tl.constexpr = SIZES.value_heads // SIZES.num_shards
     head_start = first_state_row + head % heads_per_shard * SIZES.state_rows
+    return Place(pool, blocks, head_start, head // heads_per_shard)
+
+
+@triton.jit
+def row_pointers(place: Place, rows: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Returns where these rows of a value head's state begin."""
+    pool, blocks, head_start, shard = place
     # A head spans only a few blocks. Choosing among those takes far fewer registers than a lookup for each row.
-    MAX_BLOCKS: tl.constexpr = (SIZES.state_rows - 2) // SIZES.rows_per_block + 2
-    shifts = tl.zeros_like(rows)
+    MAX_BLOCKS: tl.constexpr = (SIZES.state_rows - SIZES.segment_rows - 1) // SIZES.rows_per_block + 2
+    rows_in_segment = rows & (SIZES.segment_rows - 1)
+    segments = rows & -SIZES.segment_rows
+    shifts = 0
     for step in tl.static_range(MAX_BLOCKS):
         index = tl.minimum(head_start // SIZES.rows_per_block + step, SIZES.state_blocks - 1)
         first_row = index * SIZES.rows_per_block - head_start
-        first_pool_row = (tl.load(blocks + index) * SIZES.num_shards + head // heads_per_shard) * SIZES.rows_per_block
-        shifts = tl.where((rows >= first_row) | (step == 0), first_pool_row - first_row, shifts)
-    return pool + (rows + shifts).to(tl.uint32).to(tl.int64) * SIZES.dim
+        first_pool_row = (tl.load(blocks + index) * SIZES.num_shards + shard) * SIZES.rows_per_block
+        shifts = tl.where((segments >= first_row) | (step == 0), first_pool_row - first_row, shifts)
+    return pool + (segments + shifts).to(tl.uint32).to(tl.int64) * SIZES.dim + rows_in_segment * SIZES.dim
 
 
 @triton.jit
