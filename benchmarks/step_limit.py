@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 from benchmarks.shapes import SHAPES, random_prompt, write_shape
 from pdserve.engine.cache.groups import STATE_VALUE_BYTES, State, Window
+from pdserve.engine.layers.gated_delta import MAX_PENDING
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.spec import ModelSpec
@@ -87,14 +88,14 @@ def weight_bytes(spec: ModelSpec, num_experts_read: float, quant_method: str | N
 
 
 def cache_bytes(spec: ModelSpec) -> dict[str, float]:
-    """Each sequence's KV is read at its mean length, or a window's. A state is both read and written."""
+    """Each sequence's KV is read at its mean length, or a window's. Every step reads a state, but few write it."""
     mean_length = PROMPT_TOKENS + STEPS / 2
     sizes = {"KV": 0.0, "states": 0.0}
     for group in spec.cache_groups():
         retention = group.cache.retention
         values = SEQUENCES * len(group.layers) * len(group.cache.shards) * group.cache.values_per_shard
         if isinstance(retention, State):
-            sizes["states"] += 2 * values * STATE_VALUE_BYTES
+            sizes["states"] += (1 + 1 / (MAX_PENDING + 1)) * values * STATE_VALUE_BYTES
         else:
             length = min(mean_length, retention.size) if isinstance(retention, Window) else mean_length
             sizes["KV"] += values * length * VALUE_BYTES

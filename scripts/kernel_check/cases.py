@@ -238,7 +238,7 @@ def _gated_delta(dtype: torch.dtype) -> None:
     layer = LayerTensors(pool=floats, first_state_row=0, conv=floats, a_log=floats, dt_bias=floats, output_norm=floats)
     projected = Projections(*_empty(rows, 12_352, dtype=dtype).split(12_288, dim=1))
     out = _empty(rows, _HIDDEN, dtype=dtype)
-    run_short_sequences(projected, layer, sizes, table=_empty(rows), out=out, at_once=rows)
+    run_short_sequences(projected, layer, sizes, table=_empty(rows), out=out, max_sequences=rows)
     run_long_sequences(projected, layer, sizes, table=_empty(rows), out=out)
 
 

@@ -80,7 +80,7 @@ class Rig:
         table = torch.from_numpy(make_table(step, state_blocks=STATE_BLOCKS, all_short=all_short)).to(DEVICE)
         projections = Projections(*projected.to(DEVICE).split(WIDTH, dim=1))
         out = torch.full((len(projected), VALUE_HEADS * DIM), torch.nan, dtype=DTYPE, device=DEVICE)
-        run_short_sequences(projections, layer, sizes, table=table, out=out, at_once=3)
+        run_short_sequences(projections, layer, sizes, table=table, out=out, max_sequences=len(step) + 1)
         run_long_sequences(projections, layer, sizes, table=table, out=out)
         return out.cpu(), layer.pool.cpu()
 

@@ -98,6 +98,8 @@ def test_pending_tokens_from_another_backend_count(backend, start):
     sequence = Pool(backend).sequence(PROMPT)
     item = sequence.up_to(start, sampling=None)
     backend.logits([item])
+    step = [sequence.up_to(148, in_place=False)]
+    expected = backend.logits(step)
     state_blocks = blocks_of(item.states_out[0])
     blocks = read(backend, state_blocks).view(np.float32).reshape(len(state_blocks), 2, -1)
     shards = np.hstack(blocks)
@@ -107,7 +109,7 @@ def test_pending_tokens_from_another_backend_count(backend, start):
     scalars[..., :2] = [-1, 3]
     matrices[:] = (matrices - keys.swapaxes(2, 3) @ updates) * np.e
     backend.pool.write(state_blocks, memoryview(np.stack(np.hsplit(shards, len(blocks)))).cast("B"))
-    assert_close(backend.logits([sequence.up_to(148)]), NAME, backend, [4])
+    assert distance(backend.logits(step), expected) < (1e-4 if backend.dtype == "float32" else 3e-2)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)

@@ -42,6 +42,7 @@ from pdserve.engine.backends.cuda.pipelining import launch_pipelined
 from pdserve.engine.layers.gated_delta import Projections
 from pdserve.engine.layers.ops import Tensor
 
+# These were measured on an H100, with the sizes of Qwen3.5-9B.
 _CONVOLVE_WARPS = 8
 _SOLVE_WARPS = 4
 _SOLVE_REGISTERS = 168
@@ -94,8 +95,7 @@ def run_long_sequences(
         launch_pdl=overlaps(),
     )
     block_columns = min(_SCAN_COLUMNS, sizes.dim)
-    # The kernel makes its own descriptors, in memory that Triton asks for at each launch.
-    triton.set_allocator(lambda size, alignment, stream: qkv.new_empty(size, dtype=torch.uint8))
+    triton.set_allocator(_allocate_descriptors)  # This holds only for the calling thread.
     launch_pipelined(
         _scan,
         grid=(sizes.dim // block_columns, sizes.value_heads, sequences_at_once),
@@ -130,6 +130,11 @@ def run_long_sequences(
     )
 
 
+def _allocate_descriptors(size: int, alignment: int, stream: int | None) -> Tensor:
+    """`_scan` makes its own descriptors, in memory that Triton asks for at each launch."""
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
 @triton.jit(do_not_specialize=["first_state_row"])
 def _convolve(
     qkvz: tl.tensor,
@@ -162,6 +167,7 @@ def _convolve(
             convolved += inputs.to(tl.float32) * tl.load(conv + tap * SIZES.channels + columns)
         if (state_in > 0) & (tl.min(tokens) == 0):
             old = locate_state(pool, table + state_in, first_state_row, value_head, SIZES)
+            # The first tokens reach back into the history. Token t reads its slot s through the tap s - t.
             for slot in range(HISTORY):
                 earlier = tl.load(row_pointers(old, history_row(slot, part, SIZES), SIZES) + dims)
                 for token in range(slot + 1):
@@ -214,12 +220,9 @@ def _solve(
     await_inputs()
     for tile in tl.range(tl.program_id(1), num_tiles, tl.num_programs(1), disable_licm=True):
         rows, _tokens, exists, _state_in = load_tile(table, tile)
-        queries = tl.load(
-            qkv + rows[:, None] * SIZES.channels + first_column(head, 0, SIZES) + dims, exists[:, None], other=0.0
-        )
-        keys = tl.load(
-            qkv + rows[:, None] * SIZES.channels + first_column(head, 1, SIZES) + dims, exists[:, None], other=0.0
-        )
+        qkv_ptrs = qkv + rows[:, None] * SIZES.channels + dims
+        queries = tl.load(qkv_ptrs + first_column(head, 0, SIZES), exists[:, None], other=0.0)
+        keys = tl.load(qkv_ptrs + first_column(head, 1, SIZES), exists[:, None], other=0.0)
         gate_ptrs = gates + rows * GATES_STRIDE + head
         betas = tl.sigmoid(tl.load(gate_ptrs, exists, other=0.0).to(tl.float32))
         a = tl.load(gate_ptrs + SIZES.value_heads, exists, other=0.0)

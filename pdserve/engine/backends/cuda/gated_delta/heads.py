@@ -12,6 +12,7 @@ from pdserve.engine.layers.ops import Tensor
 
 L2_NORM_EPS = tl.constexpr(gated_delta.L2_NORM_EPS)
 MAX_PENDING = tl.constexpr(gated_delta.MAX_PENDING)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)
@@ -120,4 +121,5 @@ def log_decay(a: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+    """This takes fewer instructions than x * sigmoid(x), and their number limits the convolution's speed."""
+    return tl.fdiv(x, 1 + tl.exp2(x * -LOG2_E))

@@ -15,9 +15,6 @@ from pdserve.engine.layers.layer import Layer
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.step import MAX_DRAFTS
 
-# A step with chunks may have few decodes or none, and even a program that finds no sequence takes some time.
-_SHORT_AT_ONCE_BESIDE_CHUNKS = 32
-
 
 class GatedDeltaKernel(CudaMixerKernel):
     def __init__(self, mixer: GatedDelta, layers: list[Layer], context: CudaKernelContext) -> None:
@@ -35,6 +32,7 @@ class GatedDeltaKernel(CudaMixerKernel):
             norm_eps=context.norm_eps,
         )
         inputs = context.inputs
+        self._max_sequences = inputs.max_samples
         # No kernel writes a graph's padding rows, so this is not made anew: they might then hold NaN.
         width = self._sizes.value_heads * mixer.head_dim
         self._outputs = torch.zeros(inputs.max_rows, width, dtype=context.dtype, device="cuda")
@@ -80,8 +78,10 @@ class GatedDeltaKernel(CudaMixerKernel):
     def store(self, layer: int, projected: Projections) -> Tensor:
         tensors = self._tensors[layer]
         num_rows = len(projected.qkvz)
-        at_once = min(num_rows, _SHORT_AT_ONCE_BESIDE_CHUNKS) if self._has_chunks else num_rows
-        run_short_sequences(projected, tensors, self._sizes, table=self._table, out=self._outputs, at_once=at_once)
+        max_sequences = min(num_rows, self._max_sequences)
+        run_short_sequences(
+            projected, tensors, self._sizes, table=self._table, out=self._outputs, max_sequences=max_sequences
+        )
         if self._has_chunks:
             run_long_sequences(projected, tensors, self._sizes, table=self._table, out=self._outputs)
         return self._outputs[:num_rows, self._own_columns].contiguous()
@@ -90,7 +90,7 @@ class GatedDeltaKernel(CudaMixerKernel):
         return queries
 
     def warm_up(self, batch: Batch) -> None:
-        """The dummy steps that follow compile every kernel, since each has only one variant."""
+        """The dummy steps that follow compile every kernel, as each has only one variant."""
 
     def plan_drafts(self, table_offsets: list[int], min_lengths: list[int]) -> None:
         raise NotImplementedError("no model has a recurrent MTP layer")
