@@ -15,11 +15,13 @@ from tests.support.backends import EVERYWHERE, fill_with_nan, open_backend
 from tests.support.steps import Pool
 
 NAME = "qwen3_5"
+BLOCK_SIZE = 24  # A state then leaves a part of its last block unused.
 
 
 @pytest.fixture(scope="module", params=EVERYWHERE)
 def loaded(request, tmp_path_factory):
-    return open_backend(write_tiny(tmp_path_factory.mktemp(NAME), NAME), request.param, num_gpu_blocks_override=128)
+    folder = write_tiny(tmp_path_factory.mktemp(NAME), NAME)
+    return open_backend(folder, request.param, block_size=BLOCK_SIZE)
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def read(backend, blocks):
 
 @pytest.mark.parametrize("beside_a_chunk", [False, True])
 def test_a_sequence_goes_on_from_the_state_after_any_draft(backend, beside_a_chunk):
-    pool = Pool(backend)
+    pool = Pool(backend, BLOCK_SIZE)
     sequence = pool.sequence(PROMPT)
     backend.logits([sequence.up_to(145, sampling=None)])
     chunks = [pool.sequence(PROMPT).up_to(40, sampling=None)] if beside_a_chunk else []
@@ -53,7 +55,7 @@ def test_a_sequence_goes_on_from_the_state_after_any_draft(backend, beside_a_chu
 
 @pytest.mark.parametrize(("num_tokens", "drafts"), [(1, 0), (3, 2), (5, 0), (70, 0)])
 def test_a_step_writes_all_of_its_new_states_and_no_other(backend, num_tokens, drafts):
-    sequence = Pool(backend).sequence(PROMPT)
+    sequence = Pool(backend, BLOCK_SIZE).sequence(PROMPT)
     backend.logits([sequence.up_to(20, sampling=None)])
     all_blocks = range(backend.capacity.num_blocks)
     before = read(backend, all_blocks)
@@ -82,7 +84,7 @@ def test_a_state_has_one_layout_on_every_backend(backend):
         expected[head, :16] = np.outer(key / np.linalg.norm(key), beta * value)
         expected[head, -3:] = inputs.reshape(-1, 16)[qkv_heads]
 
-    item = Pool(backend).sequence(PROMPT).up_to(1)
+    item = Pool(backend, BLOCK_SIZE).sequence(PROMPT).up_to(1)
     backend.logits([item])
     blocks = read(backend, blocks_of(item.states_out[0])).view(np.float32)
     shards = np.hstack(blocks.reshape(len(blocks), 2, -1))
@@ -95,7 +97,7 @@ def test_a_state_has_one_layout_on_every_backend(backend):
 @pytest.mark.parametrize("start", [137, 147])
 def test_pending_tokens_from_another_backend_count(backend, start):
     """Each head's matrix is rewritten as the sum of a scaled one and of three pending tokens."""
-    sequence = Pool(backend).sequence(PROMPT)
+    sequence = Pool(backend, BLOCK_SIZE).sequence(PROMPT)
     item = sequence.up_to(start, sampling=None)
     backend.logits([item])
     step = [sequence.up_to(148, in_place=False)]
