@@ -17,7 +17,7 @@ from pdserve.decode_node.borrower import Borrower
 from pdserve.decode_node.outbox import Outbox, Receipts
 from pdserve.decode_node.submit import problem_with, read_start
 from pdserve.engine import messages
-from pdserve.engine.client import EngineClient
+from pdserve.engine.client import EngineClient, FetchMedia
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,12 @@ class _Attempt:
 
 
 class Session:
-    def __init__(self, engine: EngineClient, borrower: Borrower, receipts: Receipts | None = None) -> None:
+    def __init__(
+        self, engine: EngineClient, borrower: Borrower, fetch_media: FetchMedia, receipts: Receipts | None = None
+    ) -> None:
         self._engine = engine
         self._borrower = borrower
+        self._fetch_media = fetch_media
         self._attempts: dict[int, _Attempt] = {}
         self._outbox = Outbox()
         self._receipts = receipts or Receipts()
@@ -92,8 +95,12 @@ class Session:
         is_complete = len(tokens) >= request.max_len and not request.held
         if is_complete or number in self._attempts:
             return "the sequence is complete or already running"
-        return self._engine.problem_with(tokens, request.max_len) or problem_with(
-            request, self._engine.ready.vocab_size
+        if request.prompt.media and request.prompt.media[-1].end > request.prompt_len:
+            return "an image reaches past the end of the prompt"
+        return (
+            self._engine.problem_with(tokens, request.max_len)
+            or self._engine.problem_with_media(request.prompt, request.max_len)
+            or problem_with(request, self._engine.ready.vocab_size)
         )
 
     def _release(self, release: pb.Release) -> None:
@@ -136,6 +143,13 @@ class Session:
                 attempt = self._attempts[number]
                 borrowing = asyncio.create_task(self._borrow(attempt, event))
                 attempt.cleanup.callback(borrowing.cancel)
+            case messages.WantsMedia():
+                attempt = self._attempts[number]
+                fetching = asyncio.create_task(self._fetch_media(attempt.request.prompt.media_source, event))
+                attempt.cleanup.callback(fetching.cancel)
+            case messages.Refused():
+                self._notify(number, pb.Notice(kind=pb.Notice.REFUSED, detail=event.reason))
+                self._close(number)
             case messages.Held():
                 self._notify(number, pb.Notice(kind=pb.Notice.HELD))
             case messages.Crashed():

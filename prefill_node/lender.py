@@ -15,7 +15,7 @@ from pdserve.common.wire.channels import Context
 from pdserve.common.wire.conversation import Conversation, PeerLostError, converse
 from pdserve.common.wire.prompt import read_prompt
 from pdserve.engine import messages
-from pdserve.engine.client import EngineClient
+from pdserve.engine.client import EngineClient, FetchMedia
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,10 @@ FetchPrefix = Callable[[messages.Submit, messages.WantsLoan, pb.Peer, str], Coro
 
 
 class Lender:
-    def __init__(self, engine: EngineClient, fetch_prefix: FetchPrefix) -> None:
+    def __init__(self, engine: EngineClient, fetch_prefix: FetchPrefix, fetch_media: FetchMedia) -> None:
         self._engine = engine
         self._fetch_prefix = fetch_prefix
+        self._fetch_media = fetch_media
         self._fingerprint = engine.ready.fingerprint.digest()
 
     async def lend(self, context: Context) -> None:
@@ -54,14 +55,15 @@ class Lender:
             return "itl_target_s is out of range"
         if not math.isfinite(loan_request.due_in_s):
             return "due_in_s is out of range"
-        return self._engine.problem_with(prompt.tokens, len(prompt.tokens))
+        length = len(prompt.tokens)
+        return self._engine.problem_with(prompt.tokens, length) or self._engine.problem_with_media(prompt, length)
 
     async def _serve(
         self, conversation: Conversation, loan_request: pb.LoanRequest, prompt: Prompt
     ) -> pb.LenderMessage:
         """Passes messages between the engine and the borrower. Returns the confirmation or the refusal."""
         engine = self._engine
-        fetching: asyncio.Task[object] | None = None
+        fetches: list[asyncio.Task[object]] = []
         span = Span("lend", loan_request.traceparent)
         with engine.sequence(conversation.inbox.put_nowait) as loan_id:
             request = _make_submit(loan_id, loan_request, prompt)
@@ -73,7 +75,9 @@ class Lender:
                     match await conversation.next():
                         case messages.WantsLoan() as wanted:
                             fetch = self._fetch_prefix(request, wanted, loan_request.holder, span.traceparent)
-                            fetching = asyncio.create_task(fetch)
+                            fetches.append(asyncio.create_task(fetch))
+                        case messages.WantsMedia() as wanted_media:
+                            fetches.append(asyncio.create_task(self._fetch_media(prompt.media_source, wanted_media)))
                         case messages.Lendable(blocks=blocks, end=end, last=last, recent_blocks=recent_blocks):
                             chunk = pb.Chunk(blocks=blocks, end=end, last=last, recent_blocks=recent_blocks)
                             conversation.outbox.put_nowait(pb.LenderMessage(chunk=chunk))
@@ -86,7 +90,7 @@ class Lender:
                             return pb.LenderMessage(refusal=reason)
             finally:
                 span.end()
-                if fetching:
+                for fetching in fetches:
                     fetching.cancel()
 
 

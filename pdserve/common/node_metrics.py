@@ -61,14 +61,16 @@ def _work_metrics(nodes: list[_Node]) -> list[Metric]:
     queries = _counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.")
     hits = _counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
     computed = _counter("pdserve:prompt_tokens_computed", "Prompt tokens that the node computed.")
+    encoded = _counter("pdserve:media_items_encoded", "Images, tiles and groups of frames that the node encoded.")
     loan_failures = _counter("pdserve:loan_failures", "Loans that failed, so that the KV was computed.")
     for node in nodes:
         preemptions.add_metric(node.labels, node.report.preemptions)
         queries.add_metric(node.labels, node.report.cache_queried_tokens)
         hits.add_metric(node.labels, node.report.cache_hit_tokens)
         computed.add_metric(node.labels, node.report.prompt_tokens_computed)
+        encoded.add_metric(node.labels, node.report.media_items_encoded)
         loan_failures.add_metric(node.labels, node.report.loan_failures)
-    return [preemptions, queries, hits, computed, loan_failures]
+    return [preemptions, queries, hits, computed, encoded, loan_failures]
 
 
 def _speculation_metrics(nodes: list[_Node]) -> list[Metric]:

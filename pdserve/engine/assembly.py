@@ -9,7 +9,7 @@ from pdserve.common.registry.records import Fingerprint
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import GIB
+from pdserve.engine.backends.capacity import GIB, encoder_cache_tokens, max_item_tokens
 from pdserve.engine.cache.manager import CacheManager
 from pdserve.engine.cache.prefix_cache import PrefixCache
 from pdserve.engine.cache.transfers import Transfers
@@ -21,6 +21,7 @@ from pdserve.engine.mailbox import Mailbox
 from pdserve.engine.models.spec import ModelSpec
 from pdserve.engine.scheduler.drafting import DraftingScheduler
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
+from pdserve.engine.scheduler.media import MediaScheduler
 from pdserve.engine.scheduler.scheduler import Scheduler
 from pdserve.engine.speculation.base import Speculation
 from pdserve.engine.speculation.config import read_speculation
@@ -84,6 +85,14 @@ def build_engine(
         lookahead=1 if speculation and speculation.in_model else 0,
     )
     scheduler = _make_scheduler(cache, backend.capacity.max_step_tokens, settings.max_num_seqs, speculation)
+    if spec.encoder:
+        scheduler.media = MediaScheduler(
+            scheduler.lifecycle,
+            spec.encoder,
+            cache_tokens=encoder_cache_tokens(spec, settings),
+            max_step_tokens=backend.capacity.max_step_tokens,
+            multiplies_per_token=spec.multiplies_per_token,
+        )
     timer = StepTimer(backend, settings.block_size)
     timer.warm_up(speculation)
     scheduler.step_time = timer.calibrate(settings.max_num_seqs, spec.attention_share)
@@ -107,6 +116,7 @@ def build_engine(
         card=blocks.card,
         lookahead=cache.lookahead,
         cache_shape=cache.shape,
+        max_item_tokens=max_item_tokens(spec, settings),
     )
     _log_summary(settings, ready, backend.dtype)
     return engine, ready

@@ -6,7 +6,7 @@ import itertools
 import os
 import secrets
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -15,6 +15,8 @@ import zmq.asyncio
 
 from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.media import MAX_ITEMS
+from pdserve.common.prompt import HASH_BYTES, Prompt
 from pdserve.common.settings import EngineSettings
 from pdserve.engine import messages
 from pdserve.engine.distributed.processes import Processes
@@ -22,6 +24,8 @@ from pdserve.engine.models.weights_watch import WeightsWatch
 from pdserve.engine.vitals import Vitals
 
 Listener = Callable[[messages.SequenceEvent], None]
+# Answers `WantsMedia`, from the router with this `Prompt.media_source`.
+FetchMedia = Callable[[str, messages.WantsMedia], Coroutine[Any, Any, None]]
 
 
 class EngineClient:
@@ -159,6 +163,24 @@ class EngineClient:
             return f"{len(tokens)} tokens of {max_len} do not fit this node's limit of {self.ready.max_model_len}"
         if max(tokens) >= self.ready.vocab_size:
             return f"the token id {max(tokens)} is outside the vocabulary"
+        return None
+
+    def problem_with_media(self, prompt: Prompt, max_len: int) -> str | None:
+        """Returns why the engine must not be given the prompt's spans. A bad position would crash it."""
+        spans = prompt.media
+        if spans and not self.ready.max_item_tokens:
+            return "this node's model takes no images"
+        if len(spans) > MAX_ITEMS:
+            return f"a prompt may have at most {MAX_ITEMS} media items"
+        for span, following in itertools.zip_longest(spans, spans[1:]):
+            if not 0 < span.num_tokens <= self.ready.max_item_tokens:
+                return f"an image of {span.num_tokens} tokens is beyond this node's {self.ready.max_item_tokens}"
+            text_end = following.start if following else max(max_len, span.end)
+            if len(span.hash) != HASH_BYTES or span.start >= len(prompt.tokens) or span.end > text_end:
+                return "its media spans are malformed"
+            last_text = span.next_position + text_end - span.end - 1
+            if max(span.time, span.origin + max(span.rows, span.columns) - 1, last_text) >= self.ready.max_model_len:
+                return f"the positions of its media reach beyond this node's limit of {self.ready.max_model_len}"
         return None
 
     async def _receive(self) -> None:

@@ -89,6 +89,8 @@ class Engine:
             case messages.EndBorrow():
                 self._transfers.abandon_reads(command.id)
                 self._lifecycle.end_borrow(command.id, command.confirmed, command.cached)
+            case messages.Media() if self.scheduler.media:
+                self.scheduler.media.receive(command)
             case messages.Release():
                 self._lifecycle.release(command.id, command.tokens)
             case messages.Confirm():

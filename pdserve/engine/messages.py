@@ -6,6 +6,7 @@ import msgspec
 
 from pdserve.common.cache_shape import FULL_CACHE, CacheShape
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.media import Pixels
 from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import Fingerprint
 from pdserve.common.sampling import Logprobs, Rules, Sampling
@@ -95,6 +96,14 @@ class EndBorrow(SequenceMessage):
     cached: int = 0  # The lender did not have to compute the KV below this position.
 
 
+class Media(SequenceMessage):
+    """Answers `WantsMedia` for one item, with its pixels or an error."""
+
+    hash: bytes
+    pixels: Pixels | None = None
+    error: str = ""
+
+
 class Release(SequenceMessage):
     """Lets a held sequence run, after these further tokens."""
 
@@ -122,7 +131,7 @@ class SetRole(Message):
     role: Role
 
 
-Command = Submit | Cancel | Read | EndBorrow | Release | Confirm | Connect | Time | SetRole
+Command = Submit | Cancel | Read | EndBorrow | Media | Release | Confirm | Connect | Time | SetRole
 
 
 # Events
@@ -170,6 +179,12 @@ class WantsLoan(SequenceMessage):
     end: int
 
 
+class WantsMedia(SequenceMessage):
+    """The sequence cannot go on without the pixels of these items. `Media` must answer for each."""
+
+    hashes: list[bytes]
+
+
 class ReadDone(SequenceMessage):
     error: str = ""
     path: str = ""
@@ -197,7 +212,7 @@ class Confirmed(SequenceMessage):
 
 
 class Refused(SequenceMessage):
-    """A loan has ended without a confirmation."""
+    """A loan has ended without a confirmation, or a sequence because it cannot have its media."""
 
     reason: str
 
@@ -225,6 +240,7 @@ class Ready(Message):
     card: bytes
     lookahead: int = 0  # A loan must name this many tokens past its end, since its KV depends on them.
     cache_shape: CacheShape = FULL_CACHE
+    max_item_tokens: int = 0  # The size of the largest media item that it takes. It is 0 with no encoder.
 
 
 class Failed(Message):
@@ -262,6 +278,7 @@ class Load(Message):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_drafts: list[int] = []
+    media_items_encoded: int = 0
 
 
 class CacheChanged(Message):
@@ -273,5 +290,5 @@ class CacheChanged(Message):
 
 Output = Sampled | Scored | Cached | DeadEnd
 LoanEvent = WantsLoan | ReadDone | Lendable | Confirmed | Refused
-SequenceEvent = Output | LoanEvent | Admitted | Evicted | Held | Crashed | Timed
+SequenceEvent = Output | LoanEvent | WantsMedia | Admitted | Evicted | Held | Crashed | Timed
 Event = SequenceEvent | Ready | Failed | Load | CacheChanged

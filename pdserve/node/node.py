@@ -138,6 +138,7 @@ class _Node:
             kv_blocks=ready.kv_blocks,
             kv_block_bytes=ready.kv_block_bytes,
             cache_shape=ready.cache_shape,
+            has_encoder=ready.max_item_tokens > 0,
             tensor_parallel_size=self._config.engine.tensor_parallel_size,
             requested_revision=self._config.model.revision or "",
             config_file=files.config_hash(),

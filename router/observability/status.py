@@ -16,7 +16,14 @@ from pdserve.router.streams.milestones import Milestone
 from pdserve.router.streams.stream import Phase
 
 _FROM_MEMBER = ("id", "host", "pod", "pid", "address", "backend", "gpus", "model", "revision", "max_model_len")
-_FROM_REPORT = ("running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed")
+_FROM_REPORT = (
+    "running",
+    "waiting",
+    "kv_blocks_in_use",
+    "kv_bytes_received",
+    "prompt_tokens_computed",
+    "media_items_encoded",
+)
 _MILESTONES = (Milestone.RESUMED, Milestone.MIGRATED, Milestone.PAUSED)
 
 

@@ -22,7 +22,7 @@ async def test_steps_that_the_router_has_not_caught_up_with_go_in_one_message():
     async def write(progress):
         written.append(progress)
 
-    session = Session(Mock(), Mock(), Receipts(max_lag_s=-1))
+    session = Session(Mock(), Mock(), Mock(), Receipts(max_lag_s=-1))
     serving = asyncio.create_task(session.serve(read_orders(), Mock(write=write)))
     for position in range(100):
         session._on_event(1, messages.Sampled(0, position, token=7, last=False))
@@ -39,7 +39,7 @@ async def test_a_router_that_has_left_ends_the_call_without_an_error():
     async def no_commands():
         yield await asyncio.Future()
 
-    session = Session(Mock(), Mock())
+    session = Session(Mock(), Mock(), Mock())
     write = AsyncMock(side_effect=grpc.aio.InternalError("the connection is gone"))
     session._on_event(1, messages.Sampled(0, 0, token=7, last=False))
     await session.serve(no_commands(), Mock(write=write))

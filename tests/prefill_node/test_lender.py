@@ -33,7 +33,7 @@ async def first_answer(engine, tokens=range(9), **changes):
     to_lender.put_nowait(pb.BorrowerMessage(request=request))
     call = SimpleNamespace(read=to_lender.get, write=to_borrower.put)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(Lender(engine, None).lend(call))
+        tasks.create_task(Lender(engine, None, None).lend(call))
         answer = await to_borrower.get()
         to_lender.put_nowait(grpc.aio.EOF)
     return answer

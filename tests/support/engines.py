@@ -69,6 +69,8 @@ class Answer:
     max_tokens: int
     salt: bytes
     fields: dict  # further fields of its `Submit`
+    media: list  # a span and its pixels for each item
+    fetched: list = field(default_factory=list)  # the node that asked, for each item that was asked for
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: dict = field(default_factory=dict)  # by position
@@ -78,6 +80,15 @@ class Answer:
     is_done: bool = False
     node: Node | None = None
     id: int = 0
+
+    def prompt_of(self, tokens):
+        return Prompt(tokens, self.salt, tuple(span for span, _ in self.media)).prefix(len(tokens))
+
+    def give_media(self, node, wanted):
+        pixels = {span.hash: pixels for span, pixels in self.media}
+        for item_hash in wanted.hashes:
+            self.fetched.append(node)
+            node.mailbox.put(messages.Media(wanted.id, item_hash, pixels[item_hash]))
 
     def result(self):
         self.engines.run_until(lambda: self.is_done)
@@ -104,9 +115,11 @@ class Engines:
         self.nodes.append(Node(self._folder, self._where, **settings))
         return len(self.nodes) - 1
 
-    def ask(self, prompt, max_tokens=12, sampling=None, *, node=0, prefiller=None, holder=None, salt=b"", **fields):
+    def ask(
+        self, prompt, max_tokens=12, sampling=None, *, node=0, prefiller=None, holder=None, salt=b"", media=(), **fields
+    ):
         """`prefiller` computes the prompt and lends it. `holder` lends only what it has cached."""
-        answer = Answer(self, list(prompt), max_tokens, salt, {"sampling": sampling or Sampling(), **fields})
+        answer = Answer(self, list(prompt), max_tokens, salt, {"sampling": sampling or Sampling(), **fields}, media)
         self._start(answer, node, prefiller, holder)
         return answer
 
@@ -174,6 +187,8 @@ class Engines:
                 case messages.DeadEnd():
                     answer.dead_end = event.reason
                     answer.is_done = True
+                case messages.WantsMedia():
+                    answer.give_media(node, event)
                 case messages.WantsLoan():
                     purpose = Purpose.PREFILL if holder is None else Purpose.SHARE
                     self._lend(answer, node, event, tokens, self.nodes[lender], purpose)
@@ -190,7 +205,7 @@ class Engines:
         submit = messages.Submit(
             sequence_id,
             Purpose.GENERATE,
-            Prompt(tokens, answer.salt),
+            answer.prompt_of(tokens),
             prompt_len=len(answer.prompt),
             max_len=len(answer.prompt) + answer.max_tokens,
             borrow_min_tokens=None if lender is None else 0,
@@ -220,6 +235,8 @@ class Engines:
                         card = lender.ready.card
                         borrower.mailbox.put(messages.Read(wanted.id, card, key, blocks, 0, loan_id, event.end))
                         state["reads"] += 1
+                case messages.WantsMedia():
+                    answer.give_media(lender, event)
                 case messages.ReadDone():
                     assert not event.error
                     state["reads"] -= 1
@@ -236,6 +253,6 @@ class Engines:
         self._listeners[loan_id] = listen
         tokens = tokens[: wanted.end + lender.ready.lookahead]
         loan = messages.Submit(
-            loan_id, purpose, Prompt(tokens, answer.salt), len(tokens), lend_from=wanted.start, loan_key=key
+            loan_id, purpose, answer.prompt_of(tokens), len(tokens), lend_from=wanted.start, loan_key=key
         )
         lender.mailbox.put(loan)

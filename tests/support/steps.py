@@ -10,7 +10,8 @@ import numpy as np
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.sampling import Sampling
-from pdserve.engine.step import ScheduledSequence
+from pdserve.engine.scheduler.media import rope_shift
+from pdserve.engine.step import MediaUse, ScheduledSequence
 from tests.support.backends import fill_with_nan
 
 
@@ -20,20 +21,29 @@ class Pool:
     def __init__(self, backend, block_size=16):
         self.backend = backend
         self.block_size = block_size
+        self._encoded = set()
         self._free = np.random.RandomState(1).permutation(backend.capacity.num_blocks).tolist()
+
+    def use(self, span, pixels):
+        """An item is encoded on its first use, and is never evicted."""
+        is_new = span.hash not in self._encoded
+        self._encoded.add(span.hash)
+        return MediaUse(span.hash, span, pixels if is_new else None)
 
     def take(self, count):
         assert count <= len(self._free), "the test needs a larger num_gpu_blocks_override"
         return [self._free.pop() for _ in range(count)]
 
-    def sequence(self, tokens):
-        return Sequence(self, tokens)
+    def sequence(self, tokens, media=()):
+        """`media` has a span and its pixels for each item."""
+        return Sequence(self, tokens, media)
 
 
 class Sequence:
     """Each item must have run before the next is made. Pages behind a window are then filled with NaN."""
 
-    def __init__(self, pool, tokens):
+    def __init__(self, pool, tokens, media):
+        self._media = media
         self._pool = pool
         self._shape = pool.backend.capacity.shape
         self._tokens = tokens
@@ -51,6 +61,8 @@ class Sequence:
         start = self.position
         self.position = end
         item = ScheduledSequence(0, start, self._tokens[start:end], [], **{"sampling": Sampling(), **fields})
+        item.rope_shift = rope_shift(tuple(span for span, _ in self._media), start)
+        item.media = [self._pool.use(*each) for each in self._media if each[0].start < end and each[0].end > start]
         shape = self._shape
         num_pages = ceil_div(end + max(0, item.propose - 1), self._pool.block_size)
         self.blocks += self._pool.take(num_pages * shape.has_full - len(self.blocks))

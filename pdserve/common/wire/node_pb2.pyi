@@ -272,7 +272,7 @@ class WatchRequest(_message.Message):
     def __init__(self, proof: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "transfers", "loan_failures", "last_loan_failure", "preemptions", "cache_queried_tokens", "cache_hit_tokens", "step_key_s", "step_overhead_s", "prompt_token_s", "prefill_s", "decode_tokens", "decode_keys", "max_num_seqs", "drafts", "draft_tokens", "accepted_drafts", "step_pair_s", "late_tokens", "backlog_pairs", "unasked_tokens", "held_back", "startup_s", "number", "cached", "evicted")
+    __slots__ = ("state", "detail", "role", "running", "waiting", "kv_blocks_in_use", "kv_bytes_received", "prompt_tokens_computed", "backlog_tokens", "step_floor_s", "step_token_s", "paths", "transfers", "loan_failures", "last_loan_failure", "preemptions", "cache_queried_tokens", "cache_hit_tokens", "step_key_s", "step_overhead_s", "prompt_token_s", "prefill_s", "decode_tokens", "decode_keys", "max_num_seqs", "drafts", "draft_tokens", "accepted_drafts", "media_items_encoded", "step_pair_s", "late_tokens", "backlog_pairs", "unasked_tokens", "held_back", "startup_s", "number", "cached", "evicted")
     class PathsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -315,6 +315,7 @@ class Report(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_ITEMS_ENCODED_FIELD_NUMBER: _ClassVar[int]
     STEP_PAIR_S_FIELD_NUMBER: _ClassVar[int]
     LATE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_PAIRS_FIELD_NUMBER: _ClassVar[int]
@@ -352,6 +353,7 @@ class Report(_message.Message):
     drafts: int
     draft_tokens: int
     accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
+    media_items_encoded: int
     step_pair_s: float
     late_tokens: int
     backlog_pairs: float
@@ -361,7 +363,7 @@ class Report(_message.Message):
     number: int
     cached: _containers.RepeatedScalarFieldContainer[int]
     evicted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., transfers: _Optional[_Mapping[str, TransferTotals]] = ..., loan_failures: _Optional[int] = ..., last_loan_failure: _Optional[str] = ..., preemptions: _Optional[int] = ..., cache_queried_tokens: _Optional[int] = ..., cache_hit_tokens: _Optional[int] = ..., step_key_s: _Optional[float] = ..., step_overhead_s: _Optional[float] = ..., prompt_token_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., decode_tokens: _Optional[int] = ..., decode_keys: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., step_pair_s: _Optional[float] = ..., late_tokens: _Optional[int] = ..., backlog_pairs: _Optional[float] = ..., unasked_tokens: _Optional[int] = ..., held_back: _Optional[int] = ..., startup_s: _Optional[float] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, state: _Optional[str] = ..., detail: _Optional[str] = ..., role: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., step_floor_s: _Optional[float] = ..., step_token_s: _Optional[float] = ..., paths: _Optional[_Mapping[str, str]] = ..., transfers: _Optional[_Mapping[str, TransferTotals]] = ..., loan_failures: _Optional[int] = ..., last_loan_failure: _Optional[str] = ..., preemptions: _Optional[int] = ..., cache_queried_tokens: _Optional[int] = ..., cache_hit_tokens: _Optional[int] = ..., step_key_s: _Optional[float] = ..., step_overhead_s: _Optional[float] = ..., prompt_token_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., decode_tokens: _Optional[int] = ..., decode_keys: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., media_items_encoded: _Optional[int] = ..., step_pair_s: _Optional[float] = ..., late_tokens: _Optional[int] = ..., backlog_pairs: _Optional[float] = ..., unasked_tokens: _Optional[int] = ..., held_back: _Optional[int] = ..., startup_s: _Optional[float] = ..., number: _Optional[int] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
     __slots__ = ("loans", "size_bytes", "duration_s", "tokens")

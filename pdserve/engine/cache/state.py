@@ -85,8 +85,9 @@ class StatePages(RecentPages):
         return min([wanted, *(stop for stop in stops if stop > start)])
 
     def loan_end(self, wanted: int) -> int:
-        # The lent state is then a checkpoint on both nodes.
-        return max([self._committed, *self._stops])
+        # The lent state is then a checkpoint on both nodes. But a borrower is spared the encoding of an image.
+        media_ends = [min(span.end, wanted) for span in self._prompt.media[-1:]]
+        return max([self._committed, *self._stops, *media_ends])
 
     def describe(self, item: ScheduledSequence) -> None:
         start = item.start

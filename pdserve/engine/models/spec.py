@@ -86,11 +86,14 @@ class ModelSpec:
         return self.head.num_weights + sum(layer.mixer.num_weights + layer.mlp.num_weights for layer in self.layers)
 
     @property
+    def multiplies_per_token(self) -> int:
+        return sum(layer.mixer.num_weights + layer.mlp.num_active_weights for layer in self.layers)
+
+    @property
     def attention_share(self) -> float:
         """The arithmetic of attending to one earlier token, as a share of one token's matrix multiplications."""
         per_pair = sum(layer.mixer.multiplies_per_pair for layer in self.layers)
-        per_token = sum(layer.mixer.num_weights + layer.mlp.num_active_weights for layer in self.layers)
-        return per_pair / per_token
+        return per_pair / self.multiplies_per_token
 
     def digest(self) -> str:
         return self.identity

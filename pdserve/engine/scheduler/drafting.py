@@ -187,7 +187,7 @@ class DraftingScheduler(Scheduler):
         return self.step_time.counter.keys(item.end - 1, 1)
 
     def _max_drafts(self) -> int:
-        return min(MAX_DRAFTS, self._max_step_tokens - self.work[-1].tokens)
+        return max(0, min(MAX_DRAFTS, self._max_step_tokens - self.work[-1].tokens))
 
     def _time_s(self, decodes_s: float, draft_work: DraftWork) -> float:
         """Returns the time of the newest step's decodes with these drafts, within the ITL time left by chunks."""

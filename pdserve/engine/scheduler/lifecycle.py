@@ -137,12 +137,13 @@ class SequenceLifecycle:
         sequence.cache.release()
         sequence.computed = 0
         sequence.scheduled = 0
+        sequence.pixels.clear()
         self.admission.enqueue(sequence, resumed=True)
 
-    def refuse(self, loan: Sequence, reason: str) -> None:
-        """Ends a loan, whose borrower then computes the KV itself."""
-        self.events.append(messages.Refused(loan.request.id, reason))
-        self.end(loan)
+    def refuse(self, sequence: Sequence, reason: str) -> None:
+        """Ends a sequence that cannot go on. If it is a loan, its borrower then computes the KV itself."""
+        self.events.append(messages.Refused(sequence.request.id, reason))
+        self.end(sequence)
 
     def end(self, sequence: Sequence) -> None:
         self.admission.remove(sequence)

@@ -13,10 +13,11 @@ from pdserve.common.steptime import StepTime, Work
 from pdserve.engine import messages
 from pdserve.engine.scheduler.fairness import Fairness
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
+from pdserve.engine.scheduler.media import MediaScheduler, rope_shift
 from pdserve.engine.scheduler.pace import MIN_CHUNK_TOKENS, chunk_time_s, is_full, prompt_token_s
 from pdserve.engine.scheduler.sequence import Sequence, State
 from pdserve.engine.scheduler.triage import MAX_OVERTAKEN, count_overtaking, mark_overdue, on_time_first
-from pdserve.engine.step import ScheduledSequence, Step, StepOutput
+from pdserve.engine.step import MediaUse, ScheduledSequence, Step, StepOutput
 
 # With no ITL target, a decode node keeps its ITL low by giving prefill only this share of a step's tokens.
 _DECODE_ROLE_PREFILL_SHARE = 0.25
@@ -31,6 +32,7 @@ class Scheduler:
         self.in_flight: deque[Step] = deque()
         self.work: deque[Work] = deque()  # The size of each step in flight.
         self.step_time = StepTime()
+        self.media: MediaScheduler | None = None  # A model with an encoder has this.
         self.prompt_tokens_computed = 0
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
@@ -162,6 +164,7 @@ class Scheduler:
             late_tokens=late_tokens,
             unasked_tokens=unasked_tokens,
             held_back=num_blocked + (self._held_back if self.in_flight else 0),
+            media_items_encoded=self.media.num_encoded if self.media else 0,
         )
 
     def _earliest_end_s(self) -> float:
@@ -185,6 +188,8 @@ class Scheduler:
             for sequence in self._running()
             if sequence.scheduled < sequence.known and not sequence.paused and not sequence.yielding
         ]
+        if self.media:
+            ready = self.media.with_pixels(ready)
         suspects = [sequence for sequence in ready if sequence.tokens_to_run_alone]
         if not suspects and not self._had_suspect:
             return ready
@@ -224,20 +229,21 @@ class Scheduler:
         work = self._decode_work(decoding)
         self._note_decodes(work)
         sizes = dict.fromkeys(decoding, 1)
+        media: dict[Sequence, list[MediaUse]] = {}
         if prefilling:
-            work = self._add_chunks(prefilling, sizes, work)
-        step = _schedule_tokens(sizes)
+            work = self._add_chunks(prefilling, sizes, media, work)
+        step = _schedule_tokens(sizes, media)
         self._had_suspect = bool(ready and ready[0].tokens_to_run_alone)
         self.work.append(work)
         self.in_flight.append(step)
         return step
 
     def _decodes_and_prefills(self, ready: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """Splits the sequences into decodes, which have one token to compute, and prefills, which have more."""
+        """Splits the sequences into decodes, which have one token of text to compute, and prefills, which have more."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         for sequence in ready:
-            if sequence.known - sequence.scheduled == 1:
+            if sequence.known - sequence.scheduled == 1 and not (self.media and sequence.has_media_ahead):
                 decoding.append(sequence)
             else:
                 prefilling.append(sequence)
@@ -279,8 +285,14 @@ class Scheduler:
             ]
         return begun, prefilling
 
-    def _add_chunks(self, prefilling: list[Sequence], sizes: dict[Sequence, int], decodes: Work) -> Work:
-        """Adds chunks to `sizes` in their fair order, while the step has tokens, places and time to spare."""
+    def _add_chunks(
+        self,
+        prefilling: list[Sequence],
+        sizes: dict[Sequence, int],
+        media: dict[Sequence, list[MediaUse]],
+        decodes: Work,
+    ) -> Work:
+        """Adds chunks to `sizes` and `media` in their fair order, while the step has tokens, places and time."""
         model = self.step_time
         itl_target_s = self.lifecycle.itl_target_s
         spare_s = chunk_time_s(model, itl_target_s, self.lifecycle.overrun_s, decodes)
@@ -288,33 +300,41 @@ class Scheduler:
         if decodes.sequences and self.role is Role.DECODE and not itl_target_s:
             budget = min(budget, max(1, int(self._max_step_tokens * _DECODE_ROLE_PREFILL_SHARE)))
         work = decodes
-        min_size = MIN_CHUNK_TOKENS  # Only the step's first chunk may exceed the time that is spare.
         in_order = self._fairness.in_chunk_order(on_time_first(prefilling))
         for sequence in in_order[: self._max_num_seqs - decodes.sequences]:
+            is_first = sequence is in_order[0]
             start = sequence.scheduled
             remaining = sequence.known - start
-            size = min(remaining, budget)
-            if itl_target_s:
-                size = min(size, max(min_size, model.chunk_within(start, spare_s)))
-            elif size < remaining and sequence.request.tenant != in_order[0].request.tenant:
+            room = budget
+            if itl_target_s:  # Only the step's first chunk may exceed the time that is spare.
+                room = min(room, max(MIN_CHUNK_TOKENS if is_first else 0, model.chunk_within(start, spare_s)))
+            elif room < remaining and sequence.request.tenant != in_order[0].request.tenant:
                 break  # A part of another tenant's long prompt would only delay the first tokens of this step.
-            if size <= 0:
+            if room <= 0:
                 break
-            fills_step = size < remaining
+            wanted_end = start + min(remaining, room)
             # A window may lack the pages for the whole chunk, and a state's checkpoint ends a chunk early.
-            end = sequence.cache.chunk_end(start, start + size, headroom=self.lifecycle.admission.growth_blocks)
-            if end < start + size:
-                size = end - start
-                fills_step = False
+            end = sequence.cache.chunk_end(start, wanted_end, headroom=self.lifecycle.admission.growth_blocks)
+            fills_step = room < remaining and end == wanted_end
+            encoding_tokens = 0
+            if self.media and sequence.has_media_ahead:
+                chunk = self.media.plan_chunk(sequence, end, room_tokens=room, is_first=is_first)
+                if chunk.end == start:
+                    break
+                fills_step = fills_step or chunk.end < end
+                end, media[sequence], encoding_tokens = chunk
+            size = end - start
             sizes[sequence] = size
-            min_size = 0
-            budget -= size
-            chunk_s = model.chunk_s(start, size)
+            budget -= size + encoding_tokens
+            chunk_s = model.chunk_s(start, size) + encoding_tokens * model.token_s
             spare_s -= chunk_s
             self._prefill_s += chunk_s
-            keys = model.counter.keys(start, size)
-            pairs = model.counter.pairs(start, size) if size > 1 else 0
-            work = Work(work.tokens + size, work.keys + keys, work.pairs + pairs, work.sequences + 1)
+            work = Work(
+                tokens=work.tokens + size + encoding_tokens,
+                keys=work.keys + model.counter.keys(start, size),
+                pairs=work.pairs + (model.counter.pairs(start, size) if size > 1 else 0),
+                sequences=work.sequences + 1,
+            )
             if fills_step:
                 break
         count_overtaking(prefilling, sizes)
@@ -326,7 +346,7 @@ class Scheduler:
         self._decode_keys += decodes.keys
 
 
-def _schedule_tokens(sizes: dict[Sequence, int]) -> Step:
+def _schedule_tokens(sizes: dict[Sequence, int], media: dict[Sequence, list[MediaUse]]) -> Step:
     """Builds a step from the next `sizes[sequence]` tokens of each sequence, and marks them as in flight."""
     step: Step = []
     num_samples = 0
@@ -352,6 +372,9 @@ def _schedule_tokens(sizes: dict[Sequence, int]) -> Step:
                 item.seal = cache.full_until(end) != end
         if sequence.unscored:
             item.scoring = sequence.take_scoring(start, end)
+        if sequence.prompt.media:
+            item.media = media.get(sequence, [])
+            item.rope_shift = rope_shift(sequence.prompt.media, start)
         cache.describe(item)
         step.append(item)
     return step

@@ -1,8 +1,9 @@
 """A sequence as the scheduler sees it, with its states. A loan is a sequence that never samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from pdserve.common.media import MediaSpan, Pixels
 from pdserve.common.prompt import Prompt
 from pdserve.common.registry.records import SUSPECT_TOKENS
 from pdserve.engine.cache.manager import CacheManager, SequenceCache
@@ -52,6 +53,8 @@ class Sequence:
     confirmed: int | None = None  # A borrower's lender has vouched for the KV below this position.
     unscored: range = range(0)  # These positions need prompt logprobs, and are in no step yet.
     has_run: bool = False
+    # The media items that it has asked for and not yet encoded, by their hashes, with their pixels once those come.
+    pixels: dict[bytes, tuple[MediaSpan, Pixels | None]] = field(default_factory=dict)
 
     # Work in flight.
     busy: int = 0  # The number of steps and transfers in flight that touch its blocks.
@@ -98,6 +101,11 @@ class Sequence:
     def awaits_prompt(self) -> bool:
         """Whether its deadline, which is for a first token or a loan's KV, is still to be met."""
         return self.is_unanswered or not self.samples
+
+    @property
+    def has_media_ahead(self) -> bool:
+        media = self.prompt.media
+        return bool(media) and self.scheduled < media[-1].end
 
     @property
     def reusable(self) -> int:
