@@ -36,7 +36,7 @@ RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /src
 FROM python AS router-dependencies
 COPY pyproject.toml constraints.txt deploy/image/requirements.py /opt/pdserve-build/
 RUN cd /opt/pdserve-build \
-    && python requirements.py --without paddlepaddle > requirements.txt \
+    && python requirements.py video --without paddlepaddle > requirements.txt \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 
 
@@ -56,7 +56,7 @@ ENV PATH=/opt/pdserve/bin:$PATH
 WORKDIR /opt/pdserve-build
 COPY pyproject.toml constraints.txt deploy/image/requirements.py ./
 # The cuda extra pins a PyTorch that is built for CUDA 13.0, as the bases are. It needs NVIDIA driver 580 or later.
-RUN python requirements.py cuda rdma > requirements.txt \
+RUN python requirements.py cuda rdma video > requirements.txt \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 ARG CUDA_ARCHITECTURES="8.0 9.0a"
 ARG HEAD_SIZES="64 128 192 256"

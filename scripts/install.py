@@ -105,7 +105,7 @@ def main() -> None:
         sys.exit(f"error: pdserve needs Python 3.11 to 3.13, not {sys.version.split()[0]}; try PYTHON=python3.12")
     venv = Path(sys.argv[1]).resolve()
     mode = sys.argv[2]
-    extras = []
+    extras = ["video"]
     if wants_cuda_extra():
         extras.append("cuda")
     if mode == "--dev":

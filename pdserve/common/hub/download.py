@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 PREDICTOR_FOLDER = "mtp"  # where a -Paddle checkpoint has its layer for multi-token prediction
 MAX_TEXT_FILE_BYTES = 256 << 20  # The largest published tokenizers and indexes have about 35 MB.
+FONT_FILE = "Roboto-Regular.ttf"  # ERNIE-4.5-VL writes the time on a video's frames with it.
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -34,6 +35,10 @@ _PROMPT_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    FONT_FILE,
 ]
 _TEXT_FILES = [*_PROMPT_FILES, "tokenizer.json", "tokenizer.model", "tiktoken.model", "hf_quant_config.json", _INDEX]
 
@@ -140,7 +145,7 @@ class ModelFiles:
         return identify("config.json", self.read_json("config.json"))
 
     def prompt_files_hash(self) -> str:
-        """Identifies the chat templates, the special tokens and the sampling defaults."""
+        """Identifies the chat templates, the special tokens, the sampling defaults and the preprocessing of media."""
         names = self.contents.keys() & _PROMPT_FILES
         return identify("prompt files", {name: hashlib.sha256(self.contents[name]).hexdigest() for name in names})
 
