@@ -28,18 +28,6 @@ _MAX_UNSPLIT_WINDOW = 128  # For so few keys, merging the splits would take long
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@dataclass(frozen=True, slots=True)
-class _Tiling:
-    keys: int
-    num_warps: int
-    num_stages: int
-
-
-# These are by the size of a head. FP8 tiles have half the bytes, so they need one more stage to keep as many in flight.
-_TILINGS = {64: _Tiling(64, 2, 2), 128: _Tiling(64, 2, 2), 256: _Tiling(32, 2, 2)}
-_FP8_TILINGS = {64: _Tiling(64, 2, 3), 128: _Tiling(64, 2, 3), 256: _Tiling(32, 2, 3)}
-
-
 def max_kv_splits(num_decodes: int, num_kv_heads: int, *, window: int | None = None) -> int:
     max_splits = num_decodes + _TARGET_PROGRAMS // num_kv_heads
     return min(max_splits, num_decodes * _max_splits_in(window)) if window else max_splits
@@ -116,7 +104,6 @@ def attend(
     _, num_kv_heads, block_size, head_dim = keys.shape
     group_size = queries.shape[1] // num_kv_heads
     key_scale, value_scale = scales or (None, None)
-    tiling = (_FP8_TILINGS if scales else _TILINGS)[head_dim]
     _attend[(num_splits * num_kv_heads,)](
         queries,
         keys,
@@ -137,9 +124,10 @@ def attend(
         SCALE=(softmax_scale or head_dim**-0.5) / math.log(2),
         BLOCK_SIZE=block_size,
         HEAD_STRIDE=keys.stride(1),
-        TILE=tiling.keys,
-        num_warps=tiling.num_warps,
-        num_stages=tiling.num_stages,
+        TILE=min(_KEYS_PER_UNIT, 8192 // head_dim),
+        num_warps=2,
+        # FP8 tiles have half the bytes, so they need one more stage to keep as many bytes in flight.
+        num_stages=3 if scales else 2,
         launch_pdl=overlaps(),
     )
 
