@@ -38,7 +38,7 @@ class Tiling:
     num_stages: int
 
 
-# These are by the size of a head. The first were measured on an H100, and the others fit every card.
+# These are by the size of a head. The first were measured on an H100, and the others fit cards with less memory.
 _LARGE_TILINGS = {64: Tiling(64, 32, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 64, 8, 2)}
 _SMALL_TILINGS = {64: Tiling(64, 32, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}
 _LARGE_SHARED_BYTES = 200 << 10

@@ -23,8 +23,8 @@ _WORKSPACE_BYTES = 256 << 20
 # because the paged kernel is then the slower fa2.
 _MIN_READS_TO_GATHER = 1600
 _MIN_READS_TO_GATHER_FP8 = 400
-_RESCALE_VALUES = 4096
-
+_VALUES_PER_PROGRAM = 4096
+_LN_2 = tl.constexpr(math.log(2))
 
 # It takes a layer, the queries, the outputs and, if they are wanted, the base-2 logarithms of the sums of the weights.
 _Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor | None], None]
@@ -113,8 +113,8 @@ class FlashInferChunks:
             for offset, length in zip(batch.table_offsets[batch.first_chunk :], table_lengths, strict=True)
         ]
         self._paged.plan(
-            offsets(len(item.tokens) for item in chunks),
-            offsets(table_lengths),
+            _offsets(len(item.tokens) for item in chunks),
+            _offsets(table_lengths),
             tables[0] if len(tables) == 1 else torch.cat(tables),
             torch.tensor([(item.end - 1) % block_size + 1 for item in chunks], dtype=torch.int32),
             self._num_heads,
@@ -154,8 +154,8 @@ class FlashInferChunks:
         lengths = [item.end for item in chunks]
         max_length = max(lengths)
         ragged.plan(
-            offsets(len(item.tokens) for item in chunks),
-            offsets(lengths),
+            _offsets(len(item.tokens) for item in chunks),
+            _offsets(lengths),
             self._num_heads,
             self._num_kv_heads,
             self._head_dim,
@@ -185,7 +185,7 @@ class FlashInferChunks:
         return attend
 
 
-def offsets(lengths: Iterable[int]) -> Tensor:
+def _offsets(lengths: Iterable[int]) -> Tensor:
     """Returns, on the host, where each of these runs begins if they lie end to end, and where the last one ends."""
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
@@ -196,7 +196,7 @@ def apply_sinks_and_gates(
     """Changes `outputs`, [token, head, dim], in place. `log_sums` is [token, head], and is needed with sinks."""
     num_tokens, num_heads, head_dim = outputs.shape
     num_rows = num_tokens * num_heads
-    block_rows = _RESCALE_VALUES // head_dim
+    block_rows = _VALUES_PER_PROGRAM // head_dim
     _apply_sinks_and_gates[(ceil_div(num_rows, block_rows),)](
         outputs, log_sums, sinks, gates, num_rows, HEADS=num_heads, DIM=head_dim, ROWS=block_rows
     )
@@ -219,7 +219,7 @@ def _apply_sinks_and_gates(
     values = tl.load(outputs + places, is_row).to(tl.float32)
     if sinks is not None:
         # The keys keep the share sum / (sum + exp(sink)) of the softmax.
-        natural_log_sums = tl.load(log_sums + rows, is_row) * 0.6931471805599453
+        natural_log_sums = tl.load(log_sums + rows, is_row) * _LN_2
         values *= tl.sigmoid(natural_log_sums - tl.load(sinks + rows % HEADS).to(tl.float32))
     if gates is not None:
         values *= tl.sigmoid(tl.load(gates + places, is_row).to(tl.float32))

@@ -14,7 +14,6 @@ from pdserve.engine.backends.cuda.e4m3 import to_e4m3
 from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.layers.ops import Tensor
 
-_ROPE_BLOCK_HEADS = 8
 
 
 @cache
@@ -140,7 +139,9 @@ def rope_and_store(
     num_heads = queries.shape[1]
     block_tables, table_offsets = tables or (None, None)
     q_norm, k_norm = norms
-    head_tiles = ceil_div(num_heads, _ROPE_BLOCK_HEADS) + ceil_div(num_kv_heads, _ROPE_BLOCK_HEADS)
+    # With fewer than 1,024 values for each program, a long step would not reach the memory's bandwidth.
+    block_heads = max(8, 1024 // head_dim)
+    head_tiles = ceil_div(num_heads, block_heads) + ceil_div(num_kv_heads, block_heads)
     _rope_and_store[(qkv.shape[0], head_tiles)](
         qkv,
         positions,
@@ -161,7 +162,7 @@ def rope_and_store(
         HEAD_DIM=head_dim,
         KV_BLOCK_SIZE=block_size,
         HEAD_STRIDE=keys.stride(1),
-        BLOCK_HEADS=_ROPE_BLOCK_HEADS,
+        BLOCK_HEADS=block_heads,
         QK_NORM=q_norm is not None,
         num_warps=2,
         launch_pdl=overlaps(),
