@@ -15,7 +15,6 @@ from pdserve.engine.backends.cuda.overlap import await_inputs, overlaps
 from pdserve.engine.layers.ops import Tensor
 
 
-
 @cache
 def shared_memory_bytes(device: torch.device) -> int | None:
     """The most shared memory that one program can have. It is None in Triton's interpreter, which has no limit."""
