@@ -60,7 +60,7 @@ CONFIGS = {
     "gemma3_text": {
         **_GEMMA3,
         "architectures": ["Gemma3ForCausalLM"],
-        "num_hidden_layers": 2,
+        "num_hidden_layers": 3,
         "num_key_value_heads": 1,
         "head_dim": 256,
         "query_pre_attn_scalar": 168,
@@ -103,6 +103,14 @@ DISTRIBUTIONS = {
     "sinks": (2.5, 1.5),  # A sink then takes a good share of the softmax from a window's keys.
     "gate_up_proj": (0, 0.1),
     "down_proj": (0, 0.1),
+}
+# Without these, a tiny Gemma repeats one token whatever the context. Its embedding is scaled up and tied to the head,
+# and the norm after attention amplifies what is nearly the same mean of the values at every position.
+_GEMMA3_FACTORS = {
+    "embed_tokens.weight": 1 / 8,
+    "model.norm.weight": 5,
+    "q_norm.weight": 2,
+    "post_attention_layernorm.weight": 1 / 3,
 }
 _VISION_SHAPES = {
     "vision_tower.vision_model.embeddings.patch_embedding.weight": (8, 3, 2, 2),
@@ -170,11 +178,14 @@ def _feed_forward_shapes(config):
     return tensors
 
 
+def _for_gemma3(name, values):
+    values = values * next((factor for suffix, factor in _GEMMA3_FACTORS.items() if name.endswith(suffix)), 1)
+    return values - 1 if name.endswith("norm.weight") else values  # Its norms add 1 to their weight.
+
+
 def convert(config, tensors):
     if config["model_type"].startswith("gemma3"):
-        # These norms add 1 to their weight.
-        for name in [name for name in tensors if name.endswith("norm.weight")]:
-            tensors[name] = to_bfloat16(from_bfloat16(tensors[name]) - 1)
+        tensors = {name: to_bfloat16(_for_gemma3(name, from_bfloat16(bits))) for name, bits in tensors.items()}
     if "quantization_config" in config:
         random = np.random.RandomState(0)
         for name in [name for name in tensors if name.endswith("_proj")]:
