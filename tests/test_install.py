@@ -70,7 +70,7 @@ def test_the_cuda_extra_is_installed_only_where_the_driver_can_run_it(monkeypatc
     monkeypatch.setattr(sys, "path", list(sys.path))
     install.main()
     printed = capsys.readouterr().out
-    assert installed == extras
+    assert installed == ["video", *extras]
     assert notice in printed if notice else not printed
 
 
