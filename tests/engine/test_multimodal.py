@@ -66,7 +66,7 @@ def test_the_index_is_checked_for_the_language_model_s_layers(tmp_path):
         check_before_download(files, read_config(nested(inner={"num_hidden_layers": 4})))
 
 
-def test_a_text_only_copy_is_the_same_model(tmp_path):
+def test_a_text_only_copy_is_the_same_model_but_for_its_encoder(tmp_path):
     def without_vision(tensors):
         return {name.replace("language_model.", ""): bits for name, bits in tensors.items() if "visual" not in name}
 
@@ -75,7 +75,8 @@ def test_a_text_only_copy_is_the_same_model(tmp_path):
     expected, _ = run_ranks(write_tiny(tmp_path / "nested", "qwen3_5"), size=1)
     logits, _ = run_ranks(text_only, size=1)
     assert (logits == expected).all()
-    assert read_config(TEXT).digest() == read_config(NESTED).digest()
+    assert read_config(TEXT).digest() == read_config(nested({"vision_config": None})).digest()
+    assert read_config(TEXT).digest() != read_config(NESTED).digest()
 
 
 def test_an_unknown_tensor_is_refused_under_its_stored_name(tmp_path):

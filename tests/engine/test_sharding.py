@@ -46,11 +46,11 @@ class ThreadRanks:
         return arrays
 
 
-def run_ranks(folder, size, expert_parallel=False, **settings):
-    """Returns the logits after the reference prompt, on which all ranks agree, and the identity of the weights."""
+def run_ranks(folder, size, expert_parallel=False, *, prompt=None, media=(), **settings):
+    """Returns the logits after the prompt, on which all ranks agree, and the identity of the weights."""
     files = ModelFiles(folder, "")
     spec = read_config(files.read_json("config.json"))
-    prompt = reference_prompt(VOCAB)
+    prompt = prompt or reference_prompt(VOCAB)
     settings = EngineSettings(**CPU, num_gpu_blocks_override=blocks_for(folder, len(prompt), CPU), **settings)
     arrays = [None] * size
     barrier = threading.Barrier(size, timeout=60)
@@ -59,7 +59,7 @@ def run_ranks(folder, size, expert_parallel=False, **settings):
         ranks = ThreadRanks(rank, size, arrays, barrier)
         backends.append(load_backend(files, spec.sharded(Shard(rank, size, expert_parallel)), settings, ranks))
 
-    step = [Pool(backends[0]).sequence(prompt).up_to(len(prompt))]
+    step = [Pool(backends[0]).sequence(prompt, media).up_to(len(prompt))]
     with ThreadPoolExecutor(size) as threads:
         first, *others = threads.map(lambda backend: backend.logits(step)[0], backends)
     assert all((first == other).all() for other in others)

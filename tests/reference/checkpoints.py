@@ -162,6 +162,13 @@ def write_tiny(folder: Path, name="llama", *, seed=0, shards=1, change=dict, **o
     return folder
 
 
+def write_tiny_multimodal(folder: Path, name="qwen3_vl", **options) -> Path:
+    """Writes the model that `write_tiny` does, with all that a router needs to take images for it."""
+    write_tiny(folder, name, **options)
+    FILE_BY_CHECKPOINT[name].write_media_files(folder, tiny_config(name))
+    return folder
+
+
 def write_tiny_paddle(folder: Path, name, *, stored_as="U16", change=dict, **overrides) -> Path:
     """Writes the same ERNIE model as `write_tiny`, in the layout of the -Paddle checkpoints."""
     write_tiny(folder, name, **{"rope_theta": 5e5, "rms_norm_eps": 1e-5, "tie_word_embeddings": True, **overrides})

@@ -17,6 +17,7 @@ from pdserve.common.hub.download import find_model
 from tests.reference.checkpoints import POSITIONS, SMOLLM2, TINY, reference_prompt, smollm2_slice, write_tiny
 from tests.reference.families import FILES
 from tests.reference.make_drafts import record_drafts
+from tests.reference.make_media import record_media
 from tests.reference.prompts import NEW_TOKENS, make_prompts
 
 HERE = Path(__file__).parent
@@ -53,6 +54,7 @@ def record_family(file_name, scratch):
     file = FILES[file_name]
     folders = {name: write_tiny(scratch / name, name) for name in file.CONFIGS}
     record_logits(folders, HERE / "families" / f"{file_name}.npz", getattr(file, "load", load))
+    record_media(file, scratch)
 
 
 def record_greedy():

@@ -1,4 +1,4 @@
-"""Finds the language model within a multimodal checkpoint, whose text is all that we serve."""
+"""Finds the language model within a multimodal checkpoint."""
 
 from typing import Any
 
@@ -16,9 +16,12 @@ _OUTER_KEYS = (
 # Gemma 3's published configs leave the size at its default. A router needs it, and knows nothing of families.
 _DEFAULT_VOCAB_SIZES = {"gemma3": 262208}
 
-# How the names of the language model's tensors may begin, and how they do in a text-only checkpoint.
+# How the names of the language model's tensors may begin, and how they do in a text-only checkpoint. Qwen's encoder
+# has two spellings too.
 _TEXT_PREFIXES = {
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "model.visual.": "visual.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
 }

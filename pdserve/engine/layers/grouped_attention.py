@@ -8,6 +8,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.identity import set_fields
 from pdserve.engine.cache.groups import Full, LayerCache, Window
 from pdserve.engine.layers.layer import MIXER_NORM, HiddenState, Layer
+from pdserve.engine.layers.mrope import RopeAxes
 from pdserve.engine.layers.ops import Ops, Tensor, row_parallel_linear
 from pdserve.engine.layers.rope import Rope
 from pdserve.engine.layers.weights import (
@@ -70,6 +71,7 @@ class GroupedAttention:
     window: int | None = None  # How many tokens a query attends to, its own included.
     sinks: bool = False  # Each head has a learned score, which takes its share of the softmax and has no value.
     softmax_scale: float | None = None  # The factor on the scores, if it is not 1 / sqrt(head_dim).
+    rope_axes: RopeAxes | None = None  # This is set with M-RoPE.
 
     def __post_init__(self) -> None:
         if self.total_heads % self.total_kv_heads or self.head_dim % 2:

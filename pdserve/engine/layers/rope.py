@@ -54,11 +54,15 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True
 
     def table(self, head_dim: int, num_positions: int) -> NDArray[np.float32]:
         """Returns [position, cos|sin, head_dim / 2]. Pairs that are not rotated come last, with an angle of 0."""
+        return self.table_at(head_dim, np.arange(num_positions)[:, None])
+
+    def table_at(self, head_dim: int, positions: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Returns rows of `table`. `positions` is [row, 1], or has a position for each of a row's frequencies."""
         rotary_dim = self.rotary_dim(head_dim)
         frequencies = self._scale_frequencies(self.rope_theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim))
         # Angles are rounded to FP32 because that is what the models were trained with.
-        angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies.astype(np.float32))
-        table = np.zeros((num_positions, 2, head_dim // 2), np.float32)
+        angles = positions.astype(np.float32) * frequencies.astype(np.float32)
+        table = np.zeros((len(positions), 2, head_dim // 2), np.float32)
         table[:, 0] = 1
         table[:, :, : rotary_dim // 2] = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._magnitude()
         return table
@@ -182,6 +186,8 @@ def _make_rope(parameters: dict[str, Any], *, key: str, original_length: Any) ->
     parameters = {name: value for name, value in parameters.items() if name not in _MROPE_KEYS}
     older_spelling = parameters.pop("type", "default")
     scheme = str(parameters.pop("rope_type", older_spelling))
+    if scheme == "mrope":  # This is how Qwen2.5-VL spells no scaling.
+        scheme = "default"
     if scheme not in _SCHEMES:
         known = ", ".join(_SCHEMES)
         raise UserError(f"config.json asks for {scheme!r} RoPE scaling, which is not supported; these are: {known}")

@@ -1,7 +1,6 @@
 """Sources of weights, and the usual one: a safetensors checkpoint in one file or several."""
 
 import json
-import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -41,6 +40,8 @@ _NUMPY_TYPES = {
 _SHIFTS_TO_FP32 = {"BF16": 16, "F8_E8M0": 23}
 # A checkpoint may stack a layer's experts in two tensors, [expert, out, in]. Each has the rows of these matrices.
 _STACKED_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# An FP8 checkpoint stacks the matrices' scales alike, under the stack's name with this ending.
+_STACKED_SCALES = "_scale_inv"
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,15 @@ class _Entry:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    # For some columns of a stored [in, out] matrix, this is the first of them and the stored matrix's width.
+    stored_columns: tuple[int, int] | None = None
 
     def memory_map(self) -> NDArray[Any]:
         dtype = _NUMPY_TYPES[self.dtype]
+        if self.stored_columns:
+            first, width = self.stored_columns
+            stored = replace(self, shape=(self.shape[1], width), stored_columns=None).memory_map()
+            return stored.T[first : first + self.shape[0]]
         return np.asarray(np.memmap(self.path, dtype, mode="r", offset=self.offset, shape=self.shape))
 
 
@@ -215,23 +222,41 @@ def _unstack_experts(entries: dict[str, _Entry]) -> dict[str, _Entry]:
     unstacked = {}
     for name, entry in entries.items():
         experts, _, stack = name.rpartition(".")
-        modules = _STACKED_MATRICES.get(stack, ())
-        is_stack = bool(modules) and len(entry.shape) == 3 and entry.shape[1] % len(modules) == 0
-        if not is_stack or entry.dtype not in _FLOAT_TYPES or f"{name}_bias" in entries:
+        modules = _STACKED_MATRICES.get(stack.removesuffix(_STACKED_SCALES), ())
+        is_stack = bool(modules) and len(entry.shape) == 3 and entry.dtype in (*_FLOAT_TYPES, "F8_E4M3")
+        is_transposed = is_stack and _has_transposed_stacks(entries, experts)
+        if not is_stack or entry.shape[2 if is_transposed else 1] % len(modules) or f"{name}_bias" in entries:
             unstacked[name] = entry
             continue
-        num_experts, num_rows, num_columns = entry.shape
-        shape = (num_rows // len(modules), num_columns)
-        matrix_bytes = math.prod(shape) * np.dtype(_NUMPY_TYPES[entry.dtype]).itemsize
-        for index, (expert, module) in enumerate(product(range(num_experts), modules)):
-            unstacked[f"{experts}.{expert}.{module}.weight"] = replace(
-                entry,
-                stored_name=f"{entry.stored_name}[{expert}].{module}",
-                file=None,
-                offset=entry.offset + index * matrix_bytes,
-                shape=shape,
-            )
+        tensor = f"weight{_STACKED_SCALES}" if stack.endswith(_STACKED_SCALES) else "weight"
+        for expert, (part, module) in product(range(entry.shape[0]), enumerate(modules)):
+            matrix = _part_of_stack(entry, expert, part, num_parts=len(modules), is_transposed=is_transposed)
+            stored_name = f"{entry.stored_name}[{expert}].{module}"
+            unstacked[f"{experts}.{expert}.{module}.{tensor}"] = replace(matrix, stored_name=stored_name)
     return unstacked
+
+
+def _has_transposed_stacks(entries: dict[str, _Entry], experts: str) -> bool:
+    """Qwen3-VL's published stacks are [expert, in, out]. The shapes of the two together tell the layouts apart."""
+    gate_up = entries.get(f"{experts}.gate_up_proj")
+    down = entries.get(f"{experts}.down_proj")
+    if not gate_up or not down or len(down.shape) != 3:
+        return False
+    num_experts, width, hidden_size = down.shape
+    return gate_up.shape == (num_experts, hidden_size, 2 * width)
+
+
+def _part_of_stack(stack: _Entry, expert: int, part: int, *, num_parts: int, is_transposed: bool) -> _Entry:
+    """Returns one of the equal parts into which the outputs of an expert's matrix divide."""
+    _, num_rows, num_columns = stack.shape
+    expert_bytes = num_rows * num_columns * np.dtype(_NUMPY_TYPES[stack.dtype]).itemsize
+    offset = stack.offset + expert * expert_bytes
+    if is_transposed:
+        num_outputs = num_columns // num_parts
+        stored_columns = (part * num_outputs, num_columns)
+        return replace(stack, file=None, offset=offset, shape=(num_outputs, num_rows), stored_columns=stored_columns)
+    offset += part * expert_bytes // num_parts
+    return replace(stack, file=None, offset=offset, shape=(num_rows // num_parts, num_columns))
 
 
 def _diagnose(path: Path, error: SafetensorError) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -9,17 +10,17 @@ import msgspec
 from pdserve.common.errors import UserError
 from pdserve.common.hub.multimodal import VISION_PREFIXES, flatten_config
 from pdserve.common.identity import identify, set_fields
+from pdserve.engine.layers.grouped_attention import GroupedAttention
 from pdserve.engine.layers.layer import LayerSpec, MixerSpec
 from pdserve.engine.layers.mlp import MLPSpec
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.rope import read_rope
 from pdserve.engine.layers.routing import MoEConfig
+from pdserve.engine.models.encoder import EncoderSpec
 from pdserve.engine.models.families import FAMILIES, all_families
-from pdserve.engine.models.families.base import Family
+from pdserve.engine.models.families.base import MAX_LAYERS, Family
 from pdserve.engine.models.options import Options
 from pdserve.engine.models.spec import HeadSpec, ModelSpec
-
-_MAX_LAYERS = 1024
 
 # Keys that would change the result in any family, with the values under which they do not.
 _MUST_BE: dict[str, tuple[Any, ...]] = {
@@ -31,16 +32,18 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 
 def read_config(raw: dict[str, Any]) -> ModelSpec:
     family = _find_family(raw)
+    whole_config = Options(raw)
     if family.text_model_type:
-        Options(raw).read("text_config", dict[str, Any])  # This refuses a config that has none.
-        Options(raw).within("text_config").require({"model_type": (family.text_model_type, family.model_type)})
+        if not family.may_be_flat:
+            whole_config.read("text_config", dict[str, Any])  # This refuses a config that has none.
+        whole_config.within("text_config").require({"model_type": (family.text_model_type, family.model_type)})
         raw = flatten_config(raw)
     raw = {**family.defaults, **raw}
     options = Options(raw)
     options.require(_MUST_BE | family.must_be)
 
     hidden_size = options.count("hidden_size")
-    num_layers = options.read("num_hidden_layers", Annotated[int, msgspec.Meta(gt=0, le=_MAX_LAYERS)])
+    num_layers = options.read("num_hidden_layers", Annotated[int, msgspec.Meta(gt=0, le=MAX_LAYERS)])
     max_position_embeddings = options.count("max_position_embeddings")
     norm_eps = options.amount("rms_norm_eps")
     rope = read_rope(raw, max_position_embeddings)
@@ -55,6 +58,9 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         embedding_scale=math.sqrt(hidden_size) if family.scales_embedding else 1.0,
     )
     mixers = family.read_mixers(options, rope, num_layers)
+    encoder = _read_encoder(family, whole_config, hidden_size=hidden_size, num_layers=num_layers)
+    if encoder:
+        mixers = [_with_rope_axes(mixer, family, options) for mixer in mixers]
     moe = family.read_moe(options, num_layers) if family.read_moe else None
     # A model without dense layers need not give their width.
     default_width = moe.width if moe and len(moe.layers) == num_layers else None
@@ -75,8 +81,8 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         for index, mixer in enumerate(mixers)
     ]
 
-    num_mtp_layers = options.read(family.mtp_layers_key, Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)], 1)
-    unused_prefixes = VISION_PREFIXES if family.text_model_type else ()
+    num_mtp_layers = options.read(family.mtp_layers_key, Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)], 1)
+    unused_prefixes = VISION_PREFIXES if family.text_model_type and not encoder else ()
     if family.mtp_prefix:
         mtp_indices = range(num_layers, num_layers + max(1, num_mtp_layers))
         unused_prefixes += tuple(family.mtp_prefix.format(index) for index in mtp_indices)
@@ -88,12 +94,32 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         norm_eps=norm_eps,
         max_positions=rope.context_length(max_position_embeddings),
         dtype="float16" if stored_dtype == "float16" and not family.overflows_float16 else "bfloat16",
-        identity=_identify(family, head=head, mixers=mixers, dense_mlp=dense_mlp, moe=moe, norm_eps=norm_eps),
+        identity=_identify(
+            family, head=head, mixers=mixers, dense_mlp=dense_mlp, moe=moe, norm_eps=norm_eps, encoder=encoder
+        ),
         unused_prefixes=unused_prefixes,
         available_proposer=family.make_proposer(layers, moe) if family.make_proposer and num_mtp_layers else None,
         zero_centered_norms=family.zero_centered_norms,
         overflows_float16=family.overflows_float16,
+        encoder=encoder,
     )
+
+
+def _read_encoder(family: Family, options: Options, *, hidden_size: int, num_layers: int) -> EncoderSpec | None:
+    """A checkpoint without a `vision_config` serves text alone."""
+    if not family.read_encoder or options.optional("vision_config", dict[str, Any]) is None:
+        return None
+    encoder = family.read_encoder(options, hidden_size)
+    if len(encoder.taps) >= num_layers:
+        raise UserError(f"config.json needs fewer deepstack_visual_indexes than its {num_layers} decoder layers")
+    return encoder
+
+
+def _with_rope_axes(mixer: MixerSpec, family: Family, options: Options) -> MixerSpec:
+    if not family.read_rope_axes or not isinstance(mixer, GroupedAttention):
+        return mixer
+    num_frequencies = mixer.rope.rotary_dim(mixer.head_dim) // 2
+    return replace(mixer, rope_axes=family.read_rope_axes(options, num_frequencies))
 
 
 def _find_family(raw: dict[str, Any]) -> Family:
@@ -116,6 +142,7 @@ def _identify(
     dense_mlp: MLPSpec,
     moe: MoEConfig | None,
     norm_eps: float,
+    encoder: EncoderSpec | None,
 ) -> str:
     """Hashes everything that can change a token's logits, given the weights.
 
@@ -137,6 +164,8 @@ def _identify(
     for trait in ("zero_centered_norms", "output_norms", "scales_embedding"):
         if getattr(family, trait):
             fields[trait] = True
+    if encoder:
+        fields["encoder"] = encoder
     for index, mixer in enumerate(mixers):
         if mixer != mixers[0]:
             fields[f"mixer of layer {index}"] = mixer.describe()

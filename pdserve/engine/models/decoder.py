@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pdserve.engine.layers.layer import Layer
 from pdserve.engine.layers.ops import Collectives, Linear, Ops, Tensor
 from pdserve.engine.models.proposer import MTPLayer
+from pdserve.engine.models.vision import Encoder, MediaRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,19 +19,24 @@ class Decoder:
     collectives: Collectives | None  # None if this process has the whole model.
     split_head: bool  # Whether `head` has only this rank's part of the vocabulary.
     proposer: MTPLayer | None
+    encoder: Encoder | None
 
     @property
     def running_layers(self) -> list[Layer]:
         return [*self.layers, self.proposer.layer] if self.proposer else self.layers
 
-    def forward(self, ops: Ops, *, sample: bool) -> Tensor | None:
+    def forward(self, ops: Ops, *, sample: bool, media: MediaRows | None = None) -> Tensor | None:
         """Writes the step's tokens to the cache. If `sample`, it returns the hidden states that `logits` takes."""
         x = ops.embed(self.embedding)
         if self.embedding_scale != 1:
             x = x * self.embedding_scale
+        if media:
+            media.replace_embeddings(x)
         residual = None
         for layer in self.layers[:-1]:
             x, residual = layer.forward(ops, x, residual)
+            if media:
+                media.add_tap(layer.index, x)
         # Once the last layer has cached the tokens, only the rows that are sampled matter.
         last_layer = self.layers[-1]
         if not sample:

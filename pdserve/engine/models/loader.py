@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from pdserve.common.hub.download import ModelFiles
+from pdserve.common.identity import identify
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.layers.layer import Layer, LayerSpec
 from pdserve.engine.layers.moe import InterleavedExpertsTarget
@@ -27,9 +28,11 @@ from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.dummy import DummyWeights
 from pdserve.engine.models.interleaved_experts import ExpertsFactory, load_interleaved_experts
 from pdserve.engine.models.paddle_layout import in_hugging_face_layout
+from pdserve.engine.models.pixel_scaling import read_pixel_scaling
 from pdserve.engine.models.proposer import FINAL_NORM, MTPLayer
 from pdserve.engine.models.proposer_choice import find_mtp_source
 from pdserve.engine.models.spec import EMBEDDING, LM_HEAD, HeadSpec, ModelSpec
+from pdserve.engine.models.vision import Encoder
 from pdserve.engine.quantization.choice import Quantization, choose_quantization
 from pdserve.engine.quantization.kv_scales import read_kv_scales
 from pdserve.engine.quantization.matrices import Matrices, Matrix, any_quantized, join_alike, require_alike
@@ -76,6 +79,10 @@ def load_decoder(
     mtp_source = find_mtp_source(files, source, open_source, spec.proposer, settings) if spec.proposer else source
 
     loader = _Loader(source, quantization, factory, spec)
+    encoder = None
+    if spec.encoder:
+        scaling = read_pixel_scaling(files, spec.encoder)
+        encoder = Encoder(spec.encoder, weights=loader.load(spec.encoder.weights()), scaling=scaling)
     head_weights = loader.load_head(spec.head)
     layers = [loader.load_layer(index, layer) for index, layer in enumerate(spec.layers)]
 
@@ -100,8 +107,12 @@ def load_decoder(
         collectives=collectives,
         split_head=spec.head.is_split(shard),
         proposer=proposer,
+        encoder=encoder,
     )
     decoder_identity = quantization.identify(source.finish(spec.unused_prefixes))
+    if encoder:
+        # The scaling is not in config.json, but it changes the embeddings as other weights would.
+        decoder_identity += "-" + identify("pixel scaling", encoder.scaling)
     return decoder, WeightsIdentity(decoder=decoder_identity, predictor=mtp_identity)
 
 

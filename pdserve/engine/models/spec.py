@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from pdserve.common.errors import UserError
 from pdserve.engine.cache.groups import CacheGroup, LayerCache
+from pdserve.engine.layers.grouped_attention import GroupedAttention
 from pdserve.engine.layers.layer import LayerSpec
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.weights import WHOLE, LinearTarget, TensorTarget, WeightMap, whole_tensor
@@ -79,6 +80,10 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, MoESpec) for layer in self.layers)
+
+    @property
+    def has_mrope(self) -> bool:
+        return any(isinstance(layer.mixer, GroupedAttention) and layer.mixer.rope_axes for layer in self.layers)
 
     @property
     def num_weights(self) -> int:

@@ -7,13 +7,12 @@ borrows a prompt, or finds it in its prefix cache, never sees them.
 from bisect import bisect_left, bisect_right
 from hashlib import sha256
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pdserve.common.arithmetic import ceil_div
-from pdserve.common.media import MediaSpan
+from pdserve.common.media import MediaSpan, Pixels
 from pdserve.engine import messages
 from pdserve.engine.cache.embeddings import EmbeddingCache
-from pdserve.engine.models.encoder import EncoderSpec
 from pdserve.engine.scheduler.lifecycle import SequenceLifecycle
 from pdserve.engine.scheduler.pace import MIN_CHUNK_TOKENS
 from pdserve.engine.scheduler.sequence import Sequence, State
@@ -23,6 +22,14 @@ from pdserve.engine.step import MediaUse
 _MAX_FETCHED_TOKENS = 1 << 16
 _START = attrgetter("start")
 _END = attrgetter("end")
+
+
+class EncoderFacts(Protocol):
+    """The part of a model's `EncoderSpec` that scheduling needs."""
+
+    def multiplies(self, num_tokens: int) -> int: ...
+
+    def problem_with(self, span: MediaSpan, pixels: Pixels) -> str | None: ...
 
 
 class MediaChunk(NamedTuple):
@@ -35,7 +42,7 @@ class MediaScheduler:
     def __init__(
         self,
         lifecycle: SequenceLifecycle,
-        encoder: EncoderSpec,
+        encoder: EncoderFacts,
         *,
         cache_tokens: int,
         max_step_tokens: int,

@@ -4,9 +4,11 @@
 - `shapes(config)`, which returns the shape of each tensor, by its published name;
 - optionally `DISTRIBUTIONS`, the mean and the standard deviation of tensors, by how their names end;
 - optionally `convert(config, tensors)`, which takes the BF16 bits that were drawn, and returns the tensors to store;
+- optionally `write_media_files(folder, config)`, which adds the preprocessor's config and a tokenizer for images;
 - optionally `load(folder, dtype)`, which returns the model of transformers if `AutoModelForCausalLM` does not.
 
 `python -m tests.reference.make_reference NAME` records the logits of NAME.py's checkpoints in NAME.npz.
+Their logits for a prompt with images and video go to NAME.media.npz.
 """
 
 import importlib

@@ -1,6 +1,13 @@
 """Qwen3.5 and Qwen3-Next, whose recurrent layers have the gated delta rule."""
 
 from tests.reference.tensors import EOS, VOCAB, mlp_shapes
+from tests.reference.vision import (
+    QWEN3_VISION,
+    QWEN_TOKEN_IDS,
+    VISION_DISTRIBUTIONS,
+    qwen3_vision_shapes,
+    write_qwen_media_files,
+)
 
 _FULL = "full_attention"
 _RECURRENT = "linear_attention"
@@ -32,14 +39,14 @@ _EXPERTS = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
-_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 128}
+_VISION = {**QWEN_TOKEN_IDS, "vision_config": QWEN3_VISION}
 
 CONFIGS = {
     "qwen3_5": {
         "model_type": "qwen3_5",
         "architectures": ["Qwen3_5ForConditionalGeneration"],
         "text_config": {**_DENSE, "num_hidden_layers": 3, "full_attention_interval": 3, "mtp_num_hidden_layers": 1},
-        "vision_config": _VISION,
+        **_VISION,
     },
     # A step that samples nothing ends within this one's recurrent last layer.
     "qwen3_5_text": {
@@ -67,7 +74,7 @@ CONFIGS = {
             "rope_parameters": _MROPE,
             "mtp_num_hidden_layers": 1,
         },
-        "vision_config": _VISION,
+        **_VISION,
     },
     "qwen3_next": {
         **_TEXT,
@@ -86,6 +93,7 @@ CONFIGS = {
 }
 
 DISTRIBUTIONS = {
+    **VISION_DISTRIBUTIONS,
     "linear_attn.norm.weight": (1, 0.2),
     # All the other norms add 1 to their weights.
     "norm.weight": (0, 0.2),
@@ -105,7 +113,7 @@ def shapes(config):
     if not text.get("tie_word_embeddings"):
         found["lm_head.weight"] = (VOCAB, hidden)
     if "vision_config" in config:
-        found["model.visual.pos_embed.weight"] = (16, _VISION["hidden_size"])
+        found |= qwen3_vision_shapes(config["vision_config"])
 
     has_experts = "num_experts" in text
     for index in range(text["num_hidden_layers"]):
@@ -127,6 +135,10 @@ def shapes(config):
         found |= {f"mtp.{name}.weight": (hidden,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
         found["mtp.fc.weight"] = (hidden, 2 * hidden)
     return found
+
+
+def write_media_files(folder, config):
+    write_qwen_media_files(folder, config)
 
 
 def _layer_shapes(prefix, hidden, parts):

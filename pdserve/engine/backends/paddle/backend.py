@@ -13,10 +13,19 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.common.runtime.machine import available_memory_bytes
 from pdserve.common.settings import EngineSettings
 from pdserve.engine.backends.base import Backend
-from pdserve.engine.backends.capacity import GIB, block_layout, fit_capacity, host_pool, wanted_model_len
+from pdserve.engine.backends.capacity import (
+    GIB,
+    block_layout,
+    encoder_cache_tokens,
+    fit_capacity,
+    host_pool,
+    wanted_model_len,
+)
 from pdserve.engine.backends.limits import check_paddle_limits
+from pdserve.engine.backends.media_embeddings import MediaEmbeddings
 from pdserve.engine.backends.mixer_kernels import KernelContext, MixerKernel, MixerKernels
 from pdserve.engine.backends.paddle.collectives import PaddleCollectives
+from pdserve.engine.backends.paddle.encoder_ops import PaddleEncoderOps
 from pdserve.engine.backends.paddle.library import paddle, use_cores
 from pdserve.engine.backends.paddle.ops import PaddleOps, PaddleWeightFactory, apply_linear, take_rows
 from pdserve.engine.backends.paddle.pool import DevicePool
@@ -65,6 +74,14 @@ class PaddleBackend(Backend):
 
         collectives = PaddleCollectives(ranks) if ranks.size > 1 else None
         self._decoder, self.weights = load_decoder(files, spec, settings, PaddleWeightFactory(self.dtype), collectives)
+        self._media = None
+        if encoder := self._decoder.encoder:
+            self._media = MediaEmbeddings(
+                encoder,
+                PaddleEncoderOps(self.dtype),
+                num_slots=encoder_cache_tokens(spec, settings),
+                hidden_size=spec.hidden_size,
+            )
         self._allocate_pool()
         context = KernelContext(
             shard=spec.shard,
@@ -152,12 +169,13 @@ class PaddleBackend(Backend):
 
     def _run(self, step: Step) -> _ForwardPass:
         rows = sampled_rows(step)
+        media = self._media.prepare(step) if self._media else None
         if self._proposer:
             ops = self._plan(step)
-            hidden = self._decoder.forward(ops, sample=True)
+            hidden = self._decoder.forward(ops, sample=True, media=media)
             return _ForwardPass(step, ops, sampled_hidden=take_rows(hidden, rows) if rows else None, all_hidden=hidden)
         ops = self._plan(step, kept_rows=rows)
-        hidden = self._decoder.forward(ops, sample=bool(rows))
+        hidden = self._decoder.forward(ops, sample=bool(rows), media=media)
         if hidden is None:
             self._wait_for_device()
         return _ForwardPass(step, ops, sampled_hidden=hidden, all_hidden=None)

@@ -13,8 +13,9 @@ from pdserve.engine.backends.paddle.paged_attention import AttentionLayer, Paged
 from pdserve.engine.backends.paddle.pool import DevicePool, view_as_rows
 from pdserve.engine.layers.grouped_attention import K_NORM, KV_SCALES, Q_NORM, SINKS, GroupedAttention
 from pdserve.engine.layers.layer import Layer
+from pdserve.engine.layers.mrope import rope_positions
 from pdserve.engine.layers.ops import Tensor
-from pdserve.engine.step import Step
+from pdserve.engine.step import ScheduledSequence, Step
 
 
 class _Queries(NamedTuple):
@@ -28,7 +29,7 @@ class GroupedAttentionKernel(MixerKernel):
         self._context = context
         self._num_heads = mixer.num_heads(context.shard)
         self._num_kv_heads = mixer.num_kv_heads(context.shard)
-        self._rope_table = mixer.rope.table(mixer.head_dim, context.max_model_len)
+        self._rope_table = mixer.rope.table(mixer.head_dim, 0 if mixer.rope_axes else context.max_model_len)
         self._qk_norms = {
             layer.index: [layer.weights[norm.name] + mixer.qk_norm_offset for norm in (Q_NORM, K_NORM)]
             for layer in layers
@@ -59,7 +60,7 @@ class GroupedAttentionKernel(MixerKernel):
         for item in batch:
             if item.seal:
                 self._attention.wipe_unused_slots(item)
-        angles = np.concatenate([self._rope_table[item.start : item.end] for item in batch])
+        angles = np.concatenate([self._rope_rows(item) for item in batch])
         cos = angles[:, 0]
         sin = angles[:, 1]
         self._cos = self._for_each_head(np.hstack([cos, cos]))
@@ -85,6 +86,13 @@ class GroupedAttentionKernel(MixerKernel):
     def run(self, layer: int, queries: _Queries) -> Tensor:
         outputs = self._attention.attend(queries.heads * self._mixer.scale, self._layers[layer])
         return outputs if queries.gates is None else outputs * paddle.nn.functional.sigmoid(queries.gates)
+
+    def _rope_rows(self, item: ScheduledSequence) -> NDArray[np.float32]:
+        mixer = self._mixer
+        if mixer.rope_axes is None:
+            return self._rope_table[item.start : item.end]
+        positions = rope_positions(item, range(item.start, item.end))
+        return mixer.rope.table_at(mixer.head_dim, positions[:, mixer.rope_axes])
 
     def _take_out_gates(self, projected: Tensor) -> tuple[Tensor, Tensor]:
         """Returns q, k and v side by side, and the gates."""

@@ -25,7 +25,14 @@ class _Drafting:
 
     def next_decode(self) -> ScheduledSequence:
         item = self.proposal.item
-        return ScheduledSequence(sequence=item.sequence, start=self.position, tokens=[self.token], blocks=item.blocks)
+        return ScheduledSequence(
+            sequence=item.sequence,
+            start=self.position,
+            tokens=[self.token],
+            blocks=item.blocks,
+            media=item.media,
+            rope_shift=item.rope_shift,
+        )
 
     def add_draft(self, logits: NDArray[np.float32]) -> None:
         self.token = int(scores(logits, self.proposal.sampling, self.position + DRAFT_DISTANCE).argmax())

@@ -2,15 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.grouped_attention import GroupedAttentionReader
 from pdserve.engine.layers.layer import LayerSpec, MixerSpec
+from pdserve.engine.layers.mrope import RopeAxes
 from pdserve.engine.layers.rope import Rope
 from pdserve.engine.layers.routing import MoEConfig
+from pdserve.engine.models.encoder import EncoderActivation, EncoderSpec
 from pdserve.engine.models.options import Options
 from pdserve.engine.models.proposer import ProposerSpec
+
+MAX_LAYERS = 1024
+_ENCODER_ACTIVATIONS: dict[str, EncoderActivation] = {
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,11 @@ class Family:
     must_be: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     # A multimodal family has its language model's keys in `text_config`, where this is the `model_type`.
     text_model_type: str | None = None
+    may_be_flat: bool = False  # Whether those keys may be at the top of config.json instead.
+    # Takes the whole config.json and the decoder's hidden size. Without it, a multimodal family serves only text.
+    read_encoder: Callable[[Options, int], EncoderSpec] | None = None
+    # For a family with M-RoPE. It takes the number of a head's frequencies as its last argument.
+    read_rope_axes: Callable[[Options, int], RopeAxes] | None = None
     # Takes the number of layers as its last argument, and returns a mixer for each layer.
     read_mixers: Callable[[Options, Rope, int], Sequence[MixerSpec]] = field(default=GroupedAttentionReader())
     mlp_bias: str | bool = False  # A fixed value, or the name of the key that sets it.
@@ -37,3 +54,12 @@ class Family:
     # How the names of the MTP layers' tensors begin. They may be left unread. {} counts on from the decoder's layers.
     mtp_prefix: str | None = None
     mtp_layers_key: str = "num_nextn_predict_layers"  # The key that counts the MTP layers. Its default is 1.
+
+
+def read_encoder_depth(vision: Options, key: str, *, default: int) -> int:
+    return int(vision.read(key, Annotated[int, msgspec.Meta(gt=0, le=MAX_LAYERS)], default))
+
+
+def read_encoder_activation(vision: Options, *, default: str) -> EncoderActivation:
+    vision.require({"hidden_act": tuple(_ENCODER_ACTIVATIONS)})
+    return _ENCODER_ACTIVATIONS[vision.read("hidden_act", str, default)]

@@ -12,10 +12,12 @@ from pdserve.engine.layers.gated_delta import GatedDelta
 from pdserve.engine.layers.grouped_attention import GroupedAttention, GroupedAttentionReader
 from pdserve.engine.layers.layer import LayerSpec, MixerSpec
 from pdserve.engine.layers.moe import MoESpec
+from pdserve.engine.layers.mrope import interleaved_axes
 from pdserve.engine.layers.rope import Rope
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.models.families.base import Family
 from pdserve.engine.models.families.qwen import QWEN3_MOE
+from pdserve.engine.models.families.qwen_vl import read_qwen3_encoder
 from pdserve.engine.models.options import Options
 from pdserve.engine.models.proposer import ProposerSpec
 
@@ -98,6 +100,8 @@ QWEN3_5 = replace(
     model_type="qwen3_5",
     architectures=("Qwen3_5ForConditionalGeneration",),
     text_model_type=QWEN3_5_TEXT.model_type,
+    read_encoder=partial(read_qwen3_encoder, has_taps=False),
+    read_rope_axes=partial(interleaved_axes, default=(11, 11, 10)),
 )
 _MOE_DEFAULTS = {**_DEFAULTS, "num_key_value_heads": 2, "moe_intermediate_size": 512, "norm_topk_prob": True}
 QWEN3_5_MOE_TEXT = replace(
@@ -114,6 +118,8 @@ QWEN3_5_MOE = replace(
     model_type="qwen3_5_moe",
     architectures=("Qwen3_5MoeForConditionalGeneration",),
     text_model_type=QWEN3_5_MOE_TEXT.model_type,
+    read_encoder=QWEN3_5.read_encoder,
+    read_rope_axes=QWEN3_5.read_rope_axes,
 )
 QWEN3_NEXT = replace(
     QWEN3_5_TEXT,

@@ -1,0 +1,71 @@
+"""Each multimodal family gives the logits of transformers, from the bytes of two images and a video on."""
+
+import numpy as np
+import pytest
+
+from tests.engine.test_sharding import distance, run_ranks
+from tests.reference.checkpoints import write_tiny_multimodal
+from tests.reference.media import MULTIMODAL, process, recorded
+from tests.support.backends import CPU, EVERYWHERE, blocks_for, fill_with_nan, open_backend
+from tests.support.steps import Pool
+
+
+@pytest.fixture(scope="module", params=MULTIMODAL)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(name, tmp_path_factory):
+    return write_tiny_multimodal(tmp_path_factory.mktemp(name), name)
+
+
+@pytest.fixture(scope="module")
+def prompt(name, folder):
+    tokens, media = process(folder)
+    assert tokens == recorded(name).tokens
+    return tokens, media
+
+
+def open_for(folder, where, tokens, **settings):
+    backend = open_backend(
+        folder, where, num_gpu_blocks_override=5 * blocks_for(folder, len(tokens), where), **settings
+    )
+    fill_with_nan(backend.pool, range(backend.capacity.num_blocks))
+    return backend
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_chunks_decodes_and_mixed_steps_match_transformers(name, folder, prompt, where):
+    tokens, media = prompt
+    reference = recorded(name)
+    ends = [position + 1 for position in reference.positions]
+    backend = open_for(folder, where, tokens)
+    tolerance = 1e-4 if backend.dtype == "float32" else 1.5 * reference.bf16_error
+    pool = Pool(backend)
+
+    # The chunks begin and end within spans. One of them is a single token of an image, and the last are decodes.
+    sequence = pool.sequence(tokens, media)
+    logits = np.concatenate([backend.logits([sequence.up_to(end)]) for end in ends])
+    print(f"{name} on {backend.name}: error {distance(logits, reference.logits):.2g}, tolerance {tolerance:.2g}")
+    assert distance(logits, reference.logits) <= tolerance
+
+    # One step has a decode, a single token of an image, a chunk from within a span, and a whole prompt.
+    starts_by_row = {-1: ends[-2], 1: ends[0], 3: ends[0], -2: 0}
+    sequences = {row: pool.sequence(tokens, media) for row in starts_by_row}
+    backend.logits([sequences[row].up_to(start, sampling=None) for row, start in starts_by_row.items() if start])
+    logits = backend.logits([sequence.up_to(ends[row]) for row, sequence in sequences.items()])
+    assert distance(logits, reference.logits[list(starts_by_row)]) <= tolerance
+
+
+def test_two_ranks_match_transformers(name, folder, prompt):
+    tokens, media = prompt
+    logits, _ = run_ranks(folder, size=2, prompt=tokens, media=media)
+    assert distance(logits, recorded(name).logits[-1]) < 1e-4
+
+
+def test_dummy_weights_give_logits_of_a_usual_size(folder, prompt):
+    tokens, media = prompt
+    backend = open_for(folder, CPU, tokens, load_format="dummy")
+    (logits,) = backend.logits([Pool(backend).sequence(tokens, media).up_to(len(tokens))])
+    assert 0.1 < logits.std() < 100
