@@ -14,6 +14,7 @@ import torch
 from pdserve.engine.backends.cuda import chunk_attention, decode_attention, experts, kernels, routing
 from pdserve.engine.backends.cuda.activation import scale_by_gate
 from pdserve.engine.backends.cuda.edits import apply_edits
+from pdserve.engine.backends.cuda.encoder_ops import Rotation, rotate_patches
 from pdserve.engine.backends.cuda.flashinfer_chunks import apply_sinks_and_gates
 from pdserve.engine.backends.cuda.gated_delta.chunks import run_long_sequences
 from pdserve.engine.backends.cuda.gated_delta.decodes import run_short_sequences
@@ -197,7 +198,8 @@ def _attention(dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> None:
     for pool_dtype, scales in ((dtype, None), (torch.uint8, (0.5, 0.5))):
         pool = _empty(rows, kv_heads, 36, 2, _BLOCK_SIZE, dim, dtype=pool_dtype)
         keys = pool[:, :, 1, 0]
-        kernels.rope_and_store(qkv, table, table, rope, norms, queries, keys, _EPS, scales)
+        for mrope in (None, (table, table)):
+            kernels.rope_and_store(qkv, table, table, rope, norms, queries, keys, _EPS, scales, mrope=mrope)
         decode_attention.attend(
             queries,
             keys=keys,
@@ -278,6 +280,14 @@ def _embedding_and_sampling(dtype: torch.dtype) -> None:
     score(logits, tokens=table, tops=table)
 
 
+def _encoder(dtype: torch.dtype) -> None:
+    """These are the sizes of Qwen3-VL-8B's vision transformer."""
+    x = _empty(4, 1152, dtype=dtype)
+    kernels.add_norm(x, x, x[0], _EPS, bias=x[0])
+    rotation = Rotation(table=_empty(4, 2, 18, dtype=torch.float32), positions=_empty(4, 2, dtype=torch.int64))
+    rotate_patches(_empty(4, 3, 16, 72, dtype=dtype), rotation)
+
+
 def _kv_transfer() -> None:
     """Its caller needs a driver, so this repeats the launch. The kernel has only this one specialization."""
     from kvtransfer.cuda.gather import _TILE_WORDS, _WARPS, _gather
@@ -303,6 +313,7 @@ def _list_cases() -> dict[str, Callable[[], None]]:
         cases[f"sampling/{name}"] = partial(_embedding_and_sampling, dtype)
         cases[f"gated-delta/{name}"] = partial(_gated_delta, dtype)
         cases[f"latent-attention/{name}"] = partial(run_latent_attention, dtype)
+        cases[f"encoder/{name}"] = partial(_encoder, dtype)
         cases[f"routing/{name}"] = partial(_routing, dtype)
         cases[f"gpt-oss-experts/mxfp4-{name}"] = partial(_gpt_oss_experts, "mxfp4", dtype)
         for heads, kv_heads, dim in ((14, 2, 64), (32, 8, 128), (32, 1, 256)):

@@ -150,7 +150,7 @@ class CudaBackend(Backend):
             self._runner.capture_graphs()
 
     def _profile_peak_bytes(self, block_bytes: int) -> int:
-        """Runs the largest step on a pool of one block, and then some small ones. That also compiles the kernels."""
+        """Runs the largest media item and step on a pool of one block, and some small ones. That compiles too."""
         self._runner.use_pool(torch.zeros(1, block_bytes, dtype=torch.uint8, device="cuda"))
         self._runner.warm_up_mixers()
         max_sequences = min(_max_samples(self._settings), self._max_step_tokens)
@@ -159,6 +159,7 @@ class CudaBackend(Backend):
         shares = [even_share] * (max_sequences - remainder) + [even_share + 1] * remainder
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+        self._runner.warm_up_encoder()
         self._run_dummy_step([min(share, max_length) for share in shares])
         for batch_size in sorted({min(size, max_sequences) for size in _WARM_UP_BATCH_SIZES}):
             self._run_dummy_step([1] * batch_size)

@@ -13,6 +13,7 @@ from pdserve.engine.backends.cuda.mixer_kernel import CudaKernelContext, CudaMix
 from pdserve.engine.backends.cuda.staging import upload_arrays
 from pdserve.engine.layers.grouped_attention import K_NORM, KV_SCALES, Q_NORM, SINKS, GroupedAttention
 from pdserve.engine.layers.layer import Layer
+from pdserve.engine.layers.mrope import TIME
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.step import ScheduledSequence
 
@@ -25,6 +26,10 @@ class GroupedAttentionKernel(CudaMixerKernel):
         self._inputs = context.inputs
         self._num_kv_heads = mixer.num_kv_heads(context.shard)
         self._rope_table = torch.from_numpy(mixer.rope.table(mixer.head_dim, context.max_model_len)).cuda()
+        self._rope_axes = None
+        if mixer.rope_axes:
+            unrotated_pairs = (TIME,) * (mixer.head_dim // 2 - len(mixer.rope_axes))
+            self._rope_axes = torch.tensor(mixer.rope_axes + unrotated_pairs, dtype=torch.int32).cuda()
 
         num_heads = mixer.num_heads(context.shard)
         shape = (self._inputs.max_rows, num_heads, mixer.head_dim)
@@ -80,6 +85,7 @@ class GroupedAttentionKernel(CudaMixerKernel):
 
     def store(self, layer: int, projected: Tensor) -> Tensor:
         view = self._views[layer]
+        rope_positions = self._inputs.rope_positions
         kernels.rope_and_store(
             projected,
             self._inputs.positions.device,
@@ -92,6 +98,7 @@ class GroupedAttentionKernel(CudaMixerKernel):
             view.scales,
             gates=self._buffers.gates,
             tables=(view.block_tables, self._row_table_offsets.device) if self._row_table_offsets else None,
+            mrope=(rope_positions.device, self._rope_axes) if rope_positions else None,
         )
         return self._buffers.queries
 

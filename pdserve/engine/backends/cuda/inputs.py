@@ -11,6 +11,7 @@ from pdserve.engine.backends.cuda.block_tables import BlockTables
 from pdserve.engine.backends.cuda.sampler import PARAMETER_FORMAT, PARAMETER_WORDS
 from pdserve.engine.backends.cuda.staging import StagingBuffer
 from pdserve.engine.backends.sampling import noise_key
+from pdserve.engine.layers.mrope import NUM_AXES, rope_positions
 from pdserve.engine.step import Step, count_decodes, sampled_rows
 
 _GREEDY_PARAMETERS = bytes(4 * PARAMETER_WORDS)
@@ -42,6 +43,7 @@ class Inputs:
         block_size: int,
         vocab_size: int,
         window_blocks: int = 0,
+        has_mrope: bool = False,
     ) -> None:
         self.max_rows = max(max_tokens, max_samples)
         self.max_samples = max_samples
@@ -52,6 +54,7 @@ class Inputs:
         self.tokens = self.buffer.add(self.max_rows)
         self.feeds = self.buffer.add(self.max_rows)  # As `ScheduledSequence.feed`, for each row.
         self.positions = self.buffer.add(self.max_rows)
+        self.rope_positions = self.buffer.add(self.max_rows * NUM_AXES) if has_mrope else None  # [row, axis]
         # Where in the pool each row's KV of full attention goes, or 0 if the model has none. It is -1 for padding.
         self.slots = self.buffer.add(self.max_rows)
         self.sampled_rows = self.buffer.add(self.max_rows)
@@ -65,6 +68,8 @@ class Inputs:
         """
         table_offsets = self.tables.update(step)
         num_tokens = self._stage_tokens(step, padded_rows)
+        if self.rope_positions:
+            self.rope_positions.put(self._rope_positions(step, num_tokens).ravel(), pad_to=padded_rows * NUM_AXES)
         self.sampled_rows.put(sampled_rows(step), pad_to=padded_rows)
         self._stage_sampling(step)
 
@@ -118,6 +123,17 @@ class Inputs:
         self.positions.put(positions, pad_to=padded_rows)
         self.slots.put(slots, pad_to=padded_rows, padding=-1)
         return len(tokens)
+
+    def _rope_positions(self, step: Step, num_tokens: int) -> NDArray[np.int32]:
+        """The text of all sequences is done at once, since a call for each decode would delay the step."""
+        shifts = np.array([item.rope_shift for item in step], np.int32).repeat([len(item.tokens) for item in step])
+        positions: NDArray[np.int32] = (self.positions.host[:num_tokens] + shifts)[:, None].repeat(NUM_AXES, axis=1)
+        row = 0
+        for item in step:
+            if item.media:
+                positions[row : row + len(item.tokens)] = rope_positions(item, range(item.start, item.end))
+            row += len(item.tokens)
+        return positions
 
     def _stage_sampling(self, step: Step) -> None:
         packed = b"".join(

@@ -57,8 +57,10 @@ def _embed(
     tl.store(out_ptrs, embedding, columns < HIDDEN)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns the RMSNorm of x + residual, and that sum as the new residual.
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the RMSNorm of x + residual, or with a bias its LayerNorm, and that sum as the new residual.
 
     If there is a residual, the two results overwrite `x` and `residual`.
     """
@@ -74,6 +76,7 @@ def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
         x,
         residual,
         weight,
+        bias,
         out,
         eps,
         HIDDEN=hidden,
@@ -89,6 +92,7 @@ def _add_norm(
     x: tl.tensor,
     residual: tl.tensor | None,
     weight: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     eps: float,
     HIDDEN: tl.constexpr,
@@ -104,8 +108,13 @@ def _add_norm(
         values += tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
         tl.store(residual + offsets, values, mask=mask)
     out_ptrs = out + offsets
+    if bias is not None:
+        values = tl.where(mask, values - tl.sum(values) / HIDDEN, 0.0)
     inverse_rms = tl.rsqrt(tl.sum(values * values) / HIDDEN + eps)
-    tl.store(out_ptrs, values * inverse_rms * norm_weight, mask=mask)
+    normed = values * inverse_rms * norm_weight
+    if bias is not None:
+        normed += tl.load(bias + columns, mask=mask).to(tl.float32)
+    tl.store(out_ptrs, normed, mask=mask)
 
 
 def rope_and_store(
@@ -121,6 +130,7 @@ def rope_and_store(
     *,
     gates: Tensor | None = None,
     tables: tuple[Tensor, Tensor] | None = None,
+    mrope: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """Applies RoPE to q and k. Writes q to `queries`, [token, head, dim], and k and v to the KV cache.
 
@@ -133,10 +143,13 @@ def rope_and_store(
 
     `tables` are block tables, and where each token's own begins. With them, a token's KV goes to its position in that
     table, and its slot only says whether it is padding.
+
+    `mrope` has the positions that M-RoPE rotates by, as [token, axis], and the axis of each pair of a head.
     """
     _, num_kv_heads, block_size, head_dim = keys.shape
     num_heads = queries.shape[1]
     block_tables, table_offsets = tables or (None, None)
+    rope_positions, rope_axes = mrope or (None, None)
     q_norm, k_norm = norms
     # With fewer than 1,024 values for each program, a long step would not reach the memory's bandwidth.
     block_heads = max(8, 1024 // head_dim)
@@ -153,6 +166,8 @@ def rope_and_store(
         gates,
         block_tables,
         table_offsets,
+        rope_positions,
+        rope_axes,
         eps,
         inverse_key_scale=1 / scales[0] if scales else None,
         inverse_value_scale=1 / scales[1] if scales else None,
@@ -177,6 +192,32 @@ def _store_kv(pointers: tl.tensor, values: tl.tensor, inverse_scale: tl.tensor |
 
 
 @triton.jit
+def _load_rotation(
+    rope: tl.tensor, position: tl.tensor, pairs: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    cos_ptrs = rope + position.to(tl.int64) * HEAD_DIM + pairs
+    return tl.load(cos_ptrs), tl.load(cos_ptrs + HEAD_DIM // 2)
+
+
+@triton.jit
+def _load_mrope_rotation(
+    rope: tl.tensor, token_positions: tl.tensor, axes: tl.tensor, pairs: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Text has one position on all three axes, and reads no more of the table than without M-RoPE."""
+    time = tl.load(token_positions)
+    row = tl.load(token_positions + 1)
+    column = tl.load(token_positions + 2)
+    cos, sin = _load_rotation(rope, time, pairs, HEAD_DIM)
+    if (row != time) | (column != time):
+        axis = tl.load(axes + pairs)
+        row_cos, row_sin = _load_rotation(rope, row, pairs, HEAD_DIM)
+        column_cos, column_sin = _load_rotation(rope, column, pairs, HEAD_DIM)
+        cos = tl.where(axis == 0, cos, tl.where(axis == 1, row_cos, column_cos))
+        sin = tl.where(axis == 0, sin, tl.where(axis == 1, row_sin, column_sin))
+    return cos, sin
+
+
+@triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
     positions: tl.tensor,
@@ -189,6 +230,8 @@ def _rope_and_store(
     gates: tl.tensor | None,
     block_tables: tl.tensor | None,
     table_offsets: tl.tensor | None,
+    rope_positions: tl.tensor | None,
+    rope_axes: tl.tensor | None,
     eps: float,
     inverse_key_scale: tl.tensor | None,
     inverse_value_scale: tl.tensor | None,
@@ -212,9 +255,10 @@ def _rope_and_store(
     # Giving every tensor the same shape avoids shuffles between threads.
     columns = tl.broadcast_to(tl.arange(0, HALF)[None, :], BLOCK_HEADS, HALF)
     position = tl.load(positions + token)
-    cos_ptrs = rope + position.to(tl.int64) * HEAD_DIM + columns
-    cos = tl.load(cos_ptrs)
-    sin = tl.load(cos_ptrs + HALF)
+    if rope_positions is None:
+        cos, sin = _load_rotation(rope, position, columns, HEAD_DIM)
+    else:
+        cos, sin = _load_mrope_rotation(rope, rope_positions + 3 * token, rope_axes, columns, HEAD_DIM)
     slot = tl.load(slots + token).to(tl.int64)
     if block_tables is not None:
         block = tl.load(block_tables + tl.load(table_offsets + token) + position // KV_BLOCK_SIZE, slot >= 0, 0)

@@ -20,17 +20,19 @@ from pdserve.engine.backends.cuda.ops import CudaOps
 from pdserve.engine.backends.cuda.sampler import PARAMETER_WORDS, sample
 from pdserve.engine.backends.cuda.staging import Integers, download, upload_arrays
 from pdserve.engine.backends.proposals import DRAFT_DISTANCE, Proposal, next_tokens, proposals_of
+from pdserve.engine.layers.mrope import NUM_AXES, rope_positions
 from pdserve.engine.layers.ops import Tensor
 from pdserve.engine.models.decoder import Decoder
 
 Drafts = dict[int, list[int]]
 
 # A candidate is a position at which the layer may run. Its words are the position, the position's slot in the pool,
-# and the sampler's parameters for the draft that comes of it.
+# the sampler's parameters for the draft that comes of it, and the positions that M-RoPE rotates by.
 _POSITION = 0
 _SLOT = 1
 _SAMPLING = slice(2, 2 + PARAMETER_WORDS)
-_CANDIDATE_WORDS = 2 + PARAMETER_WORDS
+_ROPE_POSITIONS = slice(_SAMPLING.stop, _SAMPLING.stop + NUM_AXES)
+_CANDIDATE_WORDS = _ROPE_POSITIONS.stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +123,8 @@ class CudaProposer:
             chosen = candidates[start_candidates + depth]
             self._inputs.positions.device[:count] = chosen[:, _POSITION]
             self._inputs.slots.device[:count] = chosen[:, _SLOT]
+            if staged := self._inputs.rope_positions:
+                staged.device[: count * NUM_AXES].view(count, NUM_AXES).copy_(chosen[:, _ROPE_POSITIONS])
             self._mixer_kernel.set_draft_positions(chosen[:, _POSITION])
             sampling_parameters = chosen[:, _SAMPLING].clone(memory_format=torch.contiguous_format)
             # The layer's kernels read the vectors above before they wait for the kernels ahead of them. That is safe
@@ -142,6 +146,8 @@ class CudaProposer:
             candidate[_POSITION] = position
             candidate[_SLOT] = self._inputs.slot(proposal.item.blocks, position)
             candidate[_SAMPLING] = np.frombuffer(parameters, np.int32)
+        if self._inputs.rope_positions:
+            candidates[: len(proposal.positions), _ROPE_POSITIONS] = rope_positions(proposal.item, proposal.positions)
         return candidates
 
     def _embed(self, tokens: Tensor, feeds: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Queues steps on the GPU without waiting for it.
 
 A step of decodes replays one full CUDA graph, in which a draft is one more row. A step with chunks replays a piecewise
-graph, which leaves the mixers out. A step that is long enough to hide its launches runs without a graph.
+graph, which leaves the mixers out. A step that is long enough to hide its launches runs without a graph. So does
+a step with tokens of media, so that the graphs spend nothing on them.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,8 @@ import torch
 
 from pdserve.common.arithmetic import ceil_div
 from pdserve.common.settings import EngineSettings
-from pdserve.engine.backends.capacity import wanted_model_len
+from pdserve.engine.backends.capacity import encoder_cache_tokens, max_item_tokens, wanted_model_len
+from pdserve.engine.backends.cuda.encoder_ops import CudaEncoderOps
 from pdserve.engine.backends.cuda.graphs import PiecewiseGraph
 from pdserve.engine.backends.cuda.head import Head
 from pdserve.engine.backends.cuda.inputs import Batch, Inputs
@@ -19,6 +21,7 @@ from pdserve.engine.backends.cuda.linear import apply_linear
 from pdserve.engine.backends.cuda.mixer_kernel import CudaKernelContext, CudaMixerKernel
 from pdserve.engine.backends.cuda.ops import CudaOps
 from pdserve.engine.backends.cuda.proposer import CudaProposer, Drafts
+from pdserve.engine.backends.media_embeddings import MediaEmbeddings
 from pdserve.engine.backends.mixer_kernels import MixerKernels
 from pdserve.engine.cache.dummy import DummyBlocks
 from pdserve.engine.cache.groups import BlockLayout
@@ -38,6 +41,7 @@ _MAX_PIECEWISE_ELEMENTS = 6 << 20
 _MAX_REREAD_KEYS = 1 << 14
 # In a full graph, recurrent layers take a chunk's tokens one after another. Longer chunks are quicker in tiles.
 _MAX_STEPWISE_TOKENS = 16
+_WARM_UP_ITEM_SIZES = (4, 64, 256, 1024, 4096)  # In tokens.
 
 
 class Runner:
@@ -65,6 +69,7 @@ class Runner:
             block_size=settings.block_size,
             vocab_size=spec.vocab_size,
             window_blocks=layout.shape.window_blocks,
+            has_mrope=spec.has_mrope,
         )
         context = CudaKernelContext(
             shard=spec.shard,
@@ -88,6 +93,16 @@ class Runner:
         # Graphs are kept by their number of rows, with the largest first.
         self._full_graphs: dict[int, PiecewiseGraph] = {}
         self._piecewise_graphs: dict[int, PiecewiseGraph] = {}
+
+        self._max_item_tokens = max_item_tokens(spec, settings)
+        self._media = None
+        if decoder.encoder:
+            self._media = MediaEmbeddings(
+                decoder.encoder,
+                CudaEncoderOps(decoder.embedding.dtype, decoder.embedding.device),
+                num_slots=encoder_cache_tokens(spec, settings),
+                hidden_size=spec.hidden_size,
+            )
 
         self._proposer = None
         self._pending_proposal: Callable[[], Callable[[], Drafts]] | None = None
@@ -115,6 +130,14 @@ class Runner:
                 kernel.warm_up(batch)
             torch.cuda.synchronize()
 
+    def warm_up_encoder(self) -> None:
+        """The largest item comes first, so that the others, for which cuBLAS has other kernels, reuse its memory."""
+        if self._media:
+            for num_tokens in _descending_sizes(
+                (self._max_item_tokens, *_WARM_UP_ITEM_SIZES), limit=self._max_item_tokens
+            ):
+                self._media.rehearse(num_tokens)
+
     def capture_graphs(self) -> None:
         max_piecewise_tokens = min(self._max_tokens, _MAX_PIECEWISE_ELEMENTS // self._spec.hidden_size)
         memory_pool = torch.cuda.graph_pool_handle()
@@ -133,20 +156,23 @@ class Runner:
         # A proposer needs the hidden state of every token.
         num_kept_rows = num_tokens if self._proposer else num_logit_rows
 
+        media = self._media.prepare(step) if self._media else None
+        suits_graph = not num_scored and not media
         reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
-        suits_full_graph = not num_scored and reread_keys <= _MAX_REREAD_KEYS
+        suits_full_graph = suits_graph and reread_keys <= _MAX_REREAD_KEYS
         if suits_full_graph and self._layout.state:
             suits_full_graph = all(len(item.tokens) - item.drafts <= _MAX_STEPWISE_TOKENS for item in step)
         if suits_full_graph and (size := _smallest_size(self._full_graphs, num_tokens)):
             batch = self._stage(step, padded_rows=size, as_decodes=True)
             hidden = self._full_graphs[size].replay()[:num_tokens]
             hidden = self._make_ops(num_tokens, num_kept_rows).sampled_rows(hidden)
-        elif not num_scored and (size := _smallest_size(self._piecewise_graphs, num_tokens)):
+        elif suits_graph and (size := _smallest_size(self._piecewise_graphs, num_tokens)):
             batch = self._stage(step, padded_rows=size, as_decodes=False)
             hidden = self._piecewise_graphs[size].replay()[:num_kept_rows]
         else:
             batch = self._stage(step, padded_rows=0, as_decodes=False)
-            hidden = self._decoder.forward(self._make_ops(num_tokens, num_kept_rows), sample=num_kept_rows > 0)
+            ops = self._make_ops(num_tokens, num_kept_rows)
+            hidden = self._decoder.forward(ops, sample=num_kept_rows > 0, media=media)
 
         if self._proposer:
             self._pending_proposal = partial(self._proposer.propose, batch, hidden)
