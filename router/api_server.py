@@ -9,6 +9,7 @@ from pdserve.router.accounts.accounts import Accounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.guards.cors import parse_origins
 from pdserve.router.config import RouterConfig
+from pdserve.router.fetching.fetcher import Fetcher
 from pdserve.router.http.paths import parse_root_path
 from pdserve.router.nodes.catalog import Catalog, GivenModel
 from pdserve.router.nodes.fleet import Fleet
@@ -26,6 +27,7 @@ class ApiServer:
             accounts=accounts,
             origins=parse_origins(config.routing.allowed_origins),
             request_memory_mib=config.routing.request_memory_mib,
+            fetcher=Fetcher(config.routing.allowed_media_domains, config.routing.allowed_local_media_path),
         )
         if root_path := parse_root_path(config.routing.root_path):
             # The listener removes the prefix from each path, so only the OpenAPI document needs to know of it.

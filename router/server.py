@@ -26,6 +26,7 @@ from pdserve.router.admin import admin_routes
 from pdserve.router.api.guards.cors import parse_origins
 from pdserve.router.api_server import ApiServer
 from pdserve.router.config import RouterConfig
+from pdserve.router.fetching.fetcher import Fetcher
 from pdserve.router.http.exposure import describe_exposure
 from pdserve.router.http.listener import HttpListener
 from pdserve.router.nodes.fleet import Fleet
@@ -117,6 +118,7 @@ def check_router_settings(model: ModelSettings, settings: RouterSettings, cluste
     """Raises `UserError` for a bad setting, so that it is reported before anything is downloaded or started."""
     check_settings(model)
     parse_origins(settings.allowed_origins)
+    Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
     _open_accounts(settings, cluster)
 
 

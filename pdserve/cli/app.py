@@ -14,12 +14,12 @@ class _Command(NamedTuple):
     parser: str | None = None  # A `TyperCommand` class that rewrites the arguments before Typer parses them.
 
 
-_ENGINE_PARSER = "pdserve.cli.compat.json_flags:EngineCommand"
+_MEMBER_PARSER = "pdserve.cli.compat.json_flags:MemberCommand"
 _COMMANDS = {
-    "up": _Command("pdserve.cli.commands.launch:up", _ENGINE_PARSER),
+    "up": _Command("pdserve.cli.commands.launch:up", _MEMBER_PARSER),
     "serve": _Command("pdserve.cli.commands.launch:serve", "pdserve.cli.compat.translate:ServeCommand"),
-    "router": _Command("pdserve.cli.commands.launch:router", "pdserve.cli.compat.served_names:ServedNamesCommand"),
-    "node": _Command("pdserve.cli.commands.launch:node", _ENGINE_PARSER),
+    "router": _Command("pdserve.cli.commands.launch:router", _MEMBER_PARSER),
+    "node": _Command("pdserve.cli.commands.launch:node", _MEMBER_PARSER),
     "status": _Command("pdserve.cli.commands.status:status"),
     "ui": _Command("pdserve.cli.commands.status:ui"),
     "events": _Command("pdserve.cli.commands.status:events"),
@@ -30,12 +30,12 @@ _COMMANDS = {
     "doctor": _Command("pdserve.cli.commands.doctor:doctor"),
     "plan": _Command("pdserve.cli.commands.plan:plan"),
     "bench": _Command("pdserve.cli.commands.bench:bench"),
-    "fit": _Command("pdserve.cli.commands.fit:fit", _ENGINE_PARSER),
+    "fit": _Command("pdserve.cli.commands.fit:fit", _MEMBER_PARSER),
     "chat": _Command("pdserve.cli.commands.chat:chat"),
     "complete": _Command("pdserve.cli.commands.chat:complete"),
     "tokenizer": _Command("pdserve.cli.commands.tokenizer:tokenizer"),
     "run-batch": _Command("pdserve.cli.commands.batch.command:run_batch"),
-    "warmup": _Command("pdserve.cli.commands.launch:warmup", _ENGINE_PARSER),
+    "warmup": _Command("pdserve.cli.commands.launch:warmup", _MEMBER_PARSER),
 }
 
 

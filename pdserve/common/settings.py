@@ -121,6 +121,12 @@ class ModelSettings(Settings):
         "auto takes sampling defaults from the model's generation_config.json; none and vllm do not.",
         choices=("auto", "none", "vllm"),
     )
+    limit_mm_per_prompt: str | None = setting(
+        None, 'The most images and videos in a prompt, as JSON. Default: {"image": 100, "video": 4}.'
+    )
+    mm_processor_kwargs: str | None = setting(
+        None, 'How images and videos are sized, as JSON, such as {"max_pixels": 1003520}. Default: as the model says.'
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -246,6 +252,13 @@ class RouterSettings(Settings):
     allowed_origins: str | None = setting(
         None, "Origins whose web pages may call the model, with commas or as a JSON list; * is any. Default: none."
     )
+    allowed_media_domains: str | None = setting(
+        None,
+        "The only hosts whose images and videos are fetched, with commas. One that is named in full may be private; "
+        "* is any public host, and none is no host. Default: *.",
+        guard=True,
+    )
+    allowed_local_media_path: str | None = setting(None, "A folder whose files requests may name as file:// URLs.")
     redis: str | None = setting(
         None, "A Redis URL, through which routers share key limits and stored responses.", guard=True
     )

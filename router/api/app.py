@@ -11,6 +11,7 @@ from pdserve.router.api.errors import install_error_handlers
 from pdserve.router.api.guards.cors import Cors
 from pdserve.router.api.guards.key_guard import KeyGuard
 from pdserve.router.api.guards.memory import RequestMemory
+from pdserve.router.api.media.loader import MediaLoader
 from pdserve.router.api.protocols.anthropic.routes import message_routes
 from pdserve.router.api.protocols.openai.routes import completion_routes
 from pdserve.router.api.protocols.responses.routes import response_routes
@@ -19,6 +20,7 @@ from pdserve.router.api.service.models import model_routes
 from pdserve.router.api.service.openapi import docs_routes
 from pdserve.router.api.service.probes import probe_routes
 from pdserve.router.api.service.tokenize import token_routes
+from pdserve.router.fetching.fetcher import Fetcher
 from pdserve.router.streams.generation import Cluster
 
 
@@ -30,9 +32,11 @@ def create_app(
     origins: Sequence[str] = (),
     request_memory_mib: int = DEFAULT_REQUEST_MEMORY_MIB,
     pacing: Pacing | None = None,
+    fetcher: Fetcher | None = None,
 ) -> FastAPI:
     accounts = accounts or LocalAccounts()
-    answerer = Answerer(cluster=cluster, get_model=model, pacing=pacing or Pacing())
+    media_loader = MediaLoader(cluster, fetcher or Fetcher())
+    answerer = Answerer(cluster=cluster, get_model=model, pacing=pacing or Pacing(), media_loader=media_loader)
 
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` replaces its own pages.
     app = FastAPI(title="pdserve", openapi_url=None)
@@ -47,7 +51,7 @@ def create_app(
     app.include_router(message_routes(answerer), prefix="/v1")
 
     app.include_router(model_routes(cluster, model), prefix="/v1")
-    app.include_router(token_routes(cluster, model))
+    app.include_router(token_routes(answerer))
     app.include_router(probe_routes(cluster))
     app.include_router(docs_routes(app))
     return app

@@ -48,7 +48,7 @@ class _Decompressor:
         self._coding = coding
         self._zlib = zlib.decompressobj(_WBITS_BY_CODING.get(coding, zlib.MAX_WBITS))
         self._input = bytearray()  # What has been received, and not yet decompressed.
-        self._received_bytes = 0
+        self._excess_bytes = 0  # What has been received, less what that has given.
         self._has_more_input = True
         self._has_more_output = False  # The input so far may give more than has been returned.
 
@@ -72,9 +72,9 @@ class _Decompressor:
         return {"type": "http.request", "body": piece, "more_body": more_body}
 
     def _add_input(self, compressed: bytes) -> None:
-        self._received_bytes += len(compressed)
-        if self._received_bytes > MAX_BODY_BYTES:
-            problem = f"the compressed request body is over the limit of {MAX_BODY_BYTES} bytes"
+        self._excess_bytes += len(compressed)
+        if self._excess_bytes > MAX_BODY_BYTES:
+            problem = f"the compressed request body is over the limit of {MAX_BODY_BYTES} bytes more than its content"
             raise ApiError(413, problem, code="request_too_large")
         self._input += compressed
 
@@ -87,6 +87,7 @@ class _Decompressor:
         if self._zlib.unused_data:
             raise ApiError(400, f"the request body must be one {self._coding} stream, with nothing after it")
         del self._input[: len(compressed) - len(self._zlib.unconsumed_tail)]
+        self._excess_bytes -= len(piece)
         return piece
 
 

@@ -19,7 +19,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from pdserve.router.api.errors import ApiError, has_anthropic_errors
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
-from pdserve.router.api.limits import MAX_BODY_BYTES
+from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES
 from pdserve.router.api.sending.connection import ON_ADMITTED, REQUEST_ID, count_head_bytes
 from pdserve.router.http.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_OTHER_BODY_BYTES, MIN_BYTES_PER_S, HttpLimits
 from pdserve.router.http.paths import route_path
@@ -29,8 +29,8 @@ from pdserve.router.http.unadmitted import UnadmittedConnections
 
 _BYTES_PER_CONNECTION = 4096
 _FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
-# The model's routes enforce `MAX_BODY_BYTES` themselves. More than that is read, so that the client receives the 413.
-_MAX_READ_MODEL_BODY_BYTES = 8 * MAX_BODY_BYTES
+# The model's routes enforce their limits themselves. More than that is read, so that the client receives the 413.
+_MAX_READ_MODEL_BODY_BYTES = MAX_MEDIA_BODY_BYTES + 8 * MAX_BODY_BYTES
 
 
 class Connections:
@@ -58,6 +58,8 @@ class Connections:
         while True:
             await asyncio.sleep(self.limits.sweep_interval_s)
             now = self.limits.clock()
+            for connection in self.open:
+                connection.excuse_pause(now)
             overdue = [connection for connection in self.open if connection.deadline_at < now]
             for connection in overdue:
                 connection.refuse(408, message)
@@ -252,6 +254,13 @@ class BoundedProtocol(HttpToolsProtocol):
         # Each byte earns the request some time, so a client cannot hold the connection by trickling bytes.
         earned_s = min(self._request_bytes, MAX_BODY_BYTES) / MIN_BYTES_PER_S
         self.deadline_at = min(self._clock(), self._request_began_at + earned_s) + self._max_silence_s
+
+    def excuse_pause(self, now: float) -> None:
+        """While an admitted request waits for memory, its body is not read, and that time is not its client's fault."""
+        if self._is_admitted and self.flow.read_paused and self._request_began_at is not None:
+            delay_s = max(0.0, now + self._max_silence_s - self.deadline_at)
+            self._request_began_at += delay_s
+            self.deadline_at += delay_s
 
     def _admit(self) -> None:
         """`KeyGuard` calls this. From then on, the request's memory counts against its API key."""

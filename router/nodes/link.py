@@ -17,6 +17,7 @@ from pdserve.common.wire.channels import Credentials, NodeCall, NodeChannel, des
 from pdserve.common.wire.prompt import TOKEN_BYTES
 from pdserve.common.wire.sampling import read_logprobs
 from pdserve.common.wording import counted
+from pdserve.router.nodes.media_call import serve_media
 from pdserve.router.nodes.view import CONNECTING, NodeView
 from pdserve.router.observability.events import EventKind, Events
 from pdserve.router.observability.metrics import Metrics
@@ -107,7 +108,10 @@ class NodeLink:
             channel = self._credentials.connect(view.member.id, view.member.address, view.member)
             try:
                 generate = channel.call("Generate")
-                await first_of(self._receive(generate), self._send(generate), self._watch(channel))
+                jobs = [self._receive(generate), self._send(generate), self._watch(channel)]
+                if view.member.has_encoder:
+                    jobs.append(serve_media(view, self._credentials, reconnect_delay_s=self._reconnect_delay_s))
+                await first_of(*jobs)
             except _CALL_ERRORS as error:
                 self._mark_unreachable(describe(error))
             finally:

@@ -95,6 +95,10 @@ class Dispatcher:
     def is_simulated(self, model_key: str) -> bool:
         return any(view.member.backend == "sim" for view in self._node_index.ready if view.model_key == model_key)
 
+    def lacks_encoder(self, model_key: str) -> bool:
+        members = [view.member for view in self._node_index.ready if view.model_key == model_key]
+        return bool(members) and not any(member.has_encoder for member in members)
+
     async def max_model_len(self, model_key: str) -> int:
         await self.wait_for(lambda: model_key in self._max_model_len)
         return self._max_model_len[model_key]

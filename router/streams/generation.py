@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from pdserve.common.media import MediaSpan
 from pdserve.common.sampling import NO_RULES, Logprobs, Rules, Sampling
 from pdserve.router.streams.score_table import ScoreTable
 
@@ -80,6 +81,7 @@ class GenerationRequest:
     cache_salt: str = ""  # Cached KV is shared only between requests with the same salt.
     priority: int = 0  # Among one tenant's sequences, the lowest priority goes first.
     max_unread_tokens: int = MAX_UNREAD_TOKENS
+    media: tuple[MediaSpan, ...] = ()  # The caller holds these items in the store until it closes the sequence.
 
 
 class Generation(Protocol):
@@ -112,6 +114,9 @@ class Cluster(Protocol):
 
     def is_simulated(self, model_key: str) -> bool:
         """Whether any of the model's nodes has the sim backend."""
+
+    def lacks_encoder(self, model_key: str) -> bool:
+        """Whether the model has ready nodes, and none of them takes media."""
 
     async def max_model_len(self, model_key: str) -> int:
         """Like `known_max_model_len`, but waits a while for a node. Raises `UnavailableError` or `OverloadedError`."""

@@ -16,6 +16,7 @@ from pdserve.common.wire import node_pb2 as pb
 from pdserve.common.wire.prompt import TOKEN_BYTES, write_prompt
 from pdserve.common.wire.sampling import write_sampling
 from pdserve.router.nodes.link import NodeLink
+from pdserve.router.nodes.media_call import MEDIA_SOURCE
 from pdserve.router.nodes.placement import Job, Placement
 from pdserve.router.nodes.view import NodeView
 from pdserve.router.streams.generation import (
@@ -108,7 +109,12 @@ class Stream:
         self._record_write: DelayedWrite | None = None
         self._budget = request.origin.budget
         self._tokens = array("I", request.prompt)  # A list would grow by 40 bytes a token.
-        self._prompt = Prompt(self._tokens, make_salt(request.cache_salt))  # It grows with `_tokens`.
+        self._prompt = Prompt(  # It grows with `_tokens`.
+            tokens=self._tokens,
+            salt=make_salt(request.cache_salt),
+            media=request.media,
+            media_source=MEDIA_SOURCE if request.media else "",
+        )
         self._max_len = len(request.prompt) + request.max_tokens
         self._fingerprint: Fingerprint | None = None  # It is that of the node that made the first token.
         self._suspect_until = 0  # A stream that may have crashed an engine is a suspect until it has this length.

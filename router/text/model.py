@@ -10,7 +10,9 @@ from pdserve.common.errors import UserError
 from pdserve.common.hub.download import ModelFiles
 from pdserve.common.hub.multimodal import flatten_config
 from pdserve.common.settings import DEFAULT_MODEL, ModelSettings
+from pdserve.router.media.processor import MediaProcessor
 from pdserve.router.text.defaults import SamplingDefaults, read_defaults
+from pdserve.router.text.media_settings import parse_media_limits, parse_processor_options
 from pdserve.router.text.output.spelling import Spelling
 from pdserve.router.text.parsers import ANSWER_TAGS, REASONING_FORMATS, TOOL_FORMATS, choose_format, hermes
 from pdserve.router.text.parsers.base import ReasoningFormat, ToolFormat, Turns
@@ -39,6 +41,8 @@ class ServedModel:
     # A cache of each token's text, filled on first use. It is None if a token's text can depend on the token before it.
     # The garbage collector skips a dict of strings, whereas a list of this size would stall each full collection.
     token_texts: dict[int, str] | None
+    media_processor: MediaProcessor | None  # None if the model is served as a text model.
+    media_limits: dict[str, int]  # The most of each kind in one prompt.
     aliases: tuple[str, ...] = ()  # Requests may give these names too. Answers and metrics have only `name`.
     key: str = ""  # Tells models apart in a router that takes its model from its nodes.
     _hidden_ids_cache: dict[tuple[bool, tuple[str, ...]], frozenset[int]] = field(default_factory=dict)
@@ -61,7 +65,15 @@ class ServedModel:
             if tokenizer_eos_id is not None:
                 eos_ids.add(tokenizer_eos_id)
 
-        source, tool_source = _template_sources(files, settings)
+        media_limits = parse_media_limits(settings.limit_mm_per_prompt)
+        media_processor = None
+        if any(media_limits.values()):
+            options = parse_processor_options(settings.mm_processor_kwargs)
+            media_processor = MediaProcessor.load(files, tokenizer, options)
+
+        source, tool_source = (
+            _with_placeholder_tokens(text, media_processor, tokenizer) for text in _template_sources(files, settings)
+        )
         trusted_texts = [source or "", tool_source or "", *special_tokens.values(), *ANSWER_TAGS]
         controls = ControlTokens(tokenizer, trusted_texts)
         chat_template = _compile_template(source, special_tokens, controls)
@@ -92,6 +104,8 @@ class ServedModel:
             unused_token_ids=frozenset(token for token in range(vocab_size) if tokenizer.id_to_token(token) is None),
             plain_token_id=plain_token_id,
             token_texts={} if isinstance(tokenizer.decoder, ByteLevel) else None,
+            media_processor=media_processor,
+            media_limits=media_limits,
         )
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
@@ -127,6 +141,8 @@ def check_settings(settings: ModelSettings) -> None:
     """Raises `UserError` for the mistakes in the settings that can be found without the model's files."""
     source = settings.chat_template and given_template_source(settings.chat_template)
     _choose_formats(settings, ChatTemplate(source, {}) if source else None)
+    parse_media_limits(settings.limit_mm_per_prompt)
+    parse_processor_options(settings.mm_processor_kwargs)
 
 
 def _template_sources(files: ModelFiles, settings: ModelSettings) -> tuple[str | None, str | None]:
@@ -134,6 +150,16 @@ def _template_sources(files: ModelFiles, settings: ModelSettings) -> tuple[str |
     if settings.chat_template:
         return given_template_source(settings.chat_template), None
     return find_template_source(files), find_template_source(files, "tool_use")
+
+
+def _with_placeholder_tokens(source: str | None, processor: MediaProcessor | None, tokenizer: Tokenizer) -> str | None:
+    """Some templates write a text for a medium, which the model's own processor would replace with the token."""
+    if not source or processor is None:
+        return source
+    for alias, kind in processor.template_aliases.items():
+        if kind in processor.kinds and (spelling := tokenizer.id_to_token(processor.placeholders[kind])):
+            source = source.replace(alias, spelling)
+    return source
 
 
 def _compile_template(

@@ -54,7 +54,15 @@ def test_a_vllm_command_line(serve):
     assert has(started, max_model_len=32000, max_num_batched_tokens=8192, enable_prefix_caching=False)
     assert has(started, served_model_name="a_b", tool_call_parser="hermes")
     warned = [line.split()[2] for line in started["warnings"].splitlines()]
-    assert warned == ["--trust-remote-code:", "--optimization-level:", "--limit-mm-per-prompt:"]
+    assert warned == ["--trust-remote-code:", "--optimization-level:"]
+    assert has(started, limit_mm_per_prompt='{"image": 0}')
+
+
+def test_the_media_flags_of_other_servers(serve):
+    started = serve("--enable-mm --mm-processor-kwargs.max_pixels 5000 --allowed-media-domains a.example b.example a/b")
+    assert has(started, mm_processor_kwargs='{"max_pixels": 5000}', allowed_media_domains="a.example,b.example")
+    assert has(started, model="a/b", warnings="")
+    assert has(serve("--language-model-only"), limit_mm_per_prompt="image=0,video=0")
 
 
 def test_a_fastdeploy_command_line(serve):

@@ -12,7 +12,16 @@ from pdserve.common.errors import UserError
 from pdserve.common.settings import EngineSettings, ModelSettings
 
 
-@with_settings(without=("chat_template", "tool_call_parser", "reasoning_parser", "generation_config"))
+@with_settings(
+    without=(
+        "chat_template",
+        "tool_call_parser",
+        "reasoning_parser",
+        "generation_config",
+        "limit_mm_per_prompt",
+        "mm_processor_kwargs",
+    )
+)
 def fit(
     *,
     output: Annotated[Path, typer.Option("--output", "-o", help="The profile to write.")],

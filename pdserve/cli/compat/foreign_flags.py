@@ -62,8 +62,9 @@ def _always_on(switches: str) -> dict[str, ForeignFlag]:
 FOREIGN_FLAGS = {
     **_always_on(
         "enable-auto-tool-choice enable-logprob enable-prompt-tokens-details enable-chunked-prefill enable-reasoning "
-        "enable-output-caching async-scheduling enable-overlap-schedule language-model-only"
+        "enable-output-caching async-scheduling enable-overlap-schedule"
     ),
+    "enable-mm": ForeignFlag("the model's files decide", is_switch=True, accepted_values=("true", "false")),
     **_ignored(
         "pdserve's processes find each other by themselves",
         options="engine-worker-queue-port cache-queue-port pd-comm-port rdma-comm-ports innode-prefill-ports "
@@ -105,10 +106,7 @@ FOREIGN_FLAGS = {
         switches="disable-log-requests enable-log-requests enable-log-outputs disable-log-stats "
         "disable-uvicorn-access-log",
     ),
-    **_ignored(
-        "only text is served",
-        options="limit-mm-per-prompt mm-processor-kwargs mm-processor-cache-gb max-processor-cache",
-    ),
+    **_ignored("a router's cache of pixels has a fixed size", options="mm-processor-cache-gb max-processor-cache"),
     **_ignored("--drain-timeout-s bounds a shutdown", options="timeout-graceful-shutdown"),
     **_refused(
         "nodes that lend KV must agree on its scales, so they are the checkpoint's", switches="calculate-kv-scales"
@@ -139,7 +137,8 @@ FOREIGN_FLAGS = {
     **_refused(
         "there are no adapters; merge them into the weights", options="lora-modules max-loras", switches="enable-lora"
     ),
-    **_refused("only text is generated", options="task runner convert", switches="enable-mm", accepted="auto generate"),
+    **_refused("only text is generated", options="task runner convert", accepted="auto generate"),
+    **_refused("choose a video's frames with --mm-processor-kwargs", options="media-io-kwargs", accepted="{}"),
     **_refused(
         "the tokenizer is the model's own tokenizer.json",
         options="tokenizer tokenizer-revision tokenizer-mode",

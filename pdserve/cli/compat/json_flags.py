@@ -11,10 +11,12 @@ from typing import Any
 from pdserve.cli.compat.served_names import ServedNamesCommand
 from pdserve.common.errors import UserError
 
-SPECULATIVE_CONFIG = "speculative-config"
+LIMIT_MM_PER_PROMPT = "limit-mm-per-prompt"
+JSON_FLAGS = ("speculative-config", LIMIT_MM_PER_PROMPT, "mm-processor-kwargs")
 
+_MAX_DEPTH = 2  # No flag has members further down, and YAML can make cycles.
 _JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?")
-_SPECULATIVE_FLAG = re.compile(r"--speculative[-_]config(?:\.(?P<member>[^=]*))?(?:=(?P<value>.*))?", re.DOTALL)
+_FLAG = re.compile(r"--(?P<name>[\w-]+)(?:\.(?P<member>[^=]*))?(?:=(?P<value>.*))?", re.DOTALL)
 
 
 class DottedMembers(dict[str, Any]):
@@ -46,18 +48,20 @@ def parse_object(name: str, value: object) -> dict[str, Any]:
     return dict(value)
 
 
-def speculative_config_json(members: dict[str, Any]) -> str:
+def object_json(flag_name: str, members: dict[str, Any]) -> str:
     typed = {name: _parse_literal(value) for name, value in members.items()}
     try:
         return json.dumps(typed)
     except (TypeError, ValueError) as error:  # YAML can also make sets, bytes and cycles.
-        raise UserError(f"--{SPECULATIVE_CONFIG} cannot be written as JSON: {error}") from None
+        raise UserError(f"--{flag_name} cannot be written as JSON: {error}") from None
 
 
-def _parse_literal(value: object) -> object:
+def _parse_literal(value: object, depth: int = 1) -> object:
     """Gives numbers, booleans and null their types, since command lines and our YAML reader leave them as text."""
     if isinstance(value, str) and _JSON_LITERAL.fullmatch(value.lower()):
         return json.loads(value.lower())
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        return {name: _parse_literal(member, depth + 1) for name, member in value.items()}
     return value
 
 
@@ -68,8 +72,8 @@ def pop_value(remaining: deque[str], flag: str) -> str:
     return remaining.popleft()
 
 
-class EngineCommand(ServedNamesCommand):
-    """Accepts `--speculative-config.member=value` in the commands that start engines, other than `serve`.
+class MemberCommand(ServedNamesCommand):
+    """Accepts `--flag.member=value` for the JSON flags, in the commands that start members, other than `serve`.
 
     The dotted form lets the values of a Helm chart do without quoted JSON.
     """
@@ -77,11 +81,12 @@ class EngineCommand(ServedNamesCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         remaining = deque(args)
         rewritten = []
-        config: Any = None
+        values: dict[str, Any] = {}
         while remaining:
             word = remaining.popleft()
-            match = _SPECULATIVE_FLAG.fullmatch(word)
-            if match is None:
+            match = _FLAG.fullmatch(word)
+            name = match["name"].replace("_", "-") if match else ""
+            if match is None or name not in JSON_FLAGS:
                 rewritten.append(word)
                 continue
             value: object = match["value"]
@@ -89,8 +94,7 @@ class EngineCommand(ServedNamesCommand):
                 value = pop_value(remaining, word)
             if match["member"] is not None:
                 value = dotted_member(match["member"], value)
-            config = merge_values(SPECULATIVE_CONFIG, config, value)
-        if config is not None:
-            text = config if isinstance(config, str) else speculative_config_json(config)
-            rewritten.append(f"--{SPECULATIVE_CONFIG}={text}")
+            values[name] = merge_values(name, values.get(name), value)
+        for name, value in values.items():
+            rewritten.append(f"--{name}={object_json(name, value) if isinstance(value, dict) else value}")
         return super().parse_args(ctx, rewritten)

@@ -11,12 +11,13 @@ from typer.core import TyperCommand
 
 from pdserve.cli.compat.foreign_flags import FLAG_ALIASES, FOREIGN_FLAGS, VALUE_ALIASES
 from pdserve.cli.compat.json_flags import (
-    SPECULATIVE_CONFIG,
+    JSON_FLAGS,
+    LIMIT_MM_PER_PROMPT,
     dotted_member,
     merge_values,
+    object_json,
     parse_object,
     pop_value,
-    speculative_config_json,
 )
 from pdserve.cli.compat.served_names import SERVED_MODEL_NAME, name_flags, pop_further_words
 from pdserve.cli.flags import refuse_blank_variable, variable
@@ -30,6 +31,8 @@ Flags = dict[str, Any]
 # Maps the name of each known flag to whether it is a switch, which takes no value.
 KnownFlags = Mapping[str, bool]
 
+_MEDIA_DOMAINS = "allowed-media-domains"
+_FLAGS_OF_SEVERAL_WORDS = (SERVED_MODEL_NAME, _MEDIA_DOMAINS)
 _GRAPH_CONFIG = "graph-optimization-config"
 _NEVER_BLANK = {flag(name).removeprefix("--") for name in GUARDS} | {"ssl-ca-certs"}
 # This key in `Flags` is no flag. It is set if the word taken for the model came just after --api-key, for which other
@@ -63,6 +66,8 @@ def translate(arguments: list[str], own_flags: KnownFlags) -> list[str]:
         flags.setdefault("http-timeout-keep-alive", timeout)
     if "seed" in flags and flags.get("load-format") != "dummy":
         warn("--seed is only for --load-format dummy; a request's own seed makes its sampling repeatable")
+    if flags.pop("language-model-only", False):
+        flags[LIMIT_MM_PER_PROMPT] = "image=0,video=0"
     if flags.get("tokenizer") == flags.get("model"):
         flags.pop("tokenizer", None)
     if flags.get("splitwise-role") in ("prefill", "decode"):
@@ -85,16 +90,16 @@ def translate(arguments: list[str], own_flags: KnownFlags) -> list[str]:
 def _read_flags(arguments: list[str], own_flags: KnownFlags) -> Flags:
     """Reads the command line and the config file that it names. The command line wins."""
     known = {name: foreign.is_switch for name, foreign in FOREIGN_FLAGS.items()}
-    known |= {_GRAPH_CONFIG: False, "use-cudagraph": True}
+    known |= {_GRAPH_CONFIG: False, "use-cudagraph": True, "language-model-only": True}
     known |= own_flags
     from_command_line = _collect(_parse_command_line(arguments, known))
     flag_before_model = from_command_line.pop(_FLAG_BEFORE_MODEL, None)
     path = from_command_line.pop("config", None)
     flags = _collect(_parse_file(path, known)) if path else {}
-    names = from_command_line.get(SERVED_MODEL_NAME)
-    if isinstance(names, list) and len(names) > 1 and "model" not in flags | from_command_line:
-        # In `pdctl serve --served-model-name NAME MODEL`, the last word is no name.
-        from_command_line["model"] = names.pop()
+    for words in reversed(list(from_command_line.values())):
+        if isinstance(words, list) and len(words) > 1 and "model" not in flags | from_command_line:
+            # In `pdctl serve --served-model-name NAME MODEL`, the last word is no name.
+            from_command_line["model"] = words.pop()
     if flag_before_model and "model" in flags:
         # The file names the model, so the word that was taken for the model is a second value of that flag.
         raise _extra_word_error(flag_before_model)
@@ -153,7 +158,7 @@ def _parse_command_line(arguments: list[str], known: KnownFlags) -> Iterator[tup
             continue
         if not equals:
             value = pop_value(remaining, f"--{name}")
-        if name == SERVED_MODEL_NAME and not equals and not dot:
+        if name in _FLAGS_OF_SEVERAL_WORDS and not equals and not dot:
             yield name, [value, *pop_further_words(remaining)]
             continue
         if name == "model":
@@ -274,10 +279,12 @@ def _translate_value(name: str, value: object) -> str | None:
     """Returns the text to give one of our own flags, or None to leave the flag out."""
     if name == "allowed-origins" and isinstance(value, list):
         value = ",".join(map(str, value)) or "[]"
+    if name == _MEDIA_DOMAINS and isinstance(value, list):
+        value = ",".join(map(str, value))
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if name == SPECULATIVE_CONFIG and isinstance(value, dict):
-        value = speculative_config_json(value)
+    if name in JSON_FLAGS and isinstance(value, dict):
+        value = object_json(name, value)
     if not isinstance(value, str):
         raise UserError(f"--{name} takes one plain value")
     if name in _TOKEN_COUNT_FLAGS and re.fullmatch(r"\d+(\.\d+)?[kKmM]", value):

@@ -10,7 +10,8 @@ from fastapi import Request
 
 from pdserve.common.sampling import Reasoning, Rules
 from pdserve.router.api.answering.choice import Choice, SharedPrompt, Usage
-from pdserve.router.api.answering.prompts import prompts_for
+from pdserve.router.api.answering.media_prompt import PromptMedia
+from pdserve.router.api.answering.prompts import TokenizedPrompts, prompts_for
 from pdserve.router.api.answering.response_limit import LimitedResponse
 from pdserve.router.api.answering.rules import find_reasoning, rules_for
 from pdserve.router.api.answering.sequences import (
@@ -26,9 +27,11 @@ from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.guards.memory import MemoryReservation
 from pdserve.router.api.guards.rate_limits import check_affordable
+from pdserve.router.api.media.loader import LoadedMedia, MediaLoader
 from pdserve.router.api.parsing.schema import ChatRequest, TextRequest
 from pdserve.router.api.sending.connection import REQUEST_ID
 from pdserve.router.api.sending.pacing import Pacing
+from pdserve.router.media.store import media_store
 from pdserve.router.streams.generation import Cluster, Generation, Origin
 from pdserve.router.text.model import ServedModel
 from pdserve.router.text.output.output_text import OutputText
@@ -41,6 +44,7 @@ ModelSource = Callable[[str], Awaitable[ServedModel]]
 _PLACEHOLDER_NAMES = ("", "default", "null")
 # Setting up one choice takes about as long as tokenizing this many bytes.
 _WORK_BYTES_PER_CHOICE = 32
+_WORK_BYTES_WITH_MEDIA = 2**12
 
 
 async def find_served_model(name: str, get_model: ModelSource) -> ServedModel:
@@ -76,6 +80,7 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     prompts: list[Sequence[int]]
+    media: PromptMedia
     truncated_prompts: frozenset[int]
     is_plain: bool
     rules: Rules
@@ -91,22 +96,43 @@ class Answerer:
     cluster: Cluster
     get_model: ModelSource
     pacing: Pacing
+    media_loader: MediaLoader
+
+    async def load_media(self, request: TextRequest, http: Request, model: ServedModel, body_bytes: int) -> LoadedMedia:
+        if not isinstance(request, ChatRequest):
+            return {}
+        return await self.media_loader.load(request, model, caller_of(http), body_bytes=body_bytes)
+
+    async def tokenize(
+        self, request: ChatRequest, http: Request, model: ServedModel, body_bytes: int
+    ) -> TokenizedPrompts:
+        """Makes the prompt that `start` would, and starts nothing."""
+        loaded = await self.load_media(request, http, model, body_bytes)
+        return await run_off_loop(lambda: prompts_for(request, model, loaded=loaded), body_bytes + work_of(loaded))
 
     @asynccontextmanager
     async def start(
-        self, request: TextRequest, http: Request, *, request_id: str, body_bytes: int
+        self,
+        request: TextRequest,
+        http: Request,
+        *,
+        request_id: str,
+        body_bytes: int,
+        loaded: LoadedMedia | None = None,
     ) -> AsyncIterator[Answer]:
         """Starts the request's sequences, and stops those that still run when the context is left.
 
-        If the request is refused, it raises before any sequence has started.
+        If the request is refused, it raises before any sequence has started. The media are loaded unless given.
         """
         caller = caller_of(http)
         model = await find_served_model(request.model, self.get_model)
         known_max_model_len = self.cluster.known_max_model_len(model.key)
         if request.truncate_prompt_tokens == FIT_CONTEXT:
             known_max_model_len = await self.cluster.max_model_len(model.key)
-        work_bytes = body_bytes + _WORK_BYTES_PER_CHOICE * request.n
-        prepared = await run_off_loop(lambda: _prepare(request, model, known_max_model_len), work_bytes)
+        if loaded is None:
+            loaded = await self.load_media(request, http, model, body_bytes)
+        work_bytes = body_bytes + _WORK_BYTES_PER_CHOICE * request.n + work_of(loaded)
+        prepared = await run_off_loop(lambda: _prepare(request, model, known_max_model_len, loaded), work_bytes)
         num_choices = len(prepared.outputs)
         prompt_tokens = sum(map(len, prepared.prompts))
         caller.memory.reserve(count_held_bytes(request, prompt_tokens, num_choices))
@@ -129,6 +155,7 @@ class Answerer:
             request,
             prepared.prompts,
             model,
+            media=prepared.media,
             rules=rules,
             max_model_len=max_model_len,
             origin=origin,
@@ -141,6 +168,8 @@ class Answerer:
             check_affordable(caller.meter, prompt_tokens=prompt_tokens, num_choices=num_choices, max_tokens=max_tokens)
 
         generations = self.cluster.start(sequences)
+        # Any resume may need the pixels again. No node can ask for them before this task next waits.
+        hold = media_store.hold(prepared.media.media) if prepared.media.media else None
         try:
             if caller.meter:
                 caller.meter.spend(prompt_tokens)
@@ -156,8 +185,15 @@ class Answerer:
             )
         finally:
             _close_all(generations)
+            if hold:
+                hold.release()
             if caller.meter:
                 caller.meter.send_charges()
+
+
+def work_of(loaded: LoadedMedia) -> int:
+    """Returns a size for `run_off_loop` that keeps the expansion of media off the event loop."""
+    return _WORK_BYTES_WITH_MEDIA if loaded else 0
 
 
 def _close_all(generations: list[Generation]) -> None:
@@ -166,9 +202,9 @@ def _close_all(generations: list[Generation]) -> None:
         generation.close()
 
 
-def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None) -> _Prepared:
+def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None, loaded: LoadedMedia) -> _Prepared:
     """Does the blocking work that grows with the request's size."""
-    prompts = prompts_for(request, model, max_model_len)
+    prompts = prompts_for(request, model, max_model_len, loaded)
     check_request(request, prompts.tokens, model)
     grammar = requested_grammar(request, model, prompts.markup)
     rules = rules_for(request, model, prompts.markup, has_grammar=grammar is not None)
@@ -189,6 +225,7 @@ def _prepare(request: TextRequest, model: ServedModel, max_model_len: int | None
     return _Prepared(
         # The prompts are held until the answer ends, and a list takes ten times the memory of an array.
         prompts=[array("I", tokens) for tokens in prompts.tokens],
+        media=prompts.media,
         truncated_prompts=prompts.truncated,
         is_plain=prompts.markup is None,
         rules=rules,
@@ -209,6 +246,7 @@ def _make_choices(request: TextRequest, prepared: _Prepared, generations: list[G
         prompt = SharedPrompt(
             index=prompt_index,
             tokens=tokens,
+            media=prepared.media,
             first_generation=generations[first_index],
             logprobs_ready=None if request.num_prompt_logprobs is None else asyncio.Event(),
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from pdserve.router.api.answering.media_prompt import PromptMedia
 from pdserve.router.streams.generation import FinishReason, Generation
 from pdserve.router.streams.score_table import ScoreTable
 from pdserve.router.text.output.delta import Delta
@@ -15,7 +16,10 @@ from pdserve.router.text.output.output_text import OutputText
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int  # These are among the prompt tokens.
+    # The next three are among the prompt tokens.
+    cached_tokens: int
+    image_tokens: int
+    video_tokens: int
     reasoning_tokens: int  # These are among the completion tokens.
 
     @property
@@ -30,6 +34,8 @@ class Usage:
             prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
             completion_tokens=sum(choice.output.num_tokens for choice in choices),
             cached_tokens=sum(prompt.first_generation.cached_tokens for prompt in prompts),
+            image_tokens=sum(prompt.media.count_tokens("image") for prompt in prompts),
+            video_tokens=sum(prompt.media.count_tokens("video") for prompt in prompts),
             reasoning_tokens=sum(choice.output.num_reasoning_tokens for choice in choices),
         )
 
@@ -40,6 +46,7 @@ class SharedPrompt:
 
     index: int
     tokens: Sequence[int]
+    media: PromptMedia
     first_generation: Generation  # The sequence of the first choice, which computes the prompt.
     logprobs_ready: asyncio.Event | None  # None unless the prompt's logprobs were requested.
 

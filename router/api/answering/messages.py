@@ -1,33 +1,38 @@
 """Brings OpenAI's chat messages into the form that chat templates are written for."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, cast
 
 import msgspec
 
 from pdserve.router.api.errors import ApiError, invalid
 from pdserve.router.api.limits import MAX_ANSWER_TAGS, MAX_TEMPLATE_VALUES
+from pdserve.router.api.media.parts import MediaInput, read_medium
 from pdserve.router.api.parsing.body import check_structure
 from pdserve.router.api.parsing.schema import ContentPart, Message, ToolCall
 from pdserve.router.text.parsers import ANSWER_TAGS
 from pdserve.router.text.surrogates import replace_lone_surrogates
 from pdserve.router.text.templates.control_tokens import ControlTokens
+from pdserve.router.text.templates.media_marks import media_mark
 from pdserve.router.text.templates.traits import Turn
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text")
 _THINKING_PART_TYPES = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 
 
-def template_messages(messages: list[Message]) -> list[Turn]:
+def template_messages(messages: list[Message]) -> tuple[list[Turn], list[MediaInput]]:
+    """Returns the turns and their media. A media mark's number is its medium's index."""
     turns = []
+    media: list[MediaInput] = []
     num_values = 0
     for index, message in enumerate(messages):
-        turn = _to_turn(message, f"messages[{index}]")
+        turn = _to_turn(message, f"messages[{index}]", media)
         if "tool_calls" in turn:
             arguments = [call["function"]["arguments"] for call in turn["tool_calls"]]
             num_values = count_values(arguments, f"messages[{index}].tool_calls", counted=num_values)
         turns.append(turn)
-    return turns
+    return turns, media
 
 
 def count_values(value: list[Any] | dict[str, Any], param: str, *, counted: int = 0) -> int:
@@ -65,16 +70,35 @@ def joined_text(parts: Sequence[ContentPart | str], path: str) -> str:
     return "\n".join(_part_text(part, f"{path}[{index}]") for index, part in enumerate(parts))
 
 
-def _to_turn(message: Message, path: str) -> Turn:
+def read_part(part: ContentPart | str, path: str) -> str | MediaInput:
+    return read_medium(part, path) or _part_text(part, path)
+
+
+def _marked_text(pieces: Sequence[str | MediaInput], media: list[MediaInput]) -> str:
+    """Adds the pieces' media to `media`. Two texts get a newline between them, and a medium gets none."""
+    joined = []
+    for are_texts, group in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+        if are_texts:
+            joined.append("\n".join(cast(Iterable[str], group)))
+            continue
+        for medium in cast(Iterable[MediaInput], group):
+            joined.append(media_mark(medium.kind, len(media)))
+            media.append(medium)
+    return "".join(joined)
+
+
+def _to_turn(message: Message, path: str, media: list[MediaInput]) -> Turn:
     content = message.refusal if message.refusal and not message.content else message.content
     if content is None and message.role != "assistant":
         raise invalid(f"{path}.content", f"a {message.role} message needs content")
     reasoning = message.reasoning_content or message.reasoning or message.thoughts
     if isinstance(content, list) and message.role == "assistant":
-        content, thinking = _text_and_thinking(content, f"{path}.content")
+        pieces, thinking = _pieces_and_thinking(content, f"{path}.content")
+        content = _marked_text(pieces, media)
         reasoning = reasoning or thinking
     elif isinstance(content, list):
-        content = joined_text(content, f"{path}.content")
+        pieces = [read_part(part, f"{path}.content[{index}]") for index, part in enumerate(content)]
+        content = _marked_text(pieces, media)
     calls = message.tool_calls or []
     if not calls and message.function_call:
         calls = [ToolCall(function=message.function_call)]
@@ -89,18 +113,18 @@ def _to_turn(message: Message, path: str) -> Turn:
     return {"role": message.role, "content": content or "", **present}
 
 
-def _text_and_thinking(parts: Sequence[ContentPart | str], path: str) -> tuple[str, str]:
-    texts = []
+def _pieces_and_thinking(parts: Sequence[ContentPart | str], path: str) -> tuple[list[str | MediaInput], str]:
+    pieces = []
     thoughts = []
     for index, part in enumerate(parts):
         if isinstance(part, str) or part.type not in _THINKING_PART_TYPES:
-            texts.append(_part_text(part, f"{path}[{index}]"))
+            pieces.append(read_part(part, f"{path}[{index}]"))
         elif isinstance(part.thinking, list):
             thoughts += [chunk.text for chunk in part.thinking]
         else:
             # A redacted part has none of these, because only its own provider can read it.
             thoughts.append(part.thinking or part.reasoning or part.text or "")
-    return "\n".join(texts), "\n".join(filter(None, thoughts))
+    return pieces, "\n".join(filter(None, thoughts))
 
 
 def _part_text(part: ContentPart | str, path: str) -> str:
@@ -109,7 +133,9 @@ def _part_text(part: ContentPart | str, path: str) -> str:
     if part.type not in _TEXT_PART_TYPES:
         if part.type in _THINKING_PART_TYPES:
             raise invalid(path, f"only an assistant's message can have a part of type {part.type!r}")
-        raise invalid(path, f"this model takes text only, and this part is of type {part.type!r}")
+        if not part.type:
+            raise invalid(f"{path}.type", "this field is required")
+        raise invalid(path, f"a part of type {part.type[:100]!r} is not supported in this place")
     field = "refusal" if part.type == "refusal" else "text"
     text: str | None = getattr(part, field)
     if text is None:

@@ -6,16 +6,21 @@ from typing import Any, cast
 
 import msgspec
 
+from pdserve.router.api.answering.media_prompt import NO_MEDIA, PromptMedia, expand_media, has_place_for_each
 from pdserve.router.api.answering.messages import count_values, mark_answer_tags, template_messages
 from pdserve.router.api.answering.tools import tool_markup
 from pdserve.router.api.answering.truncation import Truncation, truncation_for
-from pdserve.router.api.errors import invalid, too_long
+from pdserve.router.api.errors import ApiError, invalid, too_long, unsupported
 from pdserve.router.api.limits import MAX_CHOICE_TOKENS, MAX_PROMPTS, MAX_TEMPLATE_KWARGS_BYTES, MAX_TOKENIZED
+from pdserve.router.api.media.loader import LoadedMedia
+from pdserve.router.api.media.parts import MediaInput, media_in
 from pdserve.router.api.parsing.schema import ChatRequest, CompletionRequest, TextRequest
+from pdserve.router.media.medium import Medium
 from pdserve.router.text.model import ServedModel
 from pdserve.router.text.parsers import hermes
 from pdserve.router.text.parsers.answer_parser import AnswerMarkup
 from pdserve.router.text.templates.chat_template import ChatTemplate, RenderError
+from pdserve.router.text.templates.media_marks import media_numbers, with_results_media_in_user_turns
 from pdserve.router.text.templates.tool_prompt import ToolPrompt, has_calls
 from pdserve.router.text.templates.traits import Turn
 
@@ -27,22 +32,30 @@ _TOKENS_PER_CUT = 64  # Cutting a text in the middle of a word adds far fewer to
 _PROMPT_END_TOKENS = 128
 
 
+class _TemplateRefusalError(ApiError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(400, f"messages: {problem}", param="messages")
+
+
 @dataclass(frozen=True, slots=True)
 class TokenizedPrompts:
     tokens: list[list[int]]
     markup: AnswerMarkup | None = None  # None if the answers are plain text.
     truncated: frozenset[int] = frozenset()  # The indexes of the prompts that were cut.
+    media: PromptMedia = NO_MEDIA  # Only a chat has media, and it has one prompt.
 
 
-def prompts_for(request: TextRequest, model: ServedModel, max_model_len: int | None = None) -> TokenizedPrompts:
+def prompts_for(
+    request: TextRequest, model: ServedModel, max_model_len: int | None = None, loaded: LoadedMedia | None = None
+) -> TokenizedPrompts:
     """Refuses a huge text that cannot fit into the context. The caller must check the other prompts' lengths."""
     truncation = truncation_for(request, max_model_len)
     if truncation:
         max_model_len = None  # A text that will be cut may be longer than the context.
     if isinstance(request, ChatRequest):
         if request.prompt_token_ids:
-            return _chat_prompt_from_ids(request, model, truncation)
-        return _chat_prompt(request, model, max_model_len, truncation)
+            return _chat_prompt_from_ids(request, model, truncation, loaded)
+        return _chat_prompt(request, model, max_model_len, truncation, loaded)
     prompts = _completion_prompts(request, model, max_model_len)
     _check_prompts(prompts, model, "prompt")
     if not truncation:
@@ -87,16 +100,35 @@ def _completion_prompts(request: CompletionRequest, model: ServedModel, max_mode
     return prompts
 
 
-def _chat_prompt_from_ids(request: ChatRequest, model: ServedModel, truncation: Truncation | None) -> TokenizedPrompts:
+def _look_up(inputs: list[MediaInput], loaded: LoadedMedia | None) -> list[Medium]:
+    if inputs and not loaded:
+        article = "an" if inputs[0].kind == "image" else "a"
+        raise unsupported(inputs[0].path, f"this model takes text only, and this part is {article} {inputs[0].kind}")
+    return [loaded[medium] for medium in inputs] if loaded else []
+
+
+def _chat_prompt_from_ids(
+    request: ChatRequest, model: ServedModel, truncation: Truncation | None, loaded: LoadedMedia | None
+) -> TokenizedPrompts:
+    """The messages give only the media, for which the ids must have the placeholders."""
     tokens = request.prompt_token_ids
     _check_prompts([tokens], model, "prompt_token_ids")
-    kept = truncation.cut(tokens) if truncation else tokens
+    if media := _look_up(media_in(request.messages), loaded):
+        kept, prompt_media, is_truncated = expand_media(tokens, media, model, truncation)
+    else:
+        kept = truncation.cut(tokens) if truncation else tokens
+        prompt_media = NO_MEDIA
+        is_truncated = len(kept) < len(tokens)
     markup = _with_reasoning_after(kept, tool_markup(request, model), model)
-    return _chat_result(kept, markup, is_truncated=len(kept) < len(tokens))
+    return _chat_result(kept, markup, prompt_media, is_truncated=is_truncated)
 
 
 def _chat_prompt(
-    request: ChatRequest, model: ServedModel, max_model_len: int | None, truncation: Truncation | None
+    request: ChatRequest,
+    model: ServedModel,
+    max_model_len: int | None,
+    truncation: Truncation | None,
+    loaded: LoadedMedia | None,
 ) -> TokenizedPrompts:
     if not request.messages:
         raise invalid("messages", "at least one message is required, unless prompt_token_ids is given")
@@ -105,31 +137,67 @@ def _chat_prompt(
         problem = f"the model {model.name!r} has no chat template; use /v1/completions, or start with --chat-template"
         raise invalid("messages", problem)
     markup = tool_markup(request, model)
-    turns = template_messages(request.messages)
+    turns, inputs = template_messages(request.messages)
+    media = _look_up(inputs, loaded)
     mark_answer_tags(turns, model.controls)
     try:
-        text = _render(request, turns, template, model)
-    except RenderError as error:
-        raise invalid("messages", f"the model's chat template refused them: {error}") from None
-    _refuse_if_far_too_long(text, model.controls.encode, max_model_len, "messages")
-    tokens = model.controls.encode(text, add_special_tokens=request.add_special_tokens)
-    _check_prompts([tokens], model, "messages")
+        text, tokens, media = _tokenize_chat(request, turns, media, template, model, max_model_len)
+    except _TemplateRefusalError:
+        # Many templates show only the text of a tool's result.
+        moved = with_results_media_in_user_turns(turns) if media else turns
+        if len(moved) == len(turns):
+            raise
+        text, tokens, media = _tokenize_chat(request, moved, media, template, model, max_model_len)
     # The cut is made between tokens and nothing is tokenized again, so a client's text never becomes a control token.
-    kept = truncation.cut_text(tokens, model) if truncation else tokens
-    is_truncated = len(kept) < len(tokens)
+    if media:
+        kept, prompt_media, is_truncated = expand_media(tokens, media, model, truncation)
+    else:
+        kept = truncation.cut_text(tokens, model) if truncation else tokens
+        prompt_media = NO_MEDIA
+        is_truncated = len(kept) < len(tokens)
     if is_truncated and request.truncation_side == "right":  # The template's own ending has been cut off.
         markup = _with_reasoning_after(kept, markup, model)
     else:
         continued = turns[-1]["content"] if request.continue_final_message else ""
         markup = _with_reasoning(markup, model, template, prompt_text=text, continued=continued)
-    return _chat_result(kept, markup, is_truncated=is_truncated)
+    return _chat_result(kept, markup, prompt_media, is_truncated=is_truncated)
 
 
-def _chat_result(tokens: list[int], markup: AnswerMarkup, *, is_truncated: bool) -> TokenizedPrompts:
+def _tokenize_chat(
+    request: ChatRequest,
+    turns: list[Turn],
+    media: list[Medium],
+    template: ChatTemplate,
+    model: ServedModel,
+    max_model_len: int | None,
+) -> tuple[str, list[int], list[Medium]]:
+    """Returns the template's text, its tokens, and the media in the order of their placeholders."""
+    turns, variables = _template_inputs(request, turns, template, model)
+    try:
+        text = _render(request, turns, variables, template)
+    except RenderError as error:
+        raise _TemplateRefusalError(f"the model's chat template refused them: {error}") from None
+    _refuse_if_far_too_long(text, model.controls.encode, max_model_len, "messages")
+    tokens = model.controls.encode(text, add_special_tokens=request.add_special_tokens)
+    _check_prompts([tokens], model, "messages")
+    if not media or model.media_processor is None:
+        return text, tokens, []
+    ordered = [media[number] for number in media_numbers(template.reshape(turns))]
+    if len(ordered) != len(media) or not has_place_for_each(media, tokens, model.media_processor):
+        raise _TemplateRefusalError(
+            "the model's chat template leaves out or repeats an image or a video; most show them only in a user's turn"
+        )
+    return text, tokens, ordered
+
+
+def _chat_result(
+    tokens: list[int], markup: AnswerMarkup, media: PromptMedia, *, is_truncated: bool
+) -> TokenizedPrompts:
     return TokenizedPrompts(
         tokens=[tokens],
         markup=markup if markup.tools or markup.reasoning else None,
         truncated=frozenset([0] if is_truncated else []),
+        media=media,
     )
 
 
@@ -173,7 +241,10 @@ def _newlines_before(marker: str, answer: str) -> str:
     return answer.removesuffix(rest) if rest.startswith(marker) else ""
 
 
-def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, model: ServedModel) -> str:
+def _template_inputs(
+    request: ChatRequest, turns: list[Turn], template: ChatTemplate, model: ServedModel
+) -> tuple[list[Turn], dict[str, Any]]:
+    """Returns the turns and the variables."""
     variables: dict[str, Any] = {}
     if effort := request.reasoning_effort:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -196,6 +267,10 @@ def _render(request: ChatRequest, turns: list[Turn], template: ChatTemplate, mod
         turns = model.fit_history(turns)
     if tools and template.takes_tools:
         variables["tools"] = tools
+    return turns, variables
+
+
+def _render(request: ChatRequest, turns: list[Turn], variables: dict[str, Any], template: ChatTemplate) -> str:
     if not request.continue_final_message:
         return template.render(turns, add_generation_prompt=request.add_generation_prompt, variables=variables)
     text = template.render_continued(turns, variables=variables)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 
 from pdserve.common.sampling import MIN_TEMPERATURE, Rules, Sampling
+from pdserve.router.api.answering.media_prompt import PromptMedia
 from pdserve.router.api.answering.prompts import check_in_vocabulary
 from pdserve.router.api.errors import invalid, too_long
 from pdserve.router.api.guards.memory import (
@@ -96,6 +97,7 @@ def sequences_for(
     prompts: list[Sequence[int]],
     model: ServedModel,
     *,
+    media: PromptMedia,
     rules: Rules,
     max_model_len: int,
     origin: Origin,
@@ -109,7 +111,7 @@ def sequences_for(
     num_choices = len(prompts) * request.n
     sequences = []
     for prompt in prompts:
-        max_tokens = _max_tokens(request, len(prompt), model, max_model_len, num_choices)
+        max_tokens = _max_tokens(request, media.count_positions(len(prompt)), model, max_model_len, num_choices)
         if token_cap is not None:
             max_tokens = min(max_tokens, token_cap)
         if request.min_tokens > max_tokens:
@@ -128,6 +130,7 @@ def sequences_for(
                 cache_salt=cache_salt,
                 priority=request.priority,
                 max_unread_tokens=_max_unread_tokens(request, num_choices),
+                media=media.spans,
             )
             for choice in range(request.n)
         ]

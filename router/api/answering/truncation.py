@@ -24,9 +24,12 @@ class Truncation:
 
     def cut_text(self, tokens: list[int], model: ServedModel) -> list[int]:
         """Cuts the tokens of a text. Its BOS token stays, because models write much worse without it."""
-        if self.side == "right" or not 1 < self.max_tokens < len(tokens) or not _is_bos(tokens[0], model):
+        if len(tokens) <= self.max_tokens or not self.keeps_bos(tokens, model):
             return self.cut(tokens)
         return [tokens[0], *tokens[-(self.max_tokens - 1) :]]
+
+    def keeps_bos(self, tokens: list[int], model: ServedModel) -> bool:
+        return self.side == "left" and self.max_tokens > 1 and _is_bos(tokens[0], model)
 
 
 def truncation_for(request: TextRequest, max_model_len: int | None) -> Truncation | None:

@@ -1,6 +1,6 @@
 """Guards the model's routes with API keys and their limits, and tells the routes who is calling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -16,6 +16,7 @@ from pdserve.router.api.errors import ApiError
 from pdserve.router.api.guards.auth import api_key_of, unknown_key
 from pdserve.router.api.guards.memory import BYTES_PER_REQUEST, MemoryReservation, RequestMemory
 from pdserve.router.api.guards.rate_limits import over_limit
+from pdserve.router.api.media.attachments import Attachments
 from pdserve.router.api.sending.connection import MAX_SEND_BYTES, ON_ADMITTED, count_head_bytes, send_in_slices
 from pdserve.router.text.threads import current_tenant
 
@@ -33,6 +34,7 @@ class Caller:
     cache_scope: str  # Keys with the same scope may share cached prefixes.
     meter: TokenMeter | None  # None if the key has no limit on tokens.
     memory: MemoryReservation  # The memory that this request holds.
+    attachments: Attachments = field(default_factory=Attachments)  # The base64 that was taken out of its JSON.
 
     def cache_salt(self, client_salt: str) -> str:
         """Joins the key's scope and the request's own salt."""

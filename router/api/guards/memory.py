@@ -1,6 +1,8 @@
 """Limits the memory that the requests of one process hold together: their bodies, prompts and unsent answers."""
 
+import asyncio
 from collections import Counter
+from weakref import WeakValueDictionary
 
 from pdserve.router.api.errors import ApiError
 
@@ -15,14 +17,24 @@ BYTES_PER_KEPT_LOGPROB = 16
 # gets three quarters of the rest, and no tenant can shut out another.
 _HELD_PER_FREE = 3
 
+_MAX_MEDIA_WAIT_S = 300.0
+_BYTES_PER_WAITING_REQUEST = 2**18  # What its connection has buffered.
+
 
 class RequestMemory:
     def __init__(self, size_bytes: int) -> None:
         self._size_bytes = size_bytes
         self._free_bytes = size_bytes
         self._held_bytes: Counter[int] = Counter()  # By tenant. Only tenants that hold memory have an entry.
+        self._media_bytes: Counter[int] = Counter()  # The part of `_held_bytes` that is images and videos.
+        self._queues: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()  # By tenant.
+        self._released = asyncio.Event()
 
-    def reserve(self, tenant: int, size_bytes: int, *, is_running: bool) -> None:
+    @property
+    def max_guess_bytes(self) -> int:
+        return self._size_bytes // 8
+
+    def reserve(self, tenant: int, size_bytes: int, *, is_running: bool = False, is_media: bool = False) -> None:
         """Raises a 429 if the tenant's share has no room.
 
         A request that `is_running` may use the share that its tenant would have alone. So the arrival of other tenants
@@ -31,34 +43,100 @@ class RequestMemory:
         held_bytes = self._held_bytes[tenant] + size_bytes
         left_bytes = self._size_bytes - held_bytes if is_running else self._free_bytes - size_bytes
         if held_bytes > _HELD_PER_FREE * left_bytes or size_bytes > self._free_bytes:
-            message = (
-                f"the requests in flight fill this caller's share of the router's {self._size_bytes // 2**20} MiB "
-                "for them (--request-memory-mib); send fewer or smaller ones at a time"
-            )
-            raise ApiError(429, message, code="overloaded", headers={"Retry-After": "1"})
+            raise self._no_room()
         self._held_bytes[tenant] += size_bytes
         self._free_bytes -= size_bytes
+        if is_media:
+            self._media_bytes[tenant] += size_bytes
 
-    def release(self, tenant: int, size_bytes: int) -> None:
+    async def wait_for_media(self, tenant: int, size_bytes: int) -> None:
+        """Reserves memory for images or videos, once the tenant's earlier ones have made room. Raises a 429.
+
+        An ordinary burst of photos is larger than the memory, so its requests take turns. Media get half of what other
+        tenants leave, so the rest of the tenant's share stays free for its text.
+        """
+
+        def has_room() -> bool:
+            media_bytes = self._media_bytes[tenant]
+            return not media_bytes or 2 * (media_bytes + size_bytes) <= self._free_bytes + self._held_bytes[tenant]
+
+        queue = self._queues.setdefault(tenant, asyncio.Lock())
+        if queue.locked() or not has_room():
+            self.reserve(tenant, _BYTES_PER_WAITING_REQUEST)
+            try:
+                async with asyncio.timeout(_MAX_MEDIA_WAIT_S), queue:
+                    while not has_room():
+                        await self._released.wait()
+            except TimeoutError:
+                raise self._no_room() from None
+            finally:
+                self.release(tenant, _BYTES_PER_WAITING_REQUEST)
+        self.reserve(tenant, size_bytes, is_media=True)
+
+    def release(self, tenant: int, size_bytes: int, *, media_bytes: int = 0) -> None:
+        """`media_bytes` are among `size_bytes`."""
+        if media_bytes:
+            self._media_bytes[tenant] -= media_bytes
+            if not self._media_bytes[tenant]:
+                del self._media_bytes[tenant]
         self._held_bytes[tenant] -= size_bytes
         if not self._held_bytes[tenant]:
             del self._held_bytes[tenant]
         self._free_bytes += size_bytes
+        self._released.set()
+        self._released.clear()
+
+    def _no_room(self) -> ApiError:
+        message = (
+            f"the requests in flight fill this caller's share of the router's {self._size_bytes // 2**20} MiB "
+            "for them (--request-memory-mib); send fewer or smaller ones at a time"
+        )
+        return ApiError(429, message, code="overloaded", headers={"Retry-After": "1"})
 
 
 class MemoryReservation:
-    """The memory that one request holds. It only grows, until the request ends."""
+    """The memory that one request holds. What it has used stays reserved until the request ends."""
 
     def __init__(self, memory: RequestMemory, tenant: int) -> None:
         self._memory = memory
         self._tenant = tenant
         self._size_bytes = 0
+        self._media_bytes = 0  # These are among `_size_bytes`.
+        self._unused_bytes = 0  # These are among `_media_bytes`, and were reserved for files that have yet to come.
 
     def reserve(self, size_bytes: int, *, is_running: bool = False) -> None:
         """Raises a 429 if there is no room."""
         self._memory.reserve(self._tenant, size_bytes, is_running=is_running)
         self._size_bytes += size_bytes
 
+    async def wait_for_media(self, size_bytes: int, *, is_guess: bool) -> None:
+        """Reserves ahead for `reserve_media`. A request that has media does not wait, as others may wait for it."""
+        if self._media_bytes:
+            return
+        if is_guess:
+            size_bytes = min(size_bytes, int(self._memory.max_guess_bytes))
+        await self._memory.wait_for_media(self._tenant, size_bytes)
+        self._size_bytes += size_bytes
+        self._media_bytes = size_bytes
+        self._unused_bytes = size_bytes
+
+    def reserve_media(self, size_bytes: int) -> None:
+        """Raises a 429 if there is no room."""
+        missing_bytes = max(0, size_bytes - self._unused_bytes)
+        if missing_bytes:
+            self._memory.reserve(self._tenant, missing_bytes, is_media=True)
+        self._size_bytes += missing_bytes
+        self._media_bytes += missing_bytes
+        self._unused_bytes -= size_bytes - missing_bytes
+
+    def release_unused(self) -> None:
+        self._memory.release(self._tenant, self._unused_bytes, media_bytes=self._unused_bytes)
+        self._size_bytes -= self._unused_bytes
+        self._media_bytes -= self._unused_bytes
+        self._unused_bytes = 0
+
     def release(self) -> None:
-        self._memory.release(self._tenant, self._size_bytes)
+        self._memory.release(self._tenant, self._size_bytes, media_bytes=self._media_bytes)
         self._size_bytes = 0
+        self._media_bytes = 0
+        self._unused_bytes = 0

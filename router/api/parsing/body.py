@@ -12,7 +12,15 @@ from fastapi import Request
 from pdserve.router.api.errors import ApiError, invalid
 from pdserve.router.api.guards.key_guard import caller_of
 from pdserve.router.api.guards.memory import BYTES_PER_VALUE
-from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
+from pdserve.router.api.limits import (
+    MAX_BODY_BYTES,
+    MAX_CONTAINERS,
+    MAX_MEDIA_BODY_BYTES,
+    MAX_NESTING,
+    MAX_STRINGS,
+    MAX_VALUES,
+)
+from pdserve.router.api.media.attachments import Attachments, Splitter
 from pdserve.router.api.parsing.aliases import ALIAS_FIELDS, resolve_aliases
 from pdserve.router.api.parsing.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
 from pdserve.router.text.surrogates import replace_lone_surrogates
@@ -29,16 +37,20 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _SLICE_BYTES = 2**16
 # A larger body gets a less exact error, because Python's JSON parser holds the GIL for the whole text.
 _MAX_EXPLAINED_BYTES = 2**20
+_FIELDS_WITH_MEDIA = frozenset({"messages", "input"})
+_GUESSED_MEDIA_BODY_BYTES = 16 * 2**20  # For a body that is chunked or compressed.
 
 
 async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
-    """Returns the request, and the size of its body in bytes."""
-    body = await _read_body(http)
-    caller_of(http).memory.reserve(count_parsed_bytes(body))
-    if len(body) <= _SLICE_BYTES:
+    """Returns the request, and the size of its body in bytes, which leaves out the caller's attachments."""
+    caller = caller_of(http)
+    takes_media = not _FIELDS_WITH_MEDIA.isdisjoint(schema.__struct_fields__)
+    body = await (_read_body_with_media(http) if takes_media else _read_body(http))
+    caller.memory.reserve(count_parsed_bytes(body))
+    if len(body) <= _SLICE_BYTES and not caller.attachments:
         request = parse_body(body, schema)
     else:
-        request = await run_off_loop(lambda: parse_body(body, schema), len(body))
+        request = await run_off_loop(lambda: parse_body(body, schema, caller.attachments), len(body))
     return request, len(body)
 
 
@@ -50,9 +62,7 @@ def count_parsed_bytes(text: bytes | bytearray) -> int:
 async def _read_body(request: Request) -> bytearray:
     memory = caller_of(request).memory
     body = bytearray()
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal():
-        _check_size(int(declared))
+    _check_size(_declared_bytes(request))
     async for chunk in request.stream():
         _check_size(len(body) + len(chunk))
         memory.reserve(len(chunk))
@@ -60,10 +70,51 @@ async def _read_body(request: Request) -> bytearray:
     return body
 
 
-def parse_body(body: bytearray, schema: type[Schema]) -> Schema:
+async def _read_body_with_media(request: Request) -> bytearray:
+    """Returns the body's text, and leaves its base64 in the caller's attachments."""
+    caller = caller_of(request)
+    splitter = Splitter(caller.attachments)
+    declared_bytes = _declared_bytes(request)
+    _check_media_size(declared_bytes)
+    received_bytes = 0
+    has_waited = False
+    async for chunk in request.stream():
+        _check_media_size(received_bytes + len(chunk))
+        splitter.feed(chunk)
+        _check_size(len(splitter.text))
+        if caller.attachments and not has_waited:
+            # The rest of the body waits with the client until there is room for all of it.
+            has_waited = True
+            is_guess = not declared_bytes or "content-encoding" in request.headers
+            size_bytes = max(declared_bytes, _GUESSED_MEDIA_BODY_BYTES) if is_guess else declared_bytes - received_bytes
+            await caller.memory.wait_for_media(size_bytes, is_guess=is_guess)
+        if has_waited:
+            caller.memory.reserve_media(len(chunk))
+        else:
+            caller.memory.reserve(len(chunk))
+        received_bytes += len(chunk)
+    if has_waited:
+        caller.memory.release_unused()
+    return splitter.text
+
+
+def _declared_bytes(request: Request) -> int:
+    declared = request.headers.get("content-length", "")
+    return int(declared) if declared.isdecimal() else 0
+
+
+def parse_body(body: bytearray, schema: type[Schema], attachments: Attachments | None = None) -> Schema:
+    """An attachment that turns out to be no image or video is put back into `body`."""
     check_structure(body)
     replace_lone_surrogates(body)
-    return convert_fields(_decode(body, schema), schema)
+    fields = _decode(body, schema)
+    if attachments and (references := attachments.outside_media(fields)):
+        _check_size(len(body) + sum(attachments.find(reference).text_bytes for reference in references))
+        body[:] = attachments.put_back(body, only=references)
+        for reference in references:
+            attachments.remove(reference)
+        return parse_body(body, schema)
+    return convert_fields(fields, schema)
 
 
 def check_structure(text: bytes | bytearray, param: str | None = None) -> None:
@@ -119,7 +170,14 @@ def _structure_problem(text: bytes | bytearray) -> str | None:
 
 def _check_size(size_bytes: int) -> None:
     if size_bytes > MAX_BODY_BYTES:
-        raise ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes", code="request_too_large")
+        message = f"the request body is over the limit of {MAX_BODY_BYTES} bytes, apart from images and videos"
+        raise ApiError(413, message, code="request_too_large")
+
+
+def _check_media_size(size_bytes: int) -> None:
+    if size_bytes > MAX_MEDIA_BODY_BYTES:
+        message = f"the request body is over the limit of {MAX_MEDIA_BODY_BYTES} bytes, with its images and videos"
+        raise ApiError(413, message, code="request_too_large")
 
 
 def _decode(body: bytearray, schema: type[msgspec.Struct]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ Bias = Annotated[float, Meta(ge=-sampling.MAX_BIAS, le=sampling.MAX_BIAS)]
 BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_CHARS)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=sampling.MAX_TOP_LOGPROBS)]
 GuidedChoices = Annotated[list[str], Meta(min_length=1)]
+Detail = Literal["auto", "low", "high", "original"]
 
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -143,12 +144,34 @@ class ThinkingChunk(Struct):
     text: str = ""
 
 
-class ContentPart(Struct):
-    type: str
+class MediaOptions(Struct, kw_only=True, omit_defaults=True):
+    """How one image or video is sized. Clients put these beside its URL, or in the part itself."""
+
+    detail: Detail | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    fps: float | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+
+
+class MediaUrl(MediaOptions):
+    url: str | None = None
+
+
+class ContentPart(MediaOptions):
+    type: str = ""  # Only a part with `image_url` or `video_url` may leave it out.
     text: str | None = None
     refusal: str | None = None
     thinking: str | list[ThinkingChunk] | None = None  # Mistral's clients send a list.
     reasoning: str | None = None  # LangChain's name for `thinking`.
+    image_url: str | MediaUrl | None = None
+    video_url: str | MediaUrl | None = None
+    # The next three are the spellings of FastDeploy, Qwen and transformers.
+    image: str | MediaUrl | None = None
+    video: str | MediaUrl | None = None
+    url: str | None = None
+    file_id: str | None = None  # Declared only so that it can be refused.
 
 
 class FunctionCall(Struct):
@@ -205,6 +228,7 @@ class ChatRequest(GenerationFields, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
     add_special_tokens: bool = False  # A chat template writes its own BOS token.
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0

@@ -26,6 +26,7 @@ _FIELDS: NeutralValues = {
     "verbosity": ("medium",),
     # vLLM
     "prompt_embeds": _OFF,
+    "media_io_kwargs": _OFF,
     "truncate_prompt_tokens": _OFF,
     "documents": _OFF,
     "chat_template": _OFF,

@@ -16,8 +16,9 @@ from pdserve.common.hub.download import ModelFiles
 from pdserve.router.text.templates import history
 from pdserve.router.text.templates.control_tokens import ControlTokens
 from pdserve.router.text.templates.marks import mark_template
+from pdserve.router.text.templates.media_marks import has_media, with_parts
 from pdserve.router.text.templates.sandbox import MAX_CPU_S, Sandbox, check_indent, render_limited
-from pdserve.router.text.templates.traits import Turn, find_traits
+from pdserve.router.text.templates.traits import Turn, find_traits, needs_parts
 
 _JINJA = re.compile(r"{[{%]")
 # Other names by which templates read a turn's `reasoning_content`. ERNIE's use the first, and GPT-OSS's the second.
@@ -58,14 +59,15 @@ class ChatTemplate:
         self._max_cpu_s = max_cpu_s
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self._reasoning_names = sorted(set(_REASONING_NAME.findall(source)))
+        self._needs_parts = False  # This is the form in which the next line tries the template.
+        self._needs_parts = needs_parts(self._try_render)
         self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
         self._renamed_roles = {"function": "tool"} if self.traits.drops_function_role else {}
         if not re.search("""["']developer["']""", source):
             self._renamed_roles["developer"] = "system"
 
-    def render(
-        self, messages: list[Turn], *, add_generation_prompt: bool, variables: dict[str, Any] | None = None
-    ) -> str:
+    def reshape(self, messages: list[Turn]) -> list[Turn]:
+        """Returns the turns as `render` gives them to the template, which may be in another order."""
         renamed = self._renamed_roles
         messages = [{**turn, "role": renamed[turn["role"]]} if turn["role"] in renamed else turn for turn in messages]
         if self.traits.drops_system or self.traits.drops_some_system:
@@ -76,6 +78,12 @@ class ChatTemplate:
             messages = [history.with_arguments(history.as_text, turn) for turn in messages]
         elif self.traits.needs_object_arguments:
             messages = [history.with_arguments(history.as_object, turn) for turn in messages]
+        return messages
+
+    def render(
+        self, messages: list[Turn], *, add_generation_prompt: bool, variables: dict[str, Any] | None = None
+    ) -> str:
+        messages = self.reshape(messages)
         variables = {"add_generation_prompt": add_generation_prompt, **(variables or {})}
         try:
             return self._render(messages, variables)
@@ -102,6 +110,7 @@ class ChatTemplate:
     def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
         for name in self._reasoning_names:
             messages = [history.with_reasoning_as(name, turn) for turn in messages]
+        messages = [with_parts(turn) if self._needs_parts or has_media(turn) else turn for turn in messages]
         try:
             all_variables = {**self._defaults, **variables, "messages": messages}
             return render_limited(self._template, all_variables, max_cpu_s=self._max_cpu_s)

@@ -37,6 +37,14 @@ class TemplateTraits:
     samples: tuple[str, ...]  # The conversations that were rendered to find these traits.
 
 
+def needs_parts(try_render: TryRender) -> bool:
+    """Whether the template shows a text only if it is in a list of parts, as PaddleOCR-VL's does."""
+    question = _USER["content"]
+    if question in (try_render([_USER], True, None) or ""):
+        return False
+    return question in (try_render([{**_USER, "content": [{"type": "text", "text": question}]}], True, None) or "")
+
+
 def find_traits(try_render: TryRender, *, takes_tools: bool) -> TemplateTraits:
     samples = []
 

@@ -71,6 +71,7 @@ class ScriptedCluster:
         self.reason = None
         self.refusal = None
         self.has_node = True
+        self.has_encoder = True
         self.started = asyncio.Event()
         self.waiting = asyncio.Event()
         self.stopped_waiting = asyncio.Event()
@@ -87,6 +88,9 @@ class ScriptedCluster:
 
     def is_simulated(self, model_key):
         return False
+
+    def lacks_encoder(self, model_key):
+        return not self.has_encoder
 
     async def max_model_len(self, model_key):
         if not self.has_node:

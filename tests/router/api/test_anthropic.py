@@ -9,7 +9,7 @@ import pytest
 
 from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
-from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_MESSAGES
+from pdserve.router.api.limits import MAX_MEDIA_BODY_BYTES, MAX_MESSAGES
 from pdserve.router.streams.generation import GenerationError, OverloadedError, UnavailableError
 from tests.router.api.scripted import MAX_MODEL_LEN, serving, soon
 from tests.router.api.test_control_tokens import controls_in, load
@@ -290,7 +290,7 @@ async def test_other_failures_have_anthropics_types(http, cluster):
 
     assert await failure(json=HI | {"model": "other"}) == (404, "not_found_error")
     assert await failure("/v1/messages/batches", json={}) == (404, "not_found_error")
-    too_large = {"content-length": str(MAX_BODY_BYTES + 1), "connection": "close"}
+    too_large = {"content-length": str(MAX_MEDIA_BODY_BYTES + 1), "connection": "close"}
     assert await failure(headers=too_large) == (413, "request_too_large")
     cluster.refusal = OverloadedError("full")
     assert await failure(json=HI) == (429, "rate_limit_error")

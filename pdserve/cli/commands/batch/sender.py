@@ -1,6 +1,7 @@
 """Sends a batch's requests concurrently, retries through rate limits and outages, and shows the progress."""
 
 import asyncio
+import io
 import json
 import random
 import sys
@@ -58,7 +59,8 @@ class _Sender:
             is_rate_limited = False
             delay_s = _MIN_RETRY_DELAY_S
             try:
-                async with self._http.post(url, data=request.body, allow_redirects=False) as response:
+                # aiohttp sends a file in pieces, and warns of plain bytes that are as large as a photo.
+                async with self._http.post(url, data=io.BytesIO(request.body), allow_redirects=False) as response:
                     content = await response.read()
             except (aiohttp.ClientError, TimeoutError) as error:
                 failure = unreachable_error(self._api.url, error)

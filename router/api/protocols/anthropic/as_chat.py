@@ -58,6 +58,7 @@ def chat_request(request: CountTokensRequest, model: ServedModel) -> ChatRequest
         thinking_token_budget=request.thinking_token_budget if model.reasoning_format else -1,
         # Anthropic's clients expect no thinking unless they ask for it.
         chat_template_kwargs={"enable_thinking": False, **(request.chat_template_kwargs or {})},
+        mm_processor_kwargs=request.mm_processor_kwargs,
     )
 
 

@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from pdserve.router.api.answering.answer import Answerer, find_served_model
-from pdserve.router.api.answering.prompts import prompts_for
 from pdserve.router.api.errors import ApiError
 from pdserve.router.api.parsing.body import read_request
 from pdserve.router.api.protocols.anthropic.as_chat import CLIENT_FIELD_NAMES, chat_request
@@ -52,7 +51,8 @@ def message_routes(answerer: Answerer) -> APIRouter:
         request, body_bytes = await read_request(http, CountTokensRequest)
         model = await find_served_model(request.model, answerer.get_model)
         with _client_field_names():
-            prompts = await run_off_loop(lambda: prompts_for(chat_request(request, model), model), body_bytes)
+            chat = await run_off_loop(lambda: chat_request(request, model), body_bytes)
+            prompts = await answerer.tokenize(chat, http, model, body_bytes)
         reply = TokenCountReply(input_tokens=len(prompts.tokens[0]))
         return Response(msgspec.json.encode(reply), media_type="application/json")
 

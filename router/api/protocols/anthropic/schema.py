@@ -16,7 +16,7 @@ ToolName = Annotated[str, Meta(max_length=limits.MAX_TOOL_NAME_CHARS)]
 
 
 class ReadableBlock(Struct):
-    """A block of type `text`, or a `document` whose source is plain text."""
+    """A block of type `text` or `image`, or a `document` whose source is plain text."""
 
     type: str
     text: str | None = None
@@ -27,7 +27,7 @@ class ReadableBlock(Struct):
 
 
 class TurnBlock(ReadableBlock):
-    """A block of type `text`, `document`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
+    """A block of type `text`, `image`, `document`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
 
     thinking: str | None = None
     id: str | None = None
@@ -95,6 +95,7 @@ class CountTokensRequest(GenerationFields, kw_only=True):
     thinking: ThinkingOptions | None = None
     thinking_token_budget: TokenBudget = -1
     chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
     # These fields are declared only so that they can be refused.
     mcp_servers: tuple[Json, ...] = ()
     container: Json | str | None = None

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from pdserve.router.api.errors import invalid, unsupported
 from pdserve.router.api.limits import MAX_MESSAGES
+from pdserve.router.api.media.parts import MediaInput, translated_content
 from pdserve.router.api.parsing.schema import FunctionCall, Message, ToolCall
 from pdserve.router.api.protocols.anthropic.schema import CountTokensRequest, InputTurn, ReadableBlock, TurnBlock
 
@@ -50,7 +51,7 @@ def _blocks_of(turn: InputTurn, path: str) -> _Blocks:
 
 
 def _assistant_message(blocks: _Blocks) -> Message:
-    texts = []
+    pieces = []
     thoughts = []
     calls = []
     for block, path in blocks:
@@ -63,29 +64,45 @@ def _assistant_message(blocks: _Blocks) -> Message:
                 function = FunctionCall(name=_required(block.name, f"{path}.name"), arguments=block.input)
                 calls.append(ToolCall(function=function, id=_required(block.id, f"{path}.id")))
             case _:
-                texts.append(_text_of(block, path))
-    return Message(role="assistant", content="\n".join(texts), reasoning_content="\n".join(thoughts), tool_calls=calls)
+                pieces.append(_piece_of(block, path))
+    return Message(
+        role="assistant", content=translated_content(pieces), reasoning_content="\n".join(thoughts), tool_calls=calls
+    )
 
 
 def _user_messages(blocks: _Blocks) -> Iterator[Message]:
     """Yields the tools' results first, because templates expect them right after the calls."""
     results = [_tool_message(block, path) for block, path in blocks if block.type == "tool_result"]
-    texts = [_text_of(block, path) for block, path in blocks if block.type != "tool_result"]
+    pieces = [_piece_of(block, path) for block, path in blocks if block.type != "tool_result"]
     yield from results
-    if texts or not results:
-        yield Message(role="user", content="\n".join(texts))
+    if pieces or not results:
+        yield Message(role="user", content=translated_content(pieces))
 
 
 def _tool_message(block: TurnBlock, path: str) -> Message:
     if isinstance(block.content, dict):
         raise invalid(f"{path}.content", "must be a string or a list of blocks")
     if isinstance(block.content, list):
-        text = "\n".join(_texts_of(block.content, f"{path}.content"))
+        pieces = [_piece_of(inner, f"{path}.content[{index}]") for index, inner in enumerate(block.content)]
     else:
-        text = block.content or ""
-    if block.is_error:
-        text = f"Error: {text}"  # Templates have no other place for this flag.
-    return Message(role="tool", content=text, tool_call_id=_required(block.tool_use_id, f"{path}.tool_use_id"))
+        pieces = [block.content or ""]
+    if block.is_error:  # Templates have no other place for this flag than the text.
+        first_text = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+        pieces.insert(0, f"Error: {first_text}")
+    call_id = _required(block.tool_use_id, f"{path}.tool_use_id")
+    return Message(role="tool", content=translated_content(pieces), tool_call_id=call_id)
+
+
+def _piece_of(block: ReadableBlock, path: str) -> str | MediaInput:
+    if block.type != "image":
+        return _text_of(block, path)
+    source = block.source if isinstance(block.source, dict) else {}
+    if source.get("type") == "base64" and isinstance(source.get("data"), str):
+        # The decoder goes by the file itself, so `media_type` makes no difference.
+        return MediaInput(kind="image", url=f"data:;base64,{source['data']}", path=path)
+    if source.get("type") == "url" and isinstance(source.get("url"), str):
+        return MediaInput(kind="image", url=source["url"], path=path)
+    raise unsupported(f"{path}.source", "give a source of type 'base64' with its data, or of type 'url' with its url")
 
 
 def _texts_of(blocks: Sequence[ReadableBlock], path: str) -> list[str]:
@@ -97,15 +114,13 @@ def _text_of(block: ReadableBlock, path: str) -> str:
         return _required(block.text, f"{path}.text")
     if block.type == "document":
         return _document_text(block, path)
-    if block.type == "image":
-        raise unsupported(path, "this model takes text only, and this block is an image")
     raise unsupported(f"{path}.type", f"a block of type {block.type!r} is not supported in this place")
 
 
 def _document_text(block: ReadableBlock, path: str) -> str:
     source = block.source
     if not isinstance(source, dict) or source.get("type") != "text" or not isinstance(source.get("data"), str):
-        raise unsupported(f"{path}.source", "this model takes text only; give a source of type 'text', with its data")
+        raise unsupported(f"{path}.source", "a document must be text only; give a source of type 'text', with its data")
     if isinstance(block.citations, dict) and block.citations.get("enabled"):
         raise unsupported(f"{path}.citations")
     return "\n".join(text for text in (block.title, block.context, source["data"]) if text)

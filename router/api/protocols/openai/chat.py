@@ -13,6 +13,7 @@ from pdserve.router.api.protocols.openai import schema
 from pdserve.router.api.protocols.openai.layout import Layout
 from pdserve.router.api.sending.lazy_json import lazy_array
 from pdserve.router.text.output.delta import Delta, ToolCallDelta
+from pdserve.router.text.templates.media_marks import without_media
 
 
 class ChatLayout(Layout[ChatRequest]):
@@ -82,8 +83,8 @@ class ChatLayout(Layout[ChatRequest]):
         request = self._request
         if not request.echo or request.prompt_token_ids or request.messages[-1].role != "assistant":
             return ""
-        text: str = template_messages(request.messages[-1:])[0]["content"]
-        return text
+        (turn,), _ = template_messages(request.messages[-1:])
+        return without_media(turn["content"])
 
 
 def _tool_call(call: ToolCallDelta, *, index: int | UnsetType) -> schema.Call:

@@ -61,7 +61,11 @@ class Layout(ABC, Generic[RequestT]):
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
             total_tokens=usage.total_tokens,
-            prompt_tokens_details=schema.PromptDetails(cached_tokens=usage.cached_tokens),
+            prompt_tokens_details=schema.PromptDetails(
+                cached_tokens=usage.cached_tokens,
+                image_tokens=usage.image_tokens or UNSET,
+                video_tokens=usage.video_tokens or UNSET,
+            ),
             completion_tokens_details=details,
         )
 

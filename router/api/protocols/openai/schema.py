@@ -12,6 +12,8 @@ StopReason = str | int | UnsetType | None
 
 class PromptDetails(Struct):
     cached_tokens: int
+    image_tokens: int | UnsetType = UNSET
+    video_tokens: int | UnsetType = UNSET
 
 
 class CompletionDetails(Struct):

@@ -2,8 +2,9 @@
 
 from itertools import takewhile
 
-from pdserve.router.api.answering.messages import joined_text
+from pdserve.router.api.answering.messages import joined_text, read_part
 from pdserve.router.api.errors import invalid, unsupported
+from pdserve.router.api.media.parts import translated_content
 from pdserve.router.api.parsing.schema import (
     ChatRequest,
     ContentPart,
@@ -51,6 +52,7 @@ def chat_request(
         reasoning_max_tokens=request.reasoning_max_tokens,
         thinking_token_budget=request.thinking_token_budget,
         chat_template_kwargs=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
         logprobs="message.output_text.logprobs" in request.include or request.top_logprobs > 0,
         top_logprobs=request.top_logprobs,
     )
@@ -75,7 +77,7 @@ def _refuse_unsupported(request: ResponseRequest) -> None:
 def _with_one_system_turn(messages: list[Message]) -> list[Message]:
     """Merges the system and developer turns at the start, because many templates refuse or drop all but the first."""
     leading = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
-    if len(leading) < 2:
+    if len(leading) < 2 or any(isinstance(message.content, list) for message in leading):
         return messages
     texts = [message.content for message in leading if isinstance(message.content, str) and message.content]
     return [Message(role=leading[0].role, content="\n\n".join(texts)), *messages[len(leading) :]]
@@ -86,7 +88,7 @@ def _append_item(messages: list[Message], item: ConversationItem, path: str) -> 
         case "message" if item.role != "assistant":
             if item.role is None:
                 raise invalid(f"{path}.role", "this field is required")
-            messages.append(Message(role=item.role, content=_required_text(item.content, f"{path}.content")))
+            messages.append(Message(role=item.role, content=_required_content(item.content, f"{path}.content")))
         case "message":
             message = _open_assistant_message(messages)
             # Two texts in a row are two turns. Text after a call still belongs to the call's turn.
@@ -95,7 +97,8 @@ def _append_item(messages: list[Message], item: ConversationItem, path: str) -> 
                 messages.append(message)
             if not isinstance(message.content, list):
                 message.content = []
-            message.content.append(_required_text(item.content, f"{path}.content"))
+            content = _required_content(item.content, f"{path}.content")
+            message.content += [content] if isinstance(content, str) else content
         case "reasoning":
             message = _open_assistant_message(messages)
             message.reasoning_content = _required_text(item.content or "", f"{path}.content")
@@ -109,7 +112,7 @@ def _append_item(messages: list[Message], item: ConversationItem, path: str) -> 
             message.tool_calls.append(ToolCall(function=function, id=call_id))
         case "function_call_output" | "custom_tool_call_output":
             call_id = _required_text(item.call_id, f"{path}.call_id")
-            output = _required_text(item.output, f"{path}.output")
+            output = _required_content(item.output, f"{path}.output")
             messages.append(Message(role="tool", content=output, tool_call_id=call_id))
         case _:
             raise unsupported(f"{path}.type", f"items of type {item.type!r} are not supported")
@@ -129,6 +132,12 @@ def _required_text(content: str | list[ContentPart] | None, path: str) -> str:
     if content is None:
         raise invalid(path, "this field is required")
     return content if isinstance(content, str) else joined_text(content, path)
+
+
+def _required_content(content: str | list[ContentPart] | None, path: str) -> str | list[ContentPart | str]:
+    if not isinstance(content, list):
+        return _required_text(content, path)
+    return translated_content([read_part(part, f"{path}[{index}]") for index, part in enumerate(content)])
 
 
 def _response_format(request: ResponseRequest) -> ResponseFormat | None:

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
+from msgspec import UNSET
 from starlette.types import Send
 
 from pdserve.router.api.answering.answer import Answer
@@ -128,7 +129,11 @@ class Reply:
         usage = self._answer.usage
         response.usage = ResponseUsage(
             input_tokens=usage.prompt_tokens,
-            input_tokens_details=InputDetails(cached_tokens=usage.cached_tokens),
+            input_tokens_details=InputDetails(
+                cached_tokens=usage.cached_tokens,
+                image_tokens=usage.image_tokens or UNSET,
+                video_tokens=usage.video_tokens or UNSET,
+            ),
             output_tokens=usage.completion_tokens,
             output_tokens_details=OutputDetails(reasoning_tokens=usage.reasoning_tokens),
             total_tokens=usage.total_tokens,

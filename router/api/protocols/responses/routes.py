@@ -7,9 +7,10 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Send
 
 from pdserve.router.accounts.accounts import Accounts
-from pdserve.router.api.answering.answer import Answer, Answerer
+from pdserve.router.api.answering.answer import Answer, Answerer, find_served_model
 from pdserve.router.api.errors import ApiError, unsupported
 from pdserve.router.api.guards.key_guard import caller_of
+from pdserve.router.api.media.loader import LoadedMedia
 from pdserve.router.api.parsing.body import read_request
 from pdserve.router.api.parsing.schema import ChatRequest
 from pdserve.router.api.protocols.responses.as_chat import RESPONSES_FIELD_NAMES, chat_request
@@ -51,18 +52,20 @@ def response_routes(answerer: Answerer, accounts: Accounts) -> APIRouter:
             if request.store:
                 await stored.save(response, conversation)
 
-        async def start(stack: AsyncExitStack, chat: ChatRequest) -> Answer:
-            starting = answerer.start(chat, http, request_id=response_id, body_bytes=size_bytes)
+        async def start(stack: AsyncExitStack, chat: ChatRequest, loaded: LoadedMedia) -> Answer:
+            starting = answerer.start(chat, http, request_id=response_id, body_bytes=size_bytes, loaded=loaded)
             return await stack.enter_async_context(starting)
 
         async def start_or_truncate(stack: AsyncExitStack) -> Answer:
+            model = await find_served_model(chat.model, answerer.get_model)
+            loaded = await answerer.load_media(chat, http, model, size_bytes)
             # Most conversations fit, and trying first saves tokenizing those twice.
             try:
-                return await start(stack, chat)
+                return await start(stack, chat, loaded)
             except ApiError as error:
                 if request.truncation != "auto" or error.code != "context_length_exceeded":
                     raise
-            return await start(stack, await truncate_to_fit(chat, answerer, size_bytes=size_bytes))
+            return await start(stack, await truncate_to_fit(chat, answerer, loaded, size_bytes=size_bytes), loaded)
 
         async def respond(send: Send) -> None:
             try:

@@ -104,6 +104,7 @@ class ResponseRequest(GenerationFields, kw_only=True):
     reasoning_max_tokens: TokenCount | None = None
     thinking_token_budget: TokenBudget = -1
     chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
     metadata: Metadata | None = None
     include: tuple[str, ...] = ()
     top_logprobs: NumLogprobs = 0
@@ -118,6 +119,8 @@ class ResponseRequest(GenerationFields, kw_only=True):
 class InputDetails(Struct):
     cached_tokens: int
     cache_write_tokens: int = 0
+    image_tokens: int | UnsetType = UNSET
+    video_tokens: int | UnsetType = UNSET
 
 
 class OutputDetails(Struct):

@@ -1,6 +1,7 @@
 """Saves a caller's responses, and reads the earlier turns that a request refers to."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -8,6 +9,7 @@ from pdserve.router.accounts.accounts import Accounts
 from pdserve.router.api.errors import ApiError, invalid
 from pdserve.router.api.guards.key_guard import Caller
 from pdserve.router.api.limits import MAX_BODY_BYTES
+from pdserve.router.api.media.attachments import Splitter
 from pdserve.router.api.parsing.body import check_structure, count_parsed_bytes
 from pdserve.router.api.protocols.responses.ids import is_response_id, response_id_of
 from pdserve.router.api.protocols.responses.output import without_logprobs
@@ -17,6 +19,8 @@ from pdserve.router.text.threads import run_off_loop
 # The limits on what is read in order to find one request's references. One conversation needs only its last response.
 MAX_REFERENCED_RESPONSES = 256
 MAX_REFERENCED_BYTES = 32 * 2**20
+# The base64 in one stored conversation. Each of its responses has a copy, and a store keeps 64 MiB in memory.
+MAX_STORED_MEDIA_BYTES = 16 * 2**20
 
 _FORMAT_VERSION = 1
 
@@ -33,7 +37,7 @@ class _StoredResponse(msgspec.Struct):
 class Conversation:
     history: list[ConversationItem]  # The items up to the previous response.
     inputs: list[ConversationItem]  # The request's own items, with each reference replaced by its item.
-    size_bytes: int  # The size of the request's body, and of all that it refers to.
+    size_bytes: int  # The size of the request's body, and of all that it refers to, without attachments.
 
 
 class StoredResponses:
@@ -47,10 +51,14 @@ class StoredResponses:
         # Logprobs can be hundreds of times the size of their text, and would push the key's other responses out.
         output = [without_logprobs(item) for item in response.output]
         items = [*conversation.history, *conversation.inputs, *msgspec.convert(output, list[ConversationItem])]
+        items_json = msgspec.json.encode(items)
+        if attachments := self._caller.attachments:
+            work_bytes = len(items_json) + attachments.count_text_bytes(items_json)
+            items_json = await run_off_loop(partial(attachments.put_back, items_json), work_bytes)
         stored = _StoredResponse(
             version=_FORMAT_VERSION,
             response=msgspec.Raw(msgspec.json.encode(msgspec.structs.replace(response, output=output))),
-            items=msgspec.Raw(msgspec.json.encode(items)),
+            items=msgspec.Raw(items_json),
         )
         await self._accounts.save(self._caller.digest, response.id, msgspec.json.encode(stored))
 
@@ -66,6 +74,21 @@ class StoredResponses:
             raise _not_found("response", response_id, code="response_not_found")
 
     async def conversation_of(self, request: ResponseRequest, body_bytes: int) -> Conversation:
+        conversation = await self._read_conversation(request, body_bytes)
+        if request.store and self._caller.attachments:
+            await run_off_loop(partial(self._check_storable, conversation), conversation.size_bytes)
+        return conversation
+
+    def _check_storable(self, conversation: Conversation) -> None:
+        items_json = msgspec.json.encode([*conversation.history, *conversation.inputs])
+        if self._caller.attachments.count_text_bytes(items_json) > MAX_STORED_MEDIA_BYTES:
+            message = (
+                f"a stored conversation may have {MAX_STORED_MEDIA_BYTES} bytes of base64; "
+                "set store to false, or give images and videos by URL"
+            )
+            raise ApiError(413, message, param="store", code="request_too_large")
+
+    async def _read_conversation(self, request: ResponseRequest, body_bytes: int) -> Conversation:
         size_bytes = body_bytes
         history: list[ConversationItem] = []
         if previous_id := request.previous_response_id:
@@ -73,9 +96,9 @@ class StoredResponses:
             stored = await self._load(previous_id)
             if stored is None:
                 raise _not_found("response", previous_id, param=param, code="previous_response_not_found")
-            size_bytes += len(stored.items)
+            history, history_bytes = await self._parse_items(stored, param)
+            size_bytes += history_bytes
             _check_size(size_bytes, param)
-            history = await self._parse_items(stored, param)
         if isinstance(request.input, str):
             inputs = [ConversationItem(role="user", content=request.input)]
             return Conversation(history=history, inputs=inputs, size_bytes=size_bytes)
@@ -117,7 +140,8 @@ class StoredResponses:
                 if num_responses > MAX_REFERENCED_RESPONSES or read_bytes > MAX_REFERENCED_BYTES:
                     limits = f"{MAX_REFERENCED_RESPONSES} separate conversations of {MAX_REFERENCED_BYTES} bytes in all"
                     raise invalid("input", f"its references may lead to at most {limits}; send the items themselves")
-                known |= _by_id(await self._parse_items(stored, param))
+                items, _ = await self._parse_items(stored, param)
+                known |= _by_id(items)
             if item.id not in known:
                 raise _not_found("item", item.id, param=param, code="item_not_found")
             referenced[index] = known[item.id]
@@ -135,16 +159,20 @@ class StoredResponses:
             return None
         return stored if stored.version == _FORMAT_VERSION else None
 
-    async def _parse_items(self, stored: _StoredResponse, param: str) -> list[ConversationItem]:
-        items_json = bytes(stored.items)
-        self._caller.memory.reserve(len(items_json) + count_parsed_bytes(items_json))
+    async def _parse_items(self, stored: _StoredResponse, param: str) -> tuple[list[ConversationItem], int]:
+        """Returns the items, and their size without the base64, which joins the caller's attachments."""
+        self._caller.memory.reserve(len(stored.items))
+        splitter = Splitter(self._caller.attachments)
+        await run_off_loop(lambda: splitter.feed(bytes(stored.items)), len(stored.items))
+        items_json = splitter.text
+        self._caller.memory.reserve(count_parsed_bytes(items_json))
 
         def parse() -> list[ConversationItem]:
             # Over many turns, a conversation could outgrow the limits that each single body was checked against.
             check_structure(items_json, param)
             return msgspec.json.decode(items_json, type=list[ConversationItem])
 
-        return await run_off_loop(parse, len(items_json))
+        return await run_off_loop(parse, len(items_json)), len(items_json)
 
 
 def _by_id(items: list[ConversationItem]) -> dict[str, ConversationItem]:

@@ -4,9 +4,10 @@ from functools import partial
 
 import msgspec
 
-from pdserve.router.api.answering.answer import Answerer, find_served_model
+from pdserve.router.api.answering.answer import Answerer, find_served_model, work_of
 from pdserve.router.api.answering.prompts import prompts_for
 from pdserve.router.api.errors import ApiError
+from pdserve.router.api.media.loader import LoadedMedia
 from pdserve.router.api.parsing.schema import ChatRequest, Message
 from pdserve.router.text.threads import run_off_loop
 
@@ -14,7 +15,9 @@ from pdserve.router.text.threads import run_off_loop
 _ANSWER_SHARE = 0.25
 
 
-async def truncate_to_fit(chat: ChatRequest, answerer: Answerer, *, size_bytes: int) -> ChatRequest:
+async def truncate_to_fit(
+    chat: ChatRequest, answerer: Answerer, loaded: LoadedMedia, *, size_bytes: int
+) -> ChatRequest:
     """Returns the longest conversation that leaves room for the answer, or the shortest if none does."""
     model = await find_served_model(chat.model, answerer.get_model)
     max_model_len = await answerer.cluster.max_model_len(model.key)
@@ -23,12 +26,12 @@ async def truncate_to_fit(chat: ChatRequest, answerer: Answerer, *, size_bytes: 
 
     def fits(cut: int) -> bool:
         try:
-            (prompt,) = prompts_for(_cut_at(chat, cut), model, max_model_len).tokens
+            prompts = prompts_for(_cut_at(chat, cut), model, max_model_len, loaded)
         except ApiError as error:
             if error.code == "context_length_exceeded":
                 return False
             raise
-        return len(prompt) <= max_prompt_tokens
+        return prompts.media.count_positions(len(prompts.tokens[0])) <= max_prompt_tokens
 
     cuts = await run_off_loop(lambda: _cuts(chat.messages), size_bytes)
     if not cuts:
@@ -38,7 +41,7 @@ async def truncate_to_fit(chat: ChatRequest, answerer: Answerer, *, size_bytes: 
     high = len(cuts) - 1
     while low < high:
         middle = (low + high) // 2
-        if await run_off_loop(partial(fits, cuts[middle]), size_bytes):
+        if await run_off_loop(partial(fits, cuts[middle]), size_bytes + work_of(loaded)):
             high = middle
         else:
             low = middle + 1

@@ -1,0 +1,80 @@
+"""Reads the content parts that stand for an image or a video, in the spellings of the common clients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pdserve.router.api.errors import invalid, unsupported
+from pdserve.router.api.parsing.schema import ContentPart, Detail, MediaUrl, Message
+from pdserve.router.media.medium import Kind
+
+_KINDS: dict[str, Kind] = {
+    "image_url": "image",
+    "input_image": "image",
+    "image": "image",
+    "video_url": "video",
+    "input_video": "video",
+    "video": "video",
+}
+_OPTION_NAMES = ("min_pixels", "max_pixels", "fps", "min_frames", "max_frames")
+
+
+@dataclass(frozen=True, slots=True)
+class MediaInput:
+    """An image or a video as a client gave it. Equal ones are fetched and decoded once."""
+
+    kind: Kind
+    url: str = field(repr=False)
+    detail: Detail = "auto"
+    options: tuple[tuple[str, float], ...] = ()  # These go over the request's `mm_processor_kwargs`.
+    path: str = field(default="", compare=False)  # Errors name this place in the client's request.
+
+
+class TranslatedPart(ContentPart, kw_only=True):
+    """A part that a protocol has made from its own form of a medium."""
+
+    medium: MediaInput
+
+
+def read_medium(part: ContentPart | str, path: str) -> MediaInput | None:
+    """Returns None if the part is no image or video."""
+    if isinstance(part, str):
+        return None
+    if isinstance(part, TranslatedPart):
+        return part.medium
+    # vLLM lets a part leave its type out.
+    part_type = part.type or ("image_url" if part.image_url else "video_url" if part.video_url else "")
+    kind = _KINDS.get(part_type)
+    if kind is None:
+        return None
+    given = (part.image_url or part.image if kind == "image" else part.video_url or part.video) or part.url
+    if not given and part.file_id:
+        raise unsupported(f"{path}.file_id", "the server stores no files; give a URL or a data URL")
+    source = given if isinstance(given, MediaUrl) else MediaUrl(url=given)
+    if not source.url:
+        raise invalid(path, f"a URL is required in {kind}_url")
+    options = {name: getattr(source, name) or getattr(part, name) for name in _OPTION_NAMES}
+    return MediaInput(
+        kind=kind,
+        url=source.url,
+        detail=source.detail or part.detail or "auto",
+        options=tuple((name, value) for name, value in options.items() if value is not None),
+        path=path,
+    )
+
+
+def media_in(messages: Sequence[Message]) -> list[MediaInput]:
+    return [
+        medium
+        for message_index, message in enumerate(messages)
+        if isinstance(message.content, list)
+        for index, part in enumerate(message.content)
+        if (medium := read_medium(part, f"messages[{message_index}].content[{index}]"))
+    ]
+
+
+def translated_content(pieces: Sequence[str | MediaInput]) -> str | list[ContentPart | str]:
+    """Returns a chat message's content, which is one string unless there are media."""
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    if len(texts) == len(pieces):
+        return "\n".join(texts)
+    return [piece if isinstance(piece, str) else TranslatedPart(medium=piece) for piece in pieces]
