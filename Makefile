@@ -52,6 +52,7 @@ stubs: dev
 reference: .tools/reference quantized-reference
 	.tools/reference/bin/python -m tests.reference.make_reference
 	.tools/reference/bin/python -m tests.reference.make_processed
+	.tools/reference/bin/python -m tests.reference.make_preprocessing
 
 .tools/reference:
 	$(PYTHON) -m venv $@

@@ -6,6 +6,7 @@ The second decodes the sampled frames, and skips the stretches that none of them
 
 import bisect
 import io
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -127,9 +128,12 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
             mode="r",
             options=_CODEC_OPTIONS,
             container_options={"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"},
+            metadata_errors="ignore",
             io_open=_refuse_to_open,
         )
-    except (av.FFmpegError, OSError) as error:
+    except (MediaError, MemoryError):
+        raise
+    except Exception as error:  # PyAV raises many types.
         description = describe_file(data)
         if description.endswith(" file"):
             raise MediaError(f"the file is {description} that is damaged or cut short") from error
@@ -137,8 +141,10 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
     try:
         with container:
             yield container, _choose_stream(container, data)
-    except (av.FFmpegError, OSError) as error:
-        raise MediaError(f"the video is damaged or cut short ({error.strerror})") from error
+    except (MediaError, MemoryError):
+        raise
+    except Exception as error:
+        raise MediaError(f"the video is damaged or cut short ({getattr(error, 'strerror', error)})") from error
 
 
 def _choose_stream(container: InputContainer, data: bytes) -> VideoStream:
@@ -193,9 +199,11 @@ def _read_index(data: bytes) -> _Index:
         stated_s = (container.duration or 0) / av.time_base
         if end_s < 0.9 * stated_s - 0.5:
             raise MediaError(f"the video is cut short: it ends after {end_s:.1f} of its {stated_s:.1f} seconds")
-        if not durations:
+        # A stream that was cut between keyframes shows nothing until the next one.
+        first_stamp = min(keyframes, default=-math.inf)
+        stamps = sorted(stamp for stamp in durations if stamp >= first_stamp)
+        if not stamps:
             raise MediaError("the video has no frames")
-        stamps = sorted(durations)
         span = stamps[-1] - stamps[0]
         duration = span + (durations[stamps[-1]] or span / max(1, len(stamps) - 1))
         fps = float(stream.average_rate or _FALLBACK_FPS)
@@ -215,7 +223,7 @@ def _read_index(data: bytes) -> _Index:
 
 
 def _decode_frames(data: bytes, index: _Index, wanted: list[int]) -> Iterator[av.VideoFrame]:
-    """Yields a frame for each stamp. Where a packet gives no frame, as at the start of a cut stream, the next does."""
+    """Yields a frame for each stamp. Where a packet gives no frame, the next frame stands in, or the last."""
     num_found = 0
     frame = None
     with _open(data) as (container, stream):
@@ -238,15 +246,11 @@ def _decode_stretches(
     codec = stream.codec_context
     packets = enumerate(packet for packet in container.demux(stream) if packet.size)
     for stretch in stretches:
-        has_frames = False
         for number, packet in packets:
             if number < stretch.start:
                 continue
-            frames = codec.decode(packet)
-            has_frames = has_frames or bool(frames)
-            yield from frames
-            # A stream that was cut between keyframes gives nothing until the next one.
-            if number + 1 >= stretch.stop and (has_frames or stretch.start):
+            yield from codec.decode(packet)
+            if number + 1 >= stretch.stop:
                 break
         yield from codec.decode(None)
         codec.flush_buffers()
