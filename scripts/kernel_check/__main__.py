@@ -21,7 +21,10 @@ from scripts.kernel_check.worker import Result, run_case
 
 ROOT = Path(__file__).resolve().parents[2]
 # The backend chooses these kernels only for some capabilities.
-_ONLY_FOR = {"pdserve.engine.backends.cuda.gated_gemm._gated_gemm": {"9.0"}}
+_ONLY_FOR = {
+    "pdserve.engine.backends.cuda.quantized.mxfp4_hopper._specialized_experts": {"9.0"},
+    "pdserve.engine.backends.cuda.gated_gemm._gated_gemm": {"9.0"},
+}
 
 
 def run_in_new_process(capability: str, case: str) -> Result:

@@ -8,7 +8,7 @@ from pathlib import Path
 def find_kernels(root: Path) -> set[str]:
     """Returns the qualified names of the `triton.jit` functions that are launched from the host.
 
-    The others are helpers, which return a value or are called by another `triton.jit` function.
+    The others are helpers, which return a value or are named in another `triton.jit` function.
     """
     project = tomllib.loads((root / "pyproject.toml").read_text())
     without_result: set[str] = set()
@@ -23,7 +23,7 @@ def find_kernels(root: Path) -> set[str]:
             imported = _imported_names(tree)
             for function in _jit_functions(tree):
                 nodes = list(ast.walk(function))
-                callees = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+                callees = {node.id for node in nodes if isinstance(node, ast.Name)}
                 called |= {imported.get(name, f"{module}.{name}") for name in callees}
                 if not any(isinstance(node, ast.Return) and node.value for node in nodes):
                     without_result.add(f"{module}.{function.name}")

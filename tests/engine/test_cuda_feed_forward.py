@@ -143,7 +143,7 @@ def test_published_routers_choose_as_the_host_does(moe, tokens):
 
 
 # The numbers of tokens meet each tiling. The rank holds three of five experts, and its widths fill no tile.
-@pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (7, 2), (20, 0), (60, 0), (250, 0)])
+@pytest.mark.parametrize(("tokens", "padding"), [(1, 0), (7, 2), (30, 0), (90, 0), (400, 0)])
 @pytest.mark.parametrize("form", ["16 bits", "fp8", "mxfp4", "mxfp4-float16"])
 def test_experts_with_biases(form, tokens, padding):
     from pdserve.engine.backends.cuda.experts import make_experts, mix
@@ -179,9 +179,15 @@ def test_mxfp4_experts_of_gpt_oss_s_size():
     downs, down_weights = zip(*[random_mxfp4(2880, 2880) for _ in range(4)] * 8, strict=True)
     epilogue = ExpertEpilogue(clamped_swiglu(alpha=1.702, limit=7.0), draw(32, 5760), draw(32, 2880))
     experts = make_mxfp4_experts(gate_ups, downs, epilogue, DTYPE)
-    for tokens in (1, 64, 160, 512, 2048):
-        x = draw(tokens, 2880)
-        routes = random_routes(tokens, 0, num_experts=32, held=range(32), top_k=4)
-        expected = mixture(x, routes, gate_up_weights, down_weights, epilogue)
+    for tokens in (1, 3, 64, 160, 512, 2048):
+        # Two inputs take turns, so that a kernel which starts too early finds the other one's values.
+        cases = [(draw(tokens, 2880), random_routes(tokens, 0, num_experts=32, held=range(32), top_k=4)) for _ in "ab"]
+        expected = [mixture(x, routes, gate_up_weights, down_weights, epilogue) for x, routes in cases]
+        experts.mix(*cases[0], None)
+        # Only in a graph are the launches quick enough for the kernels to overlap.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = [experts.mix(x, routes, None) for x, routes in cases * 4]
         for _ in range(5):
-            assert_rows_close(experts.mix(x, routes, None), expected, 8e-3)
+            graph.replay()
+            assert_rows_close(torch.cat(outputs), torch.cat(expected * 4), 8e-3)

@@ -44,8 +44,6 @@ _TILINGS = {
     math.inf: _Tiling(pairs=128, rows=256, columns=64, warps=8, stages=4),
 }
 _SUM_BLOCK = 512
-_GATE_UP_WARPS = 8
-_DOWN_WARPS = 8
 
 
 def make_experts(
@@ -77,8 +75,11 @@ def mix(x: Tensor, routes: Routes, experts: Experts, shared: Tensor | None) -> T
     return sum_choices(_run_experts(x, routes, experts, tiling), routes, shared)
 
 
-def sum_choices(pair_outputs: Tensor, routes: Routes, shared: Tensor | None) -> Tensor:
-    """Sums `pair_outputs`, [pair, hidden], over each token's choices, and adds `shared`. Returns [token, hidden]."""
+def sum_choices(pair_outputs: Tensor, routes: Routes, shared: Tensor | None, counters: Tensor | None = None) -> Tensor:
+    """Sums `pair_outputs`, [pair, hidden], over each token's choices, and adds `shared`. Returns [token, hidden].
+
+    It also zeroes `counters`, which saves the experts' kernels a launch.
+    """
     num_tokens, top_k = routes.experts.shape
     hidden = pair_outputs.shape[1]
     out = pair_outputs.new_empty(num_tokens, hidden)
@@ -88,6 +89,8 @@ def sum_choices(pair_outputs: Tensor, routes: Routes, shared: Tensor | None) -> 
         routes.experts,
         shared,
         out,
+        counters,
+        COUNTERS=0 if counters is None else len(counters),
         HIDDEN=hidden,
         TOP_K=top_k,
         BLOCK=_SUM_BLOCK,
@@ -156,17 +159,21 @@ def find_pairs(
     EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns a tile's expert, its BLOCK_M pairs, and which of those exist. Past the last tile, the expert is -1."""
+    """Returns a tile's expert, its BLOCK_M pairs, and which of those exist. Past the last tile, the expert is -1.
+
+    CACHE is the cache modifier of the loads.
+    """
     expert_ids = tl.arange(0, BLOCK_EXPERTS)
-    pairs_per_expert = tl.load(counts + expert_ids, expert_ids < EXPERTS, other=0)
+    pairs_per_expert = tl.load(counts + expert_ids, expert_ids < EXPERTS, other=0, cache_modifier=CACHE)
     tiles_per_expert = tl.cdiv(pairs_per_expert, BLOCK_M)
     is_earlier = tl.cumsum(tiles_per_expert, axis=0) <= tile_m
     expert = tl.sum(is_earlier.to(tl.int32))
     tile_in_expert = tile_m - tl.sum(tl.where(is_earlier, tiles_per_expert, 0))
     list_indices = tile_in_expert * BLOCK_M + tl.arange(0, BLOCK_M)
-    pair_mask = list_indices < tl.load(counts + expert, expert < EXPERTS, other=0)
-    pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0)
+    pair_mask = list_indices < tl.load(counts + expert, expert < EXPERTS, other=0, cache_modifier=CACHE)
+    pair_ids = tl.load(pairs + expert * num_tokens + list_indices, mask=pair_mask, other=0, cache_modifier=CACHE)
     return tl.where(expert < EXPERTS, expert, -1), pair_ids, pair_mask
 
 
@@ -201,7 +208,9 @@ def _grouped_gemm_kernel(
     tile_n = tl.program_id(0) % tl.cdiv(N, BLOCK_OUTPUTS)
     first_output = tile_n * BLOCK_OUTPUTS
     await_inputs()
-    expert, pair_ids, pair_mask = find_pairs(counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    expert, pair_ids, pair_mask = find_pairs(
+        counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M, CACHE=""
+    )
     pair_ids = pair_ids.to(tl.int64)
     if expert >= 0:
         offsets_k = tl.arange(0, BLOCK_K)
@@ -237,6 +246,8 @@ def _sum_choices(
     experts: tl.tensor,
     shared: tl.tensor | None,
     out: tl.tensor,
+    counters: tl.tensor | None,
+    COUNTERS: tl.constexpr,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -245,6 +256,9 @@ def _sum_choices(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < HIDDEN
     await_inputs()
+    if counters is not None and token + tl.program_id(1) == 0:
+        for start in tl.static_range(0, COUNTERS, BLOCK):
+            tl.store(counters + start + columns, 0, start + columns < COUNTERS)
     total = tl.zeros([BLOCK], tl.float32)
     if shared is not None:
         total += tl.load(shared + token * HIDDEN + columns, mask=mask, other=0.0)
@@ -271,8 +285,8 @@ def _mix_one_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor |
         HIDDEN=hidden,
         WIDTH=width,
         ACTIVATION=experts.epilogue.activation,
-        BLOCK_K=256 * _GATE_UP_WARPS,
-        num_warps=_GATE_UP_WARPS,
+        BLOCK_K=2048,
+        num_warps=8,
         launch_pdl=overlaps(),
     )
     _down_gemv[(hidden,)](
@@ -288,7 +302,7 @@ def _mix_one_token(x: Tensor, routes: Routes, experts: Experts, shared: Tensor |
         TOP_K=top_k,
         BLOCK_CHOICES=triton.next_power_of_2(top_k),
         BLOCK_K=256,
-        num_warps=_DOWN_WARPS,
+        num_warps=8,
         launch_pdl=overlaps(),
     )
     return out

@@ -26,7 +26,7 @@ def is_suitable(x: Tensor, weight: Tensor) -> bool:
     """Whether this kernel can run, and is faster than cuBLAS followed by a kernel for the gate."""
     # TMA copies only rows whose length is a multiple of 16 bytes.
     is_aligned = weight.shape[1] % 8 == 0 and len(weight) % 16 == 0
-    if not is_aligned or not _is_hopper(x.device):
+    if not is_aligned or not is_hopper(x.device):
         return False
     return _num_tiles(x, weight) >= _MIN_WAVES * num_sms(x.device)
 
@@ -60,7 +60,7 @@ def _num_tiles(x: Tensor, weight: Tensor) -> int:
 
 
 @cache
-def _is_hopper(device: torch.device) -> bool:
+def is_hopper(device: torch.device) -> bool:
     if device.type == "cpu":
         return False
     major, _ = torch.cuda.get_device_capability(device)

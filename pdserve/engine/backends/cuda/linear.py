@@ -22,9 +22,12 @@ from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.ops import Linear, Tensor
 
 _MAX_SKINNY_TOKENS = 64
-# With fewer rows of weights the skinny GEMM leaves SMs idle, whereas cuBLAS uses split-K.
+# With fewer rows of weights the skinny GEMM leaves SMs idle, whereas cuBLAS uses split-K. That matters less for short
+# rows, where starting early makes up for it.
 _MIN_SKINNY_ROWS = 4096
-_MIN_WIDE_LAYER_ROWS = 6144
+_MIN_SHORT_SKINNY_ROWS = 2816
+_MAX_SHORT_ROW_LENGTH = 4096
+_H100_SMS = 132
 # For fewer tokens, cuBLAS may choose a slower kernel when it has to add to its output.
 _MIN_ADDMM_TOKENS = 1024
 
@@ -69,7 +72,8 @@ def apply_linear(x: Tensor, linear: Linear, *, gated: bool = False, activation: 
     x = apply_pending_gate(x)
     if len(x) == 1:
         return gemv(x, weight, bias, gated=gated, activation=activation)
-    if len(x) <= _MAX_SKINNY_TOKENS and len(weight) >= _MIN_SKINNY_ROWS:
+    min_skinny_rows = _MIN_SHORT_SKINNY_ROWS if weight.shape[1] <= _MAX_SHORT_ROW_LENGTH else _MIN_SKINNY_ROWS
+    if len(x) <= _MAX_SKINNY_TOKENS and len(weight) >= min_skinny_rows:
         return _skinny_gemm(x, weight, bias, gated=gated, activation=activation)
     if gated and bias is None and gated_gemm.is_suitable(x, weight):
         return gated_gemm.multiply(x, weight, activation)
@@ -125,7 +129,7 @@ class _SkinnyTiling:
     stages: int
 
 
-# The tilings were measured on an H100, with the shapes of Qwen3-8B and Qwen3-0.6B.
+# The tilings were measured on an H100, with the shapes of Qwen3-8B and 0.6B, Qwen3.5-9B and gpt-oss-20b.
 def _gemv_tiling(in_features: int) -> _GemvTiling:
     if in_features <= 1024:
         return _GemvTiling(rows=4, warps=1)
@@ -137,11 +141,15 @@ def _gemv_tiling(in_features: int) -> _GemvTiling:
 
 
 def _skinny_tiling(num_tokens: int, weight_rows: int) -> _SkinnyTiling:
-    is_wide = weight_rows >= _MIN_WIDE_LAYER_ROWS
+    # An SM has room for one program, and a second wave of only a few programs cannot use the memory's bandwidth.
+    is_wide = weight_rows > 32 * _H100_SMS
     if num_tokens <= 16:
         if is_wide:
             return _SkinnyTiling(tokens=16, rows=64, columns=256, stages=3)
         return _SkinnyTiling(tokens=16, rows=32, columns=256, stages=6)
+    if _H100_SMS < ceil_div(weight_rows, 64) <= 2 * _H100_SMS:
+        # With half the stages, an SM has room for two programs, and they all run in one wave.
+        return _SkinnyTiling(tokens=_MAX_SKINNY_TOKENS, rows=64, columns=128, stages=3)
     if is_wide:
         return _SkinnyTiling(tokens=_MAX_SKINNY_TOKENS, rows=64, columns=128, stages=6)
     return _SkinnyTiling(tokens=_MAX_SKINNY_TOKENS, rows=32, columns=256, stages=4)

@@ -356,7 +356,9 @@ def _packed_experts(
     tiles_n = tl.cdiv((1 + GATED) * N, BLOCK_N)
     tile_m = tl.program_id(0) // tiles_n
     tile_n = tl.program_id(0) % tiles_n
-    expert, pair_ids, pair_mask = find_pairs(counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
+    expert, pair_ids, pair_mask = find_pairs(
+        counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M, CACHE=""
+    )
     if expert >= 0:
         rows = expert * (1 + GATED) * N + _tile_rows(tile_n, N, BLOCK_N, GATED)
         x_rows = (pair_ids // pairs_per_x_row).to(tl.int64)

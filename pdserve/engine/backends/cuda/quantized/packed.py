@@ -102,7 +102,10 @@ def _pack_codes(matrix: Quantized, bits: int, *, interleave: bool) -> Tensor:
     """Returns uint32 [row, word], with each row padded to whole chunks."""
     num_rows, num_columns = matrix.shape
     padding = -num_columns % (CHUNK_BITS // bits)
-    codes = torch.nn.functional.pad(matrix.codes.view(torch.uint8), (0, padding))
+    codes = matrix.codes.view(torch.uint8)
+    # Even an empty padding would make a copy, and one layer of DeepSeek-V3's experts has 11 GB of codes.
+    if padding:
+        codes = torch.nn.functional.pad(codes, (0, padding))
     if interleave:
         pairs_per_word = 16 // bits
         codes = codes.reshape(num_rows, -1, pairs_per_word, CHUNK_WORDS, 2)  # [row, chunk, pair, word, half]
