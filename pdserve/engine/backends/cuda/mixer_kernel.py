@@ -34,7 +34,11 @@ class CudaMixerKernel(MixerKernel, Protocol):
         """Fills the kernel's staged vectors, which the runner then uploads."""
 
     def store(self, layer: int, projected: Tensor) -> Tensor:
-        """This is always captured in CUDA graphs, so its launches may depend only on the number of rows."""
+        """This is always captured in CUDA graphs, so its launches may depend only on the number of rows.
+
+        They may also depend on whether the batch has chunks. A piecewise graph is captured with an empty batch whose
+        `max_decodes` is 0.
+        """
 
     def run(self, layer: int, queries: Tensor) -> Tensor:
         """A batch of decodes alone is captured, so its launches may depend only on `Batch.max_decodes`.

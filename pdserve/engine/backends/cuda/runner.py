@@ -1,7 +1,7 @@
 """Queues steps on the GPU without waiting for it.
 
 A step of decodes replays one full CUDA graph, in which a draft is one more row. A step with chunks replays a piecewise
-graph, which leaves the mixers out. A step that is long enough to hide its launches runs without a graph. So does
+graph, which leaves attention out. A step that is long enough to hide its launches runs without a graph. So does
 a step with tokens of media, so that the graphs spend nothing on them.
 """
 
