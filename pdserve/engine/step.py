@@ -56,6 +56,7 @@ class ScheduledSequence(msgspec.Struct, array_like=True, gc=False):
     media: list[MediaUse] = []  # The items that have tokens between `start` and `end`, in order.
     # With M-RoPE, text before the first of those has its position plus this on each axis. `MediaSpan` has the rest.
     rope_shift: int = 0
+    prompt_len: int | None = None  # The tokens from this position on were generated. None says that none was.
 
     @property
     def end(self) -> int:

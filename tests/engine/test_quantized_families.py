@@ -101,6 +101,7 @@ CASES = [
     ("qwen3_5", "fp8-and-nvfp4"),
     ("qwen3_next", "block-fp8"),
     ("gemma3", "int4"),
+    ("ernie4_5_vl_moe", "int4-experts"),
 ]
 
 
@@ -158,7 +159,7 @@ def test_a_quantized_checkpoint_is_near_its_twin_on_a_gpu(tmp_path, name, format
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("name", ["gemma3_text", "deepseek_v3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3_text", "deepseek_v3", "qwen3_5", "ernie4_5_vl_moe"])
 def test_a_scheme_rounds_the_large_matrices_and_no_others(tmp_path, monkeypatch, name, scheme):
     from pdserve.engine.backends.paddle.quantized import PaddleCodes
 

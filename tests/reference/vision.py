@@ -119,7 +119,7 @@ def write_idefics_media_files(folder, config):
     (folder / "processor_config.json").write_text(json.dumps(processor))
 
 
-def write_media_tokenizer(folder, special_tokens, *, image, video):
+def write_media_tokenizer(folder, special_tokens, *, image, video, **config):
     """Token n is the word `tn`, but the last ones are `special_tokens`. The template writes `image` for an image."""
     words = [f"t{token}" for token in range(VOCAB - len(special_tokens))] + special_tokens
     tokenizer = Tokenizer(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token="t0"))
@@ -127,5 +127,5 @@ def write_media_tokenizer(folder, special_tokens, *, image, video):
     tokenizer.add_special_tokens([AddedToken(word, special=True) for word in special_tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = _TEMPLATE.replace("IMAGE", image).replace("VIDEO", video)
-    config = {"chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"}
+    config |= {"chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -22,6 +22,7 @@ _TEXT_PREFIXES = {
     "model.language_model.": "model.",
     "model.text_model.": "model.",
     "model.visual.": "visual.",
+    "model.projector.": "mlp_AR.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
 }

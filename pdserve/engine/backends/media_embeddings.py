@@ -43,7 +43,7 @@ class MediaEmbeddings:
         """Runs the kernels, and takes the memory, that an item of this size does. Call it while nothing is kept."""
         spec = self._encoder.spec
         height, width = spec.size_of(rows=1, columns=num_tokens)
-        frames = spec.frames_per_patch
+        frames = spec.frames_per_item
         pixels = Pixels(frames, height, width, bytes(frames * height * width * CHANNELS))
         for output, embeddings in self._encoder.abridged().encode(self._ops, pixels):
             slots = self._ops.upload(self._free_slots[: embeddings.shape[0]])

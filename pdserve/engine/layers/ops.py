@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
 from pdserve.engine.layers.activation import SILU, Activation
 
 # A backend's own tensor type.
@@ -36,12 +38,43 @@ class Collectives(Protocol):
         """Turns [row, width] into [row, rank * width], in the order of the ranks."""
 
 
+class RowOps(Protocol):
+    """Moves the rows of matrices in the model's dtype. No operation waits for the device."""
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Returns a copy on the device, of the same type."""
+
+    def empty(self, num_rows: int, width: int) -> Tensor: ...
+
+    def take_rows(self, matrix: Tensor, rows: Tensor) -> Tensor: ...
+
+    def put_rows(self, matrix: Tensor, rows: Tensor, values: Tensor) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ModalityRows:
+    """The rows of a hidden state that take a model's text experts, and those that take its vision experts."""
+
+    ops: RowOps
+    text: Tensor | None  # None if there are none.
+    vision: Tensor
+
+
+# The key is a hidden state's number of rows: the step's tokens or, in the last layer, those that `sampled_rows` keeps.
+# A hidden state that has only text has no entry.
+Modalities = dict[int, ModalityRows]
+
+
 class Ops(Protocol):
     """The operations of one step. They know the step's tokens, positions and blocks."""
 
     @property
     def collectives(self) -> Collectives | None:
         """None if this process has the whole model."""
+
+    @property
+    def modalities(self) -> Modalities:
+        """This is empty unless the model has vision experts and the step has tokens for them."""
 
     def embed(self, table: Tensor) -> Tensor:
         """Returns the embeddings of the step's tokens, as [token, hidden]."""

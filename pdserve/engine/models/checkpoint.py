@@ -1,7 +1,7 @@
 """Sources of weights, and the usual one: a safetensors checkpoint in one file or several."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import product
@@ -157,6 +157,36 @@ class Checkpoint:
             return np.asarray(bits).view(np.float32)
         return entry.memory_map().astype(np.float32)
 
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        """This, `transpose` and `split_rows` show a family's tensors in another layout. They come before any read."""
+        for name in list(self.names):
+            if (renamed := new_name(name)) != name:
+                self._replace(name, {renamed: self._entries[name]})
+
+    def transpose(self, name: str, new_name: str) -> None:
+        entry = self._find(name)
+        if len(entry.shape) != 2:
+            raise UserError(f"the checkpoint's {entry.stored_name} has shape {list(entry.shape)}, and is no matrix")
+        transposed = replace(
+            entry,
+            stored_name=f"{entry.stored_name}.T",
+            file=None,
+            shape=entry.shape[::-1],
+            stored_columns=(0, entry.shape[1]),
+        )
+        self._replace(name, {new_name: transposed})
+
+    def split_rows(self, name: str, new_names: list[str]) -> None:
+        """Makes a matrix of one row of each of a matrix's rows."""
+        stored = self._find(name)
+        entry = self._check(name, _FLOAT_TYPES, (len(new_names), *stored.shape[-1:]))
+        stack = replace(entry, shape=(len(new_names), 1, entry.shape[1]))
+        rows = {}
+        for index, new_name in enumerate(new_names):
+            row = _part_of_stack(stack, index, 0, num_parts=1, is_transposed=False)
+            rows[new_name] = replace(row, stored_name=f"{entry.stored_name}[{index}]")
+        self._replace(name, rows)
+
     def skip(self, names: Iterable[str]) -> None:
         self._unread.difference_update(names)
 
@@ -172,6 +202,14 @@ class Checkpoint:
                 f"the checkpoint has {len(unexpected)} tensors that config.json does not call for: {min(unexpected)}"
             )
         return xxhash.xxh3_128_hexdigest(b"".join(self._file_hashes)) if self._file_hashes else ""
+
+    def _replace(self, name: str, entries: dict[str, _Entry]) -> None:
+        stored_name = self._entries.pop(name).stored_name
+        if taken := self.names & entries.keys():
+            raise UserError(f"the checkpoint has one tensor twice, as {stored_name} and {self.stored_name(min(taken))}")
+        self._entries |= entries
+        self._unread.remove(name)
+        self._unread.update(entries)
 
     def _find(self, name: str) -> _Entry:
         if name not in self.names:

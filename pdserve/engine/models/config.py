@@ -13,6 +13,7 @@ from pdserve.common.identity import identify, set_fields
 from pdserve.engine.layers.grouped_attention import GroupedAttention
 from pdserve.engine.layers.layer import LayerSpec, MixerSpec
 from pdserve.engine.layers.mlp import MLPSpec
+from pdserve.engine.layers.modality_moe import ModalityMoESpec, VisionExperts
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.rope import read_rope
 from pdserve.engine.layers.routing import MoEConfig
@@ -62,6 +63,7 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
     if encoder:
         mixers = [_with_rope_axes(mixer, family, options) for mixer in mixers]
     moe = family.read_moe(options, num_layers) if family.read_moe else None
+    vision_experts = family.read_vision_experts(whole_config) if family.read_vision_experts else None
     # A model without dense layers need not give their width.
     default_width = moe.width if moe and len(moe.layers) == num_layers else None
     dense_mlp = MLPSpec(
@@ -75,7 +77,7 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
             prefix=f"model.layers.{index}",
             hidden_size=hidden_size,
             mixer=mixer,
-            mlp=MoESpec(hidden_size, moe) if moe and index in moe.layers else dense_mlp,
+            mlp=_make_mixture(hidden_size, moe, vision_experts) if moe and index in moe.layers else dense_mlp,
             output_norms=family.output_norms,
         )
         for index, mixer in enumerate(mixers)
@@ -83,6 +85,7 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
 
     num_mtp_layers = options.read(family.mtp_layers_key, Annotated[int, msgspec.Meta(ge=0, le=MAX_LAYERS)], 1)
     unused_prefixes = VISION_PREFIXES if family.text_model_type and not encoder else ()
+    unused_prefixes += family.unused_prefixes
     if family.mtp_prefix:
         mtp_indices = range(num_layers, num_layers + max(1, num_mtp_layers))
         unused_prefixes += tuple(family.mtp_prefix.format(index) for index in mtp_indices)
@@ -95,7 +98,14 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         max_positions=rope.context_length(max_position_embeddings),
         dtype="float16" if stored_dtype == "float16" and not family.overflows_float16 else "bfloat16",
         identity=_identify(
-            family, head=head, mixers=mixers, dense_mlp=dense_mlp, moe=moe, norm_eps=norm_eps, encoder=encoder
+            family,
+            head=head,
+            mixers=mixers,
+            dense_mlp=dense_mlp,
+            moe=moe,
+            vision_experts=vision_experts,
+            norm_eps=norm_eps,
+            encoder=encoder,
         ),
         unused_prefixes=unused_prefixes,
         available_proposer=family.make_proposer(layers, moe) if family.make_proposer and num_mtp_layers else None,
@@ -103,6 +113,10 @@ def read_config(raw: dict[str, Any]) -> ModelSpec:
         overflows_float16=family.overflows_float16,
         encoder=encoder,
     )
+
+
+def _make_mixture(hidden_size: int, moe: MoEConfig, vision_experts: VisionExperts | None) -> MoESpec:
+    return ModalityMoESpec(hidden_size, moe, vision_experts) if vision_experts else MoESpec(hidden_size, moe)
 
 
 def _read_encoder(family: Family, options: Options, *, hidden_size: int, num_layers: int) -> EncoderSpec | None:
@@ -141,6 +155,7 @@ def _identify(
     mixers: Sequence[MixerSpec],
     dense_mlp: MLPSpec,
     moe: MoEConfig | None,
+    vision_experts: VisionExperts | None,
     norm_eps: float,
     encoder: EncoderSpec | None,
 ) -> str:
@@ -164,6 +179,8 @@ def _identify(
     for trait in ("zero_centered_norms", "output_norms", "scales_embedding"):
         if getattr(family, trait):
             fields[trait] = True
+    if vision_experts:
+        fields["vision experts"] = vision_experts
     if encoder:
         fields["encoder"] = encoder
     for index, mixer in enumerate(mixers):

@@ -135,6 +135,8 @@ class EncoderSpec:
     window_size: int | None = None  # The side of a window, in tokens.
     taps: tuple[Tap, ...] = ()  # The n-th of these goes to the decoder's n-th layer.
     tile_size: int | None = None  # The side of every item, in pixels, if the encoder takes no other size.
+    # With this, each of an item's two frames goes through the blocks and `merger` alone, and this joins the results.
+    temporal_merger: Merger = ()
 
     def __post_init__(self) -> None:
         multiple = self.num_heads * (4 if self.rope_theta else 1)
@@ -147,6 +149,11 @@ class EncoderSpec:
     @property
     def head_dim(self) -> int:
         return self.hidden_size // self.num_heads
+
+    @property
+    def frames_per_item(self) -> int:
+        """Those of a video's item. An image has one."""
+        return 2 if self.temporal_merger else self.frames_per_patch
 
     @property
     def token_size(self) -> int:
@@ -176,8 +183,8 @@ class EncoderSpec:
     def problem_with(self, span: MediaSpan, pixels: Pixels) -> str | None:
         """Returns why these pixels do not give the span's grid of tokens, or None if they do."""
         size = f"{pixels.width} x {pixels.height} pixels"
-        if pixels.frames not in (1, self.frames_per_patch):
-            return f"it has {pixels.frames} frames, and the encoder takes {self.frames_per_patch} at a time"
+        if pixels.frames not in (1, self.frames_per_item):
+            return f"it has {pixels.frames} frames, and the encoder takes {self.frames_per_item} at a time"
         if self.tile_size:
             if pixels.height != self.tile_size or pixels.width != self.tile_size:
                 return f"it has {size}, and the encoder takes only tiles of {self.tile_size} x {self.tile_size}"
@@ -197,5 +204,6 @@ class EncoderSpec:
 
     def _merger_stages(self) -> Iterator[Norm | Dense]:
         yield from self.merger
+        yield from self.temporal_merger
         for tap in self.taps:
             yield from tap.merger

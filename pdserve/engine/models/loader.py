@@ -26,6 +26,7 @@ from pdserve.engine.layers.weights import (
 from pdserve.engine.models.checkpoint import Checkpoint, Source, WeightsIdentity
 from pdserve.engine.models.decoder import Decoder
 from pdserve.engine.models.dummy import DummyWeights
+from pdserve.engine.models.ernie_vl_layout import rearrange_ernie_vl
 from pdserve.engine.models.interleaved_experts import ExpertsFactory, load_interleaved_experts
 from pdserve.engine.models.paddle_layout import in_hugging_face_layout
 from pdserve.engine.models.pixel_scaling import read_pixel_scaling
@@ -72,6 +73,7 @@ def load_decoder(
         if settings.load_format == "dummy":
             return DummyWeights(settings.seed, factory, has_experts=spec.has_experts)
         checkpoint = Checkpoint(folder, factory, identify=shard.rank == 0)
+        rearrange_ernie_vl(checkpoint, spec)
         return in_hugging_face_layout(checkpoint, files.read_json("config.json"), spec, factory)
 
     source = open_source(files)

@@ -6,6 +6,7 @@ from pdserve.common.errors import UserError
 from pdserve.engine.cache.groups import CacheGroup, LayerCache
 from pdserve.engine.layers.grouped_attention import GroupedAttention
 from pdserve.engine.layers.layer import LayerSpec
+from pdserve.engine.layers.modality_moe import ModalityMoESpec
 from pdserve.engine.layers.moe import MoESpec
 from pdserve.engine.layers.weights import WHOLE, LinearTarget, TensorTarget, WeightMap, whole_tensor
 from pdserve.engine.models.encoder import EncoderSpec
@@ -80,6 +81,12 @@ class ModelSpec:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, MoESpec) for layer in self.layers)
+
+    @property
+    def vision_token_ids(self) -> frozenset[int]:
+        """The tokens that take the vision experts, if the model has such experts."""
+        mixtures = (layer.mlp for layer in self.layers if isinstance(layer.mlp, ModalityMoESpec))
+        return next((frozenset(mixture.vision.token_ids) for mixture in mixtures), frozenset())
 
     @property
     def has_mrope(self) -> bool:

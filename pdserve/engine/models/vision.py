@@ -8,24 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pdserve.common.media import Pixels
-from pdserve.engine.layers.ops import Tensor
+from pdserve.engine.layers.ops import RowOps, Tensor
 from pdserve.engine.layers.weights import Weights
 from pdserve.engine.models.encoder import CHANNELS, Dense, EncoderActivation, EncoderSpec, Merger, Norm
 from pdserve.engine.models.patch_grid import PatchGrid, WindowRun
 from pdserve.engine.models.pixel_scaling import PixelScaling
 
 
-class EncoderOps(Protocol):
+class EncoderOps(RowOps, Protocol):
     """Tensors are in the model's dtype unless it says otherwise. No operation waits for the device."""
-
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        """Returns a copy on the device, of the same type."""
-
-    def empty(self, num_rows: int, width: int) -> Tensor: ...
-
-    def take_rows(self, matrix: Tensor, rows: Tensor) -> Tensor: ...
-
-    def put_rows(self, matrix: Tensor, rows: Tensor, values: Tensor) -> None: ...
 
     def cut_patches(self, frames: NDArray[np.uint8], scaling: PixelScaling, *, size: int, depth: int) -> Tensor:
         """Scales [frame, y, x, channel], and returns [patch, channel * frame * y * x] with the patches row after row.
@@ -69,6 +60,34 @@ class Encoder:
 
         They come as they are computed, so that they need not all be in memory together.
         """
+        if self.spec.temporal_merger:
+            yield 0, self._encode_pair(ops, pixels)
+        else:
+            yield from self._encode_together(ops, pixels)
+
+    def abridged(self) -> "Encoder":
+        """Returns an encoder of two blocks, which uses the same kernels and as much memory in far less time."""
+        blocks = (self.spec.blocks[0], self.spec.blocks[-1])
+        taps = tuple(replace(tap, block=0) for tap in self.spec.taps[:1])
+        return replace(self, spec=replace(self.spec, blocks=blocks, taps=taps))
+
+    def _encode_pair(self, ops: EncoderOps, pixels: Pixels) -> Tensor:
+        """Each frame is encoded alone, and the temporal merger then takes a token's two results side by side."""
+        frame_bytes = len(pixels.data) // pixels.frames
+        encoded = []
+        for start in range(0, len(pixels.data), frame_bytes):
+            frame = Pixels(1, pixels.height, pixels.width, pixels.data[start : start + frame_bytes])
+            ((_, tokens),) = self._encode_together(ops, frame)
+            encoded.append(tokens)
+        num_tokens, width = encoded[0].shape
+        pairs = ops.empty(2 * num_tokens, width)
+        # An image stands for both frames.
+        for index, tokens in enumerate((encoded[0], encoded[-1])):
+            ops.put_rows(pairs, ops.upload(np.arange(index, 2 * num_tokens, 2)), tokens)
+        return self._merge(ops, self.spec.temporal_merger, pairs)
+
+    def _encode_together(self, ops: EncoderOps, pixels: Pixels) -> Iterator[tuple[int, Tensor]]:
+        """Each patch has its part of all the frames."""
         spec = self.spec
         grid = PatchGrid(
             spec, token_rows=pixels.height // spec.token_size, token_columns=pixels.width // spec.token_size
@@ -89,12 +108,6 @@ class Encoder:
                 if tap.block == index:
                     yield output, ops.take_rows(self._merge(ops, tap.merger, x + residual), row_after_row)
         yield 0, ops.take_rows(self._merge(ops, spec.merger, x + residual), row_after_row)
-
-    def abridged(self) -> "Encoder":
-        """Returns an encoder of two blocks, which uses the same kernels and as much memory in far less time."""
-        blocks = (self.spec.blocks[0], self.spec.blocks[-1])
-        taps = tuple(replace(tap, block=0) for tap in self.spec.taps[:1])
-        return replace(self, spec=replace(self.spec, blocks=blocks, taps=taps))
 
     def _embed_patches(self, ops: EncoderOps, pixels: Pixels, grid: PatchGrid) -> Tensor:
         size = self.spec.patch_size

@@ -359,6 +359,7 @@ def _schedule_tokens(sizes: dict[Sequence, int], media: dict[Sequence, list[Medi
         item = ScheduledSequence(
             sequence.request.id, start, sequence.tokens[start:end], cache.blocks, table_id=cache.table_id
         )
+        item.prompt_len = sequence.request.prompt_len
         if not item.tokens:  # Its token is being sampled by the step before.
             item.tokens = [0]
             item.feed = sequence.sample_row

@@ -145,8 +145,7 @@ def _text_shapes(config, root):
     return found
 
 
-def _idefics_vision_shapes(config):
-    vision = config["vision_config"]
+def siglip_shapes(vision):
     hidden = vision["hidden_size"]
     width = vision["intermediate_size"]
     patch_size = vision["patch_size"]
@@ -162,8 +161,13 @@ def _idefics_vision_shapes(config):
         modules |= {f"encoder.layers.{index}.{name}": shape for name, shape in block.items()}
     found = with_biases(modules)
     found["embeddings.position_embedding.weight"] = ((vision["image_size"] // patch_size) ** 2, hidden)
-    projection = (config["text_config"]["hidden_size"], hidden * config["scale_factor"] ** 2)
-    found = {f"model.vision_model.{name}": shape for name, shape in found.items()}
+    return found
+
+
+def _idefics_vision_shapes(config):
+    vision = config["vision_config"]
+    projection = (config["text_config"]["hidden_size"], vision["hidden_size"] * config["scale_factor"] ** 2)
+    found = {f"model.vision_model.{name}": shape for name, shape in siglip_shapes(vision).items()}
     return found | {"model.connector.modality_projection.proj.weight": projection}
 
 

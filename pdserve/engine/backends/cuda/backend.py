@@ -160,12 +160,16 @@ class CudaBackend(Backend):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         self._runner.warm_up_encoder()
-        self._run_dummy_step([min(share, max_length) for share in shares])
+        lengths = [min(share, max_length) for share in shares]
+        self._run_dummy_step(lengths)
+        if vision_token_ids := self._spec.vision_token_ids:
+            # One vision token has kernels of its own, and beside the most text it takes the most memory.
+            self._run_dummy_step(lengths, first_token=min(vision_token_ids))
         for batch_size in sorted({min(size, max_sequences) for size in _WARM_UP_BATCH_SIZES}):
             self._run_dummy_step([1] * batch_size)
         return int(torch.cuda.max_memory_reserved())
 
-    def _run_dummy_step(self, lengths: list[int]) -> None:
+    def _run_dummy_step(self, lengths: list[int], *, first_token: int = 0) -> None:
         """Runs prompts of these lengths, all in block 0, that use every feature of a step."""
         blocks = DummyBlocks(self._layout.shape, block_size=self._settings.block_size, num_blocks=1)
         step = [
@@ -182,6 +186,7 @@ class CudaBackend(Backend):
             )
             for number, length in enumerate(lengths)
         ]
+        step[0].tokens[0] = first_token
         empty_edit = LogitsEdit(np.empty(0, ADJUSTMENT))
         self.forward(step)
         self.sample(dict.fromkeys(range(len(step)), empty_edit)).result()

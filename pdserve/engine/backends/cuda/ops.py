@@ -1,6 +1,6 @@
 """The layers' operations on an NVIDIA GPU, and the forms of the weights that they take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from pdserve.engine.backends.cuda.quantized.experts import make_quantized_expert
 from pdserve.engine.backends.cuda.quantized.linear import make_quantized_linear
 from pdserve.engine.backends.cuda.quantized.mxfp4 import make_mxfp4_experts
 from pdserve.engine.layers.activation import SILU, Activation
-from pdserve.engine.layers.ops import PLAIN_EXPERTS, Collectives, ExpertEpilogue, Experts, Linear, Tensor
+from pdserve.engine.layers.ops import PLAIN_EXPERTS, Collectives, ExpertEpilogue, Experts, Linear, Modalities, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
 from pdserve.engine.quantization.mxfp4 import Mxfp4
@@ -82,6 +82,7 @@ class CudaOps:
     num_tokens: int
     num_kept_rows: int | None  # How many of the staged `sampled_rows` are kept. None keeps every row.
     piecewise_graph: PiecewiseGraph | None  # A graph that is being captured, and that leaves the mixers out.
+    modalities: Modalities = field(default_factory=dict)
 
     linear = staticmethod(apply_linear)
     linear_onto = staticmethod(linear_onto)

@@ -23,6 +23,7 @@ from pdserve.engine.backends.cuda.ops import CudaOps
 from pdserve.engine.backends.cuda.proposer import CudaProposer, Drafts
 from pdserve.engine.backends.media_embeddings import MediaEmbeddings
 from pdserve.engine.backends.mixer_kernels import MixerKernels
+from pdserve.engine.backends.modalities import find_modalities
 from pdserve.engine.cache.dummy import DummyBlocks
 from pdserve.engine.cache.groups import BlockLayout
 from pdserve.engine.layers.ops import Tensor
@@ -95,11 +96,13 @@ class Runner:
         self._piecewise_graphs: dict[int, PiecewiseGraph] = {}
 
         self._max_item_tokens = max_item_tokens(spec, settings)
+        self._encoder_ops = CudaEncoderOps(decoder.embedding.dtype, decoder.embedding.device)
+        self._vision_token_ids = spec.vision_token_ids
         self._media = None
         if decoder.encoder:
             self._media = MediaEmbeddings(
                 decoder.encoder,
-                CudaEncoderOps(decoder.embedding.dtype, decoder.embedding.device),
+                self._encoder_ops,
                 num_slots=encoder_cache_tokens(spec, settings),
                 hidden_size=spec.hidden_size,
             )
@@ -157,7 +160,8 @@ class Runner:
         num_kept_rows = num_tokens if self._proposer else num_logit_rows
 
         media = self._media.prepare(step) if self._media else None
-        suits_graph = not num_scored and not media
+        modalities = find_modalities(step, self._vision_token_ids, self._encoder_ops)
+        suits_graph = not num_scored and not media and not modalities
         reread_keys = sum((len(item.tokens) - 1 - item.drafts) * item.end for item in step)
         suits_full_graph = suits_graph and reread_keys <= _MAX_REREAD_KEYS
         if suits_full_graph and self._layout.state:
@@ -172,6 +176,7 @@ class Runner:
         else:
             batch = self._stage(step, padded_rows=0, as_decodes=False)
             ops = self._make_ops(num_tokens, num_kept_rows)
+            ops.modalities = modalities
             hidden = self._decoder.forward(ops, sample=num_kept_rows > 0, media=media)
 
         if self._proposer:

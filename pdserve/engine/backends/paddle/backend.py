@@ -24,6 +24,7 @@ from pdserve.engine.backends.capacity import (
 from pdserve.engine.backends.limits import check_paddle_limits
 from pdserve.engine.backends.media_embeddings import MediaEmbeddings
 from pdserve.engine.backends.mixer_kernels import KernelContext, MixerKernel, MixerKernels
+from pdserve.engine.backends.modalities import find_modalities
 from pdserve.engine.backends.paddle.collectives import PaddleCollectives
 from pdserve.engine.backends.paddle.encoder_ops import PaddleEncoderOps
 from pdserve.engine.backends.paddle.library import paddle, use_cores
@@ -74,11 +75,12 @@ class PaddleBackend(Backend):
 
         collectives = PaddleCollectives(ranks) if ranks.size > 1 else None
         self._decoder, self.weights = load_decoder(files, spec, settings, PaddleWeightFactory(self.dtype), collectives)
+        self._encoder_ops = PaddleEncoderOps(self.dtype)
         self._media = None
         if encoder := self._decoder.encoder:
             self._media = MediaEmbeddings(
                 encoder,
-                PaddleEncoderOps(self.dtype),
+                self._encoder_ops,
                 num_slots=encoder_cache_tokens(spec, settings),
                 hidden_size=spec.hidden_size,
             )
@@ -175,6 +177,7 @@ class PaddleBackend(Backend):
             hidden = self._decoder.forward(ops, sample=True, media=media)
             return _ForwardPass(step, ops, sampled_hidden=take_rows(hidden, rows) if rows else None, all_hidden=hidden)
         ops = self._plan(step, kept_rows=rows)
+        ops.modalities = find_modalities(step, self._spec.vision_token_ids, self._encoder_ops)
         hidden = self._decoder.forward(ops, sample=bool(rows), media=media)
         if hidden is None:
             self._wait_for_device()

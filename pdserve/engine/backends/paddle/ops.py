@@ -9,7 +9,7 @@ from pdserve.engine.backends.paddle.activation import activate
 from pdserve.engine.backends.paddle.library import from_host, paddle
 from pdserve.engine.backends.paddle.quantized import Packed, PaddleCodes, gemm
 from pdserve.engine.layers.activation import SILU, Activation
-from pdserve.engine.layers.ops import Collectives, Linear, Router, Tensor
+from pdserve.engine.layers.ops import Collectives, Linear, Modalities, Router, Tensor
 from pdserve.engine.layers.routing import MoEConfig
 from pdserve.engine.quantization.matrix import Quantized
 from pdserve.engine.step import Step
@@ -90,6 +90,7 @@ class PaddleOps:
     ) -> None:
         """The kernels must have planned the step. `kept_rows` are those of `sampled_rows`, or None for every row."""
         self.collectives = collectives
+        self.modalities: Modalities = {}
         self._kernels = kernels.by_layer
         self._norm_eps = norm_eps
         self._tokens = [token for item in step for token in item.tokens]

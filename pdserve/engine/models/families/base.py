@@ -9,6 +9,7 @@ import msgspec
 from pdserve.engine.layers.activation import SILU, Activation
 from pdserve.engine.layers.grouped_attention import GroupedAttentionReader
 from pdserve.engine.layers.layer import LayerSpec, MixerSpec
+from pdserve.engine.layers.modality_moe import VisionExperts
 from pdserve.engine.layers.mrope import RopeAxes
 from pdserve.engine.layers.rope import Rope
 from pdserve.engine.layers.routing import MoEConfig
@@ -49,11 +50,14 @@ class Family:
     overflows_float16: bool = False  # Whether its trained models have activations beyond the range of FP16.
     # Takes the number of layers as its last argument. It is None for a dense family.
     read_moe: Callable[[Options, int], MoEConfig] | None = None
+    # Takes the whole config.json. With it, `read_moe` describes the experts of text tokens alone.
+    read_vision_experts: Callable[[Options], VisionExperts] | None = None
     # Describes the first layer for multi-token prediction (MTP), given the decoder's layers.
     make_proposer: Callable[[Sequence[LayerSpec], MoEConfig | None], ProposerSpec] | None = None
     # How the names of the MTP layers' tensors begin. They may be left unread. {} counts on from the decoder's layers.
     mtp_prefix: str | None = None
     mtp_layers_key: str = "num_nextn_predict_layers"  # The key that counts the MTP layers. Its default is 1.
+    unused_prefixes: tuple[str, ...] = ()  # How the names of other tensors that may be left unread begin.
 
 
 def read_encoder_depth(vision: Options, key: str, *, default: int) -> int:

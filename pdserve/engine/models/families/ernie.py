@@ -27,7 +27,7 @@ _MUST_BE_WITH_EXPERTS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _read_moe(options: Options, num_layers: int) -> MoEConfig:
+def read_moe(options: Options, num_layers: int) -> MoEConfig:
     interval = options.count("moe_layer_interval", 1)
     first_layer = options.index("moe_layer_start_index", 1)
     last_layer = options.index("moe_layer_end_index", -1, minimum=-1)
@@ -74,7 +74,7 @@ ERNIE_MOE = Family(
     defaults={**_DEFAULTS, "num_key_value_heads": 4},
     must_be=_MUST_BE | _MUST_BE_WITH_EXPERTS,
     read_mixers=GroupedAttentionReader(rope_interleaved=True),
-    read_moe=_read_moe,
+    read_moe=read_moe,
     make_proposer=_make_proposer,
     mtp_prefix="model.mtp_",
 )

@@ -11,11 +11,14 @@ from pdserve.engine.models.options import Options
 _ROOT = "model.vision_model"
 
 
-def read_siglip_blocks(vision: Options, prefix: str, *, hidden_size: int) -> tuple[Block, ...]:
-    width = vision.count("intermediate_size", 3072)
+def read_siglip_blocks(
+    vision: Options, prefix: str, *, hidden_size: int, default_width: int = 3072, default_depth: int = 12
+) -> tuple[Block, ...]:
+    width = vision.count("intermediate_size", default_width)
     eps = vision.amount("layer_norm_eps", 1e-6)
     activation = read_encoder_activation(vision, default="gelu_pytorch_tanh")
-    layers = [f"{prefix}.{index}" for index in range(read_encoder_depth(vision, "num_hidden_layers", default=12))]
+    depth = read_encoder_depth(vision, "num_hidden_layers", default=default_depth)
+    layers = [f"{prefix}.{index}" for index in range(depth)]
     return tuple(
         Block(
             attention_norm=Norm(f"{layer}.layer_norm1", hidden_size, eps),
