@@ -50,15 +50,12 @@ def _run(mixer: LatentAttention, dtype: torch.dtype) -> None:
     kv_up = queries.new_empty(mixer.total_heads, mixer.nope_dim + mixer.value_dim, mixer.latent_dim)
     integers = queries.new_empty(_ROWS, dtype=torch.int32)
 
-    buffer = _MetaBuffer()
-    absorbed = AbsorbedAttention(mixer, queries=queries, outputs=outputs, buffer=buffer, max_decodes=_ROWS)
     ones = np.ones(_ROWS, np.int32)
-    absorbed.plan(rows=ones, lengths=ones, table_offsets=ones, pad_to=0)
     expanded = ExpandedAttention(mixer, queries=queries, outputs=outputs, max_model_len=1 << 17)
     chunk = Segment(first_row=0, num_queries=_ROWS, table_offset=0, first_key=0, num_keys=_ROWS)
     expanded.plan_warm_up(chunk, with_flashinfer=False)
 
-    for pool_dtype, scale in ((dtype, None), (torch.uint8, 0.5)):
+    for pool_dtype, scale in ((dtype, None), (torch.uint8, 2.0)):
         pages = queries.new_empty(_ROWS, 27, 16, mixer.cached_dim, dtype=pool_dtype)[:, 1]
         norm_rope_and_store(
             queries.flatten(1),
@@ -66,11 +63,15 @@ def _run(mixer: LatentAttention, dtype: torch.dtype) -> None:
             positions=integers,
             slots=integers,
             rope_table=queries.new_empty(_ROWS, mixer.rope_dim, dtype=torch.float32),
-            latent_norm=queries.new_empty(mixer.latent_dim),
+            latent_dim=mixer.latent_dim,
             eps=INNER_NORM_EPS,
             queries=queries,
             pages=pages,
             scale=scale,
         )
+        absorbed = AbsorbedAttention(
+            mixer, queries=queries, outputs=outputs, buffer=_MetaBuffer(), max_decodes=_ROWS, fp8_kv=scale is not None
+        )
+        absorbed.plan(rows=ones, lengths=ones, table_offsets=ones, pad_to=0)
         for form in (absorbed, expanded):
             form.run(kv_up=kv_up, pages=pages, scale=scale, block_tables=integers)

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.shapes import SHAPES
 from pdserve.engine.cache.groups import BlockLayout, CacheGroup
-from pdserve.engine.layers.latent_attention import INNER_NORM_EPS, KV_SCALES, KV_UP, LATENT_NORM
+from pdserve.engine.layers.latent_attention import INNER_NORM_EPS, KV_UP, LATENT_NORM, Projections
 from pdserve.engine.layers.layer import Layer
 from pdserve.engine.models.config import read_config
 from pdserve.engine.models.shard import Shard
@@ -27,7 +27,7 @@ MAX_LENGTH = 640
 NUM_SEQUENCES = 6
 NUM_BLOCKS = NUM_SEQUENCES * MAX_LENGTH // BLOCK_SIZE
 LAYER = 1
-FP8_SCALE = 0.3
+FP8_SCALE = 3.0
 
 
 class Rig:
@@ -66,7 +66,7 @@ class Rig:
             dtype=self._dtype,
             inputs=self.inputs,
         )
-        weights = {LATENT_NORM.name: self._gain, KV_UP.name: self._kv_up, KV_SCALES.name: (FP8_SCALE, 7.0)}
+        weights = {LATENT_NORM.name: self._gain, KV_UP.name: self._kv_up.clone(), "kv_scales": (FP8_SCALE, 7.0)}
         self.kernel = LatentAttentionKernel(mixer, [Layer(index=LAYER, spec=None, weights=weights)], context)
         self.inputs.buffer.allocate()
         self.pool = torch.full((NUM_BLOCKS, 1, 2, layout.block_bytes // 2), 0xFF, dtype=torch.uint8, device="cuda")
@@ -87,7 +87,8 @@ class Rig:
         torch = self._torch
         rows = torch.cat([self._projected[number, start:end] for number, start, end in spans])
         padding = self._draw(max(0, padded_rows - len(rows)), rows.shape[1])
-        outputs = self.kernel.run(LAYER, self.kernel.store(LAYER, torch.cat([rows, padding])))
+        projections = Projections(*torch.cat([rows, padding]).tensor_split([-self._mixer.cached_dim], 1))
+        outputs = self.kernel.run(LAYER, self.kernel.store(LAYER, projections))
         found = outputs[: len(rows)].float().split([end - start for _, start, end in spans])
         outputs.fill_(float("nan"))
         pairs = zip(found, [self._expected(*span) for span in spans], strict=True)
@@ -101,7 +102,7 @@ class Rig:
         mixer = self._mixer
         q, latents, k_rope = self._projected[number, :end].float().tensor_split([-mixer.cached_dim, -mixer.rope_dim], 1)
         q_rope, q_nope = q.unflatten(1, (mixer.total_heads, -1)).tensor_split([mixer.rope_dim], 2)
-        latents = latents * (latents.square().mean(1, keepdim=True) + INNER_NORM_EPS).rsqrt() * self._gain
+        latents = latents * (latents.square().mean(1, keepdim=True) + INNER_NORM_EPS).rsqrt()
         cos, sin = torch.from_numpy(mixer.rope.table(mixer.rope_dim, end)).cuda()[:, :, None].unbind(1)
 
         def rotate(x):
@@ -111,7 +112,7 @@ class Rig:
         def as_cached(x):
             return (x / FP8_SCALE).to(torch.float8_e4m3fn).float() * FP8_SCALE if self._fp8 else x
 
-        expanded = (as_cached(latents) @ self._kv_up.float().T).unflatten(1, (mixer.total_heads, -1))
+        expanded = (as_cached(latents) * self._gain @ self._kv_up.float().T).unflatten(1, (mixer.total_heads, -1))
         k_nope, values = expanded.tensor_split([mixer.nope_dim], 2)
         scores = torch.einsum("qhd,khd->hqk", q_nope[start:], k_nope)
         scores += torch.einsum("qhd,kd->hqk", rotate(q_rope)[start:], as_cached(rotate(k_rope[:, None]))[:, 0])
@@ -126,7 +127,19 @@ def assert_small(errors):
 
 @pytest.mark.parametrize(("name", "fp8"), [*((name, False) for name in MIXERS), ("lite", True), ("v3", True)])
 def test_every_form_agrees_with_fp32(monkeypatch, name, fp8):
-    rig = Rig(monkeypatch, MIXERS[name], fp8=fp8)
+    check_every_form(Rig(monkeypatch, MIXERS[name], fp8=fp8))
+
+
+def test_a_card_with_little_shared_memory_and_no_fa3_agrees_too_in_float16(monkeypatch):
+    from pdserve.engine.backends.cuda import kernels
+    from pdserve.engine.backends.cuda.latent_attention import expanded
+
+    monkeypatch.setattr(kernels, "shared_memory_bytes", lambda device: 101_376)
+    monkeypatch.setattr(expanded, "_FA3_WRAPPERS", 0)
+    check_every_form(Rig(monkeypatch, MIXERS["glm"], dtype="float16"))
+
+
+def check_every_form(rig):
     assert_small(rig.run((1, 0, 1), (0, 0, 130), (2, 0, 17), (3, 0, 44)))  # These chunks share a pass.
     assert_small(rig.run((0, 130, 300)))
     assert_small(rig.run((0, 300, 470), (3, 44, 66)))  # The first takes three passes.

@@ -41,10 +41,7 @@ def test_deepseek_caches_576_values_for_each_token_and_layer_on_any_rank(shape, 
 @pytest.mark.parametrize("where", WITH_FP8_KV)
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
 def test_a_sealed_block_has_the_latent_and_the_rotated_key_and_nothing_else(tmp_path, where, kv_cache_dtype):
-    def use_plain_gains(tensors):
-        return tensors | {name: to_bfloat16(np.full(128, 2.0)) for name in tensors if "kv_a_layernorm" in name}
-
-    backend = open_backend(write_tiny(tmp_path, LITE, change=use_plain_gains), where, kv_cache_dtype=kv_cache_dtype)
+    backend = open_backend(write_tiny(tmp_path, LITE), where, kv_cache_dtype=kv_cache_dtype)
     fill_with_nan(backend.pool, [4, 5])
     backend.launch([item(PROMPT, 0, 19, [4, 5], sampling=None, seal=True)]).result()
     content = read_block(backend, 5)
@@ -56,21 +53,38 @@ def test_a_sealed_block_has_the_latent_and_the_rotated_key_and_nothing_else(tmp_
     else:
         rows = from_bfloat16(content[:, :3].view(np.uint16))
     assert rows.shape == (2, 3, 128 + 64)
-    # The latent comes first, and its norm shows in its size.
-    assert np.sqrt((rows[..., :128] ** 2).mean(-1)) == pytest.approx(2, rel=0.02)
+    # The latent comes first, and is cached without its norm's weight.
+    assert np.sqrt((rows[..., :128] ** 2).mean(-1)) == pytest.approx(1, rel=0.02)
     assert rows[..., 128:].std() > 0.5
 
 
 @pytest.mark.parametrize("where", WITH_FP8_KV)
-def test_fp8_kv_stays_near_transformers_and_takes_the_checkpoint_s_scale(tmp_path, where):
-    def run(scale):
-        scales = {f"model.layers.{layer}.self_attn.k_scale": np.array([scale], np.float32) for layer in range(2)}
-        folder = write_tiny(tmp_path / str(scale), "glm4_moe_lite", change=lambda tensors: tensors | scales)
+def test_fp8_kv_stays_near_transformers_whatever_the_sizes_of_the_latents_and_the_keys(tmp_path, where):
+    def run(*, latent=0, rotated=0, key_scale=None):
+        """Multiplies the latent and the keys' rotated part by these powers of two, which other weights undo."""
+
+        def stretch(tensors):
+            for layer in range(2):
+                prefix = f"model.layers.{layer}.self_attn"
+                modules = ("kv_a_layernorm", "kv_b_proj", "kv_a_proj_with_mqa", "q_b_proj")
+                gain, kv_up, kv_down, q_up = found = [from_bfloat16(tensors[f"{prefix}.{m}.weight"]) for m in modules]
+                gain *= 2.0**latent
+                kv_up /= 2.0**latent
+                kv_down[-64:] *= 2.0**rotated
+                q_up.reshape(4, 256, -1)[:, -64:] /= 2.0**rotated
+                for module, values in zip(modules, found, strict=True):
+                    tensors[f"{prefix}.{module}.weight"] = to_bfloat16(values)
+                if key_scale:
+                    tensors[f"{prefix}.k_scale"] = np.array([key_scale], np.float32)
+            return tensors
+
+        folder = write_tiny(tmp_path / f"{latent} {rotated} {key_scale}", "glm4_moe_lite", change=stretch)
         logits = logits_in_chunks(open_backend(folder, where, kv_cache_dtype="fp8", max_num_seqs=2), PROMPT)
         return distance(logits, recorded_logits("glm4_moe_lite")[0])
 
-    assert 0.01 < run(scale=0.03) < 0.12
-    assert 0.3 < run(scale=1e-3) < np.inf  # Most values then saturate.
+    assert 0.01 < run(latent=-10, key_scale=1e-3) < 0.12
+    assert 0.01 < run(rotated=9, key_scale=6.0) < 0.12
+    assert 0.2 < run(rotated=9) < np.inf  # Without the checkpoint's scale, the keys saturate.
 
 
 def test_paddle_gives_the_same_logits_if_it_expands_a_few_heads_at_a_time(tmp_path, monkeypatch):

@@ -82,6 +82,8 @@ FORMATS = {
         {"": draw_block_fp8},
     ),
     "int4-experts": (int4_config("Linear"), {".experts.": draw_int4}),
+    # A 4-bit checkpoint may leave the matrix that makes the latent in 16 bits.
+    "int4-queries": (int4_config("Linear"), {"self_attn.q_": draw_int4}),
     "int4": (int4_config(r"re:(model\.language_model|language_model\.model)\.layers"), {"language_model": draw_int4}),
     "nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, {"": draw_nvfp4}),
     "fp8-and-nvfp4": (
@@ -97,6 +99,7 @@ CASES = [
     ("deepseek_v3", "block-fp8"),
     ("deepseek_v3", "int4-experts"),
     ("deepseek_v3", "nvfp4"),
+    ("deepseek_v3", "int4-queries"),
     ("qwen3_5_moe", "block-fp8"),
     ("qwen3_5", "fp8-and-nvfp4"),
     ("qwen3_next", "block-fp8"),

@@ -9,7 +9,7 @@ rotated part, which all heads share. Only those two are cached, and a kernel can
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from pdserve.common.errors import UserError
 from pdserve.common.identity import set_fields
@@ -24,6 +24,7 @@ from pdserve.engine.layers.weights import (
     LinearTarget,
     TensorTarget,
     WeightMap,
+    Weights,
     column_parallel,
     row_parallel,
     whole_tensor,
@@ -31,14 +32,16 @@ from pdserve.engine.layers.weights import (
 from pdserve.engine.models.options import Count, Options
 from pdserve.engine.models.shard import Shard
 
-_INPUT = LinearTarget("input")
+_Q = LinearTarget("q")
+# Some quantized checkpoints leave this matrix in 16 bits, and it then runs by itself.
+_KV = LinearTarget("kv", joins=_Q.name)
 _OUT = LinearTarget("out")
+_KV_SCALES = KVScalesTarget("kv_scales")
 # The backends' kernels use these parameters.
 Q_NORM = TensorTarget("q_norm")
 Q_UP = LinearTarget("q_up")
 LATENT_NORM = TensorTarget("latent_norm")
 KV_UP = DequantizedTarget("kv_up")  # [head * (nope_dim + value_dim), latent_dim]
-KV_SCALES = KVScalesTarget("kv_scales")  # The keys' scale serves for the whole of a cached row.
 
 # The two inner norms have this epsilon whatever rms_norm_eps says, both in transformers and in DeepSeek's own code.
 INNER_NORM_EPS = 1e-6
@@ -54,12 +57,21 @@ _MUST_BE: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Projections(NamedTuple):
+    """Each has a row for each token, and may be a view of wider rows."""
+
+    q: Tensor  # The queries, or their low-rank form.
+    kv: Tensor  # [latent | the keys' rotated part]
+
+
 @dataclass(frozen=True)
 class LatentAttention:
-    """A kernel's `store` takes the queries, or their low-rank form, beside the latent and the keys' rotated part.
+    """A kernel's `store` takes `Projections`. It norms, projects and rotates them, and caches `kv`.
 
-    It norms, projects and rotates them, and caches a row of [latent | rotated part] for each token. A page in a block
-    is [token, row]. A head's query is [rotated part | other part].
+    A page in a block is [token, latent | rotated part]. A head's query is [rotated part | other part].
+
+    A kernel folds the weight of the latent's norm into `KV_UP`. Cached latents therefore have an RMS of 1 in every
+    layer, which suits FP8 without calibration.
 
     The names of the fields are hashed into the model's identity, so they cannot be renamed.
     """
@@ -127,7 +139,7 @@ class LatentAttention:
         out_shape = (self.hidden_size, self.total_heads * self.value_dim)
         return [
             *self._query_weights(shard, query_order),
-            *self._input_weights("kv_a_proj_with_mqa", num_outputs=self.cached_dim, permutation=cached_order),
+            *self._input_weights("kv_a_proj_with_mqa", _KV, num_outputs=self.cached_dim, permutation=cached_order),
             whole_tensor("self_attn.kv_a_layernorm.weight", (self.latent_dim,), LATENT_NORM),
             WeightMap(
                 "self_attn.kv_b_proj.weight",
@@ -137,7 +149,7 @@ class LatentAttention:
                 columns=WHOLE,
             ),
             *row_parallel("self_attn.o_proj", _OUT, shape=out_shape, shard=shard, has_bias=self.has_bias),
-            whole_tensor("self_attn", (), KV_SCALES),
+            whole_tensor("self_attn", (), _KV_SCALES),
         ]
 
     def fill_cache(self, ops: Ops, layer: Layer, x: Tensor, residual: Tensor | None) -> None:
@@ -153,14 +165,19 @@ class LatentAttention:
 
     def _project_and_store(self, ops: Ops, layer: Layer, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the queries and the new residual."""
-        weights = layer.weights
-        projected, residual = ops.norm_linear(x, residual, weights[MIXER_NORM.name], weights[_INPUT.name])
-        return ops.store(layer.index, projected), residual
+        norm = layer.weights[MIXER_NORM.name]
+        q, residual = ops.norm_linear(x, residual, norm, layer.weights[_Q.name])
+        if _KV.name in layer.weights:
+            kv, residual = ops.norm_linear(residual, None, norm, layer.weights[_KV.name])
+        else:
+            kv = q[:, -self.cached_dim :]
+            q = q[:, : -self.cached_dim]
+        return ops.store(layer.index, Projections(q=q, kv=kv)), residual
 
     def _query_weights(self, shard: Shard, query_order: tuple[int, ...]) -> list[WeightMap]:
         heads = column_parallel(
             "self_attn.q_b_proj" if self.query_rank else "self_attn.q_proj",
-            Q_UP if self.query_rank else _INPUT,
+            Q_UP if self.query_rank else _Q,
             shape=(self.total_heads * self.key_dim, self.query_rank or self.hidden_size),
             rows=shard.part(self.total_heads, unit=self.key_dim),
             has_bias=False,
@@ -169,17 +186,28 @@ class LatentAttention:
         if not self.query_rank:
             return heads
         norm = whole_tensor("self_attn.q_a_layernorm.weight", (self.query_rank,), Q_NORM)
-        return [*self._input_weights("q_a_proj", num_outputs=self.query_rank, permutation=None), norm, *heads]
+        return [*self._input_weights("q_a_proj", _Q, num_outputs=self.query_rank, permutation=None), norm, *heads]
 
-    def _input_weights(self, module: str, *, num_outputs: int, permutation: tuple[int, ...] | None) -> list[WeightMap]:
+    def _input_weights(
+        self, module: str, target: LinearTarget, *, num_outputs: int, permutation: tuple[int, ...] | None
+    ) -> list[WeightMap]:
         return column_parallel(
             f"self_attn.{module}",
-            _INPUT,
+            target,
             shape=(num_outputs, self.hidden_size),
             rows=WHOLE,
             has_bias=self.has_bias,
             permutation=permutation,
         )
+
+
+def fp8_scale(weights: Weights) -> float:
+    """Returns what a layer's cached rows are divided by in FP8.
+
+    A checkpoint's scale above 1 keeps the rotated part from saturating. One below 1 might saturate the latent.
+    """
+    key_scale, _ = weights[_KV_SCALES.name]
+    return max(1.0, float(key_scale))
 
 
 def read_latent_attention(options: Options, rope: Rope, num_layers: int) -> list[LatentAttention]:

@@ -45,7 +45,7 @@ class LinearTarget(Target):
 
     quantizable: bool = True  # Whether `--quantization` applies. A checkpoint may store it quantized in any case.
     # The name of another linear layer with the same input. If neither is quantized, they load as that one alone, with
-    # this one's outputs last.
+    # this one's outputs last. If this one is `quantizable`, they do so too if both are quantized.
     joins: str | None = None
 
 

@@ -149,18 +149,18 @@ class _Loader:
         return {target.name: self._load_target(target, target_maps) for target, target_maps in maps_by_target.items()}
 
     def _join_linears(self, maps_by_target: dict[Target, list[WeightMap]]) -> None:
-        """Moves the maps of each layer that `joins` another to that one, unless either will be quantized."""
+        """Moves the maps of each layer that `joins` another to that one, if the two can be one matrix."""
         linears = {target.name: target for target in maps_by_target if isinstance(target, LinearTarget)}
         for target in linears.values():
             if target.joins is None:
                 continue
             other = linears[target.joins]
-            is_quantized = any(
+            are_quantized = [
                 self._matrices.is_quantized(_module_of(weight_map), quantizable=linear.quantizable)
                 for linear in (target, other)
                 for weight_map in maps_by_target[linear]
-            )
-            if not is_quantized:
+            ]
+            if not any(are_quantized) or (target.quantizable and all(are_quantized)):
                 maps_by_target[other] += maps_by_target.pop(target)
 
     def _load_target(self, target: Target, maps: list[WeightMap]) -> Any:

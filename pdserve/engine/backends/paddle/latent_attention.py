@@ -13,12 +13,13 @@ from pdserve.engine.backends.paddle.ops import apply_linear, rms_norm
 from pdserve.engine.backends.paddle.pool import DevicePool, view_as_rows
 from pdserve.engine.layers.latent_attention import (
     INNER_NORM_EPS,
-    KV_SCALES,
     KV_UP,
     LATENT_NORM,
     Q_NORM,
     Q_UP,
     LatentAttention,
+    Projections,
+    fp8_scale,
 )
 from pdserve.engine.layers.layer import Layer
 from pdserve.engine.layers.ops import Tensor
@@ -67,17 +68,18 @@ class LatentAttentionKernel(MixerKernel):
         self._context = context
         self._num_heads = mixer.num_heads(context.shard)
         self._rope_table = mixer.rope.table(mixer.rope_dim, context.max_model_len)
+        self._unit_gain = paddle.ones_like(layers[0].weights[LATENT_NORM.name])
         self._states = {}
         for layer in layers:
-            kv_up = layer.weights[KV_UP.name].reshape([self._num_heads, -1, mixer.latent_dim])
+            kv_up = layer.weights[KV_UP.name] * layer.weights[LATENT_NORM.name]
+            kv_up = kv_up.reshape([self._num_heads, -1, mixer.latent_dim])
             key_matrices, value_matrices = paddle.split(kv_up, [mixer.nope_dim, mixer.value_dim], axis=1)
-            key_scale, _ = layer.weights[KV_SCALES.name]
             self._states[layer.index] = _LayerState(
                 weights=layer.weights,
                 key_matrices=key_matrices,
                 value_matrices=value_matrices,
                 first_row=context.layout.place(layer.index).slot * context.block_size,
-                scale=key_scale,
+                scale=fp8_scale(layer.weights),
             )
 
     def use_pool(self, pool: HostPool | DevicePool) -> None:
@@ -108,11 +110,12 @@ class LatentAttentionKernel(MixerKernel):
         self._cos = from_host(np.concatenate([cos, cos], axis=-1)).astype(self._rows.dtype)
         self._sin = from_host(np.concatenate([-sin, sin], axis=-1)).astype(self._rows.dtype)
 
-    def store(self, layer: int, projected: Tensor) -> Tensor:
+    def store(self, layer: int, projected: Projections) -> Tensor:
         """Returns the scaled queries, as [head, token, dim]."""
         mixer = self._mixer
         state = self._states[layer]
-        q, latent, k_rope = paddle.split(projected, [-1, mixer.latent_dim, mixer.rope_dim], axis=1)
+        latent, k_rope = paddle.split(projected.kv, [mixer.latent_dim, mixer.rope_dim], axis=1)
+        q = projected.q
         if mixer.query_rank:
             q = apply_linear(rms_norm(q, state.weights[Q_NORM.name], INNER_NORM_EPS), state.weights[Q_UP.name])
         q_rope, q_nope = paddle.split(q.reshape([-1, self._num_heads, mixer.key_dim]), [mixer.rope_dim, -1], axis=2)
@@ -122,7 +125,7 @@ class LatentAttentionKernel(MixerKernel):
         rotated = (unrotated * self._cos).add_(swapped_halves.multiply_(self._sin))
         q_rope, k_rope = paddle.split(rotated, [self._num_heads, 1], axis=1)
 
-        latent = rms_norm(latent, state.weights[LATENT_NORM.name], INNER_NORM_EPS)
+        latent = rms_norm(latent, self._unit_gain, INNER_NORM_EPS)
         cached = paddle.concat([latent, k_rope.squeeze(1)], axis=1).reshape([-1, 1, 1, mixer.cached_dim])
         self._rows.store(self._written_rows + state.first_row, cached, (state.scale,))
         return paddle.concat([q_rope, q_nope], axis=2).scale_(mixer.softmax_scale).transpose([1, 0, 2])

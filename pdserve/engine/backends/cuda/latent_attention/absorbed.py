@@ -47,16 +47,16 @@ class Tiling:
     programs_per_sm: int
 
 
-def choose_tiling(num_heads: int, device: torch.device) -> Tiling:
+def choose_tiling(num_heads: int, *, fp8_kv: bool, device: torch.device) -> Tiling:
     """The tilings for large shared memory were measured on an H100."""
     shared_bytes = kernels.shared_memory_bytes(device)
     if shared_bytes and shared_bytes < _LARGE_SHARED_MEMORY_BYTES:
         return Tiling(heads=16, keys=32, columns=64, warps=4, stages=2, programs_per_sm=1)
-    if num_heads <= 16:
-        return Tiling(heads=16, keys=64, columns=64, warps=4, stages=2, programs_per_sm=1)
-    if num_heads <= 32:
-        return Tiling(heads=32, keys=64, columns=64, warps=4, stages=2, programs_per_sm=1)
-    return Tiling(heads=64, keys=64, columns=128, warps=8, stages=2, programs_per_sm=1)
+    if num_heads > 32:
+        return Tiling(heads=64, keys=32, columns=128, warps=8, stages=3, programs_per_sm=1)
+    if fp8_kv:
+        return Tiling(heads=16, keys=32, columns=128, warps=4, stages=3, programs_per_sm=3 if num_heads == 16 else 2)
+    return Tiling(heads=16 if num_heads <= 16 else 32, keys=64, columns=64, warps=4, stages=2, programs_per_sm=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,14 +91,21 @@ def plan_splits(
 
 class AbsorbedAttention:
     def __init__(
-        self, mixer: LatentAttention, *, queries: Tensor, outputs: Tensor, buffer: StagingBuffer, max_decodes: int
+        self,
+        mixer: LatentAttention,
+        *,
+        queries: Tensor,
+        outputs: Tensor,
+        buffer: StagingBuffer,
+        max_decodes: int,
+        fp8_kv: bool,
     ) -> None:
         """`queries` and `outputs` are [token, head, dim], and serve every step."""
         self._mixer = mixer
         self._queries = queries
         self._outputs = outputs
         self._num_heads = queries.shape[1]
-        self._tiling = choose_tiling(self._num_heads, queries.device)
+        self._tiling = choose_tiling(self._num_heads, fp8_kv=fp8_kv, device=queries.device)
         self._head_tiles = ceil_div(self._num_heads, self._tiling.heads)
         self._num_workers = max(1, kernels.num_sms(queries.device) * self._tiling.programs_per_sm // self._head_tiles)
         self._num_launched = 0
@@ -107,7 +114,9 @@ class AbsorbedAttention:
         self._decodes = buffer.add(max_decodes * _DECODE_WORDS)
         self._splits = buffer.add(max_splits * _SPLIT_WORDS)
         self._worker_offsets = buffer.add(self._num_workers + 1)
-        self._absorbed_queries = queries.new_empty(max_decodes, self._num_heads, mixer.cached_dim)
+        # E4M3 becomes FP16 in one instruction, and BF16 only by way of FP32.
+        dot_dtype = torch.float16 if fp8_kv else queries.dtype
+        self._absorbed_queries = queries.new_empty(max_decodes, self._num_heads, mixer.cached_dim, dtype=dot_dtype)
         self._split_outputs = queries.new_empty(max_splits, self._num_heads, mixer.latent_dim)
         # These are the base-2 logarithms of the sums of the splits' weights.
         self._log_sums = queries.new_empty(max_splits, self._num_heads, dtype=torch.float32)
@@ -246,7 +255,7 @@ def _absorb_queries(
     destinations = absorbed + (decodes[:, None] * HEADS + head) * (LATENT + ROPE)
     rope_columns = tl.arange(0, ROPE)[None, :]
     copies_rotated = is_decode & (tl.program_id(1) == 0)
-    rotated = tl.load(sources + rope_columns, copies_rotated)
+    rotated = tl.load(sources + rope_columns, copies_rotated).to(tl.float32)
     nope = tl.load(sources + ROPE + inputs[None, :], is_decode & (inputs[None, :] < NOPE), 0.0)
     tl.store(destinations + LATENT + rope_columns, rotated, copies_rotated)
     tl.store(destinations + columns, tl.dot(nope, matrix), is_decode)
@@ -284,7 +293,8 @@ def _attend_to_latents(
     offsets = tl.arange(0, BLOCK_KEYS)
     first_split = tl.load(worker_offsets + tl.program_id(1))
     end_split = tl.load(worker_offsets + tl.program_id(1) + 1)
-    await_inputs()
+    if first_split == end_split:
+        await_inputs()
 
     for split in range(first_split, end_split):
         words = split_words + split * 4
@@ -294,6 +304,7 @@ def _attend_to_latents(
         end = tl.load(words + 3)
         # A tile's blocks are read one iteration early, so that the loads of its keys need not wait for them.
         next_blocks = tl.load(table + (start + offsets) // BLOCK_SIZE, start + offsets < end, 0)
+        await_inputs()
         rotated_query = tl.load(query_rows + LATENT + tl.arange(0, ROPE)[:, None], is_head[None, :], 0.0)
         query = ()
         totals = ()

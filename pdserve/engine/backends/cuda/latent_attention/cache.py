@@ -22,7 +22,7 @@ def norm_rope_and_store(
     positions: Tensor,
     slots: Tensor,
     rope_table: Tensor,
-    latent_norm: Tensor,
+    latent_dim: int,
     eps: float,
     queries: Tensor,
     pages: Tensor,
@@ -33,14 +33,13 @@ def norm_rope_and_store(
     `q` and `kv` have a row for each token, and may be views of wider rows.
     """
     _, num_heads, key_dim = queries.shape
-    rope_dim = kv.shape[1] - len(latent_norm)
+    rope_dim = kv.shape[1] - latent_dim
     _norm_rope_and_store[(len(q), 1 + ceil_div(num_heads, _HEADS_PER_PROGRAM))](
         q,
         kv,
         positions,
         slots,
         rope_table,
-        latent_norm,
         queries,
         pages,
         eps,
@@ -48,7 +47,7 @@ def norm_rope_and_store(
         Q_STRIDE=q.stride(0),
         KV_STRIDE=kv.stride(0),
         HEADS=num_heads,
-        LATENT=len(latent_norm),
+        LATENT=latent_dim,
         ROPE=rope_dim,
         NOPE=key_dim - rope_dim,
         NOPE_BLOCK=triton.next_power_of_2(key_dim - rope_dim),
@@ -67,7 +66,6 @@ def _norm_rope_and_store(
     positions: tl.tensor,
     slots: tl.tensor,
     rope_table: tl.tensor,
-    latent_norm: tl.tensor,
     queries: tl.tensor,
     pages: tl.tensor,
     eps: float,
@@ -92,15 +90,14 @@ def _norm_rope_and_store(
     cos = tl.load(angles)
     signed_sin = tl.load(angles + ROPE // 2) * tl.where(rope_columns < ROPE // 2, -1.0, 1.0)
     slot = tl.load(slots + token).to(tl.int64)
-    latent_columns = tl.arange(0, LATENT)
-    gain = tl.load(latent_norm + latent_columns).to(tl.float32)
     await_inputs()
 
     if tl.program_id(1) == 0:
         kv_row = kv + token * KV_STRIDE
+        latent_columns = tl.arange(0, LATENT)
         latent = tl.load(kv_row + latent_columns).to(tl.float32)
         key = tl.load(kv_row + LATENT + rope_columns) * cos + tl.load(kv_row + LATENT + partners) * signed_sin
-        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * gain
+        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps)
         cached_row = pages + slot // BLOCK_SIZE * BLOCK_STRIDE + slot % BLOCK_SIZE * (LATENT + ROPE)
         if inverse_scale is None:
             tl.store(cached_row + latent_columns, latent, slot >= 0)

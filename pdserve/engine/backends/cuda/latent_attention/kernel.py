@@ -13,12 +13,13 @@ from pdserve.engine.backends.cuda.linear import norm_linear
 from pdserve.engine.backends.cuda.mixer_kernel import CudaKernelContext, CudaMixerKernel
 from pdserve.engine.layers.latent_attention import (
     INNER_NORM_EPS,
-    KV_SCALES,
     KV_UP,
     LATENT_NORM,
     Q_NORM,
     Q_UP,
     LatentAttention,
+    Projections,
+    fp8_scale,
 )
 from pdserve.engine.layers.layer import Layer
 from pdserve.engine.layers.ops import Tensor
@@ -48,6 +49,8 @@ class LatentAttentionKernel(CudaMixerKernel):
         self._inputs = context.inputs
         self._num_heads = mixer.num_heads(context.shard)
         self._rope_table = torch.from_numpy(mixer.rope.table(mixer.rope_dim, context.max_model_len)).cuda()
+        for layer in layers:
+            layer.weights[KV_UP.name].mul_(layer.weights[LATENT_NORM.name])
 
         max_rows = self._inputs.max_rows
         self._queries = torch.zeros(max_rows, self._num_heads, mixer.key_dim, dtype=context.dtype, device="cuda")
@@ -55,7 +58,12 @@ class LatentAttentionKernel(CudaMixerKernel):
         self._flat_outputs = outputs.flatten(1)
         self._max_absorbed = self._inputs.max_samples + _ROOM_FOR_CHUNKS
         self._absorbed = AbsorbedAttention(
-            mixer, queries=self._queries, outputs=outputs, buffer=self._inputs.buffer, max_decodes=self._max_absorbed
+            mixer,
+            queries=self._queries,
+            outputs=outputs,
+            buffer=self._inputs.buffer,
+            max_decodes=self._max_absorbed,
+            fp8_kv=context.fp8_kv,
         )
         self._expanded = ExpandedAttention(
             mixer, queries=self._queries, outputs=outputs, max_model_len=context.max_model_len
@@ -67,12 +75,11 @@ class LatentAttentionKernel(CudaMixerKernel):
         self._pool = typed_pool[:, 0].unflatten(-1, (context.block_size, self._mixer.cached_dim))
         self._states = {}
         for layer in self._layers:
-            key_scale, _ = layer.weights[KV_SCALES.name]
             self._states[layer.index] = _LayerState(
                 weights=layer.weights,
                 kv_up=layer.weights[KV_UP.name].view(self._num_heads, -1, self._mixer.latent_dim),
                 pages=self._pool[:, context.layout.place(layer.index).slot],
-                scale=key_scale if context.fp8_kv else None,
+                scale=fp8_scale(layer.weights) if context.fp8_kv else None,
             )
 
     def plan(self, batch: Batch) -> None:
@@ -104,19 +111,19 @@ class LatentAttentionKernel(CudaMixerKernel):
         )
         self._expanded.plan(expanded_chunks)
 
-    def store(self, layer: int, projected: Tensor) -> Tensor:
+    def store(self, layer: int, projected: Projections) -> Tensor:
         state = self._states[layer]
         weights = state.weights
-        q = projected[:, : -self._mixer.cached_dim]
+        q = projected.q
         if self._mixer.query_rank:
             q, _ = norm_linear(q.contiguous(), None, weights[Q_NORM.name], INNER_NORM_EPS, weights[Q_UP.name])
         norm_rope_and_store(
             q,
-            projected[:, -self._mixer.cached_dim :],
+            projected.kv,
             positions=self._inputs.positions.device,
             slots=self._inputs.slots.device,
             rope_table=self._rope_table,
-            latent_norm=weights[LATENT_NORM.name],
+            latent_dim=self._mixer.latent_dim,
             eps=INNER_NORM_EPS,
             queries=self._queries,
             pages=state.pages,
