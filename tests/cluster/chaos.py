@@ -24,8 +24,10 @@ from pdserve.engine.logits.matcher import Matchers
 from pdserve.router.streams.stream import Phase
 from tests.cluster.fleet import PATTERN, TOGETHER, draw_turn, make_parser, run
 from tests.reference.checkpoints import EOS, VOCAB
+from tests.reference.media import image_file
 from tests.support.backends import CPU, CUDA
 from tests.support.oracle import FP32_TOLERANCE, Oracle, all_logits, shortfall
+from tests.support.pictures import Chats
 from tests.support.rules import edited, processor_for
 
 CLIENTS = 16
@@ -36,7 +38,8 @@ TOLERANCES = {"paddle": (FP32_TOLERANCE, 0.1), "cuda": (0.25, 0.5)}
 
 
 class Traffic:
-    def __init__(self, router, seed, grammars):
+    def __init__(self, router, seed, grammars, chats=None):
+        self._chats = chats
         self.answers, self._router, self._grammars = [], router, grammars
         self._stop = threading.Event()
         self._clients = [threading.Thread(target=self._run, args=[f"{seed}/{n}"], daemon=True) for n in range(CLIENTS)]
@@ -53,13 +56,25 @@ class Traffic:
         while not self._stop.is_set():
             prompt, sampling = draw_turn(rng, history)
             fields = {"guided_regex": PATTERN} if self._grammars and rng.random() < 0.4 else {}
-            answer = self._router.ask(prompt, rng.randint(1, 150), sampling, **fields)
+            if self._chats and rng.random() < 0.7:
+                answer = self._chats.ask(self._router.url, draw_parts(rng), rng.randint(1, 150), sampling)
+            else:
+                answer = self._router.ask(prompt, rng.randint(1, 150), sampling, **fields)
             answer.has_grammar = bool(fields)
             self.answers.append(answer)
             if rng.random() < 0.1:
                 time.sleep(rng.random() * 0.4)
                 answer.disconnect()
             history = prompt + answer.join().tokens
+
+
+def draw_parts(rng):
+    """The images are of two sizes and follow a few texts, so that prompts often differ in their pixels alone."""
+    parts = []
+    for _ in range(rng.randint(1, 3)):
+        height, width = rng.choice([(40, 56), (64, 24)])
+        parts += [f"t{rng.randint(20, 21)} " * 20, image_file(rng.randrange(12), height=height, width=width)]
+    return [*parts, "t30 " * rng.randint(1, 20)]
 
 
 class Chaos:
@@ -146,7 +161,7 @@ class Chaos:
 
 def shortfalls(answer, oracle, matchers):
     if not answer.has_grammar:
-        return oracle.shortfalls(answer.prompt, answer.tokens, answer.sampling)
+        return oracle.shortfalls(answer.prompt, answer.tokens, answer.sampling, answer.media)
     tokens, gaps = answer.prompt + answer.tokens, []
     guide = processor_for(Rules(grammar=LLMatcher.grammar_from_regex(PATTERN)), answer.prompt, [EOS])
     for position, row in enumerate(all_logits(oracle.backend, tokens[:-1], len(answer.prompt) - 1), len(answer.prompt)):
@@ -179,6 +194,8 @@ def report(chaos, fleet, answers, options):
     )
     if options.speculative_config:
         print(f"at least {fleet.drafts.total()} drafts were right")
+    if options.images:
+        print(f"{sum(len(answer.media) for answer in answers)} media items were sent")
     if options.planner:
         print(f"{sum(event['kind'] == 'plan' for event in fleet.router.admin.call('events')['events'])} recent plans")
     for answer in failed[:5]:
@@ -187,7 +204,9 @@ def report(chaos, fleet, answers, options):
 
 
 def trial(fleet, options):
-    chaos, traffic = Chaos(fleet, options.seed), Traffic(fleet.router, options.seed, options.grammars)
+    chaos = Chaos(fleet, options.seed)
+    chats = Chats(fleet.cluster.model) if options.images else None
+    traffic = Traffic(fleet.router, options.seed, options.grammars, chats)
     for fault, state in chaos.plan():
         if chaos.faults.total() >= options.faults and len(traffic.answers) * 0.85 >= options.streams:
             break
@@ -202,11 +221,15 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--grammars", action="store_true", help="give two requests in five a grammar")
+    parser.add_argument("--images", action="store_true", help="give most requests images; for a --family with vision")
     parser.add_argument("--planner", action="store_true", help="set an SLO, so that the planner moves roles")
     parser.add_argument("--together", action="store_true", help="those two, drafts, FP8 KV and two ranks")
     if parser.parse_args().together:
         parser.set_defaults(**TOGETHER)
-    run(trial, parser.parse_args())
+    options = parser.parse_args()
+    if options.images and options.grammars:
+        parser.error("the tiny multimodal models have no tokenizer that a grammar can use")
+    run(trial, options)
 
 
 if __name__ == "__main__":

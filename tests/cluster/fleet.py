@@ -13,7 +13,7 @@ from urllib.request import urlopen
 
 from pdserve.common.errors import UserError
 from pdserve.common.sampling import Sampling
-from tests.reference.checkpoints import write_tiny
+from tests.reference.checkpoints import write_tiny, write_tiny_multimodal
 from tests.support import network
 from tests.support.backends import blocks_for
 from tests.support.client import wait_until
@@ -133,6 +133,7 @@ def make_parser(description):
     parser.add_argument("--logs", type=Path, help="an empty folder to keep the logs in")
     parser.add_argument("--no-namespaces", action="store_true", help="stay on loopback, and cut no link")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    parser.set_defaults(images=False)
     return parser
 
 
@@ -146,7 +147,8 @@ def run(trial, options):
         hub, hosts = network.HUB, [None, None, network.Host(0), network.Host(1)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.logs or Path(scratch)
-        model = (write_byte_model if options.grammars else write_tiny)(folder / "model", options.family)
+        write = write_tiny_multimodal if options.images else write_byte_model if options.grammars else write_tiny
+        model = write(folder / "model", options.family)
         with Etcd(folder, host=hub) as etcd, Cluster(folder, etcd, model) as cluster:
             passed = trial(Fleet(cluster, hub, hosts, options), options)
             crashes = [process.log for process in cluster.processes if re.search("^Traceback", process.log, re.M)]

@@ -28,9 +28,9 @@ def run_chaos(*flags, env=None):
     return run.returncode, report
 
 
-@pytest.mark.parametrize(("family", "faults"), [("llama", 10), ("gemma3", 5), ("qwen3_5", 5)])
-def test_a_short_chaos_run_loses_no_stream(tmp_path, family, faults):
-    status, report = run_chaos(f"--family={family}", f"--faults={faults}", "--streams=100", f"--logs={tmp_path}")
+@pytest.mark.parametrize("flags", ["--faults=10", "--faults=5 --family=gemma3", "--faults=5 --family=qwen3_5 --images"])
+def test_a_short_chaos_run_loses_no_stream(tmp_path, flags):
+    status, report = run_chaos(*flags.split(), "--streams=100", f"--logs={tmp_path}")
     assert status == 0, report
     assert " 0 failed" in report and " 0 wrong" in report
 

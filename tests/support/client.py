@@ -59,13 +59,16 @@ def steady_traffic(url, clients=4):
 class Answer:
     """A completion, which is read in the background from the moment it is made."""
 
+    route = "/v1/completions"
+    media = ()
+
     def __init__(self, url, prompt, max_tokens, sampling=None, **fields):
         self.prompt, self.max_tokens, self.sampling = prompt, max_tokens, sampling or Sampling()
         self.tokens, self.times = [], []
         self.finish_reason = self.error = self.status = self.headers = None
         self.disconnected = False
         body = {
-            "prompt": prompt,
+            **self._prompt_fields(),
             "max_tokens": max_tokens,
             "stream": True,
             "return_token_ids": True,
@@ -73,7 +76,7 @@ class Answer:
         }
         body |= {name: getattr(self.sampling, name) for name in ("temperature", "top_k", "top_p", "seed")}
         self.began = time.monotonic()
-        self._connection = post(url, body | fields)
+        self._connection = post(url, body | fields, self.route)
         self._socket = self._connection.sock
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()
@@ -114,6 +117,9 @@ class Answer:
             self._socket.shutdown(socket.SHUT_RDWR)
         self.join()
 
+    def _prompt_fields(self):
+        return {"prompt": self.prompt}
+
     def _read(self):
         try:
             response = self._connection.getresponse()
@@ -133,6 +139,7 @@ class Answer:
             self.error = chunk["error"]["message"]
             return
         (choice,) = chunk["choices"]
-        self.times += [time.monotonic()] * len(choice["token_ids"])
-        self.tokens += choice["token_ids"]
+        tokens = choice.get("token_ids") or []  # A chat's first chunk has only the role.
+        self.times += [time.monotonic()] * len(tokens)
+        self.tokens += tokens
         self.finish_reason = choice["finish_reason"]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pdserve.common.sampling import MIN_TEMPERATURE, Sampling
 from pdserve.engine.backends.sampling import scores
+from pdserve.engine.scheduler.media import rope_shift
 from pdserve.engine.step import Scoring
 from tests.support.backends import CPU, blocks_for, open_backend
 from tests.support.steps import Pool
@@ -69,29 +70,30 @@ class Oracle:
         self.backend = open_backend(folder, where, num_gpu_blocks_override=num_blocks, max_num_seqs=_BATCH)
         self._tolerance = tolerance
 
-    def shortfalls(self, prompt, answer, sampling=None):
+    def shortfalls(self, prompt, answer, sampling=None, media=()):
         """Returns how far each token of the answer scores below the best one."""
         if not answer:
             return []
         sampling = sampling or Sampling()
-        rows = all_logits(self.backend, [*prompt, *answer[:-1]], first=len(prompt) - 1)
+        rows = all_logits(self.backend, [*prompt, *answer[:-1]], first=len(prompt) - 1, media=media)
         return [
             shortfall(row, sampling, position, token)
             for position, (row, token) in enumerate(zip(rows, answer, strict=True), len(prompt))
         ]
 
-    def agrees(self, prompt, answer, sampling=None):
-        return bool(answer) and max(self.shortfalls(prompt, answer, sampling)) <= self._tolerance
+    def agrees(self, prompt, answer, sampling=None, media=()):
+        return bool(answer) and max(self.shortfalls(prompt, answer, sampling, media)) <= self._tolerance
 
 
-def all_logits(backend, tokens, first=0):
-    """Returns the logits that follow each token, from the one at position `first` on."""
-    sequence = Pool(backend).sequence(tokens)
+def all_logits(backend, tokens, first=0, media=()):
+    """Returns the logits that follow each token, from the one at position `first` on. No image may end later."""
+    sequence = Pool(backend).sequence(tokens, media)
     positions = range(first, len(tokens))
     if not backend.capacity.shape.state_blocks:
         whole = sequence.up_to(len(tokens), sampling=None)
         backend.logits([whole])
-        decodes = [replace(whole, start=at, tokens=[tokens[at]], sampling=Sampling()) for at in positions]
+        text = replace(whole, media=[], rope_shift=rope_shift(tuple(span for span, _ in media), first))
+        decodes = [replace(text, start=at, tokens=[tokens[at]], sampling=Sampling()) for at in positions]
         steps = [decodes[start : start + _BATCH] for start in range(0, len(decodes), _BATCH)]
         return np.concatenate([backend.logits(step) for step in steps])
     # A state cannot be rewound. Only Paddle returns the logits of scored tokens, which saves a step for each.
