@@ -211,14 +211,13 @@ def _grouped_gemm_kernel(
     expert, pair_ids, pair_mask = find_pairs(
         counts, pairs, num_tokens, tile_m, EXPERTS, BLOCK_EXPERTS, BLOCK_M, CACHE=""
     )
-    pair_ids = pair_ids.to(tl.int64)
     if expert >= 0:
         offsets_k = tl.arange(0, BLOCK_K)
         offsets_n = tl.arange(0, BLOCK_N)
         # Gate and up rows are interleaved, so that one dot computes both and one thread has both values of an output.
         rows = (first_output + offsets_n // 2) % N + (offsets_n % 2) * N if GATED else (first_output + offsets_n) % N
         x_rows = pair_ids // top_k if GATED else pair_ids
-        x_ptrs = x + x_rows[:, None] * K + offsets_k[None, :]
+        x_ptrs = x + x_rows.to(tl.int64)[:, None] * K + offsets_k[None, :]
         expert_weight = weight + expert.to(tl.int64) * (1 + GATED) * N * K
         weight_ptrs = expert_weight + rows[None, :] * K + offsets_k[:, None]
 
@@ -237,7 +236,7 @@ def _grouped_gemm_kernel(
         else:
             results = accumulator * tl.load(routing_weights + pair_ids)[:, None]
         outputs = first_output + tl.arange(0, BLOCK_OUTPUTS)[None, :]
-        tl.store(out + pair_ids[:, None] * N + outputs, results, pair_mask[:, None] & (outputs < N))
+        tl.store(out + pair_ids.to(tl.int64)[:, None] * N + outputs, results, pair_mask[:, None] & (outputs < N))
 
 
 @triton.jit
