@@ -21,6 +21,22 @@ _QWEN3 = {
     "rope_theta": 1e6,
     "eos_token_id": 151_645,
 }
+_QWEN3_VL_TOKENS = {
+    151_652: "<|vision_start|>",
+    151_653: "<|vision_end|>",
+    151_655: "<|image_pad|>",
+    151_656: "<|video_pad|>",
+}
+_QWEN3_VL_TEMPLATE = (
+    "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}{% endfor %}"
+)
+_QWEN3_VL_PREPROCESSOR = {
+    "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216},
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+}
 _QWEN3_5 = {
     "vocab_size": 248_320,
     "head_dim": 256,
@@ -54,6 +70,28 @@ def _sizes(*, layers: int, hidden: int, mlp: int | None, heads: int) -> dict[str
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-8b": {**_QWEN3, **_sizes(layers=36, hidden=4096, mlp=12_288, heads=32)},
     "qwen3-0.6b": {**_QWEN3, **_sizes(layers=28, hidden=1024, mlp=3072, heads=16), "tie_word_embeddings": True},
+    "qwen3-vl-8b": {
+        "model_type": "qwen3_vl",
+        "vocab_size": VOCAB,
+        "image_token_id": 151_655,
+        "text_config": {
+            **_QWEN3,
+            **_sizes(layers=36, hidden=4096, mlp=12_288, heads=32),
+            "model_type": "qwen3_vl_text",
+            "max_position_embeddings": 262_144,
+            "rope_theta": 5e6,
+            "rope_scaling": {"mrope_interleaved": True, "mrope_section": [24, 20, 20]},
+        },
+        "vision_config": {
+            "depth": 27,
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "num_heads": 16,
+            "patch_size": 16,
+            "out_hidden_size": 4096,
+            "deepstack_visual_indexes": [8, 16, 24],
+        },
+    },
     "qwen3-30b-a3b": {
         **_QWEN3,
         **_sizes(layers=48, hidden=2048, mlp=6144, heads=32),
@@ -150,10 +188,16 @@ def write_shape(name: str, parent: str | None = None, **changes: Any) -> Path:
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | changes))
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     vocabulary = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    ids_by_word = dict(zip(vocabulary, range(SHAPES[name]["vocab_size"]), strict=False))
+    special_tokens = _QWEN3_VL_TOKENS if "vision_config" in SHAPES[name] else {}
+    words_by_id = dict(zip(range(SHAPES[name]["vocab_size"]), vocabulary, strict=False)) | special_tokens
+    ids_by_word = {word: token for token, word in words_by_id.items()}
     tokenizer = Tokenizer(models.BPE(ids_by_word, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.decoder = decoders.ByteLevel()
+    if special_tokens:
+        tokenizer.add_special_tokens(list(special_tokens.values()))
+        (folder / "chat_template.jinja").write_text(_QWEN3_VL_TEMPLATE)
+        (folder / "preprocessor_config.json").write_text(json.dumps(_QWEN3_VL_PREPROCESSOR))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -33,7 +33,8 @@ class SampledTarget(Target):
 
 
 def send(target: Target, shape: str, count: int, input_len: int, output_len: int) -> Summary:
-    vocab_size = SHAPES[shape]["vocab_size"]
+    # A prompt of text may not have the tokens that stand for media.
+    vocab_size = SHAPES[shape].get("image_token_id", SHAPES[shape]["vocab_size"])
     requests = synthetic(count, input_len, output_len, vocab_size=vocab_size, seed=random.getrandbits(32))
     summary = summarize(uvloop.run(drive(target, requests)))
     if summary.failed:

@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from pdserve.engine.step import MediaUse
+from tests.engine.test_predictor import Rig
 from tests.engine.test_sharding import distance, run_ranks
 from tests.reference.checkpoints import write_tiny_multimodal
+from tests.reference.drafts import MTP, write_predicting
 from tests.reference.media import MULTIMODAL, process, recorded
 from tests.support.backends import CPU, EVERYWHERE, blocks_for, fill_with_nan, open_backend
 from tests.support.steps import Pool
@@ -69,3 +73,59 @@ def test_dummy_weights_give_logits_of_a_usual_size(folder, prompt):
     backend = open_for(folder, CPU, tokens, load_format="dummy")
     (logits,) = backend.logits([Pool(backend).sequence(tokens, media).up_to(len(tokens))])
     assert 0.1 < logits.std() < 100
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_evicted_items_make_room_for_others(tmp_path, where):
+    folder = write_tiny_multimodal(tmp_path, "qwen3_vl")
+    _, media = process(folder)
+    (wide, wide_pixels), (frames, frames_pixels), *_, (tall, tall_pixels) = media
+    # The cache is full whenever it has the first item, and the others' slots are scattered by then.
+    num_slots = wide.num_tokens + frames.num_tokens
+    backend = open_backend(folder, where, max_model_len=num_slots)
+    pool = Pool(backend)
+
+    def logits_after(span, pixels=None, evicted=()):
+        item = pool.sequence([7] * span.num_tokens).up_to(span.num_tokens)
+        span = replace(span, start=0, time=0, origin=0)
+        item.media = [MediaUse(span.hash, span, pixels, [each.hash for each in evicted])]
+        return backend.logits([item])
+
+    first_tall = logits_after(tall, tall_pixels)
+    first_frames = logits_after(frames, frames_pixels)
+    first_wide = logits_after(wide, wide_pixels, evicted=[tall])
+    assert (logits_after(frames) == first_frames).all()
+    assert (logits_after(wide) == first_wide).all()
+    assert (logits_after(tall, tall_pixels, evicted=[frames, wide]) == first_tall).all()
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_drafts_follow_the_shift_of_positions(tmp_path, monkeypatch, where):
+    """RoPE depends on distances alone, so the recorded drafts are right under any shift that is the same throughout."""
+    rig = Rig(monkeypatch, "qwen3_5", write_predicting(tmp_path, "qwen3_5"), where)
+    text = rig.texts[0]
+    for item in (text.item(0, text.prompt_len), text.decode(0, right=1, wrong=1)):
+        rig.run(replace(item, rope_shift=300))
+    rig.assert_close()
+
+
+def test_drafts_after_a_chunk_with_media_are_those_after_a_decode(tmp_path, monkeypatch):
+    from pdserve.engine.backends.paddle import proposer
+
+    folder = write_tiny_multimodal(tmp_path, "qwen3_5")
+    tokens, media = process(folder)
+    backend = open_for(folder, CPU, tokens, speculative_config=MTP)
+    draft_logits = []
+
+    def keep_logits(logits, *_):
+        draft_logits.append(logits)
+        return logits
+
+    monkeypatch.setattr(proposer, "scores", keep_logits)
+    pool = Pool(backend)
+    backend.logits([pool.sequence(tokens, media).up_to(len(tokens), propose=2)])
+    sequence = pool.sequence(tokens, media)
+    backend.logits([sequence.up_to(len(tokens) - 1, sampling=None, following=tokens[-1])])
+    backend.logits([sequence.up_to(len(tokens), propose=2)])
+    assert len(draft_logits) == 4
+    assert distance(np.array(draft_logits[:2]), np.array(draft_logits[2:])) < 1e-4
