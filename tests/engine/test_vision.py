@@ -33,7 +33,7 @@ def prompt(name, folder):
 
 def open_for(folder, where, tokens, **settings):
     backend = open_backend(
-        folder, where, num_gpu_blocks_override=5 * blocks_for(folder, len(tokens), where), **settings
+        folder, where, num_gpu_blocks_override=10 * blocks_for(folder, len(tokens), where), **settings
     )
     fill_with_nan(backend.pool, range(backend.capacity.num_blocks))
     return backend
@@ -54,8 +54,10 @@ def test_chunks_decodes_and_mixed_steps_match_transformers(name, folder, prompt,
     print(f"{name} on {backend.name}: error {distance(logits, reference.logits):.2g}, tolerance {tolerance:.2g}")
     assert distance(logits, reference.logits) <= tolerance
 
-    # One step has a decode, a single token of an image, a chunk from within a span, and a whole prompt.
-    starts_by_row = {-1: ends[-2], 1: ends[0], 3: ends[0], -2: 0}
+    # One step has all the rows: decodes, a single token of an image, chunks from within spans, and whole prompts.
+    single_rows = [row for row in range(1, len(ends)) if ends[row - 1] + 1 == ends[row]]
+    starts_by_row = {row: ends[row - 1] for row in single_rows}
+    starts_by_row |= {row: ends[0] if row % 2 else 0 for row in range(len(ends)) if row not in single_rows}
     sequences = {row: pool.sequence(tokens, media) for row in starts_by_row}
     backend.logits([sequences[row].up_to(start, sampling=None) for row, start in starts_by_row.items() if start])
     logits = backend.logits([sequence.up_to(ends[row]) for row, sequence in sequences.items()])
