@@ -56,7 +56,9 @@ reference: .tools/reference quantized-reference
 
 .tools/reference:
 	$(PYTHON) -m venv $@
-	$@/bin/pip install torch==2.13.0 transformers==5.27.1 || { rm -rf $@; exit 1; }
+	$@/bin/python deploy/image/requirements.py video --without paddlepaddle > $@/requirements.txt \
+	    && $@/bin/pip install -r $@/requirements.txt torch==2.13.0 torchvision==0.28.0 transformers==5.27.1 \
+	    || { rm -rf $@; exit 1; }
 
 # Has each library write its tiny quantized checkpoints again. They need different versions of transformers.
 QUANTIZERS := llmcompressor autoawq gptqmodel nvidia-modelopt

@@ -70,6 +70,15 @@ def peak_memory_mb(pid: int) -> float:
     return peak_kb * 1024 / 1e6
 
 
+def watch_loop(folder: Path) -> tuple[memoryview, dict[str, str]]:
+    """Returns one double with the longest hold on a router's event loop, and the environment that makes it so."""
+    watch = folder / "longest-hold"
+    watch.write_bytes(bytes(8))
+    with watch.open("r+b") as file:
+        longest_s = memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
+    return longest_s, {"PYTHONPATH": str(Path(__file__).with_name("loop_watch")), "LOOP_WATCH": str(watch)}
+
+
 def requests(folder: Path, options: argparse.Namespace) -> bool:
     profile = msgspec.structs.replace(
         read_profile(),
@@ -83,12 +92,7 @@ def requests(folder: Path, options: argparse.Namespace) -> bool:
         max_step_tokens=2**14,
     )
     (folder / "profile.json").write_bytes(format_profile(profile))
-    # benchmarks/loop_watch keeps the longest hold on the router's event loop in this file, as one double.
-    watch = folder / "longest-hold"
-    watch.write_bytes(bytes(8))
-    with watch.open("r+b") as file:
-        longest_s = memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
-    env = {"PYTHONPATH": str(Path(__file__).with_name("loop_watch")), "LOOP_WATCH": str(watch)}
+    longest_s, env = watch_loop(folder)
     model = write_shape("qwen3-8b", folder, max_position_embeddings=CONTEXT)
     flags = [f"--model={model}", "--backend=sim", f"--sim-profile={folder / 'profile.json'}", "--max-num-seqs=1024"]
     is_met = True

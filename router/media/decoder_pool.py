@@ -5,6 +5,7 @@ limited. Each job takes a thread that waits for its process, so the threads boun
 """
 
 import asyncio
+import fcntl
 import os
 import signal
 import subprocess
@@ -33,6 +34,15 @@ _idle_processes: list[Process] = []  # The last to finish is used first, so a li
 
 # A process that parses strangers' files gets none of the router's secrets.
 _INHERITED_VARIABLES = ("PATH", "HOME", "PYTHON", "LD_")
+_VARIABLES = {
+    "OPENBLAS_NUM_THREADS": "1",  # PyAV loads NumPy, which would start a thread for each core.
+    # With these, glibc keeps an ordinary image's buffers for the next one. Fresh pages cost as much as the decoding.
+    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # A photo's buffers get transparent huge pages.
+}
+_F_SETPIPE_SZ = 1031
+_PIPE_BYTES = 1 << 20
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
@@ -116,17 +126,26 @@ def _take_process() -> Process:
         while (process := _idle_processes.pop()).poll() is not None:
             _reap(process)
         return process
+    return _start_process()
+
+
+def _start_process() -> Process:
     environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED_VARIABLES)}
     try:
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-P", "-m", decoder.__name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment | {"OPENBLAS_NUM_THREADS": "1"},  # PyAV loads NumPy, which would start a thread per core.
+            env=environment | _VARIABLES,
             start_new_session=True,  # Ctrl-C is for the router, which lets its requests finish.
         )
     except OSError as error:
         raise DecoderError(f"cannot start a process that decodes media: {error}") from error
+    assert process.stdin and process.stdout
+    for pipe in (process.stdin, process.stdout):
+        with suppress(OSError):  # The kernel may refuse, which only makes it slower.
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
+    return process
 
 
 def _reap(process: Process) -> int:

@@ -97,8 +97,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image = _to_8_bits(image)
     if image.has_transparency_data:
         # What lies under transparent pixels is arbitrary, and often as black as the text that is drawn on them.
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image if image.mode == "RGBA" else image.convert("RGBA"))
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -63,6 +63,9 @@ def apply_config(recipe: R, config: Options) -> R:
     names = option_names(recipe) - {"do_sample_frames"}
     if isinstance(recipe, VideoRecipe) and recipe.style is VideoStyle.QWEN3:
         names -= {"min_pixels", "max_pixels"}  # In a config that is shared with images, these are about images.
+    size = config.get("size")
+    if not isinstance(recipe, TileRecipe) and isinstance(size, dict) and size.keys() == {"height", "width"}:
+        names -= {"size"}  # A leftover from CLIP's config, which these models' own processors never read.
     recipe = _apply(recipe, {name: value for name, value in config.items() if name in names})
     if isinstance(recipe, TileRecipe):
         return recipe

@@ -77,8 +77,9 @@ def test_baidus_own_configs_give_what_the_converted_ones_give(tmp_path):
     expected = process(write_media_model(tmp_path, case.model, image={"size": {"longest_edge": 9000}}), case)
     token = json.loads((tmp_path / "config.json").read_text())["image_token_id"]
     config = {"image_token_id": None, "video_token_id": None, "im_patch_id": token}
-    write_media_model(tmp_path, "ernie4_5_moe_vl", config=config, image={"size": {"max_pixels": 9000}})
-    assert process(tmp_path, case) == expected
+    for image in ({"size": {"max_pixels": 9000}}, {"size": {"height": 224, "width": 224}, "max_pixels": 9000}):
+        write_media_model(tmp_path, "ernie4_5_moe_vl", config=config, image=image)
+        assert process(tmp_path, case) == expected
     assert load_processor(tmp_path)[0].placeholders == {"image": token, "video": token}
 
 
