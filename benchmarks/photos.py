@@ -21,11 +21,10 @@ import aiohttp
 import numpy as np
 import psutil
 from PIL import ExifTags, Image
-from tokenizers import Tokenizer
 
 from benchmarks.hostile_requests import CHAT
 from benchmarks.isolation import MAX_HOLD_S, peak_memory_mb, watch_loop
-from benchmarks.shapes import SHAPES, random_prompt, write_shape
+from benchmarks.shapes import random_prompt, write_shape
 from pdserve.router.media import decoder
 from tests.support.cluster import up
 from tests.support.media_files import image_file
@@ -34,29 +33,6 @@ MAX_MEMORY_MIB = 2048
 HEIGHT = 3000
 WIDTH = 4000
 PHOTO_TOKENS = 94 * 125
-
-
-def write_model(parent: Path) -> Path:
-    vision = {"out_hidden_size": 4096}
-    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    text = SHAPES["qwen3-8b"] | {"model_type": "qwen3_vl_text", "rope_scaling": rope}
-    folder = write_shape("qwen3-8b", str(parent))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    placeholder = tokenizer.id_to_token(151655)
-    tokenizer.add_special_tokens([placeholder])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    files = {
-        "config.json": {"model_type": "qwen3_vl", "text_config": text, "vision_config": vision},
-        "preprocessor_config.json": {"size": {"shortest_edge": 65536, "longest_edge": 16777216}},
-        "chat_template.json": {
-            "chat_template": "{% for m in messages %}{% for p in m.content %}{% if p.type == 'image' %}"
-            + placeholder
-            + "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endfor %}"
-        },
-    }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
-    return folder
 
 
 def make_photo() -> bytes:
@@ -126,7 +102,8 @@ def main() -> None:
         folder = Path(name)
         keys = [{"key": key} for key in ("text", *(f"photos-{number}" for number in range(options.keys)))]
         (folder / "keys.yaml").write_text(json.dumps({"version": 1, "keys": keys}))
-        flags = [f"--model={write_model(folder)}", "--backend=sim", f"--api-keys-file={folder / 'keys.yaml'}"]
+        model = write_shape("qwen3-vl-8b", name)
+        flags = [f"--model={model}", "--backend=sim", f"--api-keys-file={folder / 'keys.yaml'}"]
         longest_hold_s, env = watch_loop(folder)
         with up(folder, *flags, "--prefill=1", "--decode=1", "--mixed=0", env=env) as router:
             process = psutil.Process(router.process.popen.pid)
