@@ -75,6 +75,8 @@ def _check_runnable(spec: ModelSpec, settings: EngineSettings, backend: str) -> 
 def _check_host_memory(spec: ModelSpec, *, is_quantized: bool, nodes: int) -> None:
     """A GPU refuses what does not fit. A host swaps instead, and then kills some process, which need not be ours."""
     node_bytes = spec.num_weights * (_MIN_QUANTIZED_BYTES if is_quantized else _FLOAT_BYTES)
+    if spec.encoder:
+        node_bytes += spec.encoder.num_weights * _FLOAT_BYTES
     available_bytes = available_memory_bytes()
     if nodes * node_bytes <= available_bytes:
         return

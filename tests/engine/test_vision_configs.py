@@ -26,7 +26,7 @@ def changed(name, section, **keys):
 
 def test_the_encoder_of_qwen3_vl_8b_has_its_published_size():
     encoder = read_config(SHAPES["qwen3-vl-8b"]).encoder
-    assert round(sum(np.prod(weight_map.shape) for weight_map in encoder.weights()) / 1e6) == 576
+    assert round(encoder.num_weights / 1e6) == 576
     assert encoder.multiplies(1024) == pytest.approx(2.9e12, rel=0.01)
 
 
@@ -56,6 +56,10 @@ def test_the_encoder_of_qwen3_vl_8b_has_its_published_size():
 def test_an_unsupported_option_is_refused_by_name(name, section, keys, words):
     with pytest.raises(UserError, match=words):
         read_config(changed(name, section, **keys))
+
+
+def test_qwen2_5_vl_runs_in_bf16_whatever_its_checkpoint_stores():
+    assert read_config(changed("qwen2_5_vl", None, torch_dtype="float16")).dtype == "bfloat16"
 
 
 def test_the_encoder_and_the_axes_are_part_of_the_identity():

@@ -35,6 +35,7 @@ class SimBackend(Backend):
         speculation = read_speculation(settings.speculative_config)
         if speculation and speculation.in_model:
             raise UserError(f"--speculative-config: {speculation.method} needs a model, and the sim backend runs none")
+        self._spec = spec
         self._profile = read_profile(settings.sim_profile)
         self.gpus: list[str] = []
         self.depth = self._profile.steps_in_flight
@@ -63,7 +64,9 @@ class SimBackend(Backend):
 
     def forward(self, step: Step) -> None:
         self._step = step
-        self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work_of(step, self._counter))
+        work = work_of(step, self._counter)
+        work = work._replace(tokens=work.tokens + self._encoding_tokens(step))
+        self._busy_until = max(self._busy_until, time.monotonic()) + self._profile.step_s(work)
 
     def sample(self, edits: LogitsEdits) -> Future[StepOutput]:
         output = StepOutput(tokens=[])
@@ -85,6 +88,14 @@ class SimBackend(Backend):
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         raise NotImplementedError("the sim backend has no model")
+
+    def _encoding_tokens(self, step: Step) -> int:
+        """Encoding is taken to last as long as the tokens of text that have the same arithmetic."""
+        encoder = self._spec.encoder
+        if encoder is None:
+            return 0
+        sizes = [use.span.num_tokens for item in step for use in item.media if use.pixels]
+        return sum(map(encoder.multiplies, sizes)) // self._spec.multiplies_per_token if sizes else 0
 
     def _logprobs(self, token: int, top: int) -> Logprobs:
         """Makes `token` certain, but lists `top` tokens, so that a router has as much work as with a real model."""

@@ -160,6 +160,10 @@ class EncoderSpec:
         """The side of a token's square, in pixels."""
         return self.patch_size * self.merge_size
 
+    @property
+    def num_weights(self) -> int:
+        return sum(math.prod(weight_map.shape) for weight_map in self.weights())
+
     def weights(self) -> list[WeightMap]:
         block_stages = [stage for block in self.blocks for stage in block.stages]
         stages = [self.patch_embedding, *block_stages, *self._merger_stages()]

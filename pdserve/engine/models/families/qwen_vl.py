@@ -162,6 +162,7 @@ QWEN2_5_VL = replace(
     },
     text_model_type="qwen2_5_vl_text",
     may_be_flat=True,
+    overflows_float16=True,  # This happens in the last block of the 3B's encoder, for large images.
     read_encoder=_read_qwen2_5_encoder,
     read_rope_axes=partial(axes_in_sections, default=(16, 24, 24)),
 )
