@@ -27,7 +27,7 @@ Process = subprocess.Popen[bytes]
 # No image waits for a video, and a node that needs pixels again does not wait for the files of new requests.
 _NEW_FILE_THREADS = {
     "image": FairThreadPool("image", threads=3, per_tenant=2),
-    "video": FairThreadPool("video", threads=2, per_tenant=1),
+    "video": FairThreadPool("video", threads=3, per_tenant=2),
 }
 _AGAIN_THREADS = FairThreadPool("media-again", threads=3, per_tenant=2)
 _idle_processes: list[Process] = []  # The last to finish is used first, so a light load keeps to one process.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from pdserve.router.media.limits import MAX_IMAGE_PIXELS
+from pdserve.router.media.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
 from pdserve.router.media.medium import MediaError, Plan
 from pdserve.router.media.recipes import ImageRecipe, TileRecipe
 from pdserve.router.media.signatures import describe_file
@@ -63,6 +63,8 @@ def _read(data: bytes, recipe: ImageRecipe | TileRecipe) -> Image.Image:
             image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise MediaError(f"it has {image.width} x {image.height} pixels, over the limit of {MAX_IMAGE_PIXELS}")
+            if max(image.size) > MAX_IMAGE_SIDE:
+                raise MediaError(f"it has a side of {max(image.size)} pixels, over the limit of {MAX_IMAGE_SIDE}")
             recipe.plan(image.height, image.width)  # This refuses what it can before the pixels are decoded.
             image.load()
             transpose = _find_transpose(image)
@@ -73,7 +75,7 @@ def _read(data: bytes, recipe: ImageRecipe | TileRecipe) -> Image.Image:
         raise MediaError(f"it has far more pixels than the limit of {MAX_IMAGE_PIXELS}") from error
     except UnidentifiedImageError as error:
         description = describe_file(data)
-        if description.split()[1:] in ([name, "image"] for name in _FORMAT_NAMES):
+        if description.endswith(tuple(f" {name} image" for name in _FORMAT_NAMES)):
             raise MediaError(f"the file is {description} that is damaged, or of a kind that cannot be read") from error
         raise MediaError(f"the file is {description}; an image must be one of {', '.join(_FORMAT_NAMES)}") from error
     except Exception as error:  # Pillow's parsers raise many types.

@@ -4,6 +4,7 @@ MAX_FILE_BYTES = {"image": 32 << 20, "video": 128 << 20}
 MAX_DECODE_S = {"image": 30, "video": 120}
 
 MAX_IMAGE_PIXELS = 1 << 26  # This admits the photos of a 64-megapixel phone.
+MAX_IMAGE_SIDE = 1 << 16  # Resizing takes about 50 bytes for each pixel of a side, however thin the image is.
 MAX_ASPECT_RATIO = 200  # The models' own preprocessing refuses more, except for one that cuts images into tiles.
 MAX_MEDIUM_TOKENS = 1 << 18
 

@@ -173,6 +173,8 @@ def test_limits_are_checked_before_any_pixel_is_decoded(see, monkeypatch):
         see(png_file(9000, 9000))
     with pytest.raises(MediaError, match="more pixels than the limit"):
         see(png_file(100_000, 100_000))
+    with pytest.raises(MediaError, match="a side of 50000000 pixels"):
+        see(png_file(50_000_000, 1))
     with pytest.raises(MediaError, match="over 200 times as long"):
         see(png_file(20_000, 50))
     with pytest.raises(MediaError, match="bytes, over the limit"):

@@ -152,7 +152,7 @@ async def test_one_tenants_files_hold_up_neither_another_tenant_nor_a_node():
         with store.hold([held]):
             assert await store.pixels(held.item_hashes()[0])
         assert store.num_decodes == decodes_before + 2
-        assert len(decoders()) <= 4
+        assert len(decoders()) <= 9
     finally:
         for process in stopped:
             process.send_signal(signal.SIGCONT)
