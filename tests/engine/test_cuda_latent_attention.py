@@ -132,9 +132,10 @@ def test_every_form_agrees_with_fp32(monkeypatch, name, fp8):
 
 def test_a_card_with_little_shared_memory_and_no_fa3_agrees_too_in_float16(monkeypatch):
     from pdserve.engine.backends.cuda import kernels
-    from pdserve.engine.backends.cuda.latent_attention import expanded
+    from pdserve.engine.backends.cuda.latent_attention import absorbed, expanded
 
     monkeypatch.setattr(kernels, "shared_memory_bytes", lambda device: 101_376)
+    monkeypatch.setattr(absorbed, "_is_hopper", lambda device: False)
     monkeypatch.setattr(expanded, "_FA3_WRAPPERS", 0)
     check_every_form(Rig(monkeypatch, MIXERS["glm"], dtype="float16"))
 

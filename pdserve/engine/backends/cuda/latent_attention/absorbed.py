@@ -34,7 +34,6 @@ _SPLIT_WORDS = 4
 _SPLIT_END_WORD = 3
 _KEYS_PER_UNIT = 64  # Splits are made of whole units.
 _BLOCK_DECODES = 16
-_LARGE_SHARED_MEMORY_BYTES = 220 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +46,13 @@ class Tiling:
     programs_per_sm: int
 
 
+def _is_hopper(device: torch.device) -> bool:
+    return device.type != "cpu" and bool(torch.cuda.get_device_properties(device).major == 9)
+
+
 def choose_tiling(num_heads: int, *, fp8_kv: bool, device: torch.device) -> Tiling:
-    """The tilings for large shared memory were measured on an H100."""
-    shared_bytes = kernels.shared_memory_bytes(device)
-    if shared_bytes and shared_bytes < _LARGE_SHARED_MEMORY_BYTES:
+    """Hopper's tilings were measured on an H100. Other GPUs get one that fits the smallest shared memory."""
+    if not _is_hopper(device):
         return Tiling(heads=16, keys=32, columns=64, warps=4, stages=2, programs_per_sm=1)
     if num_heads > 32:
         return Tiling(heads=64, keys=32, columns=128, warps=8, stages=3, programs_per_sm=1)
