@@ -137,7 +137,7 @@ class Placer:
             decoder=decoder,
             prefiller=prefiller,
             holder=source.holder,
-            borrow_min_tokens=self._remote_prefill_min_tokens if prefiller else 0,
+            borrow_min_tokens=self._remote_prefill_min_tokens if prefiller and not job.prompt.media else 0,
             itl_target_s=self.itl_target_s,
             due_in_s=due_in_s,
             loan_s=0.0 if due_in_s is None else source.time_s / _PLANNED_SHARE,
@@ -259,7 +259,11 @@ class Placer:
         if self._remote_prefill_min_tokens == 0:
             return True
         lent_tokens = local.computed_tokens - (_UNLENT_TOKENS if local.node.member.cache_shape.state_blocks else 0)
-        if local.node.assignment.role is not Role.DECODE or lent_tokens < self._remote_prefill_min_tokens:
+        # However few of an image's tokens are uncached, the node that computes them must encode all of the image.
+        media = job.prompt.media
+        needs_encoder = bool(media) and media[-1].end > len(job.prompt.tokens) - 1 - local.computed_tokens
+        is_short = lent_tokens < self._remote_prefill_min_tokens and not needs_encoder
+        if local.node.assignment.role is not Role.DECODE or is_short:
             return False
         due_in_s = self._due_in_s(job) or 0
         if remote.node.late_wait_s > local.node.late_wait_s and local.time_s <= _SLACK_SHARE * due_in_s:

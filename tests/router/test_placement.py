@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from pdserve.common.media import MediaSpan
 from pdserve.common.prompt import Prompt, short_hash
 from pdserve.common.registry.records import Assignment, Fingerprint, Member
 from pdserve.common.settings import Role
@@ -53,6 +54,15 @@ def test_a_conversation_stays_with_its_kv_or_fetches_it():
     prefill, idle = node("prefill"), node("decode")
     assert place(prefill, idle, holder := node("decode", cached=4000, running=1)) == Placement(holder)
     assert place(prefill, idle, holder := node("decode", cached=4000, running=30)) == Placement(idle, holder=holder)
+
+
+def test_even_a_few_uncached_tokens_of_an_image_go_to_the_prefill_node():
+    prefill, decode = node("prefill"), node("decode")
+    for start, expected in ((60, Placement(decode)), (64, Placement(decode, prefill, holder=decode))):
+        prompt = Prompt(PROMPT[:75], media=(MediaSpan(bytes(32), start=start, rows=2, columns=2),))
+        hashes = [short_hash(block) for block in prompt.block_hashes(16)]
+        decode.take_report(pb.Report(state="ready", **PACE, cached=hashes), 0)
+        assert place(prefill, decode, job=Job(prompt, 99)) == expected
 
 
 def test_short_prompts_mixed_nodes_and_overflow_prefill_in_place_unless_forced():
