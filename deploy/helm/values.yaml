@@ -144,6 +144,12 @@ router:
     type: ClusterIP
     port: 8000
     annotations: {}
+  media:
+    # Set this for a model that takes images or video. Each worker then requests 2Gi, for its pixels and decoders.
+    reserveMemory: false
+    # The only hosts whose images and videos are fetched. One that is named in full may be private, "*" is any public
+    # host, and none is no host. Default: any public host.
+    allowedDomains: []
   # Further flags of `pdctl router`, such as --max-waiting=256.
   extraArgs: []
   extraEnv: []
@@ -256,6 +262,9 @@ networkPolicy:
   # The peers that may reach routers. Default: any. A list must include the API server's addresses, through
   # which pdctl comes, and Prometheus.
   routerFrom: []
+  # Egress rules for routers, which fetch the URLs of images. Default: they may reach anything. With any rule, they
+  # reach only this release's pods and what the rules admit, which must include DNS, the API server and the model hub.
+  routerEgress: []
   # The peers that may reach the nodes' health and metrics port. Default: any.
   metricsFrom: []
 

@@ -28,6 +28,7 @@ OPTIONS = (
     "--set=router.extraArgs={--max-waiting=8},nodes.extraArgs={--max-model-len=64}",
     "--set=nodes.extraEnv[0].name=PDCTL_DTYPE,nodes.extraEnv[0].value=float16,router.podLabels.team=a",
     "--set=networkPolicy.routerFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.metricsFrom[0].ipBlock.cidr=10.0.0.0/8",
+    "--set=networkPolicy.routerEgress[0].ports[0].port=443,router.media.allowedDomains={minio:9000,*}",
 )
 EXTERNAL = (
     "--set=etcd.external.endpoints={a:2379,b:2379},etcd.external.user=me,etcd.external.password.existingSecret=etcd",
@@ -215,6 +216,19 @@ def test_routers_are_told_of_redis_and_of_the_keys_file():
     assert {"name": "PDCTL_REDIS", "valueFrom": {"secretKeyRef": {"name": "redis", "key": "url"}}} in container["env"]
     assert "--api-keys-file=/etc/pdserve/keys/keys.yaml" in container["command"]
     assert {"name": "keys", "mountPath": "/etc/pdserve/keys", "readOnly": True} in container["volumeMounts"]
+
+
+def test_routers_fetch_from_the_allowed_domains_and_reach_anything_unless_egress_is_given():
+    def policy_of(objects):
+        return next(
+            item["spec"] for (kind, name), item in objects.items() if kind == "NetworkPolicy" and "router" in name
+        )
+
+    assert policy_of(render())["policyTypes"] == ["Ingress"]
+    objects = render("--set=networkPolicy.routerEgress[0].ports[0].port=443,router.media.allowedDomains={minio:9000,*}")
+    assert "--allowed-media-domains=minio:9000,*" in router_pod(objects)["spec"]["containers"][0]["command"]
+    own_pods, given = policy_of(objects)["egress"]
+    assert len(own_pods["to"]) == 3 and given == {"ports": [{"port": 443}]}
 
 
 def test_a_pod_gets_a_gpu_for_each_node_and_its_rdma_devices():

@@ -84,6 +84,7 @@ def test_redis_evicts_before_its_pod_runs_out_of_memory(values, max_memory, requ
     [
         ("", "1024Mi"),
         ("router.workers=3", "3072Mi"),
+        ("router.workers=3,router.media.reserveMemory=true", "6144Mi"),
         ("router.resources.requests.memory=700Mi", "700Mi"),
         ("router.resources.limits.memory=8Gi", "1024Mi"),
         ("router.resources.limits.memory=0.75Gi", "768Mi"),

@@ -7,7 +7,18 @@ metadata: {{- include "pdserve.metadata" (list . "router" "router") | nindent 2 
 spec:
   podSelector:
     matchLabels: {{- $routers | nindent 6 }}
+  {{- with .Values.networkPolicy.routerEgress }}
+  policyTypes: [Ingress, Egress]
+  egress:
+    - to:
+        {{- range $component := list "node" "etcd" "redis" }}
+        - podSelector:
+            matchLabels: {{- include "pdserve.selector" (list $ $component) | nindent 14 }}
+        {{- end }}
+    {{- toYaml . | nindent 4 }}
+  {{- else }}
   policyTypes: [Ingress]
+  {{- end }}
   ingress:
     # Open by default: pdctl comes through the API server, which no selector can name.
     - ports:

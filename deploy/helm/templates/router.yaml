@@ -62,6 +62,9 @@ spec:
             - --min-mixed={{ int .minMixed }}
             {{- end }}
             {{- end }}
+            {{- with ($router.media).allowedDomains }}
+            - {{ printf "--allowed-media-domains=%s" (join "," .) | quote }}
+            {{- end }}
             {{- if $keys.existingSecret }}
             - {{ printf "--api-keys-file=/etc/pdserve/keys/%s" $keys.key | quote }}
             {{- end }}
@@ -115,7 +118,8 @@ spec:
               sleep:
                 seconds: {{ $router.preStopSeconds }}
           {{- end }}
-          resources: {{- include "pdserve.withMemoryRequest" (list $router.resources (mul $router.workers 1024)) | nindent 12 }}
+          {{- $workerMib := ternary 2048 1024 (($router.media).reserveMemory | default false) }}
+          resources: {{- include "pdserve.withMemoryRequest" (list $router.resources (mul $router.workers $workerMib)) | nindent 12 }}
           securityContext: {{- include "pdserve.lockedDown" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
