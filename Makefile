@@ -53,6 +53,7 @@ reference: .tools/reference quantized-reference
 	.tools/reference/bin/python -m tests.reference.make_reference
 	.tools/reference/bin/python -m tests.reference.make_processed
 	.tools/reference/bin/python -m tests.reference.make_preprocessing
+	.tools/reference/bin/python -m tests.reference.make_smolvlm
 
 .tools/reference:
 	$(PYTHON) -m venv $@

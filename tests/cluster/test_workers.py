@@ -1,6 +1,8 @@
 """Routers with several workers, keys and a Redis, in front of simulated nodes."""
 
+import base64
 import contextlib
+import functools
 import re
 import signal
 import urllib.request
@@ -11,6 +13,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.reference.checkpoints import write_tiny_multimodal
+from tests.reference.media import image_file
 from tests.support.client import wait_until
 from tests.support.cluster import up
 from tests.support.redis import PASSWORD, RedisServer
@@ -130,3 +134,21 @@ def test_routers_and_their_workers_share_limits_and_responses_and_outlast_redis(
 def test_a_bad_keys_file_stops_the_start_before_any_download():
     result = refused_pdctl("serve", "no/such-model", "--api-keys-file=/no/keys.yaml")
     assert result.stderr == "error: cannot read /no/keys.yaml: No such file or directory\n"
+
+
+@pytest.mark.slow
+def test_a_node_fetches_an_image_from_the_worker_that_has_it(tmp_path):
+    model = write_tiny_multimodal(tmp_path / "model", "qwen3_vl")
+    with up(tmp_path, str(model), "--backend=sim", "--workers=2", command="serve") as router:
+        worker = worker_of(router)
+
+        def ask(seed):
+            url = "data:image/png;base64," + base64.b64encode(image_file(seed, height=32, width=32)).decode()
+            message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+            with openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0) as client:
+                return client.chat.completions.create(model="default", messages=[message], max_tokens=1)
+
+        for number in (1, 2):
+            reply = through(router, worker, number, functools.partial(ask, number))
+            assert reply.usage.prompt_tokens_details.image_tokens == 16
+        assert [node["media_items_encoded"] for node in router.settled().values()] == [2]

@@ -285,3 +285,17 @@ def test_tls_serves_and_handshakes_that_never_come_are_bounded(tmp_path):
         await serving
 
     uvloop.run(run())  # The router's own loop, whose TLS is not asyncio's.
+
+
+async def test_a_body_that_waits_for_memory_is_not_taken_for_a_slow_client(server):
+    image = {"type": "image_url", "image_url": "data:image/png;base64," + "A" * 1_200_000}
+    body = {"messages": [{"role": "user", "content": [image]}]}
+    stalled = await server.send(post(body, path="/v1/chat/completions")[:20_000])
+    await server.let_pass(0)
+    waiting = await server.send(post(body, path="/v1/chat/completions"))
+    for _ in range(3):  # The router reads until its buffer is full.
+        await server.let_pass(0)
+    await server.let_pass(1000)
+    assert (await answer(stalled))[0] == 408
+    status, reply = await answer(waiting)
+    assert status == 400 and "text only" in reply["error"]["message"]

@@ -50,7 +50,9 @@ async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int
     if len(body) <= _SLICE_BYTES and not caller.attachments:
         request = parse_body(body, schema)
     else:
-        request = await run_off_loop(lambda: parse_body(body, schema, caller.attachments), len(body))
+        # Even a short text can grow, when attachments are put back.
+        work_bytes = max(len(body), _SLICE_BYTES)
+        request = await run_off_loop(lambda: parse_body(body, schema, caller.attachments), work_bytes)
     return request, len(body)
 
 
