@@ -59,11 +59,14 @@ class ChatTemplate:
         self._max_cpu_s = max_cpu_s
         self._defaults = {**special_tokens, "tools": None, "documents": None}
         self._reasoning_names = sorted(set(_REASONING_NAME.findall(source)))
+        # Some of ERNIE-4.5-VL's templates know only OpenAI's types of parts.
+        self._media_as_urls = _quotes(source, "image_url") and not _quotes(source, "image")
+        self._has_thinking_mode = "thinking_mode" in source
         self._needs_parts = False  # This is the form in which the next line tries the template.
         self._needs_parts = needs_parts(self._try_render)
         self.traits = find_traits(self._try_render, takes_tools=self.takes_tools)
         self._renamed_roles = {"function": "tool"} if self.traits.drops_function_role else {}
-        if not re.search("""["']developer["']""", source):
+        if not _quotes(source, "developer"):
             self._renamed_roles["developer"] = "system"
 
     def reshape(self, messages: list[Turn]) -> list[Turn]:
@@ -85,6 +88,8 @@ class ChatTemplate:
     ) -> str:
         messages = self.reshape(messages)
         variables = {"add_generation_prompt": add_generation_prompt, **(variables or {})}
+        if self._has_thinking_mode:
+            variables = _with_thinking_mode(variables)
         try:
             return self._render(messages, variables)
         except RenderError:
@@ -110,7 +115,10 @@ class ChatTemplate:
     def _render(self, messages: list[Turn], variables: dict[str, Any]) -> str:
         for name in self._reasoning_names:
             messages = [history.with_reasoning_as(name, turn) for turn in messages]
-        messages = [with_parts(turn) if self._needs_parts or has_media(turn) else turn for turn in messages]
+        messages = [
+            with_parts(turn, as_urls=self._media_as_urls) if self._needs_parts or has_media(turn) else turn
+            for turn in messages
+        ]
         try:
             all_variables = {**self._defaults, **variables, "messages": messages}
             return render_limited(self._template, all_variables, max_cpu_s=self._max_cpu_s)
@@ -153,6 +161,19 @@ def find_template_source(files: ModelFiles, use: str = "default") -> str | None:
             raise UserError(f"chat_template in {files.folder / name} must be a string or a list of named templates")
         return source
     return None
+
+
+def _quotes(source: str, word: str) -> bool:
+    return f"'{word}'" in source or f'"{word}"' in source
+
+
+def _with_thinking_mode(variables: dict[str, Any]) -> dict[str, Any]:
+    """ERNIE-4.5-VL-Thinking's template has `options.thinking_mode` for the switch that others call enable_thinking."""
+    is_on = variables.get("enable_thinking")
+    options = variables.get("options") or {}
+    if not isinstance(is_on, bool) or not isinstance(options, dict):
+        return variables
+    return {**variables, "options": {**options, "thinking_mode": "open" if is_on else "close"}}
 
 
 def _read_template_file(path: Path) -> str:

@@ -32,17 +32,21 @@ def media_numbers(turns: list[Turn]) -> list[int]:
     return [int(match[2]) for turn in filter(has_media, turns) for match in _MARK.finditer(turn["content"])]
 
 
-def with_parts(turn: Turn) -> Turn:
-    """Gives the turn the list of parts that `transformers` would be given. There is always at least one."""
+def with_parts(turn: Turn, *, as_urls: bool = False) -> Turn:
+    """Gives the turn the list of parts that `transformers` would be given. There is always at least one.
+
+    With `as_urls`, media have the types of OpenAI's parts instead, `image_url` and `video_url`.
+    """
     text = turn.get("content")
     if not isinstance(text, str):
         return turn
-    parts = []
+    parts: list[dict[str, Any]] = []
     start = 0
     for match in _MARK.finditer(text):
         if match.start() > start:
             parts.append({"type": "text", "text": text[start : match.start()]})
-        parts.append({"type": match[1]})
+        url_type = f"{match[1]}_url"
+        parts.append({"type": url_type, url_type: {}} if as_urls else {"type": match[1]})
         start = match.end()
     if start < len(text) or not parts:
         parts.append({"type": "text", "text": text[start:]})
