@@ -32,6 +32,7 @@ class RequestMemory:
 
     @property
     def max_guess_bytes(self) -> int:
+        """The most that a request reserves for files whose size it does not know yet."""
         return self._size_bytes // 8
 
     def reserve(self, tenant: int, size_bytes: int, *, is_running: bool = False, is_media: bool = False) -> None:

@@ -43,8 +43,10 @@ class MediaLoader:
         inputs = await run_off_loop(lambda: media_in(request.messages), body_bytes)
         if not inputs:
             return {}
+        if self._cluster.lacks_encoder(model.key):
+            raise invalid(inputs[0].path, "this model's nodes take text only, because they run no encoder for media")
         options = request.mm_processor_kwargs or {}
-        self._check(inputs, options, model, processor)
+        await run_off_loop(lambda: _check_inputs(inputs, options, model, processor), body_bytes)
         distinct = list(dict.fromkeys(inputs))
         if num_urls := sum(not _DATA_URL_HEADER.match(each.url) for each in distinct):
             await caller.memory.wait_for_media(num_urls * _GUESSED_FILE_BYTES, is_guess=True)
@@ -59,24 +61,6 @@ class MediaLoader:
         if sum(loaded[each].num_tokens for each in inputs) > MAX_TOKENIZED:
             raise invalid("messages", f"its images and videos come to more than {MAX_TOKENIZED} tokens")
         return loaded
-
-    def _check(
-        self, inputs: list[MediaInput], options: dict[str, Any], model: ServedModel, processor: MediaProcessor
-    ) -> None:
-        """Makes the checks that need no file."""
-        if self._cluster.lacks_encoder(model.key):
-            raise invalid(inputs[0].path, "this model's nodes take text only, because they run no encoder for media")
-        counts: Counter[str] = Counter()
-        for medium in inputs:
-            kind = medium.kind
-            if kind not in processor.kinds:
-                raise invalid(medium.path, f"this model takes no {kind}s")
-            counts[kind] += 1
-            if counts[kind] > model.media_limits[kind]:
-                limit = model.media_limits[kind]
-                raise invalid(medium.path, f"the limit on a prompt's {kind}s is {limit} (--limit-mm-per-prompt)")
-            _check_options(processor, dict(medium.options), medium.path)
-        _check_options(processor, options, "mm_processor_kwargs")
 
     async def _load_one(
         self, medium: MediaInput, options: dict[str, Any], processor: MediaProcessor, caller: Caller
@@ -112,6 +96,23 @@ class MediaLoader:
         except ValueError:
             raise FetchError("its data is not valid base64") from None
         return attachment.data
+
+
+def _check_inputs(
+    inputs: list[MediaInput], options: dict[str, Any], model: ServedModel, processor: MediaProcessor
+) -> None:
+    """Makes the checks that need no file."""
+    counts: Counter[str] = Counter()
+    for medium in inputs:
+        kind = medium.kind
+        if kind not in processor.kinds:
+            raise invalid(medium.path, f"this model takes no {kind}s")
+        counts[kind] += 1
+        limit = model.media_limits[kind]
+        if counts[kind] > limit:
+            raise invalid(medium.path, f"the limit on a prompt's {kind}s is {limit} (--limit-mm-per-prompt)")
+        _check_options(processor, dict(medium.options), medium.path)
+    _check_options(processor, options, "mm_processor_kwargs")
 
 
 def _check_options(processor: MediaProcessor, options: dict[str, Any], param: str) -> None:
