@@ -12,10 +12,11 @@ from pdserve.router.api.guards.cors import Cors
 from pdserve.router.api.guards.key_guard import KeyGuard
 from pdserve.router.api.guards.memory import RequestMemory
 from pdserve.router.api.media.loader import MediaLoader
+from pdserve.router.api.parsing.body import UPLOAD_SLICE_S
 from pdserve.router.api.protocols.anthropic.routes import message_routes
 from pdserve.router.api.protocols.openai.routes import completion_routes
 from pdserve.router.api.protocols.responses.routes import response_routes
-from pdserve.router.api.sending.pacing import Pacing
+from pdserve.router.api.sending.pacing import Pacing, TimeSlicer
 from pdserve.router.api.service.models import model_routes
 from pdserve.router.api.service.openapi import docs_routes
 from pdserve.router.api.service.probes import probe_routes
@@ -41,6 +42,7 @@ def create_app(
     # FastAPI cannot describe bodies that msgspec parses, so `docs_routes` replaces its own pages.
     app = FastAPI(title="pdserve", openapi_url=None)
     install_error_handlers(app)
+    app.state.upload_slicer = TimeSlicer(UPLOAD_SLICE_S)
     app.add_middleware(KeyGuard, accounts=accounts, memory=RequestMemory(request_memory_mib * 2**20))
     if origins:
         app.add_middleware(Cors, origins=origins)

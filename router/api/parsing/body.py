@@ -3,6 +3,7 @@
 import json
 import re
 from array import array
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -39,6 +40,8 @@ _SLICE_BYTES = 2**16
 _MAX_EXPLAINED_BYTES = 2**20
 _FIELDS_WITH_MEDIA = frozenset({"messages", "input"})
 _GUESSED_MEDIA_BODY_BYTES = 16 * 2**20  # For a body that is chunked or compressed.
+# All uploads of media share this much of a turn of the event loop. Reading their sockets costs a few times as much.
+UPLOAD_SLICE_S = 0.0005
 
 
 async def read_request(http: Request, schema: type[Schema]) -> tuple[Schema, int]:
@@ -82,7 +85,9 @@ async def _read_body_with_media(request: Request) -> bytearray:
     has_waited = False
     async for chunk in request.stream():
         _check_media_size(received_bytes + len(chunk))
-        splitter.feed(chunk)
+        # A socket is not read while its chunk waits here, so a burst of uploads cannot fill one turn of the loop.
+        async with request.app.state.upload_slicer if caller.attachments else nullcontext():
+            splitter.feed(chunk)
         _check_size(len(splitter.text))
         if caller.attachments and not has_waited:
             # The rest of the body waits with the client until there is room for all of it.

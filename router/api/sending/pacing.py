@@ -14,7 +14,7 @@ class Pacing:
 
 
 class TimeSlicer:
-    """A lock for the choices of one request. It also yields to the event loop whenever they have used a time slice."""
+    """A lock for tasks such as one request's choices. It yields to the event loop whenever they have used a slice."""
 
     def __init__(self, slice_s: float) -> None:
         self._slice_s = slice_s
