@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Awaitable, Callable
 
 from pdserve.common.media import Pixels
 from pdserve.common.runtime.tasks import first_of
@@ -33,8 +34,6 @@ async def serve_media(view: NodeView, credentials: Credentials, *, reconnect_del
         channel = credentials.connect(member.id, member.address, member)
         try:
             await MediaCall(channel.call("Media")).run()
-        except* WRITE_ERRORS as error:
-            log.debug("the media call to %s ended: %s", view.name, describe(error))
         finally:
             await channel.close()
         await asyncio.sleep(reconnect_delay_s)
@@ -48,14 +47,15 @@ class MediaCall:
         self._requests: asyncio.Queue[pb.MediaRequest] = asyncio.Queue()
 
     async def run(self) -> None:
-        await self._write(pb.MediaPiece(source=MEDIA_SOURCE))
-        await first_of(self._receive(), self._answer_in_turn())
+        """Returns when the call ends or breaks."""
+        await first_of(_until_broken(self._receive), _until_broken(self._answer_in_turn))
 
     async def _receive(self) -> None:
         async for request in self._call:
             self._requests.put_nowait(request)
 
     async def _answer_in_turn(self) -> None:
+        await self._write(pb.MediaPiece(source=MEDIA_SOURCE))
         async with asyncio.TaskGroup() as answers:
             while True:
                 request = await self._requests.get()
@@ -84,6 +84,14 @@ class MediaCall:
     async def _write(self, piece: pb.MediaPiece) -> None:
         async with self._writing, asyncio.timeout(_WRITE_TIMEOUT_S):
             await self._call.write(piece)
+
+
+async def _until_broken(job: Callable[[], Awaitable[None]]) -> None:
+    """A call breaks just as its link is cancelled, and `first_of` would log a job's error at that moment as a fault."""
+    try:
+        await job()
+    except* WRITE_ERRORS as error:
+        log.debug("a media call ended: %s", describe(error))
 
 
 async def _pixels_or_refusal(item_hash: bytes) -> Pixels | str:

@@ -20,6 +20,7 @@ class Call:
     def __init__(self):
         self.requests = asyncio.Queue()
         self.pieces = []
+        self.is_broken = False
         self.reads = asyncio.Event()
         self.reads.set()
 
@@ -32,11 +33,16 @@ class Call:
 
     async def write(self, piece):
         await self.reads.wait()
+        if self.is_broken:
+            raise ConnectionError("it was killed")
         self.pieces.append(piece)
 
     async def __aiter__(self):
         while True:
-            yield await self.requests.get()
+            request = await self.requests.get()
+            if self.is_broken:
+                raise ConnectionError("it was killed")
+            yield request
 
 
 @pytest.fixture
@@ -93,3 +99,23 @@ async def test_a_node_that_does_not_read_holds_few_items_and_delays_no_other(loo
         assert quick.data_of(0) == quick.data_of(1) == PIXELS.data
         slow.task.cancel()
         await settle()
+
+
+@pytest.mark.parametrize("turns_until_cancelled", [0, 1, 2, 3, None])
+async def test_a_call_that_breaks_ends_quietly_even_as_its_link_is_cancelled(
+    looked_up, open_call, caplog, turns_until_cancelled
+):
+    call = await open_call()
+    call.reads.clear()
+    call.ask(b"held", b"held")
+    await settle()
+    call.is_broken = True
+    call.reads.set()
+    call.ask(b"held")
+    if turns_until_cancelled is not None:
+        for _ in range(turns_until_cancelled):
+            await asyncio.sleep(0)
+        call.task.cancel()
+    await settle()
+    assert call.task.cancelled() or call.task.result() is None
+    assert not caplog.records
