@@ -238,6 +238,7 @@ async def test_an_error_has_neither_the_urls_secrets_nor_the_servers_words(net, 
             net.url.replace("//", "//me:secret@"): "a user or a password",
             f"https://public.test:{address[1]}/?secret": "certificate is not valid",
             "http://public.test:secret/": "not a valid URL",
+            "http://secret][@": "not a valid URL",
         }
         for url, problem in cases.items():
             with pytest.raises(FetchError, match=problem) as raised:

@@ -29,7 +29,7 @@ from pdserve.router.api.guards.memory import MemoryReservation
 from pdserve.router.api.guards.rate_limits import check_affordable
 from pdserve.router.api.media.loader import LoadedMedia, MediaLoader
 from pdserve.router.api.parsing.schema import ChatRequest, TextRequest
-from pdserve.router.api.sending.connection import REQUEST_ID
+from pdserve.router.api.sending.connection import REQUEST_ID, while_connected
 from pdserve.router.api.sending.pacing import Pacing
 from pdserve.router.media.store import media_store
 from pdserve.router.streams.generation import Cluster, Generation, Origin
@@ -107,7 +107,8 @@ class Answerer:
         self, request: ChatRequest, http: Request, model: ServedModel, body_bytes: int
     ) -> TokenizedPrompts:
         """Makes the prompt that `start` would, and starts nothing."""
-        loaded = await self.load_media(request, http, model, body_bytes)
+        async with while_connected(http.receive):
+            loaded = await self.load_media(request, http, model, body_bytes)
         return await run_off_loop(lambda: prompts_for(request, model, loaded=loaded), body_bytes + work_of(loaded))
 
     @asynccontextmanager

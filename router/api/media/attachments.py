@@ -11,7 +11,6 @@ import secrets
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 import msgspec
 
@@ -23,9 +22,13 @@ _URL_KEY = re.compile(rb'"(?:%b)"\s*:\s*"\Z' % "|".join(_URL_KEYS).encode())
 _DATA_KEY = re.compile(rb'"data"\s*:\s*"\Z')  # Anthropic's base64 has no header.
 _MAX_KEY_BYTES = 64
 _DATA_URL_HEADER = re.compile(rb"data:[^,]{0,200};base64,", re.IGNORECASE)
+# The digits of both alphabets, and the escapes that clients write among them.
+_BASE64 = re.compile(rb"(?:[\w+/=%-]++|\\[/rn]|\\u00)*+(?:\\u?0?)?")
 _REFERENCE = re.compile(rb"attachment-[0-9a-f]{32}")
 _UNFINISHED_ESCAPE = re.compile(rb"(?:\\(?:u[0-9a-fA-F]{0,3})?|%[0-9a-fA-F]?)\Z")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# What quoting for a URL makes of base64. A general unquoting would take a hundred times as long, in Python.
+_PERCENT_ESCAPES = {spelling % byte: bytes([byte]) for byte in b"+/= \r\n" for spelling in (b"%%%02X", b"%%%02x")}
 
 
 class Attachment:
@@ -77,7 +80,11 @@ def _unescape(text: bytes) -> bytes:
             text = msgspec.json.decode(b'"%b"' % text, type=str).encode()
         except msgspec.DecodeError:
             raise ValueError("a broken escape") from None
-    return unquote_to_bytes(text) if b"%" in text else text
+    for escape, character in _PERCENT_ESCAPES.items():
+        if b"%" not in text:
+            break
+        text = text.replace(escape, character)
+    return text
 
 
 class Attachments:
@@ -188,7 +195,8 @@ class Splitter:
     def _find_payload(self, string_start: int) -> int | None:
         before = bytes(self.text[max(0, string_start - _MAX_KEY_BYTES) : string_start])
         if _DATA_KEY.search(before):
-            return string_start
+            # A document's text has this key too, and must not wait for the memory of images.
+            return string_start if _BASE64.fullmatch(self.text, string_start, string_start + _MIN_BYTES) else None
         header = _URL_KEY.search(before) and _DATA_URL_HEADER.match(self.text, string_start)
         return header.end() if header else None
 

@@ -67,9 +67,8 @@ class MediaLoader:
     ) -> Medium:
         try:
             data = await self._read(medium, caller)
-            return await processor.prepare(
-                data, medium.kind, detail=medium.detail, options=options | dict(medium.options)
-            )
+            options = _with_own_options(options, medium)
+            return await processor.prepare(data, medium.kind, detail=medium.detail, options=options)
         except (FetchError, MediaError) as error:
             raise invalid(medium.path, str(error), code=f"invalid_{medium.kind}") from None
         except DecoderError as error:
@@ -96,6 +95,18 @@ class MediaLoader:
         except ValueError:
             raise FetchError("its data is not valid base64") from None
         return attachment.data
+
+
+def _with_own_options(options: dict[str, Any], medium: MediaInput) -> dict[str, Any]:
+    """Puts a part's options into the section for its kind, which goes over the rest of `mm_processor_kwargs`."""
+    own = {name: value for name, value in medium.options if medium.kind == "video" or name.endswith("_pixels")}
+    if not own:
+        return options
+    section_name = f"{medium.kind}s_kwargs"
+    section = (options.get(section_name) or {}) | own
+    if "fps" in own:
+        section.pop("num_frames", None)
+    return options | {section_name: section}
 
 
 def _check_inputs(

@@ -112,7 +112,7 @@ _TOKEN_LIMITS = ("reasoning_max_tokens", "thinking_token_budget", "response_max_
 
 # The unsupported members of a field's object, or of each object in its list.
 _MEMBERS: Mapping[str, NeutralValues] = {
-    "messages": {"tools": _OFF, "audio": _OFF},
+    "messages": {"tools": _OFF, "audio": _OFF, "images": _OFF},
     "tools": {"defer_loading": _OFF, "async": _OFF, "allowed_callers": (["direct"],)},
     "structured_outputs": {"disable_additional_properties": _OFF},
     "stream_options": {"include_internal_content": _OFF},

@@ -51,10 +51,17 @@ class ConnectedResponse(Response):
             return direct_send(message) if "more_body" in message else send(message)
 
         with suppress(ClientDisconnect):
-            async with task_group() as group:
-                watcher = group.create_task(_raise_on_disconnect(receive))
+            async with while_connected(receive):
                 await self._respond(send_fast)
-                watcher.cancel()
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancels its block and raises `ClientDisconnect` if the client leaves. The request's body must have been read."""
+    async with task_group() as group:
+        watcher = group.create_task(_raise_on_disconnect(receive))
+        yield
+        watcher.cancel()
 
 
 @asynccontextmanager

@@ -55,10 +55,20 @@ def test_each_spelling_gives_the_file(spelling, chunk_bytes, monkeypatch):
         {"arguments": json.dumps({"url": f"data:image/png;base64,{PLAIN}", "data": PLAIN})},
         {"data": f'{PLAIN}"{PLAIN}'},
         {"data": [1] * 9000},
+        {"data": "some words " * 900},
+        {"data": "字" * 9000},
     ],
-    ids=["text", "url", "JSON in a string", "a quote", "numbers"],
+    ids=["text", "url", "JSON in a string", "a quote", "numbers", "a document", "a document without spaces"],
 )
 def test_other_long_values_stay(fields, chunk_bytes):
     body = json.dumps(fields).encode()
     text, attachments = split(body, chunk_bytes)
     assert text == body and not attachments
+
+
+def test_only_the_characters_that_a_url_must_escape_are_unquoted():
+    attachment = Attachments().find("QU%2b%2FQQ%3D%3d%0A")
+    list(attachment.decode())
+    assert attachment.data == base64.b64decode("QU+/QQ==")
+    with pytest.raises(ValueError):
+        list(Attachments().find("%41" * 4).decode())

@@ -131,6 +131,19 @@ async def test_detail_and_options_size_an_image(prompt_of, refusal_of, served, t
     assert (await prompt_of(turn(image(square)))).count("#") == 1
 
 
+async def test_a_parts_options_go_over_all_of_the_requests(prompt_of):
+    small = turn(image(picture(2, 2), max_pixels=seeing.SIDE**2))
+    for options in ({"max_pixels": 2**20}, {"size": {"longest_edge": 2**20}}):
+        assert (await prompt_of(small, mm_processor_kwargs={"images_kwargs": options})).count("#") == 1
+    video = turn({"video_url": {"url": data_url(film(8)), "fps": 1}})
+    for options in ({"num_frames": 4}, {"videos_kwargs": {"num_frames": 4}}):
+        assert (await prompt_of(video, mm_processor_kwargs=options)).count("(") == 4
+
+
+async def test_images_beside_a_messages_content_are_not_dropped_in_silence(refusal_of):
+    assert "messages[0].images" in await refusal_of(turn("a", images=[as_base64(ONE)]))
+
+
 async def test_bad_media_get_an_error_that_names_the_part_and_not_its_data(refusal_of):
     secret = "secret" * 2000
     cases = {
@@ -283,6 +296,25 @@ async def test_urls_are_fetched_once_in_every_protocol(cluster, get_model):
                 assert (await http.post(path, json={**body, "max_tokens": 5})).status == 200
                 assert shown(cluster.last_request.prompt) == "[user](##)(##)[assistant]"
         assert len(server.requests) == 3
+
+
+async def test_a_client_that_leaves_a_count_of_tokens_ends_its_fetch(cluster, get_model):
+    started, ended = asyncio.Event(), asyncio.Event()
+
+    class StuckFetcher:
+        async def fetch(self, url, **_):
+            started.set()
+            try:
+                await asyncio.sleep(20)
+            finally:
+                ended.set()
+
+    app = create_app(cluster, get_model, fetcher=StuckFetcher())
+    async with serving(app) as base, aiohttp.ClientSession(base) as http:
+        counting = asyncio.create_task(http.post("/tokenize", json={"messages": [turn(image("file:///a.png"))]}))
+        await soon(started)
+        counting.cancel()
+        await soon(ended)
 
 
 async def test_only_media_may_take_a_body_over_the_limit_on_text(http, cluster):
