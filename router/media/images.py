@@ -100,7 +100,9 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         # What lies under transparent pixels is arbitrary, and often as black as the text that is drawn on them.
         image = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        background = Image.new("RGB", image.size, "white")
+        background.paste(image, mask=image)  # `alpha_composite` gives the same, with one more copy of the image.
+        return background
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

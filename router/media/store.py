@@ -83,7 +83,10 @@ class MediaHold:
         self._hashes = []
         for medium in media:
             for item, item_hash in enumerate(medium.item_hashes()):
-                held.setdefault(item_hash, _HeldItem(medium, item)).num_holds += 1
+                entry = held.setdefault(item_hash, _HeldItem(medium, item))
+                # A node most likely asks for the newest request, which must be served from its own tenant's cache.
+                entry.medium = medium
+                entry.num_holds += 1
                 self._hashes.append(item_hash)
 
     def release(self) -> None:
@@ -114,13 +117,13 @@ class MediaStore:
     async def add(self, data: bytes, recipe: Recipe) -> Medium:
         """Decodes a file, unless this tenant has sent it before. Raises `MediaError` or `DecoderError`."""
         medium_hash = await asyncio.to_thread(hash_medium, data, recipe)
-        # Tenants share no plans, because the speed of a hit would tell one tenant what another has sent.
+        # Tenants share no plans or pixels, because the speed of a hit would tell one tenant what another has sent.
         tenant = current_tenant.get()
         key = (tenant, medium_hash)
 
         async def decode_first() -> Plan:
             plan, items = await decode_in_child(data, recipe)
-            self._keep(medium_hash, plan.batch_of(0), items)
+            self._keep(tenant, medium_hash, plan.batch_of(0), items)
             self._plans.add(key, plan, 512 + 32 * len(plan.frame_times_s))
             return plan
 
@@ -143,19 +146,19 @@ class MediaStore:
             plan, items = await decode_in_child(medium.data, medium.recipe, item=batch.start, is_again=True)
             if plan != medium.plan:
                 raise DecoderError("a file gave other items when it was decoded again")
-            self._keep(medium.hash, batch, items)
+            self._keep(medium.tenant, medium.hash, batch, items)
             return items
 
-        data = self._pixels.get(item_hash)
+        data = self._pixels.get((medium.tenant, item_hash))
         if data is None:
-            items = await self._later_decodes.run((medium.hash, batch.start), decode_again)
+            items = await self._later_decodes.run((medium.tenant, medium.hash, batch.start), decode_again)
             data = items[held.item - batch.start]
         return medium.as_pixels(data)
 
-    def _keep(self, medium_hash: bytes, batch: range, items: list[bytes]) -> None:
+    def _keep(self, tenant: int, medium_hash: bytes, batch: range, items: list[bytes]) -> None:
         self.num_decodes += 1
         for item, data in zip(batch, items, strict=True):
-            self._pixels.add(hash_item(medium_hash, item), data, len(data) + 256)
+            self._pixels.add((tenant, hash_item(medium_hash, item)), data, len(data) + 256)
 
 
 media_store = MediaStore()  # All models of a process share it, so that its budget is the process's.

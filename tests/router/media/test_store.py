@@ -185,3 +185,15 @@ async def test_a_decoder_starts_on_first_need_without_secrets_and_dies_with_its_
         child.suspend()  # Like a busy process, it does not see its input close.
         router.kill()
     await until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize("other_is_in_flight", [False, True])
+async def test_a_tenant_is_not_spared_a_decode_by_anothers_pixels(other_is_in_flight):
+    store = MediaStore(pixel_cache_bytes=30_000)  # It has room for one picture.
+    data = image_file(new_picture())
+    own = await as_tenant(1, store.add(data, RECIPE))
+    await as_tenant(1, add_many(store, 1))
+    others = await as_tenant(2, store.add(data, RECIPE))
+    with store.hold([others] if other_is_in_flight else []), store.hold([own]):
+        assert await store.pixels(own.item_hashes()[0])
+    assert store.num_decodes == 4
