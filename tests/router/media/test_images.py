@@ -98,6 +98,13 @@ def test_transparency_is_laid_over_white(see, file_format):
     assert np.abs(see(data) - expected).max() <= 1
 
 
+def test_every_value_and_alpha_blends_as_in_transformers(see):
+    values, alphas = np.mgrid[:256, :256].astype(np.uint8)
+    image = Image.fromarray(np.stack([values, values, values, alphas], axis=-1))
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert (see(image_file(image)) == np.array(expected)).all()
+
+
 @pytest.mark.parametrize("file_format", ["PNG", "GIF"])
 def test_a_palettes_transparent_colour_is_white(see, file_format):
     image = Image.fromarray(RGB).quantize(16)
