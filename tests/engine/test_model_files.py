@@ -119,8 +119,9 @@ def test_only_the_experts_that_a_token_takes_count_as_its_arithmetic():
     assert read_config(sparse).attention_share == pytest.approx(read_config(as_much).attention_share)
 
 
-def test_gemma_never_runs_in_float16():
-    spec = read_config(tiny_config("gemma3_text") | {"dtype": "float16"})
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "deepseek_v2", "deepseek_v3"])
+def test_a_family_with_huge_activations_never_runs_in_float16(name):
+    spec = read_config(tiny_config(name) | {"dtype": "float16"})
     assert spec.dtype == "bfloat16"
     with pytest.raises(UserError, match="exceed the range of --dtype float16"):
         check_cuda_limits(spec, EngineSettings(dtype="float16"))

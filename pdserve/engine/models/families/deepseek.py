@@ -98,6 +98,7 @@ DEEPSEEK_V2 = Family(
         "moe_layer_freq": (1,),
     },
     read_mixers=read_latent_attention,
+    overflows_float16=True,
     read_moe=_read_v2_moe,
 )
 DEEPSEEK_V3 = Family(
@@ -106,6 +107,7 @@ DEEPSEEK_V3 = Family(
     defaults={**_DEFAULTS, "max_position_embeddings": 4096},
     must_be={**SIGMOID_ROUTING, "moe_layer_freq": (1,)},
     read_mixers=read_latent_attention,
+    overflows_float16=True,
     read_moe=SigmoidMoEReader(num_experts=256, top_k=8, scale=2.5, num_dense_layers=3, num_groups=8, top_groups=4),
     make_proposer=make_proposer,
     mtp_prefix="model.layers.{}.",

@@ -48,5 +48,6 @@ GPT_OSS = Family(
     read_mixers=GroupedAttentionReader(
         qkv_bias="attention_bias", out_bias="attention_bias", sinks=True, read_windows=_read_windows
     ),
+    overflows_float16=True,
     read_moe=_read_moe,
 )
