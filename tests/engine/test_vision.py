@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from pdserve.engine.models.patch_grid import WindowRun
 from pdserve.engine.step import MediaUse
 from tests.engine.test_predictor import Rig
 from tests.engine.test_sharding import distance, run_ranks
@@ -131,3 +132,22 @@ def test_drafts_after_a_chunk_with_media_are_those_after_a_decode(tmp_path, monk
     backend.logits([sequence.up_to(len(tokens), propose=2)])
     assert len(draft_logits) == 4
     assert distance(np.array(draft_logits[:2]), np.array(draft_logits[2:])) < 1e-4
+
+
+@pytest.mark.parametrize(("max_scores", "first_tile"), [(40, [1, 4, 10]), (400, [4, 10, 10])])
+def test_a_large_item_attends_with_fewer_heads_before_fewer_queries(monkeypatch, max_scores, first_tile):
+    from pdserve.engine.backends.paddle import encoder_ops
+    from pdserve.engine.backends.paddle.library import from_host, paddle
+
+    qkv = np.random.default_rng(0).normal(size=(20, 3, 3, 4)).astype(np.float32)
+    q, k, v = qkv.reshape(2, 10, 3, 3, 4).transpose(2, 0, 3, 1, 4)  # Each is [window, head, patch, dim].
+    weights = np.exp(q @ k.swapaxes(2, 3) / 2)
+    expected = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(20, -1)
+
+    tiles = []
+    softmax = paddle.nn.functional.softmax
+    monkeypatch.setattr(paddle.nn.functional, "softmax", lambda scores: tiles.append(scores.shape) or softmax(scores))
+    monkeypatch.setattr(encoder_ops, "_MAX_SCORES", max_scores)
+    outputs = encoder_ops.PaddleEncoderOps("float32").attend(from_host(qkv), None, [WindowRun(2, 10)])
+    assert outputs.numpy() == pytest.approx(expected, abs=1e-5)
+    assert list(tiles[0]) == first_tile

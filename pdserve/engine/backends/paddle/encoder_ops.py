@@ -12,7 +12,7 @@ from pdserve.engine.models.encoder import EncoderActivation
 from pdserve.engine.models.patch_grid import WindowRun
 from pdserve.engine.models.pixel_scaling import PixelScaling
 
-# Attention takes so few queries at a time that it has at most this many scores, which bounds its memory.
+# Attention takes so few heads and queries at a time that it has at most this many scores, which bounds its memory.
 _MAX_SCORES = 1 << 22
 
 
@@ -101,11 +101,21 @@ def _rotate(x: Tensor, rotation: _Rotation) -> Tensor:
 
 
 def _attend_within_windows(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are [window, head, patch, dim]."""
-    num_windows, num_heads, length, _ = q.shape
-    num_queries = max(1, _MAX_SCORES // (num_windows * num_heads * length))
+    """All are [window, head, patch, dim].
+
+    A large item takes few heads at a time rather than few queries, since each tile of queries reads all of its keys.
+    """
+    shape = q.shape
+    length = shape[2]
+    q, k, v = (part.flatten(0, 1) for part in (q, k, v))
+    num_heads = max(1, _MAX_SCORES // length**2)
+    num_queries = max(1, _MAX_SCORES // length)
     outputs = []
-    for first in range(0, length, num_queries):
-        scores = paddle.matmul(q[:, :, first : first + num_queries], k, transpose_y=True)
-        outputs.append(paddle.matmul(paddle.nn.functional.softmax(scores), v))
-    return paddle.concat(outputs, axis=2)
+    for first_head in range(0, q.shape[0], num_heads):
+        heads = slice(first_head, first_head + num_heads)
+        keys = k[heads]
+        values = v[heads]
+        for first in range(0, length, num_queries):
+            scores = paddle.matmul(q[heads, first : first + num_queries], keys, transpose_y=True)
+            outputs.append(paddle.matmul(paddle.nn.functional.softmax(scores), values).flatten(0, 1))
+    return paddle.concat(outputs).reshape(shape)
