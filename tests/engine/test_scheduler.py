@@ -81,6 +81,22 @@ def test_the_same_holds_with_windows_and_states(kind, batch, speculation):
     walk_at_random(range(20 * batch, 20 * batch + 20), speculation, SHAPES[kind], prefix_len=36)
 
 
+def test_a_sequence_with_a_state_and_a_lookahead_can_be_cancelled_with_two_steps_in_flight():
+    for num_steps in range(2 * B):
+        speculation = Mtp(num_speculative_tokens=1, disable_by_batch_size=1)
+        node = Node(blocks=64, speculation=speculation, shape=SHAPES["state"], margin=1)
+        for number in (1, 2):
+            node.generate(number, [number, 3], 12)
+        node.schedule()
+        for _ in range(num_steps):
+            node.schedule()
+            node.finish_step()
+        assert node.schedule()
+        node.lifecycle.cancel(1)
+        node.run()
+        assert node.cache.num_in_use == 0
+
+
 def lengths(steps):
     return [[len(item.tokens) for item in step] for step in steps]
 

@@ -127,8 +127,10 @@ class StatePages(RecentPages):
     def release(self) -> None:
         if self._committed in self._states and self._wants_checkpoint(self._committed):
             self._keep(self._committed)
+        # A later checkpoint follows a step whose sample was never taken, and with a lookahead its key needs that token.
         for position in sorted(self._checkpoints):
-            self._retire(position)
+            if position <= self._committed:
+                self._retire(position)
         self._pool.release([*self._states.values(), *self._spare])
         self._states = {}
         self._spare = []
@@ -141,7 +143,7 @@ class StatePages(RecentPages):
         self._prompt_keys.clear()
         if self._is_caching:
             self._pool.touch(keys)
-        else:  # They were kept only for a migration or a preemption.
+        else:  # They were kept only so that the sequence could migrate.
             for key in keys:
                 self._pool.evict_hash(key)
 
