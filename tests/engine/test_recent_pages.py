@@ -176,6 +176,27 @@ def test_an_evicted_window_or_state_comes_back_from_the_host_tier(shape):
     assert node.answer(first.tokens + node.text(100))[1] >= 1000 - 64
 
 
+def test_a_long_prompt_does_not_wait_for_the_host_tier_until_the_decodes_have_ended():
+    """Each step gives up pages of windows while a copy is under way."""
+    node = Node(GPT_OSS, num_blocks=700, host_slots=2000)
+
+    def step():
+        node.scheduler.admit()
+        node.scheduler.settle(node.text(len(node.scheduler.schedule())))
+        while node.cache.swaps:
+            node.lifecycle.swapped(node.cache.swaps.pop(0), True)
+
+    for length in range(200, 200 + BLOCK_SIZE):
+        node.submit(node.text(length), 100)
+    for _ in range(10):
+        step()
+    long = node.submit(node.text(2400))
+    for _ in range(5):
+        step()
+    assert long.state.name != "WAITING"
+    assert node.scheduler.preemptions == 0
+
+
 def test_a_node_that_only_borrows_holds_a_common_prefix_once():
     node = Node(QWEN)
     system = node.text(1600)

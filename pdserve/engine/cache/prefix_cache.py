@@ -81,9 +81,8 @@ class PrefixCache:
             for demand, found in zip(demands, on_device, strict=True)
         )
         if may_wait:
-            room = self.pool.num_available + self._num_saving
             later = sum(demand.num_later * demand.width for demand in demands)
-            fits = num_blocks + headroom <= room and self.make_room(min(num_blocks + later, room))
+            fits = self._prepare(num_blocks, later=later, headroom=headroom)
         else:
             fits = num_blocks + headroom <= self.pool.num_available
         if not fits:
@@ -99,10 +98,10 @@ class PrefixCache:
         self._start(restore)
         return Reservation(pages, restore)
 
-    def make_room(self, count: int) -> bool:
-        """Whether `count` blocks can be taken with no loss to the host tier. If not, starts saving some to it."""
+    def make_room(self, count: int) -> None:
+        """Moves idle pages to the host tier, if there is one, so that `count` blocks are free once the copies end."""
         if not self._host.num_blocks:
-            return True
+            return
         save = Swap(to_host=True)
         for page, page_hash, width in list(self.pool.oldest_idle(count - self.pool.num_free - self._num_saving)):
             if page_hash in self._host:
@@ -117,7 +116,6 @@ class PrefixCache:
             save.pages = self.pool.hold_prefix(save.hashes)
             self._start(save)
             self._num_saving += len(save.blocks)
-        return self.pool.num_free >= count
 
     def swapped(self, swap: Swap, succeeded: bool) -> None:
         if swap.to_host:
@@ -141,6 +139,16 @@ class PrefixCache:
             cached=[short_hash(block_hash) for block_hash, present in is_cached.items() if present],
             evicted=[short_hash(block_hash) for block_hash, present in is_cached.items() if not present],
         )
+
+    def _prepare(self, num_blocks: int, *, later: int, headroom: int) -> bool:
+        """Makes room for blocks that are taken now, and `later` ones. Returns whether the first can be taken yet."""
+        surplus = self.pool.num_available + self._num_saving - headroom - num_blocks
+        if surplus < 0:
+            return False
+        later = min(later, surplus)
+        self.make_room(num_blocks + later)
+        # Running sequences take free blocks while a copy is under way, so a wait for all of that room might never end.
+        return not self._host.num_blocks or self.pool.num_free >= num_blocks + later // 2
 
     def _note_variant(self, block_hash: bytes, key: bytes, present: bool) -> bool:
         """Returns whether any key of this hash is cached. Routers know a block by its hash alone."""
