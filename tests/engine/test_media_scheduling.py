@@ -123,7 +123,8 @@ def test_in_any_order_of_events_each_step_has_the_embeddings_that_it_needs(shape
             action = rng.random()
             if action < 0.05:
                 parts = [rng.choice([[rng.randint(2, 3)] * rng.randint(1, 40), *images]) for _ in range(4)]
-                node.submit(make_prompt(*parts), rng.randint(1, 100), itl_target_s=rng.choice([0, 0.05]))
+                fields = {"itl_target_s": rng.choice([0, 0.05]), "tenant": rng.randint(0, seed % 3)}
+                node.submit(make_prompt(*parts), rng.randint(1, 100), **fields)
             elif action < 0.06 and node.lifecycle.sequences:
                 node.lifecycle.cancel(rng.choice(list(node.lifecycle.sequences)))
             elif action < 0.25 and node.wanted:
@@ -155,6 +156,28 @@ def test_prompts_with_other_salts_share_no_embeddings():
         node.submit(make_prompt(("cat", 100), [5], salt=salt))
         node.run()
     assert node.media.num_encoded == 2
+
+
+def test_tenants_whose_images_do_not_both_fit_do_not_evict_them_at_every_turn():
+    node = Node(step_tokens=64, cache_tokens=1000)
+    for tenant in (1, 2):
+        node.submit(make_prompt([5], (tenant, 700), [5]), tenant=tenant)
+    node.run()
+    assert (node.media.num_encoded, node.count(messages.Sampled)) == (2, 4)
+
+
+def test_a_loan_is_not_preempted_for_another_tenant_each_time_that_it_has_asked_for_pixels():
+    node = Node(blocks=20)
+    node.submit(make_prompt([5] * 200), purpose=messages.Purpose.PREFILL, tenant=1)
+    node.run()
+    loan = node.submit(make_prompt(("cat", 100)), purpose=messages.Purpose.PREFILL, tenant=1)
+    node.submit(make_prompt([6] * 50), tenant=2)
+    for _ in range(5):
+        node.schedule()
+        node.settle()
+        while node.wanted:
+            node.media.receive(node.wanted.pop())
+    assert (loan.computed, node.count(messages.WantsMedia)) == (100, 1)
 
 
 def test_encoding_counts_against_a_step_s_tokens():

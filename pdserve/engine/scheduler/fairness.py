@@ -137,8 +137,12 @@ def _take_victim(candidates: dict[int, list[Sequence]], shares: Shares, min_shar
 
 
 def _can_yield(sequence: Sequence) -> bool:
+    has_computed = sequence.scheduled > sequence.cached
+    # A victim may get its blocks back at once. If it lost its pixels each time, it would fetch them for ever.
+    if sequence.pixels and not has_computed:
+        return False
     if sequence.is_loan:  # A loan gives way only while it has computed nothing.
-        return sequence.state is State.RUNNING and sequence.scheduled <= sequence.cached
+        return sequence.state is State.RUNNING and not has_computed
     return sequence.state in (State.RUNNING, State.BORROWING)
 
 

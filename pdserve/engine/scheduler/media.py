@@ -81,6 +81,23 @@ class MediaScheduler:
         else:
             sequence.pixels[answer.hash] = span, answer.pixels
 
+    def in_chunk_order(self, prefilling: list[Sequence]) -> list[Sequence]:
+        """Keeps the items that sequences are partway through. If the first must wait for their room, they go first.
+
+        Otherwise two tenants whose images do not both fit would evict and encode them again at every turn.
+        """
+        partway = []
+        for sequence in prefilling:
+            span = _span_at_next_token(sequence)
+            if span and span.start < sequence.scheduled and (key := _key(sequence, span)) in self._cache:
+                self._cache.use(key)
+                partway.append(sequence)
+        first = prefilling[0]
+        span = _span_at_next_token(first)
+        if span is None or _key(first, span) in self._cache or self._cache.has_room(span.num_tokens):
+            return prefilling
+        return partway + [sequence for sequence in prefilling if sequence not in partway]
+
     def plan_chunk(self, sequence: Sequence, end: int, *, room_tokens: int, is_first: bool) -> MediaChunk:
         """Shortens the chunk that would go to `end`, until it and its encoding take no more than `room_tokens`.
 
@@ -143,6 +160,11 @@ def rope_shift(spans: tuple[MediaSpan, ...], position: int) -> int:
 def _spans_between(sequence: Sequence, start: int, end: int) -> tuple[MediaSpan, ...]:
     spans = sequence.prompt.media
     return spans[bisect_right(spans, start, key=_END) : bisect_left(spans, end, key=_START)]
+
+
+def _span_at_next_token(sequence: Sequence) -> MediaSpan | None:
+    spans = _spans_between(sequence, sequence.scheduled, sequence.scheduled + 1)
+    return spans[0] if spans else None
 
 
 def _key(sequence: Sequence, span: MediaSpan) -> bytes:

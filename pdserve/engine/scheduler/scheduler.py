@@ -301,6 +301,8 @@ class Scheduler:
             budget = min(budget, max(1, int(self._max_step_tokens * _DECODE_ROLE_PREFILL_SHARE)))
         work = decodes
         in_order = self._fairness.in_chunk_order(on_time_first(prefilling))
+        if self.media:
+            in_order = self.media.in_chunk_order(in_order)
         for sequence in in_order[: self._max_num_seqs - decodes.sequences]:
             is_first = sequence is in_order[0]
             start = sequence.scheduled
