@@ -91,7 +91,8 @@ def build_engine(
             spec.encoder,
             cache_tokens=encoder_cache_tokens(spec, settings),
             max_step_tokens=backend.capacity.max_step_tokens,
-            multiplies_per_token=spec.multiplies_per_token,
+            # The ranks share the work on a token of text, but each of them runs the whole encoder.
+            multiplies_per_token=spec.multiplies_per_token // spec.shard.size,
         )
     timer = StepTimer(backend, settings.block_size)
     timer.warm_up(speculation)
