@@ -1,14 +1,17 @@
 """The input of a sequence: everything that its KV depends on, apart from the model."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from hashlib import sha3_256, sha256
+from operator import attrgetter
 
 import msgspec
 
 from pdserve.common.media import MediaSpan
 
 HASH_BYTES = 32
+_START = attrgetter("start")
 
 
 def make_salt(cache_salt: str) -> bytes:
@@ -57,7 +60,7 @@ class Prompt(msgspec.Struct, array_like=True, gc=False):
         block_bytes = 4 * block_size
         # All images have the same token ids, so a span goes into the hash of the block in which it begins.
         spans_at: dict[int, bytes] = {}
-        for span in self.media:
+        for span in self.media[bisect_left(self.media, start, key=_START) :]:
             offset = (span.start - start) // block_size * block_bytes
             spans_at[offset] = spans_at.get(offset, b"") + span.packed()
         for offset in range(0, len(data) - block_bytes + 1, block_bytes):
