@@ -89,6 +89,8 @@ DISTRIBUTIONS = VISION_DISTRIBUTIONS | {
     "_linear.3.weight": (1, 0.2),
     "gate.weight": (0, 0.08),
     "gate.weight_1": (0, 0.08),
+    # With these biases no recorded position has a near tie between experts, which BF16's rounding would decide.
+    "correction_bias": (0, 0.13),
 }
 
 
