@@ -28,6 +28,7 @@ class ApiServer:
             origins=parse_origins(config.routing.allowed_origins),
             request_memory_mib=config.routing.request_memory_mib,
             fetcher=Fetcher(config.routing.allowed_media_domains, config.routing.allowed_local_media_path),
+            list_models=self.catalog.models,
         )
         if root_path := parse_root_path(config.routing.root_path):
             # The listener removes the prefix from each path, so only the OpenAPI document needs to know of it.

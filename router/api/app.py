@@ -1,6 +1,6 @@
 """Puts the router's HTTP application together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fastapi import FastAPI
 
@@ -23,6 +23,7 @@ from pdserve.router.api.service.probes import probe_routes
 from pdserve.router.api.service.tokenize import token_routes
 from pdserve.router.fetching.fetcher import Fetcher
 from pdserve.router.streams.generation import Cluster
+from pdserve.router.text.model import ServedModel
 
 
 def create_app(
@@ -34,7 +35,15 @@ def create_app(
     request_memory_mib: int = DEFAULT_REQUEST_MEMORY_MIB,
     pacing: Pacing | None = None,
     fetcher: Fetcher | None = None,
+    list_models: Callable[[], Sequence[ServedModel]] = tuple,
 ) -> FastAPI:
+    """`list_models` is needed only if `model` can give several at one time."""
+
+    async def takes_media() -> bool:
+        """A body's limit is chosen before its model's name has been read, so any served model counts."""
+        models = list_models() or [await model("")]
+        return any(each.takes_media and not cluster.lacks_encoder(each.key) for each in models)
+
     accounts = accounts or LocalAccounts()
     media_loader = MediaLoader(cluster, fetcher or Fetcher())
     answerer = Answerer(cluster=cluster, get_model=model, pacing=pacing or Pacing(), media_loader=media_loader)
@@ -43,6 +52,7 @@ def create_app(
     app = FastAPI(title="pdserve", openapi_url=None)
     install_error_handlers(app)
     app.state.upload_slicer = TimeSlicer(UPLOAD_SLICE_S)
+    app.state.takes_media = takes_media
     app.add_middleware(KeyGuard, accounts=accounts, memory=RequestMemory(request_memory_mib * 2**20))
     if origins:
         app.add_middleware(Cors, origins=origins)

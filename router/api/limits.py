@@ -4,7 +4,7 @@ docs/reference/api.md states them, together with those in `pdserve.common.sampli
 """
 
 # The JSON body. The parser holds the GIL, and containers and strings cost it far more than their two bytes.
-MAX_BODY_BYTES = 8 * 2**20  # The base64 of images and videos does not count.
+MAX_BODY_BYTES = 8 * 2**20  # The base64 of images and videos does not count, if the model takes them.
 MAX_MEDIA_BODY_BYTES = 192 * 2**20  # With that base64. The largest video fits.
 MAX_NESTING = 64
 MAX_CONTAINERS = 2**16  # Arrays and objects.

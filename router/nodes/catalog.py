@@ -122,6 +122,12 @@ class Catalog:
             nodes = max(with_alias or self._serving.values(), key=len, default=[])
         return self._followed[nodes[0].model_key] if nodes else None
 
+    def models(self) -> list[ServedModel]:
+        """Returns every model that `choose` can give now."""
+        if self._given:
+            return [self._given.model]
+        return [self._followed[views[0].model_key] for views in self._serving.values() if views]
+
     def _aliases_of(self, serving: list[NodeView]) -> tuple[str, ...]:
         return self._followed[serving[0].model_key].aliases
 

@@ -108,6 +108,10 @@ class ServedModel:
             media_limits=media_limits,
         )
 
+    @property
+    def takes_media(self) -> bool:
+        return self.media_processor is not None and any(self.media_limits[kind] for kind in self.media_processor.kinds)
+
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         # The tokenizer's batch calls release the GIL, which its `encode` does not. The fast one computes no offsets.
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)

@@ -80,11 +80,11 @@ async def _read_body_with_media(request: Request) -> bytearray:
     caller = caller_of(request)
     splitter = Splitter(caller.attachments)
     declared_bytes = _declared_bytes(request)
-    _check_media_size(declared_bytes)
+    await _check_media_size(request, declared_bytes)
     received_bytes = 0
     has_waited = False
     async for chunk in request.stream():
-        _check_media_size(received_bytes + len(chunk))
+        await _check_media_size(request, received_bytes + len(chunk))
         # A socket is not read while its chunk waits here, so a burst of uploads cannot fill one turn of the loop.
         async with request.app.state.upload_slicer if caller.attachments else nullcontext():
             splitter.feed(chunk)
@@ -181,7 +181,10 @@ def _check_size(size_bytes: int) -> None:
         raise ApiError(413, message, code="request_too_large")
 
 
-def _check_media_size(size_bytes: int) -> None:
+async def _check_media_size(request: Request, size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES and not await request.app.state.takes_media():
+        message = f"the request body is over the limit of {MAX_BODY_BYTES} bytes, and this model takes text only"
+        raise ApiError(413, message, code="request_too_large")
     if size_bytes > MAX_MEDIA_BODY_BYTES:
         message = f"the request body is over the limit of {MAX_MEDIA_BODY_BYTES} bytes, with its images and videos"
         raise ApiError(413, message, code="request_too_large")

@@ -328,6 +328,24 @@ async def test_only_media_may_take_a_body_over_the_limit_on_text(http, cluster):
     assert await status_of({**turn("a"), "url": padded}) == 413
 
 
+async def test_a_router_that_takes_no_media_keeps_the_limit_on_text(http, cluster, served, tmp_path):
+    body = json.dumps({"messages": [turn(image(THREE + bytes(MAX_BODY_BYTES)))]}).encode()
+
+    async def chunks():
+        yield body
+
+    async def check_refused():
+        declared = {"content-length": str(MAX_BODY_BYTES + 1), "connection": "close"}
+        for response in (await http.post(CHAT, headers=declared), await http.post(CHAT, data=chunks())):
+            assert response.status == 413 and f"{MAX_BODY_BYTES} bytes" in await response.text()
+
+    cluster.has_encoder = False
+    await check_refused()
+    cluster.has_encoder = True
+    served.model = load_seeing_model(tmp_path, limit_mm_per_prompt="image=0,video=0")
+    await check_refused()
+
+
 async def test_base64_that_is_no_medium_reaches_the_model_as_it_was_sent(post):
     arguments = {"url": data_url(THREE), "data": "x" * 9000 + '"'}
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
