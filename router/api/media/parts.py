@@ -15,6 +15,7 @@ _KINDS: dict[str, Kind] = {
     "input_video": "video",
     "video": "video",
 }
+_MEDIA_FIELDS = ("image_url", "image", "video_url", "video", "audio_url", "input_audio")
 _OPTION_NAMES = ("min_pixels", "max_pixels", "fps", "min_frames", "max_frames")
 
 
@@ -42,12 +43,15 @@ def read_medium(part: ContentPart | str, path: str) -> MediaInput | None:
     if isinstance(part, TranslatedPart):
         return part.medium
     # vLLM lets a part leave its type out.
-    part_type = part.type or ("image_url" if part.image_url else "video_url" if part.video_url else "")
+    part_type = part.type or next((name for name in ("image_url", "video_url") if _is_given(part, name)), "")
     kind = _KINDS.get(part_type)
     if kind is None:
+        _refuse_further_media(part, path, _MEDIA_FIELDS, own_field=part_type)
         return None
-    given = (part.image_url or part.image if kind == "image" else part.video_url or part.video) or part.url
-    if not given and part.file_id:
+    own_field = next((name for name in (f"{kind}_url", kind, "url") if _is_given(part, name)), "file_id")
+    _refuse_further_media(part, path, (*_MEDIA_FIELDS, "url", "file_id"), own_field=own_field)
+    given = getattr(part, own_field)
+    if own_field == "file_id" and given:
         raise unsupported(f"{path}.file_id", "the server stores no files; give a URL or a data URL")
     source = given if isinstance(given, MediaUrl) else MediaUrl(url=given)
     if not source.url:
@@ -60,6 +64,20 @@ def read_medium(part: ContentPart | str, path: str) -> MediaInput | None:
         options=tuple((name, value) for name, value in options.items() if value is not None),
         path=path,
     )
+
+
+def _is_given(part: ContentPart, name: str) -> bool:
+    """Some clients write every field of a part, and leave those empty that they do not use."""
+    value = getattr(part, name)
+    if isinstance(value, dict):
+        return any(value.values())
+    return bool(value.url if isinstance(value, MediaUrl) else value)
+
+
+def _refuse_further_media(part: ContentPart, path: str, names: Sequence[str], *, own_field: str) -> None:
+    for name in names:
+        if name != own_field and getattr(part, name) and _is_given(part, name):
+            raise invalid(f"{path}.{name}", "each medium needs a part of its own, with the type for its kind")
 
 
 def media_in(messages: Sequence[Message]) -> list[MediaInput]:

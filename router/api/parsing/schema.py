@@ -171,7 +171,10 @@ class ContentPart(MediaOptions):
     image: str | MediaUrl | None = None
     video: str | MediaUrl | None = None
     url: str | None = None
-    file_id: str | None = None  # Declared only so that it can be refused.
+    # These fields are declared only so that they can be refused.
+    file_id: str | None = None
+    audio_url: Json | str | None = None
+    input_audio: Json | str | None = None
 
 
 class FunctionCall(Struct):

@@ -144,6 +144,22 @@ async def test_images_beside_a_messages_content_are_not_dropped_in_silence(refus
     assert "messages[0].images" in await refusal_of(turn("a", images=[as_base64(ONE)]))
 
 
+async def test_a_medium_without_a_part_of_its_own_is_refused(post, prompt_of, refusal_of):
+    url = data_url(THREE)
+    text = {"type": "text", "text": "a"}
+    cases = [(text, "image_url"), (text, "video"), (text, "input_audio"), ({"image_url": url}, "video_url")]
+    cases += [(image(ONE), name) for name in ("video_url", "image", "url", "file_id")]
+    for part, name in cases:
+        assert (await refusal_of(turn({**part, name: url}))).startswith(f"messages[0].content[0].{name}: ")
+    error = await post("/v1/responses", {"input": [turn({**text, "image_url": url})]}, 400)
+    assert error["param"] == "input[0].content[0].image_url"
+    block = {**text, "source": {"type": "url", "url": url}}
+    error = await post("/v1/messages", {"messages": [turn(block)], "max_tokens": 1}, 400)
+    assert error["message"].startswith("messages[0].content[0].source: ")
+    unused = {"image_url": {"url": ""}, "video_url": {}, "input_audio": {"data": ""}}
+    assert await prompt_of(turn(unused | text, unused | image(ONE))) == "[user]a(#)[assistant]"
+
+
 async def test_bad_media_get_an_error_that_names_the_part_and_not_its_data(refusal_of):
     secret = "secret" * 2000
     cases = {

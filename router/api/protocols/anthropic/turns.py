@@ -111,6 +111,8 @@ def _texts_of(blocks: Sequence[ReadableBlock], path: str) -> list[str]:
 
 def _text_of(block: ReadableBlock, path: str) -> str:
     if block.type == "text":
+        if block.source:
+            raise invalid(f"{path}.source", "an image or a document needs a block of its own")
         return _required(block.text, f"{path}.text")
     if block.type == "document":
         return _document_text(block, path)
