@@ -7,6 +7,7 @@ gives its own errors no request id.
 
 import asyncio
 import math
+import select
 import ssl
 import sys
 from functools import partial
@@ -15,12 +16,13 @@ from typing import Any
 
 import httptools
 import msgspec
+from starlette.types import Message
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from pdserve.router.api.errors import ApiError, has_anthropic_errors
 from pdserve.router.api.guards.key_guard import MODEL_PATHS
 from pdserve.router.api.limits import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES
-from pdserve.router.api.sending.connection import ON_ADMITTED, REQUEST_ID, count_head_bytes
+from pdserve.router.api.sending.connection import ON_ADMITTED, RECEIVE_DISCONNECT, REQUEST_ID, count_head_bytes
 from pdserve.router.http.limits import MAX_HEAD_BYTES, MAX_HEADERS, MAX_OTHER_BODY_BYTES, MIN_BYTES_PER_S, HttpLimits
 from pdserve.router.http.paths import route_path
 from pdserve.router.http.request_id import REQUEST_ID_HEADER, choose_request_id
@@ -60,6 +62,7 @@ class Connections:
             now = self.limits.clock()
             for connection in self.open:
                 connection.excuse_pause(now)
+                connection.close_if_client_left()
             overdue = [connection for connection in self.open if connection.deadline_at < now]
             for connection in overdue:
                 connection.refuse(408, message)
@@ -83,6 +86,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._is_model_route = False
         self._ignores_input = False
         self._is_replaying_head = False
+        self._is_lost = asyncio.Event()
 
     @property
     def _is_answering(self) -> bool:
@@ -97,6 +101,7 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.open.discard(self)
         self._connections.unadmitted.forget(self.transport)
+        self._is_lost.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -182,6 +187,7 @@ class BoundedProtocol(HttpToolsProtocol):
         request_id = choose_request_id(self.headers)
         self.scope[REQUEST_ID] = request_id  # type: ignore[literal-required]
         self.scope[ON_ADMITTED] = self._admit  # type: ignore[literal-required]
+        self.scope[RECEIVE_DISCONNECT] = self._receive_disconnect  # type: ignore[literal-required]
         super().on_headers_complete()
         # The application's task has been created, but starts only after these changes.
         self.cycle.default_headers = [*self.cycle.default_headers, (REQUEST_ID_HEADER, request_id.encode())]
@@ -261,6 +267,22 @@ class BoundedProtocol(HttpToolsProtocol):
             delay_s = max(0.0, now + self._max_silence_s - self.deadline_at)
             self._request_began_at += delay_s
             self.deadline_at += delay_s
+
+    def close_if_client_left(self) -> None:
+        """The event loop does not watch a socket whose reading is paused, so the kernel is asked."""
+        if not self._is_admitted or not self.flow.read_paused or self.transport.is_closing():
+            return
+        connection = self.transport.get_extra_info("socket")
+        if connection is None or connection.fileno() < 0:  # A TLS transport learns of its socket's end a little later.
+            return
+        poller = select.poll()
+        poller.register(connection.fileno(), select.POLLRDHUP)
+        if poller.poll(0):
+            self.transport.abort()
+
+    async def _receive_disconnect(self) -> Message:
+        await self._is_lost.wait()
+        return {"type": "http.disconnect"}
 
     def _admit(self) -> None:
         """`KeyGuard` calls this. From then on, the request's memory counts against its API key."""

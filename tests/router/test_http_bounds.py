@@ -14,7 +14,9 @@ from pdserve.common.settings import RouterSettings
 from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.errors import ApiError
+from pdserve.router.api.guards import memory as memory_module
 from pdserve.router.api.guards.memory import MemoryReservation, RequestMemory
+from pdserve.router.api.parsing import body as body_module
 from pdserve.router.http.limits import HttpLimits
 from pdserve.router.http.listener import HttpListener
 from tests.router.accounts.test_limits import Clock
@@ -287,15 +289,63 @@ def test_tls_serves_and_handshakes_that_never_come_are_bounded(tmp_path):
     uvloop.run(run())  # The router's own loop, whose TLS is not asyncio's.
 
 
-async def test_a_body_that_waits_for_memory_is_not_taken_for_a_slow_client(server):
-    image = {"type": "image_url", "image_url": "data:image/png;base64," + "A" * 1_200_000}
-    body = {"messages": [{"role": "user", "content": [image]}]}
-    stalled = await server.send(post(body, path="/v1/chat/completions")[:20_000])
+def upload(size_bytes):
+    """A request with an image, which this model refuses once it has read the body."""
+    image = {"type": "image_url", "image_url": "data:image/png;base64," + "A" * size_bytes}
+    return post({"messages": [{"role": "user", "content": [image]}]}, path="/v1/chat/completions")
+
+
+async def test_a_body_that_waits_for_memory_is_not_taken_for_a_slow_client(server, monkeypatch):
+    monkeypatch.setattr(body_module, "_STALL_S", 1000)
+    stalled = await server.send(upload(1_200_000)[:20_000])
     await server.let_pass(0)
-    waiting = await server.send(post(body, path="/v1/chat/completions"))
+    waiting = await server.send(upload(1_200_000))
     for _ in range(3):  # The router reads until its buffer is full.
         await server.let_pass(0)
     await server.let_pass(1000)
     assert (await answer(stalled))[0] == 408
     status, reply = await answer(waiting)
     assert status == 400 and "text only" in reply["error"]["message"]
+
+
+async def test_a_stalled_upload_gives_up_its_room_and_may_go_on(server, monkeypatch):
+    monkeypatch.setattr(body_module, "_STALL_S", 0.01)
+    request = upload(1_200_000)
+    stalled = await server.send(request[:20_000])
+    await server.let_pass(0)
+    assert (await answer(await server.send(request)))[0] == 400
+    stalled.writer.write(request[20_000:])
+    assert "text only" in (await answer(stalled))[1]["error"]["message"]
+
+
+@pytest.mark.parametrize("further_bytes", [0, 70_000], ids=["being read", "paused"])
+async def test_a_client_that_leaves_the_queue_for_memory_frees_its_place(server, monkeypatch, further_bytes):
+    monkeypatch.setattr(body_module, "_STALL_S", 1000)
+    monkeypatch.setattr(memory_module, "_MAX_BLOCKING_S", 1000)
+    start = upload(1_200_000)[:20_000]
+    for _ in range(2):  # The first takes the room, and the second waits.
+        leaving = await server.send(start)
+        await server.let_pass(0)
+    leaving.writer.write(b"A" * further_bytes)
+    small = await server.send(upload(10_000))
+    await server.let_pass(0)
+    leaving.writer.close()
+    assert (await answer(small))[0] == 400
+
+
+async def test_waiting_uploads_neither_block_smaller_ones_for_long_nor_wait_for_each_other(monkeypatch):
+    monkeypatch.setattr(memory_module, "_MAX_BLOCKING_S", 0.01)
+    memory = RequestMemory(100 * 2**20)
+    first, second, small = (MemoryReservation(memory, tenant=1) for _ in range(3))
+    first.reserve_media(10 * 2**20)
+    second.reserve_media(10 * 2**20)
+    async with asyncio.timeout(10):
+        first_waits = asyncio.create_task(first.wait_for_media(40 * 2**20, is_guess=False))
+        await asyncio.create_task(small.wait_for_media(2**20, is_guess=False))
+        small.release()
+        assert not first_waits.done()
+        second_waits = asyncio.create_task(second.wait_for_media(40 * 2**20, is_guess=False))
+        await first_waits
+        assert not second_waits.done()
+        first.release()
+        await second_waits

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from pdserve.router.api.errors import ApiError
@@ -18,6 +19,9 @@ BYTES_PER_KEPT_LOGPROB = 16
 _HELD_PER_FREE = 3
 
 _MAX_MEDIA_WAIT_S = 300.0
+# The first in a queue lets smaller requests pass after this long. Its client may be gone, which TCP does not tell while
+# bytes that the client sent are still held back.
+_MAX_BLOCKING_S = 20.0
 _BYTES_PER_WAITING_REQUEST = 2**18  # What its connection has buffered.
 
 
@@ -27,8 +31,9 @@ class RequestMemory:
         self._free_bytes = size_bytes
         self._held_bytes: Counter[int] = Counter()  # By tenant. Only tenants that hold memory have an entry.
         self._media_bytes: Counter[int] = Counter()  # The part of `_held_bytes` that is images and videos.
+        self._waiting_bytes: Counter[int] = Counter()  # The part of `_media_bytes` whose requests wait for more.
         self._queues: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()  # By tenant.
-        self._released = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def max_guess_bytes(self) -> int:
@@ -50,27 +55,41 @@ class RequestMemory:
         if is_media:
             self._media_bytes[tenant] += size_bytes
 
-    async def wait_for_media(self, tenant: int, size_bytes: int) -> None:
+    async def wait_for_media(self, tenant: int, size_bytes: int, *, own_bytes: int = 0) -> None:
         """Reserves memory for images or videos, once the tenant's earlier ones have made room. Raises a 429.
 
         An ordinary burst of photos is larger than the memory, so its requests take turns. Media get half of what other
-        tenants leave, so the rest of the tenant's share stays free for its text.
+        tenants leave, so the rest of the tenant's share stays free for its text. `own_bytes` are the media that the
+        request holds already.
         """
 
         def has_room() -> bool:
             media_bytes = self._media_bytes[tenant]
-            return not media_bytes or 2 * (media_bytes + size_bytes) <= self._free_bytes + self._held_bytes[tenant]
+            if media_bytes == self._waiting_bytes[tenant]:  # No request would make room.
+                return True
+            return 2 * (media_bytes + size_bytes) <= self._free_bytes + self._held_bytes[tenant]
+
+        async def wait_for_room() -> None:
+            while not has_room():
+                await self._changed.wait()
 
         queue = self._queues.setdefault(tenant, asyncio.Lock())
         if queue.locked() or not has_room():
             self.reserve(tenant, _BYTES_PER_WAITING_REQUEST)
+            self._waiting_bytes[tenant] += own_bytes
+            self._wake_waiters()
             try:
-                async with asyncio.timeout(_MAX_MEDIA_WAIT_S), queue:
-                    while not has_room():
-                        await self._released.wait()
+                async with asyncio.timeout(_MAX_MEDIA_WAIT_S):
+                    with suppress(TimeoutError):
+                        async with queue, asyncio.timeout(_MAX_BLOCKING_S):
+                            await wait_for_room()
+                    await wait_for_room()
             except TimeoutError:
                 raise self._no_room() from None
             finally:
+                self._waiting_bytes[tenant] -= own_bytes
+                if not self._waiting_bytes[tenant]:
+                    del self._waiting_bytes[tenant]
                 self.release(tenant, _BYTES_PER_WAITING_REQUEST)
         self.reserve(tenant, size_bytes, is_media=True)
 
@@ -84,8 +103,11 @@ class RequestMemory:
         if not self._held_bytes[tenant]:
             del self._held_bytes[tenant]
         self._free_bytes += size_bytes
-        self._released.set()
-        self._released.clear()
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
     def _no_room(self) -> ApiError:
         message = (
@@ -105,21 +127,23 @@ class MemoryReservation:
         self._media_bytes = 0  # These are among `_size_bytes`.
         self._unused_bytes = 0  # These are among `_media_bytes`, and were reserved for files that have yet to come.
 
+    @property
+    def has_media(self) -> bool:
+        return self._media_bytes > 0
+
     def reserve(self, size_bytes: int, *, is_running: bool = False) -> None:
         """Raises a 429 if there is no room."""
         self._memory.reserve(self._tenant, size_bytes, is_running=is_running)
         self._size_bytes += size_bytes
 
     async def wait_for_media(self, size_bytes: int, *, is_guess: bool) -> None:
-        """Reserves ahead for `reserve_media`. A request that has media does not wait, as others may wait for it."""
-        if self._media_bytes:
-            return
+        """Reserves ahead for `reserve_media`. Raises a 429."""
         if is_guess:
             size_bytes = min(size_bytes, int(self._memory.max_guess_bytes))
-        await self._memory.wait_for_media(self._tenant, size_bytes)
+        await self._memory.wait_for_media(self._tenant, size_bytes, own_bytes=self._media_bytes)
         self._size_bytes += size_bytes
-        self._media_bytes = size_bytes
-        self._unused_bytes = size_bytes
+        self._media_bytes += size_bytes
+        self._unused_bytes += size_bytes
 
     def reserve_media(self, size_bytes: int) -> None:
         """Raises a 429 if there is no room."""

@@ -48,7 +48,8 @@ class MediaLoader:
         options = request.mm_processor_kwargs or {}
         await run_off_loop(lambda: _check_inputs(inputs, options, model, processor), body_bytes)
         distinct = list(dict.fromkeys(inputs))
-        if num_urls := sum(not _DATA_URL_HEADER.match(each.url) for each in distinct):
+        num_urls = sum(not _DATA_URL_HEADER.match(each.url) for each in distinct)
+        if num_urls and not caller.memory.has_media:  # A request that has media has had its turn.
             await caller.memory.wait_for_media(num_urls * _GUESSED_FILE_BYTES, is_guess=True)
         try:
             async with asyncio.TaskGroup() as group:

@@ -1,8 +1,10 @@
 """Reads a request's body and checks it against a schema. Whatever is wrong with it becomes a 4xx."""
 
+import asyncio
 import json
 import re
 from array import array
+from collections.abc import AsyncIterator, Callable
 from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -24,6 +26,7 @@ from pdserve.router.api.limits import (
 from pdserve.router.api.media.attachments import Attachments, Splitter
 from pdserve.router.api.parsing.aliases import ALIAS_FIELDS, resolve_aliases
 from pdserve.router.api.parsing.unsupported import UNSUPPORTED_FIELDS, refuse_unsupported
+from pdserve.router.api.sending.connection import RECEIVE_DISCONNECT, while_connected
 from pdserve.router.text.surrogates import replace_lone_surrogates
 from pdserve.router.text.threads import run_off_loop
 
@@ -40,6 +43,8 @@ _SLICE_BYTES = 2**16
 _MAX_EXPLAINED_BYTES = 2**20
 _FIELDS_WITH_MEDIA = frozenset({"messages", "input"})
 _GUESSED_MEDIA_BODY_BYTES = 16 * 2**20  # For a body that is chunked or compressed.
+# An upload that is silent for this long gives up the room for its rest, and waits for it again if it goes on.
+_STALL_S = 1.0
 # All uploads of media share this much of a turn of the event loop. Reading their sockets costs a few times as much.
 UPLOAD_SLICE_S = 0.0005
 
@@ -82,27 +87,53 @@ async def _read_body_with_media(request: Request) -> bytearray:
     declared_bytes = _declared_bytes(request)
     await _check_media_size(request, declared_bytes)
     received_bytes = 0
-    has_waited = False
-    async for chunk in request.stream():
+    has_media = False
+    has_room = False
+
+    def give_up_room() -> None:
+        nonlocal has_room
+        has_room = False
+        caller.memory.release_unused()
+
+    chunks = request.stream()
+    while chunk := await _next_chunk(chunks, on_stall=give_up_room if has_room else None):
         await _check_media_size(request, received_bytes + len(chunk))
         # A socket is not read while its chunk waits here, so a burst of uploads cannot fill one turn of the loop.
         async with request.app.state.upload_slicer if caller.attachments else nullcontext():
             splitter.feed(chunk)
         _check_size(len(splitter.text))
-        if caller.attachments and not has_waited:
-            # The rest of the body waits with the client until there is room for all of it.
-            has_waited = True
-            is_guess = not declared_bytes or "content-encoding" in request.headers
-            size_bytes = max(declared_bytes, _GUESSED_MEDIA_BODY_BYTES) if is_guess else declared_bytes - received_bytes
-            await caller.memory.wait_for_media(size_bytes, is_guess=is_guess)
-        if has_waited:
+        has_media = has_media or bool(caller.attachments)
+        if has_media and not has_room:
+            await _wait_for_room(request, received_bytes)
+            has_room = True
+        if has_media:
             caller.memory.reserve_media(len(chunk))
         else:
             caller.memory.reserve(len(chunk))
         received_bytes += len(chunk)
-    if has_waited:
-        caller.memory.release_unused()
+    if has_room:
+        give_up_room()
     return splitter.text
+
+
+async def _next_chunk(chunks: AsyncIterator[bytes], *, on_stall: Callable[[], None] | None) -> bytes:
+    """Returns no bytes at the body's end."""
+    timer = asyncio.get_running_loop().call_later(_STALL_S, on_stall) if on_stall else None
+    try:
+        return await anext(chunks, b"")
+    finally:
+        if timer:
+            timer.cancel()
+
+
+async def _wait_for_room(request: Request, received_bytes: int) -> None:
+    """Leaves the rest of the body with the client until there is room for all of it, or the client has left."""
+    declared_bytes = _declared_bytes(request)
+    is_guess = not declared_bytes or "content-encoding" in request.headers
+    size_bytes = max(declared_bytes, _GUESSED_MEDIA_BODY_BYTES) if is_guess else declared_bytes - received_bytes
+    receive_disconnect = request.scope.get(RECEIVE_DISCONNECT)
+    async with while_connected(receive_disconnect) if receive_disconnect else nullcontext():
+        await caller_of(request).memory.wait_for_media(size_bytes, is_guess=is_guess)
 
 
 def _declared_bytes(request: Request) -> int:

@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 # The listener adds these keys to the ASGI scope.
 DIRECT_SEND = "pdserve.send"  # The server's own `send`, which no middleware has wrapped.
 ON_ADMITTED = "pdserve.admitted"  # A callback that tells the server that the request has been admitted.
+RECEIVE_DISCONNECT = "pdserve.disconnect"  # A `receive` that leaves the body alone, and gives only the disconnect.
 REQUEST_ID = "pdserve.request_id"  # The value of the response's X-Request-Id header.
 
 MAX_SEND_BYTES = 2**16
@@ -57,7 +58,7 @@ class ConnectedResponse(Response):
 
 @asynccontextmanager
 async def while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancels its block and raises `ClientDisconnect` if the client leaves. The request's body must have been read."""
+    """Cancels its block and raises `ClientDisconnect` if the client leaves. It drops any body that `receive` gives."""
     async with task_group() as group:
         watcher = group.create_task(_raise_on_disconnect(receive))
         yield
