@@ -65,6 +65,17 @@ def test_the_media_flags_of_other_servers(serve):
     assert has(serve("--language-model-only"), limit_mm_per_prompt="image=0,video=0")
 
 
+def test_further_dots_lead_into_inner_objects(serve):
+    flag = "--mm-processor-kwargs"
+    started = serve(
+        f"""{flag} '{{"size": {{"shortest_edge": 1, "longest_edge": 2}}}}' {flag}.size.longest_edge 9 """
+        f"{flag}.videos_kwargs.size.longest-edge=7 {flag}.videos_kwargs.fps 1"
+    )
+    expected = '{"size": {"shortest_edge": 1, "longest_edge": 9}, '
+    expected += '"videos_kwargs": {"size": {"longest_edge": 7}, "fps": 1}}'
+    assert has(started, mm_processor_kwargs=expected)
+
+
 def test_a_fastdeploy_command_line(serve):
     started = serve(
         "--model baidu/ERNIE --port 8180 --metrics-port 8181 --engine-worker-queue-port 8182 --cache-queue-port 8183 "

@@ -14,7 +14,7 @@ from pdserve.common.errors import UserError
 LIMIT_MM_PER_PROMPT = "limit-mm-per-prompt"
 JSON_FLAGS = ("speculative-config", LIMIT_MM_PER_PROMPT, "mm-processor-kwargs")
 
-_MAX_DEPTH = 2  # No flag has members further down, and YAML can make cycles.
+_MAX_DEPTH = 3  # No flag has members further down, and YAML can make cycles.
 _JSON_LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?")
 _FLAG = re.compile(r"--(?P<name>[\w-]+)(?:\.(?P<member>[^=]*))?(?:=(?P<value>.*))?", re.DOTALL)
 
@@ -24,14 +24,22 @@ class DottedMembers(dict[str, Any]):
 
 
 def dotted_member(name: str, value: object) -> DottedMembers:
-    return DottedMembers({name.replace("-", "_"): value})
+    """Each further dot in `name` leads into an inner object."""
+    outermost, *inner_names = name.replace("-", "_").split(".", _MAX_DEPTH - 1)
+    for inner_name in reversed(inner_names):
+        value = DottedMembers({inner_name: value})
+    return DottedMembers({outermost: value})
 
 
 def merge_values(name: str, earlier: object, later: object) -> object:
     """Returns the value of a flag that is given twice."""
     if earlier is None or not isinstance(later, DottedMembers):
         return later
-    merged = parse_object(name, earlier) | later
+    members = earlier if isinstance(earlier, dict) else parse_object(name, earlier)
+    merged = dict(members)
+    for member, value in later.items():
+        inner = members.get(member)
+        merged[member] = merge_values(name, inner, value) if isinstance(inner, dict) else value
     # Members that have not met a whole object yet stay dotted, so that they can still be added to a config file's.
     return DottedMembers(merged) if isinstance(earlier, DottedMembers) else merged
 
