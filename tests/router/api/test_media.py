@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 from aiohttp import web
 
 from pdserve.common.errors import UserError
+from pdserve.engine.client import EngineClient
 from pdserve.router.accounts.accounts import LocalAccounts
 from pdserve.router.api.app import create_app
 from pdserve.router.api.limits import MAX_BODY_BYTES
@@ -244,7 +246,15 @@ async def test_a_video_whose_positions_run_ahead_leaves_less_room(post, cluster,
     request = cluster.last_request
     last = request.media[-1]
     assert last.time > len(request.prompt)
-    assert last.time < cluster.context_tokens - request.max_tokens < cluster.context_tokens
+    node = SimpleNamespace(ready=SimpleNamespace(max_item_tokens=100, max_model_len=cluster.context_tokens))
+    prompt = SimpleNamespace(tokens=request.prompt, media=request.media)
+    max_len = len(request.prompt) + request.max_tokens
+    assert EngineClient.problem_with_media(node, prompt, max_len) is None
+    assert "positions" in EngineClient.problem_with_media(node, prompt, max_len + 1)
+    body = {"messages": [turn({"video_url": data_url(film())})], "max_tokens": request.max_tokens + 1}
+    assert (await post(CHAT, body, 400))["code"] == "context_length_exceeded"
+    too_long = {"messages": [turn({"video_url": data_url(film(8))})]}
+    assert "no room for an answer" in (await post(CHAT, too_long, 400))["message"]
 
 
 async def test_token_ids_take_their_media_from_the_messages(prompt_of, refusal_of):
