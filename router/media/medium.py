@@ -74,9 +74,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return range(start, min(start + batch_size, self.num_items))
 
 
-def hash_medium(data: bytes, recipe: "Recipe") -> bytes:
+def hash_medium(data: bytes, recipe: "Recipe", cache_scope: str = "") -> bytes:
+    """A node asks for pixels by hash alone. With the key's scope in the hash, it gets only those of that scope."""
     recipe_hash = hashlib.sha256(msgspec.json.encode(recipe, order="sorted")).digest()
-    return hashlib.sha256(_HASH_VERSION + recipe_hash + hashlib.sha256(data).digest()).digest()
+    return hashlib.sha256(_HASH_VERSION + recipe_hash + hashlib.sha256(data).digest() + cache_scope.encode()).digest()
 
 
 @dataclass(frozen=True, eq=False)

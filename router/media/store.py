@@ -84,7 +84,7 @@ class MediaHold:
         for medium in media:
             for item, item_hash in enumerate(medium.item_hashes()):
                 entry = held.setdefault(item_hash, _HeldItem(medium, item))
-                # A node most likely asks for the newest request, which must be served from its own tenant's cache.
+                # Only tenants of one cache scope meet here. A node most likely asks for the newest request.
                 entry.medium = medium
                 entry.num_holds += 1
                 self._hashes.append(item_hash)
@@ -114,9 +114,9 @@ class MediaStore:
         self._first_decodes = _SingleFlight[Plan]()
         self._later_decodes = _SingleFlight[list[bytes]]()
 
-    async def add(self, data: bytes, recipe: Recipe) -> Medium:
+    async def add(self, data: bytes, recipe: Recipe, cache_scope: str = "") -> Medium:
         """Decodes a file, unless this tenant has sent it before. Raises `MediaError` or `DecoderError`."""
-        medium_hash = await asyncio.to_thread(hash_medium, data, recipe)
+        medium_hash = await asyncio.to_thread(hash_medium, data, recipe, cache_scope)
         # Tenants share no plans or pixels, because the speed of a hit would tell one tenant what another has sent.
         tenant = current_tenant.get()
         key = (tenant, medium_hash)

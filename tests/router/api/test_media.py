@@ -403,3 +403,18 @@ async def test_media_tokens_count_against_a_keys_limit(cluster, get_model, tmp_p
     async with serving(app) as base, aiohttp.ClientSession(base, headers={"authorization": "Bearer sk-a"}) as http:
         response = await http.post(CHAT, json={"messages": [turn(image(picture(32, 12)))]})
         assert response.status == 429 and "404 tokens" in await response.text()
+
+
+async def test_two_keys_with_one_file_in_flight_have_their_own_pixels(cluster, get_model, tmp_path):
+    keys = tmp_path / "keys.yaml"
+    keys.write_text("version: 1\nkeys: [{key: sk-a}, {key: sk-b}]")
+    cluster.scripts = [[]]
+    body = {"messages": [turn(image(THREE))], "stream": True}
+    app = create_app(cluster, get_model, accounts=LocalAccounts(keys_file=str(keys)))
+    async with serving(app) as base, aiohttp.ClientSession(base) as http:
+        responses = [await http.post(CHAT, json=body, headers={"authorization": f"Bearer sk-{key}"}) for key in "aab"]
+        first, again, other = (generation.request.media[0].hash for generation in cluster.generations)
+        assert first == again != other
+        responses[2].close()
+        await soon(cluster.generations[2].closed)
+        assert await media_store.pixels(first) and await media_store.pixels(other) is None
