@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
@@ -30,6 +31,9 @@ _NEW_FILE_THREADS = {
     "video": FairThreadPool("video", threads=3, per_tenant=2),
 }
 _AGAIN_THREADS = FairThreadPool("media-again", threads=3, per_tenant=2)
+# A photo's decoder takes about 150 MiB. The images of both pools take turns in these threads, which bounds the sum.
+# Neither pool can fill them.
+_IMAGE_TURNS = ThreadPoolExecutor(4, thread_name_prefix="image-turn")
 _idle_processes: list[Process] = []  # The last to finish is used first, so a light load keeps to one process.
 
 # A process that parses strangers' files gets none of the router's secrets.
@@ -54,6 +58,8 @@ async def decode_in_child(
     run = _Run(data, decoder.Job(recipe=recipe, item=item, time_limit_s=MAX_DECODE_S[kind]))
     threads = _AGAIN_THREADS if is_again else _NEW_FILE_THREADS[kind]
     try:
+        if kind == "image":
+            return await threads.run(lambda: _IMAGE_TURNS.submit(run.wait).result())
         return await threads.run(run.wait)
     except asyncio.CancelledError:
         # An image is done in less time than a new process takes to start.

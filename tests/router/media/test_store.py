@@ -5,6 +5,8 @@ import itertools
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import psutil
 import pytest
@@ -157,6 +159,23 @@ async def test_one_tenants_files_hold_up_neither_another_tenant_nor_a_node():
         for process in stopped:
             process.send_signal(signal.SIGCONT)
     await flood
+
+
+async def test_new_images_and_those_decoded_again_share_four_processes(monkeypatch):
+    threads = set()
+
+    def wait(run):
+        threads.add(threading.current_thread())
+        time.sleep(0.02)
+
+    monkeypatch.setattr(decoder_pool._Run, "wait", wait)
+    jobs = [
+        as_tenant(tenant, decoder_pool.decode_in_child(b"", RECIPE, is_again=is_again))
+        for tenant in range(6)
+        for is_again in (False, True)
+    ]
+    await asyncio.gather(*jobs)
+    assert len(threads) <= 4  # A thread has one process at a time.
 
 
 _ROUTER = """
