@@ -42,7 +42,9 @@ class MediaProcessor:
         """Raises `MediaError` if a request's `mm_processor_kwargs` are wrong."""
         apply_options(self._recipes, options)
 
-    async def prepare(self, data: bytes, kind: Kind, detail: str = "auto", options: Options | None = None, *, cache_scope: str = "") -> Medium:
+    async def prepare(
+        self, data: bytes, kind: Kind, detail: str = "auto", options: Options | None = None, *, cache_scope: str = ""
+    ) -> Medium:
         """Decodes a file in a child process. Raises `MediaError` or `DecoderError`."""
         return await media_store.add(data, self._choose_recipe(data, kind, detail, options), cache_scope)
 

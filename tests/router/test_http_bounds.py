@@ -344,8 +344,7 @@ async def test_waiting_uploads_neither_block_smaller_ones_for_long_nor_wait_for_
         await asyncio.create_task(small.wait_for_media(2**20, is_guess=False))
         small.release()
         assert not first_waits.done()
-        second_waits = asyncio.create_task(second.wait_for_media(40 * 2**20, is_guess=False))
+        await second.wait_for_media(40 * 2**20, is_guess=False)
+        assert not first_waits.done()
+        second.release()
         await first_waits
-        assert not second_waits.done()
-        first.release()
-        await second_waits

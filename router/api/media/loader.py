@@ -69,7 +69,9 @@ class MediaLoader:
         try:
             data = await self._read(medium, caller)
             options = _with_own_options(options, medium)
-            return await processor.prepare(data, medium.kind, detail=medium.detail, options=options, cache_scope=caller.cache_scope)
+            return await processor.prepare(
+                data, medium.kind, detail=medium.detail, options=options, cache_scope=caller.cache_scope
+            )
         except (FetchError, MediaError) as error:
             raise invalid(medium.path, str(error), code=f"invalid_{medium.kind}") from None
         except DecoderError as error:
