@@ -69,7 +69,7 @@ def _check_runnable(spec: ModelSpec, settings: EngineSettings, backend: str) -> 
         check_cuda_limits(spec, settings)
         check_driver()
     elif _runs_on_cpu(settings):
-        check_paddle_limits(settings, on_cpu=True)
+        check_paddle_limits(spec, settings, on_cpu=True)
 
 
 def _check_host_memory(spec: ModelSpec, *, is_quantized: bool, nodes: int) -> None:

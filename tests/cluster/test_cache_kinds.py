@@ -7,7 +7,7 @@ import pytest
 from pdserve.common.sampling import Sampling
 from tests.cluster.sized import serving, use_only
 from tests.cluster.test_gpu import BF16_TOLERANCE
-from tests.reference.checkpoints import write_tiny
+from tests.reference.checkpoints import with_every_expert, write_tiny
 from tests.support.backends import CPU, CUDA, blocks_for
 from tests.support.oracle import FP32_TOLERANCE, Oracle
 
@@ -26,8 +26,8 @@ ON_A_GPU = [("gpt_oss", 2, "cuda_ipc"), ("deepseek_v3", 2, "cuda_ipc"), ("qwen3_
     ],
 )
 def test_loans_and_a_migration_between_sizes_give_the_same_text(tmp_path, name, size, path):
-    model = write_tiny(tmp_path / "model", name)
     is_on_gpu = path == "cuda_ipc"
+    model = write_tiny(tmp_path / "model", name, **(with_every_expert(name) if is_on_gpu else {}))
     oracle = Oracle(model, CUDA, BF16_TOLERANCE) if is_on_gpu else Oracle(model, CPU, FP32_TOLERANCE)
     flags = [f"--num-gpu-blocks-override={blocks_for(model, 4096, {})}", "--poison-freed-blocks"]
     flags += ["--max-num-batched-tokens=128", "--max-num-seqs=16"]

@@ -26,11 +26,13 @@ from tests.support.client import wait_until
 from tests.support.rules import THINK, write_byte_model
 
 ALPHABET = LLMatcher.grammar_from_regex("abcdef")
+_OTHERS_PROCESSES = set()  # Engines that earlier tests ran in this process have grammar processes too.
 
 
 @pytest.fixture
 def open_grammars():
     before = psutil.Process().children()
+    _OTHERS_PROCESSES.update(before)
     yield lambda folder: GrammarClient(ModelFiles(folder, ""), VOCAB)
     for child in set(psutil.Process().children()) - set(before):
         child.kill()
@@ -60,7 +62,7 @@ def next_bytes(answer):
 def its_process():
     """Those that earlier tests have killed have no command line."""
     found = []
-    for child in psutil.Process().children():
+    for child in set(psutil.Process().children()) - _OTHERS_PROCESSES:
         with contextlib.suppress(psutil.NoSuchProcess):
             if "pdserve.engine.logits.matcher" in child.cmdline():
                 found.append(child)

@@ -7,6 +7,7 @@ from llguidance import LLMatcher
 
 from pdserve.common.sampling import Rules, Sampling
 from tests.engine.test_in_process_rules import ask_scored, check_scored, prompt
+from tests.reference.checkpoints import with_every_expert
 from tests.support.backends import CPU, EVERYWHERE, blocks_for
 from tests.support.engines import Engines
 from tests.support.judge import Judge
@@ -35,7 +36,10 @@ def where(request):
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory, where):
     """Two engines with drafts and a host tier, whose pools each hold about 500 tokens."""
-    folder = write_byte_model(tmp_path_factory.mktemp("model"), MODELS[request.param])
+    name = MODELS[request.param]
+    folder = write_byte_model(
+        tmp_path_factory.mktemp("model"), name, **({} if where == CPU else with_every_expert(name))
+    )
     settings = {"num_gpu_blocks_override": blocks_for(folder, 512, where), "swap_space": 0.05}
     return SimpleNamespace(
         folder=folder,

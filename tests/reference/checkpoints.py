@@ -129,6 +129,16 @@ def tiny_config(name):
     return TINY[name] if name in TINY else FILE_BY_CHECKPOINT[name].CONFIGS[name]
 
 
+def with_every_expert(name):
+    """Returns overrides under which a token takes all experts, for tests that judge long answers in BF16.
+
+    A near tie between two experts flips with the batch, and in a tiny model that moves a logit by up to 1.
+    """
+    config = tiny_config(name)
+    num_experts = config.get("n_routed_experts") or config.get("num_local_experts")
+    return {"num_experts_per_tok": num_experts, "n_group": 1, "topk_group": 1} if num_experts else {}
+
+
 def tiny_tensors(name, seed=0):
     if name in TINY:
         return seeded_tensors(TINY[name], seed)

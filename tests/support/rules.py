@@ -15,9 +15,9 @@ THINK, END_THINK = 3, 4
 _TEMPLATE = "{# <think></think> #}{% for message in messages %}{{ message.content }}\n{% endfor %}"
 
 
-def write_byte_model(folder, name="llama"):
+def write_byte_model(folder, name="llama", **overrides):
     """A token's id is its byte, but for three control characters."""
-    write_tiny(folder, name)
+    write_tiny(folder, name, **overrides)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (letter for letter in alphabet if ord(letter) >= 256)
     names = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(VOCAB)]

@@ -23,8 +23,7 @@ def check_mixers(backend: str, spec: ModelSpec) -> None:
 def check_cuda_limits(spec: ModelSpec, settings: EngineSettings) -> None:
     if settings.dtype == "float32":
         raise UserError("the cuda backend runs --dtype bfloat16 or float16, not float32")
-    if settings.dtype == "float16" and spec.overflows_float16:
-        raise UserError("this model's activations exceed the range of --dtype float16; use bfloat16")
+    _check_float16(spec, settings)
     for mixer in {layer.mixer for layer in spec.running_layers}:
         if isinstance(mixer, GroupedAttention) and mixer.head_dim not in _CUDA_HEAD_DIMS:
             raise UserError(
@@ -52,8 +51,14 @@ def _check_cuda_latent_sizes(mixer: LatentAttention) -> None:
             raise UserError(f"the cuda backend takes a {key} among {supported}, and this model's is {size}")
 
 
-def check_paddle_limits(settings: EngineSettings, *, on_cpu: bool) -> None:
+def check_paddle_limits(spec: ModelSpec, settings: EngineSettings, *, on_cpu: bool) -> None:
     if on_cpu and settings.dtype not in ("auto", "float32"):
         raise UserError(f"--dtype {settings.dtype} is not supported on a CPU, where Paddle computes in float32 only")
     if settings.fp8_kv and not on_cpu:
         raise UserError("--kv-cache-dtype fp8 needs --backend cuda, or --device cpu on the paddle backend")
+    _check_float16(spec, settings)
+
+
+def _check_float16(spec: ModelSpec, settings: EngineSettings) -> None:
+    if settings.dtype == "float16" and spec.overflows_float16:
+        raise UserError("this model's activations exceed the range of --dtype float16; use bfloat16")

@@ -1,5 +1,7 @@
 """Qwen3.5 and Qwen3-Next, whose recurrent layers have the gated delta rule."""
 
+import json
+
 from tests.reference.tensors import EOS, VOCAB, mlp_shapes
 from tests.reference.vision import (
     QWEN3_VISION,
@@ -139,6 +141,12 @@ def shapes(config):
 
 def write_media_files(folder, config):
     write_qwen_media_files(folder, config)
+    # The prompt with media has near ties between experts, and one flip in BF16 moves a row's logits by a fifth. The
+    # choice of experts is checked on text.
+    if num_experts := config["text_config"].get("num_experts"):
+        written = json.loads((folder / "config.json").read_text())
+        written["text_config"]["num_experts_per_tok"] = num_experts
+        (folder / "config.json").write_text(json.dumps(written))
 
 
 def _layer_shapes(prefix, hidden, parts):

@@ -67,7 +67,7 @@ class PaddleBackend(Backend):
             )
         self._device = _choose_device(settings.device)
         self._on_cpu = self._device == "cpu"
-        check_paddle_limits(settings, on_cpu=self._on_cpu)
+        check_paddle_limits(spec, settings, on_cpu=self._on_cpu)
         self.gpus = [] if self._on_cpu else [self._device]
         default_dtype = "float32" if self._on_cpu else spec.dtype
         self.dtype = default_dtype if settings.dtype == "auto" else settings.dtype
