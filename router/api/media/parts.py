@@ -50,6 +50,8 @@ def read_medium(part: ContentPart | str, path: str) -> MediaInput | None:
         return None
     own_field = next((name for name in (f"{kind}_url", kind, "url") if _is_given(part, name)), "file_id")
     _refuse_further_media(part, path, (*_MEDIA_FIELDS, "url", "file_id"), own_field=own_field)
+    if part.text:
+        raise invalid(f"{path}.text", "text needs a part of its own, beside that of the image or video")
     given = getattr(part, own_field)
     if own_field == "file_id" and given:
         raise unsupported(f"{path}.file_id", "the server stores no files; give a URL or a data URL")

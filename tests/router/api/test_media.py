@@ -150,7 +150,7 @@ async def test_a_medium_without_a_part_of_its_own_is_refused(post, prompt_of, re
     url = data_url(THREE)
     text = {"type": "text", "text": "a"}
     cases = [(text, "image_url"), (text, "video"), (text, "input_audio"), ({"image_url": url}, "video_url")]
-    cases += [(image(ONE), name) for name in ("video_url", "image", "url", "file_id")]
+    cases += [(image(ONE), name) for name in ("video_url", "image", "url", "file_id", "text")]
     for part, name in cases:
         assert (await refusal_of(turn({**part, name: url}))).startswith(f"messages[0].content[0].{name}: ")
     error = await post("/v1/responses", {"input": [turn({**text, "image_url": url})]}, 400)
