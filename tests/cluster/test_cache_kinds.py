@@ -31,7 +31,8 @@ def test_loans_and_a_migration_between_sizes_give_the_same_text(tmp_path, name, 
     oracle = Oracle(model, CUDA, BF16_TOLERANCE) if is_on_gpu else Oracle(model, CPU, FP32_TOLERANCE)
     flags = [f"--num-gpu-blocks-override={blocks_for(model, 4096, {})}", "--poison-freed-blocks"]
     flags += ["--max-num-batched-tokens=128", "--max-num-seqs=16"]
-    flags.append("--backend=cuda" if is_on_gpu else f"--cache-transfer-protocol={path}")
+    protocol = "ipc" if path == "shm" else path
+    flags.append("--backend=cuda" if is_on_gpu else f"--cache-transfer-protocol={protocol}")
     devices = [f"--device={','.join('0' * size)}"] if is_on_gpu else []
     rng = random.Random(0)
 

@@ -20,6 +20,7 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
+@pytest.mark.slow
 def test_members_join_on_the_commit_of_the_running_nodes(sim_cluster, hub, tmp_path):
     flags = [f"--model={NAME}"]
     old = hub.push(write_tiny(tmp_path / "repo"))

@@ -94,6 +94,7 @@ def test_an_evicted_prompt_comes_back_from_the_host_tier(model, engines):
     assert computed(engines) - before == (24 if model.has_state else 8)
 
 
+@pytest.mark.slow
 def test_drafts_grammars_and_prompt_logprobs_hold_through_preemptions(model, engines, where):
     node = engines.nodes[0]
     before = node.load

@@ -112,6 +112,7 @@ class Node:
             assert item.rope_shift == -sum(span.num_tokens - 1 for span in spans if span.end <= item.start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [FULL_CACHE, GPT_OSS, QWEN])
 def test_in_any_order_of_events_each_step_has_the_embeddings_that_it_needs(shape):
     for seed in range(40):

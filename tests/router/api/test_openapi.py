@@ -55,6 +55,7 @@ async def test_the_page_loads_nothing_and_its_links_lead_somewhere(http):
     assert set(re.findall(r'href="#([^"]+)"', page)) <= set(re.findall(r'id="([^"]+)"', page))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600 if "FUZZ_EXAMPLES" in os.environ else 300)
 async def test_schemathesis_gets_no_server_error_and_only_described_answers(url, cluster, served, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
