@@ -37,27 +37,29 @@ class CacheShape(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
     def blocks_held(self, tokens: int, block_size: int) -> int:
         """Returns the blocks that a decoding sequence of this length holds."""
-        num_pages = ceil_div(tokens, block_size)
-        window_pages = min(num_pages, ceil_div(self.window + window_slack(MARGIN_TOKENS), block_size) + 1)
-        return self.has_full * num_pages + window_pages * self.window_blocks + self.state_blocks
+        window_pages = ceil_div(self.window + window_slack(MARGIN_TOKENS), block_size) + 1
+        return self._count_blocks(tokens, block_size, max_window_pages=window_pages, num_states=1)
 
     def blocks_lent(self, tokens: int, block_size: int) -> int:
         """Returns the blocks that a loan of a whole prompt of this length carries."""
-        num_pages = ceil_div(tokens, block_size)
-        window_pages = min(num_pages, ceil_div(self.window, block_size) + 1)
-        return self.has_full * num_pages + window_pages * self.window_blocks + self.state_blocks
+        window_pages = ceil_div(self.window, block_size) + 1
+        return self._count_blocks(tokens, block_size, max_window_pages=window_pages, num_states=1)
 
     def max_blocks(self, tokens: int, block_size: int, margin: int = MARGIN_TOKENS) -> int:
         """Returns the size of the smallest pool in which any one sequence of this length can run."""
-        num_pages = ceil_div(tokens, block_size)
         cached_pages = ceil_div(self.window, block_size)
-        window_pages = min(num_pages, cached_pages + self.reserved_window_pages(block_size, margin))
+        window_pages = cached_pages + self.reserved_window_pages(block_size, margin)
         # A sequence may hold the cached state that it starts from, and two that its steps write in turn.
-        return self.has_full * num_pages + window_pages * self.window_blocks + 3 * self.state_blocks
+        return self._count_blocks(tokens, block_size, max_window_pages=window_pages, num_states=3)
 
     def reserved_window_pages(self, block_size: int, margin: int) -> int:
         """Returns the window pages that a long prompt is sure of. Beside the window, they hold one short chunk."""
         return ceil_div(self.window + 2 * window_slack(margin), block_size) + 2
+
+    def _count_blocks(self, tokens: int, block_size: int, *, max_window_pages: int, num_states: int) -> int:
+        num_pages = ceil_div(tokens, block_size)
+        window_blocks = min(num_pages, max_window_pages) * self.window_blocks
+        return self.has_full * num_pages + window_blocks + num_states * self.state_blocks
 
 
 FULL_CACHE = CacheShape()

@@ -6,6 +6,7 @@ import pytest
 from llguidance import LLMatcher
 
 from pdserve.common.sampling import Rules, Sampling
+from tests.cluster.test_gpu import BF16_TOLERANCE
 from tests.engine.test_in_process_rules import ask_scored, check_scored, prompt
 from tests.reference.checkpoints import with_every_expert
 from tests.support.backends import CPU, EVERYWHERE, blocks_for
@@ -25,7 +26,6 @@ SAMPLED = Sampling(temperature=0.8, seed=7)
 NGRAM = '{"method": "ngram", "num_speculative_tokens": 4}'
 ITEMS = r"(an item [a-c]{1,2}; ){100}"
 GRAMMAR = ({"guided_regex": ITEMS}, Rules(grammar=LLMatcher.grammar_from_regex(ITEMS)))
-BF16_TOLERANCE = 0.25
 
 
 @pytest.fixture(scope="module", params=EVERYWHERE)

@@ -3,7 +3,7 @@
 from itertools import count
 from typing import NamedTuple
 
-from pdserve.common.arithmetic import ceil_div
+from pdserve.common.arithmetic import ceil_div, round_down
 from pdserve.common.cache_shape import FULL_CACHE, MARGIN_TOKENS, CacheShape
 from pdserve.common.prompt import Prompt
 from pdserve.engine.cache.block_pool import BlockPool
@@ -215,14 +215,14 @@ class SequenceCache:
 
     def full_until(self, end: int) -> int:
         """Returns where the last full block ends, if the positions below `end` are written."""
-        return end - end % self._manager.block_size
+        return round_down(end, self._manager.block_size)
 
     def release(self) -> None:
         if self._recent and self.table_id:
             self._recent.release()
             # The sequence may have computed blocks that were cached already, for want of a window or a state. Its
             # own are of use only as long as those last, so they take the place of evicted ones, and renew the others.
-            published = range(self._num_published if self._has_full else 0)
+            published = range(self._num_published)
             self._publish(published)
             self.blocks = self._pool.hold_prefix(self._keys.full(published)) + self.blocks
         self._pool.release(self.blocks)

@@ -18,7 +18,7 @@ from pdserve.common.errors import UserError
 from pdserve.common.identity import set_fields
 from pdserve.engine.cache.groups import LayerCache, State
 from pdserve.engine.layers.layer import MIXER_NORM, HiddenState, Layer
-from pdserve.engine.layers.ops import Ops, Tensor, row_parallel_linear
+from pdserve.engine.layers.ops import Ops, Tensor, project_output
 from pdserve.engine.layers.weights import WHOLE, LinearTarget, TensorTarget, WeightMap, row_parallel, whole_tensor
 from pdserve.engine.models.shard import Shard
 
@@ -149,10 +149,7 @@ class GatedDelta:
 
     def forward(self, ops: Ops, layer: Layer, x: Tensor, residual: Tensor | None, *, sampled_only: bool) -> HiddenState:
         x, residual = self._project_and_store(ops, layer, x, residual)
-        if sampled_only:
-            x = ops.sampled_rows(x)
-            residual = ops.sampled_rows(residual)
-        return row_parallel_linear(ops, x, layer.weights[_OUT.name], residual)
+        return project_output(ops, x, layer.weights[_OUT.name], residual, sampled_only=sampled_only)
 
     def output_columns(self, shard: Shard) -> slice:
         """Returns the part of its heads' outputs that a rank's `store` returns.

@@ -9,7 +9,7 @@ from pdserve.common.identity import set_fields
 from pdserve.engine.cache.groups import Full, LayerCache, Window
 from pdserve.engine.layers.layer import MIXER_NORM, HiddenState, Layer
 from pdserve.engine.layers.mrope import RopeAxes
-from pdserve.engine.layers.ops import Ops, Tensor, row_parallel_linear
+from pdserve.engine.layers.ops import Ops, Tensor, project_output
 from pdserve.engine.layers.rope import Rope
 from pdserve.engine.layers.weights import (
     WHOLE,
@@ -144,10 +144,7 @@ class GroupedAttention:
     def forward(self, ops: Ops, layer: Layer, x: Tensor, residual: Tensor | None, *, sampled_only: bool) -> HiddenState:
         queries, residual = self._project_and_store(ops, layer, x, residual)
         x = ops.run_mixer(layer.index, queries)
-        if sampled_only:
-            x = ops.sampled_rows(x)
-            residual = ops.sampled_rows(residual)
-        return row_parallel_linear(ops, x, layer.weights[_OUT.name], residual)
+        return project_output(ops, x, layer.weights[_OUT.name], residual, sampled_only=sampled_only)
 
     def _project_and_store(self, ops: Ops, layer: Layer, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the queries and the new residual."""

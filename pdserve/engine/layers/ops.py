@@ -125,3 +125,13 @@ def row_parallel_linear(ops: Ops, x: Tensor, linear: Linear, residual: Tensor) -
         # The residual must be added once, and not by every rank.
         return ops.collectives.all_reduce(ops.linear(x, linear)), residual
     return ops.linear_onto(x, linear, residual)
+
+
+def project_output(
+    ops: Ops, x: Tensor, linear: Linear, residual: Tensor, *, sampled_only: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Ends a mixer's forward pass with its output projection. With `sampled_only`, it first drops the other rows."""
+    if sampled_only:
+        x = ops.sampled_rows(x)
+        residual = ops.sampled_rows(residual)
+    return row_parallel_linear(ops, x, linear, residual)
